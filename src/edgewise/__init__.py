@@ -1,0 +1,1 @@
+"""edgewise: circuit stability of transformers."""

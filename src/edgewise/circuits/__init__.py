@@ -1,0 +1,1 @@
+"""Graphs, soft and hard circuits, and their file formats. Knows no model."""

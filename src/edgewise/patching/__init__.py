@@ -1,0 +1,1 @@
+"""Token pairs, metrics, accuracy, attribution, exact patching and circuit evaluation."""

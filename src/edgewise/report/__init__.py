@@ -1,0 +1,1 @@
+"""Charts and the page. Tables in, pictures out."""

@@ -1,0 +1,1 @@
+"""Similarity, stability, families, tests and fits. Arrays in, numbers out."""

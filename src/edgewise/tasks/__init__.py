@@ -1,0 +1,1 @@
+"""Tasks, subtasks and their examples. Text only: nothing here sees a token."""
