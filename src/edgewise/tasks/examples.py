@@ -1,6 +1,9 @@
 """Problems, and the examples that are made of them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+
+from edgewise.errors import EdgewiseError
 
 
 @dataclass(frozen=True)
@@ -9,8 +12,15 @@ class Problem:
 
     question: str
     answer: str
+    _: KW_ONLY
     reasoning: str | None = None
     """The steps to the answer. Only the worked examples of a chain-of-thought prompt need them."""
+
+    def __post_init__(self) -> None:
+        require_text("A problem's question", self.question)
+        require_text("A problem's answer", self.answer)
+        if self.reasoning is not None:
+            require_text("A problem's reasoning", self.reasoning)
 
 
 @dataclass(frozen=True)
@@ -19,9 +29,34 @@ class Example:
 
     clean: str
     answer: str
+    _: KW_ONLY
     corrupted: str | None = None
     wrong_answer: str | None = None
     """What `logit-diff` sets against the answer, and what the corrupted prompt continues with."""
     accepted: tuple[str, ...] = ()
     """Every right answer, where there are several. `prob-diff` sets them against `rejected`."""
     rejected: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_text("An example's clean prompt", self.clean)
+        require_text("An example's answer", self.answer)
+        for name in ("corrupted", "wrong_answer"):
+            if getattr(self, name) is not None:
+                require_text(f"An example's {name}", getattr(self, name))
+        for name in ("accepted", "rejected"):
+            object.__setattr__(self, name, texts(f"An example's {name}", getattr(self, name)))
+
+
+def require_text(what: str, value: object) -> None:
+    if not isinstance(value, str) or not value:
+        raise EdgewiseError(f"{what} must be a string that is not empty, not {value!r}.")
+
+
+def texts(what: str, values: Iterable[str]) -> tuple[str, ...]:
+    """`values` as a tuple. A lone string is refused, since it would be taken letter by letter."""
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise EdgewiseError(f"{what} must be a list of strings, not {values!r}.")
+    values = tuple(values)
+    for value in values:
+        require_text(f"{what}: each one", value)
+    return values

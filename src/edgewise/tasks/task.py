@@ -1,0 +1,149 @@
+"""Tasks and subtasks: Definitions 1 and 2 of the circuit stability paper."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
+
+from edgewise.errors import EdgewiseError
+from edgewise.tasks.examples import Example, Problem, require_text, texts
+from edgewise.tasks.pairing import MAX_CANDIDATES, PARTNER_DRAWS, Item, no_partner, paired, shuffled
+from edgewise.tasks.prompting import Prompting, shot_count
+
+
+@dataclass(frozen=True)
+class Subtask:
+    """One cell of a partition."""
+
+    name: str
+    source: Callable[[random.Random], Problem | Example] | Sequence[Problem | Example] = field(repr=False)
+    """A function that draws one problem with the generator that it is given, or a list of them all."""
+    _: KW_ONLY
+    weight: float = 1.0
+    """The cell's probability, up to a factor that the task's subtasks share."""
+    labels: Mapping[str, str | int | float] = field(default_factory=dict, hash=False)
+    """Where the cell lies, as in `{"a_digits": 2, "b_digits": 3}`, for grids and coarser partitions."""
+
+    def __post_init__(self) -> None:
+        require_text("A subtask's name", self.name)
+        if not isinstance(self.weight, Real) or not 0 < float(self.weight) < math.inf:
+            raise EdgewiseError(f"Subtask {self.name!r} needs a weight above zero, not {self.weight!r}.")
+        if not isinstance(self.labels, Mapping) or not all(
+            isinstance(key, str) and isinstance(value, str | int | float)
+            for key, value in self.labels.items()
+        ):
+            raise EdgewiseError(f"The labels of subtask {self.name!r} must map names to strings or numbers.")
+        object.__setattr__(self, "weight", float(self.weight))
+        object.__setattr__(self, "labels", dict(self.labels))
+        if not callable(self.source):
+            if not isinstance(self.source, Sequence) or not self.source:
+                raise EdgewiseError(
+                    f"The source of subtask {self.name!r} must be a function of a random.Random, or a list "
+                    "of Problems or Examples that is not empty."
+                )
+            object.__setattr__(self, "source", tuple(_checked(item, self.name) for item in self.source))
+
+    @property
+    def size(self) -> int | None:
+        """The number of examples, or None where there is no end to them."""
+        return None if callable(self.source) else len(self.source)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A task with one partition into subtasks."""
+
+    name: str
+    subtasks: Sequence[Subtask]
+    _: KW_ONLY
+    prompting: Prompting = field(default_factory=Prompting)
+    metric: str = "kl"
+    """The metric of a run that names none."""
+    notes: Sequence[str] = ()
+    """Sentences that a run shows to its user."""
+
+    def __post_init__(self) -> None:
+        require_text("A task's name", self.name)
+        require_text("A task's metric", self.metric)
+        subtasks = tuple(self.subtasks) if isinstance(self.subtasks, Sequence) else ()
+        if not subtasks or not all(isinstance(subtask, Subtask) for subtask in subtasks):
+            raise EdgewiseError(f"Task {self.name!r} needs a list of one or more Subtasks.")
+        name, count = Counter(subtask.name for subtask in subtasks).most_common(1)[0]
+        if count > 1:
+            raise EdgewiseError(f"Task {self.name!r} has {count} subtasks named {name!r}. Names must differ.")
+        if not isinstance(self.prompting, Prompting):
+            raise EdgewiseError(f"prompting must be a Prompting(...), not {self.prompting!r}.")
+        object.__setattr__(self, "subtasks", subtasks)
+        object.__setattr__(self, "notes", texts("A task's notes", self.notes))
+
+    def candidates(self, subtask: Subtask, index: int, *, seed: int, blocks: int) -> Iterator[Example]:
+        """Example `index` of `subtask`, up to 50 times, each time with another corrupted prompt.
+
+        The caller, who has a tokenizer, picks one by length. An `Example` that brings its own corrupted prompt
+        comes once from a list; from a function it is drawn again, whole, for each candidate. A list lends
+        partners and shots only within the block `index % blocks`, which keeps blocks independent.
+        """
+        if blocks < 1 or not 0 <= index < (subtask.size or math.inf):
+            raise EdgewiseError(f"Subtask {subtask.name!r} has no example {index} in {blocks} blocks.")
+        rng = random.Random(f"{seed}/{subtask.name}/{index}")
+        source = subtask.source
+        if not callable(source):
+            block = range(index % blocks, len(source), blocks)
+            yield from paired(
+                source[index], lambda: shuffled(source, block, rng), self.prompting, subtask.name
+            )
+            return
+
+        def draws(count: int = PARTNER_DRAWS) -> Iterator[Item]:
+            return (_checked(source(rng), subtask.name) for _ in range(count))
+
+        for attempt, item in enumerate(draws(MAX_CANDIDATES)):
+            if not _needs_partner(item) or attempt == 0:
+                yield from paired(item, draws, self.prompting, subtask.name)
+                if _needs_partner(item):
+                    return
+
+    def blocks_for(self, subtask: Subtask, blocks: int) -> int:
+        """The most blocks, up to `blocks`, that each hold the partners and shots that their examples need."""
+        if blocks < 1:
+            raise EdgewiseError(f"The number of blocks must be 1 or more, not {blocks}.")
+        source = subtask.source
+        if callable(source):
+            return blocks
+        answers = 2 if any(map(_needs_partner, source)) else 1
+        if len({item.answer.strip() for item in source}) < answers:
+            raise no_partner(subtask.name, source[0].answer)
+        shots = 0 if self.prompting.worked else shot_count(self.prompting)
+        questions = min(shots + answers, len(set(map(_question, source))))
+
+        def suffices(block: Sequence[Item]) -> bool:
+            enough_answers = len({item.answer.strip() for item in block}) >= answers
+            return enough_answers and len(set(map(_question, block))) >= questions
+
+        counts = range(min(blocks, len(source)), 0, -1)
+        return next(n for n in counts if all(suffices(source[start::n]) for start in range(n)))
+
+
+def random_cells(problems: Sequence[Problem | Example], n: int, seed: int) -> tuple[Subtask, ...]:
+    """`n` disjoint subtasks of equal size, drawn at random. The fewer than `n` problems left over are unused."""
+    if not isinstance(n, int) or not 1 <= n <= len(problems):
+        raise EdgewiseError(f"{len(problems)} problems can fill 1 to {len(problems)} cells, not {n!r}.")
+    size = len(problems) // n
+    order = random.Random(f"{seed}/cells").sample(problems, size * n)
+    return tuple(Subtask(f"cell {i + 1}", order[i * size : (i + 1) * size]) for i in range(n))
+
+
+def _checked(item: object, subtask: str) -> Item:
+    if not isinstance(item, Problem | Example):
+        raise EdgewiseError(f"Subtask {subtask!r} gave {item!r}, where a Problem or an Example belongs.")
+    return item
+
+
+def _needs_partner(item: Item) -> bool:
+    return isinstance(item, Problem) or item.corrupted is None
+
+
+def _question(item: Item) -> str:
+    return item.question if isinstance(item, Problem) else item.clean
