@@ -58,8 +58,8 @@ def paired(item: Item, pool: Pool, prompting: Prompting, subtask: str) -> Iterat
 
 def no_partner(subtask: str, answer: str) -> EdgewiseError:
     return EdgewiseError(
-        f"Subtask {subtask!r} offers no other problem with an answer other than {answer.strip()!r}, so there is "
-        "nothing to corrupt a prompt with. Mix answers within each subtask, or give corrupted prompts."
+        f"Subtask {subtask!r} offers no other problem with an answer other than {answer.strip()!r}, so "
+        "there is nothing to corrupt a prompt with. Mix answers in each subtask, or give corrupted prompts."
     )
 
 

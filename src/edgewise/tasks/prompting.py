@@ -126,8 +126,8 @@ def _solved(prompting: Prompting, shot: Problem | Example) -> str:
     if not isinstance(shot, Problem) or shot.reasoning is None:
         question = shot.question if isinstance(shot, Problem) else shot.clean
         raise EdgewiseError(
-            f"Chain of thought needs worked examples with reasoning, and {question!r} has none. Give a prompt "
-            "file with --worked, or in Python, Prompting(worked=[Problem(question, answer, reasoning=...)])."
+            f"Chain of thought needs worked examples with reasoning, and {question!r} has none. Give a "
+            "prompt file with --worked, or in Python, Prompting(worked=[Problem(..., reasoning=...)])."
         )
     gap = "" if shot.reasoning[0].isspace() else " "
     return f"{posed.clean}{gap}{shot.reasoning.rstrip(' ')} {CONCLUDE} {shot.answer.strip()}."

@@ -4,7 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
 
 from edgewise.errors import EdgewiseError
@@ -81,9 +81,9 @@ class Task:
     def candidates(self, subtask: Subtask, index: int, *, seed: int, blocks: int) -> Iterator[Example]:
         """Example `index` of `subtask`, up to 50 times, each time with another corrupted prompt.
 
-        The caller, who has a tokenizer, picks one by length. An `Example` that brings its own corrupted prompt
-        comes once from a list; from a function it is drawn again, whole, for each candidate. A list lends
-        partners and shots only within the block `index % blocks`, which keeps blocks independent.
+        The caller, who has a tokenizer, picks one by length. An `Example` that brings its own corrupted
+        prompt comes once from a list; from a function it is drawn again, whole, for each candidate. A list
+        lends partners and shots only within the block `index % blocks`, which keeps blocks independent.
         """
         if blocks < 1 or not 0 <= index < (subtask.size or math.inf):
             raise EdgewiseError(f"Subtask {subtask.name!r} has no example {index} in {blocks} blocks.")
@@ -99,11 +99,11 @@ class Task:
         def draws(count: int = PARTNER_DRAWS) -> Iterator[Item]:
             return (_checked(source(rng), subtask.name) for _ in range(count))
 
-        for attempt, item in enumerate(draws(MAX_CANDIDATES)):
-            if not _needs_partner(item) or attempt == 0:
-                yield from paired(item, draws, self.prompting, subtask.name)
-                if _needs_partner(item):
-                    return
+        first = next(draws())
+        yield from paired(first, draws, self.prompting, subtask.name)
+        if not _needs_partner(first):
+            for item in draws(MAX_CANDIDATES - 1):
+                yield next(paired(item, draws, self.prompting, subtask.name))
 
     def blocks_for(self, subtask: Subtask, blocks: int) -> int:
         """The most blocks, up to `blocks`, that each hold the partners and shots that their examples need."""
@@ -127,12 +127,22 @@ class Task:
 
 
 def random_cells(problems: Sequence[Problem | Example], n: int, seed: int) -> tuple[Subtask, ...]:
-    """`n` disjoint subtasks of equal size, drawn at random. The fewer than `n` problems left over are unused."""
+    """`n` disjoint subtasks of equal size, drawn at random. Any remainder goes unused."""
     if not isinstance(n, int) or not 1 <= n <= len(problems):
         raise EdgewiseError(f"{len(problems)} problems can fill 1 to {len(problems)} cells, not {n!r}.")
     size = len(problems) // n
     order = random.Random(f"{seed}/cells").sample(problems, size * n)
     return tuple(Subtask(f"cell {i + 1}", order[i * size : (i + 1) * size]) for i in range(n))
+
+
+def split_at_random(task: Task, n: int, seed: int) -> Task:
+    """`task`, whose one subtask is a list, in `n` random cells, with a note if problems are left over."""
+    source = task.subtasks[0].source
+    if len(task.subtasks) > 1 or callable(source):
+        raise EdgewiseError(f"{task.name} has subtasks of its own, so it cannot be cut into random cells.")
+    cells = random_cells(source, n, seed)
+    note = f"To keep the {n} cells equal, {len(source) % n} of the {len(source)} problems went unused."
+    return replace(task, subtasks=cells, notes=[*task.notes, note] if len(source) % n else task.notes)
 
 
 def _checked(item: object, subtask: str) -> Item:

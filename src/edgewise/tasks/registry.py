@@ -1,0 +1,104 @@
+"""From a name or a path, and the command line's options, to a task."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from edgewise.errors import EdgewiseError
+from edgewise.tasks.addition import addition
+from edgewise.tasks.bbh import read_bbh, read_worked
+from edgewise.tasks.boolean import MAX_DEPTH, MAX_LENGTH, boolean
+from edgewise.tasks.greater_than import greater_than
+from edgewise.tasks.ioi import ioi
+from edgewise.tasks.pair_files import read_pairs
+from edgewise.tasks.prompting import Prompting
+from edgewise.tasks.sports import sports
+from edgewise.tasks.task import Task, split_at_random
+
+
+def _option(help: str) -> Any:
+    return field(default=None, metadata={"help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions:
+    """What the command line can change about a task. None leaves the task's own default."""
+
+    digits: int | None = _option("Addition: operands have 1 up to this many digits (default 3, at most 8).")
+    partition: str | None = _option("Addition: subtasks by 'digits' (default) or by 'carry'.")
+    shots: int | None = _option("How many solved problems go before each question.")
+    prompting: str | None = _option("The prompt's style: zero-shot, few-shot or chain-of-thought.")
+    worked: str | None = _option("A BIG-Bench Hard chain-of-thought prompt file, to take the shots from.")
+    cells: int | None = _option("Sports and files: deal the problems into this many random subtasks.")
+    operators: str | None = _option("Boolean: not, not-and or not-and-or (default).")
+    max_length: int | None = _option("Boolean: the most words, parentheses aside (default 5, at most 9).")
+    max_depth: int | None = _option("Boolean: the deepest nesting of parentheses (default 2, at most 6).")
+
+
+def _boolean(max_length: int | None = None, max_depth: int | None = None, **chosen: Any) -> Task:
+    for key, top, low, high in (("length", max_length, 1, MAX_LENGTH), ("depth", max_depth, 0, MAX_DEPTH)):
+        if top is not None:
+            if not low <= top <= high:
+                raise EdgewiseError(f"--max-{key} must be from {low} to {high}, not {top}.")
+            chosen[f"{key}s"] = range(low, top + 1)
+    return boolean(**chosen)
+
+
+PROMPT_OPTIONS = ("shots", "prompting", "worked")
+BUILT_INS: dict[str, tuple[Callable[..., Task], tuple[str, ...]]] = {
+    "addition": (addition, ("digits", "partition", *PROMPT_OPTIONS)),
+    "boolean": (_boolean, ("operators", "max_length", "max_depth", *PROMPT_OPTIONS)),
+    "greater-than": (greater_than, ()),
+    "ioi": (ioi, ()),
+    "sports": (sports, ("cells", *PROMPT_OPTIONS)),
+}
+"""Each built-in task's function, and the options that apply to it."""
+
+
+def resolve_task(spec: str, options: TaskOptions, *, seed: int = 0) -> Task:
+    """The built-in task or the file that `spec` names. `seed` deals the random cells, where there are any."""
+    if spec in BUILT_INS:
+        build, allowed = BUILT_INS[spec]
+        chosen = _chosen(spec, options, allowed)
+        task = build(**chosen, seed=seed) if "cells" in allowed else build(**chosen)
+    elif Path(spec).is_file():
+        _chosen(spec, options, ("cells", *PROMPT_OPTIONS))
+        task = read_bbh(spec) if Path(spec).suffix.lower() == ".json" else read_pairs(spec)
+        if options.cells is not None:
+            task = split_at_random(task, options.cells, seed)
+    else:
+        raise EdgewiseError(f"{spec!r} is not a file, nor a built-in task: {', '.join(BUILT_INS)}.")
+    task = replace(task, prompting=_prompting(task.prompting, options))
+    for subtask in task.subtasks:
+        # One example of each shows, before a model is loaded, whether it can be paired and prompted.
+        next(task.candidates(subtask, 0, seed=seed, blocks=1))
+    return task
+
+
+def _chosen(spec: str, options: TaskOptions, allowed: tuple[str, ...]) -> dict[str, Any]:
+    """The options that were given and that shape the subtasks. One that does not apply is refused."""
+    given = {name: value for name, value in asdict(options).items() if value is not None}
+    for name in given:
+        if name not in allowed:
+            takes = ", ".join(map(_flag, allowed)) or "no task options"
+            raise EdgewiseError(f"{_flag(name)} does not apply to {spec}, which takes {takes}.")
+    return {name: value for name, value in given.items() if name not in PROMPT_OPTIONS}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _prompting(own: Prompting, options: TaskOptions) -> Prompting:
+    style = own.style
+    if options.worked is not None:
+        read = read_worked(options.worked)
+        own = replace(read, instruction=read.instruction or own.instruction, choices=own.choices)
+    if options.prompting is not None:
+        style = options.prompting
+    elif options.shots == 0:
+        style = "zero-shot"
+    elif options.shots is not None or options.worked is not None:
+        style = "few-shot"
+    return replace(own, style=style, shots=options.shots)
