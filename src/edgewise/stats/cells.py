@@ -1,0 +1,101 @@
+"""The cells of a partition, and their unions.
+
+A union's circuit is the mean of its cells' circuits under the partition's distribution:
+c = Σ w_s c_s / Σ w_s.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.graph import Graph
+from edgewise.errors import EdgewiseError
+
+Floats = NDArray[np.float64]
+
+MOST_BLOCKS = 20
+"""More blocks than this narrow an interval by under 7%, and each costs two rankings."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """A scored subtask."""
+
+    name: str
+    blocks: Blocks
+    weight: float = 1.0
+    """The subtask's probability, up to a factor common to the partition."""
+    labels: Mapping[str, int | str] = field(default_factory=dict)
+    accuracy: float | None = None
+    prompt_tokens: float = 0.0
+    """The mean length of its prompts."""
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.weight) and self.weight > 0):
+            raise EdgewiseError(f"Subtask {self.name!r} has the weight {self.weight}, which is not above 0.")
+        if len(self.blocks.counts) == 0 or self.blocks.counts.min() < 1:
+            raise EdgewiseError(f"Subtask {self.name!r} has no examples, or a block with none.")
+        if not np.isfinite(self.blocks.scores).all():
+            raise EdgewiseError(f"Subtask {self.name!r} has scores that are not finite.")
+
+
+def check_partition(cells: Sequence[Cell], graph: Graph) -> None:
+    if not cells:
+        raise EdgewiseError("There are no subtasks to analyse.")
+    name, times = Counter(cell.name for cell in cells).most_common(1)[0]
+    if times > 1:
+        raise EdgewiseError(f"{times} subtasks are called {name!r}. Give each its own name.")
+    check_edges([cell.blocks for cell in cells], graph.n_edges)
+
+
+def check_edges(samples: Sequence[Blocks], n_edges: int | None = None) -> None:
+    sizes = {blocks.scores.shape[1] for blocks in samples} | ({n_edges} if n_edges else set())
+    if len(sizes) > 1:
+        raise EdgewiseError(f"These scores belong to different graphs, of {sorted(sizes)} edges.")
+
+
+def probabilities(cells: Sequence[Cell]) -> Floats:
+    weights = np.array([cell.weight for cell in cells], dtype=np.float64)
+    return np.asarray(weights / weights.sum())
+
+
+def merge(blocks: Blocks, most: int = MOST_BLOCKS) -> Blocks:
+    """The same examples in at most `most` blocks, dealt in turn."""
+    if len(blocks.counts) <= most:
+        return blocks
+    parts = [Blocks(blocks.scores[i::most], blocks.counts[i::most]) for i in range(most)]
+    return Blocks(
+        np.array([part.mean() for part in parts], dtype=np.float32), np.array([part.n for part in parts])
+    )
+
+
+def pool(cells: Sequence[Cell], name: str) -> Cell:
+    """The union of cells. Its block b is made of their blocks b, so it has as few as the fewest of them."""
+    if not cells:
+        raise EdgewiseError(f"There are no subtasks to pool into {name!r}.")
+    check_edges([cell.blocks for cell in cells])
+    weights = probabilities(cells)
+    fewest = min(len(cell.blocks.counts) for cell in cells)
+    parts = [merge(cell.blocks, fewest) for cell in cells]
+    counts = np.sum([part.counts for part in parts], axis=0)
+    scores = np.zeros(parts[0].scores.shape)
+    for weight, part in zip(weights, parts, strict=True):
+        # `stretch` is 1 where the cells are dealt alike. Elsewhere it keeps the union's mean exact, and it
+        # applies to deviations only, so that every block still estimates the same mixture.
+        stretch = (part.counts / part.n) / (counts / counts.sum())
+        mean = part.mean()
+        scores += weight * (mean + stretch[:, None] * (part.scores - mean))
+    accuracies = [cell.accuracy for cell in cells if cell.accuracy is not None]
+    return Cell(
+        name,
+        Blocks(scores.astype(np.float32), counts),
+        weight=sum(cell.weight for cell in cells),
+        labels={k: v for k, v in cells[0].labels.items() if all(c.labels.get(k) == v for c in cells)},
+        accuracy=float(weights @ accuracies) if len(accuracies) == len(cells) else None,
+        prompt_tokens=float(weights @ [cell.prompt_tokens for cell in cells]),
+    )

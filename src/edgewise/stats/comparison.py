@@ -1,0 +1,136 @@
+"""Runs side by side: other models, checkpoints, prompts or tasks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from edgewise.circuits.graph import Graph
+from edgewise.errors import EdgewiseError
+from edgewise.stats.ceilings import ceiling
+from edgewise.stats.cells import Cell, check_partition, pool
+from edgewise.stats.differences import differences
+from edgewise.stats.groups import between_conditions
+from edgewise.stats.notes import sample_notes
+from edgewise.stats.partitions import median_n
+from edgewise.stats.plain import Json, plain
+from edgewise.stats.sameness import same_circuit
+from edgewise.stats.settings import DEFAULT, Analysis
+from edgewise.stats.similarity import Similarities, similarities
+from edgewise.stats.summary import settings
+from edgewise.stats.verdicts import Evidence, judge
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    graph: Graph
+    cells: Sequence[Cell]
+    pooled: Cell
+    measured: Similarities
+    ceilings: Mapping[Cell, float | None]
+    """Of each cell, and of `pooled`."""
+
+
+def compare(runs: Mapping[str, tuple[Graph, Sequence[Cell]]], analysis: Analysis = DEFAULT) -> Json:
+    """Strict JSON: `runs`, then `pairs` with the tests between each two, then `notes`."""
+    if len(runs) < 2:
+        raise EdgewiseError(f"A comparison needs at least two runs, and got {len(runs)}.")
+    measured = [measure(name, graph, cells, analysis) for name, (graph, cells) in runs.items()]
+    pairs = list(combinations(measured, 2))
+    result: Json = plain(
+        {
+            "analysis": settings(analysis),
+            "runs": [describe(run) for run in measured],
+            "pairs": [between(a, b, analysis) for a, b in pairs],
+            "notes": [
+                *(
+                    f"{run.name}: {note}"
+                    for run in measured
+                    for note in sample_notes(run.cells, run.measured)
+                ),
+                *(note for a, b in pairs for note in pair_notes(a, b)),
+            ],
+        }
+    )
+    return result
+
+
+def measure(name: str, graph: Graph, cells: Sequence[Cell], analysis: Analysis) -> Run:
+    check_partition(cells, graph)
+    pooled = pool(cells, name)
+    ceilings = {cell: ceiling(cell.blocks, analysis) for cell in [*cells, pooled]}
+    return Run(name, graph, cells, pooled, similarities(cells, analysis), ceilings)
+
+
+def describe(run: Run) -> Json:
+    known = [value for cell in run.cells if (value := run.ceilings[cell]) is not None]
+    return {
+        "name": run.name,
+        "subtasks": len(run.cells),
+        "edges": run.graph.n_edges,
+        "n": median_n(run.cells),
+        "accuracy": run.pooled.accuracy,
+        "prompt_tokens": run.pooled.prompt_tokens,
+        "ceiling": np.median(known) if known else None,
+        "stability": {**plain(run.measured.stability()), "definition_4": run.measured.definition_4()},
+    }
+
+
+def between(a: Run, b: Run, analysis: Analysis) -> Json:
+    tests = between_conditions(a.measured, b.measured)
+    result: Json = {
+        "a": a.name,
+        "b": b.name,
+        "difference": tests.difference,
+        "t": tests.t,
+        "t_test_p": tests.t_test_p,
+        "block_p": tests.block_p,
+        "same_graph": a.graph == b.graph,
+        "pooled": None,
+        "subtasks": [],
+        "differences": None,
+    }
+    if a.graph != b.graph:
+        return result
+    partners = {cell.name: cell for cell in b.cells}
+    shared = [(cell, partners[cell.name]) for cell in a.cells if cell.name in partners]
+
+    def judged(pairs: Sequence[tuple[Cell, Cell]]) -> list[Json]:
+        evidence = [
+            Evidence(
+                similarities([x, y], analysis).pair(0, 1),
+                (a.ceilings[x], b.ceilings[y]),
+                same_circuit(x.blocks, y.blocks, seed=analysis.seed),
+                min(x.blocks.n, y.blocks.n),
+            )
+            for x, y in pairs
+        ]
+        return [
+            {**plain(pair), "ceiling": pair.ceiling, **plain(judgement)}
+            for pair, judgement in zip(evidence, judge(evidence, analysis.margin), strict=True)
+        ]
+
+    return result | {
+        "pooled": judged([(a.pooled, b.pooled)])[0],
+        "subtasks": [{"name": x.name, **row} for (x, _), row in zip(shared, judged(shared), strict=True)],
+        "differences": differences(a.pooled, b.pooled, a.graph, analysis),
+    }
+
+
+def pair_notes(a: Run, b: Run) -> list[str]:
+    both = f"{a.name} and {b.name}"
+    notes = []
+    if a.graph != b.graph:
+        notes.append(f"{both} have different graphs, so their circuits cannot be compared edge by edge.")
+    elif {cell.name for cell in a.cells} != {cell.name for cell in b.cells}:
+        notes.append(f"{both} do not have the same subtasks, so their pooled circuits mix different ones.")
+    if min(len(a.cells), len(b.cells)) == 2:
+        notes.append(f"The t-test between {both} needs three subtasks in each.")
+    if min(len(a.cells), len(b.cells)) > 1 and median_n(a.cells) != median_n(b.cells):
+        notes.append(
+            f"{both} have {median_n(a.cells):g} and {median_n(b.cells):g} examples per subtask. "
+            "More examples alone raise stability."
+        )
+    return notes

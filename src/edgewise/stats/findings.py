@@ -1,0 +1,179 @@
+"""What a summary or a comparison found, and what it could not tell, in a few plain sentences."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from edgewise.stats.notes import listed, under_alpha
+from edgewise.stats.plain import Json
+from edgewise.stats.settings import LEVEL
+
+MOST_RUN_PAIRS = 6
+
+
+def findings(summary: Json) -> list[str]:
+    """From `summarise`, or from summary.json."""
+    if summary["stability"]["value"] is None:
+        return [*summary["notes"], *ceiling_findings(summary)]
+    return [
+        f"Stability over {len(summary['subtasks'])} subtasks is {interval(summary['stability'])}.",
+        *ceiling_findings(summary),
+        *pair_findings(summary),
+        *family_findings(summary),
+        *epsilon_findings(summary),
+        *accuracy_findings(summary),
+        *core_findings(summary),
+    ]
+
+
+def interval(estimate: Json) -> str:
+    if estimate["low"] is None:
+        return f"{estimate['value']:.2f} (too few blocks for an interval)"
+    return f"{estimate['value']:.2f} (95% interval {estimate['low']:.2f} to {estimate['high']:.2f})"
+
+
+def p_text(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def counted(count: int, one: str, many: str) -> str:
+    return f"{count:,} {one if count == 1 else many}"
+
+
+def ceiling_findings(summary: Json) -> Iterator[str]:
+    ceilings = [subtask["ceiling"] for subtask in summary["subtasks"] if subtask["ceiling"] is not None]
+    if ceilings:
+        extremes = f" (from {min(ceilings):.2f} to {max(ceilings):.2f})" if len(ceilings) > 1 else ""
+        yield (
+            "The noise ceiling, a subtask's similarity to a fresh sample of itself, is about "
+            f"{median(ceilings):.2f}{extremes}."
+        )
+
+
+def pair_findings(summary: Json) -> Iterator[str]:
+    pairs = summary["pairs"]
+    kinds = {
+        "different": "different",
+        "alike": "alike",
+        "too_noisy": "too noisy to say",
+        "untested": "untested, for too few blocks or constant scores",
+    }
+    parts = [f"{counted(pairs[key], 'is', 'are')} {text}" for key, text in kinds.items() if pairs[key]]
+    yield f"Of {counted(pairs['total'], 'pair', 'pairs')} of subtasks, {', '.join(parts)}."
+    if pairs["n_needed"]:
+        yield f"Roughly {pairs['n_needed']:,} examples per subtask would settle a typical undecided pair."
+    names = [subtask["name"] for subtask in summary["subtasks"]]
+    if constant := [name for i, name in enumerate(names) if summary["similarity"][i][i] is None]:
+        yield f"Stability leaves out {listed(constant)}, where the scores are constant."
+    if pairs["different"] and summary["differences"] and summary["differences"][0]["edges"]:
+        first = summary["differences"][0]
+        similarity = summary["similarity"][names.index(first["a"])][names.index(first["b"])]
+        yield (
+            f"The least similar of the different pairs is {first['a']} and {first['b']} ({similarity:.2f}); "
+            f"its largest gap is at the edge {first['edges'][0]['name']}."
+        )
+
+
+def family_findings(summary: Json) -> Iterator[str]:
+    found, alpha = summary["families"], summary["analysis"]["alpha"]
+    count = f"At α = {alpha:g} the subtasks form {counted(len(found), 'family', 'families')}"
+    supports = [family["support"] for family in found if family["support"] is not None]
+    under = under_alpha(summary)
+    if under and len(found) > 1:
+        yield (
+            f"{count}, but α is above the noise ceiling of {counted(len(under), 'subtask', 'subtasks')}, "
+            "so noise alone would set those apart."
+        )
+    elif supports:
+        which = "it" if len(found) == 1 else "the least certain"
+        yield f"{count}; {which} holds in {min(supports):.0%} of resamples."
+    else:
+        yield f"{count}; there are too few blocks to say how firmly."
+
+
+def epsilon_findings(summary: Json) -> Iterator[str]:
+    least = summary["infimum"]
+    if least and least["epsilon"] is not None:
+        doubt = "" if least["settled"] else ", though noise could reverse that"
+        yield (
+            f"The model is {'' if least['stable'] else 'not '}ε-stable at ε = {least['epsilon']:g}{doubt}: "
+            f"the least Definition 4 figure over {counted(len(summary['partitions']), 'partition', 'partitions')} "
+            f"is {interval(least)}."
+        )
+
+
+def accuracy_findings(summary: Json) -> Iterator[str]:
+    test, partial = summary["mantel"]["accuracy"], summary["mantel"]["given_length"]
+    if test is None:
+        return
+    figures = f"Mantel r = {test['r']:.2f}, {p_text(test['p_value'])}"
+    if test["p_value"] >= LEVEL:
+        yield f"No link between circuit distance and the gap in accuracy was found ({figures})."
+        return
+    held = "but this cannot be told apart from prompt length"
+    if partial is not None and partial["p_value"] < LEVEL:
+        held = f"also with prompt length held fixed (r = {partial['r']:.2f}, {p_text(partial['p_value'])})"
+    yield f"Subtasks with less similar circuits differ more in accuracy ({figures}), {held}."
+
+
+def core_findings(summary: Json) -> Iterator[str]:
+    if core := summary["core"]:
+        shared = counted(len(core["edges"]), "edge is", "edges are")
+        yield f"{shared} among the top {core['top']} of every subtask, with the same sign."
+
+
+def comparison_findings(comparison: Json) -> list[str]:
+    """From `compare`."""
+    lines = []
+    for run in comparison["runs"]:
+        if run["stability"]["value"] is not None:
+            ceiling = (
+                "" if run["ceiling"] is None else f", under a noise ceiling of about {run['ceiling']:.2f}"
+            )
+            lines.append(f"Stability of {run['name']} is {interval(run['stability'])}{ceiling}.")
+    pairs = comparison["pairs"]
+    for pair in pairs[:MOST_RUN_PAIRS]:
+        lines += [*stability_findings(pair), *circuit_findings(pair)]
+    if len(pairs) > MOST_RUN_PAIRS:
+        lines.append(f"The summary holds {len(pairs) - MOST_RUN_PAIRS} more pairs of runs.")
+    notes = comparison["notes"]
+    lines += notes[:MOST_RUN_PAIRS]
+    if len(notes) > MOST_RUN_PAIRS:
+        lines.append(f"The summary holds {counted(len(notes) - MOST_RUN_PAIRS, 'more note', 'more notes')}.")
+    return lines
+
+
+def stability_findings(pair: Json) -> Iterator[str]:
+    difference = pair["difference"]["value"]
+    if difference is None:
+        return
+    tests = {"block-level": pair["block_p"], "the paper's t-test": pair["t_test_p"]}
+    figures = "; ".join(f"{name} {p_text(p)}" for name, p in tests.items() if p is not None)
+    figures = f" ({figures})" if figures else ""
+    if pair["block_p"] is not None and pair["block_p"] < LEVEL:
+        more, less = (pair["a"], pair["b"]) if difference > 0 else (pair["b"], pair["a"])
+        yield f"{more} is more stable than {less}, by {abs(difference):.2f}{figures}."
+    else:
+        yield (
+            f"The gap of {abs(difference):.2f} in stability between {pair['a']} and {pair['b']} "
+            f"cannot be told from noise{figures}."
+        )
+
+
+def circuit_findings(pair: Json) -> Iterator[str]:
+    pooled = pair["pooled"]
+    if pooled is None or pooled["similarity"]["value"] is None:
+        return
+    verdict = {"too noisy": "too noisy to judge"}.get(pooled["verdict"], pooled["verdict"])
+    ceiling = "" if pooled["ceiling"] is None else f", ceiling {pooled['ceiling']:.2f}"
+    test = "" if pooled["p_value"] is None else f", {p_text(pooled['p_value'])}"
+    yield (
+        f"The pooled circuits of {pair['a']} and {pair['b']} are {verdict}: "
+        f"similarity {interval(pooled['similarity'])}{ceiling}{test}."
+    )
+    if len(pair["subtasks"]) > 1:
+        verdicts = [subtask["verdict"] for subtask in pair["subtasks"]]
+        different, alike = verdicts.count("different"), verdicts.count("alike")
+        yield (
+            f"Of the {len(verdicts)} subtasks in both, {counted(different, 'is', 'are')} different, "
+            f"{alike} alike and {len(verdicts) - different - alike} undecided."
+        )

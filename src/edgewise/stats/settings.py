@@ -1,0 +1,69 @@
+"""The settings of an analysis. `--help` reads this module, so it imports nothing slow."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from edgewise.errors import EdgewiseError
+
+SIMILARITIES = ("spearman", "spearman-abs", "pearson", "top-k")
+
+LEVEL = 0.05
+"""Every test is judged at this level, and every interval has the confidence 1 − LEVEL."""
+
+
+@dataclass(frozen=True)
+class Analysis:
+    alpha: float = field(
+        default=0.6, metadata={"help": "Subtasks at least this similar belong to one family."}
+    )
+    similarity: str | Callable[[Any, Any], float] = field(
+        default="spearman",
+        metadata={"help": f"How two circuits are compared: {', '.join(SIMILARITIES)}."},
+    )
+    top: int = field(
+        default=200,
+        metadata={"help": "How many edges, by absolute score, count for top-k and for the shared core."},
+    )
+    margin: float = field(
+        default=0.1,
+        metadata={"help": "A pair is alike when its interval is within this share of its noise ceiling."},
+    )
+    epsilon: float | None = field(
+        default=None,
+        metadata={"help": "Test whether stability exceeds this value on every partition."},
+    )
+    pool_by: tuple[str, ...] = field(
+        default=(),
+        metadata={"help": "Labels that each give a coarser partition; by default every label does."},
+    )
+    seed: int = field(default=0, metadata={"help": "The seed of permutations, resamples and the t-SNE map."})
+
+    def __post_init__(self) -> None:
+        if not callable(self.similarity) and self.similarity not in SIMILARITIES:
+            raise EdgewiseError(
+                f"{self.similarity!r} is not a similarity. Choose one of {', '.join(SIMILARITIES)}."
+            )
+        if not -1 <= self.alpha <= 1:
+            raise EdgewiseError(f"alpha must lie between -1 and 1, and is {self.alpha}.")
+        if not isinstance(self.top, int) or self.top < 1:
+            raise EdgewiseError(f"top must be a whole number of edges, at least 1, and is {self.top}.")
+        if not 0 < self.margin < 1:
+            raise EdgewiseError(f"margin must lie strictly between 0 and 1, and is {self.margin}.")
+        if self.epsilon is not None and not (math.isfinite(self.epsilon) and self.epsilon > 0):
+            raise EdgewiseError(f"epsilon must be a number above 0, and is {self.epsilon}.")
+        if isinstance(self.pool_by, str):
+            raise EdgewiseError(f"pool_by takes a tuple of labels, such as ({self.pool_by!r},).")
+        if not isinstance(self.seed, int) or not 0 <= self.seed < 2**32:
+            raise EdgewiseError(f"seed must be a whole number from 0 to 2**32 - 1, and is {self.seed}.")
+        object.__setattr__(self, "pool_by", tuple(self.pool_by))
+
+    @property
+    def similarity_name(self) -> str:
+        if isinstance(self.similarity, str):
+            return self.similarity
+        return f"function {getattr(self.similarity, '__name__', type(self.similarity).__name__)}"
+
+
+DEFAULT = Analysis()

@@ -1,0 +1,129 @@
+"""Every statistic of one partition, as the keys of summary.json. docs/statistics.md describes each."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from itertools import combinations
+from statistics import median_high
+from typing import Any
+
+from edgewise.circuits.graph import Graph
+from edgewise.stats.ceilings import ceiling
+from edgewise.stats.cells import Cell, Floats, check_partition
+from edgewise.stats.core import shared_core
+from edgewise.stats.differences import differences
+from edgewise.stats.families import families, sweep
+from edgewise.stats.fits import fit_family
+from edgewise.stats.mantel import generalisation
+from edgewise.stats.notes import figure_notes, sample_notes
+from edgewise.stats.partitions import infimum, partitions
+from edgewise.stats.plain import Json, number, plain
+from edgewise.stats.sameness import p_values
+from edgewise.stats.settings import DEFAULT, Analysis
+from edgewise.stats.similarity import Similarities, similarities
+from edgewise.stats.tsne import tsne
+from edgewise.stats.verdicts import VERDICTS, Evidence, Judgement, judge
+
+Judged = Mapping[tuple[int, int], Judgement]
+
+MOST_DETAILED_PAIRS = 66
+"""Every pair of twelve subtasks."""
+
+
+def summarise(cells: Sequence[Cell], graph: Graph, analysis: Analysis = DEFAULT) -> Json:
+    """Strict JSON. A figure that does not exist is None, and `notes` says why."""
+    check_partition(cells, graph)
+    names = [cell.name for cell in cells]
+    measured = similarities(cells, analysis)
+    coarser = partitions(cells, measured, analysis)
+    ceilings = [ceiling(cell.blocks, analysis) for cell in cells]
+    p = p_values([cell.blocks for cell in cells], seed=analysis.seed)
+    judged = judge_pairs(cells, measured, ceilings, p, analysis.margin)
+    found = families(measured, names, analysis.alpha, analysis.seed)
+    fits = [fit_family([cell for cell in cells if cell.name in family.members]) for family in found]
+    family_of = {name: index for index, family in enumerate(found) for name in family.members}
+    varied = [cell for cell, defined in zip(cells, measured.defined, strict=True) if defined]
+    low, high = measured.intervals()
+    summary: Json = plain(
+        {
+            "analysis": settings(analysis),
+            "subtasks": [
+                describe(cell) | {"weight": weight, "ceiling": own, "family": family_of[cell.name]}
+                for cell, weight, own in zip(cells, measured.weights, ceilings, strict=True)
+            ],
+            "similarity": measured.values,
+            "similarity_low": low,
+            "similarity_high": high,
+            "corrected": matrix(judged, "corrected", len(cells)),
+            "p_values": p,
+            "verdicts": matrix(judged, "verdict", len(cells)),
+            "n_needed": matrix(judged, "n_needed", len(cells)),
+            "pairs": tally(judged),
+            "stability": {**plain(measured.stability()), "definition_4": measured.definition_4()},
+            "partitions": coarser,
+            "infimum": infimum(coarser, analysis.epsilon),
+            "families": found,
+            "sweep": sweep(measured.values, names),
+            "tsne": tsne(measured.values, analysis.seed),
+            "fits": [{"family": index, **plain(fit)} for index, fit in enumerate(fits) if fit],
+            "mantel": generalisation(cells, measured.values, analysis.seed),
+            "core": shared_core(varied, graph, analysis.top),
+            "differences": [
+                differences(cells[a], cells[b], graph, analysis) for a, b in most_different(judged, measured)
+            ],
+        }
+    )
+    return summary | {"notes": [*sample_notes(cells, measured), *figure_notes(summary)]}
+
+
+def settings(analysis: Analysis) -> Json:
+    given = {field.name: getattr(analysis, field.name) for field in fields(analysis)}
+    return given | {"similarity": analysis.similarity_name}
+
+
+def describe(cell: Cell) -> Json:
+    return {
+        "name": cell.name,
+        "n": cell.blocks.n,
+        "blocks": len(cell.blocks.counts),
+        "accuracy": cell.accuracy,
+        "labels": cell.labels,
+        "prompt_tokens": cell.prompt_tokens,
+    }
+
+
+def judge_pairs(
+    cells: Sequence[Cell], measured: Similarities, ceilings: Sequence[float | None], p: Floats, margin: float
+) -> Judged:
+    pairs = list(combinations(range(len(cells)), 2))
+    sizes = [cell.blocks.n for cell in cells]
+    evidence = [
+        Evidence(measured.pair(a, b), (ceilings[a], ceilings[b]), number(p[a, b]), min(sizes[a], sizes[b]))
+        for a, b in pairs
+    ]
+    return dict(zip(pairs, judge(evidence, margin), strict=True))
+
+
+def matrix(judged: Judged, key: str, size: int) -> list[list[Any]]:
+    """One field of every judgement, with None on the diagonal."""
+    return [
+        [None if a == b else getattr(judged[min(a, b), max(a, b)], key) for b in range(size)]
+        for a in range(size)
+    ]
+
+
+def tally(judged: Judged) -> Json:
+    counts = Counter(judgement.verdict for judgement in judged.values())
+    needed = [judgement.n_needed for judgement in judged.values() if judgement.n_needed]
+    return {
+        "total": len(judged),
+        **{verdict.replace(" ", "_"): counts[verdict] for verdict in VERDICTS},
+        "n_needed": median_high(needed) if needed else None,
+    }
+
+
+def most_different(judged: Judged, measured: Similarities) -> list[tuple[int, int]]:
+    """Pairs called different come first, since the least similar of all may only be the noisiest."""
+    pairs = [pair for pair in judged if number(measured.values[pair]) is not None]
+    pairs.sort(key=lambda pair: (judged[pair].verdict != "different", measured.values[pair]))
+    return pairs[:MOST_DETAILED_PAIRS]
