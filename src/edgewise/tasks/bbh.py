@@ -51,7 +51,8 @@ def read_worked(path: str | Path) -> Prompting:
     """A chain-of-thought prompt file: its instruction and its worked examples, without its canary."""
     path = Path(path)
     lines = [line.rstrip() for line in read_text(path).split("\n") if "canary guid" not in line.lower()]
-    head, *blocks = re.split(r"^Q:", "\n".join(lines), flags=re.MULTILINE)
+    text = "\n".join(lines).replace(THINK.replace("'", "\N{RIGHT SINGLE QUOTATION MARK}"), THINK)
+    head, *blocks = re.split(r"^Q:", text, flags=re.MULTILINE)
     layout = f'"Q: <question>", then on a new line "A: {THINK} <reasoning> {CONCLUDE} <answer>."'
     if not blocks:
         raise EdgewiseError(f"{path} has no worked examples. Write each as {layout}")

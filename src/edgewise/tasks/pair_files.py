@@ -26,11 +26,12 @@ def read_pairs(path: str | Path) -> Task:
     groups: dict[str, list[Example]] = {}
     spaced = unpaired = 0
     for where, row in rows:
+        _refuse_padding(row, header, where)
         cells = _cells(row, columns, where)
         mended = _with_spaces(cells)
         spaced += mended != cells
         unpaired += "corrupted" in columns and "corrupted" not in cells
-        subtask = mended.pop("subtask", "all").strip()
+        subtask = unicodedata.normalize("NFC", mended.pop("subtask", "all").strip())
         corrupted, wrong = mended.get("corrupted"), mended.get("wrong_answer")
         example = Example(mended["clean"], mended["answer"], corrupted=corrupted, wrong_answer=wrong)
         groups.setdefault(subtask, []).append(example)
@@ -106,11 +107,23 @@ def _cells(row: list[str], columns: list[str], where: str) -> dict[str, str]:
     return cells
 
 
+def _refuse_padding(row: list[str], header: list[str], where: str) -> None:
+    """In a file typed with ", " between its cells, that space cannot be told from the text's own."""
+    starts = {"clean": (" ",), "corrupted": (" ",), "answer": ("  ", ' "'), "wrong_answer": ("  ", ' "')}
+    for title, cell in zip(header[1:], row[1:], strict=False):
+        if title.startswith(" ") and cell.startswith(starts.get(_name(title), ())):
+            raise EdgewiseError(
+                f"{where} has a space after the separator before {title.strip()}, as the header does. Spaces "
+                "count as text, so remove those that only follow a separator, in the header too."
+            )
+
+
 def _with_spaces(cells: dict[str, str]) -> dict[str, str]:
     """Spreadsheets trim the space that an answer starts with, which would glue two words together."""
     mended = dict(cells)
+    last = unicodedata.normalize("NFC", cells["clean"])[-1]
     for name in ("answer", "wrong_answer"):
-        if name in cells and _latin(cells["clean"][-1]) and _latin(cells[name][0]):
+        if name in cells and _latin(last) and _latin(cells[name][0]):
             mended[name] = " " + cells[name]
     return mended
 
