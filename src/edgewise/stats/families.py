@@ -5,6 +5,7 @@ The links of a maximum spanning forest of K decide them at every α at once: eac
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
@@ -63,7 +64,7 @@ def families(measured: Similarities, names: Sequence[str], alpha: float, seed: i
     found = []
     for label in np.unique(labels):
         inside = labels == label
-        members = tuple(names[index] for index in np.flatnonzero(inside))
+        members = tuple(compress(names, inside))
         weakest = next((link for link in reversed(links) if link.a in members), None)
         support = None
         if redrawn is not None and measured.defined[inside].all():

@@ -28,7 +28,9 @@ def findings(summary: Json) -> list[str]:
 def interval(estimate: Json) -> str:
     if estimate["low"] is None:
         return f"{estimate['value']:.2f} (too few blocks for an interval)"
-    return f"{estimate['value']:.2f} (95% interval {estimate['low']:.2f} to {estimate['high']:.2f})"
+    digits = 2 if estimate["high"] - estimate["low"] > 0.02 else 3
+    value, low, high = (f"{estimate[key]:.{digits}f}" for key in ("value", "low", "high"))
+    return f"{value} (95% interval {low} to {high})"
 
 
 def p_text(p: float) -> str:
@@ -94,10 +96,10 @@ def epsilon_findings(summary: Json) -> Iterator[str]:
     least = summary["infimum"]
     if least and least["epsilon"] is not None:
         doubt = "" if least["settled"] else ", though noise could reverse that"
+        partitions = counted(len(summary["partitions"]), "partition", "partitions")
         yield (
             f"The model is {'' if least['stable'] else 'not '}ε-stable at ε = {least['epsilon']:g}{doubt}: "
-            f"the least Definition 4 figure over {counted(len(summary['partitions']), 'partition', 'partitions')} "
-            f"is {interval(least)}."
+            f"the least Definition 4 figure over {partitions} is {interval(least)}."
         )
 
 

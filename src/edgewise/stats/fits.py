@@ -54,7 +54,7 @@ def fit_decay(x: ArrayLike, y: ArrayLike) -> Decay | None:
 
     def solve(rate: float) -> tuple[Floats, float]:
         design = np.column_stack([np.ones(len(xs)), np.exp(rate * (xs - middle))])
-        coefficients = np.linalg.lstsq(design, ys)[0]
+        coefficients = np.asarray(np.linalg.lstsq(design, ys)[0], dtype=np.float64)
         return coefficients, float(np.sum((design @ coefficients - ys) ** 2))
 
     # A rate of 0 is a straight line, which the model reaches only as b and c grow without bound.
@@ -82,4 +82,6 @@ def fit_family(cells: Sequence[Cell]) -> FamilyFit | None:
     x = tuple(float(sum(int(cell.labels[key]) for key in labels)) for cell, _ in scored)
     y = tuple(accuracy for _, accuracy in scored)
     fit = fit_decay(x, y)
-    return fit and FamilyFit(tuple(cell.name for cell, _ in scored), " + ".join(labels), x, y, fit)
+    if fit is None:
+        return None
+    return FamilyFit(tuple(cell.name for cell, _ in scored), " + ".join(labels), x, y, fit)

@@ -71,8 +71,8 @@ def noise_notes(summary: Json) -> Iterator[str]:
         yield "The undecided pairs show too little signal to estimate how many examples would be enough."
     if analysis["similarity"] in ("spearman-abs", "top-k"):
         yield (
-            f"{analysis['similarity']} ignores signs and is high even for unrelated tasks, because some edges "
-            "are large in any task. Judge it against an unrelated task or random weights."
+            f"{analysis['similarity']} ignores signs and is high even for unrelated tasks, because some "
+            "edges are large in any task. Judge it against an unrelated task or random weights."
         )
 
 

@@ -27,7 +27,7 @@ class Analysis:
         metadata={"help": "How many edges, by absolute score, count for top-k and for the shared core."},
     )
     margin: float = field(
-        default=0.1,
+        default=0.2,
         metadata={"help": "A pair is alike when its interval is within this share of its noise ceiling."},
     )
     epsilon: float | None = field(

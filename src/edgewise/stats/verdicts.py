@@ -74,16 +74,16 @@ def verdict(pair: Evidence, adjusted_p: float, margin: float) -> Verdict:
 
 
 def n_needed(pair: Evidence, margin: float) -> int | None:
-    """The first doubling of n at which the interval is no wider than the margin on either side.
+    """The first doubling of n at which the interval reaches no further than half the margin.
 
-    The ceiling grows by Spearman and Brown's formula and the interval shrinks as 1/√n. At that width a pair
-    at its ceiling is alike, and a pair short of it by the margin stands clear of it. None without signal.
+    The ceiling grows by Spearman and Brown's formula and the interval shrinks as 1/√n. An interval that
+    narrow cannot hold both the ceiling and the end of the margin. None without signal.
     """
     value, low, ceiling = pair.similarity.value, pair.similarity.low, pair.ceiling
     if value is None or low is None or not ceiling:
         return None
     for factor in (2**doublings for doublings in range(1, MOST_DOUBLINGS + 1)):
         grown = factor * ceiling / (1 + (factor - 1) * ceiling)
-        if grown >= LOW_CEILING and (value - low) / math.sqrt(factor) <= margin * grown:
+        if grown >= LOW_CEILING and (value - low) / math.sqrt(factor) <= margin * grown / 2:
             return int(factor * pair.n)
     return None
