@@ -17,7 +17,7 @@ The test is about the circuits, so it ranks signed scores whichever K the analys
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import combinations
 
 import numpy as np
@@ -53,17 +53,16 @@ def p_values(samples: Sequence[Blocks], *, seed: int = 0) -> Floats:
     members = np.split(np.arange(starts[-1]), starts[1:-1])
     testable = [index for index, rows in enumerate(members) if len(rows) >= FEWEST_BLOCKS]
     features = np.zeros((starts[-1], samples[0].scores.shape[1]), dtype=np.float32)
-    curvatures = {}
     for index in testable:
         features[members[index]] = SPEARMAN.embed(samples[index].scores)
-        curvatures[index] = curvature(samples[index], features[members[index]], seed)
     gram = (features @ features.T).astype(np.float64)
     np.fill_diagonal(gram, 0)
     within = {i: gram[np.ix_(members[i], members[i])].sum() / math.perm(len(members[i]), 2) for i in testable}
+    kappa_of = cache(lambda index: curvature(samples[index], features[members[index]], seed))
     result = np.where(np.eye(len(samples)), 1.0, np.nan)
     for a, b in combinations(testable, 2):
         both = np.concatenate([members[a], members[b]])
-        kappa = curvatures[a if within[a] < within[b] else b]
+        kappa = kappa_of(a if within[a] < within[b] else b)
         result[a, b] = result[b, a] = p_value(gram[np.ix_(both, both)], len(members[a]), kappa, seed)
     return result
 
@@ -81,7 +80,7 @@ def curvature(blocks: Blocks, features: Scores, seed: int) -> float:
     scatters them, and then hides the effect anyway, so the least is taken.
     """
     scores = blocks.scores.astype(np.float64)
-    estimates = []
+    least = math.inf
     for half in halves(len(scores), seed):
         sides = np.array([half, 1 - half])
         singles = (sides / sides.sum(axis=1, keepdims=True)).astype(np.float32) @ features
@@ -91,8 +90,10 @@ def curvature(blocks: Blocks, features: Scores, seed: int) -> float:
         if not (0 < fine < coarse - ROUNDING and crossed > 0):
             return LEAST_CURVATURE
         shortfall = 1 - math.sqrt(crossed / (fine * coarse))
-        estimates.append(shortfall / (math.sqrt(coarse) - math.sqrt(fine)) ** 2)
-    return max(HEADROOM * min(estimates), LEAST_CURVATURE)
+        least = min(least, HEADROOM * shortfall / (math.sqrt(coarse) - math.sqrt(fine)) ** 2)
+        if least <= LEAST_CURVATURE:
+            return LEAST_CURVATURE
+    return least
 
 
 def p_value(gram: Floats, n_first: int, kappa: float, seed: int) -> float:
