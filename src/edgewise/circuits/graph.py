@@ -106,7 +106,7 @@ class Graph:
         numbers = []
         for name in names:
             start, _, end = name.partition("->")
-            source, destination = sources.get(start.strip()), destinations.get(end.strip())
+            source, destination = sources.get(start), destinations.get(end)
             if source is None or destination is None or source >= self.reach[destination]:
                 raise EdgewiseError(
                     f"{name!r} is not an edge of this model, which has {self.n_layers} layers of "

@@ -1,0 +1,118 @@
+"""Hard circuits: sets of edges, chosen by score, with dead ends pruned."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise.circuits.graph import Graph
+from edgewise.errors import EdgewiseError
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, eq=False)
+class HardCircuit:
+    """A set of edges."""
+
+    _graph: Graph
+    _mask: Mask
+
+    def __len__(self) -> int:
+        return int(self._mask.sum())
+
+    def __repr__(self) -> str:
+        return f"<HardCircuit: {len(self)} edges, {len(self.nodes)} nodes>"
+
+    @property
+    def edges(self) -> list[str]:
+        return [self._graph.edge_name(edge) for edge in np.flatnonzero(self._mask).tolist()]
+
+    @property
+    def nodes(self) -> list[str]:
+        ends = np.union1d(self._graph.edge_sources[self._mask], self._graph.edge_targets[self._mask])
+        return [self._graph.nodes[node] for node in ends]
+
+    def overlap(self, other: "HardCircuit") -> float:
+        """The edges in both, as a share of those in either (Jaccard). 1 for two empty circuits."""
+        either = int((self._mask | mask_on(self._graph, other)).sum())
+        return int((self._mask & other._mask).sum()) / either if either else 1.0
+
+    def containment(self, other: "HardCircuit") -> float:
+        """The share of this circuit's edges that `other` has too: 1 for a subcircuit."""
+        shared = int((self._mask & mask_on(self._graph, other)).sum())
+        return shared / len(self) if len(self) else 1.0
+
+
+def mask_on(graph: Graph, circuit: HardCircuit) -> Mask:
+    """The circuit's edges, which must be those of `graph`."""
+    if circuit._graph != graph:
+        raise EdgewiseError(f"The circuit is of another model's graph: {circuit._graph}, not {graph}.")
+    return circuit._mask
+
+
+def top_edges(values: NDArray[np.floating], k: int) -> Mask:
+    """The `k` highest values. Among equal ones, earlier edges go first."""
+    if k < 0:
+        raise EdgewiseError(f"A circuit has 0 or more edges, not {k}.")
+    if k == 0 or k >= len(values):
+        return np.full(len(values), k > 0)
+    threshold = np.partition(values, -k)[-k]
+    mask = values > threshold
+    mask[np.flatnonzero(values == threshold)[: k - mask.sum()]] = True
+    return mask
+
+
+def prune(graph: Graph, mask: Mask) -> Mask:
+    """The edges that lie on a path from `input` to `logits`."""
+    fed = np.zeros(len(graph.nodes), dtype=bool)
+    fed[0] = True
+    for destination, node in enumerate(graph.destination_nodes):
+        fed[node] |= (_into(graph, mask, destination) & fed[: graph.reach[destination]]).any()
+    return np.asarray(mask & fed[graph.edge_sources] & reaching_logits(graph, mask)[graph.edge_targets])
+
+
+def reaching_logits(graph: Graph, mask: Mask, coupled: bool = False) -> Mask:
+    """The nodes from which the edges of `mask` lead to `logits`. If heads are `coupled`, one's path is its layer's."""
+    reaching = np.zeros(len(graph.nodes), dtype=bool)
+    reaching[-1] = True
+    for destination in reversed(range(len(graph.reach))):
+        node, layer = graph.destination_nodes[destination], destination // (3 * graph.n_heads + 1)
+        heads = slice(graph.first_source(layer), graph.first_source(layer) + graph.n_heads)
+        if coupled and node < heads.stop:
+            reaching[node] = reaching[heads].any()
+        if reaching[node]:
+            reaching[: graph.reach[destination]] |= _into(graph, mask, destination)
+    return reaching
+
+
+def random_like(graph: Graph, size: int, rng: np.random.Generator) -> Mask:
+    """A random circuit with `size` edges and no dead ends.
+
+    Edges drawn uniformly would nearly all be dead ends, and so no fair match for a pruned circuit. So the first
+    edges of one random order are taken until, pruned, they are enough; any excess is taken off again edge by
+    edge, where that leaves no dead end (which can leave it a few edges large).
+    """
+    order = rng.permutation(graph.n_edges)
+    low, high = size, graph.n_edges
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if prune(graph, order < middle).sum() >= size else (middle + 1, high)
+    mask = prune(graph, order < low)
+    leaving = np.bincount(graph.edge_sources[mask], minlength=len(graph.nodes))
+    entering = np.bincount(graph.edge_targets[mask], minlength=len(graph.nodes))
+    excess = mask.sum() - size
+    for edge in rng.permutation(np.flatnonzero(mask)):
+        if excess == 0:
+            break
+        source, target = graph.edge_sources[edge], graph.edge_targets[edge]
+        if leaving[source] > 1 and entering[target] > 1:
+            mask[edge] = False
+            leaving[source] -= 1
+            entering[target] -= 1
+            excess -= 1
+    return mask
+
+
+def _into(graph: Graph, mask: Mask, destination: int) -> Mask:
+    return mask[graph.first_edge[destination] : graph.first_edge[destination + 1]]

@@ -1,0 +1,63 @@
+"""The check that every model passes before it is scored."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from edgewise.errors import EdgewiseError
+from edgewise.models.frame import Frame
+from edgewise.models.layers import widen
+from edgewise.models.transformer import Outputs, Transformer
+
+# Relative error of the centred logits. Rounding alone gives a tenth of this or less on real models.
+_TOLERANCE = {torch.float64: 1e-3, torch.float32: 3e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
+
+
+@torch.no_grad()
+def check_against(model: Any, transformer: Transformer) -> None:
+    """Refuse a model unless its sources, with attention's biases, add up to its own logits on a short input."""
+    vocab = len(transformer.embedding)
+    tokens = tuple(vocab * i // 97 for i in range(1, 13))[: transformer.context]
+    frame = Frame([tokens], [0], (), [len(tokens)], transformer.device)
+    embedding = transformer.embed(frame.tokens, frame)
+    outputs, _ = Outputs.of(embedding, transformer.trace(embedding, frame))
+    stream = transformer.expand(outputs).sum(0)
+    for block in transformer.blocks:
+        if block.attention.out.bias is not None:
+            stream += block.attention.out.bias
+    ours = transformer.logits(stream.to(embedding.dtype))
+    with _as_published(model):
+        theirs = widen(model(input_ids=frame.tokens[None], use_cache=False).logits[0])
+
+    if not theirs.isfinite().all():
+        raise EdgewiseError(
+            f"The model's logits are NaN or infinite in {embedding.dtype}. Check its weights, or use float32."
+        )
+    ours, theirs = ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True)
+    error = float((ours - theirs).norm() / theirs.norm())
+    if not error <= _TOLERANCE[embedding.dtype]:
+        raise EdgewiseError(
+            f"This model is not a plain {model.config.model_type}: its heads and MLPs add up to logits that are "
+            f"{error:.1%} off its own. Remove any hooks or changed modules; if there are none, use float32."
+        )
+
+
+@contextmanager
+def _as_published(model: Any) -> Iterator[None]:
+    """No dropout, and eager attention: the fused kernels leave out Gemma-2's soft-cap."""
+    config = model.config.get_text_config()
+    attention, training = (
+        config._attn_implementation,
+        [module for module in model.modules() if module.training],
+    )
+    try:
+        config._attn_implementation = "eager"
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        config._attn_implementation = attention
+        for module in training:
+            module.training = True

@@ -1,0 +1,89 @@
+"""The small layers of a transformer, as read-only views of a model's weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in float32 or wider, for whatever sums many terms or takes a difference."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else cap * torch.tanh(x / cap)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    weight: Tensor  # [out, in]
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """gain ⊙ x̂ + bias, where x̂ = x / σ (RMSNorm) or, if `centred`, (x − mean) / σ (LayerNorm)."""
+
+    gain: Tensor  # float32 or wider, as is the bias
+    bias: Tensor | None
+    eps: float
+    centred: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.centred:
+            return functional.layer_norm(widen(x), self.gain.shape, self.gain, self.bias, self.eps).to(
+                x.dtype
+            )
+        return (self.standardise(x)[0] * self.gain).to(x.dtype)
+
+    def standardise(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """x̂, and 1/σ as [..., 1]."""
+        x = widen(x)
+        if self.centred:
+            x = x - x.mean(-1, keepdim=True)
+        scale = torch.rsqrt((x * x).mean(-1, keepdim=True) + self.eps)
+        return x * scale, scale
+
+
+@dataclass(frozen=True, eq=False)
+class MLP:
+    """What an MLP adds to the residual stream, from the stream that it reads: its norms are part of it."""
+
+    norm: Norm
+    up: Linear
+    gate: Linear | None
+    activation: Callable[[Tensor], Tensor]
+    down: Linear
+    post_norm: Norm | None
+
+    def __call__(self, stream: Tensor) -> Tensor:
+        x = self.norm(stream)
+        hidden = self.activation(self.gate(x)) * self.up(x) if self.gate else self.activation(self.up(x))
+        return self.post_norm(self.down(hidden)) if self.post_norm else self.down(hidden)
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Rotary position embedding, on the first `2 * len(frequencies)` dimensions of a head."""
+
+    frequencies: Tensor
+    scale: float
+
+    def table(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The cosines and signed sines for `rotate`, as [token, 1, dimension]."""
+        angles = positions[:, None, None] * self.frequencies
+        cos, sin = (angles.cos() * self.scale).to(dtype), (angles.sin() * self.scale).to(dtype)
+        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    width = cos.shape[-1]
+    if width < x.shape[-1]:
+        return torch.cat([rotate(x[..., :width], cos, sin), x[..., width:]], -1)
+    return torch.addcmul(x * cos, x.roll(width // 2, -1), sin)

@@ -1,0 +1,128 @@
+"""From a Hugging Face model and its family's description to a `Transformer` over the same weights."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from edgewise.errors import EdgewiseError
+from edgewise.models.attention import Attention
+from edgewise.models.families import family_of
+from edgewise.models.layers import MLP, Linear, Norm, Rotary
+from edgewise.models.transformer import Block, Transformer
+
+# Under the others ("longrope") the frequencies depend on the longest sequence in the batch. "dynamic" does
+# so only past the context, which is refused anyway.
+_FIXED_ROPES = ("default", "linear", "llama3", "yarn", "dynamic")
+
+
+class Reader:
+    """Takes views of a model's weights; copies only where `device` or `dtype` is not the model's own."""
+
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self.model, self.device, self.dtype = model, device, dtype
+        self.wide = torch.promote_types(dtype, torch.float32)
+        self.family = family_of(model.config)
+        self.config = model.config.get_text_config()
+        self.body = model.get_submodule(self.family.body)
+        self._rotaries: dict[str, Rotary] = {}
+
+    def transformer(self) -> Transformer:
+        family, body = self.family, self.body
+        blocks = body.get_submodule(family.blocks)
+        positions = body.get_submodule(family.positions).weight if family.positions else None
+        return Transformer(
+            embedding=self._view(body.get_submodule(family.embedding).weight, self.dtype),
+            embedding_scale=family.embedding_scale(self.config),
+            positions=None if positions is None else self._view(positions, self.dtype),
+            blocks=tuple(
+                Block(
+                    self._attention(block, i),
+                    self._mlp(block),
+                    family.parallel(self.config),
+                    block is blocks[-1],
+                )
+                for i, block in enumerate(blocks)
+            ),
+            final_norm=self._norm(body, family.final_norm),
+            unembedding=self._linear(self.model, "lm_head"),
+            cap=family.logit_cap(self.config),
+            context=self.config.max_position_embeddings,
+        )
+
+    def _attention(self, block: Any, layer: int) -> Attention:
+        family, config = self.family, self.config
+        module = block.get_submodule(family.attention)
+        out = self._linear(module, family.out)
+        n_heads = config.num_attention_heads
+        return Attention(
+            layer=layer,
+            n_heads=n_heads,
+            n_kv_heads=getattr(config, "num_key_value_heads", n_heads),
+            d_head=out.weight.shape[1] // n_heads,
+            norm=self._norm(block, family.attention_norm),
+            projections=tuple(self._linear(module, name) for name in family.projections),
+            layout=family.layout,
+            qk_norms=tuple(self._norm(module, name) for name in family.qk_norms),
+            rotary=None if family.positions else self._rotary(layer),
+            scale=module.scaling,
+            cap=family.attention_cap(config),
+            window=family.window(config, layer),
+            out=out,
+            post_norm=self._norm(block, family.attention_post_norm) if family.attention_post_norm else None,
+        )
+
+    def _mlp(self, block: Any) -> MLP:
+        family = self.family
+        activation: Callable[[Tensor], Tensor] = getattr(block.mlp, family.activation)
+        if isinstance(activation, NewGELUActivation):  # the same function, written out in eight operations
+            activation = partial(nn.functional.gelu, approximate="tanh")
+        return MLP(
+            norm=self._norm(block, family.mlp_norm),
+            up=self._linear(block.mlp, family.up),
+            gate=self._linear(block.mlp, family.gate) if family.gate else None,
+            activation=activation,
+            down=self._linear(block.mlp, family.down),
+            post_norm=self._norm(block, family.mlp_post_norm) if family.mlp_post_norm else None,
+        )
+
+    def _rotary(self, layer: int) -> Rotary:
+        module = self.body.rotary_emb
+        kind, prefix = module.rope_type, ""
+        if isinstance(kind, dict):  # Gemma-3 has one for each type of layer
+            kind, prefix = kind[self.config.layer_types[layer]], f"{self.config.layer_types[layer]}_"
+        if kind not in _FIXED_ROPES:
+            raise EdgewiseError(f"Rope scaling of type {kind!r} is not supported.")
+        frequencies = self._view(getattr(module, f"{prefix}original_inv_freq"), self.wide)
+        return self._rotaries.setdefault(
+            prefix, Rotary(frequencies, getattr(module, f"{prefix}attention_scaling"))
+        )
+
+    def _linear(self, parent: Any, name: str) -> Linear:
+        module = parent.get_submodule(name)
+        if type(module) not in (nn.Linear, Conv1D) or type(module.weight) is not nn.Parameter:
+            raise EdgewiseError(
+                f"The model's {name} is a {type(module).__module__}.{type(module).__name__}, not a plain linear "
+                "layer. Quantised models cannot be scored; merge adapters first (`merge_and_unload`)."
+            )
+        weight = self._view(module.weight, self.dtype)
+        bias = None if module.bias is None else self._view(module.bias, self.dtype)
+        return Linear(weight.T if isinstance(module, Conv1D) else weight, bias)
+
+    def _norm(self, parent: Any, name: str) -> Norm:
+        module = parent.get_submodule(name)
+        centred = isinstance(module, nn.LayerNorm)
+        return Norm(
+            gain=self._view(module.weight, self.wide) + self.family.gain_offset,
+            bias=self._view(module.bias, self.wide) if centred else None,
+            eps=module.eps if centred else self.config.rms_norm_eps,
+            centred=centred,
+        )
+
+    def _view(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        # A tensor that was made under inference mode cannot be saved for a backward pass; its copy can.
+        return weight.detach().to(self.device, dtype, copy=weight.is_inference())

@@ -1,0 +1,181 @@
+"""A decoder-only transformer, run over a model's own weights so that each source's output is in reach.
+
+It holds views of the weights and changes nothing. `loading` checks it against the model's own forward pass.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from edgewise.circuits.graph import Graph
+from edgewise.errors import EdgewiseError
+from edgewise.models.attention import Attention, Mixed
+from edgewise.models.frame import Frame, Past, Segment, Tokens
+from edgewise.models.layers import MLP, Linear, Norm, soft_cap, widen
+
+
+class Trace(NamedTuple):
+    """One block's part of a run."""
+
+    stream: Tensor  # before the block
+    qkv: Tensor
+    mixed: Mixed
+    heads: Tensor  # as `Attention.shares` gives them
+    attended: Tensor  # the stream with attention's output added
+    mlp_input: Tensor  # a view of the stream for the MLP alone, so that its gradient is the MLP's alone
+    mlp_output: Tensor
+    output: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    attention: Attention
+    mlp: MLP
+    parallel: bool
+    is_last: bool
+
+    def __call__(self, stream: Tensor, frame: Frame) -> Trace:
+        return self.resume(stream, self.attention.project(self.attention.norm(stream)), frame)
+
+    def resume(self, stream: Tensor, qkv: Tensor, frame: Frame) -> Trace:
+        """The rest of the block, from its q, k and v."""
+        mixed = self.attention.mix(qkv, frame)
+        added, heads = self.write(mixed.heads, frame)
+        attended = stream + added
+        mlp_input = (stream if self.parallel else attended)[...]
+        mlp_output = self.feed(mlp_input, frame)
+        return Trace(stream, qkv, mixed, heads, attended, mlp_input, mlp_output, attended + mlp_output)
+
+    def write(self, heads: Tensor, frame: Frame) -> tuple[Tensor, Tensor]:
+        """See `Attention.shares`."""
+        return self.attention.shares(heads, self._where_needed(self.attention.out, heads.flatten(-2), frame))
+
+    def feed(self, stream: Tensor, frame: Frame) -> Tensor:
+        """The MLP's output."""
+        return self._where_needed(self.mlp, stream, frame)
+
+    def _where_needed(self, layer: Callable[[Tensor], Tensor], x: Tensor, frame: Frame) -> Tensor:
+        return frame.where_read(layer, x) if self.is_last else layer(x)
+
+
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    """What each source adds to the stream. Heads stay in head space, `n_heads` times smaller, until needed."""
+
+    embedding: Tensor  # [token, d_model]
+    heads: Sequence[Tensor]  # for each layer, [token, head, d_head]
+    mlps: Sequence[Tensor]  # for each layer, [token, d_model]
+
+    @staticmethod
+    def of(embedding: Tensor, traces: Iterable[Trace]) -> "tuple[Outputs, Tensor]":
+        """The outputs of a run, and its stream after the last block."""
+        heads, mlps = [], []
+        for trace in traces:
+            heads.append(widen(trace.heads.detach()))
+            mlps.append(widen(trace.mlp_output.detach()))
+        return Outputs(widen(embedding.detach()), heads, mlps), trace.output
+
+    def map(self, function: Callable[..., Tensor], *others: "Outputs") -> "Outputs":
+        every = (self, *others)
+        return Outputs(
+            function(*(outputs.embedding for outputs in every)),
+            list(map(function, *(outputs.heads for outputs in every))),
+            list(map(function, *(outputs.mlps for outputs in every))),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Transformer:
+    embedding: Tensor  # [vocab, d_model]
+    embedding_scale: float
+    positions: Tensor | None  # [context, d_model], if they are learned
+    blocks: tuple[Block, ...]
+    final_norm: Norm
+    unembedding: Linear
+    cap: float | None
+    context: int
+
+    @cached_property
+    def graph(self) -> Graph:
+        first = self.blocks[0]
+        return Graph(len(self.blocks), first.attention.n_heads, self.embedding.shape[1], first.parallel)
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    def require_room(self, length: int) -> None:
+        if length == 0:
+            raise EdgewiseError("The prompt is empty, and there is no BOS to predict the answer from.")
+        if length > self.context:
+            raise EdgewiseError(
+                f"The input has {length:,} tokens, past the model's context of {self.context:,}."
+            )
+
+    def embed(self, tokens: Tensor, frame: Frame) -> Tensor:
+        # Gemma rounds its scale to the model's dtype before it multiplies.
+        stream = self.embedding[tokens] * self.embedding.new_tensor(self.embedding_scale)
+        return stream if self.positions is None else stream + self.positions[frame.positions]
+
+    def trace(self, stream: Tensor, frame: Frame, start: int = 0) -> Iterator[Trace]:
+        for block in self.blocks[start:]:
+            trace = block(stream, frame)
+            stream = trace.output
+            yield trace
+
+    def finish(self, stream: Tensor, frame: Frame, start: int = 0) -> Tensor:
+        """Run the blocks from `start` on, and give the last stream at the tokens that are read."""
+        for trace in self.trace(stream, frame, start):
+            stream = trace.output
+        return stream.index_select(-2, frame.read)
+
+    def logits(self, stream: Tensor) -> Tensor:
+        """[..., d_model] → [..., vocab]"""
+        return soft_cap(widen(self.unembedding(self.final_norm(stream))), self.cap)
+
+    def logits_of(self, stream: Tensor, tokens: Tensor) -> Tensor:
+        """Only the logits of `tokens` [n, k], from [..., n, d_model]."""
+        weight, bias = self.unembedding.weight, self.unembedding.bias
+        logits = torch.einsum("...nd,nkd->...nk", self.final_norm(widen(stream)), widen(weight[tokens]))
+        return soft_cap(logits if bias is None else logits + bias[tokens], self.cap)
+
+    def expand(self, outputs: Outputs, tokens: slice = slice(None)) -> Tensor:
+        """Every source's output at `tokens`, as [source, token, d_model]."""
+        embedding = outputs.embedding[tokens]
+        sources = embedding.new_empty(len(self.graph.nodes) - 1, *embedding.shape)
+        sources[0] = embedding
+        for layer, block in enumerate(self.blocks):
+            first = self.graph.first_source(layer)
+            mlp = first + self.graph.n_heads
+            heads = outputs.heads[layer][tokens].transpose(0, 1)
+            torch.bmm(heads, block.attention.output_weights(), out=sources[first:mlp])
+            sources[mlp] = outputs.mlps[layer][tokens]
+        return sources
+
+    def cache(self, frame: Frame) -> tuple[Segment, Tensor]:
+        """Run a frame's own tokens: their keys and values, and the last stream at those that are read."""
+        keys, values = [], []
+        for trace in self.trace(self.embed(frame.tokens, frame), frame):
+            keys.append(trace.mixed.keys.contiguous())
+            values.append(trace.mixed.values.contiguous())
+        return Segment(frame.grid_positions, keys, values), trace.output[frame.read]
+
+    def prefill(self, rows: Sequence[Tokens]) -> Past:
+        """Cache `rows`, computing once whatever two or more of them start with."""
+        past: Past = ()
+        shared = common_length(*rows)
+        for start, parts in (0, [rows[0][:shared]]), (shared, [row[shared:] for row in rows]):
+            if any(parts):
+                frame = Frame(parts, [start] * len(parts), past, [0] * len(parts), self.device, merge=True)
+                past += (self.cache(frame)[0],)
+        return past
+
+
+def common_length(*rows: Tokens) -> int:
+    """How many tokens all `rows` start with."""
+    first, last = min(rows), max(rows)
+    return next((i for i, token in enumerate(first) if token != last[i]), len(first))

@@ -1,0 +1,96 @@
+"""Pairs in batches: what the two inputs share is cached once, and only the rest is run."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from edgewise.models.frame import Frame
+from edgewise.models.transformer import Outputs, Transformer, common_length
+from edgewise.patching.pairs import Pair
+
+T = TypeVar("T")
+
+CACHED_PER_LIVE = 8
+"""A token that is only cached takes at most an eighth of the memory of one that gradients pass through."""
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    pairs: Sequence[Pair]
+    frame: Frame
+    clean: Tensor  # the embeddings, [token, d_model]
+    corrupted: Tensor
+    bounds: Sequence[int]
+    """Pair i has the tokens from `bounds[i]` up to `bounds[i + 1]`."""
+    size: float
+    """Its share of the budget."""
+
+    def run(self, model: Transformer, embedding: Tensor) -> tuple[Outputs, Tensor]:
+        """The sources' outputs, and the last stream at the scored tokens."""
+        outputs, stream = Outputs.of(embedding, model.trace(embedding, self.frame))
+        return outputs, stream[self.frame.read]
+
+
+def default_budget(model: Transformer) -> int:
+    """Tokens in a batch. A CPU is as fast at 512 as at more; on CUDA, a batch takes half the free memory."""
+    if model.device.type != "cuda":
+        return 512
+    per_token = 160 * model.graph.n_layers * model.graph.d_model  # bytes: about 40 float32 streams a layer
+    return int(min(max(torch.cuda.mem_get_info(model.device)[0] / 2 / per_token, 64), 16384))
+
+
+def chunks(items: Iterable[T], cost: Callable[[T], float], budget: float) -> Iterator[list[T]]:
+    """`items` in order, in as few runs as keep to the budget, and those about equal."""
+    costs = [(item, cost(item)) for item in items]
+    total = sum(c for _, c in costs)
+    target = total / -(-total // budget) if total else 0
+    chunk: list[T] = []
+    spent = 0.0
+    for item, c in costs:
+        if chunk and spent >= target:
+            yield chunk
+            chunk, spent = [], 0.0
+        chunk.append(item)
+        spent += c
+    if chunk:
+        yield chunk
+
+
+def batches(
+    model: Transformer, pairs: Sequence[Pair], budget: int, *, cache: bool, blocks: int = 1
+) -> Iterator[Batch]:
+    """Pairs of like length together, each batch in order of block.
+
+    Without `cache` every token is run, as zero and mean ablation need: they change the shared tokens too.
+    """
+
+    def start(pair: Pair) -> int:
+        return pair.start if cache else 0
+
+    shared = common_length(*(pair.clean[: start(pair)] for pair in pairs))
+
+    def cost(pair: Pair) -> float:
+        live = len(pair.clean) - start(pair)
+        attention = live * len(pair.clean) / 1000  # at 1,000 keys, its patterns weigh as much as all the rest
+        return live + attention + len(pair.answer) + (start(pair) - shared) / CACHED_PER_LIVE
+
+    for chunk in chunks(sorted(pairs, key=lambda pair: len(pair.clean) - start(pair)), cost, budget):
+        chunk.sort(key=lambda pair: pair.index % blocks)
+        starts = [start(pair) for pair in chunk]
+        rows = [pair.clean[start(pair) :] for pair in chunk]
+        past = model.prefill([pair.clean[: start(pair)] for pair in chunk])
+        frame = Frame(rows, starts, past, [len(pair.answer) for pair in chunk], model.device)
+        corrupted = frame.tokens.new_tensor([t for pair in chunk for t in pair.corrupted[start(pair) :]])
+        yield Batch(
+            pairs=chunk,
+            frame=frame,
+            clean=model.embed(frame.tokens, frame),
+            corrupted=model.embed(corrupted, frame),
+            bounds=list(accumulate(map(len, rows), initial=0)),
+            size=sum(map(cost, chunk)) / budget,
+        )
+        del past, frame  # so that two batches' caches are never held at once

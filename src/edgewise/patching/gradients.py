@@ -1,0 +1,56 @@
+"""∇L at every destination's input, summed over runs, without a copy of the stream for each head.
+
+A head reads q = W(γ ⊙ x̂ + β) + b, with x̂ = x/σ (centred first, under LayerNorm). If δ is the gradient at q,
+
+    ∇ₓL = (γ ⊙ Wᵀδ) / σ  −  x̂ · (δ · (q − Wβ − b)) / (σ · d_model),
+
+with the first term centred under LayerNorm. That term is linear in δ/σ, so runs are summed in head space and
+expanded to d_model once. The second is one number for each head, times that run's x̂.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from edgewise.models.layers import widen
+from edgewise.models.transformer import Trace, Transformer
+
+
+class Gradients:
+    def __init__(self, model: Transformer, tokens: int, runs: int) -> None:
+        """Room for `runs` calls of `add`."""
+        graph, zeros = model.graph, model.final_norm.gain.new_zeros
+        self.model, self.runs = model, 0
+        layers, inputs = range(graph.n_layers), 3 * graph.n_heads
+        self._heads = [zeros(tokens, inputs, block.attention.d_head) for block in model.blocks]  # Σ δ/σ
+        self._along = [zeros(tokens, inputs, runs) for _ in layers]  # the second term's numbers
+        self._standard = [zeros(tokens, runs, graph.d_model) for _ in layers]  # x̂
+        self.mlps = [zeros(tokens, graph.d_model) for _ in layers]
+        self.logits = zeros(tokens, graph.d_model)
+
+    def add(self, objective: Tensor, traces: Sequence[Trace], last: Tensor) -> None:
+        """Add one run's gradients. `last` is the stream that the logits read."""
+        taps = [last, *(tap for trace in traces for tap in (trace.qkv, trace.mlp_input))]
+        at_logits, *found = torch.autograd.grad(objective, taps)
+        self.logits += at_logits
+        with torch.no_grad():
+            for layer, (trace, block) in enumerate(zip(traces, self.model.blocks, strict=True)):
+                standard, scale = block.attention.norm.standardise(trace.stream)
+                delta = widen(found[2 * layer]).flatten(1, 2) * scale[..., None]
+                moving = widen(trace.qkv).flatten(1, 2) - block.attention.at_zero
+                self._heads[layer] += delta
+                self._along[layer][..., self.runs] = (delta * moving).sum(-1) / standard.shape[-1]
+                self._standard[layer][:, self.runs] = standard
+                self.mlps[layer] += found[2 * layer + 1]
+        self.runs += 1
+
+    def heads(self, layer: int, tokens: slice) -> Tensor:
+        """The summed gradient at each head's q, k and v input, as [3 × head, token, d_model]."""
+        attention = self.model.blocks[layer].attention
+        weights = attention.input_weights() * attention.norm.gain
+        if attention.norm.centred:
+            weights -= weights.mean(-1, keepdim=True)
+        gradient = self._heads[layer][tokens].transpose(0, 1) @ weights
+        gradient.transpose(0, 1).baddbmm_(self._along[layer][tokens], self._standard[layer][tokens], alpha=-1)
+        return gradient

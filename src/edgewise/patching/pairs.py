@@ -1,0 +1,160 @@
+"""From an example's text to two token inputs of one length."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from edgewise.errors import EdgewiseError
+from edgewise.models.frame import Tokens
+from edgewise.models.tokenizer import Tokenizer
+from edgewise.models.transformer import common_length
+from edgewise.tasks.examples import Example
+
+Dropped = Literal["identical", "unequal", "undecided"]
+"""Why an example gives no pair: the same tokens twice, lengths that differ, or answers that never do."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    index: int
+    """The example's number in its subtask, which decides its block."""
+    clean: Tokens
+    corrupted: Tokens
+    answer: Tokens
+    """What the last `len(answer)` positions of the clean input should predict. Only they are scored."""
+    wrong: Tokens = ()
+    """The wrong answer, from the same position on. For `prob-diff`, every token that counts against."""
+    right: Tokens = ()
+    """For `prob-diff`, every token that counts in favour."""
+    resized: bool = False
+    """Whether the corrupted prompt was padded or cut to the clean one's length."""
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.clean) - len(self.answer) + 1
+
+    @property
+    def start(self) -> int:
+        """The first position that differs or is scored. Before it, no source's output differs."""
+        return min(common_length(self.clean, self.corrupted), self.prompt_length - 1)
+
+
+def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metric: str) -> Example:
+    """The first candidate whose two prompts are equally long; or else the nearest, shorter before longer.
+
+    Padding a shorter prompt keeps the prefix that the two share; cutting a longer one shifts all of it.
+    """
+    ranked = []
+    for example in candidates:
+        inputs = _inputs(example, tokenizer, metric)
+        excess = 0 if inputs is None else len(inputs.corrupted) - len(inputs.clean)
+        unusable = inputs is None or inputs.clean == inputs.corrupted
+        if not unusable and excess == 0:
+            return example
+        ranked.append(((unusable, excess > 0, abs(excess)), example))
+    return min(ranked, key=lambda entry: entry[0])[1]
+
+
+def noisy_to_clean(
+    index: int, example: Example, tokenizer: Tokenizer, metric: str, unequal: str
+) -> Pair | Dropped:
+    inputs = _inputs(example, tokenizer, metric)
+    if inputs is None:
+        return "undecided"
+    clean, corrupted = inputs.clean, inputs.corrupted
+    if not clean:
+        raise EdgewiseError("The prompt is empty, and there is no BOS to predict the answer from.")
+    if len(clean) != len(corrupted):
+        if unequal == "error":
+            raise EdgewiseError(
+                f"The clean prompt has {len(clean)} tokens and the corrupted one {len(corrupted)}. "
+                "Make them equally long, or set `unequal` to align or skip."
+            )
+        if unequal == "skip":
+            return "unequal"
+        corrupted = _resize(corrupted, clean, tokenizer)
+    if clean == corrupted:
+        return "identical"
+    return Pair(
+        index,
+        clean + inputs.clean_tail,
+        corrupted + inputs.corrupted_tail,
+        inputs.answer,
+        inputs.wrong,
+        inputs.right,
+        resized=len(clean) != len(inputs.corrupted),
+    )
+
+
+def clean_to_clean(index: int, prompt: Tokens, response: Tokens, tokenizer: Tokenizer) -> Pair | Dropped:
+    """The model's own response against as many pad tokens. Its last token is predicted, but never read."""
+    read, blank = response[:-1], (tokenizer.pad,) * (len(response) - 1)
+    return "identical" if read == blank else Pair(index, prompt + read, prompt + blank, response)
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """The two prompts, before they are made equally long, and what each goes on with."""
+
+    clean: Tokens
+    corrupted: Tokens
+    answer: Tokens
+    wrong: Tokens
+    right: Tokens = ()
+    clean_tail: Tokens = ()
+    corrupted_tail: Tokens = ()
+
+
+def _inputs(example: Example, tokenizer: Tokenizer, metric: str) -> _Inputs | None:
+    """None if the metric sets answers against each other that no token tells apart."""
+    assert example.corrupted is not None
+    if metric in ("logit-diff", "prob-diff") and not (example.wrong_answer or example.rejected):
+        raise EdgewiseError(f"The metric {metric} needs a `wrong_answer`. Give one, or use the metric kl.")
+    if metric == "prob-diff":
+        return _answer_sets(example, tokenizer)
+
+    wrong_answer = example.wrong_answer or next(iter(example.rejected), example.answer)
+    clean, answer = tokenizer.split(example.clean, example.answer)
+    corrupted, own = tokenizer.split(example.corrupted, wrong_answer)
+    if not answer:
+        raise EdgewiseError(f"The answer {example.answer!r} has no tokens of its own.")
+    right, wrong = clean + answer, tokenizer.encode(example.clean + wrong_answer)
+    if metric != "logit-diff":
+        tail = own if len(own) == len(answer) else answer
+        return _Inputs(clean, corrupted, answer, wrong[len(clean) :], (), answer[:-1], tail[:-1])
+
+    fork = common_length(right, wrong)
+    if fork in (len(right), len(wrong)):
+        return None
+    shared = right[len(clean) : fork]
+    return _Inputs(clean[:fork], corrupted, (right[fork],), (wrong[fork],), (), shared, shared)
+
+
+def _answer_sets(example: Example, tokenizer: Tokenizer) -> _Inputs | None:
+    """The first token of each accepted and each rejected answer. One that starts both counts for neither."""
+    prompt = tokenizer.prompt(example.clean)
+    space = example.clean[len(example.clean.rstrip(" ")) :]
+
+    def first_tokens(answers: Sequence[str]) -> set[int]:
+        # Where an answer would merge with the prompt (" 17" and "50"), the prompt stands as it was given.
+        splits = ((answer, *tokenizer.split(example.clean, answer)) for answer in answers)
+        return {
+            (rest if start == prompt else tokenizer.bare(space + text))[0] for text, start, rest in splits
+        }
+
+    accepted = first_tokens(example.accepted or [example.answer])
+    rejected = first_tokens(example.rejected or [str(example.wrong_answer)])
+    right, wrong = tuple(sorted(accepted - rejected)), tuple(sorted(rejected - accepted))
+    if not right and not wrong:
+        return None
+    return _Inputs(prompt, tokenizer.prompt(str(example.corrupted)), (min(right or accepted),), wrong, right)
+
+
+def _resize(corrupted: Tokens, clean: Tokens, tokenizer: Tokenizer) -> Tokens:
+    """`corrupted` at the length of `clean`, so that their ends line up."""
+    missing = len(clean) - len(corrupted)
+    if missing > 0:
+        fork = common_length(clean, corrupted)
+        return corrupted[:fork] + (tokenizer.pad,) * missing + corrupted[fork:]
+    first = int(tokenizer.bos is not None)
+    return corrupted[:first] + corrupted[first - missing :]

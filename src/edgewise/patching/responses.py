@@ -1,0 +1,100 @@
+"""What the model answers, greedily, and whether that is right."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from random import Random
+
+from edgewise.models.frame import Tokens
+from edgewise.models.generation import Request, generate
+from edgewise.models.loading import Model
+from edgewise.models.transformer import Transformer, common_length
+from edgewise.patching.batches import CACHED_PER_LIVE, chunks
+from edgewise.patching.experiment import Advance, unobserved
+from edgewise.patching.pairs import Pair
+from edgewise.tasks.answers import Grade, grade
+from edgewise.tasks.examples import Example
+from edgewise.tasks.prompting import Prompting
+
+
+@dataclass(frozen=True)
+class Response:
+    prompt: Tokens
+    tokens: Tokens
+    """Up to and with the token that ended it."""
+    text: str
+    """Up to the stop string."""
+    grade: Grade
+
+
+def respond(
+    model: Model,
+    examples: Sequence[Example],
+    prompting: Prompting,
+    limit: int | None,
+    budget: int,
+    advance: Advance = unobserved,
+) -> list[Response]:
+    """Answer each clean prompt, until a stop string, an end token or `limit` tokens.
+
+    With no limit, a reply is given room for the answer and for what would spoil it, as ".5" spoils "91".
+    """
+    tokenizer = model.tokenizer
+
+    def request(example: Example) -> Request:
+        prompt = tokenizer.prompt(example.clean)
+
+        def stops(reply: Tokens) -> bool:
+            text = tokenizer.decode(reply, prompt).lstrip()
+            return reply[-1] in tokenizer.ends or any(stop in text for stop in prompting.stop)
+
+        answers = (example.answer, *example.accepted, *prompting.choices)
+        return Request(prompt, limit or 2 + max(len(tokenizer.bare(answer)) for answer in answers), stops)
+
+    requests = list(map(request, examples))
+    responses = []
+    for example, asked, reply in zip(
+        examples, requests, _generate(model.transformer, requests, budget, advance), strict=True
+    ):
+        text = tokenizer.decode(reply, asked.prompt)
+        graded = grade(text, example, prompting)
+        for stop in prompting.stop:
+            text = text[: max(text.find(stop, len(text) - len(text.lstrip())), 0) or None]
+        responses.append(Response(asked.prompt, reply, text, graded))
+    return responses
+
+
+def along_samples(
+    model: Transformer, pairs: Sequence[Pair], samples: int, seed: str, budget: int
+) -> list[Pair]:
+    """For `joint-kl`: each pair `samples` times, with both inputs going on as the clean model was sampled to."""
+    copies = [pair for pair in pairs for _ in range(samples)]
+    requests = [
+        Request(
+            pair.clean[: pair.prompt_length],
+            len(pair.answer),
+            draws=Random(f"{seed}/{pair.index}/{i % samples}"),
+        )
+        for i, pair in enumerate(copies)
+    ]
+    return [
+        replace(
+            pair,
+            clean=pair.clean[: pair.prompt_length] + reply[:-1],
+            corrupted=pair.corrupted[: pair.prompt_length] + reply[:-1],
+            answer=reply,
+        )
+        for pair, reply in zip(copies, _generate(model, requests, budget, unobserved), strict=True)
+    ]
+
+
+def _generate(model: Transformer, requests: Sequence[Request], budget: int, advance: Advance) -> list[Tokens]:
+    shared = common_length(*(request.prompt for request in requests)) if requests else 0
+
+    def cost(i: int) -> float:  # a row's logits weigh about as much as one live token
+        return 1 + (len(requests[i].prompt) - shared + requests[i].limit) / CACHED_PER_LIVE
+
+    replies: dict[int, Tokens] = {}
+    for chunk in chunks(sorted(range(len(requests)), key=cost), cost, budget):
+        replies.update(zip(chunk, generate(model, [requests[i] for i in chunk]), strict=True))
+        advance(len(chunk) / len(requests))
+    return [replies[i] for i in range(len(requests))]

@@ -1,0 +1,100 @@
+import pytest
+import torch
+
+from edgewise.models.frame import Frame
+from edgewise.models.generation import Request, generate
+from edgewise.models.transformer import Outputs
+from tests import tiny, twin
+
+ROWS = [pair.clean for pair in tiny.pairs()]
+
+
+def their_logits(model, tokens):
+    with torch.no_grad():
+        return model.source(torch.tensor([tokens])).logits[0]
+
+
+def test_logits_equal_hugging_faces_in_a_ragged_batch(family):
+    model = tiny.model(family, "float32")
+    ours = model.transformer
+    frame = Frame(ROWS, [0] * len(ROWS), (), [len(row) for row in ROWS], ours.device)
+    logits = ours.logits(ours.finish(ours.embed(frame.tokens, frame), frame))
+    torch.testing.assert_close(
+        logits, torch.cat([their_logits(model, row) for row in ROWS]), atol=2e-5, rtol=0
+    )
+
+
+def test_logits_equal_hugging_faces_across_a_cached_prefix(family):
+    model, starts = tiny.model(family, "float32"), [5, 7, 3, 6, 4]
+    ours = model.transformer
+    past = ours.prefill([row[:start] for row, start in zip(ROWS, starts, strict=True)])
+    rest = [row[start:] for row, start in zip(ROWS, starts, strict=True)]
+    frame = Frame(rest, starts, past, [len(row) for row in rest], ours.device)
+    logits = ours.logits(ours.finish(ours.embed(frame.tokens, frame), frame))
+    expected = [their_logits(model, row)[start:] for row, start in zip(ROWS, starts, strict=True)]
+    torch.testing.assert_close(logits, torch.cat(expected), atol=2e-5, rtol=0)
+
+
+def test_the_twin_is_hugging_faces_model(family):
+    model = tiny.model(family)
+    logits, _, _ = twin.run(model.transformer, twin.embed(model.transformer, ROWS[0]))
+    torch.testing.assert_close(logits.float(), their_logits(model, ROWS[0]), atol=2e-5, rtol=0)
+
+
+def test_sources_add_up_to_hugging_faces_residual_stream(family):
+    model = tiny.model(family, "float32")
+    ours, row = model.transformer, ROWS[0]
+    frame = Frame([row], [0], (), [len(row)], ours.device)
+    embedding = ours.embed(frame.tokens, frame)
+    sources = ours.expand(Outputs.of(embedding, ours.trace(embedding, frame))[0])
+    with torch.no_grad():
+        *streams, normed = model.source(torch.tensor([row]), output_hidden_states=True).hidden_states
+    bias = 0
+    for layer, stream in enumerate(streams):
+        torch.testing.assert_close(
+            sources[: ours.graph.first_source(layer)].sum(0) + bias, stream[0], atol=2e-5, rtol=0
+        )
+        if (own := ours.blocks[layer].attention.out.bias) is not None:
+            bias = bias + own
+    torch.testing.assert_close(ours.final_norm(sources.sum(0) + bias), normed[0], atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "off"),
+    [
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("llama3", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
+        *((family, {"sliding_window": 100}) for family in ("mistral", "qwen2", "qwen3", "gemma2", "gemma3")),
+    ],
+)
+def test_the_tiny_models_settings_bite(family, off):
+    with torch.no_grad():
+        without = tiny.hugging_face(family, **off)(torch.tensor([ROWS[0]])).logits[0]
+    assert (without - their_logits(tiny.model(family), ROWS[0])).abs().max() > 0.05
+
+
+def test_what_rows_share_is_computed_once(monkeypatch):
+    model, computed = tiny.model("llama").transformer, []
+    embed = type(model).embed
+    monkeypatch.setattr(type(model), "embed", lambda *args: computed.append(len(args[1])) or embed(*args))
+    model.prefill([(0, 5, 6, 7, 8), (0, 5, 6, 7, 9, 9), (0, 5, 3), (0, 5, 3), (0, 5)])
+    assert sum(computed) == len([0, 5, 6, 7, 8, 9, 9, 3])
+
+
+def test_generation_equals_one_token_at_a_time(family):
+    model = tiny.model(family, "float32")
+    requests = [Request(row, limit) for row, limit in zip([*ROWS, (0,)], [4, 1, 6, 2, 6, 3], strict=True)]
+    for request, reply in zip(requests, generate(model.transformer, requests), strict=True):
+        expected = ()
+        for _ in range(request.limit):
+            expected += (int(their_logits(model, request.prompt + expected)[-1].argmax()),)
+        assert reply == expected
+
+
+def test_generation_ends_at_a_stop_and_at_the_context():
+    model = tiny.model("gpt2", "float32").transformer
+    stopped, full = generate(
+        model, [Request(ROWS[0], 9, lambda reply: len(reply) == 2), Request((7,) * 2046, 9)]
+    )
+    assert (len(stopped), len(full)) == (2, 3)

@@ -1,0 +1,103 @@
+"""Tiny random models of every family, built from the real config classes, and a tokenizer for them."""
+
+from functools import cache
+from random import Random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from edgewise.models.loading import load_model
+from edgewise.patching.pairs import Pair
+
+MERGES = [("Ġ", "1"), ("Ġ", "2"), ("Ġ", "="), ("Ġ", "+"), ("1", "7"), ("5", "0"), ("17", "50"), ("Ġ", "Ġ")]
+SPECIAL = ["<s>", "</s>"]
+VOCAB = len(SPECIAL) + 256 + len(MERGES)
+CHAT = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}[assistant]\n"
+
+_IDS = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+_SIZES = _IDS | {
+    "hidden_size": 24,
+    "intermediate_size": 40,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 2048,
+}
+# head_dim × heads ≠ d_model, and windows and caps are small enough to bite.
+_GROUPED = _SIZES | {"num_key_value_heads": 2, "head_dim": 8}
+_SLIDING = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_GEMMA = _GROUPED | _SLIDING | {"query_pre_attn_scalar": 5, "final_logit_softcapping": 3.0}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 50.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+_GPT2 = _IDS | {"n_embd": 24, "n_layer": 3, "n_head": 4, "n_positions": 2048}
+CONFIGS = {
+    "gpt2": ("gpt2", _GPT2 | {"scale_attn_by_inverse_layer_idx": True}),
+    "pythia": ("gpt_neox", _SIZES | {"rotary_pct": 0.7}),
+    "neox-serial": ("gpt_neox", _SIZES | {"rotary_pct": 1.0, "use_parallel_residual": False}),
+    "phi": ("phi", _SIZES | {"partial_rotary_factor": 0.7, "num_key_value_heads": 2}),
+    "llama": ("llama", _GROUPED | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama3": ("llama", _GROUPED | {"num_key_value_heads": 1, "rope_parameters": _LLAMA3_ROPE}),
+    "mistral": ("mistral", _GROUPED | {"sliding_window": 3}),
+    "qwen2": ("qwen2", _GROUPED | _SLIDING | {"use_sliding_window": True}),
+    "qwen3": ("qwen3", _GROUPED | _SLIDING | {"use_sliding_window": True}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 1.0}),
+    "gemma3": ("gemma3_text", _GEMMA),
+}
+
+
+def tokenizer(**special):
+    tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in MERGES)]
+    inner = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, MERGES))
+    inner.pre_tokenizer, inner.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT} | special
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
+
+
+def hugging_face(family, seed=0, **changes):
+    kind, settings = CONFIGS[family]
+    config = transformers.AutoConfig.for_model(kind, **(settings | changes))
+    return randomised(
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), seed
+    )
+
+
+@torch.no_grad()
+def randomised(model, seed=0):
+    """Every bias and norm gain is random too, since zeros and ones hide mistakes."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        is_gain = weight.ndim == 1 and name.endswith("weight")
+        weight.copy_(weight + 0.3 * noise if is_gain else 0.2 * noise)
+    return model.eval()
+
+
+@cache
+def model(family, dtype="float64"):
+    return load_model(hugging_face(family), tokenizer(), dtype=dtype)
+
+
+def pairs(answer_tokens=(1, 3, 2), seed=0):
+    """Pairs with a common start, different prefixes and suffixes, and (prefix, suffix) both (5, 7) and (7, 5)."""
+    rng = Random(seed)
+
+    def draw(n):
+        return tuple(rng.randrange(2, VOCAB) for _ in range(n))
+
+    common, branch, made = (0, *draw(2)), draw(2), []
+    for i, (prefix, suffix) in enumerate([(5, 7), (7, 5), (3, 4), (6, 3), (5, 6)]):
+        start = (common + (branch if i < 2 else ()) + draw(prefix))[:prefix]
+        answer, rest = draw(answer_tokens[i % len(answer_tokens)]), draw(suffix)
+        clean = start + rest[: suffix - len(answer) + 1] + answer[:-1]
+        corrupted = start + draw(1) + clean[prefix + 1 : prefix + 2] + draw(suffix - 2)
+        made.append(Pair(i, clean, corrupted, answer, wrong=draw(1), right=draw(3)))
+    return made
