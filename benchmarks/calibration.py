@@ -45,14 +45,7 @@ class World:
     """The edges of one imaginary model, and a stream of random numbers."""
 
     def __init__(
-        self,
-        edges: int,
-        seed: int,
-        *,
-        shared: float = 0.5,
-        rank: int = 8,
-        decades: float = 1,
-        tail: float = 3,
+        self, edges: int, seed: int, *, shared: float = 0.5, rank: int = 8, decades: float = 1, tail: float = 3
     ) -> None:
         """`shared` is the factors' share of the noise, `decades` the standard deviation of log10 scale, and
         `tail` the degrees of freedom of the signal's t distribution."""
@@ -123,11 +116,7 @@ class Rates:
     @property
     def kept(self) -> bool:
         coverage = min(self.pair_coverage, self.stability_coverage)
-        return (
-            self.false_alarms <= MOST_FALSE_ALARMS
-            and self.power >= LEAST_POWER
-            and coverage >= LEAST_COVERAGE
-        )
+        return self.false_alarms <= MOST_FALSE_ALARMS and self.power >= LEAST_POWER and coverage >= LEAST_COVERAGE
 
 
 def significant(p_values: list[float | None]) -> float:
@@ -177,12 +166,7 @@ def false_alarms_at_full_size(scenario: Scenario, trials: int, seed: int = 0) ->
 def recovery(trials: int, edges: int, seed: int = 0) -> float:
     """The share of trials that find exactly three planted families of four, each noisy in its own way."""
     world = World(edges, seed)
-    samplings = [
-        Sampling(n=160),
-        Sampling(n=80, noise=2, scale=50),
-        Sampling(n=320, noise=4),
-        Sampling(noise=1),
-    ]
+    samplings = [Sampling(n=160), Sampling(n=80, noise=2, scale=50), Sampling(n=320, noise=4), Sampling(noise=1)]
     planted = {tuple(f"{family}.{i}" for i in range(4)) for family in range(3)}
     hits = 0
     for _ in range(trials):
@@ -253,12 +237,7 @@ def main() -> int:
     for seed, scenario in enumerate(SCENARIOS):
         rates = calibrate(scenario, trials, edges, seed)
         shares = rates.false_alarms, rates.power, rates.pair_coverage, rates.stability_coverage
-        cells = [
-            scenario.name,
-            *(f"{share:.1%}" for share in shares),
-            f"{rates.ceiling:.2f}",
-            f"{rates.fresh:.2f}",
-        ]
+        cells = [scenario.name, *(f"{share:.1%}" for share in shares), f"{rates.ceiling:.2f}", f"{rates.fresh:.2f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
         kept &= rates.kept
     print(f"\n| scenario, at {FULL_SIZE:,} edges | false alarms |\n| --- | --- |")

@@ -54,10 +54,7 @@ CONFIGS = {
 def tokenizer(**special):
     tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in MERGES)]
     inner = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, MERGES))
-    inner.pre_tokenizer, inner.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    inner.pre_tokenizer, inner.decoder = (pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel())
     special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT} | special
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
 
@@ -65,9 +62,7 @@ def tokenizer(**special):
 def hugging_face(family, seed=0, **changes):
     kind, settings = CONFIGS[family]
     config = transformers.AutoConfig.for_model(kind, **(settings | changes))
-    return randomised(
-        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), seed
-    )
+    return randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), seed)
 
 
 @torch.no_grad()

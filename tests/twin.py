@@ -39,9 +39,7 @@ def project(attention, kind, head, stream):
     if kind < 2 and attention.rotary:
         angles = torch.arange(len(x))[:, None] * attention.rotary.frequencies
         half = angles.shape[1]
-        turned = (
-            torch.complex(x[:, :half], x[:, half : 2 * half]) * (1j * angles).exp() * attention.rotary.scale
-        )
+        turned = torch.complex(x[:, :half], x[:, half : 2 * half]) * (1j * angles).exp() * attention.rotary.scale
         x = torch.cat([turned.real, turned.imag, x[:, 2 * half :]], 1)
     return x
 
@@ -58,11 +56,7 @@ def head_output(attention, head, streams):
 
 def mlp_output(mlp, stream):
     x = norm(mlp.norm, stream)
-    hidden = (
-        mlp.activation(linear(mlp.gate, x)) * linear(mlp.up, x)
-        if mlp.gate
-        else mlp.activation(linear(mlp.up, x))
-    )
+    hidden = mlp.activation(linear(mlp.gate, x)) * linear(mlp.up, x) if mlp.gate else mlp.activation(linear(mlp.up, x))
     return norm(mlp.post_norm, linear(mlp.down, hidden)) if mlp.post_norm else linear(mlp.down, hidden)
 
 
@@ -121,14 +115,10 @@ def attribution(model, pair, metric, steps, ablation="corrupted", pairs=()):
     scores = {}
     for embedding in path:
         logits, _, inputs = run(model, embedding.requires_grad_())
-        gradients = torch.autograd.grad(
-            measure(metric, pair, logits, clean_logits), [x for x, _ in inputs.values()]
-        )
+        gradients = torch.autograd.grad(measure(metric, pair, logits, clean_logits), [x for x, _ in inputs.values()])
         for (destination, (_, sources)), gradient in zip(inputs.items(), gradients, strict=True):
             for source in sources:
-                score = float(((ablated[source] - clean_outputs[source]) * gradient).sum().detach()) / len(
-                    path
-                )
+                score = float(((ablated[source] - clean_outputs[source]) * gradient).sum().detach()) / len(path)
                 scores[f"{source}->{destination}"] = scores.get(f"{source}->{destination}", 0) + score
     return scores
 
@@ -138,8 +128,5 @@ def patched(model, pair, metric, edge_sets, ablation="corrupted", pairs=()):
     clean = embed(model, pair.clean)
     clean_logits, ablated = run(model, clean)[0], ablated_outputs(model, pair, ablation, pairs)
     return torch.stack(
-        [
-            measure(metric, pair, run(model, clean, ablated, edges.__contains__)[0], clean_logits)
-            for edges in edge_sets
-        ]
+        [measure(metric, pair, run(model, clean, ablated, edges.__contains__)[0], clean_logits) for edges in edge_sets]
     )

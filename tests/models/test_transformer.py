@@ -19,9 +19,7 @@ def test_logits_equal_hugging_faces_in_a_ragged_batch(family):
     ours = model.transformer
     frame = Frame(ROWS, [0] * len(ROWS), (), [len(row) for row in ROWS], ours.device)
     logits = ours.logits(ours.finish(ours.embed(frame.tokens, frame), frame))
-    torch.testing.assert_close(
-        logits, torch.cat([their_logits(model, row) for row in ROWS]), atol=2e-5, rtol=0
-    )
+    torch.testing.assert_close(logits, torch.cat([their_logits(model, row) for row in ROWS]), atol=2e-5, rtol=0)
 
 
 def test_logits_equal_hugging_faces_across_a_cached_prefix(family):
@@ -94,7 +92,5 @@ def test_generation_equals_one_token_at_a_time(family):
 
 def test_generation_ends_at_a_stop_and_at_the_context():
     model = tiny.model("gpt2", "float32").transformer
-    stopped, full = generate(
-        model, [Request(ROWS[0], 9, lambda reply: len(reply) == 2), Request((7,) * 2046, 9)]
-    )
+    stopped, full = generate(model, [Request(ROWS[0], 9, lambda reply: len(reply) == 2), Request((7,) * 2046, 9)])
     assert (len(stopped), len(full)) == (2, 3)

@@ -23,9 +23,7 @@ def pairs_for(metric):
 def slow(model, pairs, *arguments):
     each = [twin.attribution(model, pair, *arguments) for pair in pairs]
     assert sorted(each[0]) == sorted(model.graph.edge_names())
-    return torch.tensor(
-        [[scores[name] for name in model.graph.edge_names()] for scores in each], dtype=torch.float64
-    )
+    return torch.tensor([[scores[name] for name in model.graph.edge_names()] for scores in each], dtype=torch.float64)
 
 
 @pytest.mark.parametrize(("metric", "steps"), [("kl", 3), ("logit-diff", None)])
@@ -49,17 +47,12 @@ def test_every_metric_and_more_steps_than_are_held(metric, steps):
 def test_zero_and_mean_ablation(family, ablation):
     model, pairs = tiny.model(family).transformer, pairs_for("logit-diff")
     fast = attribute(Experiment(model, pairs, "logit-diff", 20).ablating(ablation), None, blocks=len(pairs))
-    torch.testing.assert_close(
-        fast, slow(model, pairs, "logit-diff", None, ablation, pairs), atol=1e-10, rtol=0
-    )
+    torch.testing.assert_close(fast, slow(model, pairs, "logit-diff", None, ablation, pairs), atol=1e-10, rtol=0)
 
 
 def test_a_pair_may_differ_from_its_first_token_or_only_after_a_scored_one():
     model, (first, second, *_) = tiny.model("qwen3").transformer, tiny.pairs()
-    pairs = [
-        replace(first, corrupted=(9, *first.corrupted[1:])),
-        replace(second, corrupted=(*second.clean[:-1], 9)),
-    ]
+    pairs = [replace(first, corrupted=(9, *first.corrupted[1:])), replace(second, corrupted=(*second.clean[:-1], 9))]
     for chosen in pairs, pairs[:1]:
         fast = attribute(Experiment(model, chosen, "kl", 512), 2, blocks=len(chosen))
         torch.testing.assert_close(fast, slow(model, chosen, "kl", 2), atol=1e-10, rtol=0)
@@ -70,17 +63,12 @@ def test_scores_do_not_depend_on_batches_or_order(budget):
     model, pairs = tiny.model("gpt2").transformer, tiny.pairs()
     each = attribute(Experiment(model, pairs, "kl", 512), 2, blocks=5)
     blocks = attribute(Experiment(model, pairs[::-1], "kl", budget), 2, blocks=2)
-    torch.testing.assert_close(
-        blocks, torch.stack([each[0::2].sum(0), each[1::2].sum(0)]), atol=1e-12, rtol=0
-    )
+    torch.testing.assert_close(blocks, torch.stack([each[0::2].sum(0), each[1::2].sum(0)]), atol=1e-12, rtol=0)
 
 
 def test_eap_is_the_slope_of_a_vanishing_exact_patch(family):
     model = tiny.model(family).transformer
-    experiment, edges = (
-        Experiment(model, pairs_for("logit-diff"), "logit-diff", 512),
-        np.arange(model.graph.n_edges),
-    )
+    experiment, edges = (Experiment(model, pairs_for("logit-diff"), "logit-diff", 512), np.arange(model.graph.n_edges))
     up, down = (patch_exactly(experiment, edges, 1, amount=amount) for amount in (1e-5, -1e-5))
     torch.testing.assert_close(attribute(experiment, None, 1), (up - down) / 2e-5, atol=1e-7, rtol=0)
 

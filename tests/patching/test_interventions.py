@@ -29,10 +29,7 @@ def test_exact_patching_equals_slow(family, metric, ablation):
     model, pairs = tiny.model(family).transformer, pairs_for(metric)[:3]
     graph, rng = model.graph, np.random.default_rng(0)
     # One edge into a q, a k, a v and the MLP of each layer, and two into the logits.
-    destinations = [graph.first_destination(layer) + i for layer in range(3) for i in (1, 6, 11, 12)] + [
-        -1,
-        -1,
-    ]
+    destinations = [graph.first_destination(layer) + i for layer in range(3) for i in (1, 6, 11, 12)] + [-1, -1]
     edges = rng.permutation([graph.first_edge[:-1][d] + rng.integers(graph.reach[d]) for d in destinations])
     sets = [set(), *({graph.edge_name(edge)} for edge in edges)]
     values = torch.stack([twin.patched(model, pair, metric, sets, ablation, pairs) for pair in pairs])
@@ -57,8 +54,7 @@ def test_circuits_equal_slow(family, metric, ablation):
     names, rng = np.array(model.graph.edge_names()), np.random.default_rng(1)
     circuits = [rng.random(len(names)) < share for share in (0, 0.12, 0.25, 0.6, 1)]
     expected = [
-        twin.patched(model, pair, metric, [set(names[~c]) for c in circuits], ablation, pairs)
-        for pair in pairs
+        twin.patched(model, pair, metric, [set(names[~c]) for c in circuits], ablation, pairs) for pair in pairs
     ]
     fast = run_circuits(Experiment(model, pairs, metric, 20).ablating(ablation), circuits)
     torch.testing.assert_close(fast, torch.stack(expected, 1), atol=1e-10, rtol=0)
@@ -71,9 +67,7 @@ def test_the_full_circuit_is_the_clean_run_and_the_empty_one_the_corrupted_run(f
     for pair, ours in zip(pairs, values.T, strict=True):
         with torch.no_grad():
             logits = model.source(torch.tensor([pair.clean, pair.corrupted])).logits[:, -1].double()
-        torch.testing.assert_close(
-            ours, logits[:, pair.answer[0]] - logits[:, pair.wrong[0]], atol=2e-5, rtol=0
-        )
+        torch.testing.assert_close(ours, logits[:, pair.answer[0]] - logits[:, pair.wrong[0]], atol=2e-5, rtol=0)
 
 
 def test_dead_ends_do_nothing():
@@ -93,9 +87,7 @@ def test_joint_kl_agrees_with_full_enumeration(family):
 
     def log_probability(continuation, ablated_edges):
         ablated = twin.run(model, twin.embed(model, corrupted + continuation))[1]
-        logits = twin.run(
-            model, twin.embed(model, clean + continuation), ablated, ablated_edges.__contains__
-        )[0]
+        logits = twin.run(model, twin.embed(model, clean + continuation), ablated, ablated_edges.__contains__)[0]
         return logits[3:-1].log_softmax(-1)[range(3), continuation].sum()
 
     sequences = list(product(range(4), repeat=3))

@@ -27,7 +27,6 @@ def test_settings_import_without_numpy_and_all_have_help():
         ("top", 0),
         ("margin", 0),
         ("epsilon", 0),
-        ("pool_by", "digits"),
         ("seed", -1),
     ],
 )

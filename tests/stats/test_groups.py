@@ -10,7 +10,8 @@ from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
 from edgewise.stats.comparison import compare
 from edgewise.stats.findings import comparison_findings
-from edgewise.stats.groups import compare_conditions, compare_groups
+from edgewise.stats.groups import between_conditions, compare_groups
+from edgewise.stats.similarity import similarities
 
 
 def rho(cells):
@@ -34,9 +35,7 @@ def test_groups_match_scipys_permutation_test(world, correlation):
     groups = np.arange(4), np.arange(4, 9)
     twin = stats.permutation_test(groups, contrast, alternative="greater", vectorized=False)
     result = compare_groups(a, b)
-    assert [result.within_a.value, result.within_b.value, result.across.value] == pytest.approx(
-        means(*groups)
-    )
+    assert [result.within_a.value, result.within_b.value, result.across.value] == pytest.approx(means(*groups))
     assert (result.contrast, result.permutation_p) == pytest.approx((twin.statistic, twin.pvalue))
     assert (result.block_p < 0.05) == (result.pooled_p < 0.05) == (correlation < 1)
 
@@ -53,7 +52,7 @@ def test_conditions_on_different_graphs_match_scipys_t_test(world):
     other = World(900, seed=1)
     a, b = world.cells([world.signal()] * 5, Sampling(noise=1)), other.cells([other.signal()] * 4)
     twin = stats.ttest_ind(rho(a)[np.triu_indices(5, 1)], rho(b)[np.triu_indices(4, 1)])
-    result = compare_conditions(a, b)
+    result = between_conditions(similarities(a), similarities(b))
     assert (result.t, result.t_test_p) == pytest.approx((twin.statistic, twin.pvalue))
     assert result.difference.value == pytest.approx(result.a.value - result.b.value)
     assert result.difference.error == pytest.approx(np.hypot(result.a.error, result.b.error))

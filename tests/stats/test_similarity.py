@@ -65,9 +65,7 @@ def slow_stability(circuits, weights, with_self):
 @pytest.mark.parametrize("with_self", [False, True])
 def test_stability_and_its_interval_match_deleting_blocks_one_by_one(world, with_self):
     signal, weights = world.signal(), [1, 2, 5]
-    cells = [
-        Cell(str(w), world.blocks(signal, Sampling(n=60, blocks=4 + i)), w) for i, w in enumerate(weights)
-    ]
+    cells = [Cell(str(w), world.blocks(signal, Sampling(n=60, blocks=4 + i)), w) for i, w in enumerate(weights)]
     circuits = [cell.blocks.mean() for cell in cells]
     variances = []
     for i, cell in enumerate(cells):

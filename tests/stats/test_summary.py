@@ -34,9 +34,7 @@ def test_a_study_with_planted_families():
     assert (np.not_equal.outer(family, family) == apart).all()
     assert (np.array(summary["verdicts"])[apart] == "different").all()
     assert (np.array(summary["p_values"])[apart] < 0.05).all()
-    assert summary["stability"]["value"] == pytest.approx(
-        np.mean(summary["similarity"], where=~np.eye(25, dtype=bool))
-    )
+    assert summary["stability"]["value"] == pytest.approx(np.mean(summary["similarity"], where=~np.eye(25, dtype=bool)))
     assert summary["stability"]["low"] < summary["stability"]["value"] < summary["stability"]["high"]
     assert [partition["by"] for partition in summary["partitions"]] == [None, "a_digits", "b_digits"]
     assert [fit["fit"]["a"] for fit in summary["fits"]] == pytest.approx([1, 1, 1], rel=1e-4)
@@ -79,9 +77,7 @@ def test_constant_scores(graph, world, similarity, varied, level):
     assert summary["subtasks"][0]["ceiling"] is None
     assert "constant" in text
     assert "flat; level" in text
-    expected = (
-        summarise(others, graph, Analysis(similarity=similarity))["stability"]["value"] if others else None
-    )
+    expected = summarise(others, graph, Analysis(similarity=similarity))["stability"]["value"] if others else None
     assert summary["stability"]["value"] == pytest.approx(expected)
 
 

@@ -57,13 +57,7 @@ def test_expressions_fit_their_cells_and_are_balanced(operators):
 
 @pytest.mark.parametrize(
     ("operators", "length", "depth", "count"),
-    [
-        ("not", 1, 0, 2),
-        ("not", 3, 2, 12),
-        ("not-and", 3, 1, 12),
-        ("not-and", 4, 0, 8),
-        ("not-and-or", 3, 2, 20),
-    ],
+    [("not", 1, 0, 2), ("not", 3, 2, 12), ("not-and", 3, 1, 12), ("not-and", 4, 0, 8), ("not-and-or", 3, 2, 20)],
 )
 def test_small_cells_say_how_small(operators, length, depth, count):
     task = boolean(operators=operators, lengths=[length], depths=[depth])
@@ -90,11 +84,7 @@ def test_consistency_pairs_differ_only_in_parentheses(operators):
         assert re.sub(r"\( | \)", "", last_expression(nested.clean)) == last_expression(bare.clean)
         for example in (bare, nested):
             assert example.answer == f" {python_value(last_expression(example.clean))}"
-            assert (
-                example.answer
-                != example.wrong_answer
-                == f" {python_value(last_expression(example.corrupted))}"
-            )
+            assert example.answer != example.wrong_answer == f" {python_value(last_expression(example.corrupted))}"
             assert len(example.clean.split()) == len(example.corrupted.split())
         changed += bare.answer != nested.answer
     assert bool(changed) == (operators != "not")

@@ -86,9 +86,7 @@ def test_sports_is_true_to_its_table_and_gives_no_shortcut():
     actions = {action: sport for sport, group in ACTIONS.items() for action in group}
     balance = Counter()
     for question, answer in problems.items():
-        athlete, action = re.fullmatch(
-            r'Is the following sentence plausible\? "(\S+ \S+) (.+)\."', question
-        ).groups()
+        athlete, action = re.fullmatch(r'Is the following sentence plausible\? "(\S+ \S+) (.+)\."', question).groups()
         assert (athletes[athlete] == actions[action]) == (answer == "yes")
         balance.update(dict.fromkeys((athlete, action), 1 if answer == "yes" else -1))
     assert set(balance.values()) == {0}

@@ -59,15 +59,11 @@ def test_any_text_survives_any_ordinary_way_of_saving_it(seed, write):
     quoting = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
     writer = csv.writer(text, delimiter=rng.choice(",;\t"), quoting=quoting, lineterminator="\n")
     writer.writerows([[""] * 4] * rng.randrange(2))
-    writer.writerow(
-        rng.choice([name, f"{name.upper()} ", name.title().replace("_", " ")]) for name in columns
-    )
+    writer.writerow(rng.choice([name, f"{name.upper()} ", name.title().replace("_", " ")]) for name in columns)
     for row in rows:
         writer.writerow(getattr(row, name) for name in columns)
         writer.writerows([rng.choice([[], [""] * 4])] * rng.randrange(2))
-    saved = (
-        text.getvalue().replace("\n", rng.choice(["\n", "\r\n"])).encode(rng.choice(["utf-8", "utf-8-sig"]))
-    )
+    saved = text.getvalue().replace("\n", rng.choice(["\n", "\r\n"])).encode(rng.choice(["utf-8", "utf-8-sig"]))
     task = read_pairs(write(saved))
     assert (task.subtasks[0].source, task.notes) == (tuple(rows), ())
     assert first(task) == rows[0]
@@ -128,10 +124,7 @@ def test_options_on_a_pair_file(write):
 
 @pytest.mark.parametrize("saved", [WORKED, "\ufeff" + WORKED.replace("\n", " \r\n").replace("'", "\u2019")])
 def test_a_prompt_file_comes_back_as_written_without_its_canary(saved, write):
-    data = {
-        "canary": "KEEP OUT",
-        "examples": [{"input": "Elm?", "target": "yes"}, {"input": "Qx?", "target": "no"}],
-    }
+    data = {"canary": "KEEP OUT", "examples": [{"input": "Elm?", "target": "yes"}, {"input": "Qx?", "target": "no"}]}
     options = TaskOptions(prompting="chain-of-thought", worked=write(saved, "worked.txt"))
     task = resolve_task(write(json.dumps(data), "words.JSON"), options)
     assert first(task).clean == WORKED.partition("-----\n")[2] + "\n\nQ: Elm?\nA: Let's think step by step."
@@ -168,9 +161,7 @@ def test_reference_pairs_are_left_untouched(name):
         expected = [Example(**row) for row in csv.DictReader(file)]
     task = resolve_task(str(path), TaskOptions())
     (subtask,) = task.subtasks
-    assert [
-        e for i in range(subtask.size) for e in task.candidates(subtask, i, seed=0, blocks=10)
-    ] == expected
+    assert [e for i in range(subtask.size) for e in task.candidates(subtask, i, seed=0, blocks=10)] == expected
 
 
 @needs_shared

@@ -20,9 +20,7 @@ def numbered(answers):
 
 def candidates(source, index=0, *, prompting=FEW_SHOT, seed=0, blocks=1, name="s"):
     subtask = Subtask(name, source)
-    return list(
-        Task("t", [subtask], prompting=prompting).candidates(subtask, index, seed=seed, blocks=blocks)
-    )
+    return list(Task("t", [subtask], prompting=prompting).candidates(subtask, index, seed=seed, blocks=blocks))
 
 
 def questions(prompt):
@@ -91,9 +89,7 @@ def test_a_list_lends_only_within_the_most_blocks_that_it_can_fill(seed, prompti
     need = 5 if prompting is FEW_SHOT else 2
     blocks = task.blocks_for(subtask, 10)
     assert blocks == max(
-        n
-        for n in range(1, 11)
-        if all(len(set(answers[b::n])) == 2 and len(answers[b::n]) >= need for b in range(n))
+        n for n in range(1, 11) if all(len(set(answers[b::n])) == 2 and len(answers[b::n]) >= need for b in range(n))
     )
     for index in range(len(answers)):
         found = list(task.candidates(subtask, index, seed=seed, blocks=blocks))
@@ -120,11 +116,7 @@ def test_a_ready_pair_comes_once_from_a_list_and_is_redrawn_from_a_function():
 
 
 def test_a_partner_has_no_accepted_answer_and_a_given_wrong_answer_stays():
-    rows = [
-        Example("a", " 1", wrong_answer=" 9", accepted=[" 1", " 2"]),
-        Example("b", " 2"),
-        Example("c", " 3"),
-    ]
+    rows = [Example("a", " 1", wrong_answer=" 9", accepted=[" 1", " 2"]), Example("b", " 2"), Example("c", " 3")]
     assert [(e.corrupted, e.wrong_answer) for e in candidates(rows, prompting=Prompting())] == [("c", " 9")]
 
 

@@ -58,7 +58,7 @@ def top_edges(values: NDArray[np.floating], k: int) -> Mask:
     if k == 0 or k >= len(values):
         return np.full(len(values), k > 0)
     threshold = np.partition(values, -k)[-k]
-    mask = values > threshold
+    mask: Mask = values > threshold
     mask[np.flatnonzero(values == threshold)[: k - mask.sum()]] = True
     return mask
 

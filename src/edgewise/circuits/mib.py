@@ -45,11 +45,9 @@ def read_mib(path: str | Path, *, metric: str = "logit-diff") -> tuple[SoftCircu
     if not all(type(score) in (int, float) for score in scores) or not np.isfinite(scores).all():
         raise EdgewiseError(f"In {path}, each score must be a finite number.")
 
-    graph = Graph(*sizes, parallel=bool(parallel))
+    graph = Graph(cfg["n_layers"], cfg["n_heads"], cfg["d_model"], bool(parallel))
     if graph.n_layers * graph.n_heads > len(edges) or len(edges) != graph.n_edges:
-        raise EdgewiseError(
-            f"{path} lists {len(edges):,} edges, which are not all those of the graph in its cfg."
-        )
+        raise EdgewiseError(f"{path} lists {len(edges):,} edges, which are not all those of the graph in its cfg.")
     order = np.argsort(graph.edge_numbers(edges))
     sign = helping_sign(metric)
     return SoftCircuit(graph, np.array(scores, dtype=float)[order] * sign, sign), HardCircuit(

@@ -58,9 +58,7 @@ class SoftCircuit:
 def helpfulness(circuit: SoftCircuit) -> NDArray[np.float64]:
     """Every edge's score, with the sign that is positive where the edge helps."""
     if circuit._edges is not None:
-        raise EdgewiseError(
-            f"This needs every edge's score, and only {len(circuit._edges)} chosen edges have one."
-        )
+        raise EdgewiseError(f"This needs every edge's score, and only {len(circuit._edges)} chosen edges have one.")
     return circuit._values * circuit._sign
 
 

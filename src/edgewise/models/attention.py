@@ -1,12 +1,13 @@
 """Causal attention, cut where edges enter (the q, k and v projections) and where they leave (each head)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from edgewise.models.frame import Frame
 from edgewise.models.layers import Linear, Norm, Rotary, rotate, soft_cap, widen
@@ -40,28 +41,35 @@ class Attention:
 
     def project(self, normed: Tensor) -> Tensor:
         """[..., d_model] → q, k and v as [..., 3, head, d_head]"""
-        return self._by_head([projection(normed) for projection in self.projections])
+        outputs = [projection(normed) for projection in self.projections]
+        if self.layout == "stacked":
+            return outputs[0].unflatten(-1, (3, -1, self.d_head))
+        return torch.stack([self._for_each_head(part) for part in self._split(outputs)], -3)
 
-    def project_each(self, streams: Tensor, inputs: Tensor) -> Tensor:
+    def project_each(self, streams: Tensor, inputs: Sequence[int]) -> Tensor:
         """Project each stream [n, token, d_model] for one head's q, k or v, giving [n, token, d_head].
 
         `inputs` counts through the layer's queries, keys and values, as the graph's destinations do.
         """
-        return torch.baddbmm(self._biases[inputs, None], self.norm(streams), self.input_weights()[inputs].mT)
+        return torch.stack([self._inputs[i](x) for i, x in zip(inputs, self.norm(streams), strict=True)])
 
     @cached_property
-    def _biases(self) -> Tensor:
-        return self.project(self.out.weight.new_zeros(len(self.out.weight))).flatten(0, 1)
+    def _inputs(self) -> list[Callable[[Tensor], Tensor]]:
+        biases = self.project(self.out.weight.new_zeros(len(self.out.weight)))
+        return [
+            partial(functional.linear, weight=weights[head * len(weights) // self.n_heads], bias=bias[head])
+            for weights, bias in zip(self.input_weights(), biases, strict=True)
+            for head in range(self.n_heads)
+        ]
 
     @cached_property
     def at_zero(self) -> Tensor:
         """q, k and v where the stream is zero, as [3 × head, d_head]: the part that comes from biases."""
         return self.project(self.norm(self.out.weight.new_zeros(len(self.out.weight)))).flatten(0, 1)
 
-    def input_weights(self) -> Tensor:
-        """[3 × head, d_head, d_model]"""
-        weights = [part.movedim(0, -1) for part in self._split([p.weight.T for p in self.projections])]
-        return torch.cat([self._for_each_head(weight, 0) for weight in weights])
+    def input_weights(self) -> list[Tensor]:
+        """For q, k and v: [head or key-value head, d_head, d_model]"""
+        return [part.movedim(0, -1) for part in self._split([p.weight.T for p in self.projections])]
 
     def output_weights(self) -> Tensor:
         """[head, d_head, d_model]: from the heads that `shares` gives to what each adds to the stream."""
@@ -112,10 +120,5 @@ class Attention:
             return outputs[0].unflatten(-1, (-1, 3, self.d_head)).unbind(-2)
         return [output.unflatten(-1, (-1, self.d_head)) for output in outputs]
 
-    def _by_head(self, outputs: Sequence[Tensor]) -> Tensor:
-        return torch.stack([self._for_each_head(part, -2) for part in self._split(outputs)], -3)
-
-    def _for_each_head(self, x: Tensor, axis: int) -> Tensor:
-        return (
-            x if x.shape[axis] == self.n_heads else x.repeat_interleave(self.n_heads // x.shape[axis], axis)
-        )
+    def _for_each_head(self, x: Tensor) -> Tensor:
+        return x if x.shape[-2] == self.n_heads else x.repeat_interleave(self.n_heads // x.shape[-2], -2)

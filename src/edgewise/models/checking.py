@@ -48,10 +48,7 @@ def check_against(model: Any, transformer: Transformer) -> None:
 def _as_published(model: Any) -> Iterator[None]:
     """No dropout, and eager attention: the fused kernels leave out Gemma-2's soft-cap."""
     config = model.config.get_text_config()
-    attention, training = (
-        config._attn_implementation,
-        [module for module in model.modules() if module.training],
-    )
+    attention, training = (config._attn_implementation, [module for module in model.modules() if module.training])
     try:
         config._attn_implementation = "eager"
         for module in training:

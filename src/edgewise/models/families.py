@@ -62,9 +62,7 @@ _GEMMA2 = Family(
     # A bias before a norm would change with the run and yet belong to no source.
     refused=("attention_bias", "use_bidirectional_attention"),
 )
-_GEMMA3 = replace(
-    _GEMMA2, qk_norms=("q_norm", "k_norm"), refused=(*_GEMMA2.refused, "attn_logit_softcapping")
-)
+_GEMMA3 = replace(_GEMMA2, qk_norms=("q_norm", "k_norm"), refused=(*_GEMMA2.refused, "attn_logit_softcapping"))
 
 FAMILIES = {
     "gpt2": Family(

@@ -33,9 +33,7 @@ def generate(model: Transformer, requests: Sequence[Request]) -> list[Tokens]:
     fixed = len(past)
     while live:
         rows = [prompts[i] + replies[i] for i in live]
-        frame = Frame(
-            [row[-1:] for row in rows], [len(row) - 1 for row in rows], past, [1] * len(rows), model.device
-        )
+        frame = Frame([row[-1:] for row in rows], [len(row) - 1 for row in rows], past, [1] * len(rows), model.device)
         segment, stream = model.cache(frame)
         past = (*past[:fixed], past[-1].followed_by(segment) if len(past) > fixed else segment)
         logits = model.logits(stream)

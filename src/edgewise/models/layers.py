@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from edgewise.models.kernels import linear
+
 
 def widen(x: Tensor) -> Tensor:
     """`x` in float32 or wider, for whatever sums many terms or takes a difference."""
@@ -23,7 +25,7 @@ class Linear:
     bias: Tensor | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +39,7 @@ class Norm:
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.centred:
-            return functional.layer_norm(widen(x), self.gain.shape, self.gain, self.bias, self.eps).to(
-                x.dtype
-            )
+            return functional.layer_norm(widen(x), self.gain.shape, self.gain, self.bias, self.eps).to(x.dtype)
         return (self.standardise(x)[0] * self.gain).to(x.dtype)
 
     def standardise(self, x: Tensor) -> tuple[Tensor, Tensor]:

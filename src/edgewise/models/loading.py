@@ -66,11 +66,7 @@ def load_model(
         name, place = str(model), _device(device)
         precision = getattr(torch, dtype or ("bfloat16" if place.type == "cuda" else "float32"))
         config = _fetch(AutoConfig.from_pretrained, name)
-        revision = (
-            None
-            if Path(name).exists()
-            else Path(_fetch(cached_file, name, filename="config.json")).parent.name
-        )
+        revision = None if Path(name).exists() else Path(_fetch(cached_file, name, filename="config.json")).parent.name
     family_of(config)
     if tokenizer is None and not name:
         raise EdgewiseError("This model has no name by which to find its tokenizer. Pass `tokenizer=`.")
@@ -111,9 +107,7 @@ def _check_in_memory(model: Any) -> None:
         )
     devices = {str(weight.device) for weight in model.parameters()}
     if len(devices) > 1 or "meta" in devices:
-        raise EdgewiseError(
-            f"The model's weights must be on one device, not on {', '.join(sorted(devices))}."
-        )
+        raise EdgewiseError(f"The model's weights must be on one device, not on {', '.join(sorted(devices))}.")
 
 
 def _pretrained_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:

@@ -1,17 +1,17 @@
 """From a Hugging Face model and its family's description to a `Transformer` over the same weights."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
+from transformers.activations import GELUTanh, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.attention import Attention
 from edgewise.models.families import family_of
+from edgewise.models.kernels import tanh_gelu
 from edgewise.models.layers import MLP, Linear, Norm, Rotary
 from edgewise.models.transformer import Block, Transformer
 
@@ -40,12 +40,7 @@ class Reader:
             embedding_scale=family.embedding_scale(self.config),
             positions=None if positions is None else self._view(positions, self.dtype),
             blocks=tuple(
-                Block(
-                    self._attention(block, i),
-                    self._mlp(block),
-                    family.parallel(self.config),
-                    block is blocks[-1],
-                )
+                Block(self._attention(block, i), self._mlp(block), family.parallel(self.config), block is blocks[-1])
                 for i, block in enumerate(blocks)
             ),
             final_norm=self._norm(body, family.final_norm),
@@ -79,8 +74,8 @@ class Reader:
     def _mlp(self, block: Any) -> MLP:
         family = self.family
         activation: Callable[[Tensor], Tensor] = getattr(block.mlp, family.activation)
-        if isinstance(activation, NewGELUActivation):  # the same function, written out in eight operations
-            activation = partial(nn.functional.gelu, approximate="tanh")
+        if isinstance(activation, NewGELUActivation | GELUTanh):
+            activation = tanh_gelu
         return MLP(
             norm=self._norm(block, family.mlp_norm),
             up=self._linear(block.mlp, family.up),
@@ -98,9 +93,7 @@ class Reader:
         if kind not in _FIXED_ROPES:
             raise EdgewiseError(f"Rope scaling of type {kind!r} is not supported.")
         frequencies = self._view(getattr(module, f"{prefix}original_inv_freq"), self.wide)
-        return self._rotaries.setdefault(
-            prefix, Rotary(frequencies, getattr(module, f"{prefix}attention_scaling"))
-        )
+        return self._rotaries.setdefault(prefix, Rotary(frequencies, getattr(module, f"{prefix}attention_scaling")))
 
     def _linear(self, parent: Any, name: str) -> Linear:
         module = parent.get_submodule(name)

@@ -65,7 +65,5 @@ class Tokenizer:
             raise EdgewiseError("This model's tokenizer has no chat template. Leave out `chat`.")
         turn = [{"role": "user", "content": prompt}]
         return str(
-            self.inner.apply_chat_template(
-                turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
-            )
+            self.inner.apply_chat_template(turn, tokenize=False, add_generation_prompt=True, enable_thinking=False)
         )

@@ -112,9 +112,7 @@ class Transformer:
         if length == 0:
             raise EdgewiseError("The prompt is empty, and there is no BOS to predict the answer from.")
         if length > self.context:
-            raise EdgewiseError(
-                f"The input has {length:,} tokens, past the model's context of {self.context:,}."
-            )
+            raise EdgewiseError(f"The input has {length:,} tokens, past the model's context of {self.context:,}.")
 
     def embed(self, tokens: Tensor, frame: Frame) -> Tensor:
         # Gemma rounds its scale to the model's dtype before it multiplies.

@@ -22,14 +22,12 @@ from edgewise.patching.gradients import Gradients
 from edgewise.patching.metrics import Metric, bind
 
 _RUNS_HELD = 8  # more steps than this are contracted in turns, so that memory does not grow with them
-_CHUNKS = 4  # parts of a full batch that are expanded to d_model one after another
+_CHUNKS = 3  # parts of a full batch that are expanded to d_model one after another
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def attribute(
-    experiment: Experiment, steps: int | None, blocks: int, advance: Advance = unobserved
-) -> Tensor:
+def attribute(experiment: Experiment, steps: int | None, blocks: int, advance: Advance = unobserved) -> Tensor:
     """The scores summed over each block's pairs, as [block, edge]: by `eap-ig`, or with no `steps`, by `eap`."""
     model = experiment.model
     totals = model.final_norm.gain.new_zeros(blocks, model.graph.n_edges)
@@ -65,9 +63,7 @@ def _attribute_batch(experiment: Experiment, batch: Batch, steps: int | None, to
 
 
 @torch.enable_grad()
-def _backward(
-    model: Transformer, batch: Batch, embedding: Tensor, metric: Metric, into: Gradients
-) -> Outputs:
+def _backward(model: Transformer, batch: Batch, embedding: Tensor, metric: Metric, into: Gradients) -> Outputs:
     """Run from `embedding`, add the gradients `into` the sum, and give the sources' outputs."""
     traces = list(model.trace(embedding.detach().requires_grad_(), batch.frame))
     outputs, last = Outputs.of(embedding, traces)
@@ -83,6 +79,8 @@ def _contract(
     for start in range(0, len(batch.clean), chunk):
         tokens = slice(start, start + chunk)
         sources = model.expand(delta, tokens)
+        if model.final_norm.centred:  # every destination ignores the mean of the stream
+            sources -= sources.mean(-1, keepdim=True)
         inside = [
             (block, slice(max(low - start, 0), high - start))
             for block, low, high in spans
@@ -91,26 +89,14 @@ def _contract(
         for layer in range(graph.n_layers):
             first = graph.first_destination(layer)
             mlp = first + 3 * graph.n_heads
+            _add(totals, graph.first_edge[first], gradients.heads(layer, tokens), sources[: graph.reach[first]], inside)
             _add(
-                totals,
-                graph.first_edge[first],
-                gradients.heads(layer, tokens),
-                sources[: graph.reach[first]],
-                inside,
-            )
-            _add(
-                totals,
-                graph.first_edge[mlp],
-                gradients.mlps[layer][None, tokens],
-                sources[: graph.reach[mlp]],
-                inside,
+                totals, graph.first_edge[mlp], gradients.mlps[layer][None, tokens], sources[: graph.reach[mlp]], inside
             )
         _add(totals, graph.first_edge[-2], gradients.logits[None, tokens], sources, inside)
 
 
-def _add(
-    totals: Tensor, first: int, gradients: Tensor, sources: Tensor, spans: list[tuple[int, slice]]
-) -> None:
+def _add(totals: Tensor, first: int, gradients: Tensor, sources: Tensor, spans: list[tuple[int, slice]]) -> None:
     """Score the edges from `sources` to a run of destinations, whose first edge is `first`."""
     scores = totals[:, first : first + len(gradients) * len(sources)].unflatten(1, (len(gradients), -1))
     for block, tokens in spans:

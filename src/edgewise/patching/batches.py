@@ -1,5 +1,7 @@
 """Pairs in batches: what the two inputs share is cached once, and only the rest is run."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -60,9 +62,7 @@ def chunks(items: Iterable[T], cost: Callable[[T], float], budget: float) -> Ite
         yield chunk
 
 
-def batches(
-    model: Transformer, pairs: Sequence[Pair], budget: int, *, cache: bool, blocks: int = 1
-) -> Iterator[Batch]:
+def batches(model: Transformer, pairs: Sequence[Pair], budget: int, *, cache: bool, blocks: int = 1) -> Iterator[Batch]:
     """Pairs of like length together, each batch in order of block.
 
     Without `cache` every token is run, as zero and mean ablation need: they change the shared tokens too.
@@ -94,3 +94,10 @@ def batches(
             size=sum(map(cost, chunk)) / budget,
         )
         del past, frame  # so that two batches' caches are never held at once
+        _release_freed_memory()
+
+
+def _release_freed_memory() -> None:
+    """Batches of varying shapes leave holes in glibc's heap, and it would grow by a third over a long run."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

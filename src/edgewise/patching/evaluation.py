@@ -6,6 +6,7 @@ shared by all circuits.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,10 +15,12 @@ from torch import Tensor
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask, reaching_logits
 from edgewise.models.frame import Frame
-from edgewise.models.layers import widen
 from edgewise.models.transformer import Outputs, Transformer
+from edgewise.patching.batches import Batch
 from edgewise.patching.experiment import Advance, Experiment, require_finite, unobserved
 from edgewise.patching.metrics import bind
+
+_SPARSE = 0.15  # below this share of kept edges, adding them one by one beats a matrix product
 
 
 @torch.no_grad()
@@ -26,87 +29,98 @@ def run_circuits(experiment: Experiment, circuits: Sequence[Mask], advance: Adva
     model = experiment.model
     values, indices = [], []
     for batch in experiment.batches():
-        ablated = experiment.ablated(batch)
-        streams = _ablated_streams(model, ablated, batch.frame)
-        metric = bind(experiment.metric, model, batch)
+        ablated, metric = _ablated_run(experiment, batch), bind(experiment.metric, model, batch)
         results = []
         for circuit in circuits:
-            wiring = _Wiring(model, circuit, ablated.embedding)
-            results.append(metric(_run(model, wiring, batch.clean, ablated, streams, batch.frame)))
+            results.append(
+                metric(_run(model, _Wiring(model, circuit, ablated.last), batch.clean, ablated, batch.frame))
+            )
             advance(len(batch.pairs) / len(experiment.pairs) / len(circuits))
         values.append(require_finite(torch.stack(results), "values of the metric").cpu().double())
         indices += [pair.index for pair in batch.pairs]
     return torch.cat(values, 1)[:, np.argsort(indices, kind="stable")]
 
 
-def _ablated_streams(model: Transformer, ablated: Outputs, frame: Frame) -> list[Tensor]:
-    """With every edge ablated: the stream before each layer's attention and its MLP, and the last one."""
-    streams = [ablated.embedding]
-    for block, heads, mlp in zip(model.blocks, ablated.heads, ablated.mlps, strict=True):
+@dataclass(frozen=True, eq=False)
+class _Ablated:
+    """What each source gives and each destination reads, with every edge ablated."""
+
+    outputs: Outputs
+    layers: Sequence[tuple[Tensor, Tensor, Tensor]]  # attention's stream, its q, k and v, and the MLP's stream
+    last: Tensor
+
+
+def _ablated_run(experiment: Experiment, batch: Batch) -> _Ablated:
+    model = experiment.model
+    if experiment.constant is None:
+        traces = list(model.trace(batch.corrupted, batch.frame))
+        outputs, last = Outputs.of(batch.corrupted, traces)
+        return _Ablated(outputs, [(t.stream, t.qkv, t.mlp_input) for t in traces], last)
+
+    outputs, layers = experiment.ablated(batch), []
+    stream = outputs.embedding
+    for block, heads, mlp in zip(model.blocks, outputs.heads, outputs.mlps, strict=True):
         attention = block.attention
-        added = widen(attention.out(heads.flatten(1).to(model.embedding.dtype)))
-        attended = streams[-1] + (added * attention.post_norm.gain if attention.post_norm else added)
-        streams += [streams[-1] if block.parallel else attended, attended + mlp]
-    return streams
+        added = attention.out(heads.flatten(1).to(batch.clean.dtype))
+        attended = stream + (added * attention.post_norm.gain if attention.post_norm else added)
+        qkv = attention.project(attention.norm(stream.to(batch.clean.dtype)))
+        layers.append((stream, qkv, stream if block.parallel else attended))
+        stream = attended + mlp
+    return _Ablated(outputs, layers, stream)
 
 
 class _Wiring:
     """A circuit's live sources, and how far each one's output is from its ablated one."""
 
     def __init__(self, model: Transformer, circuit: Mask, like: Tensor) -> None:
-        self.graph = model.graph
+        self._graph, self._circuit, self._dtype = model.graph, circuit, model.embedding.dtype
         # A norm after attention scales each head by the sum of all, so there a head acts even with no edge out.
         coupled = model.blocks[0].attention.post_norm is not None
         self.live = reaching_logits(model.graph, circuit, coupled)[:-1]
+        self.fed = np.logical_or.reduceat(circuit, model.graph.first_edge[:-1])
         self._rank = np.append(0, np.cumsum(self.live))
-        self._changes = like.new_empty(self._rank[-1], *like.shape)
-        self._circuit = circuit
+        self._changes = model.final_norm.gain.new_empty(self._rank[-1], *like.shape)
 
-    def write(self, first: int, change: Tensor) -> None:
-        """Record the next live sources, from source `first` on."""
-        self._changes[self._rank[first] : self._rank[first] + len(change)] = change
+    def changes(self, first: int, count: int) -> Tensor:
+        """Where to write the next `count` live sources, from source `first` on."""
+        return self._changes[self._rank[first] : self._rank[first] + count]
 
     def read(self, destinations: Indices, stream: Tensor) -> Tensor:
         """The inputs [destination, token, d_model] of destinations that all read the ablated `stream`."""
-        sources = np.flatnonzero(self.live[: self.graph.reach[destinations[0]]])
-        kept = torch.as_tensor(self._circuit[self.graph.first_edge[destinations, None] + sources]).to(stream)
-        inputs = torch.addmm(stream.flatten(), kept, self._changes[: len(sources)].flatten(1))
-        return inputs.unflatten(1, stream.shape)
+        sources = np.flatnonzero(self.live[: self._graph.reach[destinations[0]]])
+        kept = self._circuit[self._graph.first_edge[destinations, None] + sources]
+        changes = self._changes[: len(sources)]
+        inputs = stream.to(changes.dtype).repeat(len(destinations), 1, 1)
+        if stream.is_cpu and kept.sum() < _SPARSE * kept.size:
+            for destination, source in zip(*kept.nonzero(), strict=True):
+                inputs[destination].add_(changes[source])
+        else:
+            inputs.flatten(1).addmm_(torch.as_tensor(kept).to(changes), changes.flatten(1))
+        return inputs.to(self._dtype)
 
 
-def _run(
-    model: Transformer,
-    wiring: _Wiring,
-    clean: Tensor,
-    ablated: Outputs,
-    streams: Sequence[Tensor],
-    frame: Frame,
-) -> Tensor:
+def _run(model: Transformer, wiring: _Wiring, clean: Tensor, ablated: _Ablated, frame: Frame) -> Tensor:
     """The last stream at the scored tokens."""
-    graph, dtype, n_heads = model.graph, clean.dtype, model.graph.n_heads
+    graph, n_heads, outputs = model.graph, model.graph.n_heads, ablated.outputs
     if wiring.live[0]:
-        wiring.write(0, (clean - ablated.embedding)[None])
-    for layer, block in enumerate(model.blocks):
-        source, destination, attention = (
-            graph.first_source(layer),
-            graph.first_destination(layer),
-            block.attention,
-        )
-        live = np.flatnonzero(wiring.live[source : source + n_heads])
-        if len(live):
-            inputs = (np.arange(3)[:, None] * n_heads + live).ravel()
-            qkv = clean.new_zeros(len(clean), 3 * n_heads, attention.d_head)
-            for part in np.array_split(
-                inputs, 3
-            ):  # q, k and v in turn, to hold a third of the streams at once
-                read = wiring.read(destination + part, streams[2 * layer]).to(dtype)
-                qkv[:, part] = attention.project_each(read, torch.as_tensor(part)).transpose(0, 1)
-            heads = attention.mix(qkv.unflatten(1, (3, n_heads)), frame).heads
-            if attention.post_norm:
+        wiring.changes(0, 1)[0] = clean - outputs.embedding
+    for layer, (block, (stream, qkv, mlp_stream)) in enumerate(zip(model.blocks, ablated.layers, strict=True)):
+        source, destination = graph.first_source(layer), graph.first_destination(layer)
+        live = wiring.live[source : source + n_heads]
+        if live.any():
+            inputs = np.flatnonzero(np.tile(live, 3) & wiring.fed[destination : destination + 3 * n_heads])
+            qkv = qkv.clone()
+            for start in range(0, len(inputs), n_heads):  # a third at a time, since each is a whole stream
+                part = inputs[start : start + n_heads]
+                projected = block.attention.project_each(wiring.read(destination + part, stream), part.tolist())
+                qkv.flatten(1, 2)[:, part] = projected.transpose(0, 1)
+            heads = block.attention.mix(qkv, frame).heads
+            if block.attention.post_norm:
                 heads = block.write(heads, frame)[1]
-            change = (heads - ablated.heads[layer])[:, live].transpose(0, 1)
-            wiring.write(source, change @ attention.output_weights()[live])
+            change, weights = heads - outputs.heads[layer], block.attention.output_weights()
+            for head, into in zip(np.flatnonzero(live), wiring.changes(source, live.sum()), strict=True):
+                torch.mm(change[:, head], weights[head], out=into)
         if wiring.live[source + n_heads]:
-            read = wiring.read(np.array([destination + 3 * n_heads]), streams[2 * layer + 1]).to(dtype)
-            wiring.write(source + n_heads, block.feed(read, frame) - ablated.mlps[layer])
-    return wiring.read(np.array([len(graph.destinations) - 1]), streams[-1])[0, frame.read].to(dtype)
+            read = wiring.read(np.array([destination + 3 * n_heads]), mlp_stream)[0]
+            torch.sub(block.feed(read, frame), outputs.mlps[layer], out=wiring.changes(source + n_heads, 1)[0])
+    return wiring.read(np.array([len(graph.destinations) - 1]), ablated.last)[0, frame.read]

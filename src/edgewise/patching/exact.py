@@ -29,9 +29,7 @@ def patch_exactly(
         rows = torch.tensor([pair.index % blocks for pair in batch.pairs])
         for chosen, scores in _patch_batch(experiment, batch, edges, amount):
             summed = totals.new_zeros(blocks, len(chosen))
-            totals[:, chosen] += summed.index_add(
-                0, rows, require_finite(scores, "edge scores").cpu().double().T
-            )
+            totals[:, chosen] += summed.index_add(0, rows, require_finite(scores, "edge scores").cpu().double().T)
             advance(work[chosen].sum() / work.sum() * len(batch.pairs) / len(experiment.pairs))
     return totals
 
@@ -64,20 +62,16 @@ def _patch_batch(
                 stream = (last + delta).to(last.dtype)
             elif into_mlp:
                 trace = traces[layer]
-                stream = trace.attended + model.blocks[layer].feed(
-                    (trace.mlp_input + delta).to(last.dtype), frame
-                )
+                stream = trace.attended + model.blocks[layer].feed((trace.mlp_input + delta).to(last.dtype), frame)
             else:
                 stream = _into_heads(model, layer, traces[layer], delta, inputs[chosen], frame)
             yield chosen, metric(model.finish(stream, frame, layer + 1)) - baseline
 
 
-def _into_heads(
-    model: Transformer, layer: int, trace: Trace, delta: Tensor, inputs: Indices, frame: Frame
-) -> Tensor:
+def _into_heads(model: Transformer, layer: int, trace: Trace, delta: Tensor, inputs: Indices, frame: Frame) -> Tensor:
     """The stream after `layer`, with each `delta` added to one head's q, k or v input."""
-    block, index = model.blocks[layer], torch.as_tensor(inputs, device=model.device)
+    block, index = model.blocks[layer], inputs.tolist()
     qkv = trace.qkv.repeat(len(delta), 1, 1, 1, 1)
     patched = block.attention.project_each((trace.stream + delta).to(qkv.dtype), index)
-    qkv.flatten(2, 3)[torch.arange(len(delta)), :, index] = patched
+    qkv.flatten(2, 3)[range(len(delta)), :, index] = patched
     return block.resume(trace.stream, qkv, frame).output

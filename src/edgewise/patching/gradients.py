@@ -46,11 +46,16 @@ class Gradients:
         self.runs += 1
 
     def heads(self, layer: int, tokens: slice) -> Tensor:
-        """The summed gradient at each head's q, k and v input, as [3 × head, token, d_model]."""
+        """The summed gradient at each head's q, k and v input, as [3 × head, token, d_model].
+
+        It leaves out the centring of the first term: centring Δ instead gives the same product, for less work.
+        """
         attention = self.model.blocks[layer].attention
-        weights = attention.input_weights() * attention.norm.gain
-        if attention.norm.centred:
-            weights -= weights.mean(-1, keepdim=True)
-        gradient = self._heads[layer][tokens].transpose(0, 1) @ weights
+        summed = self._heads[layer][tokens].transpose(0, 1)
+        gradient = summed.new_empty(*summed.shape[:2], self.model.graph.d_model)
+        for weights, delta, into in zip(attention.input_weights(), summed.chunk(3), gradient.chunk(3), strict=True):
+            # Heads that share a key-value head share its weights, and so one product.
+            delta, into = (x.unflatten(0, (len(weights), -1)).flatten(1, 2) for x in (delta, into))
+            torch.bmm(delta, weights * attention.norm.gain, out=into)
         gradient.transpose(0, 1).baddbmm_(self._along[layer][tokens], self._standard[layer][tokens], alpha=-1)
         return gradient

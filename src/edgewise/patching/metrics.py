@@ -92,9 +92,7 @@ class _ProbabilityDifference(Metric):
 
 
 class _Function(Metric):
-    def __init__(
-        self, function: MetricFunction, model: Transformer, batch: Batch, clean: Tensor | None
-    ) -> None:
+    def __init__(self, function: MetricFunction, model: Transformer, batch: Batch, clean: Tensor | None) -> None:
         super().__init__(model, batch, clean)
         self.function = function
         ids = batch.frame.tokens.new_tensor
@@ -126,7 +124,5 @@ _NAMED: dict[str, Callable[[Transformer, Batch, Tensor | None], Metric]] = {
 }
 
 
-def bind(
-    metric: str | MetricFunction, model: Transformer, batch: Batch, clean: Tensor | None = None
-) -> Metric:
+def bind(metric: str | MetricFunction, model: Transformer, batch: Batch, clean: Tensor | None = None) -> Metric:
     return _Function(metric, model, batch, clean) if callable(metric) else _NAMED[metric](model, batch, clean)

@@ -55,9 +55,7 @@ def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metri
     return min(ranked, key=lambda entry: entry[0])[1]
 
 
-def noisy_to_clean(
-    index: int, example: Example, tokenizer: Tokenizer, metric: str, unequal: str
-) -> Pair | Dropped:
+def noisy_to_clean(index: int, example: Example, tokenizer: Tokenizer, metric: str, unequal: str) -> Pair | Dropped:
     inputs = _inputs(example, tokenizer, metric)
     if inputs is None:
         return "undecided"
@@ -138,9 +136,7 @@ def _answer_sets(example: Example, tokenizer: Tokenizer) -> _Inputs | None:
     def first_tokens(answers: Sequence[str]) -> set[int]:
         # Where an answer would merge with the prompt (" 17" and "50"), the prompt stands as it was given.
         splits = ((answer, *tokenizer.split(example.clean, answer)) for answer in answers)
-        return {
-            (rest if start == prompt else tokenizer.bare(space + text))[0] for text, start, rest in splits
-        }
+        return {(rest if start == prompt else tokenizer.bare(space + text))[0] for text, start, rest in splits}
 
     accepted = first_tokens(example.accepted or [example.answer])
     rejected = first_tokens(example.rejected or [str(example.wrong_answer)])

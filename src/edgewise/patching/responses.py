@@ -63,17 +63,11 @@ def respond(
     return responses
 
 
-def along_samples(
-    model: Transformer, pairs: Sequence[Pair], samples: int, seed: str, budget: int
-) -> list[Pair]:
+def along_samples(model: Transformer, pairs: Sequence[Pair], samples: int, seed: str, budget: int) -> list[Pair]:
     """For `joint-kl`: each pair `samples` times, with both inputs going on as the clean model was sampled to."""
     copies = [pair for pair in pairs for _ in range(samples)]
     requests = [
-        Request(
-            pair.clean[: pair.prompt_length],
-            len(pair.answer),
-            draws=Random(f"{seed}/{pair.index}/{i % samples}"),
-        )
+        Request(pair.clean[: pair.prompt_length], len(pair.answer), draws=Random(f"{seed}/{pair.index}/{i % samples}"))
         for i, pair in enumerate(copies)
     ]
     return [

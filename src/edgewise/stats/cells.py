@@ -30,7 +30,7 @@ class Cell:
     blocks: Blocks
     weight: float = 1.0
     """The subtask's probability, up to a factor common to the partition."""
-    labels: Mapping[str, int | str] = field(default_factory=dict)
+    labels: Mapping[str, int | float | str] = field(default_factory=dict)
     accuracy: float | None = None
     prompt_tokens: float = 0.0
     """The mean length of its prompts."""
@@ -69,9 +69,7 @@ def merge(blocks: Blocks, most: int = MOST_BLOCKS) -> Blocks:
     if len(blocks.counts) <= most:
         return blocks
     parts = [Blocks(blocks.scores[i::most], blocks.counts[i::most]) for i in range(most)]
-    return Blocks(
-        np.array([part.mean() for part in parts], dtype=np.float32), np.array([part.n for part in parts])
-    )
+    return Blocks(np.array([part.mean() for part in parts], dtype=np.float32), np.array([part.n for part in parts]))
 
 
 def pool(cells: Sequence[Cell], name: str) -> Cell:

@@ -45,11 +45,7 @@ def compare(runs: Mapping[str, tuple[Graph, Sequence[Cell]]], analysis: Analysis
             "runs": [describe(run) for run in measured],
             "pairs": [between(a, b, analysis) for a, b in pairs],
             "notes": [
-                *(
-                    f"{run.name}: {note}"
-                    for run in measured
-                    for note in sample_notes(run.cells, run.measured)
-                ),
+                *(f"{run.name}: {note}" for run in measured for note in sample_notes(run.cells, run.measured)),
                 *(note for a, b in pairs for note in pair_notes(a, b)),
             ],
         }

@@ -20,6 +20,7 @@ def findings(summary: Json) -> list[str]:
         *pair_findings(summary),
         *family_findings(summary),
         *epsilon_findings(summary),
+        *contrast_findings(summary),
         *accuracy_findings(summary),
         *core_findings(summary),
     ]
@@ -103,6 +104,20 @@ def epsilon_findings(summary: Json) -> Iterator[str]:
         )
 
 
+def contrast_findings(summary: Json) -> Iterator[str]:
+    test = summary["contrast"]
+    if test is None or test["across"]["value"] is None:
+        return
+    within = [f"{test[key]['value']:.2f}" for key in ("within_a", "within_b") if test[key]["value"] is not None]
+    names = {"permutation_p": "the paper's permutation test", "block_p": "block-level", "pooled_p": "pooled"}
+    tests = "; ".join(f"{name} {p_text(test[key])}" for key, name in names.items() if test[key] is not None)
+    against = f", against {' and '.join(within)} within" if within else ""
+    yield (
+        f"Between {', '.join(summary['analysis']['contrast'])} and the rest, similarity is "
+        f"{test['across']['value']:.2f}{against} ({tests or 'too few blocks for a test'})."
+    )
+
+
 def accuracy_findings(summary: Json) -> Iterator[str]:
     test, partial = summary["mantel"]["accuracy"], summary["mantel"]["given_length"]
     if test is None:
@@ -128,9 +143,7 @@ def comparison_findings(comparison: Json) -> list[str]:
     lines = []
     for run in comparison["runs"]:
         if run["stability"]["value"] is not None:
-            ceiling = (
-                "" if run["ceiling"] is None else f", under a noise ceiling of about {run['ceiling']:.2f}"
-            )
+            ceiling = "" if run["ceiling"] is None else f", under a noise ceiling of about {run['ceiling']:.2f}"
             lines.append(f"Stability of {run['name']} is {interval(run['stability'])}{ceiling}.")
     pairs = comparison["pairs"]
     for pair in pairs[:MOST_RUN_PAIRS]:

@@ -57,9 +57,7 @@ def compare_groups(a: Sequence[Cell], b: Sequence[Cell], analysis: Analysis = DE
     across = measured.pair_weights(first, second)
     gaps = [measured.total(shares) - measured.total(across) for shares in within]
     # Both gaps must be real, so the larger p-value is the test's.
-    block_p = np.max(
-        [measured.error(w - across).p_above_zero(gap) for w, gap in zip(within, gaps, strict=True)]
-    )
+    block_p = np.max([measured.error(w - across).p_above_zero(gap) for w, gap in zip(within, gaps, strict=True)])
     contrast = number(np.min(gaps))
     return Groups(
         measured.mean(within[0]),
@@ -87,14 +85,8 @@ def permutation_p(measured: Similarities, n_first: int, seed: int) -> float:
     return float(np.mean(contrasts >= contrasts[0] - ROUNDING))
 
 
-def compare_conditions(a: Sequence[Cell], b: Sequence[Cell], analysis: Analysis = DEFAULT) -> Conditions:
-    """The two need not share their subtasks or their graph."""
-    if not a or not b:
-        raise EdgewiseError("Each of the two conditions needs at least one subtask.")
-    return between_conditions(similarities(a, analysis), similarities(b, analysis))
-
-
 def between_conditions(a: Similarities, b: Similarities) -> Conditions:
+    """The two need not share their subtasks or their graph."""
     shares_a, shares_b = a.pair_weights(), b.pair_weights()
     difference = a.total(shares_a) - b.total(shares_b)
     error = spread(d for d in [*a.influences(shares_a), *b.influences(shares_b)] if d.any())

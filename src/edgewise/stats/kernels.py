@@ -77,7 +77,5 @@ class Kernel:
         if not callable(function):
             # Rounding keeps an exact tie with α, such as 120 of 200 edges against 0.6, on the right side.
             return np.asarray(np.clip(left @ right.T, *self.bounds).round(12))
-        values = np.array(
-            [[np.nan if np.isnan(x[0] + y[0]) else float(function(x, y)) for y in right] for x in left]
-        )
+        values = np.array([[np.nan if np.isnan(x[0] + y[0]) else float(function(x, y)) for y in right] for x in left])
         return np.where(np.isfinite(values), values, np.nan)

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgewise.errors import EdgewiseError
 from edgewise.stats.cells import Cell, Floats, merge, pool, probabilities
 from edgewise.stats.jackknife import Estimate, deviations, without_each
 from edgewise.stats.kernels import Kernel
@@ -66,7 +65,7 @@ def partitions(cells: Sequence[Cell], measured: Similarities, analysis: Analysis
     stability, definition_4 = measured.stability(), measured.definition_4()
     own = Matched(n, stability.value, definition_4.value)
     found = [Partition(None, tuple(cell.name for cell in cells), n, stability, definition_4, own)]
-    for label in pooling_labels(cells, analysis):
+    for label in analysis.pooling_labels({cell.name: cell.labels for cell in cells}):
         groups = defaultdict(list)
         for cell in cells:
             groups[cell.labels[label]].append(cell)
@@ -86,15 +85,6 @@ def partitions(cells: Sequence[Cell], measured: Similarities, analysis: Analysis
             )
         )
     return found
-
-
-def pooling_labels(cells: Sequence[Cell], analysis: Analysis) -> list[str]:
-    shared = [label for label in cells[0].labels if all(label in cell.labels for cell in cells)]
-    for label in analysis.pool_by:
-        if label not in shared:
-            offer = f"Every subtask has {', '.join(shared)}." if shared else "The subtasks share no label."
-            raise EdgewiseError(f"Cannot pool by {label!r}. {offer}")
-    return list(dict.fromkeys(analysis.pool_by)) or shared
 
 
 def median_n(cells: Sequence[Cell]) -> float:
@@ -121,8 +111,7 @@ def at_matched_n(
 
     def draw() -> Floats:
         circuits = kernel.embed(
-            mean + rng.choice([-1.0, 1.0], len(noise)) @ noise
-            for mean, noise in zip(means, noises, strict=True)
+            mean + rng.choice([-1.0, 1.0], len(noise)) @ noise for mean, noise in zip(means, noises, strict=True)
         )
         return kernel.between(circuits, circuits)
 

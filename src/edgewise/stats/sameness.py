@@ -104,9 +104,7 @@ def p_value(gram: Floats, n_first: int, kappa: float, seed: int) -> float:
 
     kept = 1 - np.eye(len(gram))
     deleted = statistic(gram, dealt[0] * kept, (1 - dealt[0]) * kept, kappa)[:, None]
-    error = spread(
-        deviations(part, np.ones(len(part), dtype=np.int64))[:, 0] for part in np.split(deleted, [n_first])
-    )
+    error = spread(deviations(part, np.ones(len(part), dtype=np.int64))[:, 0] for part in np.split(deleted, [n_first]))
     return max(float(np.mean(permuted >= observed - ROUNDING)), error.p_above_zero(observed))
 
 

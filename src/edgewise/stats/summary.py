@@ -14,6 +14,7 @@ from edgewise.stats.core import shared_core
 from edgewise.stats.differences import differences
 from edgewise.stats.families import families, sweep
 from edgewise.stats.fits import fit_family
+from edgewise.stats.groups import compare_groups
 from edgewise.stats.mantel import generalisation
 from edgewise.stats.notes import figure_notes, sample_notes
 from edgewise.stats.partitions import infimum, partitions
@@ -62,6 +63,7 @@ def summarise(cells: Sequence[Cell], graph: Graph, analysis: Analysis = DEFAULT)
             "stability": {**plain(measured.stability()), "definition_4": measured.definition_4()},
             "partitions": coarser,
             "infimum": infimum(coarser, analysis.epsilon),
+            "contrast": contrast(cells, analysis),
             "families": found,
             "sweep": sweep(measured.values, names),
             "tsne": tsne(measured.values, analysis.seed),
@@ -79,6 +81,14 @@ def summarise(cells: Sequence[Cell], graph: Graph, analysis: Analysis = DEFAULT)
 def settings(analysis: Analysis) -> Json:
     given = {field.name: getattr(analysis, field.name) for field in fields(analysis)}
     return given | {"similarity": analysis.similarity_name}
+
+
+def contrast(cells: Sequence[Cell], analysis: Analysis) -> Json | None:
+    chosen = analysis.contrasted({cell.name: cell.labels for cell in cells})
+    if not chosen:
+        return None
+    a, b = ([cell for cell in cells if (cell.name in chosen) == side] for side in (True, False))
+    return {"a": chosen, "b": [cell.name for cell in b], **plain(compare_groups(a, b, analysis))}
 
 
 def describe(cell: Cell) -> Json:
@@ -106,10 +116,7 @@ def judge_pairs(
 
 def matrix(judged: Judged, key: str, size: int) -> list[list[Any]]:
     """One field of every judgement, with None on the diagonal."""
-    return [
-        [None if a == b else getattr(judged[min(a, b), max(a, b)], key) for b in range(size)]
-        for a in range(size)
-    ]
+    return [[None if a == b else getattr(judged[min(a, b), max(a, b)], key) for b in range(size)] for a in range(size)]
 
 
 def tally(judged: Judged) -> Json:

@@ -19,10 +19,6 @@ def tsne(values: Floats, seed: int = 0) -> list[tuple[float, float] | None] | No
         return None
     from sklearn.manifold import TSNE
 
-    mapper = TSNE(
-        perplexity=PERPLEXITY, metric="precomputed", init="random", method="exact", random_state=seed
-    )
-    points = {
-        int(i): (float(x), float(y)) for i, (x, y) in zip(kept, mapper.fit_transform(distances), strict=True)
-    }
+    mapper = TSNE(perplexity=PERPLEXITY, metric="precomputed", init="random", method="exact", random_state=seed)
+    points = {int(i): (float(x), float(y)) for i, (x, y) in zip(kept, mapper.fit_transform(distances), strict=True)}
     return [points.get(index) for index in range(len(values))]

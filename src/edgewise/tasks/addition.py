@@ -10,9 +10,7 @@ from edgewise.tasks.prompting import Prompting
 from edgewise.tasks.task import Subtask, Task
 
 MAX_DIGITS = 8
-PROMPTING = Prompting(
-    instruction="Solve the following arithmetic problems.", template="{question} =", style="few-shot"
-)
+PROMPTING = Prompting(instruction="Solve the following arithmetic problems.", template="{question} =", style="few-shot")
 
 
 def addition(*, digits: int = 3, partition: str = "digits") -> Task:

@@ -39,10 +39,7 @@ def read_bbh(path: str | Path) -> Task:
     answers = sorted({problem.answer for problem in problems})
     binary = len(answers) == 2 and all(answer.isalpha() for answer in answers)
     prompting = Prompting(
-        template=QA_TEMPLATE,
-        separator=QA_SEPARATOR,
-        style="few-shot",
-        choices=tuple(answers) if binary else (),
+        template=QA_TEMPLATE, separator=QA_SEPARATOR, style="few-shot", choices=tuple(answers) if binary else ()
     )
     return Task(path.stem, [Subtask("all", problems)], prompting=prompting)
 

@@ -22,9 +22,7 @@ MAX_LENGTH = 9
 MAX_DEPTH = 6
 FEW = 100
 """A cell with fewer distinct expressions than this gets a note."""
-PROMPTING = Prompting(
-    instruction="Evaluate the following Boolean expressions.", style="few-shot", choices=LITERALS
-)
+PROMPTING = Prompting(instruction="Evaluate the following Boolean expressions.", style="few-shot", choices=LITERALS)
 
 
 def boolean(

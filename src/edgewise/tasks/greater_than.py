@@ -27,9 +27,7 @@ IRREGULAR = frozenset({
 
 def greater_than() -> Task:
     """A subtask for each template. The corrupted span starts in the year XX01, after which nearly all fit."""
-    subtasks = [
-        Subtask(name, partial(_example, text), labels={"template": name}) for name, text in TEMPLATES.items()
-    ]
+    subtasks = [Subtask(name, partial(_example, text), labels={"template": name}) for name, text in TEMPLATES.items()]
     return Task("greater-than", subtasks, metric="prob-diff")
 
 

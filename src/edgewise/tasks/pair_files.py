@@ -44,9 +44,7 @@ def read_pairs(path: str | Path) -> Task:
         notes.append(f"A space was put between the prompt and its answer in {spaced} of {total} rows.")
     if unpaired:
         notes.append(f"{unpaired} of {total} rows have no corrupted prompt, and borrow another row's prompt.")
-    if unread := [
-        repr(cell) for cell, name in zip(header, columns, strict=True) if name not in (*COLUMNS, "")
-    ]:
+    if unread := [repr(cell) for cell, name in zip(header, columns, strict=True) if name not in (*COLUMNS, "")]:
         notes.append(f"These columns are not read: {', '.join(unread)}. Those read are {', '.join(COLUMNS)}.")
     subtasks = [Subtask(name, group, weight=len(group) / total) for name, group in groups.items()]
     return Task(path.stem, subtasks, notes=notes)
@@ -96,9 +94,7 @@ def _cells(row: list[str], columns: list[str], where: str) -> dict[str, str]:
     if len(row) != len(columns):
         mend = QUOTING if len(row) > len(columns) else "Give it every column, even those that are empty."
         raise EdgewiseError(f"{where} has {len(row)} cells, and the header has {len(columns)}. {mend}")
-    cells = {
-        name: cell for name, cell in zip(columns, row, strict=True) if name in COLUMNS and cell.strip(" ")
-    }
+    cells = {name: cell for name, cell in zip(columns, row, strict=True) if name in COLUMNS and cell.strip(" ")}
     for name in (*REQUIRED, "subtask"):
         if name in columns and name not in cells:
             raise EdgewiseError(f"{where} has nothing under {name}. Fill the cell in, or remove the row.")

@@ -40,9 +40,7 @@ class Prompting:
             if not isinstance(getattr(self, name), str):
                 raise EdgewiseError(f"The {name} must be a string, not {getattr(self, name)!r}.")
         if self.template.count(SLOT) != 1:
-            raise EdgewiseError(
-                f"The template must hold {SLOT} exactly once, and {self.template!r} does not."
-            )
+            raise EdgewiseError(f"The template must hold {SLOT} exactly once, and {self.template!r} does not.")
         if self.style not in STYLES:
             raise EdgewiseError(f"Unknown prompting style {self.style!r}. Choose from {', '.join(STYLES)}.")
         if not isinstance(self.worked, Sequence) or not all(isinstance(p, Problem) for p in self.worked):

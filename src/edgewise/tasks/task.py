@@ -31,8 +31,7 @@ class Subtask:
         if not isinstance(self.weight, Real) or not 0 < float(self.weight) < math.inf:
             raise EdgewiseError(f"Subtask {self.name!r} needs a weight above zero, not {self.weight!r}.")
         if not isinstance(self.labels, Mapping) or not all(
-            isinstance(key, str) and isinstance(value, str | int | float)
-            for key, value in self.labels.items()
+            isinstance(key, str) and isinstance(value, str | int | float) for key, value in self.labels.items()
         ):
             raise EdgewiseError(f"The labels of subtask {self.name!r} must map names to strings or numbers.")
         object.__setattr__(self, "weight", float(self.weight))
@@ -91,9 +90,7 @@ class Task:
         source = subtask.source
         if not callable(source):
             block = range(index % blocks, len(source), blocks)
-            yield from paired(
-                source[index], lambda: shuffled(source, block, rng), self.prompting, subtask.name
-            )
+            yield from paired(source[index], lambda: shuffled(source, block, rng), self.prompting, subtask.name)
             return
 
         def draws(count: int = PARTNER_DRAWS) -> Iterator[Item]:

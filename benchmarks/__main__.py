@@ -1,0 +1,31 @@
+"""`python -m benchmarks [NAME ...]`: each benchmark in a process of its own, so that peak memory is its own."""
+
+import multiprocessing
+import os
+import sys
+
+from benchmarks import engine, stats
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        engine.ioi,
+        engine.addition,
+        engine.memory,
+        engine.long_response,
+        engine.pruning,
+        stats.statistics,
+    )
+}
+
+if __name__ == "__main__":
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+        sys.exit(f"Unknown benchmark {unknown.pop()}. Choose from {', '.join(BENCHMARKS)}.")
+    missed = False
+    for name in sys.argv[1:] or BENCHMARKS:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            for row in pool.apply(BENCHMARKS[name]):
+                print(row, flush=True)
+                missed |= not row.passes
+    sys.exit(missed)

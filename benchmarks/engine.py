@@ -1,0 +1,102 @@
+"""The speed and memory of scoring, on the CPU in float32. Times are ratios within one process."""
+
+import random
+
+import numpy as np
+
+import edgewise
+from benchmarks.measuring import GPT2, Row, gpt2, pairs, peak_gib, plain_pass, seconds
+from edgewise.circuits.graph import Graph
+from edgewise.circuits.hard import mask_on
+from edgewise.circuits.soft import SoftCircuit
+from edgewise.models.loading import load_model
+from edgewise.patching.attribution import attribute
+from edgewise.patching.evaluation import run_circuits
+from edgewise.patching.exact import patch_exactly
+from edgewise.patching.experiment import Experiment
+from edgewise.patching.pairs import clean_to_clean
+from edgewise.studies.faithfulness import PER_MILLE
+from edgewise.studies.settings import DEFAULT_MODEL
+from edgewise.studies.setup import stored_pairs
+
+QUIET = {"accuracy_n": 0, "progress": False, "device": "cpu"}
+PASSES = "passes"
+
+
+def addition() -> list[Row]:
+    return _scoring("addition", 48, 4)[0]
+
+
+def ioi() -> list[Row]:
+    rows, run, plain = _scoring("ioi", 64, 12)
+    model = load_model(GPT2, device="cpu").transformer
+    graph, soft = model.graph, run.circuit()
+    experiment = Experiment(model, stored_pairs(run._subtasks[0]), "logit-diff", 512)
+    one = [mask_on(graph, soft.top(1000))]
+    curve = [mask_on(graph, soft.top(graph.n_edges * share // 1000)) for share in PER_MILLE]
+    edges = np.random.default_rng(0).choice(graph.n_edges, 64, replace=False)
+    return [
+        *rows,
+        Row(
+            "one circuit of 1,000 edges, with its corrupted run",
+            seconds(lambda: run_circuits(experiment, one)) / plain,
+            PASSES,
+            2,
+        ),
+        Row(
+            "each circuit of the 0.1% to 100% curve",
+            seconds(lambda: run_circuits(experiment, curve)) / plain / len(curve),
+            PASSES,
+            2,
+        ),
+        Row(
+            "each of 64 random edges, patched exactly",
+            seconds(lambda: patch_exactly(experiment, edges, 1)) / plain / len(edges),
+            PASSES,
+            0.7,
+        ),
+    ]
+
+
+def _scoring(name: str, n: int, most: float) -> tuple[list[Row], edgewise.Run, float]:
+    (model, tokenizer), task = gpt2(), pairs(name, n)
+    before = plain_pass(model, tokenizer, task)
+    run = edgewise.circuit(task, model, tokenizer=tokenizer, **QUIET)
+    plain = min(before, plain_pass(model, tokenizer, task))
+    rows = [
+        Row(f"EAP-IG, GPT-2, {n} {name} pairs ({task.metric})", run.summary["seconds"] / plain, PASSES, most),
+        Row("  the same, for each pair", run.summary["seconds"] / n, "s"),
+    ]
+    return rows, run, plain
+
+
+def memory() -> list[Row]:
+    peaks = []
+    for times in 1, 10:
+        for name, n in ("ioi", 35), ("addition", 48):  # about one full batch of each
+            edgewise.circuit(pairs(name, n * times), GPT2, **QUIET)
+        peaks.append(peak_gib())
+    return [
+        Row("peak memory, GPT-2, 35 IOI and 48 addition pairs", peaks[0], "GiB", 2),
+        Row("peak memory at ten times the pairs", peaks[1], "GiB", 2),
+        Row("  as a multiple of the first", peaks[1] / peaks[0], "×", 1.1),
+    ]
+
+
+def long_response() -> list[Row]:
+    model, rng = load_model(DEFAULT_MODEL, device="cpu"), random.Random(0)
+
+    def tokens(n: int) -> tuple[int, ...]:
+        return tuple(rng.choices(range(100, 40_000), k=n))
+
+    shared = tokens(280)
+    made = [clean_to_clean(i, shared + tokens(20), tokens(200), model.tokenizer) for i in range(4)]
+    attribute(Experiment(model.transformer, made, "kl", 512), 5, 10)
+    return [Row("peak memory, SmolLM2-135M, 200 tokens after 300", peak_gib(), "GiB", 3)]
+
+
+def pruning() -> list[Row]:
+    graph = Graph(n_layers=32, n_heads=26, d_model=4096)
+    soft = SoftCircuit(graph, np.random.default_rng(0).standard_cauchy(graph.n_edges), 1)
+    taken = max(seconds(lambda k=k: soft.top(k)) for k in (200, graph.n_edges // 10))
+    return [Row(f"selecting and pruning among {graph.n_edges:,} edges", taken, "s", 1)]

@@ -1,0 +1,186 @@
+"""How much of the model's behaviour a hard circuit keeps, with every other edge ablated.
+
+    faithfulness = (circuit − empty) / (full − empty)
+
+Over circuits of ⌊k · edges⌋ edges, MIB's CPR is the area under faithfulness, ranking edges by how much they
+help, and its CMD the area of |1 − faithfulness|, ranking them by absolute score.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise.circuits.hard import HardCircuit, Mask, mask_on, random_like
+from edgewise.errors import EdgewiseError
+from edgewise.patching.evaluation import run_circuits
+from edgewise.patching.experiment import Experiment
+from edgewise.runs.folder import Json
+from edgewise.stats.cells import probabilities
+from edgewise.studies.progress import Advance, Progress, part
+from edgewise.studies.results import Result, Run, as_run, cells_of, graph_of, scored_of
+from edgewise.studies.sampling import Sample
+from edgewise.studies.settings import Hardware, deal
+from edgewise.studies.setup import Setup, setup_again, stored_pairs, task_again
+from edgewise.tasks.task import Task
+
+PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
+
+
+def evaluate(
+    run: Result | str | Path,
+    top: int | HardCircuit | None = None,
+    *,
+    rank: str = "absolute",
+    subtask: str | None = None,
+    fresh: bool = False,
+    random: int = 3,
+    progress: bool = True,
+    **options: Any,
+) -> Json:
+    """Run the `top` edges of a run's circuit, pruned, or a given `HardCircuit`; with neither, the whole curve.
+
+    The result is what `edgewise evaluate` prints. `random` circuits of the same size are run beside each.
+    `options` are `device`, `dtype` and `batch_tokens`, and for a run from disk that was given its `model`,
+    `tokenizer`, `task` or `metric` as an object, that object.
+    """
+    run = as_run(run)
+    given: Json = {
+        **run._given,
+        **{key: options.pop(key) for key in ("model", "tokenizer", "task", "metric") if key in options},
+    }
+    (hardware,) = deal(options, Hardware)
+    if random < 0:
+        raise EdgewiseError(f"random is a number of circuits, 0 or more, not {random}.")
+    graph, soft = graph_of(run), run.circuit(subtask)
+    sizes = [graph.n_edges * share // 1000 for share in PER_MILLE]
+    if top is None:
+        chosen = [soft.top(size, rank=by) for by in ("absolute", "signed") for size in sizes]
+    else:
+        chosen = [top if isinstance(top, HardCircuit) else soft.top(top, rank=rank)]
+    circuits, rng = ([mask_on(graph, hard) for hard in chosen], np.random.default_rng(run.summary["arguments"]["seed"]))
+    rivals = [[random_like(graph, len(hard), rng) for _ in range(random)] for hard in chosen[: len(sizes)]]
+
+    task = task_again(run, given) if fresh else None
+    setup, scored = setup_again(run, given, hardware), scored_of(run, subtask)
+    if task:
+        samples = fresh_samples(setup, task, {each.name: each.record["drawn"] for each in scored})
+        experiments = list(map(_fresh_experiment, samples.values()))
+    else:
+        experiments = [setup.experiment(stored_pairs(each)) for each in scored]
+    with Progress(progress).bar("Running circuits") as advance:
+        every = [*circuits, *(rival for group in rivals for rival in group)]
+        values = _measure(experiments, probabilities(cells_of(run, subtask)), every, advance)
+
+    def point(number: int) -> Json:
+        result = {"edges": len(chosen[number]), **values.judge(circuits[number])}
+        if number < len(rivals):
+            result["random"] = [values.judge(rival)["faithfulness"] for rival in rivals[number]]
+        return result
+
+    common = {
+        "metric_name": setup.scoring.metric_name,
+        "n": sum(len(each.pairs) for each in experiments) // setup.scoring.samples,
+        "fresh": fresh,
+        "full": values.mean(values.full),
+        "empty": values.mean(~values.full),
+    }
+    if top is not None:
+        return point(0) | common
+    curve = [
+        {"fraction": share / 1000, "asked": size, "absolute": point(i), "signed": point(len(sizes) + i)}
+        for i, (share, size) in enumerate(zip(PER_MILLE, sizes, strict=True))
+    ]
+    return common | areas(curve) | {"curve": curve}
+
+
+def areas(curve: Sequence[Json]) -> Json:
+    fractions = [point["fraction"] for point in curve]
+    signed, absolute = ([point[rank]["faithfulness"] for point in curve] for rank in ("signed", "absolute"))
+    if None in signed:
+        return {"cpr": None, "cmd": None}
+    distance = np.abs(1 - np.array(absolute))
+    return {"cpr": float(np.trapezoid(signed, fractions)), "cmd": float(np.trapezoid(distance, fractions))}
+
+
+def fresh_samples(setup: Setup, task: Task, used: Mapping[str, int]) -> dict[str, Sample]:
+    """For each named subtask, the examples after the first `used`: as many again, or as many as are left."""
+    subtasks, samples = {subtask.name: subtask for subtask in task.subtasks}, {}
+    for name, n in used.items():
+        if name not in subtasks:
+            raise EdgewiseError(f"The task has no subtask {name!r} any more.")
+        indices = range(n, min(2 * n, subtasks[name].size or 2 * n))
+        if not indices:
+            raise EdgewiseError(f"Subtask {name!r} has no fresh examples, since all {n} are scored. Lower `n`.")
+        samples[name] = Sample(setup, task, subtasks[name], indices)
+    return samples
+
+
+def transfer_matrix(run: Run, fresh: Mapping[str, Sample], top: int, progress: Progress) -> Json:
+    """The faithfulness of each subtask's hard circuit (rows) on fresh examples of each subtask (columns)."""
+    graph, names = graph_of(run), [each.name for each in scored_of(run)]
+    circuits = [mask_on(graph, run.circuit(name).top(top)) for name in names]
+    columns = []
+    with progress.bar("Running each circuit on each subtask") as advance:
+        for name in names:
+            pairs = fresh[name].pairs()[0]
+            if not pairs:
+                columns.append([{"faithfulness": None, "error": None}] * len(names))
+                continue
+            values = _measure([fresh[name].setup.experiment(pairs)], [1.0], circuits, part(advance, 1 / len(names)))
+            columns.append([values.judge(circuit) for circuit in circuits])
+    matrices = {
+        key: [[column[row][key] for column in columns] for row in range(len(names))]
+        for key in ("faithfulness", "error")
+    }
+    return {"top": top, "edges": [int(circuit.sum()) for circuit in circuits], **matrices}
+
+
+def _fresh_experiment(sample: Sample) -> Experiment:
+    pairs = sample.pairs()[0]
+    if not pairs:
+        raise EdgewiseError(f"None of the fresh examples of subtask {sample.subtask.name!r} can be scored.")
+    return sample.setup.experiment(pairs)
+
+
+@dataclass(frozen=True)
+class _Values:
+    each: Mapping[bytes, NDArray[np.float64]]
+    """For a circuit, its metric on each example."""
+    shares: NDArray[np.float64]
+    """Each example's weight."""
+    full: Mask
+
+    def mean(self, circuit: Mask) -> float:
+        return float(self.shares @ self.each[circuit.tobytes()])
+
+    def judge(self, circuit: Mask) -> Json:
+        """The standard error is that of a ratio of two means over examples, to first order."""
+        own, full, empty = (self.each[mask.tobytes()] for mask in (circuit, self.full, ~self.full))
+        span, n = self.shares @ (full - empty), len(own)
+        if span == 0:
+            return {"metric": self.mean(circuit), "faithfulness": None, "error": None}
+        ratio = self.shares @ (own - empty) / span
+        spread = np.linalg.norm(self.shares * (own - empty - ratio * (full - empty))) / abs(span)
+        error = float(spread * np.sqrt(n / (n - 1))) if n > 1 else None
+        return {"metric": self.mean(circuit), "faithfulness": float(ratio) + 0.0, "error": error}
+
+
+def _measure(
+    experiments: Sequence[Experiment],
+    weights: Sequence[float] | NDArray[np.float64],
+    circuits: Sequence[Mask],
+    advance: Advance,
+) -> _Values:
+    full = np.ones_like(circuits[0])
+    distinct = {circuit.tobytes(): circuit for circuit in (full, ~full, *circuits)}
+    columns, shares = [], []
+    for experiment, weight in zip(experiments, weights, strict=True):
+        values = run_circuits(experiment, list(distinct.values()), part(advance, 1 / len(experiments))).numpy()
+        n = len({pair.index for pair in experiment.pairs})
+        columns.append(values.reshape(len(distinct), n, -1).mean(-1))  # joint-kl has several pairs an example
+        shares += [weight / n] * n
+    return _Values(dict(zip(distinct, np.hstack(columns), strict=True)), np.array(shares), full)

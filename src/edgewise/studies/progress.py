@@ -1,0 +1,64 @@
+"""Progress bars and notices, on standard error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console
+
+Advance = Callable[[float], None]
+
+
+class Progress:
+    def __init__(self, shown: bool) -> None:
+        self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False)
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    @contextmanager
+    def bar(self, description: str) -> Iterator[Advance]:
+        """A bar that is full when the fractions that it was given add up to 1. A log gets a line each tenth."""
+        console = self._console
+        is_live = not console.quiet and (console.is_terminal or console.is_jupyter)
+        bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("left"),
+            progress.TimeRemainingColumn(),
+            console=console,
+            disable=not is_live,
+            speed_estimate_period=3600,
+            redirect_stdout=False,
+        )
+        number = bars.add_task(description, total=1)
+        bars.advance(number, 0)  # the first sample of speed
+        task = bars.tasks[0]
+
+        def advance(fraction: float) -> None:
+            before = int(task.completed * 10)
+            bars.advance(number, fraction)
+            if not is_live and before < int(task.completed * 10) < 10:
+                left = (task.elapsed or 0) * (1 / task.completed - 1)
+                self.say(f"{description}: {task.completed:.0%}, about {duration(left)} left")
+
+        if not is_live:
+            yield advance
+            return
+        with bars:
+            yield advance
+            bars.update(number, completed=1)
+
+
+def part(advance: Advance, share: float) -> Advance:
+    """For work that is `share` of the whole."""
+    return lambda fraction: advance(fraction * share)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

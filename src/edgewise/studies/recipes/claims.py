@@ -1,0 +1,65 @@
+"""A claim of the paper, set beside what was measured, and the rules by which it is judged."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from edgewise.runs.folder import Json
+from edgewise.studies.results import Run
+
+HELD, FAILED, UNTOLD = "held", "did not hold", "could not be told"
+
+Study = Callable[..., Run]
+"""`study(name, task, **options)` runs `stability` on the recipe's model, in a folder of that name."""
+
+NEGLIGIBLE = 0.05
+"""A difference in accuracy or stability that is surely smaller than this is none."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    claim: str
+    measured: str
+    verdict: str
+
+
+def rises(change: Json) -> str:
+    """The verdict on "this is above zero", from its 95% interval."""
+    if change["low"] is None:
+        return UNTOLD
+    return HELD if change["low"] > 0 else FAILED if change["high"] < NEGLIGIBLE else UNTOLD
+
+
+def share(outcomes: Sequence[bool]) -> Json:
+    """The share of true outcomes, with Wilson's 95% interval."""
+    from scipy.stats import binomtest
+
+    low, high = binomtest(int(sum(outcomes)), len(outcomes)).proportion_ci(method="wilson")
+    return {"value": sum(outcomes) / len(outcomes), "low": float(low), "high": float(high)}
+
+
+def gain(before: Sequence[bool], after: Sequence[bool]) -> Json:
+    """The rise in a share, with Newcombe's 95% interval. Outcomes on the same examples only make it too wide."""
+    a, b = share(before), share(after)
+    value = b["value"] - a["value"]
+    return {
+        "value": value,
+        "low": value - math.hypot(b["value"] - b["low"], a["high"] - a["value"]),
+        "high": value + math.hypot(b["high"] - b["value"], a["value"] - a["low"]),
+    }
+
+
+def points(change: Json) -> str:
+    return f"{100 * change['value']:+.0f} points ({100 * change['low']:+.0f} to {100 * change['high']:+.0f})"
+
+
+def correct(run: Run, *subtasks: str) -> list[bool]:
+    """Whether each response in these subtasks, or in all, was right."""
+    responses = run.responses
+    return list(map(bool, (responses[responses["subtask"].isin(subtasks)] if subtasks else responses)["correct"]))
+
+
+def median_ceiling(run: Run) -> float | None:
+    known = [subtask["ceiling"] for subtask in run.summary["subtasks"] if subtask["ceiling"] is not None]
+    return float(median(known)) if known else None

@@ -1,0 +1,108 @@
+"""`reproduce`: a case study at the paper's size, or at a laptop's."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from edgewise.errors import EdgewiseError
+from edgewise.runs.folder import Folder, Json, Out
+from edgewise.studies.progress import Progress
+from edgewise.studies.recipes.addition import addition
+from edgewise.studies.recipes.boolean import boolean
+from edgewise.studies.recipes.chain_of_thought import chain_of_thought
+from edgewise.studies.recipes.claims import FAILED, HELD, UNTOLD
+from edgewise.studies.results import Result, Run, header, publish
+from edgewise.studies.settings import DEFAULT_MODEL, RECIPE_OPTIONS, Hardware, Scoring, deal
+from edgewise.studies.study import stability
+
+
+@dataclass(frozen=True)
+class Recipe:
+    run: Callable[..., Json]
+    """Takes a `Study`, and the options that its signature names."""
+    models: tuple[str, ...]
+    """The paper's."""
+    paper: Json
+    quick: Json
+
+
+# The paper does not say how many examples it scores, except that all of a cell's are in section 6.
+RECIPES = {
+    "addition": Recipe(
+        addition,
+        ("google/gemma-2-2b",),
+        paper={"digits": 8, "n": 1000, "accuracy_n": 1000},
+        quick={"digits": 5, "n": 16, "accuracy_n": 32},
+    ),
+    "boolean": Recipe(
+        boolean,
+        ("microsoft/phi-1_5",),
+        paper={"max_length": 9, "max_depth": 6, "n": 200, "accuracy_n": 1000},
+        quick={"max_length": 5, "max_depth": 2, "n": 16, "accuracy_n": 100},
+    ),
+    "chain-of-thought": Recipe(
+        chain_of_thought,
+        ("meta-llama/Llama-3.1-8B", "google/gemma-2-9b"),
+        paper={"n": 50, "max_new_tokens": 128, "data": None, "worked": None},
+        quick={"n": 10, "max_new_tokens": 64, "data": None, "worked": None},
+    ),
+}
+
+
+def reproduce(
+    recipe: str,
+    model: Any = None,
+    *,
+    quick: bool = False,
+    tokenizer: Any = None,
+    out: Out | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Result:
+    """Run `addition`, `boolean` or `chain-of-thought`, and judge each of the paper's claims by what is measured.
+
+    `options` are the flags of `edgewise reproduce`. Each run behind the result is saved in a folder within `out`.
+    """
+    if recipe not in RECIPES:
+        raise EdgewiseError(f"Unknown recipe {recipe!r}. Choose from {', '.join(RECIPES)}.")
+    chosen = RECIPES[recipe]
+    model = (DEFAULT_MODEL if quick else chosen.models[0]) if model is None else model
+    name = str(model) if isinstance(model, str | Path) else getattr(model, "name_or_path", "") or "a model in memory"
+    given = {
+        key: str(value) if isinstance(value, Path) else value for key, value in options.items() if value is not None
+    }
+    settings = {"seed": 0, **(chosen.quick if quick else chosen.paper), **given}
+    own = {key: settings[key] for key in list(inspect.signature(chosen.run).parameters)[1:]}
+    shared = {key: value for key, value in settings.items() if hasattr(Scoring, key) or hasattr(Hardware, key)}
+    if refused := [key for key in given if key not in own and not (key in shared and key in RECIPE_OPTIONS)]:
+        raise EdgewiseError(f"The option {refused[0]} does not apply to the recipe {recipe}.")
+    if deal(shared, Scoring, Hardware)[0].accuracy_n == 0:
+        raise EdgewiseError("The recipes judge claims about accuracy, so accuracy_n cannot be 0.")
+    arguments = {"recipe": recipe, "model": name} | {k: v for k, v in settings.items() if not hasattr(Hardware, k)}
+    folder = None if out is None else Folder.claim(out, f"reproduce {recipe} {Path(name).name}", arguments)
+    runs: list[Run] = []
+
+    def study(part: str, task: Any, **more: Any) -> Run:
+        Progress(progress).say(f"{recipe}: {part}")
+        inside = None if folder is None else folder.path / part.replace(" ", "-")
+        runs.append(stability(task, model, tokenizer=tokenizer, out=inside, progress=progress, **shared | more))
+        return runs[-1]
+
+    found = chosen.run(study, **own)
+    tally = Counter(claim.verdict for claim in found["claims"])
+    said = [f"Of {tally.total()} claims, {', '.join(f'{tally[v]} {v}' for v in (HELD, FAILED, UNTOLD))}."]
+    if name not in chosen.models:
+        said.append(
+            f"The paper studied {' and '.join(chosen.models)}, so these results neither confirm nor refute its own."
+        )
+    summary = found | header("reproduce", f"The {recipe} study on {name}")
+    summary |= {
+        "arguments": arguments,
+        "model": runs[0].summary["model"],
+        "claims": list(map(asdict, found["claims"])),
+        "findings": said + found["findings"],
+    }
+    return Result(summary, publish(summary, folder))

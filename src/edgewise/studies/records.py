@@ -1,0 +1,76 @@
+"""What a run keeps of each subtask, and what follows from that without a model."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from edgewise.circuits.blocks import Blocks
+from edgewise.runs.folder import Json
+from edgewise.stats.cells import Cell
+from edgewise.stats.findings import counted
+from edgewise.stats.notes import listed
+
+_LEFT_OUT = {
+    "identical": "the two inputs are the same tokens",
+    "unequal": "the two prompts differ in length",
+    "undecided": "no token tells the answer from the wrong one",
+    "filtered": "only correct, or only wrong, answers are scored",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    blocks: Blocks
+    """None at all, if no example of the subtask could be scored."""
+    record: Json
+
+    @property
+    def name(self) -> str:
+        return str(self.record["name"])
+
+    @cached_property
+    def cell(self) -> Cell:
+        record = self.record
+        lengths = [len(pair["clean"]) - len(pair["answer"]) + 1 for pair in record["pairs"]]
+        return Cell(self.name, self.blocks, record["weight"], record["labels"], self._mean("correct"), fmean(lengths))
+
+    def counts(self) -> Json:
+        responses = self.record["responses"]
+        return {
+            "accuracy_n": len(responses),
+            "no_answer": sum(response["extracted"] is None for response in responses),
+            "response_tokens": self._mean("tokens"),
+            "resized": len({pair["index"] for pair in self.record["pairs"] if pair["resized"]}),
+            "left_out": self.record["left_out"],
+        }
+
+    def _mean(self, key: str) -> float | None:
+        return fmean(response[key] for response in self.record["responses"]) if self.record["responses"] else None
+
+
+def notices(subtasks: Sequence[Scored], scoring: Mapping[str, object]) -> Iterator[str]:
+    """What a reader must know about the examples behind the scores."""
+    counts = [subtask.counts() for subtask in subtasks]
+    drawn = sum(subtask.record["drawn"] for subtask in subtasks)
+    for reason, count in sum((Counter(each["left_out"]) for each in counts), Counter[str]()).items():
+        yield f"Left out {count:,} of {counted(drawn, 'example', 'examples')}, since {_LEFT_OUT[reason]}."
+    if empty := [subtask.name for subtask in subtasks if not subtask.blocks.n]:
+        yield f"No example is left to score in {listed(empty)}."
+    if resized := sum(each["resized"] for each in counts):
+        yield (
+            f"In {resized:,} of {counted(drawn, 'pair', 'pairs')} the corrupted prompt was padded or cut to the "
+            "clean one's length; `--unequal skip` leaves such pairs out."
+        )
+    if silent := sum(each["no_answer"] for each in counts):
+        total = counted(sum(each["accuracy_n"] for each in counts), "response", "responses")
+        yield f"No answer was found in {silent:,} of {total}; those count as wrong."
+    lengths = [len(pair["answer"]) for subtask in subtasks for pair in subtask.record["pairs"]]
+    if scoring["patching"] == "clean-to-clean" and lengths and fmean(lengths) < 5:
+        yield (
+            f"Responses have {fmean(lengths):.1f} tokens on average. Clean-to-clean patching cannot see a "
+            "response's first token, so for a bare answer it measures only what follows the answer."
+        )
+    if scoring["ablation"] == "mean":
+        yield "A subtask's blocks share one mean activation, so they are not quite independent."

@@ -1,0 +1,144 @@
+"""What a study gives back, and how it is saved and opened again."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from platform import python_version
+from typing import TYPE_CHECKING, Any
+
+from edgewise.circuits.graph import Graph
+from edgewise.circuits.soft import SoftCircuit, helping_sign
+from edgewise.errors import EdgewiseError
+from edgewise.runs.folder import FORMAT, Folder, Json, write_file
+from edgewise.stats.cells import Cell, probabilities
+from edgewise.stats.notes import listed
+from edgewise.studies.records import Scored
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """A comparison or a reproduction. A `Run` is one too."""
+
+    summary: Json
+    """The contents of summary.json."""
+    path: Path | None
+    """The folder that it is saved in, if it is."""
+
+    @property
+    def findings(self) -> list[str]:
+        """What was found and what could not be told, in plain sentences."""
+        return list(self.summary["findings"])
+
+    def __repr__(self) -> str:
+        return "\n".join([self.summary["title"], *self.findings])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run(Result):
+    """The scores of a task's subtasks on one model."""
+
+    _subtasks: Sequence[Scored]
+    _given: Mapping[str, Any] = field(default_factory=dict)
+    """The caller's own objects, which a folder cannot hold: a task, a model, a tokenizer or a metric."""
+
+    def circuit(self, subtask: str | None = None) -> SoftCircuit:
+        """One subtask's soft circuit, or the whole task's: their mean, by weight."""
+        graph, cells = graph_of(self), cells_of(self, subtask)
+        scoring = self.summary["arguments"]
+        values = probabilities(cells) @ [cell.blocks.mean() for cell in cells]
+        edges = graph.edge_numbers(scoring["edges"]) if scoring["edges"] else None
+        return SoftCircuit(graph, values, helping_sign(scoring["metric"]), edges)
+
+    @property
+    def subtasks(self) -> "pd.DataFrame":
+        """A row for each subtask: n, accuracy, noise ceiling, family and more."""
+        import pandas as pd
+
+        return pd.DataFrame(self.summary["subtasks"]).set_index("name")
+
+    @property
+    def similarity(self) -> "pd.DataFrame":
+        """K for each two subtasks."""
+        import pandas as pd
+
+        if "similarity" not in self.summary:
+            raise EdgewiseError("A circuit run compares no subtasks. `analyze(run)` does, with no model.")
+        names = [subtask["name"] for subtask in self.summary["subtasks"]]
+        return pd.DataFrame(self.summary["similarity"], index=names, columns=names, dtype=float)
+
+    @property
+    def responses(self) -> "pd.DataFrame":
+        """Each prompt that accuracy was measured on, with the model's response and its grade."""
+        import pandas as pd
+
+        return pd.DataFrame([{"subtask": s.name, **r} for s in self._subtasks for r in s.record["responses"]])
+
+
+def graph_of(run: Run) -> Graph:
+    return Graph(**run.summary["graph"])
+
+
+def scored_of(run: Run, subtask: str | None = None) -> list[Scored]:
+    """The subtasks that have scores, or the one that is named."""
+    scored = [each for each in run._subtasks if each.blocks.n]
+    chosen = [each for each in scored if subtask in (None, each.name)]
+    if not chosen:
+        raise EdgewiseError(f"The run has no subtask {subtask!r}. It has {listed([s.name for s in scored])}.")
+    return chosen
+
+
+def cells_of(run: Run, subtask: str | None = None) -> list[Cell]:
+    return [each.cell for each in scored_of(run, subtask)]
+
+
+def load(path: str | Path) -> Result:
+    """Open a saved result, with no model. That of `circuit` or `stability` is a `Run`."""
+    folder = Folder.open(path)
+    summary = folder.read("summary.json")
+    if "stored_subtasks" not in summary:
+        return Result(summary, folder.path)
+    subtasks = [Scored(*folder.read_subtask(number)) for number in range(summary["stored_subtasks"])]
+    return Run(summary, folder.path, subtasks)
+
+
+def as_run(run: Result | str | Path) -> Run:
+    result = run if isinstance(run, Result) else load(run)
+    if not isinstance(result, Run):
+        raise EdgewiseError(
+            f"{result.path or 'This'} is the result of `{result.summary['command']}`, which holds no scores "
+            "of its own. Give a run of `circuit` or `stability`."
+        )
+    return result
+
+
+def header(command: str, title: str) -> Json:
+    """What every summary starts with."""
+    packages = ("edgewise", "torch", "transformers", "numpy", "scipy", "scikit-learn")
+    versions = {"python": python_version()} | {package: version(package) for package in packages}
+    return {"format": FORMAT, "command": command, "title": title, "versions": versions}
+
+
+def publish(summary: Json, folder: Folder | None) -> Path | None:
+    """Write summary.json and report.html."""
+    if folder is None:
+        return None
+    folder.write("summary.json", summary)
+    _write_report(summary, folder)
+    return folder.path
+
+
+def report_again(path: str | Path) -> Result:
+    folder = Folder.open(path)
+    summary = folder.read("summary.json")
+    _write_report(summary, folder)
+    return Result(summary, folder.path)
+
+
+def _write_report(summary: Json, folder: Folder) -> None:
+    from edgewise.report.page import render  # scoring must work without the plotting libraries loaded
+
+    write_file(folder.path / "report.html", render(summary).encode())
