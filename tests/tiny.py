@@ -13,7 +13,7 @@ from edgewise.patching.pairs import Pair
 MERGES = [("Ġ", "1"), ("Ġ", "2"), ("Ġ", "="), ("Ġ", "+"), ("1", "7"), ("5", "0"), ("17", "50"), ("Ġ", "Ġ")]
 SPECIAL = ["<s>", "</s>"]
 VOCAB = len(SPECIAL) + 256 + len(MERGES)
-CHAT = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}[assistant]\n"
+CHAT = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}[assistant]"
 
 _IDS = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
 _SIZES = _IDS | {

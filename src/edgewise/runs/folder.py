@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,26 +36,6 @@ def digest(value: object) -> str:
 @dataclass(frozen=True)
 class Folder:
     path: Path
-
-    @staticmethod
-    def claim(out: Out, title: str, identity: Mapping[str, Any]) -> "Folder":
-        """A folder that is new, empty, or holds the run that `identity` describes. Any other is left untouched."""
-        if isinstance(out, NewIn):
-            words = "".join(c if c.isascii() and c.isalnum() else " " for c in title.lower()).split()
-            out = out.parent / "-".join([*words, digest(identity)[:6]])[-100:]
-        folder, wanted = (Folder(Path(out).expanduser()), json.loads(json.dumps({"format": FORMAT, **identity})))
-        if (folder.path / "run.json").is_file():
-            held = folder.read("run.json")
-            if differing := [key for key in held | wanted if held.get(key) != wanted.get(key)]:
-                raise EdgewiseError(
-                    f"{folder.path} holds a different run (it differs in: {', '.join(differing)}). "
-                    "Choose another folder, or delete that one."
-                )
-        elif folder.path.is_file() or any(folder.path.glob("*")):
-            raise EdgewiseError(f"{folder.path} is not empty and is not a run's folder. Choose a new one.")
-        else:
-            folder.write("run.json", wanted)
-        return folder
 
     @staticmethod
     def open(path: str | Path) -> "Folder":
@@ -90,6 +71,40 @@ class Folder:
     def write_subtask(self, number: int, blocks: Blocks, record: Json) -> None:
         write_file(self.path / f"{_stem(number)}.safetensors", save({"scores": blocks.scores, "counts": blocks.counts}))
         self.write(f"{_stem(number)}.json", record)  # last, since it marks the subtask as done
+
+
+@contextmanager
+def claimed(out: Out | None, title: str, identity: Mapping[str, Any]) -> Iterator[Folder | None]:
+    """A folder that is new, empty, or holds the run that `identity` describes. Any other is left untouched.
+
+    If the work fails before it has written anything, the folder is free again.
+    """
+    if out is None:
+        yield None
+        return
+    if isinstance(out, NewIn):
+        words = "".join(c if c.isascii() and c.isalnum() else " " for c in title.lower()).split()
+        out = out.parent / "-".join([*words, digest(identity)[:6]])[-100:]
+    folder, wanted = Folder(Path(out).expanduser()), json.loads(json.dumps({"format": FORMAT, **identity}))
+    marker, existed = folder.path / "run.json", folder.path.exists()
+    if marker.is_file():
+        held = folder.read(marker.name)
+        if differing := [key for key in held | wanted if held.get(key) != wanted.get(key)]:
+            raise EdgewiseError(
+                f"{folder.path} holds a different run (it differs in: {', '.join(differing)}). "
+                "Choose another folder, or delete that one."
+            )
+    elif folder.path.is_file() or any(folder.path.glob("*")):
+        raise EdgewiseError(f"{folder.path} is not empty and is not a run's folder. Choose a new one.")
+    else:
+        folder.write(marker.name, wanted)
+    try:
+        yield folder
+    finally:
+        if list(folder.path.glob("*")) == [marker]:
+            marker.unlink()
+            if not existed:
+                folder.path.rmdir()
 
 
 def write_file(path: Path, content: bytes) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgewise.errors import EdgewiseError
-from edgewise.runs.folder import Folder, Json, Out, digest
+from edgewise.runs.folder import Folder, Json, Out, claimed, digest
 from edgewise.stats import comparison
 from edgewise.stats.ceilings import ceiling
 from edgewise.stats.cells import pool
@@ -34,7 +34,7 @@ def analyze(run: Result | str | Path, *, save: bool = False, **options: Any) -> 
     if save and run.path is None:
         raise EdgewiseError("This run has no folder to be saved in. Give the study an `out`.")
     _require_whole(run)
-    summary = summed_up(run, *deal(before | options, Analysis)) | {"command": "stability"}
+    summary = summed_up(run, *deal(before | options, Analysis))
     return replace(run, summary=summary, path=publish(summary, Folder(run.path)) if save and run.path else run.path)
 
 
@@ -67,7 +67,8 @@ def compare(
         "command": "compare",
         "runs": digest([[row["name"], row["arguments"], row["model"]] for row in figures["runs"]]),
     }
-    return Result(summary, publish(summary, None if out is None else Folder.claim(out, "compare", identity)))
+    with claimed(out, "compare", identity) as folder:
+        return Result(summary, publish(summary, folder))
 
 
 def summed_up(run: Run, analysis: Analysis | None) -> Json:

@@ -1,6 +1,6 @@
 """`circuit` and `stability`: score every subtask of a task on a model, and sum up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from time import perf_counter
@@ -8,7 +8,7 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading import Model
-from edgewise.runs.folder import Folder, Json, Out, digest
+from edgewise.runs.folder import Folder, Json, Out, claimed, digest
 from edgewise.stats.settings import Analysis
 from edgewise.studies.analysis import summed_up
 from edgewise.studies.faithfulness import fresh_samples, transfer_matrix
@@ -92,12 +92,9 @@ def _study(
 
     command, title = "stability" if analysis else "circuit", f"{task.name} on {model.name}"
     arguments = _plain(scoring) | {"metric": scoring.metric_name}
-    folder = (
-        None
-        if out is None
-        else Folder.claim(out, f"{task.name} {Path(model.name).name}", _identity(samples, arguments))
-    )
-    subtasks = _score_all(samples, folder, progress)
+    identity = {} if out is None else {"command": command, **_identity(samples), **arguments}
+    with claimed(out, f"{task.name} {Path(model.name).name}", identity) as folder:
+        subtasks = _score_all(samples, folder, progress)
     said = list(notices(subtasks, arguments))
     if not any(subtask.blocks.n for subtask in subtasks):
         raise EdgewiseError(" ".join(["There is nothing to score.", *said]))
@@ -153,23 +150,23 @@ def _score_all(samples: Sequence[Sample], folder: Folder | None, progress: Progr
     if left and scoring.method == "exact":
         estimate = duration(exact_seconds(list(left.values())))
         progress.say(f"Patching {len(edges_of(scoring, graph)):,} edges exactly will take about {estimate}.")
-    total = sum(len(sample.indices) for sample in left.values())
-    with progress.bar(f"Scoring {total:,} examples") as advance:
+    # A rough guide to the time: an answer's tokens are run in every step, and most of a prompt's only once.
+    work = {i: sum(len(e.clean) + 10 * len(e.answer) for e in s.examples.values()) for i, s in left.items()}
+    with progress.bar(f"Scoring {sum(len(s.indices) for s in left.values()):,} examples") as advance:
         for i, sample in left.items():
-            done[i] = score(sample, part(advance, len(sample.indices) / total))
+            done[i] = score(sample, part(advance, work[i] / sum(work.values())))
             if folder:
                 folder.write_subtask(i, done[i].blocks, done[i].record)
     return [done[i] for i in range(len(samples))]
 
 
-def _identity(samples: Sequence[Sample], arguments: Mapping[str, Any]) -> Json:
-    """All that the stored subtasks depend on."""
+def _identity(samples: Sequence[Sample]) -> Json:
+    """All that the stored subtasks depend on, beside the settings."""
     model = samples[0].setup.model
     return {
         "task": digest([sample.fingerprint() for sample in samples]),
         "model": model.fingerprint,
         "dtype": str(model.transformer.embedding.dtype),
-        **arguments,
     }
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.runs.folder import Folder, Json, Out
+from edgewise.runs.folder import Json, Out, claimed
 from edgewise.studies.progress import Progress
 from edgewise.studies.recipes.addition import addition
 from edgewise.studies.recipes.boolean import boolean
@@ -82,7 +82,6 @@ def reproduce(
     if deal(shared, Scoring, Hardware)[0].accuracy_n == 0:
         raise EdgewiseError("The recipes judge claims about accuracy, so accuracy_n cannot be 0.")
     arguments = {"recipe": recipe, "model": name} | {k: v for k, v in settings.items() if not hasattr(Hardware, k)}
-    folder = None if out is None else Folder.claim(out, f"reproduce {recipe} {Path(name).name}", arguments)
     runs: list[Run] = []
 
     def study(part: str, task: Any, **more: Any) -> Run:
@@ -91,7 +90,8 @@ def reproduce(
         runs.append(stability(task, model, tokenizer=tokenizer, out=inside, progress=progress, **shared | more))
         return runs[-1]
 
-    found = chosen.run(study, **own)
+    with claimed(out, f"reproduce {recipe} {Path(name).name}", arguments) as folder:
+        found = chosen.run(study, **own)
     tally = Counter(claim.verdict for claim in found["claims"])
     said = [f"Of {tally.total()} claims, {', '.join(f'{tally[v]} {v}' for v in (HELD, FAILED, UNTOLD))}."]
     if name not in chosen.models:

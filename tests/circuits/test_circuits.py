@@ -1,0 +1,119 @@
+import json
+
+import numpy as np
+import pytest
+
+from edgewise import EdgewiseError, HardCircuit, SoftCircuit, read_mib
+from edgewise.circuits.graph import Graph
+from edgewise.circuits.hard import prune, random_like, top_edges
+from edgewise.circuits.mib import to_mib
+
+GRAPH = Graph(3, 2, 8)
+
+
+def soft(scores, sign=-1):
+    values = np.zeros(GRAPH.n_edges)
+    values[GRAPH.edge_numbers(scores)] = list(scores.values())
+    return SoftCircuit(GRAPH, values, sign)
+
+
+def slowly_pruned(edges):
+    ends = {edge: (edge.split("->")[0], edge.split("->")[1].split("<")[0]) for edge in edges}
+    starts, stops = {"logits", *(a for a, _ in ends.values())}, {"input", *(b for _, b in ends.values())}
+    kept = [edge for edge, (a, b) in ends.items() if a in stops and b in starts]
+    return kept if kept == edges else slowly_pruned(kept)
+
+
+@pytest.mark.parametrize(
+    ("graph", "edges"), [(Graph(12, 12, 768), 32_491), (Graph(30, 9, 576), 123_211), (Graph(6, 8, 512, True), 3_580)]
+)
+def test_the_number_of_edges(graph, edges):
+    assert graph.n_edges == len(set(graph.edge_names())) == edges
+
+
+def test_names_and_numbers_go_both_ways():
+    names = GRAPH.edge_names()
+    assert [GRAPH.edge_name(i) for i in range(GRAPH.n_edges)] == names
+    assert GRAPH.edge_numbers(names).tolist() == list(range(GRAPH.n_edges))
+    assert set(names) - set(Graph(3, 2, 8, True).edge_names()) == {f"a{i}.h{h}->m{i}" for i in range(3) for h in (0, 1)}
+
+
+@pytest.mark.parametrize("name", ["m1->m0", "a0.h0->a0.h1<q>", "input->a0.h0", "input->a9.h0<q>", "logits->logits", ""])
+def test_what_is_no_edge_is_named(name):
+    with pytest.raises(EdgewiseError, match="is not an edge"):
+        GRAPH.edge_numbers([name])
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_pruning_removes_whole_chains_of_dead_ends(parallel):
+    graph, rng = Graph(5, 2, 8, parallel), np.random.default_rng(0)
+    for share in np.linspace(0, 0.4, 60):
+        mask = rng.random(graph.n_edges) < share
+        assert HardCircuit(graph, prune(graph, mask)).edges == slowly_pruned(HardCircuit(graph, mask).edges)
+
+
+@pytest.mark.parametrize("k", [0, 1, 7, 49, 50, 51])
+def test_top_edges_are_those_of_a_stable_sort(k):
+    values = np.random.default_rng(0).integers(-3, 3, 50).astype(float)
+    assert np.flatnonzero(top_edges(values, k)).tolist() == sorted(np.argsort(-values, kind="stable")[:k])
+
+
+def test_signed_and_absolute_rankings_differ():
+    scores = {"input->logits": 5, "input->m0": -4, "m0->logits": -3, "m1->logits": -9}
+    assert soft(scores).top(2, pruned=False).edges == ["input->logits", "m1->logits"]
+    assert soft(scores).top(3).edges == ["input->logits"]
+    assert soft(scores).top(3, rank="signed").edges == ["input->m0", "m0->logits"]
+    assert soft(scores, sign=1).top(1, rank="signed").edges == ["input->logits"]
+    assert soft(scores).node_scores[["input", "m0", "a0.h0"]].tolist() == [1, -3, 0]
+    for bad in {"k": -1}, {"rank": "best"}:
+        with pytest.raises(EdgewiseError):
+            soft(scores).top(**bad)
+
+
+def test_overlap_and_containment():
+    circuit = soft({"input->logits": 3, "input->m0": 2, "m0->logits": 1})
+    small, large, none = circuit.top(1), circuit.top(3), circuit.top(0)
+    assert (small.overlap(large), small.containment(large), large.containment(small)) == (1 / 3, 1, 1 / 3)
+    assert (none.overlap(none), none.overlap(large), large.nodes) == (1, 0, ["input", "m0", "logits"])
+    with pytest.raises(EdgewiseError, match="another model's graph"):
+        small.overlap(HardCircuit(Graph(3, 2, 16), small._mask))
+
+
+@pytest.mark.parametrize("size", [0, 169, 951, 32_491])
+def test_a_random_circuit_has_the_size_and_no_dead_ends(size):
+    graph = Graph(12, 12, 768)
+    mask = random_like(graph, size, np.random.default_rng(0))
+    assert mask.sum() == size
+    assert (prune(graph, mask) == mask).all()
+
+
+@pytest.mark.parametrize(("metric", "sign"), [("logit-diff", -1), ("kl", 1)])
+def test_mib_json_goes_both_ways_in_any_order(tmp_path, metric, sign):
+    circuit = SoftCircuit(GRAPH, np.random.default_rng(0).normal(size=GRAPH.n_edges), sign)
+    document = json.loads(to_mib(circuit, circuit.top(30)))
+    assert document["edges"]["m0->m1"]["score"] == sign * circuit.scores["m0->m1"]
+    assert [node for node, entry in document["nodes"].items() if entry["in_graph"]] == circuit.top(30).nodes
+    document["edges"] = dict(sorted(document["edges"].items()))
+    (tmp_path / "c.json").write_text(json.dumps(document), encoding="utf-8-sig")
+    read, hard = read_mib(tmp_path / "c.json", metric=metric)
+    assert read.scores.equals(circuit.scores)
+    assert hard.edges == circuit.top(30).edges
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"cfg"', '"config"', "lacks the key 'cfg'"),
+        ('"n_layers": 3', '"n_layers": 4', "not all those of the graph"),
+        ('"n_layers": 3', '"n_layers": "3"', "whole numbers"),
+        ('"score": -1.0', '"score": NaN', "finite number"),
+        ('"in_graph": true', '"in_graph": "no"', "true or false"),
+        ('"m0->m1"', '"m1->m0"', "is not an edge"),
+        ("}}}", "", "cannot be read"),
+    ],
+)
+def test_a_bad_mib_file_is_named(tmp_path, old, new, cause):
+    circuit = soft({"input->logits": 1})
+    (tmp_path / "c.json").write_text(to_mib(circuit, circuit.top(1)).replace(old, new))
+    with pytest.raises(EdgewiseError, match=cause):
+        read_mib(tmp_path / "c.json")
