@@ -1,0 +1,54 @@
+"""The project as a user gets it: the wheel, the example, and the README's Python."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import edgewise
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_runs_outside_the_checkout(tmp_path, saved):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    assert (tmp_path / "site/edgewise/py.typed").exists()
+    command = ["stability", "addition", "--model", saved("llama"), "--digits", "2", "--n", "3", "--out", "run"]
+    code = "import edgewise.cli.main as cli; print(cli.__file__); cli.main()"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    done = subprocess.run(
+        [sys.executable, "-c", code, *command], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(str(tmp_path / "site"))
+    assert "Stability over 4 subtasks" in (tmp_path / "run/report.html").read_text()
+
+
+def test_the_example_study(tmp_path, saved, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["example", saved("llama"), "4"])
+    runpy.run_path(str(ROOT / "examples/variable_lookup.py"), run_name="__main__")
+    assert "on 'last of 3': 1.00" in capsys.readouterr().out  # 5,000 edges are all of this model's
+    assert edgewise.load("runs/variable-lookup").summary["contrast"]["a"] == [f"first of {n}" for n in (2, 3, 4, 5)]
+
+
+def test_the_readmes_python(tmp_path, saved, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(re.sub(r"\bn=\d+", "n=2", code).replace("openai-community/gpt2", saved("gpt2")), names)
+    assert names["run"].summary["stability"]["value"] is not None
+
+
+def test_a_folder_imports_only_from_those_before_it():
+    order = ["errors", "circuits", "models", "tasks", "stats", "runs", "patching", "report", "studies", "cli"]
+    for path in (ROOT / "src/edgewise").glob("*/**/*.py"):
+        own = path.relative_to(ROOT / "src/edgewise").parts[0]
+        imported = re.findall(r"from edgewise\.(\w+)", path.read_text())
+        assert all(order.index(name) <= order.index(own) for name in imported), path
