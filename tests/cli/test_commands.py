@@ -108,6 +108,7 @@ def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):
 
     edgewise("analyze", "run1", "--alpha", -1)
     shown = edgewise("analyze", "run1", "--similarity", "pearson", "--contrast", "a_digits=1", "--epsilon", 0.1)
+    assert "1+2" in edgewise("analyze", "run1", "--between", "1+2", "2+2").out.partition("kind")[2].splitlines()[0]
     after = summary("run1")
     assert {key: after["analysis"][key] for key in ("alpha", "seed")} == {"alpha": -1, "seed": 1}
     assert (len(after["families"]), after["contrast"]["a"]) == (1, ["1+1", "1+2"])

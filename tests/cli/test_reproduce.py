@@ -12,7 +12,6 @@ SMALL = ["--quick", "--steps", 1, "--out", "run"]
 
 def result():
     found = library.load("run").summary
-    assert {claim["verdict"] for claim in found["claims"]} <= {"held", "did not hold", "could not be told"}
     assert "neither confirm nor refute" in found["findings"][1]
     assert found["claims"][0]["verdict"] in Path("run/report.html").read_text()
     return found

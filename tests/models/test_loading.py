@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 import edgewise
 from edgewise import EdgewiseError
 from edgewise.models import kernels, loading
+from edgewise.models.families import FAMILIES
 from edgewise.models.loading import load_model
 from tests import tiny
 
@@ -128,7 +129,7 @@ def test_missing_weights_are_not_drawn_at_random_and_pickles_are_not_read(tmp_pa
     tiny.hugging_face("phi").save_pretrained(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")
     save_file({k: v.clone() for k, v in weights.items() if k != "lm_head.bias"}, tmp_path / "model.safetensors")
-    with pytest.raises(EdgewiseError, match=r"lacks 1 weights, such as lm_head\.bias"):
+    with pytest.raises(EdgewiseError, match=r"lacks 1 weights: lm_head\.bias"):
         adopt(tmp_path)
     (tmp_path / "model.safetensors").unlink()
     torch.save(tiny.hugging_face("phi").state_dict(), tmp_path / "pytorch_model.bin")
@@ -146,3 +147,53 @@ def test_the_cpu_kernels_equal_pytorchs_and_so_do_their_gradients(transposed):
     slow = torch.nn.functional.gelu(x.double() @ weight.double().T + bias, approximate="tanh").float()
     torch.testing.assert_close(fast, slow)
     torch.testing.assert_close(*(torch.autograd.grad(y, x, out)[0] for y in (fast, slow)))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"num_hidden_layers": 2}, "no place for"), ({"intermediate_size": 8}, "wrong shape")]
+)
+def test_a_config_that_does_not_fit_its_weights_is_refused(tmp_path, change, cause):
+    tiny.hugging_face("llama").save_pretrained(tmp_path)
+    tiny.hugging_face("llama", **change).config.save_pretrained(tmp_path)
+    with pytest.raises(EdgewiseError, match=cause):
+        adopt(tmp_path)
+
+
+def test_a_tokenizer_can_be_named_and_a_missing_one_is_named(tmp_path, saved):
+    tiny.hugging_face("gpt2").save_pretrained(tmp_path)
+    assert load_model(tmp_path, saved("gpt2")).tokenizer.encode("a") == tiny.model("gpt2").tokenizer.encode("a")
+    with pytest.raises(EdgewiseError, match="holds no tokenizer"):
+        load_model(tmp_path)
+
+
+def test_a_pad_token_without_an_embedding_gives_way_to_eos():
+    assert load_model(tiny.hugging_face("gpt2"), tiny.tokenizer(pad_token="[PAD]")).tokenizer.pad == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "device", "precise", "dtype"),
+    [
+        ("llama", "cuda", False, "bfloat16"),
+        ("llama", "cuda", True, "float32"),
+        ("gpt_neox", "cuda", False, "float32"),
+        ("llama", "mps", False, "float32"),
+    ],
+)
+def test_bfloat16_is_the_default_only_where_it_is_safe(kind, device, precise, dtype):
+    assert loading.default_dtype(FAMILIES[kind], torch.device(device), precise) == dtype
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "notices"),
+    [
+        ("pythia", {"dtype": "bfloat16"}, ["In bfloat16, the scores"]),
+        ("llama", {"dtype": "bfloat16", "verify": 2}, ["In bfloat16, the exact"]),
+        ("llama", {"dtype": "bfloat16"}, []),
+        ("pythia", {"random_weights": True}, ["The weights are random"]),
+    ],
+)
+def test_a_run_says_where_its_weights_are_rounded_or_random(saved, family, options, notices):
+    run = edgewise.circuit("addition", saved(family), digits=1, n=1, accuracy_n=0, progress=False, **options)
+    assert len(run.summary["notices"]) == len(notices)
+    assert all(map(str.startswith, run.summary["notices"], notices))
+    assert edgewise.evaluate(run, 500, random=0, progress=False)["faithfulness"] == 1

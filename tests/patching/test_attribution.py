@@ -118,3 +118,11 @@ def test_the_callers_grad_mode_does_not_matter(mode):
 def test_a_metric_that_gives_no_score_is_named(metric, message):
     with pytest.raises(EdgewiseError, match=message):
         attribute(Experiment(tiny.model("gpt2").transformer, tiny.pairs(), metric, 512), 2, 1)
+
+
+def test_eap_refuses_a_function_that_is_flat_on_the_clean_run():
+    def divergence(logits, target):
+        return -(target.clean_logits.softmax(-1) * logits.log_softmax(-1)).sum()
+
+    with pytest.raises(EdgewiseError, match="Use the method eap-ig"):
+        attribute(Experiment(tiny.model("gpt2", "float32").transformer, tiny.pairs(), divergence, 20), None, 1)

@@ -87,3 +87,12 @@ def test_clean_to_clean_sets_the_response_against_pads():
 def test_batches_are_few_and_even():
     assert [len(chunk) for chunk in chunks(range(11), lambda item: 10, 100)] == [6, 5]
     assert list(chunks("ab", lambda item: 500, 100)) == [["a"], ["b"]]
+
+
+def test_an_answer_that_merges_with_the_prompt_never_shifts_one_prompt_against_the_other():
+    assert pair("a17", "45", "b17", "50") == ("<s>|a|17|4", "<s>|b|17|4", "4|5")
+    assert pair("a17", "50", "b17", "45") == ("<s>|a", "<s>|b", "1750")
+    assert pair("a17", "45", "b17", "50", "logit-diff") == ("<s>|a", "<s>|b", "17")
+    merging, clear = (Example("a17", answer, corrupted="b17") for answer in ("50", "45"))
+    assert [noisy_to_clean(0, e, TOKENIZER, "kl", "align").merged for e in (merging, clear)] == [True, False]
+    assert nearest_in_length([merging, clear], TOKENIZER, "kl") == clear

@@ -16,6 +16,7 @@ from edgewise.studies.recipes import boolean
 from edgewise.studies.recipes.addition import addition, paper_family
 from edgewise.studies.recipes.claims import FAILED, HELD, UNTOLD, gain, rises
 from edgewise.studies.records import Scored
+from edgewise.tasks.boolean import boolean_consistency
 
 GRAPH = Graph(6, 8, 8)
 
@@ -26,9 +27,13 @@ def planted(cells, noise, **analysis):
     signals = {key: world.signal() for _, _, key, _ in cells}
     for name, labels, key, accuracy in cells:
         responses = [{"correct": i < 1000 * accuracy, "extracted": "x", "tokens": 1} for i in range(1000)]
-        pairs = [{"index": 0, "clean": [0], "answer": [0], "resized": False}]
+        pairs = [{"index": 0, "clean": [0], "answer": [0], "resized": False, "merged": False}]
         record = {"name": name, "weight": 1, "labels": labels, "pairs": pairs, "responses": responses, "left_out": {}}
-        subtasks.append(Scored(world.blocks(signals[key], Sampling(n=40, noise=noise)), record))
+        subtasks.append(
+            Scored(
+                world.blocks(signals[key], Sampling(n=40, noise=noise(accuracy) if callable(noise) else noise)), record
+            )
+        )
     facts = {"graph": {"n_layers": 6, "n_heads": 8, "d_model": 8}, "arguments": {"metric": "kl", "edges": []}}
     return Run(summed_up(Run(facts, None, subtasks), Analysis(**analysis)), None, subtasks)
 
@@ -45,7 +50,7 @@ def addition_verdicts(key, accuracy, noise):
 
 def test_the_papers_own_picture_holds():
     found = addition_verdicts(paper_family, lambda a, b: 0.95 ** (a + b) * (1 if a >= b else 0.5), noise=0.5)
-    assert [found[0], *found[3:10]] == [HELD] * 8
+    assert [found[0], *found[3:]] == [HELD] * 9
 
 
 def test_one_circuit_and_symmetric_accuracy_do_not():
@@ -72,6 +77,7 @@ def test_parentheses_change_the_circuit_only_where_that_is_planted(differs, verd
     ("operators", "without", "within", "verdicts"),
     [
         ("not", 0.9, 0.2, [HELD, HELD]),
+        ("not", 0.9, 0.86, [FAILED, FAILED]),
         ("not", 0.9, 0.9, [FAILED, FAILED]),
         ("not-and", 0.9, 0.9, [HELD, HELD]),
         ("not-and", 0.9, 0.2, [FAILED, FAILED]),
@@ -79,7 +85,11 @@ def test_parentheses_change_the_circuit_only_where_that_is_planted(differs, verd
     ],
 )
 def test_accuracy_and_self_consistency(operators, without, within, verdicts):
-    rows = [{"subtask": s, "correct": i < 500 * p} for s, p in (("a", without), ("b", within)) for i in range(500)]
+    rows = [
+        {"subtask": s, "correct": i < 500 * p, "answer": i % 2}
+        for s, p in (("a", without), ("b", within))
+        for i in range(500)
+    ]
     run = SimpleNamespace(responses=pd.DataFrame(rows), summary={"subtasks": [{"name": "a"}, {"name": "b"}]})
     assert [claim.verdict for claim in boolean._behaviour(operators, run)] == verdicts
 
@@ -88,3 +98,26 @@ def test_the_interval_of_a_gain_is_newcombes():
     change = gain(list(np.arange(80) < 48), list(np.arange(70) < 56))  # his worked example: 56/70 against 48/80
     assert [change[key] for key in ("value", "low", "high")] == pytest.approx([0.2, 0.0524, 0.3339], abs=1e-4)
     assert (rises(change), rises(gain([True, False], [True, False]))) == (HELD, UNTOLD)
+
+
+def test_unequal_noise_is_no_link_between_circuit_and_accuracy():
+    found = addition_verdicts(
+        lambda a, b: 0, lambda a, b: 0.9 if a <= 2 else 0.1, lambda accuracy: 1 if accuracy > 0.5 else 3
+    )
+    assert found[-1] == UNTOLD
+
+
+def test_a_few_right_answers_bear_out_nothing_about_accuracy():
+    found = addition_verdicts(lambda a, b: 0, lambda a, b: {(1, 1): 0.6, (2, 2): 0.05, (2, 1): 0.01}.get((a, b), 0), 1)
+    assert [found[4], found[7], found[8]] == [UNTOLD] * 3
+
+
+@pytest.mark.parametrize("operators", ["not", "not-and", "not-and-or"])
+@pytest.mark.parametrize("constant", [" True", " False"])
+def test_a_model_with_one_answer_is_at_chance(operators, constant):
+    subtasks = boolean_consistency(operators=operators, n=600).subtasks
+    rows = [
+        {"subtask": s.name, "answer": e.answer, "correct": e.answer == constant} for s in subtasks for e in s.source
+    ]
+    run = SimpleNamespace(responses=pd.DataFrame(rows), summary={"subtasks": [{"name": s.name} for s in subtasks]})
+    assert [claim.verdict for claim in boolean._behaviour(operators, run)] == [UNTOLD, UNTOLD]

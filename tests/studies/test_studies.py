@@ -18,7 +18,7 @@ def study(task, kind=edgewise.circuit, **options):
 
 
 def evaluate(run, *top, **options):
-    return edgewise.evaluate(run, *top, dtype="float64", progress=False, **options)
+    return edgewise.evaluate(run, *top, progress=False, **options)
 
 
 def pairs_of(run, number=0):
@@ -200,15 +200,76 @@ def test_a_saved_run_asks_again_for_what_it_was_given_as_objects(tmp_path):
     assert evaluate(tmp_path, 50, **given) == evaluate(run, 50)
 
 
-def test_evaluation_refuses_a_folder_whose_weights_have_changed(tmp_path):
+def test_evaluation_refuses_other_weights(tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path)
     tiny.hugging_face("gpt2").save_pretrained(tmp_path)
     run = edgewise.circuit("addition", tmp_path, **ADDITION, progress=False)
     tiny.hugging_face("gpt2", seed=1).save_pretrained(tmp_path)
-    with pytest.raises(EdgewiseError, match="have changed since the run"):
-        edgewise.evaluate(run, 10)
+    with pytest.raises(EdgewiseError, match="not those that the run scored"):
+        edgewise.evaluate(run, 10, dtype="float64")
+    with pytest.raises(EdgewiseError, match="not those that the run scored"):
+        edgewise.evaluate(run, 10, model=tiny.hugging_face("gpt2", seed=1), tokenizer=tiny.tokenizer())
+    assert (
+        edgewise.evaluate(run, 10, model=tiny.hugging_face("gpt2"), tokenizer=tiny.tokenizer(), progress=False)["n"]
+        == 16
+    )
 
 
 def test_a_misspelt_option_is_named():
     with pytest.raises(EdgewiseError, match="Did you mean 'steps'"):
         edgewise.circuit("addition", step=3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [({"metric": "joint-kl"}, "its own metric, kl"), ({"top": 0.1}, "whole number")]
+)
+def test_what_cannot_be_evaluated_is_named(arguments, cause):
+    with pytest.raises(EdgewiseError, match=cause):
+        evaluate(study("addition", digits=1, n=1), **arguments)
+
+
+def test_chat_keeps_the_space_that_a_template_puts_before_a_reply():
+    template = (
+        "{% for m in messages %}{{ '[I]' + m.content + '[/I]' if m.role == 'user' else ' ' + m.content }}{% endfor %}"
+    )
+    task = Task("t", [Subtask("s", [Example("a:", "no", corrupted="b:")])])
+    run = edgewise.circuit(
+        task, MODEL.source, tokenizer=tiny.tokenizer(chat_template=template), chat=True, accuracy_n=0
+    )
+    assert text(pairs_of(run)[0].answer) == " no"
+
+
+@pytest.mark.parametrize(
+    ("reply", "extracted"), [("Well:\n1. Add.\nThe answer is 7.", "7"), ("To solve this:\nAdd.", None)]
+)
+def test_a_chat_reply_is_read_to_its_end(scripted, reply, extracted):
+    scripted(lambda prompt: reply)
+    (response,) = study("addition", digits=1, n=1, chat=True)._subtasks[0].record["responses"]
+    assert (response["response"], response["extracted"]) == (reply, extracted)
+
+
+def test_only_noisy_to_clean_needs_two_answers():
+    task = Task("t", [Subtask("yes", [Example(prompt, " yes") for prompt in "abc"])])
+    assert study(task, patching="clean-to-clean", max_new_tokens=3).subtasks["blocks"].tolist() == [3]
+    with pytest.raises(EdgewiseError, match="nothing to corrupt a prompt with"):
+        edgewise.circuit(task, "never loaded")
+
+
+def test_a_contrast_whose_side_has_no_scores_is_a_note():
+    examples = {"same": "ab", "one": "ax", "two": "ay"}
+    task = Task("t", [Subtask(name, [Example("ab", "z", corrupted=partner)]) for name, partner in examples.items()])
+    summary = study(task, edgewise.stability, contrast="same").summary
+    assert summary["contrast"] is None
+    assert any("no contrast" in note for note in summary["notes"])
+
+
+def test_any_two_subtasks_give_their_differences_and_any_function_a_similarity():
+    run = study("addition", edgewise.stability, **ADDITION)
+    stored = run.summary["differences"][0]
+    table = run.differences(stored["a"], stored["b"])
+    assert table[table["kind"] == "head"].drop(columns="kind").to_dict("records") == stored["heads"]
+    pearson = edgewise.analyze(run, similarity=lambda x, y: np.corrcoef(x, y)[0, 1])
+    np.testing.assert_allclose(pearson.similarity, edgewise.analyze(run, similarity="pearson").similarity, atol=1e-6)
+    assert "not the paper's Spearman" in pearson.findings[1]
+    with pytest.raises(EdgewiseError, match="one number"):
+        edgewise.analyze(run, similarity=lambda x, y: (1, 2))

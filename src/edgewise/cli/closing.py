@@ -6,15 +6,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from edgewise.report.tables import main_tables
+from edgewise.report import tables
 
 if TYPE_CHECKING:
     from edgewise.studies.results import Result
 
 
-def show(result: "Result") -> None:
+def show(result: "Result", *more: tables.Table) -> None:
     console = Console(markup=False, highlight=False, emoji=False)  # names and prompts are the user's text
-    for table in main_tables(result.summary):
+    for table in *tables.main_tables(result.summary), *more:
         drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, leading="claims" in result.summary)
         for column in table.columns:
             drawn.add_column(column, overflow="fold")

@@ -93,9 +93,17 @@ def export(
 
 @app.command()
 @with_flags(Analysis)
-def analyze(folder: Folder, **options: Any) -> None:
+def analyze(
+    folder: Folder,
+    between: Annotated[tuple[str, str] | None, Option(help="Also show where these two subtasks differ most.")] = None,
+    **options: Any,
+) -> None:
     """Redo a run's statistics and report with other settings. Loads no model."""
-    _show(edgewise.analyze(folder, save=True, **options))
+    from edgewise.report.tables import differences_table
+    from edgewise.studies.results import differences_of
+
+    run = edgewise.analyze(folder, save=True, **options)
+    _show(run, *([differences_table(differences_of(run, *between))] if between else []))
 
 
 @app.command()
@@ -135,10 +143,10 @@ def _folder(out: Path | None) -> Any:
     return out or NewIn(Path("runs"))
 
 
-def _show(result: "edgewise.Result") -> None:
+def _show(result: "edgewise.Result", *tables: Any) -> None:
     from edgewise.cli.closing import show
 
-    show(result)
+    show(result, *tables)
 
 
 def main() -> None:

@@ -43,6 +43,7 @@ class Family:
     window: Callable[[Config, int], int | None] = lambda config, layer: None
     attention_cap: Callable[[Config], float | None] = lambda config: None
     logit_cap: Callable[[Config], float | None] = lambda config: None
+    bfloat16: bool = True  # whether its checkpoints bear it. Pythia-70m's scores in it are noise (ρ = 0.1).
     refused: tuple[str, ...] = ()  # settings that must be off
 
 
@@ -81,6 +82,7 @@ FAMILIES = {
         gate=None,
         activation="act",
         down="c_proj",
+        bfloat16=False,
         refused=("add_cross_attention",),
     ),
     "gpt_neox": Family(
@@ -96,6 +98,7 @@ FAMILIES = {
         activation="act",
         down="dense_4h_to_h",
         parallel=lambda config: config.use_parallel_residual,
+        bfloat16=False,
     ),
     "phi": Family(
         final_norm="final_layernorm",
@@ -106,6 +109,7 @@ FAMILIES = {
         activation="activation_fn",
         down="fc2",
         parallel=lambda config: True,
+        bfloat16=False,
         refused=("qk_layernorm",),
     ),
     "llama": Family(),

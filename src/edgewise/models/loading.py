@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.checking import check_against
-from edgewise.models.families import family_of
+from edgewise.models.families import Family, family_of
 from edgewise.models.reading import Reader
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.models.transformer import Transformer
@@ -25,19 +25,21 @@ from edgewise.models.transformer import Transformer
 class Model:
     name: str
     revision: str | None
-    """The hub's commit, if the weights came straight from there."""
+    """The hub's commit, if the model was loaded from there."""
     transformer: Transformer
     tokenizer: Tokenizer
     source: Any  # Hugging Face's model
 
+    @property
+    def dtype(self) -> str:
+        return str(self.transformer.embedding.dtype).removeprefix("torch.")
+
     @cached_property
     def fingerprint(self) -> str:
-        """What tells these weights from any others."""
-        if self.revision:
-            return self.revision
+        """What tells these weights from any others, whether they were loaded in float32 or in bfloat16."""
         digest = hashlib.sha256()
         for weight in self.source.parameters():
-            digest.update(weight.detach().cpu().contiguous().view(torch.uint8).numpy())
+            digest.update(weight.detach().bfloat16().cpu().contiguous().view(torch.uint8).numpy())
         return digest.hexdigest()
 
 
@@ -48,13 +50,14 @@ def load_model(
     *,
     device: str | None = None,
     dtype: str | None = None,
+    precise: bool = False,
     bos: bool = True,
     random_seed: int | None = None,
 ) -> Model:
     """`model` is a hub name, `name@revision`, a folder, or a Hugging Face model, which is never changed.
 
-    A model in memory keeps its device and dtype unless they are given. With `random_seed`, the weights are
-    drawn afresh, as for training.
+    A model in memory keeps its device and dtype unless they are given. For any other, `precise` makes float32 the
+    default on CUDA too. With `random_seed`, the weights are drawn afresh, as for training.
     """
     in_memory = not isinstance(model, str | Path)
     if in_memory:
@@ -64,17 +67,14 @@ def load_model(
         precision = getattr(torch, dtype) if dtype else model.dtype
     else:
         name, place = str(model), _device(device)
-        precision = getattr(torch, dtype or ("bfloat16" if place.type == "cuda" else "float32"))
         config = _fetch(AutoConfig.from_pretrained, name)
         revision = None if Path(name).exists() else Path(_fetch(cached_file, name, filename="config.json")).parent.name
+        precision = getattr(torch, dtype or default_dtype(family_of(config), place, precise))
     family_of(config)
-    if tokenizer is None and not name:
-        raise EdgewiseError("This model has no name by which to find its tokenizer. Pass `tokenizer=`.")
-    if tokenizer is None:
-        tokenizer = _fetch(AutoTokenizer.from_pretrained, name)
+    tokenizer = _tokenizer(name if tokenizer is None else tokenizer)
 
     if random_seed is not None:
-        model, revision = _random_model(config, precision, random_seed), None
+        model = _random_model(config, precision, random_seed)
     elif not in_memory:
         model = _pretrained_model(name, precision, place)
     check_against(model, Reader(model, model.device, model.dtype).transformer())
@@ -85,6 +85,21 @@ def load_model(
     first = tokenizer.bos_token_id if bos else None
     rules = Tokenizer(tokenizer, first, frozenset(ends), len(transformer.embedding))
     return Model(name or config.model_type, revision, transformer, rules, model)
+
+
+def default_dtype(family: Family, device: torch.device, precise: bool) -> str:
+    return "bfloat16" if device.type == "cuda" and family.bfloat16 and not precise else "float32"
+
+
+def _tokenizer(source: Any) -> Any:
+    if source == "":
+        raise EdgewiseError("This model has no name by which to find its tokenizer. Pass `tokenizer=`.")
+    tokenizer = _fetch(AutoTokenizer.from_pretrained, str(source)) if isinstance(source, str | Path) else source
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise EdgewiseError(f"A tokenizer is a name, a folder or Hugging Face's, not a {type(tokenizer).__name__}.")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up where the files are missing
+        raise EdgewiseError(f"{tokenizer.name_or_path!r} holds no tokenizer. Save the tokenizer beside the model.")
+    return tokenizer
 
 
 def _device(name: str | None) -> torch.device:
@@ -118,16 +133,24 @@ def _pretrained_model(name: str, dtype: torch.dtype, device: torch.device) -> An
         device_map=device,
         use_safetensors=True,
         output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that they are reported, and refused below
     )
-    if missing := sorted(report["missing_keys"]):
-        raise EdgewiseError(f"The checkpoint {name!r} lacks {len(missing)} weights, such as {missing[0]}.")
+    # Old checkpoints hold buffers, such as masks, that are no longer read. Spare weights mean a wrong config.
+    faults = {
+        "lacks": report["missing_keys"],
+        "has no place for": [key for key in report["unexpected_keys"] if key.endswith(".weight")],
+        "has the wrong shape for": [key for key, *_ in report["mismatched_keys"]],
+    }
+    for fault, keys in faults.items():
+        if keys:
+            raise EdgewiseError(f"By its config, the checkpoint {name!r} {fault} {len(keys)} weights: {min(keys)} …")
     return model
 
 
 def _random_model(config: Any, dtype: torch.dtype, seed: int) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
 
 
 def _fetch(load: Callable[..., Any], name: str, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """The rules by which text becomes tokens."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from edgewise.errors import EdgewiseError
@@ -20,10 +21,11 @@ class Tokenizer:
 
     @property
     def pad(self) -> int:
-        pad = self.inner.eos_token_id if self.inner.pad_token_id is None else self.inner.pad_token_id
-        if pad is None:
-            raise EdgewiseError("These pairs need padding, but the tokenizer has no pad token and no EOS.")
-        return int(pad)
+        """The pad token; or EOS, if there is none or it was added without an embedding."""
+        for token in self.inner.pad_token_id, self.inner.eos_token_id:
+            if token is not None and token < self.vocab:
+                return int(token)
+        raise EdgewiseError("These pairs need padding, but the model has no pad token and no EOS.")
 
     def bare(self, text: str) -> Tokens:
         """The tokens of `text` alone."""
@@ -61,9 +63,17 @@ class Tokenizer:
 
     def chat(self, prompt: str) -> str:
         """`prompt` as a user's turn, up to where the assistant's reply starts."""
+        return self._conversation(user=prompt)
+
+    @cached_property
+    def reply_gap(self) -> str:
+        """The space, if any, that the chat template puts before a reply, as in "[/INST] Yes"."""
+        return " " if self._conversation(user="?", assistant="Yes").startswith(self.chat("?") + " Yes") else ""
+
+    def _conversation(self, **turns: str) -> str:
         if not self.inner.chat_template:
             raise EdgewiseError("This model's tokenizer has no chat template. Leave out `chat`.")
-        turn = [{"role": "user", "content": prompt}]
-        return str(
-            self.inner.apply_chat_template(turn, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+        messages = [{"role": role, "content": content} for role, content in turns.items()]
+        return self.inner.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt="assistant" not in turns, enable_thinking=False
         )

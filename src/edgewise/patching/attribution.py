@@ -14,6 +14,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from edgewise.errors import EdgewiseError
 from edgewise.models.layers import widen
 from edgewise.models.transformer import Outputs, Transformer
 from edgewise.patching.batches import Batch
@@ -31,22 +32,33 @@ def attribute(experiment: Experiment, steps: int | None, blocks: int, advance: A
     """The scores summed over each block's pairs, as [block, edge]: by `eap-ig`, or with no `steps`, by `eap`."""
     model = experiment.model
     totals = model.final_norm.gain.new_zeros(blocks, model.graph.n_edges)
+    is_flat = steps is None
     for batch in experiment.batches(blocks):
-        _attribute_batch(experiment, batch, steps, totals)
+        if steps is None:
+            is_flat &= _eap(experiment, batch, totals).is_flat()
+        else:
+            _eap_ig(experiment, batch, steps, totals)
         require_finite(totals, "edge scores")
         advance(len(batch.pairs) / len(experiment.pairs))
         del batch  # before the next one's cache is made
+    if is_flat:
+        raise EdgewiseError(
+            "The metric has no gradient on the clean run, as is so of any divergence from it, and eap would give "
+            "only rounding error. Use the method eap-ig."
+        )
     return totals.div_(steps or 1).cpu()
 
 
-def _attribute_batch(experiment: Experiment, batch: Batch, steps: int | None, totals: Tensor) -> None:
-    model, tokens, chunk = experiment.model, len(batch.clean), max(experiment.budget // _CHUNKS, 1)
-    if steps is None:
-        gradients = Gradients(model, tokens, 1)
-        clean = _backward(model, batch, batch.clean, bind(experiment.metric, model, batch), gradients)
-        _contract(model, batch, experiment.ablated(batch).map(torch.sub, clean), gradients, chunk, totals)
-        return
+def _eap(experiment: Experiment, batch: Batch, totals: Tensor) -> Metric:
+    model = experiment.model
+    metric, gradients = bind(experiment.metric, model, batch), Gradients(model, len(batch.clean), 1)
+    clean = _backward(model, batch, batch.clean, metric, gradients)
+    _contract(experiment, batch, experiment.ablated(batch).map(torch.sub, clean), gradients, totals)
+    return metric
 
+
+def _eap_ig(experiment: Experiment, batch: Batch, steps: int, totals: Tensor) -> None:
+    model, tokens = experiment.model, len(batch.clean)
     clean, stream = batch.run(model, batch.clean)
     metric = bind(experiment.metric, model, batch, stream)
     for first in range(0, steps, _RUNS_HELD):
@@ -59,7 +71,7 @@ def _attribute_batch(experiment: Experiment, batch: Batch, steps: int | None, to
                 delta = outputs.map(torch.sub, clean)
                 del clean
             del outputs
-        _contract(model, batch, delta, gradients, chunk, totals)
+        _contract(experiment, batch, delta, gradients, totals)
 
 
 @torch.enable_grad()
@@ -71,10 +83,9 @@ def _backward(model: Transformer, batch: Batch, embedding: Tensor, metric: Metri
     return outputs
 
 
-def _contract(
-    model: Transformer, batch: Batch, delta: Outputs, gradients: Gradients, chunk: int, totals: Tensor
-) -> None:
+def _contract(experiment: Experiment, batch: Batch, delta: Outputs, gradients: Gradients, totals: Tensor) -> None:
     """Add Δ · ∇L, for every edge, to the total of each pair's block."""
+    model, chunk = experiment.model, max(experiment.budget // _CHUNKS, 1)
     graph, spans = model.graph, _block_spans(batch, len(totals))
     for start in range(0, len(batch.clean), chunk):
         tokens = slice(start, start + chunk)

@@ -41,8 +41,16 @@ def default_budget(model: Transformer) -> int:
     """Tokens in a batch. A CPU is as fast at 512 as at more; on CUDA, a batch takes half the free memory."""
     if model.device.type != "cuda":
         return 512
-    per_token = 160 * model.graph.n_layers * model.graph.d_model  # bytes: about 40 float32 streams a layer
-    return int(min(max(torch.cuda.mem_get_info(model.device)[0] / 2 / per_token, 64), 16384))
+    return int(min(max(torch.cuda.mem_get_info(model.device)[0] / 2 / _bytes_per_token(model), 64), 16384))
+
+
+def scored_cost(model: Transformer) -> float:
+    """What a token's logits count for in a budget: a metric holds about 8 float32 rows of the vocabulary."""
+    return max(32 * len(model.embedding) / _bytes_per_token(model), 1)
+
+
+def _bytes_per_token(model: Transformer) -> int:
+    return 160 * model.graph.n_layers * model.graph.d_model  # about 40 float32 streams a layer
 
 
 def chunks(items: Iterable[T], cost: Callable[[T], float], budget: float) -> Iterator[list[T]]:
@@ -76,7 +84,7 @@ def batches(model: Transformer, pairs: Sequence[Pair], budget: int, *, cache: bo
     def cost(pair: Pair) -> float:
         live = len(pair.clean) - start(pair)
         attention = live * len(pair.clean) / 1000  # at 1,000 keys, its patterns weigh as much as all the rest
-        return live + attention + len(pair.answer) + (start(pair) - shared) / CACHED_PER_LIVE
+        return live + attention + len(pair.answer) * scored_cost(model) + (start(pair) - shared) / CACHED_PER_LIVE
 
     for chunk in chunks(sorted(pairs, key=lambda pair: len(pair.clean) - start(pair)), cost, budget):
         chunk.sort(key=lambda pair: pair.index % blocks)

@@ -17,6 +17,8 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.transformer import Transformer
 from edgewise.patching.batches import Batch
 
+_ROUNDING = 1e-6  # of a probability in float32
+
 
 @dataclass(frozen=True, eq=False)
 class Target:
@@ -48,6 +50,10 @@ class Metric(ABC):
     def objective(self, stream: Tensor) -> Tensor:
         """A number with the gradient of L summed over the pairs."""
         return self(stream).sum()
+
+    def is_flat(self) -> bool:
+        """Whether L has no gradient on the clean run. Only a function can be, since the rest are known."""
+        return False
 
     @torch.no_grad()
     def clean_logits(self) -> Tensor:
@@ -114,6 +120,14 @@ class _Function(Metric):
         if not total.requires_grad:
             raise EdgewiseError("The metric function has no gradient in the logits. Use the method exact.")
         return total
+
+    @torch.enable_grad()
+    def is_flat(self) -> bool:
+        for target in self.targets:
+            logits = target.clean_logits.clone().requires_grad_()
+            if torch.autograd.grad(self.function(logits, target).sum(), logits)[0].abs().max() > _ROUNDING:
+                return False
+        return True
 
 
 _NAMED: dict[str, Callable[[Transformer, Batch, Tensor | None], Metric]] = {

@@ -28,6 +28,8 @@ class Pair:
     """For `prob-diff`, every token that counts in favour."""
     resized: bool = False
     """Whether the corrupted prompt was padded or cut to the clean one's length."""
+    merged: bool = False
+    """Whether the prompt's end shares a token with an answer, and so is scored as part of it."""
 
     @property
     def prompt_length(self) -> int:
@@ -47,11 +49,13 @@ def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metri
     ranked = []
     for example in candidates:
         inputs = _inputs(example, tokenizer, metric)
-        excess = 0 if inputs is None else len(inputs.corrupted) - len(inputs.clean)
-        unusable = inputs is None or inputs.clean == inputs.corrupted
-        if not unusable and excess == 0:
+        faults: tuple[int, ...] = (True,)
+        if inputs and inputs.clean != inputs.corrupted:
+            excess = len(inputs.corrupted) - len(inputs.clean)
+            faults = (False, inputs.merged, excess > 0, abs(excess))
+        if not any(faults):
             return example
-        ranked.append(((unusable, excess > 0, abs(excess)), example))
+        ranked.append((faults, example))
     return min(ranked, key=lambda entry: entry[0])[1]
 
 
@@ -81,6 +85,7 @@ def noisy_to_clean(index: int, example: Example, tokenizer: Tokenizer, metric: s
         inputs.wrong,
         inputs.right,
         resized=len(clean) != len(inputs.corrupted),
+        merged=inputs.merged,
     )
 
 
@@ -101,6 +106,7 @@ class _Inputs:
     right: Tokens = ()
     clean_tail: Tokens = ()
     corrupted_tail: Tokens = ()
+    merged: bool = False
 
 
 def _inputs(example: Example, tokenizer: Tokenizer, metric: str) -> _Inputs | None:
@@ -113,19 +119,26 @@ def _inputs(example: Example, tokenizer: Tokenizer, metric: str) -> _Inputs | No
 
     wrong_answer = example.wrong_answer or next(iter(example.rejected), example.answer)
     clean, answer = tokenizer.split(example.clean, example.answer)
-    corrupted, own = tokenizer.split(example.corrupted, wrong_answer)
     if not answer:
         raise EdgewiseError(f"The answer {example.answer!r} has no tokens of its own.")
     right, wrong = clean + answer, tokenizer.encode(example.clean + wrong_answer)
-    if metric != "logit-diff":
-        tail = own if len(own) == len(answer) else answer
-        return _Inputs(clean, corrupted, answer, wrong[len(clean) :], (), answer[:-1], tail[:-1])
-
     fork = common_length(right, wrong)
-    if fork in (len(right), len(wrong)):
-        return None
-    shared = right[len(clean) : fork]
-    return _Inputs(clean[:fork], corrupted, (right[fork],), (wrong[fork],), (), shared, shared)
+    if metric == "logit-diff":
+        if fork in (len(right), len(wrong)):
+            return None
+        clean = clean[:fork]
+    # Where an answer merges with the prompt's last tokens (" 17" and "50"), both prompts end before those.
+    merged = len(tokenizer.prompt(example.clean)) - len(clean)
+    corrupted = tokenizer.prompt(example.corrupted)[: -merged or None]
+    if metric == "logit-diff":
+        shared = right[len(clean) : fork]
+        return _Inputs(clean, corrupted, (right[fork],), (wrong[fork],), (), shared, shared, merged > 0)
+
+    whole = tokenizer.encode(example.corrupted + wrong_answer)
+    fits = whole[: len(corrupted)] == corrupted and len(whole) == len(corrupted) + len(answer)
+    tail = whole[len(corrupted) :] if fits else answer
+    against = wrong[len(clean) :] if fork >= len(clean) else tokenizer.bare(wrong_answer)
+    return _Inputs(clean, corrupted, answer, against, (), answer[:-1], tail[:-1], merged > 0)
 
 
 def _answer_sets(example: Example, tokenizer: Tokenizer) -> _Inputs | None:

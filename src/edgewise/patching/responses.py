@@ -8,10 +8,10 @@ from edgewise.models.frame import Tokens
 from edgewise.models.generation import Request, generate
 from edgewise.models.loading import Model
 from edgewise.models.transformer import Transformer, common_length
-from edgewise.patching.batches import CACHED_PER_LIVE, chunks
+from edgewise.patching.batches import CACHED_PER_LIVE, chunks, scored_cost
 from edgewise.patching.experiment import Advance, unobserved
 from edgewise.patching.pairs import Pair
-from edgewise.tasks.answers import Grade, grade
+from edgewise.tasks.answers import Grade, grade, stops_of
 from edgewise.tasks.examples import Example
 from edgewise.tasks.prompting import Prompting
 
@@ -30,6 +30,7 @@ def respond(
     model: Model,
     examples: Sequence[Example],
     prompting: Prompting,
+    chat: bool,
     limit: int | None,
     budget: int,
     advance: Advance = unobserved,
@@ -38,14 +39,14 @@ def respond(
 
     With no limit, a reply is given room for the answer and for what would spoil it, as ".5" spoils "91".
     """
-    tokenizer = model.tokenizer
+    tokenizer, stop_strings = model.tokenizer, stops_of(prompting, chat)
 
     def request(example: Example) -> Request:
         prompt = tokenizer.prompt(example.clean)
 
         def stops(reply: Tokens) -> bool:
             text = tokenizer.decode(reply, prompt).lstrip()
-            return reply[-1] in tokenizer.ends or any(stop in text for stop in prompting.stop)
+            return reply[-1] in tokenizer.ends or any(stop in text for stop in stop_strings)
 
         answers = (example.answer, *example.accepted, *prompting.choices)
         return Request(prompt, limit or 2 + max(len(tokenizer.bare(answer)) for answer in answers), stops)
@@ -56,8 +57,8 @@ def respond(
         examples, requests, _generate(model.transformer, requests, budget, advance), strict=True
     ):
         text = tokenizer.decode(reply, asked.prompt)
-        graded = grade(text, example, prompting)
-        for stop in prompting.stop:
+        graded = grade(text, example, prompting, chat)
+        for stop in stop_strings:
             text = text[: max(text.find(stop, len(text) - len(text.lstrip())), 0) or None]
         responses.append(Response(asked.prompt, reply, text, graded))
     return responses
@@ -84,8 +85,8 @@ def along_samples(model: Transformer, pairs: Sequence[Pair], samples: int, seed:
 def _generate(model: Transformer, requests: Sequence[Request], budget: int, advance: Advance) -> list[Tokens]:
     shared = common_length(*(request.prompt for request in requests)) if requests else 0
 
-    def cost(i: int) -> float:  # a row's logits weigh about as much as one live token
-        return 1 + (len(requests[i].prompt) - shared + requests[i].limit) / CACHED_PER_LIVE
+    def cost(i: int) -> float:
+        return scored_cost(model) + (len(requests[i].prompt) - shared + requests[i].limit) / CACHED_PER_LIVE
 
     replies: dict[int, Tokens] = {}
     for chunk in chunks(sorted(range(len(requests)), key=cost), cost, budget):

@@ -18,6 +18,6 @@ def render(summary: Json) -> str:
         main_tables=list(main_tables(summary)),
         other_tables=[table for table in other_tables(summary) if table.rows],
         figures=drawn,
-        vega=vl_convert.javascript_bundle(None) if drawn else "",
+        vega=vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;") if drawn else "",
         settings={name: value for name, value in settings.items() if value not in (None, [])},
     )

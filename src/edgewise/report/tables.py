@@ -56,7 +56,7 @@ def other_tables(summary: Json) -> Iterator[Table]:
         yield _families(summary)
         yield _partitions(summary)
         if summary["differences"]:
-            yield _differences(summary["differences"][0])
+            yield differences_table(summary["differences"][0])
     if "verification" in summary:
         yield _verification(summary["verification"])
 
@@ -112,7 +112,7 @@ def _partitions(summary: Json) -> Table:
     return Table("Stability by partition", caption, ["by", "cells", "stability", "at matched n", "Definition 4"], rows)
 
 
-def _differences(pair: Json) -> Table:
+def differences_table(pair: Json) -> Table:
     rows = [
         [
             kind,
@@ -122,7 +122,7 @@ def _differences(pair: Json) -> Table:
             f"{gap['difference']:.3f} ± {figure(gap['error'], '.3f')}",
         ]
         for kind in ("edge", "head", "layer")
-        for gap in pair[f"{kind}s"][:4]
+        for gap in pair[f"{kind}s"][:5]
     ]
     caption = "Scores as shares of each circuit's top edges, with standard errors. The largest gaps are biased upward."
     return Table(
@@ -157,10 +157,16 @@ def _runs(summary: Json) -> Table:
             f"{run['n']:g}",
             figure(run["accuracy"], ".0%"),
             figure(run["response_tokens"], ".1f"),
+            figure(run["scored_tokens"], ".1f"),
             figure(run["ceiling"]),
             with_interval(run["stability"]),
         ]
         for run in summary["runs"]
     ]
-    caption = "More examples, or longer scored responses, average away noise, which alone raises stability."
-    return Table("Runs", caption, ["run", "n", "accuracy", "response tokens", "ceiling", "stability (95%)"], rows)
+    caption = "More examples, or more scored tokens, average away noise, which alone raises stability."
+    return Table(
+        "Runs",
+        caption,
+        ["run", "n", "accuracy", "response tokens", "scored tokens", "ceiling", "stability (95%)"],
+        rows,
+    )

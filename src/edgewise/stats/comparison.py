@@ -1,11 +1,12 @@
 """Runs side by side: other models, checkpoints, prompts or tasks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
 
+from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
 from edgewise.stats.ceilings import ceiling
@@ -31,13 +32,23 @@ class Run:
     measured: Similarities
     ceilings: Mapping[Cell, float | None]
     """Of each cell, and of `pooled`."""
+    seed: int | None
 
 
-def compare(runs: Mapping[str, tuple[Graph, Sequence[Cell]]], analysis: Analysis = DEFAULT) -> Json:
-    """Strict JSON: `runs`, then `pairs` with the tests between each two, then `notes`."""
+def compare(
+    runs: Mapping[str, tuple[Graph, Sequence[Cell]]],
+    analysis: Analysis = DEFAULT,
+    seeds: Mapping[str, int] | None = None,
+) -> Json:
+    """Strict JSON: `runs`, then `pairs` with the tests between each two, then `notes`.
+
+    `seeds` are those of the runs' examples. Without them, the runs are taken to be independent.
+    """
     if len(runs) < 2:
         raise EdgewiseError(f"A comparison needs at least two runs, and got {len(runs)}.")
-    measured = [measure(name, graph, cells, analysis) for name, (graph, cells) in runs.items()]
+    measured = [
+        measure(name, graph, cells, analysis, seeds[name] if seeds else None) for name, (graph, cells) in runs.items()
+    ]
     pairs = list(combinations(measured, 2))
     result: Json = plain(
         {
@@ -53,11 +64,11 @@ def compare(runs: Mapping[str, tuple[Graph, Sequence[Cell]]], analysis: Analysis
     return result
 
 
-def measure(name: str, graph: Graph, cells: Sequence[Cell], analysis: Analysis) -> Run:
+def measure(name: str, graph: Graph, cells: Sequence[Cell], analysis: Analysis, seed: int | None) -> Run:
     check_partition(cells, graph)
     pooled = pool(cells, name)
     ceilings = {cell: ceiling(cell.blocks, analysis) for cell in [*cells, pooled]}
-    return Run(name, graph, cells, pooled, similarities(cells, analysis), ceilings)
+    return Run(name, graph, cells, pooled, similarities(cells, analysis), ceilings, seed)
 
 
 def describe(run: Run) -> Json:
@@ -90,6 +101,10 @@ def between(a: Run, b: Run, analysis: Analysis) -> Json:
     }
     if a.graph != b.graph:
         return result
+    if share_examples(a, b):  # and so their noise, which would pass for likeness
+        a, b = (
+            measure(run.name, run.graph, halved(run.cells, side), analysis, None) for side, run in enumerate((a, b))
+        )
     partners = {cell.name: cell for cell in b.cells}
     shared = [(cell, partners[cell.name]) for cell in a.cells if cell.name in partners]
 
@@ -115,6 +130,21 @@ def between(a: Run, b: Run, analysis: Analysis) -> Json:
     }
 
 
+def share_examples(a: Run, b: Run) -> bool:
+    """With one seed, subtasks of one name draw the same problems, whatever the model or the prompting."""
+    return a.seed is not None and a.seed == b.seed and not {c.name for c in a.cells}.isdisjoint(c.name for c in b.cells)
+
+
+def halved(cells: Sequence[Cell], side: int) -> list[Cell]:
+    """Each cell's even blocks, or its odd ones. A single block stays: nothing is tested on it."""
+    return [
+        replace(cell, blocks=Blocks(cell.blocks.scores[side::2], cell.blocks.counts[side::2]))
+        if len(cell.blocks.counts) > 1
+        else cell
+        for cell in cells
+    ]
+
+
 def pair_notes(a: Run, b: Run) -> list[str]:
     both = f"{a.name} and {b.name}"
     notes = []
@@ -122,6 +152,11 @@ def pair_notes(a: Run, b: Run) -> list[str]:
         notes.append(f"{both} have different graphs, so their circuits cannot be compared edge by edge.")
     elif {cell.name for cell in a.cells} != {cell.name for cell in b.cells}:
         notes.append(f"{both} do not have the same subtasks, so their pooled circuits mix different ones.")
+    if a.graph == b.graph and share_examples(a, b):
+        notes.append(
+            f"{both} have the same seed, and so the same examples. Their circuits are compared on opposite halves of "
+            "those; with different seeds, all would count."
+        )
     if min(len(a.cells), len(b.cells)) == 2:
         notes.append(f"The t-test between {both} needs three subtasks in each.")
     if min(len(a.cells), len(b.cells)) > 1 and median_n(a.cells) != median_n(b.cells):

@@ -1,9 +1,10 @@
 """What a summary or a comparison found, and what it could not tell, in a few plain sentences."""
 
+import math
 from collections.abc import Iterator
 from statistics import median
 
-from edgewise.stats.notes import listed, under_alpha
+from edgewise.stats.notes import listed, measure_notes, under_alpha
 from edgewise.stats.plain import Json
 from edgewise.stats.settings import LEVEL
 
@@ -16,6 +17,7 @@ def findings(summary: Json) -> list[str]:
         return [*summary["notes"], *ceiling_findings(summary)]
     return [
         f"Stability over {len(summary['subtasks'])} subtasks is {interval(summary['stability'])}.",
+        *measure_notes(summary["analysis"]),
         *ceiling_findings(summary),
         *pair_findings(summary),
         *family_findings(summary),
@@ -62,7 +64,13 @@ def pair_findings(summary: Json) -> Iterator[str]:
     }
     parts = [f"{counted(pairs[key], 'is', 'are')} {text}" for key, text in kinds.items() if pairs[key]]
     yield f"Of {counted(pairs['total'], 'pair', 'pairs')} of subtasks, {', '.join(parts)}."
-    if pairs["n_needed"]:
+    blocks = min(subtask["blocks"] for subtask in summary["subtasks"])
+    if pairs["too_noisy"] and 2 / math.comb(2 * blocks, blocks) > LEVEL / pairs["total"]:
+        yield (
+            f"With only {counted(blocks, 'block', 'blocks')} in a subtask, even a large difference can go unfound. "
+            "Use 10 or more examples, and as many blocks."
+        )
+    elif pairs["n_needed"]:
         yield f"Roughly {pairs['n_needed']:,} examples per subtask would settle a typical undecided pair."
     names = [subtask["name"] for subtask in summary["subtasks"]]
     if constant := [name for i, name in enumerate(names) if summary["similarity"][i][i] is None]:
@@ -102,6 +110,8 @@ def epsilon_findings(summary: Json) -> Iterator[str]:
             f"The model is {'' if least['stable'] else 'not '}ε-stable at ε = {least['epsilon']:g}{doubt}: "
             f"the least Definition 4 figure over {partitions} is {interval(least)}."
         )
+        cells = next(len(partition["cells"]) for partition in summary["partitions"] if partition["by"] == least["by"])
+        yield f"It pairs each of {cells} cells with itself too, so unrelated circuits give {1 / cells:.2f} or more."
 
 
 def contrast_findings(summary: Json) -> Iterator[str]:
@@ -119,17 +129,26 @@ def contrast_findings(summary: Json) -> Iterator[str]:
 
 
 def accuracy_findings(summary: Json) -> Iterator[str]:
-    test, partial = summary["mantel"]["accuracy"], summary["mantel"]["given_length"]
-    if test is None:
+    tests = summary["mantel"]
+    if tests["accuracy"] is None:
         return
-    figures = f"Mantel r = {test['r']:.2f}, {p_text(test['p_value'])}"
-    if test["p_value"] >= LEVEL:
+    figures = f"Mantel r = {tests['accuracy']['r']:.2f}, {p_text(tests['accuracy']['p_value'])}"
+    if tests["accuracy"]["p_value"] >= LEVEL:
         yield f"No link between circuit distance and the gap in accuracy was found ({figures})."
         return
-    held = "but this cannot be told apart from prompt length"
-    if partial is not None and partial["p_value"] < LEVEL:
-        held = f"also with prompt length held fixed (r = {partial['r']:.2f}, {p_text(partial['p_value'])})"
+    rivals = accuracy_rivals(summary)
+    held = f"but {' or '.join(rivals)} could explain that" if rivals else "also with length or noise held fixed"
     yield f"Subtasks with less similar circuits differ more in accuracy ({figures}), {held}."
+
+
+def accuracy_rivals(summary: Json) -> list[str]:
+    """What, other than the circuits, could have made Mantel's test significant."""
+    survives = {key: bool(test) and test["p_value"] < LEVEL for key, test in summary["mantel"].items()}
+    rivals = {
+        "prompt length": not survives["given_length"],
+        "unequal noise": not (survives["given_ceiling"] and summary["pairs"]["different"]),
+    }
+    return [rival for rival, stands in rivals.items() if stands]
 
 
 def core_findings(summary: Json) -> Iterator[str]:
@@ -140,7 +159,7 @@ def core_findings(summary: Json) -> Iterator[str]:
 
 def comparison_findings(comparison: Json) -> list[str]:
     """From `compare`."""
-    lines = []
+    lines = list(measure_notes(comparison["analysis"]))
     for run in comparison["runs"]:
         if run["stability"]["value"] is not None:
             ceiling = "" if run["ceiling"] is None else f", under a noise ceiling of about {run['ceiling']:.2f}"
@@ -168,10 +187,8 @@ def stability_findings(pair: Json) -> Iterator[str]:
         more, less = (pair["a"], pair["b"]) if difference > 0 else (pair["b"], pair["a"])
         yield f"{more} is more stable than {less}, by {abs(difference):.2f}{figures}."
     else:
-        yield (
-            f"The gap of {abs(difference):.2f} in stability between {pair['a']} and {pair['b']} "
-            f"cannot be told from noise{figures}."
-        )
+        why = "has too few blocks to be tested against" if pair["block_p"] is None else "cannot be told from"
+        yield f"The gap of {abs(difference):.2f} in stability between {pair['a']} and {pair['b']} {why} noise{figures}."
 
 
 def circuit_findings(pair: Json) -> Iterator[str]:

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise.circuits.graph import Indices
+from edgewise.errors import EdgewiseError
 from edgewise.stats.cells import Floats
 from edgewise.stats.settings import Analysis
 
@@ -77,5 +78,13 @@ class Kernel:
         if not callable(function):
             # Rounding keeps an exact tie with α, such as 120 of 200 edges against 0.6, on the right side.
             return np.asarray(np.clip(left @ right.T, *self.bounds).round(12))
-        values = np.array([[np.nan if np.isnan(x[0] + y[0]) else float(function(x, y)) for y in right] for x in left])
+        values = np.array(
+            [[np.nan if np.isnan(x[0] + y[0]) else _one_number(function(x, y)) for y in right] for x in left]
+        )
         return np.where(np.isfinite(values), values, np.nan)
+
+
+def _one_number(value: Any) -> float:
+    if not hasattr(value, "__float__") or np.ndim(value):
+        raise EdgewiseError(f"A similarity function must return one number, not a {type(value).__name__}.")
+    return float(value)

@@ -2,8 +2,8 @@
 
     r = Pearson's correlation over pairs of subtasks, of 1 − K with |gap in accuracy|
 
-Pairs share subtasks, so the one-sided p-value permutes subtasks. The partial test first regresses both on
-the gap in prompt length, and permutes the residuals of the distances.
+Pairs share subtasks, so the one-sided p-value permutes subtasks. A partial test first regresses both on
+the gap in prompt length, or on the pair's noise ceiling, and permutes the residuals of the distances.
 """
 
 import math
@@ -33,6 +33,8 @@ class Mantel:
 class Generalisation:
     accuracy: Mantel | None
     given_length: Mantel | None
+    given_ceiling: Mantel | None
+    """Subtasks that are both noisier and less accurate give a link with no difference in circuit."""
 
 
 def mantel(distances: Floats, gaps: Floats, held: Floats | None = None, *, seed: int = 0) -> Mantel | None:
@@ -67,11 +69,18 @@ def orders(size: int, seed: int) -> Indices:
     return np.vstack([np.arange(size), shuffled])
 
 
-def generalisation(cells: Sequence[Cell], values: Floats, seed: int = 0) -> Generalisation:
-    """Both tests, over the subtasks that have an accuracy and a K."""
+def generalisation(
+    cells: Sequence[Cell], values: Floats, ceilings: Sequence[float | None], seed: int = 0
+) -> Generalisation:
+    """The tests, over the subtasks that have an accuracy and a K."""
     kept = [i for i, cell in enumerate(cells) if cell.accuracy is not None and np.isfinite(values[i, i])]
     distances = 1 - values[np.ix_(kept, kept)]
     accuracies = np.array([cells[i].accuracy for i in kept], dtype=np.float64)
     lengths = np.array([cells[i].prompt_tokens for i in kept], dtype=np.float64)
+    roots = np.sqrt(np.array([ceilings[i] for i in kept], dtype=np.float64))
     gaps, length_gaps = np.abs(accuracies[:, None] - accuracies), np.abs(lengths[:, None] - lengths)
-    return Generalisation(mantel(distances, gaps, seed=seed), mantel(distances, gaps, length_gaps, seed=seed))
+    return Generalisation(
+        mantel(distances, gaps, seed=seed),
+        mantel(distances, gaps, length_gaps, seed=seed),
+        mantel(distances, gaps, np.outer(roots, roots), seed=seed) if np.isfinite(roots).all() else None,
+    )

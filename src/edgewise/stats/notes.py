@@ -69,11 +69,17 @@ def noise_notes(summary: Json) -> Iterator[str]:
         )
     if summary["pairs"]["too_noisy"] and summary["pairs"]["n_needed"] is None:
         yield "The undecided pairs show too little signal to estimate how many examples would be enough."
+    yield from measure_notes(analysis)
+
+
+def measure_notes(analysis: Json) -> Iterator[str]:
     if analysis["similarity"] in ("spearman-abs", "top-k"):
         yield (
             f"{analysis['similarity']} ignores signs and is high even for unrelated tasks, because some "
             "edges are large in any task. Judge it against an unrelated task or random weights."
         )
+    elif analysis["similarity"] != "spearman":
+        yield f"Similarity here is {analysis['similarity']}, not the paper's Spearman's ρ."
 
 
 def absence_notes(summary: Json) -> Iterator[str]:
@@ -81,6 +87,8 @@ def absence_notes(summary: Json) -> Iterator[str]:
     for label in summary["analysis"]["pool_by"]:
         if label not in pooled:
             yield f"Pooling by {label} gives one cell or the same cells, so it adds no partition."
+    if summary["analysis"]["contrast"] and summary["contrast"] is None:
+        yield "There is no contrast: one of its two sides has no subtask with scores."
     if summary["tsne"] is None:
         yield "There is no t-SNE map: at perplexity 3 it needs four subtasks, not all the same."
     if not summary["fits"]:

@@ -69,20 +69,26 @@ class Analysis:
 
     def contrasted(self, labels: Labels) -> list[str]:
         """The names of the subtasks that are tested against the rest."""
-        keys = {name: {name, *(f"{k}={v}" for k, v in own.items())} for name, own in labels.items()}
+        return [name for name, own in labels.items() if _keys(name, own) & set(self.contrast)]
+
+    def check(self, labels: Labels) -> None:
+        """Refuse settings that do not fit a task's subtasks."""
+        self.pooling_labels(labels)
         for wanted in self.contrast:
-            if not any(wanted in own for own in keys.values()):
+            if not any(wanted in _keys(name, own) for name, own in labels.items()):
                 raise EdgewiseError(f"No subtask has the name or the label=value {wanted!r} to contrast.")
-        chosen = [name for name, own in keys.items() if own & set(self.contrast)]
-        if len(chosen) == len(labels):
+        if len(self.contrasted(labels)) == len(labels):
             raise EdgewiseError("The contrast takes every subtask, and leaves none to test them against.")
-        return chosen
 
     @property
     def similarity_name(self) -> str:
         if isinstance(self.similarity, str):
             return self.similarity
         return f"function {getattr(self.similarity, '__name__', type(self.similarity).__name__)}"
+
+
+def _keys(name: str, labels: Mapping[str, object]) -> set[str]:
+    return {name, *(f"{label}={value}" for label, value in labels.items())}
 
 
 DEFAULT = Analysis()

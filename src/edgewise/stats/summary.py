@@ -68,7 +68,7 @@ def summarise(cells: Sequence[Cell], graph: Graph, analysis: Analysis = DEFAULT)
             "sweep": sweep(measured.values, names),
             "tsne": tsne(measured.values, analysis.seed),
             "fits": [{"family": index, **plain(fit)} for index, fit in enumerate(fits) if fit],
-            "mantel": generalisation(cells, measured.values, analysis.seed),
+            "mantel": generalisation(cells, measured.values, ceilings, analysis.seed),
             "core": shared_core(varied, graph, analysis.top),
             "differences": [
                 differences(cells[a], cells[b], graph, analysis) for a, b in most_different(judged, measured)
@@ -85,7 +85,7 @@ def settings(analysis: Analysis) -> Json:
 
 def contrast(cells: Sequence[Cell], analysis: Analysis) -> Json | None:
     chosen = analysis.contrasted({cell.name: cell.labels for cell in cells})
-    if not chosen:
+    if not 0 < len(chosen) < len(cells):
         return None
     a, b = ([cell for cell in cells if (cell.name in chosen) == side] for side in (True, False))
     return {"a": chosen, "b": [cell.name for cell in b], **plain(compare_groups(a, b, analysis))}

@@ -34,7 +34,9 @@ def analyze(run: Result | str | Path, *, save: bool = False, **options: Any) -> 
     if save and run.path is None:
         raise EdgewiseError("This run has no folder to be saved in. Give the study an `out`.")
     _require_whole(run)
-    summary = summed_up(run, *deal(before | options, Analysis))
+    (analysis,) = deal(before | options, Analysis)
+    analysis.check({subtask.name: subtask.record["labels"] for subtask in run._subtasks})
+    summary = summed_up(run, analysis)
     return replace(run, summary=summary, path=publish(summary, Folder(run.path)) if save and run.path else run.path)
 
 
@@ -49,14 +51,15 @@ def compare(
     named = dict(zip(runs if isinstance(runs, Mapping) else _names(opened), opened, strict=True))
     for run in opened:
         _require_whole(run)
-    figures = comparison.compare({name: (graph_of(run), cells_of(run)) for name, run in named.items()}, analysis)
+    scored = {name: (graph_of(run), cells_of(run)) for name, run in named.items()}
+    figures = comparison.compare(
+        scored, analysis, {name: run.summary["arguments"]["seed"] for name, run in named.items()}
+    )
     for row, run in zip(figures["runs"], opened, strict=True):
-        lengths = [s["response_tokens"] for s in run.summary["subtasks"] if s["response_tokens"] is not None]
-        row |= {
-            "response_tokens": fmean(lengths) if lengths else None,
-            "arguments": run.summary["arguments"],
-            "model": run.summary["model"],
-        }
+        for key in "response_tokens", "scored_tokens":
+            lengths = [subtask[key] for subtask in run.summary["subtasks"] if subtask[key] is not None]
+            row[key] = fmean(lengths) if lengths else None
+        row |= {"arguments": run.summary["arguments"], "model": run.summary["model"]}
     said = comparison_findings(figures)
     if len({run.circuit()._sign for run in opened}) > 1:
         said.append(

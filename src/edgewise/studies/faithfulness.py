@@ -53,6 +53,8 @@ def evaluate(
         **{key: options.pop(key) for key in ("model", "tokenizer", "task", "metric") if key in options},
     }
     (hardware,) = deal(options, Hardware)
+    if not isinstance(top, int | np.integer | HardCircuit | None):
+        raise EdgewiseError(f"top is a whole number of edges or a HardCircuit, not {top!r}.")
     if random < 0:
         raise EdgewiseError(f"random is a number of circuits, 0 or more, not {random}.")
     graph, soft = graph_of(run), run.circuit(subtask)

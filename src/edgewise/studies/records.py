@@ -37,12 +37,13 @@ class Scored:
         return Cell(self.name, self.blocks, record["weight"], record["labels"], self._mean("correct"), fmean(lengths))
 
     def counts(self) -> Json:
-        responses = self.record["responses"]
+        responses, pairs = self.record["responses"], self.record["pairs"]
         return {
             "accuracy_n": len(responses),
             "no_answer": sum(response["extracted"] is None for response in responses),
             "response_tokens": self._mean("tokens"),
-            "resized": len({pair["index"] for pair in self.record["pairs"] if pair["resized"]}),
+            "scored_tokens": fmean(len(pair["answer"]) for pair in pairs) if pairs else None,
+            **{key: len({pair["index"] for pair in pairs if pair[key]}) for key in ("resized", "merged")},
             "left_out": self.record["left_out"],
         }
 
@@ -62,6 +63,11 @@ def notices(subtasks: Sequence[Scored], scoring: Mapping[str, object]) -> Iterat
         yield (
             f"In {resized:,} of {counted(drawn, 'pair', 'pairs')} the corrupted prompt was padded or cut to the "
             "clean one's length; `--unequal skip` leaves such pairs out."
+        )
+    if merged := sum(each["merged"] for each in counts):
+        yield (
+            f"In {merged:,} of {counted(drawn, 'pair', 'pairs')} an answer shares a token with the end of the prompt, "
+            "so scoring starts before that token. A space before the answer usually parts them."
         )
     if silent := sum(each["no_answer"] for each in counts):
         total = counted(sum(each["accuracy_n"] for each in counts), "response", "responses")

@@ -12,7 +12,10 @@ from edgewise.circuits.soft import SoftCircuit, helping_sign
 from edgewise.errors import EdgewiseError
 from edgewise.runs.folder import FORMAT, Folder, Json, write_file
 from edgewise.stats.cells import Cell, probabilities
+from edgewise.stats.differences import differences
 from edgewise.stats.notes import listed
+from edgewise.stats.plain import plain
+from edgewise.stats.settings import Analysis
 from edgewise.studies.records import Scored
 
 if TYPE_CHECKING:
@@ -52,6 +55,13 @@ class Run(Result):
         values = probabilities(cells) @ [cell.blocks.mean() for cell in cells]
         edges = graph.edge_numbers(scoring["edges"]) if scoring["edges"] else None
         return SoftCircuit(graph, values, helping_sign(scoring["metric"]), edges)
+
+    def differences(self, a: str, b: str) -> "pd.DataFrame":
+        """The edges, heads and layers in which two subtasks' circuits differ most, with standard errors."""
+        import pandas as pd
+
+        found = differences_of(self, a, b)
+        return pd.DataFrame([{"kind": kind, **gap} for kind in ("edge", "head", "layer") for gap in found[f"{kind}s"]])
 
     @property
     def subtasks(self) -> "pd.DataFrame":
@@ -93,6 +103,11 @@ def scored_of(run: Run, subtask: str | None = None) -> list[Scored]:
 
 def cells_of(run: Run, subtask: str | None = None) -> list[Cell]:
     return [each.cell for each in scored_of(run, subtask)]
+
+
+def differences_of(run: Run, a: str, b: str) -> Json:
+    analysis = Analysis(top=run.summary.get("analysis", {}).get("top", Analysis.top))
+    return plain(differences(cells_of(run, a)[0], cells_of(run, b)[0], graph_of(run), analysis))
 
 
 def load(path: str | Path) -> Result:

@@ -26,7 +26,7 @@ class Sample:
 
     def __init__(self, setup: Setup, task: Task, subtask: Subtask, indices: range) -> None:
         self.setup, self.task, self.subtask, self.indices = setup, task, subtask, indices
-        self.blocks = task.blocks_for(subtask, setup.scoring.blocks)
+        self.blocks = task.blocks_for(subtask, setup.scoring.blocks, setup.scoring.is_own_response)
         self._responses: dict[Example, Response] = {}
         self.examples: dict[int, Example] = {}
         self._pairs: dict[int, Pair | Dropped] = {}
@@ -59,7 +59,7 @@ class Sample:
             kept = [i for i, (_, response) in answers if response.grade.correct == (scoring.examples == "correct")]
             left_out["filtered"] = len(self.indices) - len(kept)
         if self._uses_responses:
-            made = self._own_responses(kept) if scoring.patching == "clean-to-clean" else self._reasoned(kept)
+            made = self._own_responses(kept) if scoring.is_own_response else self._reasoned(kept)
         left_out.update(reason for i in kept if isinstance(reason := made[i], str))
         pairs = [pair for i in kept if isinstance(pair := made[i], Pair)]
         if scoring.metric == "joint-kl":
@@ -69,11 +69,14 @@ class Sample:
 
     @property
     def _uses_responses(self) -> bool:
-        return self.setup.scoring.patching == "clean-to-clean" or self.task.prompting.reasons
+        return self.setup.scoring.is_own_response or self.task.prompting.reasons
 
     def _candidates(self, index: int) -> Iterator[Example]:
-        examples = self.task.candidates(self.subtask, index, seed=self.setup.scoring.seed, blocks=self.blocks)
-        return map(self._in_chat, examples) if self.setup.scoring.chat else examples
+        scoring = self.setup.scoring
+        examples = self.task.candidates(
+            self.subtask, index, seed=scoring.seed, blocks=self.blocks, lone=scoring.is_own_response
+        )
+        return map(self._in_chat, examples) if scoring.chat else examples
 
     def _first(self, index: int) -> Example:
         return next(self._candidates(index))
@@ -83,12 +86,16 @@ class Sample:
         example = replace(example, clean=chat(example.clean), corrupted=chat(str(example.corrupted)))
         if self.task.prompting.reasons:
             return example
-        return replace(  # the answer now opens the assistant's turn
+
+        def opening(answer: str) -> str:  # it now opens the assistant's turn
+            return self.setup.model.tokenizer.reply_gap + answer.lstrip(" ")
+
+        return replace(
             example,
-            answer=example.answer.lstrip(" "),
-            wrong_answer=example.wrong_answer and example.wrong_answer.lstrip(" "),
-            accepted=tuple(answer.lstrip(" ") for answer in example.accepted),
-            rejected=tuple(answer.lstrip(" ") for answer in example.rejected),
+            answer=opening(example.answer),
+            wrong_answer=example.wrong_answer and opening(example.wrong_answer),
+            accepted=tuple(map(opening, example.accepted)),
+            rejected=tuple(map(opening, example.rejected)),
         )
 
     def _pair(self, index: int, candidates: Iterable[Example]) -> tuple[Example, Pair | Dropped]:
@@ -123,7 +130,7 @@ class Sample:
         keys = [Example(e.clean, e.answer, accepted=e.accepted) for e in examples]
         new = [key for key in dict.fromkeys(keys) if key not in self._responses]
         limit = scoring.max_new_tokens or (LONG_RESPONSE if self._uses_responses or scoring.chat else None)
-        responses = respond(model, new, self.task.prompting, limit, self.setup.budget, advance)
+        responses = respond(model, new, self.task.prompting, scoring.chat, limit, self.setup.budget, advance)
         self._responses.update(zip(new, responses, strict=True))
         return [self._responses[key] for key in keys]
 

@@ -43,7 +43,9 @@ class Hardware(_Checked):
 
     device: str | None = _setting(None, "Such as cpu or cuda:1. By default CUDA, else MPS, else the CPU.")
     dtype: str | None = _setting(
-        None, "By default bfloat16 on CUDA, else float32.", choices=("float32", "bfloat16", "float16", "float64")
+        None,
+        "By default float32; on CUDA, bfloat16 where that is safe.",
+        choices=("float32", "bfloat16", "float16", "float64"),
     )
     batch_tokens: int | None = _setting(
         None, "Tokens in a batch; fewer take less memory. By default 512, or on CUDA, what fits.", least=1
@@ -93,7 +95,7 @@ class Scoring(_Checked):
             f"The method eap-ig integrates toward the corrupted run, so it has no {self.ablation} ablation. "
             "Use the method eap or exact.": self.method == "eap-ig" and self.ablation != "corrupted",
             f"Clean-to-clean patching scores the model's own response, which {self.metric} cannot. Use kl.": (
-                self.patching == "clean-to-clean" and self.metric in METRICS and self.metric != "kl"
+                self.is_own_response and self.metric in METRICS and self.metric != "kl"
             ),
             "Only the method exact scores chosen edges; the others give all at once.": (
                 bool(self.edges) and self.method != "exact"
@@ -103,6 +105,10 @@ class Scoring(_Checked):
         for message, applies in refusals.items():
             if applies:
                 raise EdgewiseError(message)
+
+    @property
+    def is_own_response(self) -> bool:
+        return self.patching == "clean-to-clean"
 
     @property
     def metric_name(self) -> str:

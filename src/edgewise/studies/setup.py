@@ -1,17 +1,18 @@
 """Getting the task and the model of a study: for a new run, or again for one that was scored before."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
+from edgewise.models.families import family_of
 from edgewise.models.loading import Model, load_model
 from edgewise.patching.batches import default_budget
 from edgewise.patching.experiment import Experiment
 from edgewise.patching.pairs import Pair
 from edgewise.studies.records import Scored
-from edgewise.studies.results import Run, graph_of
+from edgewise.studies.results import Run
 from edgewise.studies.settings import METRICS, Hardware, Scoring
 from edgewise.tasks.registry import TaskOptions, resolve_task
 from edgewise.tasks.task import Task
@@ -31,12 +32,22 @@ class Setup:
         return experiment.ablating(self.scoring.ablation)
 
 
-def set_up(source: Any, tokenizer: Any, scoring: Scoring, hardware: Hardware) -> Setup:
+def set_up(source: Any, tokenizer: Any, scoring: Scoring, hardware: Hardware, patches: bool = False) -> Setup:
+    """`patches` says that single edges will be patched exactly, whose effects 16 bits cannot resolve."""
     seed = scoring.seed if scoring.random_weights else None
-    model = load_model(
-        source, tokenizer, device=hardware.device, dtype=hardware.dtype, bos=scoring.bos, random_seed=seed
-    )
+    place = {"device": hardware.device, "dtype": hardware.dtype}
+    model = load_model(source, tokenizer, **place, precise=patches, bos=scoring.bos, random_seed=seed)
     return Setup(model, scoring, hardware.batch_tokens or default_budget(model.transformer))
+
+
+def model_notices(setup: Setup, patches: bool) -> Iterator[str]:
+    dtype = setup.model.dtype
+    if setup.scoring.random_weights:
+        yield "The weights are random, so these figures are the floor that the architecture and the prompts give."
+    if dtype in ("bfloat16", "float16") and not family_of(setup.model.source.config).bfloat16:
+        yield f"In {dtype}, the scores of this family of models can be mostly rounding error. Use float32."
+    if dtype in ("bfloat16", "float16") and patches:
+        yield f"In {dtype}, the exact scores of all but the largest edges are rounding error. Use float32."
 
 
 def task_of(spec: Task | str | Path, options: TaskOptions, seed: int) -> Task:
@@ -50,22 +61,24 @@ def task_of(spec: Task | str | Path, options: TaskOptions, seed: int) -> Task:
 def setup_again(run: Run, given: Mapping[str, Any], hardware: Hardware) -> Setup:
     """The model and settings of `run`. What it was given as objects must be `given` again."""
     arguments, known = run.summary["arguments"], run.summary["model"]
-    metric = given.get("metric") or arguments["metric"]
-    if not callable(metric) and metric not in METRICS:
-        raise EdgewiseError(f"The run's metric is the {metric}. Evaluate it from Python, with `metric=`.")
+    metric = arguments["metric"] if arguments["metric"] in METRICS else given.get("metric")
+    if given.get("metric") not in (None, metric) or not (callable(metric) or metric == arguments["metric"]):
+        raise EdgewiseError(
+            f"The run's pairs were made for its own metric, {arguments['metric']}, and take no other. If that is a "
+            "function, evaluate the run from Python, with `metric=`."
+        )
     source = given.get("model") or known["source"]
     if source is None:
         raise EdgewiseError("The run's model was one in memory. Evaluate it from Python, with `model=`.")
-    if source == known["source"]:
-        source = f"{source.partition('@')[0]}@{known['revision']}" if known["revision"] else source
-        hardware = replace(hardware, dtype=hardware.dtype or known["dtype"])
+    if source == known["source"] and known["revision"]:
+        source = f"{source.partition('@')[0]}@{known['revision']}"
     scoring = Scoring(**_own(Scoring, arguments) | {"metric": metric})
-    setup = set_up(source, given.get("tokenizer"), scoring, hardware)
-    if setup.model.transformer.graph != graph_of(run):
-        raise EdgewiseError(f"The model {setup.model.name} does not have the graph of the run's.")
-    is_reloaded = not given.get("model") and hardware.dtype == known["dtype"]
-    if is_reloaded and setup.model.fingerprint != known["fingerprint"]:
-        raise EdgewiseError(f"The weights of {known['source']} have changed since the run.")
+    setup = set_up(source, given.get("tokenizer"), scoring, replace(hardware, dtype=hardware.dtype or known["dtype"]))
+    if setup.model.fingerprint != known["fingerprint"]:
+        raise EdgewiseError(
+            f"The weights of {setup.model.name} are not those that the run scored. To try a circuit on another "
+            "model, give it to `evaluate` with a run of that model."
+        )
     return setup
 
 

@@ -18,7 +18,7 @@ from edgewise.studies.results import Run, header, publish
 from edgewise.studies.sampling import Sample
 from edgewise.studies.scoring import edges_of, exact_seconds, score
 from edgewise.studies.settings import DEFAULT_MODEL, DEFAULT_N, Hardware, Scoring, deal
-from edgewise.studies.setup import set_up, task_of
+from edgewise.studies.setup import model_notices, set_up, task_of
 from edgewise.studies.verification import verification
 from edgewise.tasks.registry import BUILT_INS, TaskOptions
 from edgewise.tasks.task import Subtask, Task
@@ -81,7 +81,8 @@ def _study(
     scoring = replace(scoring, metric=scoring.metric or task.metric)
     sizes = [_size(spec, subtask, scoring) for subtask in task.subtasks]
     _check(task, scoring, analysis, verify)
-    setup = set_up(source, tokenizer, scoring, hardware)
+    patches = bool(verify) or scoring.method == "exact"
+    setup = set_up(source, tokenizer, scoring, hardware, patches)
     model, graph = setup.model, setup.model.transformer.graph
     edges_of(scoring, graph)
 
@@ -90,9 +91,10 @@ def _study(
     seconds = perf_counter() - started
     fresh = fresh_samples(setup, task, {s.subtask.name: len(s.indices) for s in samples}) if transfer else {}
 
-    command, title = "stability" if analysis else "circuit", f"{task.name} on {model.name}"
+    command = "stability" if analysis else "circuit"
+    title = f"{task.name} on {model.name}{', with random weights' * scoring.random_weights}"
     arguments = _plain(scoring) | {"metric": scoring.metric_name}
-    identity = {} if out is None else {"command": command, **_identity(samples), **arguments}
+    identity = {"command": command, **_identity(samples), **arguments}
     with claimed(out, f"{task.name} {Path(model.name).name}", identity) as folder:
         subtasks = _score_all(samples, folder, progress)
     said = list(notices(subtasks, arguments))
@@ -102,12 +104,12 @@ def _study(
     named = None if isinstance(spec, Task) else str(spec if spec in BUILT_INS else Path(spec).resolve())
     summary = header(command, title) | {
         "arguments": {"task": named, **asdict(task_options), **arguments},
-        "model": _describe(model, source, saved=folder is not None),
+        "model": _describe(model, source),
         "graph": asdict(graph),
         "stored_subtasks": len(subtasks),
         "n": sum(subtask.blocks.n for subtask in subtasks),
         "seconds": seconds + sum(subtask.record["seconds"] for subtask in subtasks),
-        "notices": [*task.notes, *said],
+        "notices": [*model_notices(setup, patches), *task.notes, *said],
     }
     given = {"task": task, "tokenizer": tokenizer, "metric": scoring.metric}
     run = Run(summary, None, subtasks, given if isinstance(source, str | Path) else given | {"model": source})
@@ -132,10 +134,10 @@ def _check(task: Task, scoring: Scoring, analysis: Analysis | None, verify: int)
         raise EdgewiseError("The method exact gives no estimate to verify.")
     if analysis and scoring.edges:
         raise EdgewiseError("Stability compares whole circuits. Patch chosen edges with `circuit`.")
+    for subtask in task.subtasks:
+        task.blocks_for(subtask, scoring.blocks, scoring.is_own_response)
     if analysis:  # its mistakes should not wait for the scores
-        labels = {subtask.name: subtask.labels for subtask in task.subtasks}
-        analysis.pooling_labels(labels)
-        analysis.contrasted(labels)
+        analysis.check({subtask.name: subtask.labels for subtask in task.subtasks})
 
 
 def _score_all(samples: Sequence[Sample], folder: Folder | None, progress: Progress) -> list[Scored]:
@@ -166,19 +168,19 @@ def _identity(samples: Sequence[Sample]) -> Json:
     return {
         "task": digest([sample.fingerprint() for sample in samples]),
         "model": model.fingerprint,
-        "dtype": str(model.transformer.embedding.dtype),
+        "dtype": model.dtype,
     }
 
 
-def _describe(model: Model, source: Any, saved: bool) -> Json:
+def _describe(model: Model, source: Any) -> Json:
     by_name = isinstance(source, str | Path)
     return {
         "name": model.name,
         "source": (str(Path(source).resolve()) if Path(source).exists() else source) if by_name else None,
         "revision": model.revision,
-        "fingerprint": model.fingerprint if saved or by_name else None,
+        "fingerprint": model.fingerprint,
         "device": str(model.transformer.device),
-        "dtype": str(model.transformer.embedding.dtype).removeprefix("torch."),
+        "dtype": model.dtype,
     }
 
 

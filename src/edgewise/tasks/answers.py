@@ -27,17 +27,24 @@ class Grade:
 _NO_ANSWER = Grade(None, None, False)
 
 
-def grade(response: str, example: Example, prompting: Prompting) -> Grade:
+def stops_of(prompting: Prompting, chat: bool) -> tuple[str, ...]:
+    """A chat model ends its own turn, and may well start new lines before it answers."""
+    return () if chat else prompting.stop
+
+
+def grade(response: str, example: Example, prompting: Prompting, chat: bool = False) -> Grade:
     """Exact match of the start of `response`, or under chain of thought, of what follows "the answer is"."""
     start = len(response) - len(response.lstrip())
     reply = response
-    for stop in prompting.stop:
+    for stop in stops_of(prompting, chat):
         if (end := reply.find(stop, start)) >= 0:
             reply = reply[:end]
     conclusions = [match.end() for match in _CONCLUSION.finditer(reply)]
     if prompting.reasons:
         if not conclusions:
             return _NO_ANSWER
+        start = conclusions[-1]
+    elif chat and conclusions and not prompting.choices:
         start = conclusions[-1]
     right = [answer.strip() for answer in (example.answer, *example.accepted)]
 
@@ -63,6 +70,8 @@ def grade(response: str, example: Example, prompting: Prompting) -> Grade:
     if not words:
         return _NO_ANSWER
     text = reply[start : start + words[-1].end()]
+    if right[0].isdecimal() and not any(char.isnumeric() for char in text):
+        return _NO_ANSWER
     return Grade(text.rstrip(".,;!") or text, start, False)
 
 

@@ -25,8 +25,11 @@ PARTNER_DRAWS = 2000
 OTHER_DRAWS = 200
 
 
-def paired(item: Item, pool: Pool, prompting: Prompting, subtask: str) -> Iterator[Example]:
-    """`item` as a full example, once with each partner. One that brings its own partner comes once."""
+def paired(item: Item, pool: Pool, prompting: Prompting, subtask: str, lone: bool) -> Iterator[Example]:
+    """`item` as a full example, once with each partner. One that brings its own partner comes once.
+
+    If it may be `lone` and has no partner, it is its own.
+    """
     example = pose(prompting, item)
     if example.corrupted is not None:
         shots = _shots(pool, prompting, {example.clean, example.corrupted})
@@ -40,8 +43,9 @@ def paired(item: Item, pool: Pool, prompting: Prompting, subtask: str) -> Iterat
         return (other for other in posed if other.clean != example.clean)
 
     first = next(partners(pool()), None)
-    if first is None:
+    if first is None and not lone:
         raise no_partner(subtask, item.answer)
+    first = first or example
     shots = _shots(pool, prompting, {example.clean, first.clean})
     before = preamble(prompting, shots)
     seen = {pose(prompting, shot).clean for shot in shots} - {first.clean}

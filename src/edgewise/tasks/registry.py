@@ -71,8 +71,8 @@ def resolve_task(spec: str, options: TaskOptions, *, seed: int = 0) -> Task:
         raise EdgewiseError(f"{spec!r} is not a file, nor a built-in task: {', '.join(BUILT_INS)}.")
     task = replace(task, prompting=_prompting(task.prompting, options))
     for subtask in task.subtasks:
-        # One example of each shows, before a model is loaded, whether it can be paired and prompted.
-        next(task.candidates(subtask, 0, seed=seed, blocks=1))
+        # One example of each shows, before a model is loaded, whether it can be prompted.
+        next(task.candidates(subtask, 0, seed=seed, blocks=1, lone=True))
     return task
 
 

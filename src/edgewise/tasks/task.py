@@ -77,12 +77,15 @@ class Task:
         object.__setattr__(self, "subtasks", subtasks)
         object.__setattr__(self, "notes", texts("A task's notes", self.notes))
 
-    def candidates(self, subtask: Subtask, index: int, *, seed: int, blocks: int) -> Iterator[Example]:
+    def candidates(
+        self, subtask: Subtask, index: int, *, seed: int, blocks: int, lone: bool = False
+    ) -> Iterator[Example]:
         """Example `index` of `subtask`, up to 50 times, each time with another corrupted prompt.
 
         The caller, who has a tokenizer, picks one by length. An `Example` that brings its own corrupted
         prompt comes once from a list; from a function it is drawn again, whole, for each candidate. A list
-        lends partners and shots only within the block `index % blocks`, which keeps blocks independent.
+        lends partners and shots only within the block `index % blocks`, which keeps blocks independent. `lone` is for
+        runs that use no partner, and so can do without one.
         """
         if blocks < 1 or not 0 <= index < (subtask.size or math.inf):
             raise EdgewiseError(f"Subtask {subtask.name!r} has no example {index} in {blocks} blocks.")
@@ -90,19 +93,19 @@ class Task:
         source = subtask.source
         if not callable(source):
             block = range(index % blocks, len(source), blocks)
-            yield from paired(source[index], lambda: shuffled(source, block, rng), self.prompting, subtask.name)
+            yield from paired(source[index], lambda: shuffled(source, block, rng), self.prompting, subtask.name, lone)
             return
 
         def draws(count: int = PARTNER_DRAWS) -> Iterator[Item]:
             return (_checked(source(rng), subtask.name) for _ in range(count))
 
         first = next(draws())
-        yield from paired(first, draws, self.prompting, subtask.name)
+        yield from paired(first, draws, self.prompting, subtask.name, lone)
         if not _needs_partner(first):
             for item in draws(MAX_CANDIDATES - 1):
-                yield next(paired(item, draws, self.prompting, subtask.name))
+                yield next(paired(item, draws, self.prompting, subtask.name, lone))
 
-    def blocks_for(self, subtask: Subtask, blocks: int) -> int:
+    def blocks_for(self, subtask: Subtask, blocks: int, lone: bool = False) -> int:
         """The most blocks, up to `blocks`, that each hold the partners and shots that their examples need."""
         if blocks < 1:
             raise EdgewiseError(f"The number of blocks must be 1 or more, not {blocks}.")
@@ -111,7 +114,9 @@ class Task:
             return blocks
         answers = 2 if any(map(_needs_partner, source)) else 1
         if len({item.answer.strip() for item in source}) < answers:
-            raise no_partner(subtask.name, source[0].answer)
+            if not lone:
+                raise no_partner(subtask.name, source[0].answer)
+            answers = 1
         shots = 0 if self.prompting.worked else shot_count(self.prompting)
         questions = min(shots + answers, len(set(map(_question, source))))
 

@@ -12,11 +12,13 @@ from edgewise.errors import EdgewiseError
 from edgewise.report.tables import Table, figure, p_figure, with_interval
 from edgewise.runs.folder import Json
 from edgewise.stats.families import components
-from edgewise.stats.fits import fit_decay
+from edgewise.stats.findings import accuracy_rivals
+from edgewise.stats.fits import PARAMETERS, fit_decay
 from edgewise.stats.settings import LEVEL
 from edgewise.studies.recipes.claims import (
     FAILED,
     HELD,
+    NEGLIGIBLE,
     UNTOLD,
     Claim,
     Study,
@@ -135,7 +137,7 @@ def _better(run: Run, claim: str, places: Places) -> Claim:
     """That the second of each pair is answered better than the first."""
     worse, better = (correct(run, *map(_name, side)) for side in zip(*places, strict=True))
     change = gain(worse, better)
-    verdict = rises(change) if any(worse + better) else UNTOLD
+    verdict = rises(change) if max(fmean(worse), fmean(better)) >= NEGLIGIBLE else UNTOLD
     return Claim(claim, f"{fmean(better):.0%} against {fmean(worse):.0%}: {points(change)}.", verdict)
 
 
@@ -143,12 +145,13 @@ def _decay(run: Run, where: str, places: Sequence[Place], x: Sequence[int]) -> C
     claim = f"Accuracy {where} follows b − c·0.95^(a·x), with R² above 0.99."
     outcomes = [correct(run, _name(place)) for place in places]
     y = np.array([fmean(each) for each in outcomes])
-    fit = fit_decay(x, y)
-    if fit is None:
-        return Claim(claim, "No fit: it takes five cells whose accuracy varies.", UNTOLD)
+    fit, accuracies = fit_decay(x, y), ", ".join(f"{value:.0%}" for value in y)
+    if fit is None or (y >= NEGLIGIBLE).sum() <= PARAMETERS:  # three parameters fit any three points above zero
+        return Claim(claim, f"{accuracies}: a fit takes five cells that vary, with four of them at 5% or more.", UNTOLD)
     noise = float((y * (1 - y)).sum() / len(outcomes[0]))  # what sampling alone adds to the squared error
-    verdict = HELD if fit.r2 > 0.99 else FAILED if ((fit.predict(x) - y) ** 2).sum() > 2 * noise else UNTOLD
-    accuracies = ", ".join(f"{value:.0%}" for value in y)
+    verdict = (
+        HELD if fit.r2 > 0.99 and y[-1] < y[0] else FAILED if ((fit.predict(x) - y) ** 2).sum() > 2 * noise else UNTOLD
+    )
     return Claim(
         claim, f"R² = {fit.r2:.3f} (a = {fit.a:.3g}, b = {fit.b:.2f}, c = {fit.c:.3g}) for {accuracies}.", verdict
     )
@@ -171,13 +174,15 @@ def _subcircuits(run: Run, names: Sequence[str]) -> Claim:
 
 def _generalisation(run: Run) -> Claim:
     claim = "Subtasks with less similar circuits differ more in accuracy."
-    test, partial = run.summary["mantel"]["accuracy"], run.summary["mantel"]["given_length"]
-    if test is None:
+    tests = run.summary["mantel"]
+    if tests["accuracy"] is None:
         return Claim(claim, "Accuracy does not vary.", UNTOLD)
-    measured = f"Mantel r = {test['r']:.2f} (p {p_figure(test['p_value'])})"
-    if partial:
-        measured += f"; with prompt length held fixed, {partial['r']:.2f} (p {p_figure(partial['p_value'])})"
-    return Claim(claim, measured + ".", HELD if test["p_value"] < LEVEL else UNTOLD)
+    names = {"accuracy": "Mantel r", "given_length": "given prompt length", "given_ceiling": "given the ceilings"}
+    figures = [
+        f"{name} {test['r']:.2f} (p {p_figure(test['p_value'])})" for key, name in names.items() if (test := tests[key])
+    ]
+    holds = tests["accuracy"]["p_value"] < LEVEL and "unequal noise" not in accuracy_rivals(run.summary)
+    return Claim(claim, "; ".join(figures) + ".", HELD if holds else UNTOLD)
 
 
 def _carrying(run: Run) -> str:

@@ -14,18 +14,18 @@ from edgewise.studies.recipes.claims import (
     UNTOLD,
     Claim,
     Study,
+    beats_chance,
     correct,
     gain,
     median_ceiling,
     points,
-    rises,
     share,
 )
 from edgewise.studies.results import Run
 from edgewise.tasks.boolean import OPERATORS, boolean_consistency
 
 STABLE = 0.1
-"""Accuracy counts as stable if it surely changes by less than this."""
+"""Accuracy counts as stable if it surely changes by less than this. The paper's fall is 0.4."""
 
 
 def boolean(study: Study, max_length: int, max_depth: int, accuracy_n: int, seed: int) -> Json:
@@ -58,7 +58,7 @@ def boolean(study: Study, max_length: int, max_depth: int, accuracy_n: int, seed
         ),
         Table(
             "The same expressions, without and with parentheses",
-            "Chance is 50%. A model that always gives one answer is self-consistent too, so see the commonest answer.",
+            "Answers are balanced with parentheses. A model that always gives one answer is self-consistent too.",
             ["operators", "accuracy without", "accuracy with", "self-consistency", "commonest answer", "circuits"],
             behaviours,
         ),
@@ -93,8 +93,8 @@ def _behaviour(operators: str, run: Run) -> Iterator[Claim]:
     without, within, unchanged = _outcomes(run)
     change, consistency = gain(without, within), share(unchanged)
     if operators == "not":
-        texts = "parentheses lower accuracy (by 40 points)", "parentheses flip the prediction"
-        accuracy = rises(gain(within, without))
+        texts = "parentheses lower accuracy sharply", "parentheses flip the prediction"
+        accuracy = HELD if change["high"] < -STABLE else FAILED if change["low"] > -STABLE else UNTOLD
         holds, fails = consistency["high"] < 0.5, consistency["low"] > 0.5
     else:
         texts = "accuracy is stable under parentheses", "the model is self-consistent under parentheses"
@@ -105,7 +105,8 @@ def _behaviour(operators: str, run: Run) -> Iterator[Claim]:
         accuracy = HELD if is_small else FAILED if is_large else UNTOLD
         holds, fails = consistency["low"] > 0.5, consistency["high"] < 0.5
     # A model that cannot do the task at all says nothing about how parentheses affect it.
-    at_chance = share(without)["low"] <= 0.5
+    # Chance is not 50%: parentheses change values more often one way than the other, so only one side can be balanced.
+    at_chance = not beats_chance(run, run.summary["subtasks"][0]["name"])
     doubt = " Not above chance." if at_chance else ""
     yield Claim(
         f"{operators}: {texts[0]}.",

@@ -7,7 +7,7 @@ from pathlib import Path
 from edgewise.report.tables import Table, figure, p_figure, with_interval
 from edgewise.runs.folder import Json
 from edgewise.studies.analysis import compare
-from edgewise.studies.recipes.claims import Claim, Study, correct, gain, points, rises, share
+from edgewise.studies.recipes.claims import UNTOLD, Claim, Study, beats_chance, correct, gain, points, rises, share
 from edgewise.tasks.prompting import STYLES
 from edgewise.tasks.registry import TaskOptions, resolve_task
 
@@ -26,14 +26,16 @@ def chain_of_thought(study: Study, data: str | Path | None, worked: str | None, 
         options = {"cells": CELLS, "worked": worked, "prompting": style, "patching": patching, "max_new_tokens": limit}
         runs[f"{style}, {patching}"] = study(f"{style} {patching}", task, **options)
 
-    before, after = (correct(runs[f"{style}, {PATCHINGS[0]}"]) for style in STYLES[1:])
+    direct, reasoned = (runs[f"{style}, {PATCHINGS[0]}"] for style in STYLES[1:])
+    before, after = correct(direct), correct(reasoned)
+    is_able = beats_chance(direct) or beats_chance(reasoned)
     accuracies = [with_interval(share(outcomes), ".0%") for outcomes in (after, before)]
     change = gain(before, after)
     claims = [
         Claim(
             "Chain of thought raises accuracy over few-shot prompting.",
-            f"{' against '.join(accuracies)}: {points(change)}.",
-            rises(change),
+            f"{' against '.join(accuracies)}: {points(change)}.{'' if is_able else ' Neither is above chance.'}",
+            rises(change) if is_able else UNTOLD,
         )
     ]
     rows, tests = [], []
@@ -73,8 +75,8 @@ def _more_stable(patching: str, reasoned: Json, direct: Json, test: Json) -> Cla
     return Claim(
         f"Chain of thought raises stability over few-shot prompting ({patching}, {where}).",
         f"{with_interval(reasoned['stability'])} against {with_interval(direct['stability'])}, under ceilings of "
-        f"{figure(reasoned['ceiling'])} and {figure(direct['ceiling'])}, with responses of "
-        f"{reasoned['response_tokens']:.0f} and {direct['response_tokens']:.0f} tokens; t-test p "
+        f"{figure(reasoned['ceiling'])} and {figure(direct['ceiling'])}, scoring "
+        f"{reasoned['scored_tokens']:.1f} and {direct['scored_tokens']:.1f} tokens; t-test p "
         f"{p_figure(test['t_test_p'])}, block p {p_figure(test['block_p'])}.",
-        rises(test["difference"]),
+        rises(test["difference"], negligible=abs(direct["stability"]["value"] or 0) / 10),
     )

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+import pandas as pd
+
 from edgewise.runs.folder import Json
 from edgewise.studies.results import Run
 
@@ -14,7 +16,7 @@ Study = Callable[..., Run]
 """`study(name, task, **options)` runs `stability` on the recipe's model, in a folder of that name."""
 
 NEGLIGIBLE = 0.05
-"""A difference in accuracy or stability that is surely smaller than this is none."""
+"""An accuracy, or a difference of two, that is smaller than this is as good as none."""
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,11 @@ class Claim:
     verdict: str
 
 
-def rises(change: Json) -> str:
+def rises(change: Json, negligible: float = NEGLIGIBLE) -> str:
     """The verdict on "this is above zero", from its 95% interval."""
     if change["low"] is None:
         return UNTOLD
-    return HELD if change["low"] > 0 else FAILED if change["high"] < NEGLIGIBLE else UNTOLD
+    return HELD if change["low"] > 0 else FAILED if change["high"] < negligible else UNTOLD
 
 
 def share(outcomes: Sequence[bool]) -> Json:
@@ -56,8 +58,18 @@ def points(change: Json) -> str:
 
 def correct(run: Run, *subtasks: str) -> list[bool]:
     """Whether each response in these subtasks, or in all, was right."""
+    return list(map(bool, _responses(run, subtasks)["correct"]))
+
+
+def beats_chance(run: Run, *subtasks: str) -> bool:
+    """Whether the model surely does better than always giving the commonest true answer."""
+    answers = _responses(run, subtasks)["answer"]
+    return share(correct(run, *subtasks))["low"] > answers.value_counts(normalize=True).max()
+
+
+def _responses(run: Run, subtasks: Sequence[str]) -> pd.DataFrame:
     responses = run.responses
-    return list(map(bool, (responses[responses["subtask"].isin(subtasks)] if subtasks else responses)["correct"]))
+    return responses[responses["subtask"].isin(subtasks)] if subtasks else responses
 
 
 def median_ceiling(run: Run) -> float | None:
