@@ -18,8 +18,8 @@ def cell(name, seed, noise):
 def test_noise_that_two_runs_share_does_not_pass_for_likeness():
     noise = np.random.default_rng(0).normal(scale=3, size=(10, GRAPH.n_edges))
     runs = {name: (GRAPH, [cell("s", seed, noise)]) for name, seed in (("a", 1), ("b", 2))}
-    assert compare(runs, seeds={"a": 0, "b": 1})["pairs"][0]["pooled"]["verdict"] == "alike"  # what it must not say
-    found = compare(runs, seeds={"a": 0, "b": 0})
+    assert compare(runs, origins={"a": 0, "b": 1})["pairs"][0]["pooled"]["verdict"] == "alike"  # what it must not say
+    found = compare(runs, origins={"a": 0, "b": 0})
     assert found["pairs"][0]["pooled"]["verdict"] == "different"
     assert abs(found["pairs"][0]["pooled"]["similarity"]["value"]) < 0.1
     assert "opposite halves" in found["notes"][-1]

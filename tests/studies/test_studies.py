@@ -273,3 +273,14 @@ def test_any_two_subtasks_give_their_differences_and_any_function_a_similarity()
     assert "not the paper's Spearman" in pearson.findings[1]
     with pytest.raises(EdgewiseError, match="one number"):
         edgewise.analyze(run, similarity=lambda x, y: (1, 2))
+
+
+def test_only_runs_on_the_same_examples_are_compared_on_halves():
+    def halved(task, seeds, **options):
+        runs = [study(task, n=4, steps=1, accuracy_n=0, seed=seed, **options) for seed in seeds]
+        return any("opposite halves" in note for note in edgewise.compare(runs).summary["notes"])
+
+    listed = Task("t", [Subtask("s", [Example(prompt, "z", corrupted="y") for prompt in "abcd"])])
+    assert halved("addition", (0, 0), digits=1)
+    assert not halved("addition", (0, 1), digits=1)
+    assert halved(listed, (0, 1))

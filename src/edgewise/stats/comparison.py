@@ -32,22 +32,23 @@ class Run:
     measured: Similarities
     ceilings: Mapping[Cell, float | None]
     """Of each cell, and of `pooled`."""
-    seed: int | None
+    origin: object
 
 
 def compare(
     runs: Mapping[str, tuple[Graph, Sequence[Cell]]],
     analysis: Analysis = DEFAULT,
-    seeds: Mapping[str, int] | None = None,
+    origins: Mapping[str, object] | None = None,
 ) -> Json:
     """Strict JSON: `runs`, then `pairs` with the tests between each two, then `notes`.
 
-    `seeds` are those of the runs' examples. Without them, the runs are taken to be independent.
+    Runs with equal `origins` have the same examples. Without origins, all are taken to be independent.
     """
     if len(runs) < 2:
         raise EdgewiseError(f"A comparison needs at least two runs, and got {len(runs)}.")
     measured = [
-        measure(name, graph, cells, analysis, seeds[name] if seeds else None) for name, (graph, cells) in runs.items()
+        measure(name, graph, cells, analysis, origins[name] if origins else None)
+        for name, (graph, cells) in runs.items()
     ]
     pairs = list(combinations(measured, 2))
     result: Json = plain(
@@ -64,11 +65,11 @@ def compare(
     return result
 
 
-def measure(name: str, graph: Graph, cells: Sequence[Cell], analysis: Analysis, seed: int | None) -> Run:
+def measure(name: str, graph: Graph, cells: Sequence[Cell], analysis: Analysis, origin: object) -> Run:
     check_partition(cells, graph)
     pooled = pool(cells, name)
     ceilings = {cell: ceiling(cell.blocks, analysis) for cell in [*cells, pooled]}
-    return Run(name, graph, cells, pooled, similarities(cells, analysis), ceilings, seed)
+    return Run(name, graph, cells, pooled, similarities(cells, analysis), ceilings, origin)
 
 
 def describe(run: Run) -> Json:
@@ -131,8 +132,7 @@ def between(a: Run, b: Run, analysis: Analysis) -> Json:
 
 
 def share_examples(a: Run, b: Run) -> bool:
-    """With one seed, subtasks of one name draw the same problems, whatever the model or the prompting."""
-    return a.seed is not None and a.seed == b.seed and not {c.name for c in a.cells}.isdisjoint(c.name for c in b.cells)
+    return a.origin is not None and a.origin == b.origin
 
 
 def halved(cells: Sequence[Cell], side: int) -> list[Cell]:
@@ -154,8 +154,8 @@ def pair_notes(a: Run, b: Run) -> list[str]:
         notes.append(f"{both} do not have the same subtasks, so their pooled circuits mix different ones.")
     if a.graph == b.graph and share_examples(a, b):
         notes.append(
-            f"{both} have the same seed, and so the same examples. Their circuits are compared on opposite halves of "
-            "those; with different seeds, all would count."
+            f"{both} have the same examples, so their circuits are compared on opposite halves of those. "
+            "On a generated task, different seeds would let all count."
         )
     if min(len(a.cells), len(b.cells)) == 2:
         notes.append(f"The t-test between {both} needs three subtasks in each.")

@@ -52,9 +52,7 @@ def compare(
     for run in opened:
         _require_whole(run)
     scored = {name: (graph_of(run), cells_of(run)) for name, run in named.items()}
-    figures = comparison.compare(
-        scored, analysis, {name: run.summary["arguments"]["seed"] for name, run in named.items()}
-    )
+    figures = comparison.compare(scored, analysis, {name: _origin(run) for name, run in named.items()})
     for row, run in zip(figures["runs"], opened, strict=True):
         for key in "response_tokens", "scored_tokens":
             lengths = [subtask[key] for subtask in run.summary["subtasks"] if subtask[key] is not None]
@@ -141,6 +139,12 @@ def _transfer_findings(summary: Json) -> Iterator[str]:
             )
             if own.mean() < 0.25:
                 yield "Circuits this small do too little of their own work to say much about transfer. Raise `--top`."
+
+
+def _origin(run: Run) -> tuple[str, int | None]:
+    """What decides a run's problems, whatever its model and its prompting. A list's are the same under any seed."""
+    task = run.summary["task"]
+    return task["name"], None if task["listed"] else run.summary["arguments"]["seed"]
 
 
 def _names(runs: Sequence[Run]) -> list[str]:

@@ -104,6 +104,7 @@ def _study(
     named = None if isinstance(spec, Task) else str(spec if spec in BUILT_INS else Path(spec).resolve())
     summary = header(command, title) | {
         "arguments": {"task": named, **asdict(task_options), **arguments},
+        "task": {"name": task.name, "listed": any(subtask.size for subtask in task.subtasks)},
         "model": _describe(model, source),
         "graph": asdict(graph),
         "stored_subtasks": len(subtasks),
