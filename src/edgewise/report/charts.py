@@ -202,7 +202,8 @@ def _circuits(circuits: Json, graph: Json) -> Figure:
         for name, edges in circuits.items()
         for edge in edges
     ]
-    heads = alt.Axis(labelExpr=f"datum.value == {graph['n_heads']} ? 'MLP' : datum.value", tickMinStep=1, grid=False)
+    ticks = [*range(0, graph["n_heads"] * 5 // 6, max(graph["n_heads"] // 4, 1)), graph["n_heads"]]
+    heads = alt.Axis(labelExpr=f"datum.value == {graph['n_heads']} ? 'MLP' : datum.value", values=ticks, grid=False)
     colours = alt.Scale(domain=["all", "some"], range=["#0072b2", "#e69f00"])
     lines = (
         _base()
@@ -221,7 +222,7 @@ def _circuits(circuits: Json, graph: Json) -> Figure:
         )
     )
     chart = lines.properties(width=560 // len(circuits), height=380).facet(
-        column=alt.Column("circuit:N", sort=None, title=None)
+        column=alt.Column("circuit:N", sort=list(dict.fromkeys(row["circuit"] for row in rows)), title=None)
     )
     return Figure(
         "Hard circuits",
