@@ -39,7 +39,7 @@ def ioi() -> list[Row]:
         *rows,
         Row(
             "one circuit of 1,000 edges, with its corrupted run",
-            seconds(lambda: run_circuits(experiment, one)) / plain,
+            min(seconds(lambda: run_circuits(experiment, one)) for _ in range(3)) / plain,
             PASSES,
             2,
         ),

@@ -9,6 +9,8 @@ run (`eap`), or averaged over runs whose embeddings are corrupted + (k/m)(clean 
 4. The score is linear in the gradient: sum the steps' gradients, and contract with Δ once.
 """
 
+import ctypes
+import sys
 from itertools import groupby
 
 import torch
@@ -41,6 +43,7 @@ def attribute(experiment: Experiment, steps: int | None, blocks: int, advance: A
         require_finite(totals, "edge scores")
         advance(len(batch.pairs) / len(experiment.pairs))
         del batch  # before the next one's cache is made
+        _release_freed_memory()
     if is_flat:
         raise EdgewiseError(
             "The metric has no gradient on the clean run, as is so of any divergence from it, and eap would give "
@@ -121,3 +124,9 @@ def _block_spans(batch: Batch, blocks: int) -> list[tuple[int, int, int]]:
         rows = list(members)
         spans.append((block, batch.bounds[rows[0]], batch.bounds[rows[-1] + 1]))
     return spans
+
+
+def _release_freed_memory() -> None:
+    """Batches of varying shapes leave holes in glibc's heap, and it would grow by a third over a long run."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -1,7 +1,5 @@
 """Pairs in batches: what the two inputs share is cached once, and only the rest is run."""
 
-import ctypes
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -102,10 +100,3 @@ def batches(model: Transformer, pairs: Sequence[Pair], budget: int, *, cache: bo
             size=sum(map(cost, chunk)) / budget,
         )
         del past, frame  # so that two batches' caches are never held at once
-        _release_freed_memory()
-
-
-def _release_freed_memory() -> None:
-    """Batches of varying shapes leave holes in glibc's heap, and it would grow by a third over a long run."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
