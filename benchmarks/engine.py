@@ -61,7 +61,8 @@ def ioi() -> list[Row]:
 def _scoring(name: str, n: int, most: float) -> tuple[list[Row], edgewise.Run, float]:
     (model, tokenizer), task = gpt2(), pairs(name, n)
     before = plain_pass(model, tokenizer, task)
-    run = edgewise.circuit(task, model, tokenizer=tokenizer, **QUIET)
+    runs = [edgewise.circuit(task, model, tokenizer=tokenizer, **QUIET) for _ in range(2)]
+    run = min(runs, key=lambda run: run.summary["seconds"])  # as the unit is the best of several
     plain = min(before, plain_pass(model, tokenizer, task))
     rows = [
         Row(f"EAP-IG, GPT-2, {n} {name} pairs ({task.metric})", run.summary["seconds"] / plain, PASSES, most),
