@@ -11,7 +11,7 @@ from edgewise.models.transformer import Transformer, common_length
 from edgewise.patching.batches import CACHED_PER_LIVE, chunks, scored_cost
 from edgewise.patching.experiment import Advance, unobserved
 from edgewise.patching.pairs import Pair
-from edgewise.tasks.answers import Grade, grade, stops_of
+from edgewise.tasks.answers import Grade, before_stop, grade, stops_of
 from edgewise.tasks.examples import Example
 from edgewise.tasks.prompting import Prompting
 
@@ -58,9 +58,7 @@ def respond(
     ):
         text = tokenizer.decode(reply, asked.prompt)
         graded = grade(text, example, prompting, chat)
-        for stop in stop_strings:
-            text = text[: max(text.find(stop, len(text) - len(text.lstrip())), 0) or None]
-        responses.append(Response(asked.prompt, reply, text, graded))
+        responses.append(Response(asked.prompt, reply, before_stop(text, stop_strings), graded))
     return responses
 
 

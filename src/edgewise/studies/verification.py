@@ -1,18 +1,15 @@
 """Checking estimated scores by intervention: the top edges and as many random ones are patched exactly."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from edgewise.circuits.hard import top_edges
 from edgewise.patching.exact import patch_exactly
 from edgewise.runs.folder import Json
-from edgewise.stats.cells import probabilities
+from edgewise.stats.cells import Floats, probabilities
 from edgewise.studies.progress import Progress, part
 from edgewise.studies.results import Run, cells_of, graph_of, scored_of
 from edgewise.studies.settings import DIVERGENCES
 from edgewise.studies.setup import Setup, stored_pairs
-
-Floats = NDArray[np.float64]
 
 
 def verification(run: Run, setup: Setup, count: int, by_subtask: bool, progress: Progress) -> list[Json]:

@@ -32,13 +32,19 @@ def stops_of(prompting: Prompting, chat: bool) -> tuple[str, ...]:
     return () if chat else prompting.stop
 
 
+def before_stop(response: str, stops: Iterable[str]) -> str:
+    """`response` up to a stop string. Its leading white space is never one."""
+    start = len(response) - len(response.lstrip())
+    for stop in stops:
+        if (end := response.find(stop, start)) >= 0:
+            response = response[:end]
+    return response
+
+
 def grade(response: str, example: Example, prompting: Prompting, chat: bool = False) -> Grade:
     """Exact match of the start of `response`, or under chain of thought, of what follows "the answer is"."""
     start = len(response) - len(response.lstrip())
-    reply = response
-    for stop in stops_of(prompting, chat):
-        if (end := reply.find(stop, start)) >= 0:
-            reply = reply[:end]
+    reply = before_stop(response, stops_of(prompting, chat))
     conclusions = [match.end() for match in _CONCLUSION.finditer(reply)]
     if prompting.reasons:
         if not conclusions:
