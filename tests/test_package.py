@@ -47,8 +47,8 @@ def test_the_readmes_python(tmp_path, saved, monkeypatch):
 
 
 def test_a_folder_imports_only_from_those_before_it():
-    order = ["errors", "circuits", "models", "tasks", "stats", "runs", "patching", "report", "studies", "cli"]
+    order = ["circuits", "models", "tasks", "stats", "runs", "patching", "formation", "report", "studies", "cli"]
     for path in (ROOT / "src/edgewise").glob("*/**/*.py"):
         own = path.relative_to(ROOT / "src/edgewise").parts[0]
         imported = re.findall(r"from edgewise\.(\w+)", path.read_text())
-        assert all(order.index(name) <= order.index(own) for name in imported), path
+        assert all(order.index(name) <= order.index(own) for name in set(imported) - {"errors"}), path

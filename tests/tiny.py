@@ -36,6 +36,7 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 16,
 }
 _GPT2 = _IDS | {"n_embd": 24, "n_layer": 3, "n_head": 4, "n_positions": 2048}
+_ATTENTION_ONLY = {key: value for key, value in _SIZES.items() if key != "intermediate_size"} | {"head_dim": 8}
 CONFIGS = {
     "gpt2": ("gpt2", _GPT2 | {"scale_attn_by_inverse_layer_idx": True}),
     "pythia": ("gpt_neox", _SIZES | {"rotary_pct": 0.7}),
@@ -48,6 +49,8 @@ CONFIGS = {
     "qwen3": ("qwen3", _GROUPED | _SLIDING | {"use_sliding_window": True}),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 1.0}),
     "gemma3": ("gemma3_text", _GEMMA),
+    "attention-only": ("attention_only", _ATTENTION_ONLY),
+    "no-norm": ("attention_only", _ATTENTION_ONLY | {"norm": False}),
 }
 
 

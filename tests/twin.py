@@ -9,6 +9,8 @@ from edgewise.patching.metrics import Target
 
 
 def norm(layer, x):
+    if not layer.scaled:
+        return x
     if layer.centred:
         x = x - x.mean(-1, keepdim=True)
     x = x / (x.pow(2).mean(-1, keepdim=True) + layer.eps).sqrt() * layer.gain
@@ -81,8 +83,9 @@ def run(model, embedding, ablated=None, is_ablated=lambda edge: False):
             heads = [head / sigma * post.gain for head in heads]
         outputs.update(zip(names, heads, strict=True))
         bias = bias + (0 if attention.out.bias is None else attention.out.bias)
-        stream = read(f"m{layer}", *((before, bias_before) if block.parallel else (list(outputs), bias)))
-        outputs[f"m{layer}"] = mlp_output(block.mlp, stream)
+        if block.mlp:
+            stream = read(f"m{layer}", *((before, bias_before) if block.parallel else (list(outputs), bias)))
+            outputs[f"m{layer}"] = mlp_output(block.mlp, stream)
     logits = linear(model.unembedding, norm(model.final_norm, read("logits", list(outputs), bias)))
     return (model.cap * (logits / model.cap).tanh() if model.cap else logits), outputs, inputs
 

@@ -25,38 +25,48 @@ class Graph:
     d_model: int
     parallel: bool = False
     """Attention and the MLP of a layer read the same stream, so no head feeds its own layer's MLP."""
+    mlps: bool = True
+    """An attention-only model has none."""
+
+    @property
+    def layer_sources(self) -> int:
+        return self.n_heads + self.mlps
+
+    @property
+    def layer_destinations(self) -> int:
+        return 3 * self.n_heads + self.mlps
 
     def first_source(self, layer: int) -> int:
         """The number of the layer's head 0. Its other heads follow, and then its MLP."""
-        return 1 + layer * (self.n_heads + 1)
+        return 1 + layer * self.layer_sources
 
     def first_destination(self, layer: int) -> int:
         """The number of the layer's `h0<q>`. The other queries follow, then keys, values and the MLP."""
-        return layer * (3 * self.n_heads + 1)
+        return layer * self.layer_destinations
 
     @cached_property
     def nodes(self) -> list[str]:
         """Every source, and then `logits`."""
         names = ["input"]
         for layer in range(self.n_layers):
-            names += [*(f"a{layer}.h{head}" for head in range(self.n_heads)), f"m{layer}"]
+            names += [*(f"a{layer}.h{head}" for head in range(self.n_heads)), f"m{layer}"][: self.layer_sources]
         return [*names, "logits"]
 
     @cached_property
     def node_layers(self) -> Indices:
         """Each node's layer: −1 for `input`, and `n_layers` for `logits`."""
-        return (np.arange(len(self.nodes)) - 1) // (self.n_heads + 1)
+        return (np.arange(len(self.nodes)) - 1) // self.layer_sources
 
     @cached_property
     def destinations(self) -> list[str]:
-        suffixes = [f"<{kind}>" for kind in "qkv" for _ in range(self.n_heads)] + [""]
+        suffixes = [f"<{kind}>" for kind in "qkv" for _ in range(self.n_heads)] + [""] * self.mlps
         owners = self.destination_nodes[:-1]
         return [*(self.nodes[node] + suffixes[i % len(suffixes)] for i, node in enumerate(owners)), "logits"]
 
     @cached_property
     def destination_nodes(self) -> Indices:
         """The node to which each destination belongs."""
-        within = np.append(np.tile(np.arange(self.n_heads), 3), self.n_heads)
+        within = np.append(np.tile(np.arange(self.n_heads), 3), self.n_heads)[: self.layer_destinations]
         layers = [self.first_source(layer) + within for layer in range(self.n_layers)]
         return np.concatenate([*layers, [len(self.nodes) - 1]])
 
@@ -64,7 +74,7 @@ class Graph:
     def reach(self) -> Indices:
         """How many sources each destination reads."""
         nodes = self.destination_nodes
-        before_layer = 1 + self.node_layers[nodes] * (self.n_heads + 1)
+        before_layer = 1 + self.node_layers[nodes] * self.layer_sources
         is_mlp = nodes == before_layer + self.n_heads
         return before_layer if self.parallel else np.where(is_mlp, nodes, before_layer)
 

@@ -77,7 +77,7 @@ def reaching_logits(graph: Graph, mask: Mask, coupled: bool = False) -> Mask:
     reaching = np.zeros(len(graph.nodes), dtype=bool)
     reaching[-1] = True
     for destination in reversed(range(len(graph.reach))):
-        node, layer = graph.destination_nodes[destination], destination // (3 * graph.n_heads + 1)
+        node, layer = graph.destination_nodes[destination], destination // graph.layer_destinations
         heads = slice(graph.first_source(layer), graph.first_source(layer) + graph.n_heads)
         if coupled and node < heads.stop:
             reaching[node] = reaching[heads].any()

@@ -20,6 +20,7 @@ def to_mib(soft: SoftCircuit, hard: HardCircuit) -> str:
             "n_heads": graph.n_heads,
             "parallel_attn_mlp": graph.parallel,
             "d_model": graph.d_model,
+            **({} if graph.mlps else {"attn_only": True}),
         },
         "nodes": {name: {"in_graph": name in nodes} for name in graph.nodes},
         "edges": {name: {"score": score, "in_graph": kept} for name, score, kept in edges},
@@ -45,7 +46,7 @@ def read_mib(path: str | Path, *, metric: str = "logit-diff") -> tuple[SoftCircu
     if not all(type(score) in (int, float) for score in scores) or not np.isfinite(scores).all():
         raise EdgewiseError(f"In {path}, each score must be a finite number.")
 
-    graph = Graph(cfg["n_layers"], cfg["n_heads"], cfg["d_model"], bool(parallel))
+    graph = Graph(cfg["n_layers"], cfg["n_heads"], cfg["d_model"], bool(parallel), not cfg.get("attn_only"))
     if graph.n_layers * graph.n_heads > len(edges) or len(edges) != graph.n_edges:
         raise EdgewiseError(f"{path} lists {len(edges):,} edges, which are not all those of the graph in its cfg.")
     order = np.argsort(graph.edge_numbers(edges))

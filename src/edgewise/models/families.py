@@ -24,7 +24,7 @@ class Family:
     attention: str = "self_attn"
     attention_norm: str = "input_layernorm"
     attention_post_norm: str | None = None
-    mlp_norm: str = "post_attention_layernorm"
+    mlp_norm: str | None = "post_attention_layernorm"  # None, if there is no MLP
     mlp_post_norm: str | None = None
     # In attention:
     projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
@@ -111,6 +111,19 @@ FAMILIES = {
         parallel=lambda config: True,
         bfloat16=False,
         refused=("qk_layernorm",),
+    ),
+    "attention_only": Family(
+        body="",
+        embedding="embedding",
+        positions="positions",
+        final_norm="final_norm",
+        attention="",
+        attention_norm="norm",
+        mlp_norm=None,
+        projections=("qkv",),
+        layout="stacked",
+        out="out",
+        bfloat16=False,
     ),
     "llama": Family(),
     "mistral": Family(window=lambda config, layer: config.sliding_window),

@@ -20,6 +20,8 @@ class Request:
     stops: Callable[[Tokens], bool] = lambda reply: False
     draws: Random | None = None
     """Sample with this, and so independently of the batch. Without it, take the likeliest token."""
+    allowed: Tokens = ()
+    """If there are any, the only tokens that can be chosen."""
 
 
 @torch.no_grad()
@@ -43,6 +45,8 @@ def generate(model: Transformer, requests: Sequence[Request]) -> list[Tokens]:
         going = []
         for row, (i, token) in enumerate(zip(live, logits.argmax(-1).tolist(), strict=True)):
             request = requests[i]
+            if request.allowed:
+                token = request.allowed[int(logits[row, list(request.allowed)].argmax())]
             replies[i] += (_sample(logits[row], request.draws) if request.draws else token,)
             is_full = len(replies[i]) == request.limit or len(rows[row]) == model.context
             if not is_full and not request.stops(replies[i]):

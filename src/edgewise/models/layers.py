@@ -36,6 +36,8 @@ class Norm:
     bias: Tensor | None
     eps: float
     centred: bool
+    scaled: bool = True
+    """If not, σ = 1: with a gain of 1, that stands where a model has no norm."""
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.centred:
@@ -45,6 +47,8 @@ class Norm:
     def standardise(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x̂, and 1/σ as [..., 1]."""
         x = widen(x)
+        if not self.scaled:
+            return x, torch.ones_like(x[..., :1])
         if self.centred:
             x = x - x.mean(-1, keepdim=True)
         scale = torch.rsqrt((x * x).mean(-1, keepdim=True) + self.eps)

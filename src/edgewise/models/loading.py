@@ -14,8 +14,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from transformers.utils import cached_file
 
 from edgewise.errors import EdgewiseError
+from edgewise.models import attention_only  # noqa: F401  (it makes its checkpoints known to transformers)
 from edgewise.models.checking import check_against
 from edgewise.models.families import Family, family_of
+from edgewise.models.folders import folder_of
 from edgewise.models.reading import Reader
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.models.transformer import Transformer
@@ -68,7 +70,7 @@ def load_model(
     else:
         name, place = str(model), _device(device)
         config = _fetch(AutoConfig.from_pretrained, name)
-        revision = None if Path(name).exists() else Path(_fetch(cached_file, name, filename="config.json")).parent.name
+        revision = None if folder_of(name) else Path(_fetch(cached_file, name, filename="config.json")).parent.name
         precision = getattr(torch, dtype or default_dtype(family_of(config), place, precise))
     family_of(config)
     tokenizer = _tokenizer(name if tokenizer is None else tokenizer)
@@ -80,7 +82,7 @@ def load_model(
     check_against(model, Reader(model, model.device, model.dtype).transformer())
     transformer = Reader(model, place, precision).transformer()
 
-    ends = model.generation_config.eos_token_id
+    ends = model.generation_config.eos_token_id if model.can_generate() else None
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
     first = tokenizer.bos_token_id if bos else None
     rules = Tokenizer(tokenizer, first, frozenset(ends), len(transformer.embedding))
@@ -154,7 +156,7 @@ def _random_model(config: Any, dtype: torch.dtype, seed: int) -> Any:
 
 
 def _fetch(load: Callable[..., Any], name: str, **options: Any) -> Any:
-    path, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
+    path, _, revision = (folder, "", "") if (folder := folder_of(name)) else name.partition("@")
     try:
         return load(path, revision=revision or "main", trust_remote_code=False, **options)
     except (OSError, ValueError, SafetensorError) as error:

@@ -71,8 +71,10 @@ class Reader:
             post_norm=self._norm(block, family.attention_post_norm) if family.attention_post_norm else None,
         )
 
-    def _mlp(self, block: Any) -> MLP:
+    def _mlp(self, block: Any) -> MLP | None:
         family = self.family
+        if family.mlp_norm is None:
+            return None
         activation: Callable[[Tensor], Tensor] = getattr(block.mlp, family.activation)
         if isinstance(activation, NewGELUActivation | GELUTanh):
             activation = tanh_gelu
@@ -108,6 +110,8 @@ class Reader:
 
     def _norm(self, parent: Any, name: str) -> Norm:
         module = parent.get_submodule(name)
+        if isinstance(module, nn.Identity):
+            return Norm(self._view(torch.ones(self.config.hidden_size), self.wide), None, 0, False, scaled=False)
         centred = isinstance(module, nn.LayerNorm)
         return Norm(
             gain=self._view(module.weight, self.wide) + self.family.gain_offset,

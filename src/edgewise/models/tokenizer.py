@@ -31,6 +31,9 @@ class Tokenizer:
         """The tokens of `text` alone."""
         tokens = tuple(self.inner.encode(text, add_special_tokens=False, verbose=False))
         if max(tokens, default=0) >= self.vocab:
+            if max(tokens) == self.inner.unk_token_id:
+                known = " ".join(self.inner.convert_ids_to_tokens(range(min(self.vocab, 64))))
+                raise EdgewiseError(f"The model has no token for some of {text[:80]!r}. Its tokens are: {known}")
             raise EdgewiseError(
                 f"The tokenizer gives token {max(tokens)}, but the model knows only {self.vocab}: "
                 "they do not belong together."

@@ -27,14 +27,14 @@ class Trace(NamedTuple):
     heads: Tensor  # as `Attention.shares` gives them
     attended: Tensor  # the stream with attention's output added
     mlp_input: Tensor  # a view of the stream for the MLP alone, so that its gradient is the MLP's alone
-    mlp_output: Tensor
+    mlp_output: Tensor | None
     output: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
     attention: Attention
-    mlp: MLP
+    mlp: MLP | None
     parallel: bool
     is_last: bool
 
@@ -46,6 +46,8 @@ class Block:
         mixed = self.attention.mix(qkv, frame)
         added, heads = self.write(mixed.heads, frame)
         attended = stream + added
+        if self.mlp is None:
+            return Trace(stream, qkv, mixed, heads, attended, attended, None, attended)
         mlp_input = (stream if self.parallel else attended)[...]
         mlp_output = self.feed(mlp_input, frame)
         return Trace(stream, qkv, mixed, heads, attended, mlp_input, mlp_output, attended + mlp_output)
@@ -56,6 +58,7 @@ class Block:
 
     def feed(self, stream: Tensor, frame: Frame) -> Tensor:
         """The MLP's output."""
+        assert self.mlp
         return self._where_needed(self.mlp, stream, frame)
 
     def _where_needed(self, layer: Callable[[Tensor], Tensor], x: Tensor, frame: Frame) -> Tensor:
@@ -68,7 +71,7 @@ class Outputs:
 
     embedding: Tensor  # [token, d_model]
     heads: Sequence[Tensor]  # for each layer, [token, head, d_head]
-    mlps: Sequence[Tensor]  # for each layer, [token, d_model]
+    mlps: Sequence[Tensor]  # for each layer that has one, [token, d_model]
 
     @staticmethod
     def of(embedding: Tensor, traces: Iterable[Trace]) -> "tuple[Outputs, Tensor]":
@@ -76,7 +79,8 @@ class Outputs:
         heads, mlps = [], []
         for trace in traces:
             heads.append(widen(trace.heads.detach()))
-            mlps.append(widen(trace.mlp_output.detach()))
+            if trace.mlp_output is not None:
+                mlps.append(widen(trace.mlp_output.detach()))
         return Outputs(widen(embedding.detach()), heads, mlps), trace.output
 
     def map(self, function: Callable[..., Tensor], *others: "Outputs") -> "Outputs":
@@ -102,7 +106,9 @@ class Transformer:
     @cached_property
     def graph(self) -> Graph:
         first = self.blocks[0]
-        return Graph(len(self.blocks), first.attention.n_heads, self.embedding.shape[1], first.parallel)
+        return Graph(
+            len(self.blocks), first.attention.n_heads, self.embedding.shape[1], first.parallel, bool(first.mlp)
+        )
 
     @property
     def device(self) -> torch.device:
@@ -151,7 +157,8 @@ class Transformer:
             mlp = first + self.graph.n_heads
             heads = outputs.heads[layer][tokens].transpose(0, 1)
             torch.bmm(heads, block.attention.output_weights(), out=sources[first:mlp])
-            sources[mlp] = outputs.mlps[layer][tokens]
+            if block.mlp:
+                sources[mlp] = outputs.mlps[layer][tokens]
         return sources
 
     def cache(self, frame: Frame) -> tuple[Segment, Tensor]:

@@ -102,11 +102,10 @@ def _contract(experiment: Experiment, batch: Batch, delta: Outputs, gradients: G
         ]
         for layer in range(graph.n_layers):
             first = graph.first_destination(layer)
-            mlp = first + 3 * graph.n_heads
             _add(totals, graph.first_edge[first], gradients.heads(layer, tokens), sources[: graph.reach[first]], inside)
-            _add(
-                totals, graph.first_edge[mlp], gradients.mlps[layer][None, tokens], sources[: graph.reach[mlp]], inside
-            )
+        for layer, gradient in enumerate(gradients.mlps):
+            mlp = graph.first_destination(layer) + 3 * graph.n_heads
+            _add(totals, graph.first_edge[mlp], gradient[None, tokens], sources[: graph.reach[mlp]], inside)
         _add(totals, graph.first_edge[-2], gradients.logits[None, tokens], sources, inside)
 
 

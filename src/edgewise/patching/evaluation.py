@@ -59,13 +59,13 @@ def _ablated_run(experiment: Experiment, batch: Batch) -> _Ablated:
 
     outputs, layers = experiment.ablated(batch), []
     stream = outputs.embedding
-    for block, heads, mlp in zip(model.blocks, outputs.heads, outputs.mlps, strict=True):
+    for layer, (block, heads) in enumerate(zip(model.blocks, outputs.heads, strict=True)):
         attention = block.attention
         added = attention.out(heads.flatten(1).to(batch.clean.dtype))
         attended = stream + (added * attention.post_norm.gain if attention.post_norm else added)
         qkv = attention.project(attention.norm(stream.to(batch.clean.dtype)))
         layers.append((stream, qkv, stream if block.parallel else attended))
-        stream = attended + mlp
+        stream = attended + outputs.mlps[layer] if block.mlp else attended
     return _Ablated(outputs, layers, stream)
 
 
@@ -120,7 +120,7 @@ def _run(model: Transformer, wiring: _Wiring, clean: Tensor, ablated: _Ablated, 
             change, weights = heads - outputs.heads[layer], block.attention.output_weights()
             for head, into in zip(np.flatnonzero(live), wiring.changes(source, live.sum()), strict=True):
                 torch.mm(change[:, head], weights[head], out=into)
-        if wiring.live[source + n_heads]:
+        if block.mlp and wiring.live[source + n_heads]:
             read = wiring.read(np.array([destination + 3 * n_heads]), mlp_stream)[0]
             torch.sub(block.feed(read, frame), outputs.mlps[layer], out=wiring.changes(source + n_heads, 1)[0])
     return wiring.read(np.array([len(graph.destinations) - 1]), ablated.last)[0, frame.read]

@@ -50,7 +50,7 @@ def _patch_batch(
     baseline = metric(last[frame.read])
     deltas = model.expand(experiment.ablated(batch).map(lambda ablated, own: (ablated - own) * amount, clean))
 
-    layers, inputs = np.divmod(graph.edge_destinations[edges], 3 * graph.n_heads + 1)
+    layers, inputs = np.divmod(graph.edge_destinations[edges], graph.layer_destinations)
     stages = 2 * layers + (inputs == 3 * graph.n_heads)
     variants = max(int(2 / batch.size), 1)  # with no gradients to keep, a batch can be twice as large
     for stage in np.unique(stages):

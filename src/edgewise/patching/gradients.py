@@ -26,23 +26,25 @@ class Gradients:
         self._heads = [zeros(tokens, inputs, block.attention.d_head) for block in model.blocks]  # Σ δ/σ
         self._along = [zeros(tokens, inputs, runs) for _ in layers]  # the second term's numbers
         self._standard = [zeros(tokens, runs, graph.d_model) for _ in layers]  # x̂
-        self.mlps = [zeros(tokens, graph.d_model) for _ in layers]
+        self.mlps = [zeros(tokens, graph.d_model) for _ in layers if graph.mlps]
         self.logits = zeros(tokens, graph.d_model)
 
     def add(self, objective: Tensor, traces: Sequence[Trace], last: Tensor) -> None:
         """Add one run's gradients. `last` is the stream that the logits read."""
-        taps = [last, *(tap for trace in traces for tap in (trace.qkv, trace.mlp_input))]
+        taps = [last, *(trace.qkv for trace in traces), *(trace.mlp_input for trace in traces[: len(self.mlps)])]
         at_logits, *found = torch.autograd.grad(objective, taps)
         self.logits += at_logits
         with torch.no_grad():
             for layer, (trace, block) in enumerate(zip(traces, self.model.blocks, strict=True)):
                 standard, scale = block.attention.norm.standardise(trace.stream)
-                delta = widen(found[2 * layer]).flatten(1, 2) * scale[..., None]
+                delta = widen(found[layer]).flatten(1, 2) * scale[..., None]
                 moving = widen(trace.qkv).flatten(1, 2) - block.attention.at_zero
                 self._heads[layer] += delta
-                self._along[layer][..., self.runs] = (delta * moving).sum(-1) / standard.shape[-1]
-                self._standard[layer][:, self.runs] = standard
-                self.mlps[layer] += found[2 * layer + 1]
+                if block.attention.norm.scaled:
+                    self._along[layer][..., self.runs] = (delta * moving).sum(-1) / standard.shape[-1]
+                    self._standard[layer][:, self.runs] = standard
+            for total, gradient in zip(self.mlps, found[len(traces) :], strict=True):
+                total += gradient
         self.runs += 1
 
     def heads(self, layer: int, tokens: slice) -> Tensor:

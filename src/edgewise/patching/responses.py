@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
+from edgewise.errors import EdgewiseError
 from edgewise.models.frame import Tokens
 from edgewise.models.generation import Request, generate
 from edgewise.models.loading import Model
@@ -48,6 +49,11 @@ def respond(
             text = tokenizer.decode(reply, prompt).lstrip()
             return reply[-1] in tokenizer.ends or any(stop in text for stop in stop_strings)
 
+        if prompting.forced:
+            allowed = tuple(tokenizer.bare(choice)[0] for choice in prompting.choices)
+            if len(set(allowed)) < len(allowed):
+                raise EdgewiseError("A forced reply is one token, and two of the choices start with the same one.")
+            return Request(prompt, 1, allowed=allowed)
         answers = (example.answer, *example.accepted, *prompting.choices)
         return Request(prompt, limit or 2 + max(len(tokenizer.bare(answer)) for answer in answers), stops)
 
@@ -57,6 +63,8 @@ def respond(
         examples, requests, _generate(model.transformer, requests, budget, advance), strict=True
     ):
         text = tokenizer.decode(reply, asked.prompt)
+        if asked.allowed:
+            text = prompting.choices[asked.allowed.index(reply[0])]
         graded = grade(text, example, prompting, chat)
         responses.append(Response(asked.prompt, reply, before_stop(text, stop_strings), graded))
     return responses

@@ -20,11 +20,12 @@ from edgewise.patching.evaluation import run_circuits
 from edgewise.patching.experiment import Experiment
 from edgewise.runs.folder import Json
 from edgewise.stats.cells import probabilities
+from edgewise.studies.inputs import task_again
 from edgewise.studies.progress import Advance, Progress, part
 from edgewise.studies.results import Result, Run, as_run, cells_of, graph_of, scored_of
 from edgewise.studies.sampling import Sample
 from edgewise.studies.settings import Hardware, deal
-from edgewise.studies.setup import Setup, setup_again, stored_pairs, task_again
+from edgewise.studies.setup import Setup, setup_again, stored_pairs
 from edgewise.tasks.task import Task
 
 PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)

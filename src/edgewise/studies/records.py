@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import fmean
 
 from edgewise.circuits.blocks import Blocks
-from edgewise.runs.folder import Json
+from edgewise.runs.folder import Folder, Json
 from edgewise.stats.cells import Cell
 from edgewise.stats.findings import counted
 from edgewise.stats.notes import listed
@@ -49,6 +49,10 @@ class Scored:
 
     def _mean(self, key: str) -> float | None:
         return fmean(response[key] for response in self.record["responses"]) if self.record["responses"] else None
+
+
+def stored_subtasks(folder: Folder, summary: Json) -> list[Scored]:
+    return [Scored(*folder.read_subtask(number)) for number in range(summary["stored_subtasks"])]
 
 
 def notices(subtasks: Sequence[Scored], scoring: Mapping[str, object]) -> Iterator[str]:

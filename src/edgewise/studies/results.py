@@ -16,7 +16,7 @@ from edgewise.stats.differences import differences
 from edgewise.stats.notes import listed
 from edgewise.stats.plain import plain
 from edgewise.stats.settings import Analysis
-from edgewise.studies.records import Scored
+from edgewise.studies.records import Scored, stored_subtasks
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,8 +116,7 @@ def load(path: str | Path) -> Result:
     summary = folder.read("summary.json")
     if "stored_subtasks" not in summary:
         return Result(summary, folder.path)
-    subtasks = [Scored(*folder.read_subtask(number)) for number in range(summary["stored_subtasks"])]
-    return Run(summary, folder.path, subtasks)
+    return Run(summary, folder.path, stored_subtasks(folder, summary))
 
 
 def as_run(run: Result | str | Path) -> Run:

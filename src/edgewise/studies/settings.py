@@ -126,3 +126,7 @@ def deal(options: Mapping[str, Any], *kinds: type) -> list[Any]:
             hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(known)}."
             raise EdgewiseError(f"There is no option {option!r} here. {hint}")
     return [kind(**{k: v for k, v in options.items() if k in own}) for kind, own in zip(kinds, names, strict=True)]
+
+
+def own_fields(kind: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {setting.name: arguments[setting.name] for setting in fields(kind) if setting.name in arguments}

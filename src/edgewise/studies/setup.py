@@ -1,8 +1,7 @@
-"""Getting the task and the model of a study: for a new run, or again for one that was scored before."""
+"""Getting the model of a study: for a new run, or again for one that was scored before."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 from edgewise.errors import EdgewiseError
@@ -13,9 +12,7 @@ from edgewise.patching.experiment import Experiment
 from edgewise.patching.pairs import Pair
 from edgewise.studies.records import Scored
 from edgewise.studies.results import Run
-from edgewise.studies.settings import METRICS, Hardware, Scoring
-from edgewise.tasks.registry import TaskOptions, resolve_task
-from edgewise.tasks.task import Task
+from edgewise.studies.settings import METRICS, Hardware, Scoring, own_fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +47,6 @@ def model_notices(setup: Setup, patches: bool) -> Iterator[str]:
         yield f"In {dtype}, the exact scores of all but the largest edges are rounding error. Use float32."
 
 
-def task_of(spec: Task | str | Path, options: TaskOptions, seed: int) -> Task:
-    if not isinstance(spec, Task):
-        return resolve_task(str(spec), options, seed=seed)
-    if given := [name for name, value in asdict(options).items() if value is not None]:
-        raise EdgewiseError(f"The option {given[0]} shapes a built-in task or a file. Set it on the Task itself.")
-    return spec
-
-
 def setup_again(run: Run, given: Mapping[str, Any], hardware: Hardware) -> Setup:
     """The model and settings of `run`. What it was given as objects must be `given` again."""
     arguments, known = run.summary["arguments"], run.summary["model"]
@@ -72,7 +61,7 @@ def setup_again(run: Run, given: Mapping[str, Any], hardware: Hardware) -> Setup
         raise EdgewiseError("The run's model was one in memory. Evaluate it from Python, with `model=`.")
     if source == known["source"] and known["revision"]:
         source = f"{source.partition('@')[0]}@{known['revision']}"
-    scoring = Scoring(**_own(Scoring, arguments) | {"metric": metric})
+    scoring = Scoring(**own_fields(Scoring, arguments) | {"metric": metric})
     setup = set_up(source, given.get("tokenizer"), scoring, replace(hardware, dtype=hardware.dtype or known["dtype"]))
     if setup.model.fingerprint != known["fingerprint"]:
         raise EdgewiseError(
@@ -82,21 +71,8 @@ def setup_again(run: Run, given: Mapping[str, Any], hardware: Hardware) -> Setup
     return setup
 
 
-def task_again(run: Run, given: Mapping[str, Any]) -> Task:
-    arguments = run.summary["arguments"]
-    if given.get("task"):
-        return task_of(given["task"], TaskOptions(), arguments["seed"])
-    if arguments["task"] is None:
-        raise EdgewiseError("The run's task was made in Python. For fresh examples, evaluate it there, with `task=`.")
-    return task_of(arguments["task"], TaskOptions(**_own(TaskOptions, arguments)), arguments["seed"])
-
-
 def stored_pairs(subtask: Scored) -> list[Pair]:
     def restored(value: Any) -> Any:
         return tuple(value) if isinstance(value, list) else value
 
     return [Pair(**{key: restored(value) for key, value in pair.items()}) for pair in subtask.record["pairs"]]
-
-
-def _own(kind: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {setting.name: arguments[setting.name] for setting in fields(kind) if setting.name in arguments}

@@ -12,20 +12,21 @@ from edgewise.runs.folder import Folder, Json, Out, claimed, digest
 from edgewise.stats.settings import Analysis
 from edgewise.studies.analysis import summed_up
 from edgewise.studies.faithfulness import fresh_samples, transfer_matrix
+from edgewise.studies.inputs import TaskSpec, fitted, size_of, source_of, task_of
 from edgewise.studies.progress import Progress, duration, part
 from edgewise.studies.records import Scored, notices
 from edgewise.studies.results import Run, header, publish
 from edgewise.studies.sampling import Sample
 from edgewise.studies.scoring import edges_of, exact_seconds, score
-from edgewise.studies.settings import DEFAULT_MODEL, DEFAULT_N, Hardware, Scoring, deal
-from edgewise.studies.setup import model_notices, set_up, task_of
+from edgewise.studies.settings import DEFAULT_MODEL, Hardware, Scoring, deal
+from edgewise.studies.setup import model_notices, set_up
 from edgewise.studies.verification import verification
-from edgewise.tasks.registry import BUILT_INS, TaskOptions
-from edgewise.tasks.task import Subtask, Task
+from edgewise.tasks.registry import TaskOptions
+from edgewise.tasks.task import Task
 
 
 def circuit(
-    task: Task | str | Path,
+    task: TaskSpec,
     model: Any = DEFAULT_MODEL,
     *,
     tokenizer: Any = None,
@@ -45,7 +46,7 @@ def circuit(
 
 
 def stability(
-    task: Task | str | Path,
+    task: TaskSpec,
     model: Any = DEFAULT_MODEL,
     *,
     tokenizer: Any = None,
@@ -65,7 +66,7 @@ def stability(
 
 
 def _study(
-    spec: Task | str | Path,
+    spec: TaskSpec,
     source: Any,
     tokenizer: Any,
     out: Out | None,
@@ -77,9 +78,10 @@ def _study(
     hardware: Hardware,
     analysis: Analysis | None = None,
 ) -> Run:
+    task_options = fitted(spec, task_options, source)
     task = task_of(spec, task_options, scoring.seed)
     scoring = replace(scoring, metric=scoring.metric or task.metric)
-    sizes = [_size(spec, subtask, scoring) for subtask in task.subtasks]
+    sizes = [size_of(spec, subtask, scoring) for subtask in task.subtasks]
     _check(task, scoring, analysis, verify)
     patches = bool(verify) or scoring.method == "exact"
     setup = set_up(source, tokenizer, scoring, hardware, patches)
@@ -101,9 +103,8 @@ def _study(
     if not any(subtask.blocks.n for subtask in subtasks):
         raise EdgewiseError(" ".join(["There is nothing to score.", *said]))
 
-    named = None if isinstance(spec, Task) else str(spec if spec in BUILT_INS else Path(spec).resolve())
     summary = header(command, title) | {
-        "arguments": {"task": named, **asdict(task_options), **arguments},
+        "arguments": {"task": source_of(spec), **asdict(task_options), **arguments},
         "task": {"name": task.name, "listed": any(subtask.size for subtask in task.subtasks)},
         "model": _describe(model, source),
         "graph": asdict(graph),
@@ -120,12 +121,6 @@ def _study(
         summary["transfer"] = transfer_matrix(run, fresh, analysis.top, progress)
     summary = summed_up(run, analysis)
     return replace(run, summary=summary, path=publish(summary, folder))
-
-
-def _size(spec: Task | str | Path, subtask: Subtask, scoring: Scoring) -> int:
-    whole = None if isinstance(spec, str) and spec in BUILT_INS else subtask.size
-    n = scoring.n or whole or DEFAULT_N
-    return min(n, subtask.size or n)
 
 
 def _check(task: Task, scoring: Scoring, analysis: Analysis | None, verify: int) -> None:

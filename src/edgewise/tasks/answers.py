@@ -54,6 +54,8 @@ def grade(response: str, example: Example, prompting: Prompting, chat: bool = Fa
         start = conclusions[-1]
     right = [answer.strip() for answer in (example.answer, *example.accepted)]
 
+    if prompting.forced:
+        return Grade(response.strip(), start, response.strip() in right)
     if prompting.choices:
         given = _choices_given(reply, prompting.choices)
         if start not in given and conclusions:

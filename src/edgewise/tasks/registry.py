@@ -9,6 +9,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.tasks.addition import addition
 from edgewise.tasks.bbh import read_bbh, read_worked
 from edgewise.tasks.boolean import MAX_DEPTH, MAX_LENGTH, boolean
+from edgewise.tasks.dyck import dyck
 from edgewise.tasks.greater_than import greater_than
 from edgewise.tasks.ioi import ioi
 from edgewise.tasks.pair_files import read_pairs
@@ -26,7 +27,7 @@ class TaskOptions:
     """What the command line can change about a task. None leaves the task's own default."""
 
     digits: int | None = _option("Addition: operands have 1 up to this many digits (default 3, at most 8).")
-    partition: str | None = _option("Addition: subtasks by 'digits' (default) or by 'carry'.")
+    partition: str | None = _option("Addition: by digits (default) or carry. Dyck: depth (default), distance, type.")
     shots: int | None = _option("How many solved problems go before each question.")
     prompting: str | None = _option("The prompt's style: zero-shot, few-shot or chain-of-thought.")
     worked: str | None = _option("A BIG-Bench Hard chain-of-thought prompt file, to take the shots from.")
@@ -34,6 +35,9 @@ class TaskOptions:
     operators: str | None = _option("Boolean: not, not-and or not-and-or (default).")
     max_length: int | None = _option("Boolean: the most words, parentheses aside (default 5, at most 9).")
     max_depth: int | None = _option("Boolean: the deepest nesting of parentheses (default 2, at most 6).")
+    k: int | None = _option("Dyck: the types of bracket. By default the checkpoint's, or 2.")
+    m: int | None = _option("Dyck: the deepest nesting. By default the checkpoint's, or 8.")
+    context: int | None = _option("Dyck: the most tokens in a prompt. By default the checkpoint's, or 64.")
 
 
 def _boolean(max_length: int | None = None, max_depth: int | None = None, **chosen: Any) -> Task:
@@ -49,6 +53,7 @@ PROMPT_OPTIONS = ("shots", "prompting", "worked")
 BUILT_INS: dict[str, tuple[Callable[..., Task], tuple[str, ...]]] = {
     "addition": (addition, ("digits", "partition", *PROMPT_OPTIONS)),
     "boolean": (_boolean, ("operators", "max_length", "max_depth", *PROMPT_OPTIONS)),
+    "dyck": (dyck, ("k", "m", "context", "partition")),
     "greater-than": (greater_than, ()),
     "ioi": (ioi, ()),
     "sports": (sports, ("cells", *PROMPT_OPTIONS)),

@@ -1,0 +1,78 @@
+"""The commands that start from a stored run."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import edgewise
+from edgewise.cli.flags import with_flags
+from edgewise.cli.shared import Folder, Out, SubtaskName, finish, folder_for
+from edgewise.errors import EdgewiseError
+from edgewise.stats.settings import Analysis
+from edgewise.studies.settings import DEFAULT_TOP, Hardware
+
+
+@with_flags(Hardware)
+def evaluate(
+    folder: Folder,
+    top: Annotated[int | None, Option(help="Keep this many edges. Without it: the curve, CPR and CMD.")] = None,
+    rank: Annotated[
+        str, Option(help="Choose --top by absolute score, or (signed) by how much an edge helps.")
+    ] = "absolute",
+    circuit: Annotated[Path | None, Option(help="Run the circuit in this MIB JSON file instead.")] = None,
+    subtask: SubtaskName = None,
+    fresh: Annotated[bool, Option("--fresh", help="Run on examples that the scores have not seen.")] = False,
+    random: Annotated[int, Option(help="Random circuits of the same size to run beside each.")] = 3,
+    model: Annotated[str | None, Option(help="Where the model is, if not where the run found it.")] = None,
+    **options: Any,
+) -> None:
+    """Run a hard circuit with every other edge ablated, and print its faithfulness as JSON."""
+    if circuit and top is not None:
+        raise EdgewiseError("Give --top or --circuit, not both.")
+    kept = edgewise.read_mib(circuit)[1] if circuit else top
+    result = edgewise.evaluate(
+        folder, kept, rank=rank, subtask=subtask, fresh=fresh, random=random, model=model, **options
+    )
+    print(json.dumps(result, indent=2, allow_nan=False))
+
+
+def export(
+    folder: Folder,
+    to: Annotated[Path, Option(help="The file to write.")],
+    format: Annotated[str | None, Option(help="csv or mib. By default mib for a .json file, else csv.")] = None,
+    subtask: SubtaskName = None,
+    top: Annotated[int, Option(help="For mib: mark this many edges, pruned, as in_graph.")] = DEFAULT_TOP,
+) -> None:
+    """Write a run's scores as CSV, or as the JSON of MIB and the EAP-IG library."""
+    edgewise.export(folder, to, format=format, subtask=subtask, top=top)
+
+
+@with_flags(Analysis)
+def analyze(
+    folder: Folder,
+    between: Annotated[tuple[str, str] | None, Option(help="Also show where these two subtasks differ most.")] = None,
+    **options: Any,
+) -> None:
+    """Redo a run's statistics and report with other settings. Loads no model."""
+    from edgewise.report.tables import differences_table
+    from edgewise.studies.results import differences_of
+
+    run = edgewise.analyze(folder, save=True, **options)
+    finish(run, *([differences_table(differences_of(run, *between))] if between else []))
+
+
+@with_flags(Analysis, only=("similarity", "top", "margin", "seed"))
+def compare(
+    folders: Annotated[list[Path], Argument(help="Two or more runs' folders.")], out: Out = None, **options: Any
+) -> None:
+    """Compare runs that differ in model, checkpoint, prompting or task. Loads no model."""
+    finish(edgewise.compare(folders, out=folder_for(out), **options))
+
+
+def report(folder: Folder) -> None:
+    """Write a run's report.html again, and show its findings."""
+    from edgewise.studies.results import report_again
+
+    finish(report_again(folder))

@@ -1,0 +1,51 @@
+"""Getting the task of a study: for a new run, or again for one that was scored before."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from edgewise.errors import EdgewiseError
+from edgewise.models.folders import language_of
+from edgewise.studies.results import Run
+from edgewise.studies.settings import DEFAULT_N, Scoring, own_fields
+from edgewise.tasks.registry import BUILT_INS, TaskOptions, resolve_task
+from edgewise.tasks.task import Subtask, Task
+
+TaskSpec = Task | str | Path
+
+
+def fitted(spec: TaskSpec, options: TaskOptions, model: Any) -> TaskOptions:
+    """For the task `dyck`, what was not given is as the model was trained."""
+    language = language_of(model) if isinstance(spec, str) and spec == "dyck" else {}
+    return replace(
+        options, **{k: language[k] for k in ("k", "m", "context") if k in language and getattr(options, k) is None}
+    )
+
+
+def task_of(spec: TaskSpec, options: TaskOptions, seed: int) -> Task:
+    if not isinstance(spec, Task):
+        return resolve_task(str(spec), options, seed=seed)
+    if given := [name for name, value in asdict(options).items() if value is not None]:
+        raise EdgewiseError(f"The option {given[0]} shapes a built-in task or a file. Set it on the Task itself.")
+    return spec
+
+
+def task_again(run: Run, given: Mapping[str, Any]) -> Task:
+    arguments = run.summary["arguments"]
+    if given.get("task"):
+        return task_of(given["task"], TaskOptions(), arguments["seed"])
+    if arguments["task"] is None:
+        raise EdgewiseError("The run's task was made in Python. For fresh examples, evaluate it there, with `task=`.")
+    return task_of(arguments["task"], TaskOptions(**own_fields(TaskOptions, arguments)), arguments["seed"])
+
+
+def size_of(spec: TaskSpec, subtask: Subtask, scoring: Scoring) -> int:
+    whole = None if isinstance(spec, str) and spec in BUILT_INS else subtask.size
+    n = scoring.n or whole or DEFAULT_N
+    return min(n, subtask.size or n)
+
+
+def source_of(spec: TaskSpec) -> str | None:
+    """The name or path by which a later command can find the task again."""
+    return None if isinstance(spec, Task) else str(spec if spec in BUILT_INS else Path(spec).resolve())

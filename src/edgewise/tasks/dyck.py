@@ -1,0 +1,103 @@
+"""Dyck-(k, m) as a task: which bracket closes the innermost open one?"""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from string import ascii_uppercase
+
+from edgewise.errors import EdgewiseError
+from edgewise.tasks.examples import Example
+from edgewise.tasks.prompting import Prompting
+from edgewise.tasks.task import Subtask, Task
+
+BRACKETS = ("()", "[]", "{}", "<>", *(letter + letter.lower() for letter in ascii_uppercase))
+PARTITIONS = ("depth", "distance", "type")
+_DISTANCES = ((1, 1), (3, 3), (5, 7), (9, 15), (17, 31), (33, 63), (65, 127), (129, 255))  # always odd
+_DEPTH_CELLS = 8
+_PILOT = 200
+"""Sequences from which to tell the cells that occur often enough to be drawn from: in a twentieth of them."""
+
+
+@dataclass(frozen=True)
+class _Prefix:
+    """Brackets, of which the one at `opened` is the innermost that is still open."""
+
+    text: str
+    opened: int
+    depth: int
+    type: int
+
+    @property
+    def distance(self) -> int:
+        """From that bracket to the one that would close it next."""
+        return len(self.text) - self.opened
+
+
+def dyck(k: int = 2, m: int = 8, context: int = 64, partition: str = "depth") -> Task:
+    """Prefixes of the language, each against the same with its innermost open bracket of another type."""
+    if not 1 <= k <= len(BRACKETS) or m < 1 or context < 2:
+        raise EdgewiseError(f"Dyck needs k from 1 to {len(BRACKETS)}, m of 1 or more and a context of 2 or more.")
+    if partition not in PARTITIONS:
+        raise EdgewiseError(f"Dyck has no partition {partition!r}. Choose from {', '.join(PARTITIONS)}.")
+    draw, rng = partial(_prefixes, k, m, context), random.Random(0)
+    pilot = [{getattr(prefix, partition) for prefix in draw(rng)} for _ in range(_PILOT)]
+    subtasks = []
+    for low, high in _cells(partition, k, m):
+        if sum(any(low <= value <= high for value in values) for values in pilot) >= _PILOT / 20:
+            name = BRACKETS[low] if partition == "type" else str(low) if low == high else f"{low}-{high}"
+            source = partial(_example, draw, k, partition, range(low, high + 1))
+            subtasks.append(Subtask(f"{partition} {name}", source, labels={partition: low}))
+    prompting = Prompting(choices=tuple(pair[1] for pair in BRACKETS[:k]), forced=True)
+    if k == 1:
+        note = "With one type of bracket, the closing one cannot be wrong, and a prompt is corrupted with another."
+        return Task("dyck-1", subtasks, prompting=prompting, notes=[note])
+    return Task(f"dyck-{k}", subtasks, prompting=prompting, metric="logit-diff")
+
+
+def swapped_brackets(k: int = 2, fillers: int = 4) -> Task:
+    """The post's prompts, such as `[()()()()` against `(()()()()`: the first bracket is closed next."""
+    if k < 2:
+        raise EdgewiseError("With one type of bracket there is none to swap it for. Patch a model with k of 2 or more.")
+    return Task(f"dyck-{k}", [Subtask("swapped", partial(_swapped, k, fillers))], metric="logit-diff")
+
+
+def _cells(partition: str, k: int, m: int) -> list[tuple[int, int]]:
+    if partition == "depth":
+        width = -(-m // _DEPTH_CELLS)
+        return [(low, min(low + width - 1, m)) for low in range(1, m + 1, width)]
+    return list(_DISTANCES) if partition == "distance" else [(i, i) for i in range(k)]
+
+
+def _prefixes(k: int, m: int, context: int, rng: random.Random) -> Iterator[_Prefix]:
+    """Those with an open bracket, of one sequence that fits in the context after BOS."""
+    text = ""
+    stack: list[tuple[int, int]] = []
+    for position in range(context - 1):
+        if not stack or (len(stack) < m and rng.random() < 0.5):
+            stack.append((position, rng.randrange(k)))
+            text += BRACKETS[stack[-1][1]][0]
+        else:
+            text += BRACKETS[stack.pop()[1]][1]
+        if stack:
+            yield _Prefix(text, stack[-1][0], len(stack), stack[-1][1])
+
+
+def _example(
+    draw: Callable[[random.Random], Iterator[_Prefix]], k: int, partition: str, cell: range, rng: random.Random
+) -> Example:
+    while not (found := [prefix for prefix in draw(rng) if getattr(prefix, partition) in cell]):
+        pass
+    prefix = rng.choice(found)
+    text, closing = prefix.text, BRACKETS[prefix.type][1]
+    if k == 1:
+        *_, longest = draw(rng)
+        return Example(text, closing, corrupted=longest.text[: len(text)].ljust(len(text), ")"), wrong_answer="(")
+    other = rng.choice([pair for pair in BRACKETS[:k] if pair[1] != closing])
+    corrupted = text[: prefix.opened] + other[0] + text[prefix.opened + 1 :]
+    return Example(text, closing, corrupted=corrupted, wrong_answer=other[1])
+
+
+def _swapped(k: int, fillers: int, rng: random.Random) -> Example:
+    (own, other), between = rng.sample(BRACKETS[:k], 2), "".join(rng.choices(BRACKETS[:k], k=fillers))
+    return Example(own[0] + between, own[1], corrupted=other[0] + between, wrong_answer=other[1])
