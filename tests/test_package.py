@@ -51,4 +51,4 @@ def test_a_folder_imports_only_from_those_before_it():
     for path in (ROOT / "src/edgewise").glob("*/**/*.py"):
         own = path.relative_to(ROOT / "src/edgewise").parts[0]
         imported = re.findall(r"from edgewise\.(\w+)", path.read_text())
-        assert all(order.index(name) <= order.index(own) for name in set(imported) - {"errors"}), path
+        assert all(order.index(name) <= order.index(own) for name in set(imported) - {"errors", "options"}), path

@@ -8,11 +8,11 @@ from typer import Argument, Option
 import edgewise
 from edgewise.cli.flags import with_flags
 from edgewise.cli.shared import Out, finish, folder_for
-from edgewise.studies.settings import DEFAULT_MODEL, RECIPE_OPTIONS, Hardware, Scoring
+from edgewise.studies.settings import DEFAULT_MODEL, RECIPE_OPTIONS, Cluster, Hardware, Scoring
 from edgewise.tasks.registry import TaskOptions
 
 
-@with_flags(TaskOptions, Scoring, Hardware, only=RECIPE_OPTIONS)
+@with_flags(TaskOptions, Scoring, Hardware, Cluster, only=RECIPE_OPTIONS)
 def reproduce(
     recipe: Annotated[str, Argument(help="addition, boolean or chain-of-thought.")],
     model: Annotated[str | None, Option(help=f"By default the paper's, or with --quick, {DEFAULT_MODEL}.")] = None,

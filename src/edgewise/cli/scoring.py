@@ -8,11 +8,11 @@ import edgewise
 from edgewise.cli.flags import with_flags
 from edgewise.cli.shared import ModelName, Out, TaskName, Verify, finish, folder_for
 from edgewise.stats.settings import Analysis
-from edgewise.studies.settings import DEFAULT_MODEL, Hardware, Scoring
+from edgewise.studies.settings import DEFAULT_MODEL, Cluster, Hardware, Scoring
 from edgewise.tasks.registry import TaskOptions
 
 
-@with_flags(TaskOptions, Scoring, Analysis, Hardware)
+@with_flags(TaskOptions, Scoring, Analysis, Hardware, Cluster)
 def stability(
     task: TaskName,
     model: ModelName = DEFAULT_MODEL,
@@ -25,7 +25,7 @@ def stability(
     finish(edgewise.stability(task, model, out=folder_for(out), verify=verify, transfer=transfer, **options))
 
 
-@with_flags(TaskOptions, Scoring, Hardware)
+@with_flags(TaskOptions, Scoring, Hardware, Cluster)
 def circuit(
     task: TaskName, model: ModelName = DEFAULT_MODEL, out: Out = None, verify: Verify = 0, **options: Any
 ) -> None:

@@ -51,6 +51,7 @@ def load_model(
     tokenizer: Any = None,
     *,
     device: str | None = None,
+    device_map: Any = None,
     dtype: str | None = None,
     precise: bool = False,
     bos: bool = True,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgewise.errors import EdgewiseError
+from edgewise.options import deal
 from edgewise.runs.folder import Folder, Json, Out, claimed, digest
 from edgewise.stats import comparison
 from edgewise.stats.ceilings import ceiling
@@ -17,7 +18,7 @@ from edgewise.stats.findings import comparison_findings, counted, findings
 from edgewise.stats.settings import SIMILARITIES, Analysis
 from edgewise.stats.summary import describe, summarise
 from edgewise.studies.results import Result, Run, as_run, cells_of, graph_of, header, publish, scored_of
-from edgewise.studies.settings import DEFAULT_TOP, deal
+from edgewise.studies.settings import DEFAULT_TOP
 
 _LISTED_EDGES = 20
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from edgewise.circuits.hard import HardCircuit, Mask, mask_on, random_like
 from edgewise.errors import EdgewiseError
+from edgewise.options import deal
 from edgewise.patching.evaluation import run_circuits
 from edgewise.patching.experiment import Experiment
 from edgewise.runs.folder import Json
@@ -24,7 +25,7 @@ from edgewise.studies.inputs import task_again
 from edgewise.studies.progress import Advance, Progress, part
 from edgewise.studies.results import Result, Run, as_run, cells_of, graph_of, scored_of
 from edgewise.studies.sampling import Sample
-from edgewise.studies.settings import Hardware, deal
+from edgewise.studies.settings import Hardware
 from edgewise.studies.setup import Setup, setup_again, stored_pairs
 from edgewise.tasks.task import Task
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.folders import language_of
+from edgewise.options import own_fields
 from edgewise.studies.results import Run
-from edgewise.studies.settings import DEFAULT_N, Scoring, own_fields
+from edgewise.studies.settings import DEFAULT_N, Scoring
 from edgewise.tasks.registry import BUILT_INS, TaskOptions, resolve_task
 from edgewise.tasks.task import Subtask, Task
 

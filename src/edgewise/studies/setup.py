@@ -7,12 +7,13 @@ from typing import Any
 from edgewise.errors import EdgewiseError
 from edgewise.models.families import family_of
 from edgewise.models.loading import Model, load_model
+from edgewise.options import own_fields
 from edgewise.patching.batches import default_budget
 from edgewise.patching.experiment import Experiment
 from edgewise.patching.pairs import Pair
 from edgewise.studies.records import Scored
 from edgewise.studies.results import Run
-from edgewise.studies.settings import METRICS, Hardware, Scoring, own_fields
+from edgewise.studies.settings import METRICS, Hardware, Scoring
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,7 @@ class Setup:
 def set_up(source: Any, tokenizer: Any, scoring: Scoring, hardware: Hardware, patches: bool = False) -> Setup:
     """`patches` says that single edges will be patched exactly, whose effects 16 bits cannot resolve."""
     seed = scoring.seed if scoring.random_weights else None
-    place = {"device": hardware.device, "dtype": hardware.dtype}
+    place = {"device": hardware.device, "device_map": hardware.device_map, "dtype": hardware.dtype}
     model = load_model(source, tokenizer, **place, precise=patches, bos=scoring.bos, random_seed=seed)
     return Setup(model, scoring, hardware.batch_tokens or default_budget(model.transformer))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading import Model
+from edgewise.options import deal
 from edgewise.runs.folder import Folder, Json, Out, claimed, digest
 from edgewise.stats.settings import Analysis
 from edgewise.studies.analysis import summed_up
@@ -18,7 +19,7 @@ from edgewise.studies.records import Scored, notices
 from edgewise.studies.results import Run, header, publish
 from edgewise.studies.sampling import Sample
 from edgewise.studies.scoring import edges_of, exact_seconds, score
-from edgewise.studies.settings import DEFAULT_MODEL, Hardware, Scoring, deal
+from edgewise.studies.settings import DEFAULT_MODEL, Hardware, Scoring
 from edgewise.studies.setup import model_notices, set_up
 from edgewise.studies.verification import verification
 from edgewise.tasks.registry import TaskOptions

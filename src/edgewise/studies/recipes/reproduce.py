@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
+from edgewise.options import deal
 from edgewise.runs.folder import Json, Out, claimed
 from edgewise.studies.progress import Progress
 from edgewise.studies.recipes.addition import addition
@@ -15,7 +16,7 @@ from edgewise.studies.recipes.boolean import boolean
 from edgewise.studies.recipes.chain_of_thought import chain_of_thought
 from edgewise.studies.recipes.claims import FAILED, HELD, UNTOLD
 from edgewise.studies.results import Result, Run, header, publish
-from edgewise.studies.settings import DEFAULT_MODEL, RECIPE_OPTIONS, Hardware, Scoring, deal
+from edgewise.studies.settings import DEFAULT_MODEL, RECIPE_OPTIONS, Cluster, Hardware, Scoring
 from edgewise.studies.study import stability
 
 
@@ -76,12 +77,12 @@ def reproduce(
     }
     settings = {"seed": 0, **(chosen.quick if quick else chosen.paper), **given}
     own = {key: settings[key] for key in list(inspect.signature(chosen.run).parameters)[1:]}
-    shared = {key: value for key, value in settings.items() if hasattr(Scoring, key) or hasattr(Hardware, key)}
+    shared = {key: value for key, value in settings.items() if hasattr(Scoring, key) or _is_place(key)}
     if refused := [key for key in given if key not in own and not (key in shared and key in RECIPE_OPTIONS)]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to the recipe {recipe}.")
-    if deal(shared, Scoring, Hardware)[0].accuracy_n == 0:
+    if deal(shared, Scoring, Hardware, Cluster)[0].accuracy_n == 0:
         raise EdgewiseError("The recipes judge claims about accuracy, so accuracy_n cannot be 0.")
-    arguments = {"recipe": recipe, "model": name} | {k: v for k, v in settings.items() if not hasattr(Hardware, k)}
+    arguments = {"recipe": recipe, "model": name} | {k: v for k, v in settings.items() if not _is_place(k)}
     runs: list[Run] = []
 
     def study(part: str, task: Any, **more: Any) -> Run:
@@ -106,3 +107,8 @@ def reproduce(
         "findings": said + found["findings"],
     }
     return Result(summary, publish(summary, folder))
+
+
+def _is_place(option: str) -> bool:
+    """Whether it says where the work is done, which makes no other run of it."""
+    return hasattr(Hardware, option) or hasattr(Cluster, option)
