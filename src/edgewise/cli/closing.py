@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from edgewise.report import tables
+from edgewise.report.contents import closing_tables
 
 if TYPE_CHECKING:
     from edgewise.studies.results import Result
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 def show(result: "Result", *more: tables.Table) -> None:
     console = Console(markup=False, highlight=False, emoji=False)  # names and prompts are the user's text
-    for table in *tables.main_tables(result.summary), *more:
+    for table in *closing_tables(result.summary), *more:
         drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, leading="claims" in result.summary)
         for column in table.columns:
             drawn.add_column(column, overflow="fold")

@@ -30,13 +30,15 @@ def p_figure(p: float | None) -> str:
     return "< 0.001" if p is not None and p < 0.001 else figure(p, ".3f")
 
 
-def main_tables(summary: Json) -> Iterator[Table]:
-    """What closes a command."""
+def claims(summary: Json) -> Iterator[Table]:
     if "claims" in summary:
         rows = [[claim["claim"], claim["measured"], claim["verdict"]] for claim in summary["claims"]]
         caption = "The paper's figures are of its own models. Another model's result is no reproduction of them."
         yield Table("The paper's claims", caption, ["claim", "measured here", "verdict"], rows)
-    elif "families" in summary:
+
+
+def main_tables(summary: Json) -> Iterator[Table]:
+    if "families" in summary:
         yield _subtasks(summary)
     elif "top_edges" in summary:
         rows = [[edge["edge"], f"{edge['score']:.4g}"] for edge in summary["top_edges"]]
@@ -49,7 +51,6 @@ def main_tables(summary: Json) -> Iterator[Table]:
 
 def other_tables(summary: Json) -> Iterator[Table]:
     """What the page adds."""
-    yield from (Table(**table) for table in summary.get("tables", ()))
     if "families" in summary:
         if "claims" in summary:
             yield _subtasks(summary)
