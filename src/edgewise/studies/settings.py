@@ -44,6 +44,13 @@ class Cluster(Checked):
     workers: int | None = option(None, "Start this many Dask workers on this machine, one for each GPU.", least=1)
     scheduler: str | None = option(None, "Send the work to the Dask scheduler at this address.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.workers and self.scheduler:
+            raise EdgewiseError("Give workers to start on this machine, or a scheduler that has its own, not both.")
+        if self.scheduler is not None and not (isinstance(self.scheduler, str) and self.scheduler):
+            raise EdgewiseError(f"scheduler is an address, such as tcp://127.0.0.1:8786, not {self.scheduler!r}.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring(Checked):
