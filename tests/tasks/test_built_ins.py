@@ -111,9 +111,9 @@ def test_options_reach_the_task():
     assert prompt("sports", prompting="chain-of-thought", shots=2).count("So the answer is") == 2
     task = resolve_task("boolean", TaskOptions(operators="not", max_length=2, max_depth=0))
     assert [subtask.name for subtask in task.subtasks] == ["length 1, depth 0", "length 2, depth 0"]
-    task = resolve_task("sports", TaskOptions(cells=7), seed=1)
+    task = resolve_task("sports", TaskOptions(random_cells=7), seed=1)
     assert task.notes == ("To keep the 7 cells equal, 3 of the 1200 problems went unused.",)
-    assert task.subtasks != resolve_task("sports", TaskOptions(cells=7)).subtasks
+    assert task.subtasks != resolve_task("sports", TaskOptions(random_cells=7)).subtasks
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_options_reach_the_task():
         ("boolean", {"max_length": 2}, "length of 3 or more"),
         ("boolean", {"operators": "xor"}, "not, not-and, not-and-or"),
         ("boolean", {"prompting": "chain-of-thought"}, "--worked"),
-        ("sports", {"cells": 0}, "1 to 1200 cells"),
+        ("sports", {"random_cells": 0}, "1 to 1200 cells"),
         ("sports", {"worked": "absent.txt"}, "Cannot read absent.txt"),
     ],
 )

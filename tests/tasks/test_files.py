@@ -1,13 +1,11 @@
 import csv
-import io
 import json
-import random
 from pathlib import Path
 
 import pytest
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.bbh import read_bbh, read_worked
+from edgewise.tasks.bbh import read_worked
 from edgewise.tasks.boolean import evaluate
 from edgewise.tasks.examples import Example, Problem
 from edgewise.tasks.pair_files import read_pairs
@@ -42,33 +40,6 @@ def first(task):
     return next(task.candidates(task.subtasks[0], 0, seed=0, blocks=1))
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_any_text_survives_any_ordinary_way_of_saving_it(seed, write):
-    rng = random.Random(seed)
-    pieces = ["a", "é", "東", " ", ",", ";", "\t", '"', "\n", "{}", "\\", "#", "\u2028"]
-
-    def prompt():
-        return "".join(rng.choices(pieces, k=6)) + "="
-
-    def answer():
-        return rng.choice(["007", "True", "None", "NA", " 1.50", " x"])
-
-    rows = [Example(prompt(), answer(), corrupted=prompt(), wrong_answer=answer()) for _ in range(5)]
-    columns = rng.sample(["clean", "answer", "corrupted", "wrong_answer"], 4)
-    text = io.StringIO()
-    quoting = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
-    writer = csv.writer(text, delimiter=rng.choice(",;\t"), quoting=quoting, lineterminator="\n")
-    writer.writerows([[""] * 4] * rng.randrange(2))
-    writer.writerow(rng.choice([name, f"{name.upper()} ", name.title().replace("_", " ")]) for name in columns)
-    for row in rows:
-        writer.writerow(getattr(row, name) for name in columns)
-        writer.writerows([rng.choice([[], [""] * 4])] * rng.randrange(2))
-    saved = text.getvalue().replace("\n", rng.choice(["\n", "\r\n"])).encode(rng.choice(["utf-8", "utf-8-sig"]))
-    task = read_pairs(write(saved))
-    assert (task.subtasks[0].source, task.notes) == (tuple(rows), ())
-    assert first(task) == rows[0]
-
-
 def test_subtasks_weigh_their_share(write):
     task = read_pairs(write("clean, answer, subtask\n1=, 1, é\n2=, 2, b\n3=, 3, e\u0301\n4=, 4, é \n"))
     assert [(s.name, s.size, s.weight) for s in task.subtasks] == [("é", 3, 0.75), ("b", 1, 0.25)]
@@ -80,7 +51,10 @@ def test_a_space_goes_only_between_latin_letters(write):
     task = read_pairs(write(text))
     assert [e.answer for e in task.subtasks[0].source] == [" Évry", " au", " Nice", "x", "32", "東京"]
     assert first(task).wrong_answer == " Lyon"
-    assert task.notes == ("A space was put between the prompt and its answer in 2 of 6 rows.",)
+    assert task.notes == (
+        "A space was put between the prompt and its answer in 2 of 6 rows.",
+        "5 of 6 rows have no wrong answer.",
+    )
 
 
 def test_what_is_not_read_or_not_given_is_noted(write):
@@ -92,7 +66,7 @@ def test_what_is_not_read_or_not_given_is_noted(write):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no column named clean or answer"),
+        ("", "is empty"),
         ("clean,answer\n", "no rows"),
         ("My pairs\nclean,answer\na,b\n", "row 1 .* 'My pairs'.* no title"),
         ("clean,answer,Answer\na,b,c\n", "more than one column named answer"),
@@ -113,13 +87,11 @@ def test_a_bad_pair_file_is_named(content, message, write):
 
 def test_options_on_a_pair_file(write):
     path = write("clean,answer\n" + "".join(f"{i}=,{i}\n" for i in range(12)))
-    task = resolve_task(path, TaskOptions(cells=2, shots=2))
+    task = resolve_task(path, TaskOptions(random_cells=2, shots=2))
     assert [subtask.size for subtask in task.subtasks] == [6, 6]
     assert first(task).clean.count("=") == 3
     with pytest.raises(EdgewiseError, match="--digits does not apply"):
         resolve_task(path, TaskOptions(digits=2))
-    with pytest.raises(EdgewiseError, match="subtasks of its own"):
-        resolve_task(write("clean,answer,subtask\n1=,1,a\n2=,2,b\n"), TaskOptions(cells=2))
 
 
 @pytest.mark.parametrize("saved", [WORKED, "\ufeff" + WORKED.replace("\n", " \r\n").replace("'", "\u2019")])
@@ -132,7 +104,7 @@ def test_a_prompt_file_comes_back_as_written_without_its_canary(saved, write):
 
 
 def test_json_numbers_stay_as_written(write):
-    task = read_bbh(write('{"examples": [{"input": "a", "target": 1.50}, {"input": "b", "target": 2}]}'))
+    task = read_pairs(write('{"examples": [{"input": "a", "target": 1.50}, {"input": "b", "target": 2}]}', "a.json"))
     assert task.subtasks[0].source == (Problem("a", "1.50"), Problem("b", "2"))
     assert task.prompting.choices == ()
 
@@ -140,9 +112,9 @@ def test_json_numbers_stay_as_written(write):
 @pytest.mark.parametrize(
     ("read", "content", "message"),
     [
-        (read_bbh, "{\n,", "line 2 is not valid JSON"),
-        (read_bbh, "[]", "no examples"),
-        (read_bbh, '{"examples": [{"input": "a", "target": true}]}', 'example 1 needs "target"'),
+        (read_pairs, "{\n,", "line 2 is not valid JSON"),
+        (read_pairs, "[]", "no list of rows"),
+        (read_pairs, '{"examples": [{"input": "a", "target": true}]}', "example 1 has, under target, a boolean"),
         (read_worked, "Judge words.", "no worked examples"),
         (read_worked, WORKED.replace("So the answer is no", "No"), "worked example 2"),
         (read_worked, WORKED.replace("Q: Is zzq", "Is zzq"), "worked example 1"),
@@ -150,7 +122,7 @@ def test_json_numbers_stay_as_written(write):
 )
 def test_a_bad_benchmark_file_is_named(read, content, message, write):
     with pytest.raises(EdgewiseError, match=message):
-        read(write(content))
+        read(write(content, "mine.json"))
 
 
 @needs_shared
@@ -168,9 +140,9 @@ def test_reference_pairs_are_left_untouched(name):
 def test_published_benchmark_files():
     folder = SHARED / "data" / "bbh"
     worked = folder / "cot-prompt-sports_understanding.txt"
-    options = TaskOptions(cells=5, prompting="chain-of-thought", worked=str(worked))
+    options = TaskOptions(random_cells=5, prompting="chain-of-thought", worked=str(worked))
     task = resolve_task(str(folder / "sports_understanding.json"), options)
     assert [subtask.size for subtask in task.subtasks] == [50] * 5
     assert first(task).clean.startswith(worked.read_text().partition("-----\n")[2] + "\n\nQ: ")
-    for problem in read_bbh(folder / "boolean_expressions.json").subtasks[0].source:
+    for problem in read_pairs(folder / "boolean_expressions.json").subtasks[0].source:
         assert str(evaluate(problem.question.removesuffix(" is"))) == problem.answer

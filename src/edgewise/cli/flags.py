@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import Field, fields
-from typing import Annotated, Any, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import typer
 
@@ -36,7 +37,8 @@ def with_flags(*kinds: type, only: Collection[str] | None = None) -> Callable[[C
 
 
 def _parameter(setting: Field[Any], panel: str) -> inspect.Parameter:
-    kind: Any = list[str] if get_origin(setting.type) is tuple else (get_args(setting.type) or [setting.type])[0]
+    kind: Any = get_args(setting.type)[0] if get_origin(setting.type) in (Union, UnionType) else setting.type
+    kind = list[str] if get_origin(kind) is tuple else kind
     shown = False if setting.default in (None, ()) else str(setting.default).lower()
     option = typer.Option(help=setting.metadata["help"], show_default=shown, rich_help_panel=panel)
     return inspect.Parameter(

@@ -8,7 +8,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.frame import Tokens
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.models.transformer import common_length
-from edgewise.tasks.examples import Example
+from edgewise.tasks.examples import Example, TokenId
 
 Dropped = Literal["identical", "unequal", "undecided"]
 """Why an example gives no pair: the same tokens twice, lengths that differ, or answers that never do."""
@@ -114,6 +114,8 @@ def _inputs(example: Example, tokenizer: Tokenizer, metric: str) -> _Inputs | No
     assert example.corrupted is not None
     if metric in ("logit-diff", "prob-diff") and not (example.wrong_answer or example.rejected):
         raise EdgewiseError(f"The metric {metric} needs a `wrong_answer`. Give one, or use the metric kl.")
+    if isinstance(example.answer, TokenId):
+        return _token_ids(example, tokenizer, metric)
     if metric == "prob-diff":
         return _answer_sets(example, tokenizer)
 
@@ -139,6 +141,26 @@ def _inputs(example: Example, tokenizer: Tokenizer, metric: str) -> _Inputs | No
     tail = whole[len(corrupted) :] if fits else answer
     against = wrong[len(clean) :] if fork >= len(clean) else tokenizer.bare(wrong_answer)
     return _Inputs(clean, corrupted, answer, against, (), answer[:-1], tail[:-1], merged > 0)
+
+
+def token_of(answer: TokenId, tokenizer: Tokenizer) -> int:
+    if answer.number >= tokenizer.vocab:
+        raise EdgewiseError(
+            f"The token id {answer.number} is not among the model's {tokenizer.vocab:,}. The ids come from another "
+            "tokenizer: use the model that they were made for, or give the answers as text."
+        )
+    return answer.number
+
+
+def _token_ids(example: Example, tokenizer: Tokenizer, metric: str) -> _Inputs | None:
+    """The ids themselves, after the prompts as they are written: a trailing space has no text to move to."""
+    wrong_answer = example.wrong_answer or example.answer
+    assert isinstance(example.answer, TokenId) and isinstance(wrong_answer, TokenId)
+    right, wrong = (token_of(example.answer, tokenizer),), (token_of(wrong_answer, tokenizer),)
+    if right == wrong and metric in ("logit-diff", "prob-diff"):
+        return None
+    prompts = tokenizer.encode(example.clean), tokenizer.encode(str(example.corrupted))
+    return _Inputs(*prompts, right, wrong, right if metric == "prob-diff" else ())
 
 
 def _answer_sets(example: Example, tokenizer: Tokenizer) -> _Inputs | None:

@@ -13,7 +13,7 @@ from edgewise.patching.batches import CACHED_PER_LIVE, chunks, scored_cost
 from edgewise.patching.experiment import Advance, unobserved
 from edgewise.patching.pairs import Pair
 from edgewise.tasks.answers import Grade, before_stop, grade, stops_of
-from edgewise.tasks.examples import Example
+from edgewise.tasks.examples import Example, TokenId
 from edgewise.tasks.prompting import Prompting
 
 
@@ -43,7 +43,8 @@ def respond(
     tokenizer, stop_strings = model.tokenizer, stops_of(prompting, chat)
 
     def request(example: Example) -> Request:
-        prompt = tokenizer.prompt(example.clean)
+        by_id = isinstance(example.answer, TokenId)
+        prompt = tokenizer.encode(example.clean) if by_id else tokenizer.prompt(example.clean)
 
         def stops(reply: Tokens) -> bool:
             text = tokenizer.decode(reply, prompt).lstrip()
@@ -54,6 +55,8 @@ def respond(
             if len(set(allowed)) < len(allowed):
                 raise EdgewiseError("A forced reply is one token, and two of the choices start with the same one.")
             return Request(prompt, 1, allowed=allowed)
+        if by_id:
+            return Request(prompt, limit or 1, stops)
         answers = (example.answer, *example.accepted, *prompting.choices)
         return Request(prompt, limit or 2 + max(len(tokenizer.bare(answer)) for answer in answers), stops)
 
@@ -65,7 +68,10 @@ def respond(
         text = tokenizer.decode(reply, asked.prompt)
         if asked.allowed:
             text = prompting.choices[asked.allowed.index(reply[0])]
-        graded = grade(text, example, prompting, chat)
+        if isinstance(example.answer, TokenId):
+            graded = Grade(TokenId.of(reply[0]), 0, reply[0] == example.answer.number)
+        else:
+            graded = grade(text, example, prompting, chat)
         responses.append(Response(asked.prompt, reply, before_stop(text, stop_strings), graded))
     return responses
 

@@ -1,6 +1,6 @@
 """Getting the task of a study: for a new run, or again for one that was scored before."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from edgewise.studies.settings import DEFAULT_N, Scoring
 from edgewise.tasks.registry import BUILT_INS, TaskOptions, resolve_task
 from edgewise.tasks.task import Subtask, Task
 
-TaskSpec = Task | str | Path
+TaskSpec = Task | str | Path | Iterable[Any]
+"""The last is rows in memory: a DataFrame, or mappings. They may be a generator, so only `task_of` reads them."""
 
 
 def fitted(spec: TaskSpec, options: TaskOptions, model: Any) -> TaskOptions:
@@ -26,7 +27,7 @@ def fitted(spec: TaskSpec, options: TaskOptions, model: Any) -> TaskOptions:
 
 def task_of(spec: TaskSpec, options: TaskOptions, seed: int) -> Task:
     if not isinstance(spec, Task):
-        return resolve_task(str(spec), options, seed=seed)
+        return resolve_task(spec, options, seed=seed)
     if given := [name for name, value in asdict(options).items() if value is not None]:
         raise EdgewiseError(f"The option {given[0]} shapes a built-in task or a file. Set it on the Task itself.")
     return spec
@@ -34,11 +35,11 @@ def task_of(spec: TaskSpec, options: TaskOptions, seed: int) -> Task:
 
 def task_again(run: Run, given: Mapping[str, Any]) -> Task:
     arguments = run.summary["arguments"]
-    if given.get("task"):
-        return task_of(given["task"], TaskOptions(), arguments["seed"])
-    if arguments["task"] is None:
+    spec = arguments["task"] if given.get("task") is None else given["task"]
+    if spec is None:
         raise EdgewiseError("The run's task was made in Python. For fresh examples, evaluate it there, with `task=`.")
-    return task_of(arguments["task"], TaskOptions(**own_fields(TaskOptions, arguments)), arguments["seed"])
+    options = {} if isinstance(spec, Task) else own_fields(TaskOptions, arguments)
+    return task_of(spec, TaskOptions(**options), arguments["seed"])
 
 
 def size_of(spec: TaskSpec, subtask: Subtask, scoring: Scoring) -> int:
@@ -49,4 +50,6 @@ def size_of(spec: TaskSpec, subtask: Subtask, scoring: Scoring) -> int:
 
 def source_of(spec: TaskSpec) -> str | None:
     """The name or path by which a later command can find the task again."""
-    return None if isinstance(spec, Task) else str(spec if spec in BUILT_INS else Path(spec).resolve())
+    if not isinstance(spec, str | Path):
+        return None
+    return str(spec if spec in BUILT_INS else Path(spec).resolve())

@@ -1,14 +1,15 @@
 """The files of BIG-Bench Hard (Suzgun et al. 2023), as they are published."""
 
-import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.examples import Problem
+from edgewise.tasks.columns import Columns
+from edgewise.tasks.examples import Example, Problem
 from edgewise.tasks.files import read_text
 from edgewise.tasks.prompting import CONCLUDE, QA_SEPARATOR, QA_TEMPLATE, THINK, Prompting
-from edgewise.tasks.task import Subtask, Task
+from edgewise.tasks.tables import Table, column_name
 
 _WORKED = re.compile(
     rf"\s*(?P<question>\S.*?)\s*\nA: *{re.escape(THINK)} *(?P<reasoning>\s*\S.*?) *"
@@ -17,31 +18,24 @@ _WORKED = re.compile(
 )
 
 
-def read_bbh(path: str | Path) -> Task:
-    """A file of `{"examples": [{"input", "target"}]}` as a few-shot task with one subtask."""
-    path = Path(path)
-    try:
-        # Numbers stay text, so that a target of 1.50 is not turned into 1.5.
-        data = json.loads(read_text(path), parse_int=str, parse_float=str)
-    except json.JSONDecodeError as error:
-        raise EdgewiseError(f"{path}, line {error.lineno} is not valid JSON: {error.msg}.") from None
-    examples = data.get("examples") if isinstance(data, dict) else None
-    if not isinstance(examples, list) or not examples:
-        layout = '{"examples": [{"input": "...", "target": "..."}]}'
-        raise EdgewiseError(f"{path} has no examples in BIG-Bench Hard's layout, which is {layout}.")
-    problems = []
-    for number, example in enumerate(examples, 1):
-        for key in ("input", "target"):
-            value = example.get(key) if isinstance(example, dict) else None
-            if not isinstance(value, str) or not value.strip():
-                raise EdgewiseError(f'{path}, example {number} needs "{key}", as text in double quotes.')
-        problems.append(Problem(example["input"], example["target"].strip()))
+def is_benchmark(table: Table, columns: Columns) -> bool:
+    """Whether the file is `{"examples": [{"input", "target"}]}`, whose inputs are questions rather than prompts."""
+    is_bare = columns.roles.keys() <= {"clean", "answer", "subtask"}
+    return table.key == "examples" and is_bare and column_name(table.titles[columns.roles["clean"]]) == "input"
+
+
+def as_benchmark(examples: Sequence[Example]) -> tuple[list[Problem], Prompting]:
+    """The rows as problems, and the benchmark's few-shot prompt for them."""
+    if several := next((example for example in examples if example.accepted), None):
+        raise EdgewiseError(
+            f"A BIG-Bench Hard example has one target, and {several.clean[:60]!r} has several. Keep the first."
+        )
+    problems = [Problem(example.clean, example.answer.strip() or example.answer) for example in examples]
     answers = sorted({problem.answer for problem in problems})
     binary = len(answers) == 2 and all(answer.isalpha() for answer in answers)
-    prompting = Prompting(
+    return problems, Prompting(
         template=QA_TEMPLATE, separator=QA_SEPARATOR, style="few-shot", choices=tuple(answers) if binary else ()
     )
-    return Task(path.stem, [Subtask("all", problems)], prompting=prompting)
 
 
 def read_worked(path: str | Path) -> Prompting:

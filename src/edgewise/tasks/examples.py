@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
+from typing import NoReturn
 
 from edgewise.errors import EdgewiseError
 
@@ -21,6 +22,30 @@ class Problem:
         require_text("A problem's answer", self.answer)
         if self.reasoning is not None:
             require_text("A problem's reasoning", self.reasoning)
+
+
+class TokenId(str):
+    """An answer that is given as one token's id. It reads `<token 7>`, and refuses to become part of a text."""
+
+    @classmethod
+    def of(cls, number: int) -> "TokenId":
+        return cls(f"<token {number}>")
+
+    @property
+    def number(self) -> int:
+        return int(self[len("<token ") : -1])
+
+    def __repr__(self) -> str:
+        return f"TokenId.of({self.number})"
+
+    def lstrip(self, chars: str | None = None, /) -> "TokenId":
+        return self
+
+    def __radd__(self, text: str) -> NoReturn:
+        raise EdgewiseError(
+            "An answer that is a token id follows its prompt as that is written, so it takes no shots, template or "
+            "chat. Leave those out, or give the answers as text."
+        )
 
 
 @dataclass(frozen=True)

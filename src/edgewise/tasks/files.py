@@ -1,15 +1,46 @@
-"""Reading a user's file as text."""
+"""Reading a user's file, within the limits on what a task may hold."""
 
 from pathlib import Path
 
 from edgewise.errors import EdgewiseError
 
+MAX_BYTES = 500 * 10**6
+MAX_ROWS = 1_000_000
+MAX_CHARACTERS = 100_000
+"""In one cell. It must stay below the 131,072 at which the csv module stops."""
+MAX_SUBTASKS = 500
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        require_size(path, path.stat().st_size)
+        return path.read_bytes()
+    except OSError as error:
+        raise EdgewiseError(f"Cannot read {path}: {error.strerror}.") from None
+
 
 def read_text(path: Path) -> str:
     """The file's text, less any byte-order mark, with every kind of line end as "\\n"."""
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise EdgewiseError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, CSV UTF-8).") from None
-    except OSError as error:
-        raise EdgewiseError(f"Cannot read {path}: {error.strerror}.") from None
+        return plain_line_ends(read_bytes(path).decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise EdgewiseError(f"{path}, line {line} is not UTF-8 text. Save it as UTF-8 (in Excel, CSV UTF-8).") from None
+
+
+def plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_size(path: Path, size: int, rows: int = 0) -> None:
+    """`size` is in bytes: on disk, or once a compressed file is unpacked."""
+    if size > MAX_BYTES:
+        raise EdgewiseError(
+            f"{path} holds {size / 1e6:,.0f} MB, past the limit of {MAX_BYTES / 1e6:,.0f} MB. Take a sample of it."
+        )
+    if rows > MAX_ROWS:
+        raise too_many_rows(str(path))
+
+
+def too_many_rows(source: str) -> EdgewiseError:
+    return EdgewiseError(f"{source} has more than {MAX_ROWS:,} rows, which is the limit. Take a sample of them.")

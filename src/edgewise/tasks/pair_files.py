@@ -1,128 +1,171 @@
-"""Pair files: CSV with the columns clean and answer, and optionally corrupted, wrong_answer and subtask."""
+"""A table of pairs, from a file or from Python, as a task."""
 
-import csv
-import io
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.examples import Example
-from edgewise.tasks.files import read_text
-from edgewise.tasks.task import Subtask, Task
-
-REQUIRED = ("clean", "answer")
-COLUMNS = (*REQUIRED, "corrupted", "wrong_answer", "subtask")
-QUOTING = 'Put double quotes around a cell that holds a separator or a line break, and write " in it as "".'
-
-
-def read_pairs(path: str | Path) -> Task:
-    """The file as a task. Subtasks keep the file's order, and weigh their share of its rows."""
-    path = Path(path)
-    rows = _rows(path)
-    where, header = next(rows, (str(path), []))
-    columns = _columns(header, where)
-    groups: dict[str, list[Example]] = {}
-    spaced = unpaired = 0
-    for where, row in rows:
-        _refuse_padding(row, header, where)
-        cells = _cells(row, columns, where)
-        mended = _with_spaces(cells)
-        spaced += mended != cells
-        unpaired += "corrupted" in columns and "corrupted" not in cells
-        subtask = unicodedata.normalize("NFC", mended.pop("subtask", "all").strip())
-        corrupted, wrong = mended.get("corrupted"), mended.get("wrong_answer")
-        example = Example(mended["clean"], mended["answer"], corrupted=corrupted, wrong_answer=wrong)
-        groups.setdefault(subtask, []).append(example)
-    if not groups:
-        raise EdgewiseError(f"{path} has a header and no rows. Add a row for each prompt.")
-
-    total = sum(map(len, groups.values()))
-    notes = []
-    if spaced:
-        notes.append(f"A space was put between the prompt and its answer in {spaced} of {total} rows.")
-    if unpaired:
-        notes.append(f"{unpaired} of {total} rows have no corrupted prompt, and borrow another row's prompt.")
-    if unread := [repr(cell) for cell, name in zip(header, columns, strict=True) if name not in (*COLUMNS, "")]:
-        notes.append(f"These columns are not read: {', '.join(unread)}. Those read are {', '.join(COLUMNS)}.")
-    subtasks = [Subtask(name, group, weight=len(group) / total) for name, group in groups.items()]
-    return Task(path.stem, subtasks, notes=notes)
+from edgewise.tasks.bbh import as_benchmark, is_benchmark
+from edgewise.tasks.columns import AS_IDS, AS_TEXT, Columns, find_columns, wanted
+from edgewise.tasks.examples import Example, TokenId
+from edgewise.tasks.formats import read_table
+from edgewise.tasks.greater_than import YEARS
+from edgewise.tasks.grouping import grouped, required_label
+from edgewise.tasks.tables import Row, Table, column_name, of_objects, unpacked
+from edgewise.tasks.task import Task
 
 
-def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """The rows that hold anything, each after its place in the file."""
-    text = read_text(path)
-    header_line = text.lstrip(',;\t\n "').partition("\n")[0]
-    delimiter = max(",;\t", key=lambda mark: sum(_name(cell) in COLUMNS for cell in header_line.split(mark)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-    number, line = 1, 1
+def read_pairs(source: object, column: Sequence[str] = (), by: Sequence[str] = (), pooled: bool = False) -> Task:
+    """`source` is a path, or rows in memory. `column` holds choices such as "answer=gold"."""
+    chosen = dict(choice.split("=", 1) for choice in column)
+    table = read_table(Path(source), wanted(chosen, by)) if isinstance(source, str | Path) else of_objects(source)
+    if not table.rows and not table.header:
+        raise EdgewiseError(f"{table.source} has no rows. Add a row for each prompt.")
+    columns = find_columns(table, chosen, by, pooled)
+    if not table.rows:
+        raise EdgewiseError(f"{table.source} has a header and no rows. Add a row for each prompt.")
+    notes = list(table.notes)
+    if columns.unread:
+        notes.append(f"These columns are not read: {', '.join(map(repr, columns.unread[:20]))}. See --column and --by.")
 
-    def place() -> str:
-        # A spreadsheet counts rows and an editor counts lines, and a prompt can take several.
-        return f"{path}, row {number}" + (f" (line {line})" if line != number else "")
-
-    try:
-        for row in reader:
-            if any(cell.strip() for cell in row):
-                yield place(), row
-            number, line = number + 1, reader.line_num + 1
-    except csv.Error as error:
-        raise EdgewiseError(f"{place()} is not valid CSV: {error}. {QUOTING}") from None
-
-
-def _name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.replace('"', "").strip().lower())
-
-
-def _columns(header: list[str], where: str) -> list[str]:
-    columns = [_name(cell) for cell in header]
-    if missing := [name for name in REQUIRED if name not in columns]:
-        found = ", ".join(repr(cell[:40]) for cell in header[:10]) or "nothing"
-        raise EdgewiseError(
-            f"{where} has no column named {' or '.join(missing)}; it holds {found}. The first row must name "
-            "the columns, between commas, semicolons or tabs, with no title above it."
+    if years := _greater_than(table, columns, chosen):
+        note = (
+            "These are read as the EAP-IG library's greater-than pairs: a row's number is the year that the prompt "
+            "starts from, and every later one is right. To read it as the answer, give --column answer=HEADER."
         )
-    for name in COLUMNS:
-        if columns.count(name) > 1:
-            raise EdgewiseError(f"{where} has more than one column named {name}. Keep one.")
-    return columns
+        return Task(table.name, grouped(table, columns, years), metric="prob-diff", notes=[note, *notes])
+    if "correct_idx" in columns.roles and "incorrect_idx" not in columns.roles and "correct_idx" not in chosen:
+        raise EdgewiseError(
+            f"{table.header or table.source} has correct_idx and no incorrect_idx, so it may not hold token ids. If it "
+            "does, give --column correct_idx=correct_idx; if it holds the answers' text, --column answer=correct_idx."
+        )
+    written = [_example(table, row, columns) for row in table.rows]
+    if is_benchmark(table, columns):
+        problems, prompting = as_benchmark(written)
+        return Task(table.name, grouped(table, columns, problems), prompting=prompting, notes=notes)
+    examples = list(map(_with_spaces, written))
+    return Task(table.name, grouped(table, columns, examples), notes=[*_remarks(written, examples, columns), *notes])
 
 
-def _cells(row: list[str], columns: list[str], where: str) -> dict[str, str]:
-    """The row's cells that are not blank, by column."""
-    if len(row) != len(columns):
-        mend = QUOTING if len(row) > len(columns) else "Give it every column, even those that are empty."
-        raise EdgewiseError(f"{where} has {len(row)} cells, and the header has {len(columns)}. {mend}")
-    cells = {name: cell for name, cell in zip(columns, row, strict=True) if name in COLUMNS and cell.strip(" ")}
-    for name in (*REQUIRED, "subtask"):
-        if name in columns and name not in cells:
-            raise EdgewiseError(f"{where} has nothing under {name}. Fill the cell in, or remove the row.")
-    if all(_name(cells[name]) == name for name in REQUIRED):
-        raise EdgewiseError(f"{where} repeats the header. Remove the row.")
-    return cells
+def _example(table: Table, row: Row, columns: Columns) -> Example:
+    roles = columns.roles
+    if table.header:
+        _refuse_layout(table, row, columns)
+    clean, corrupted = (
+        table.text(row, roles[role], row.cells.get(roles[role])) if role in roles else None
+        for role in ("clean", "corrupted")
+    )
+    if clean is None:
+        raise table.nothing(row, roles["clean"])
+    read, kinds = (_token_ids, AS_IDS) if "correct_idx" in roles else (_answers, AS_TEXT)
+    right, wrong = (read(table, row, roles[role]) if role in roles else () for role in kinds)
+    if not right:
+        raise table.nothing(row, roles[kinds[0]])
+    several = {"accepted": right, "rejected": wrong} if len(right) > 1 or len(wrong) > 1 else {}
+    return Example(clean, right[0], corrupted=corrupted, wrong_answer=next(iter(wrong), None), **several)
 
 
-def _refuse_padding(row: list[str], header: list[str], where: str) -> None:
-    """In a file typed with ", " between its cells, that space cannot be told from the text's own."""
+def _answers(table: Table, row: Row, column: object) -> tuple[str, ...]:
+    """A cell of JSON, Parquet or Python may be a list of answers."""
+    cell = unpacked(row.cells.get(column))
+    if (
+        isinstance(cell, str)
+        and cell.startswith(("['", '["'))
+        and column_name(table.titles[column]).endswith("answers")
+    ):
+        raise EdgewiseError(
+            f"{row.place} has a list written as text under {table.titles[column]}. For several, use JSON or Parquet."
+        )
+    answers = (table.text(row, column, each) for each in (cell if isinstance(cell, list | tuple) else [cell]))
+    return tuple(answer for answer in answers if answer is not None)
+
+
+def _token_ids(table: Table, row: Row, column: object) -> tuple[str, ...]:
+    text = required_label(table, row, column)
+    if not (whole := re.fullmatch(r"([0-9]{1,12})(\.0*)?", text)):
+        raise EdgewiseError(
+            f"{row.place} has {text[:40]!r} under {table.titles[column].strip()}, where one token's id belongs: a "
+            "whole number, 0 or more. For answers as text, give --column answer=HEADER."
+        )
+    return (TokenId.of(int(whole[1])),)
+
+
+def _refuse_layout(table: Table, row: Row, columns: Columns) -> None:
+    cells = {role: (table.titles[key], str(row.cells.get(key))) for role, key in columns.roles.items()}
+    if all(column_name(cell[:200]) == column_name(title) for title, cell in cells.values()):
+        raise EdgewiseError(f"{row.place} repeats the header. Remove the row.")
+    # In a file typed with ", " between its cells, that space cannot be told from the text's own.
     starts = {"clean": (" ",), "corrupted": (" ",), "answer": ("  ", ' "'), "wrong_answer": ("  ", ' "')}
-    for title, cell in zip(header[1:], row[1:], strict=False):
-        if title.startswith(" ") and cell.startswith(starts.get(_name(title), ())):
+    for role, (title, cell) in cells.items():
+        if title.startswith(" ") and cell.startswith(starts.get(role, ())):
             raise EdgewiseError(
-                f"{where} has a space after the separator before {title.strip()}, as the header does. Spaces "
+                f"{row.place} has a space after the separator before {title.strip()}, as the header does. Spaces "
                 "count as text, so remove those that only follow a separator, in the header too."
             )
 
 
-def _with_spaces(cells: dict[str, str]) -> dict[str, str]:
+def _greater_than(table: Table, columns: Columns, chosen: Mapping[str, str]) -> list[Example] | None:
+    """The EAP-IG library's greater-than files have, as label or correct_idx, the 32 of "from 1732 to 17"."""
+    roles = columns.roles
+    role = "correct_idx" if "correct_idx" in roles else "answer"
+    if roles.keys() - {"subtask"} != {"clean", "corrupted", role} or role in chosen:
+        return None
+    if column_name(table.titles[roles[role]]) not in ("label", "correct_idx"):
+        return None
+    examples = []
+    for row in table.rows:
+        clean, corrupted = (table.text(row, roles[r], row.cells.get(roles[r])) or "" for r in ("clean", "corrupted"))
+        start, century = (table.label(row, roles[role]) or "").zfill(2), clean[-2:]
+        if not (century.isdecimal() and start in YEARS[:-1] and century + start in clean):
+            return None
+        if not (corrupted.endswith(century) and f"{century}01" in corrupted):
+            return None
+        later, rest = YEARS[int(start) + 1 :], YEARS[: int(start) + 1]
+        examples.append(
+            Example(clean, later[0], corrupted=corrupted, wrong_answer=start, accepted=later, rejected=rest)
+        )
+    return examples
+
+
+def _with_spaces(example: Example) -> Example:
     """Spreadsheets trim the space that an answer starts with, which would glue two words together."""
-    mended = dict(cells)
-    last = unicodedata.normalize("NFC", cells["clean"])[-1]
-    for name in ("answer", "wrong_answer"):
-        if name in cells and _latin(last) and _latin(cells[name][0]):
-            mended[name] = " " + cells[name]
-    return mended
+    if not _latin(unicodedata.normalize("NFC", example.clean)[-1]):
+        return example
+
+    def spaced(answer: str) -> str:
+        return " " + answer if _latin(answer[0]) else answer
+
+    return replace(
+        example,
+        answer=spaced(example.answer),
+        wrong_answer=example.wrong_answer and spaced(example.wrong_answer),
+        accepted=tuple(map(spaced, example.accepted)),
+        rejected=tuple(map(spaced, example.rejected)),
+    )
 
 
 def _latin(char: str) -> bool:
     return unicodedata.name(char, "").startswith("LATIN")
+
+
+def _remarks(written: Sequence[Example], examples: Sequence[Example], columns: Columns) -> Iterator[str]:
+    def rows(count: int) -> str:
+        return f"{count:,} of {len(examples):,} rows"
+
+    if count := sum(a != b for a, b in zip(written, examples, strict=True)):
+        yield f"A space was put between the prompt and its answer in {rows(count)}."
+    if "corrupted" in columns.roles and (count := sum(e.corrupted is None for e in examples)):
+        yield f"{rows(count)} have no corrupted prompt, and borrow another row's prompt."
+    if "wrong_answer" in columns.roles and (count := sum(e.wrong_answer is None for e in examples)):
+        yield f"{rows(count)} have no wrong answer."
+    if count := sum(e.answer.strip() != "" and e.answer[-1] in " \t\xa0" for e in examples):
+        yield f"In {rows(count)} the answer ends in a space, which is scored as part of it."
+    if count := sum(bool(e.accepted) for e in examples):
+        yield (
+            f"{rows(count)} have several right or wrong answers. prob-diff sets them all against each other; the "
+            "other metrics read only the first of each."
+        )
+    if "correct_idx" in columns.roles:
+        yield "The answers are token ids, which fit only the tokenizer that they came from. --dry-run shows their text."

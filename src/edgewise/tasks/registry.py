@@ -1,5 +1,6 @@
 """From a name or a path, and the command line's options, to a task."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.addition import addition
-from edgewise.tasks.bbh import read_bbh, read_worked
+from edgewise.tasks.bbh import read_worked
 from edgewise.tasks.boolean import MAX_DEPTH, MAX_LENGTH, boolean
+from edgewise.tasks.columns import column_choices, names
 from edgewise.tasks.dyck import dyck
 from edgewise.tasks.greater_than import greater_than
 from edgewise.tasks.ioi import ioi
@@ -26,18 +28,32 @@ def _option(help: str) -> Any:
 class TaskOptions:
     """What the command line can change about a task. None leaves the task's own default."""
 
+    column: tuple[str, ...] | None = _option(
+        "Files: read a column under another header, as in answer=gold. Repeatable."
+    )
+    by: tuple[str, ...] | None = _option("Files: a subtask for each value of this column. Repeat it for a grid.")
+    random_cells: int | None = _option("Files and sports: deal the problems into this many random subtasks.")
     digits: int | None = _option("Addition: operands have 1 up to this many digits (default 3, at most 8).")
     partition: str | None = _option("Addition: by digits (default) or carry. Dyck: depth (default), distance, type.")
     shots: int | None = _option("How many solved problems go before each question.")
     prompting: str | None = _option("The prompt's style: zero-shot, few-shot or chain-of-thought.")
     worked: str | None = _option("A BIG-Bench Hard chain-of-thought prompt file, to take the shots from.")
-    cells: int | None = _option("Sports and files: deal the problems into this many random subtasks.")
     operators: str | None = _option("Boolean: not, not-and or not-and-or (default).")
     max_length: int | None = _option("Boolean: the most words, parentheses aside (default 5, at most 9).")
     max_depth: int | None = _option("Boolean: the deepest nesting of parentheses (default 2, at most 6).")
     k: int | None = _option("Dyck: the types of bracket. By default the checkpoint's, or 2.")
     m: int | None = _option("Dyck: the deepest nesting. By default the checkpoint's, or 8.")
     context: int | None = _option("Dyck: the most tokens in a prompt. By default the checkpoint's, or 64.")
+
+    def __post_init__(self) -> None:
+        if self.column is not None:
+            object.__setattr__(self, "column", column_choices(self.column) or None)
+        if self.by is not None:
+            object.__setattr__(self, "by", names("by", self.by) or None)
+        ways = {"--by": self.by, "--random-cells": self.random_cells}
+        ways["--column subtask"] = tuple(c for c in self.column or () if c.startswith("subtask=")) or None
+        if len(given := [flag for flag, value in ways.items() if value is not None]) > 1:
+            raise EdgewiseError(f"{given[0]} and {given[1]} each give the subtasks. Keep one.")
 
 
 def _boolean(max_length: int | None = None, max_depth: int | None = None, **chosen: Any) -> Task:
@@ -56,29 +72,37 @@ BUILT_INS: dict[str, tuple[Callable[..., Task], tuple[str, ...]]] = {
     "dyck": (dyck, ("k", "m", "context", "partition")),
     "greater-than": (greater_than, ()),
     "ioi": (ioi, ()),
-    "sports": (sports, ("cells", *PROMPT_OPTIONS)),
+    "sports": (sports, ("random_cells", *PROMPT_OPTIONS)),
 }
 """Each built-in task's function, and the options that apply to it."""
 
 
-def resolve_task(spec: str, options: TaskOptions, *, seed: int = 0) -> Task:
-    """The built-in task or the file that `spec` names. `seed` deals the random cells, where there are any."""
-    if spec in BUILT_INS:
+def resolve_task(spec: object, options: TaskOptions, *, seed: int = 0) -> Task:
+    """The built-in task or the file that `spec` names, or its rows. `seed` deals any random cells."""
+    if isinstance(spec, str) and spec in BUILT_INS:
         build, allowed = BUILT_INS[spec]
         chosen = _chosen(spec, options, allowed)
-        task = build(**chosen, seed=seed) if "cells" in allowed else build(**chosen)
-    elif Path(spec).is_file():
-        _chosen(spec, options, ("cells", *PROMPT_OPTIONS))
-        task = read_bbh(spec) if Path(spec).suffix.lower() == ".json" else read_pairs(spec)
-        if options.cells is not None:
-            task = split_at_random(task, options.cells, seed)
+        task = build(**chosen, seed=seed) if "random_cells" in allowed else build(**chosen)
     else:
-        raise EdgewiseError(f"{spec!r} is not a file, nor a built-in task: {', '.join(BUILT_INS)}.")
+        if isinstance(spec, str | Path):
+            _require_file(str(spec))
+        name = str(spec) if isinstance(spec, str | Path) else "a table"
+        _chosen(name, options, ("column", "by", "random_cells", *PROMPT_OPTIONS))
+        task = read_pairs(spec, options.column or (), options.by or (), pooled=options.random_cells is not None)
+        if options.random_cells is not None:
+            task = split_at_random(task, options.random_cells, seed)
     task = replace(task, prompting=_prompting(task.prompting, options))
     for subtask in task.subtasks:
         # One example of each shows, before a model is loaded, whether it can be prompted.
         next(task.candidates(subtask, 0, seed=seed, blocks=1, lone=True))
     return task
+
+
+def _require_file(spec: str) -> None:
+    if os.path.isdir(spec):  # noqa: PTH112  (unlike Path's, it takes a name that is too long for a file)
+        raise EdgewiseError(f"{spec} is a folder. Name the file in it that holds the prompts.")
+    if not os.path.isfile(spec):  # noqa: PTH113
+        raise EdgewiseError(f"{spec!r} is not a file, nor a built-in task: {', '.join(BUILT_INS)}.")
 
 
 def _chosen(spec: str, options: TaskOptions, allowed: tuple[str, ...]) -> dict[str, Any]:

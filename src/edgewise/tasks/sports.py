@@ -100,7 +100,7 @@ PROMPTING = Prompting(
 )
 
 
-def sports(*, cells: int = 5, seed: int = 0) -> Task:
+def sports(*, random_cells: int = 5, seed: int = 0) -> Task:
     """1,200 sentences, half of them plausible, dealt at random into disjoint cells."""
     problems = []
     names = list(ATHLETES)
@@ -112,4 +112,4 @@ def sports(*, cells: int = 5, seed: int = 0) -> Task:
                 other = names[(home + 1 + (turn + rank) % (len(names) - 1)) % len(names)]
                 problems.append(Problem(_question(athlete, action), "yes"))
                 problems.append(Problem(_question(athlete, ACTIONS[other][turn]), "no"))
-    return split_at_random(Task("sports", [Subtask("all", problems)], prompting=PROMPTING), cells, seed)
+    return split_at_random(Task("sports", [Subtask("all", problems)], prompting=PROMPTING), random_cells, seed)

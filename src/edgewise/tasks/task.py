@@ -9,6 +9,7 @@ from numbers import Real
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example, Problem, require_text, texts
+from edgewise.tasks.files import MAX_SUBTASKS
 from edgewise.tasks.pairing import MAX_CANDIDATES, PARTNER_DRAWS, Item, no_partner, paired, shuffled
 from edgewise.tasks.prompting import Prompting, shot_count
 
@@ -69,6 +70,8 @@ class Task:
         subtasks = tuple(self.subtasks) if isinstance(self.subtasks, Sequence) else ()
         if not subtasks or not all(isinstance(subtask, Subtask) for subtask in subtasks):
             raise EdgewiseError(f"Task {self.name!r} needs a list of one or more Subtasks.")
+        if len(subtasks) > MAX_SUBTASKS:
+            raise EdgewiseError(f"Task {self.name!r} has {len(subtasks):,} subtasks, past the limit of {MAX_SUBTASKS}.")
         name, count = Counter(subtask.name for subtask in subtasks).most_common(1)[0]
         if count > 1:
             raise EdgewiseError(f"Task {self.name!r} has {count} subtasks named {name!r}. Names must differ.")
@@ -130,7 +133,7 @@ class Task:
 
 def random_cells(problems: Sequence[Problem | Example], n: int, seed: int) -> tuple[Subtask, ...]:
     """`n` disjoint subtasks of equal size, drawn at random. Any remainder goes unused."""
-    if not isinstance(n, int) or not 1 <= n <= len(problems):
+    if type(n) is not int or not 1 <= n <= len(problems):
         raise EdgewiseError(f"{len(problems)} problems can fill 1 to {len(problems)} cells, not {n!r}.")
     size = len(problems) // n
     order = random.Random(f"{seed}/cells").sample(problems, size * n)

@@ -19,11 +19,19 @@ DIRECT_RESPONSE = 16
 
 def chain_of_thought(study: Study, data: str | Path | None, worked: str | None, max_new_tokens: int) -> Json:
     task = str(data or "sports")
-    resolve_task(task, TaskOptions(cells=CELLS, worked=worked, prompting=STYLES[-1]))  # fail before the long runs
+    resolve_task(
+        task, TaskOptions(random_cells=CELLS, worked=worked, prompting=STYLES[-1])
+    )  # fail before the long runs
     runs = {}
     for patching, style in product(PATCHINGS, STYLES):
         limit = max_new_tokens if style == "chain-of-thought" else min(max_new_tokens, DIRECT_RESPONSE)
-        options = {"cells": CELLS, "worked": worked, "prompting": style, "patching": patching, "max_new_tokens": limit}
+        options = {
+            "random_cells": CELLS,
+            "worked": worked,
+            "prompting": style,
+            "patching": patching,
+            "max_new_tokens": limit,
+        }
         runs[f"{style}, {patching}"] = study(f"{style} {patching}", task, **options)
 
     direct, reasoned = (runs[f"{style}, {PATCHINGS[0]}"] for style in STYLES[1:])

@@ -1,0 +1,229 @@
+"""From a file to a table. Its suffix says which library reads it."""
+
+import csv
+import io
+import json
+import re
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from edgewise.errors import EdgewiseError
+from edgewise.tasks.files import MAX_CHARACTERS, plain_line_ends, read_bytes, read_text, require_size
+from edgewise.tasks.tables import Row, Table, Typed, column_name, filled, of_columns, of_mappings
+
+QUOTING = 'Put double quotes around a cell that holds a separator or a line break, and write " in it as "".'
+_IN_JSON = "Write it in double quotes."
+_IN_EXCEL = "Format the column as Text and type it again, or start the cell with an apostrophe."
+_EXACT_IN_EXCEL = 10**15
+
+
+def read_table(path: Path, wanted: Collection[str]) -> Table:
+    """`wanted` are the names of the columns to expect. They tell which separator is meant, and which sheet."""
+    read = _READERS.get(path.suffix.lower())
+    if read is None:
+        raise EdgewiseError(f"{path} is not of a kind that is read. Save it as one of {', '.join(_READERS)}.")
+    return read(path, wanted)
+
+
+def _with_header(path: Path, source: str, rows: list[Row], **more: Any) -> Table:
+    if not rows:
+        raise EdgewiseError(f"{path} is empty. Give it a header, and a row for each prompt.")
+    titles = {key: "" if cell is None else str(cell) for key, cell in rows[0].cells.items()}
+    return Table(path.stem, source, titles, rows[1:], header=rows[0].place, **more)
+
+
+def _separated(path: Path, wanted: Collection[str]) -> Table:
+    text = read_text(path)
+    stated = re.match(r'"?sep=([^\n"])"?[,;\t]*\n', text, re.IGNORECASE)  # Excel's way to name the separator
+    text = text[stated.end() - 1 :] if stated else text
+    header = text.lstrip(',;\t\n "').partition("\n")[0][:MAX_CHARACTERS]
+
+    def fit(mark: str) -> tuple[int, int]:
+        return sum(column_name(cell) in wanted for cell in header.split(mark)), header.count(mark)
+
+    reader = csv.reader(io.StringIO(text), delimiter=stated[1] if stated else max(",;\t", key=fit), strict=True)
+
+    def rows() -> Iterator[Row]:
+        number, line = 1, 1
+        while True:
+            # A spreadsheet counts rows and an editor counts lines, and a prompt can take several.
+            place = f"{path}, row {number}" + (f" (line {line})" if line != number else "")
+            try:
+                cells = next(reader, None)
+            except csv.Error as error:
+                if "field limit" in str(error):
+                    raise EdgewiseError(
+                        f"{place} has a cell past the limit of {MAX_CHARACTERS:,} characters. Shorten it, or close "
+                        "the double quote that it starts with."
+                    ) from None
+                raise EdgewiseError(f"{place} is not valid CSV: {error}. {QUOTING}") from None
+            if cells is None:
+                return
+            yield Row(place, dict(enumerate(cells)))
+            number, line = number + 1, reader.line_num + 1
+
+    table = _with_header(path, str(path), filled(rows(), str(path)))
+    if sum(column_name(title) in wanted for title in table.titles.values()) > 1:  # else the header is the fault
+        _refuse_shifted_cells(table)
+    return table
+
+
+def _refuse_shifted_cells(table: Table) -> None:
+    titles = list(table.titles.values())
+    named = max(number for number, title in enumerate(titles, 1) if title.strip())
+    for row in table.rows:
+        cells = list(map(str, row.cells.values()))
+        if len(cells) != len(titles):
+            mend = QUOTING if len(cells) > len(titles) else "Give it every column, even those that are empty."
+            raise EdgewiseError(f"{row.place} has {len(cells)} cells, and the header has {len(titles)}. {mend}")
+        if any(map(str.strip, cells[named:])):
+            raise EdgewiseError(f"{row.place} has a cell past the last column that has a name. Name it. {QUOTING}")
+
+
+def _json(path: Path, wanted: Collection[str]) -> Table:
+    data, source, key = _parsed(read_text(path), path), str(path), None
+    if isinstance(data, dict):
+        if sum(column_name(title) in wanted for title in data) > 1:  # by column, as pandas writes it by default
+            if all(isinstance(column, list) for column in data.values()):
+                columns = [list(map(_spelt, column)) for column in data.values()]
+                return of_columns(path.stem, source, data, columns, _IN_JSON)
+            if all(isinstance(column, dict) for column in data.values()):
+                index = dict.fromkeys(label for column in data.values() for label in column)
+                columns = [[column.get(label) for label in index] for column in data.values()]
+                return of_columns(path.stem, source, data, columns, _IN_JSON)
+        lists = [key for key, value in data.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+        if len(lists) > 1:
+            raise EdgewiseError(f"{path} has lists of rows under {' and '.join(map(repr, lists))}. Keep one.")
+        key = next(iter(lists), None)
+        data = data.get(key)
+    if not isinstance(data, list) or not data:
+        raise EdgewiseError(
+            f'{path} has no list of rows. Write [{{"clean": "...", "answer": "..."}}, ...], alone or under a key such '
+            'as "prompts" or "examples".'
+        )
+    items = ((f"example {number}", item) for number, item in enumerate(data, 1))
+    return of_mappings(path.stem, source, items, to_text=_IN_JSON, key=key)
+
+
+def _json_lines(path: Path, wanted: Collection[str]) -> Table:
+    lines = enumerate(read_text(path).split("\n"), 1)
+    items = ((f"line {number}", _parsed(line, path, number)) for number, line in lines if line.strip())
+    return of_mappings(path.stem, str(path), items, to_text=_IN_JSON)
+
+
+def _parsed(text: str, path: Path, line: int | None = None) -> Any:
+    """JSON whose numbers stay text, so that 1.50 is not turned into 1.5."""
+    where = f"{path}, line {line}" if line else str(path)
+
+    def mapping(members: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = {key: _spelt(value) for key, value in members}
+        if len(found) < len(members):
+            key = Counter(key for key, _ in members).most_common(1)[0][0]
+            raise EdgewiseError(f"{where} has an object with the key {key!r} twice: {str(found)[:80]}. Keep one.")
+        return found
+
+    try:
+        return json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=mapping)
+    except json.JSONDecodeError as error:
+        if line:
+            mend = " Each line must be one whole object; a file that is one JSON value is named .json."
+        else:
+            mend = " A file with an object on each line is named .jsonl." * (error.msg == "Extra data")
+        fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise EdgewiseError(f"{path}, line {line or error.lineno} is not valid JSON: {fault}.{mend}") from None
+    except RecursionError:
+        raise EdgewiseError(f"{where} is nested too deeply to be a list of rows.") from None
+
+
+def _spelt(value: Any) -> Any:
+    """JSON's true is what a program wrote for True, TRUE or true, and those are different tokens."""
+    if isinstance(value, list):
+        return list(map(_spelt, value))
+    return Typed("a boolean", str(value)) if isinstance(value, bool) else value
+
+
+def _parquet(path: Path, wanted: Collection[str]) -> Table:
+    import pyarrow  # type: ignore[import-untyped]
+    from pyarrow import parquet
+
+    try:
+        file = parquet.ParquetFile(io.BytesIO(read_bytes(path)))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        require_size(path, sum(group.total_byte_size for group in groups), file.metadata.num_rows)
+        table = file.read()
+        # Columns that are not read may hold anything, such as images, so only their names are kept.
+        columns = [
+            column.to_pylist() if column_name(title) in wanted else [None] * len(table)
+            for title, column in zip(table.column_names, table.columns, strict=True)
+        ]
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise EdgewiseError(f"{path} is not a whole Parquet file: {error} Save it again.") from None
+    return of_columns(path.stem, str(path), table.column_names, columns, "Save the column as strings.")
+
+
+def _workbook(path: Path, wanted: Collection[str]) -> Table:
+    import openpyxl  # type: ignore[import-untyped]
+
+    content, sheets = io.BytesIO(read_bytes(path)), {}
+    try:
+        require_size(path, sum(part.file_size for part in zipfile.ZipFile(content).infolist()))
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which are not read
+            for sheet in openpyxl.load_workbook(content, read_only=True, data_only=True).worksheets:
+                if sheet.sheet_state == "visible" and (rows := filled(_sheet_rows(path, sheet), str(path))):
+                    sheets[sheet.title] = rows
+    except EdgewiseError:
+        raise
+    except Exception as error:  # openpyxl lets through whatever zipfile and its XML parser raise
+        raise EdgewiseError(f"{path} is not an Excel workbook ({error}). Save it as .xlsx, with no password.") from None
+
+    def has_header(rows: list[Row]) -> bool:
+        return sum(column_name(str(cell)) in wanted for cell in rows[0].cells.values()) > 1
+
+    chosen = [name for name, rows in sheets.items() if has_header(rows)] or list(sheets)[:1]
+    if len(chosen) > 1:
+        raise EdgewiseError(
+            f"{path} has prompts on the sheets {' and '.join(map(repr, chosen))}. Keep one, or put them all on one "
+            "sheet, with a subtask column."
+        )
+    table = _with_header(path, str(path), sheets[chosen[0]] if chosen else [], to_text=_IN_EXCEL)
+    return replace(table, notes=[f"Of {len(sheets)} sheets, only {chosen[0]!r} is read."]) if len(sheets) > 1 else table
+
+
+def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # some programs state them wrongly
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        if shown := {column: _shown(cell) for column, cell in enumerate(cells) if cell.value is not None}:
+            yield Row(f"{path}, sheet {sheet.title!r}, row {number}", shown)  # type: ignore[arg-type]
+
+
+def _shown(cell: Any) -> str | Typed:
+    """A cell's text, where the sheet can show it in only one way."""
+    value = cell.value
+    if cell.data_type == "e":
+        return Typed("an error", value)
+    if isinstance(value, str):
+        return plain_line_ends(value.replace("_x000D_", "\r"))
+    if isinstance(value, bool):
+        return Typed("a boolean", str(value))
+    if not isinstance(value, int | float):
+        return Typed("a date or time", str(value).removesuffix(" 00:00:00"))
+    if value % 1 == 0 and abs(value) < _EXACT_IN_EXCEL and cell.number_format in ("General", "0", "@"):
+        return str(int(value))
+    return Typed("a formatted number", repr(value))
+
+
+_READERS: dict[str, Callable[[Path, Collection[str]], Table]] = {
+    ".csv": _separated,
+    ".tsv": _separated,
+    ".txt": _separated,
+    ".json": _json,
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".parquet": _parquet,
+    ".xlsx": _workbook,
+}

@@ -1,0 +1,60 @@
+"""A table's rows as subtasks, by what they hold in some of its columns."""
+
+import math
+import re
+from collections.abc import Hashable, Mapping, Sequence
+
+from edgewise.errors import EdgewiseError
+from edgewise.tasks.columns import Columns
+from edgewise.tasks.files import MAX_SUBTASKS
+from edgewise.tasks.pairing import Item
+from edgewise.tasks.tables import Row, Table
+from edgewise.tasks.task import Subtask
+
+Label = str | int | float
+_NUMBER = re.compile(r"[-+]?(\d{1,15}(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+
+
+def grouped(table: Table, columns: Columns, items: Sequence[Item]) -> list[Subtask]:
+    """Each row's item in its subtask, which weighs its share of the rows.
+
+    Subtasks keep the table's order, unless all their labels are numbers: then they go in the order of those.
+    """
+    keys = list(columns.by.values()) or [key for role, key in columns.roles.items() if role == "subtask"]
+    groups: dict[tuple[str, ...], list[Item]] = {}
+    for row, item in zip(table.rows, items, strict=True):
+        groups.setdefault(tuple(required_label(table, row, key) for key in keys), []).append(item)
+        if len(groups) > MAX_SUBTASKS:
+            titles = " and ".join(table.titles[key].strip() for key in keys)
+            raise EdgewiseError(
+                f"{table.source} has more than {MAX_SUBTASKS} subtasks by {titles}, which is the limit. Partition it "
+                "by a column with fewer values."
+            )
+    values = {name: _typed({cell[i] for cell in groups}) for i, name in enumerate(columns.by)}
+    subtasks = []
+    for cell, group in groups.items():
+        labels = {name: values[name][cell[i]] for i, name in enumerate(columns.by)}
+        name = _name(labels) if labels else next(iter(cell), "all")
+        subtasks.append(Subtask(name, group, weight=len(group) / len(items), labels=labels))
+    if not any(isinstance(value, str) for value in subtasks[0].labels.values()):
+        subtasks.sort(key=lambda subtask: tuple(subtask.labels.values()))
+    return subtasks
+
+
+def required_label(table: Table, row: Row, column: Hashable) -> str:
+    if (label := table.label(row, column)) is None:
+        raise table.nothing(row, column)
+    return label
+
+
+def _name(labels: Mapping[str, Label]) -> str:
+    return ", ".join(f"{name}={value}" if len(labels) > 1 else str(value) for name, value in labels.items())
+
+
+def _typed(texts: set[str]) -> Mapping[str, Label]:
+    """A column's values as numbers, if all are, and no two of them the same one, as 1.1 and 1.10 would be."""
+    numbers = {text: float(text) for text in texts if _NUMBER.fullmatch(text)}
+    if len(set(filter(math.isfinite, numbers.values()))) < len(texts):
+        return {text: text for text in texts}
+    is_whole = all(number.is_integer() for number in numbers.values())
+    return {text: int(number) if is_whole else number for text, number in numbers.items()}
