@@ -105,7 +105,7 @@ class Quantised(torch.nn.Linear):
         (lambda m: m.model.layers[1].mlp.register_forward_hook(lambda _, x, y: 0.8 * y), "not a plain llama"),
         (lambda m: setattr(m.model.layers[2].self_attn, "v_proj", Quantised(24, 16)), "v_proj is a .*Quantised"),
         (lambda m: m.model.norm.weight.data.fill_(float("nan")), "NaN"),
-        (lambda m: m.model.layers[0].to("meta"), "on one device"),
+        (lambda m: m.model.layers[0].to("meta"), "offloaded"),
         (lambda m: setattr(m.model.rotary_emb, "rope_type", "longrope"), "'longrope' is not supported"),
     ],
 )

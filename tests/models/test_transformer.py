@@ -3,7 +3,6 @@ import torch
 
 from edgewise.models.frame import Frame
 from edgewise.models.generation import Request, generate
-from edgewise.models.transformer import Outputs
 from tests import tiny, twin
 
 ROWS = [pair.clean for pair in tiny.pairs()]
@@ -44,7 +43,7 @@ def test_sources_add_up_to_hugging_faces_residual_stream(family):
     ours, row = model.transformer, ROWS[0]
     frame = Frame([row], [0], (), [len(row)], ours.device)
     embedding = ours.embed(frame.tokens, frame)
-    sources = ours.expand(Outputs.of(embedding, ours.trace(embedding, frame))[0])
+    sources = ours.expand(ours.outputs(embedding, ours.trace(embedding, frame))[0])
     with torch.no_grad():
         *streams, normed = model.source(torch.tensor([row]), output_hidden_states=True).hidden_states
     bias = 0

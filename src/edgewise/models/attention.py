@@ -103,15 +103,12 @@ class Attention:
         group = self.n_heads // self.n_kv_heads
         return Mixed(frame.pack(heads), k[..., ::group, :, :], v[..., ::group, :, :])
 
-    def shares(self, heads: Tensor, summed: Tensor) -> tuple[Tensor, Tensor]:
-        """What the layer adds to the stream, and its heads scaled so that `output_weights` gives their shares.
+    def shares(self, heads: Tensor, summed: Tensor) -> Tensor:
+        """`heads`, scaled so that `output_weights` gives what each adds to the stream.
 
         `summed` is `out(heads)`. A norm after it scales every head by the 1/σ of that sum, in this run.
         """
-        if not self.post_norm:
-            return summed, heads
-        standard, scale = self.post_norm.standardise(summed)
-        return (standard * self.post_norm.gain).to(summed.dtype), heads * scale[..., None]
+        return heads * self.post_norm.scale(summed)[..., None] if self.post_norm else widen(heads)
 
     def _split(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.layout == "stacked":

@@ -9,7 +9,8 @@ import torch
 from edgewise.errors import EdgewiseError
 from edgewise.models.frame import Frame
 from edgewise.models.layers import widen
-from edgewise.models.transformer import Outputs, Transformer
+from edgewise.models.placement import inputs_following
+from edgewise.models.transformer import Transformer
 
 # Relative error of the centred logits. Rounding alone gives a tenth of this or less on real models.
 _TOLERANCE = {torch.float64: 1e-3, torch.float32: 3e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
@@ -22,14 +23,14 @@ def check_against(model: Any, transformer: Transformer) -> None:
     tokens = tuple(vocab * i // 97 for i in range(1, 13))[: transformer.context]
     frame = Frame([tokens], [0], (), [len(tokens)], transformer.device)
     embedding = transformer.embed(frame.tokens, frame)
-    outputs, _ = Outputs.of(embedding, transformer.trace(embedding, frame))
+    outputs, _ = transformer.outputs(embedding, transformer.trace(embedding, frame))
     stream = transformer.expand(outputs).sum(0)
     for block in transformer.blocks:
         if block.attention.out.bias is not None:
-            stream += block.attention.out.bias
+            stream += block.attention.out.bias.to(stream.device)
     ours = transformer.logits(stream.to(embedding.dtype))
-    with _as_published(model):
-        theirs = widen(model(input_ids=frame.tokens[None], use_cache=False).logits[0])
+    with _as_published(model), inputs_following(model):
+        theirs = widen(model(input_ids=frame.tokens[None], use_cache=False).logits[0]).to(ours.device)
 
     if not theirs.isfinite().all():
         raise EdgewiseError(

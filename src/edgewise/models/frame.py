@@ -5,6 +5,7 @@ matrix product is spent on padding. Attention alone unpacks it into a [row, colu
 true positions, so neither padding nor a cached prefix shifts a position or uses up a sliding window.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -21,13 +22,14 @@ class Segment:
     """The keys and values of earlier tokens. A segment of one row is shared by all rows."""
 
     positions: Tensor  # [row, column]; −1 marks padding
-    keys: Sequence[Tensor]  # for each layer, [row, key-value head, column, d_head]
+    keys: Sequence[Tensor]  # for each layer and on its device, [row, key-value head, column, d_head]
     values: Sequence[Tensor]
 
     def select(self, rows: Tensor) -> "Segment":
         if len(self.positions) == 1:
             return self
-        return Segment(self.positions[rows], [k[rows] for k in self.keys], [v[rows] for v in self.values])
+        keys, values = ([x[rows.to(x.device)] for x in layers] for layers in (self.keys, self.values))
+        return Segment(self.positions[rows], keys, values)
 
     def followed_by(self, later: "Segment") -> "Segment":
         return Segment(
@@ -77,6 +79,21 @@ class Frame:
         self._distance = (queries[:, :, None] - keys[:, None]).where(keys[:, None] >= 0, -1)
         self._masks: dict[int | None, Tensor] = {}
         self._tables: dict[Rotary, tuple[Tensor, Tensor]] = {}
+        self._copies: dict[torch.device, Frame] = {}
+
+    def on(self, device: torch.device) -> "Frame":
+        """This frame for the layers on `device`. Their part of the past is there already."""
+        if device == self.tokens.device:
+            return self
+        if device not in self._copies:
+            moved = self._copies[device] = copy.copy(self)
+            vars(moved).update({name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)})
+            moved._masks, moved._tables, moved._copies = {}, {}, {}
+        return self._copies[device]
+
+    def at_read(self, stream: Tensor) -> Tensor:
+        """[..., token, d_model] at the tokens that are read."""
+        return stream.index_select(-2, self.on(stream.device).read)
 
     def hidden(self, window: int | None) -> Tensor:
         """Which keys a query cannot see: [row, 1, column, key], with the past's keys first."""
@@ -103,7 +120,7 @@ class Frame:
 
     def where_read(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """`layer(x)` at the tokens that are read, and zero at the others."""
-        y = layer(x.index_select(-2, self.read))
+        y = layer(self.at_read(x))
         return y.new_zeros(*x.shape[:-1], y.shape[-1]).index_copy(-2, self.read, y)
 
 

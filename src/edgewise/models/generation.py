@@ -43,11 +43,9 @@ def generate(model: Transformer, requests: Sequence[Request]) -> list[Tokens]:
             raise EdgewiseError("The model's logits are NaN or infinite. Check its weights, or use float32.")
 
         going = []
-        for row, (i, token) in enumerate(zip(live, logits.argmax(-1).tolist(), strict=True)):
+        for row, (i, token) in enumerate(zip(live, _choose(logits, [requests[i] for i in live]), strict=True)):
             request = requests[i]
-            if request.allowed:
-                token = request.allowed[int(logits[row, list(request.allowed)].argmax())]
-            replies[i] += (_sample(logits[row], request.draws) if request.draws else token,)
+            replies[i] += (token,)
             is_full = len(replies[i]) == request.limit or len(rows[row]) == model.context
             if not is_full and not request.stops(replies[i]):
                 going.append(row)
@@ -57,6 +55,18 @@ def generate(model: Transformer, requests: Sequence[Request]) -> list[Tokens]:
     return replies
 
 
-def _sample(logits: Tensor, draws: Random) -> int:
-    cumulative = logits.cpu().double().softmax(-1).cumsum(-1)
-    return int(torch.searchsorted(cumulative, draws.random() * cumulative[-1]))
+def _choose(logits: Tensor, requests: Sequence[Request]) -> list[int]:
+    """The next token of each row. Rows are handled together, since each look at a GPU's result waits for it."""
+    tokens = logits.argmax(-1).tolist()
+    for allowed in {request.allowed for request in requests} - {()}:
+        for row, best in enumerate(logits[:, list(allowed)].argmax(-1).tolist()):
+            if requests[row].allowed == allowed:
+                tokens[row] = allowed[best]
+    draws = {row: request.draws.random() for row, request in enumerate(requests) if request.draws}
+    if draws:
+        sampled = logits[list(draws)]
+        cumulative = (sampled.cpu() if sampled.is_mps else sampled).double().softmax(-1).cumsum(-1)  # MPS has no double
+        thresholds = cumulative.new_tensor(list(draws.values()))[:, None] * cumulative[:, -1:]
+        for row, token in zip(draws, torch.searchsorted(cumulative, thresholds)[:, 0].tolist(), strict=True):
+            tokens[row] = token
+    return tokens

@@ -36,23 +36,26 @@ class Norm:
     bias: Tensor | None
     eps: float
     centred: bool
+    narrow_gain: Tensor  # in the model's dtype, since the fused RMSNorm takes no other. It still sums in float32.
     scaled: bool = True
     """If not, σ = 1: with a gain of 1, that stands where a model has no norm."""
 
     def __call__(self, x: Tensor) -> Tensor:
+        if not self.scaled:
+            return x
         if self.centred:
             return functional.layer_norm(widen(x), self.gain.shape, self.gain, self.bias, self.eps).to(x.dtype)
-        return (self.standardise(x)[0] * self.gain).to(x.dtype)
+        gain = self.gain if x.dtype == self.gain.dtype else self.narrow_gain
+        return functional.rms_norm(x, gain.shape, gain, self.eps)
 
-    def standardise(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """x̂, and 1/σ as [..., 1]."""
-        x = widen(x)
+    def scale(self, x: Tensor) -> Tensor:
+        """1/σ, as [..., 1] in float32 or wider."""
         if not self.scaled:
-            return x, torch.ones_like(x[..., :1])
+            return self.gain.new_ones(*x.shape[:-1], 1)
         if self.centred:
-            x = x - x.mean(-1, keepdim=True)
-        scale = torch.rsqrt((x * x).mean(-1, keepdim=True) + self.eps)
-        return x * scale, scale
+            x = widen(x) - x.mean(-1, keepdim=True, dtype=self.gain.dtype)
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=self.gain.dtype)
+        return torch.rsqrt(length.square() / x.shape[-1] + self.eps)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,9 +19,12 @@ from edgewise.models import attention_only  # noqa: F401  (it makes its checkpoi
 from edgewise.models.checking import check_against
 from edgewise.models.families import Family, family_of
 from edgewise.models.folders import folder_of
+from edgewise.models.placement import devices_of, place_like, spread
 from edgewise.models.reading import Reader
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.models.transformer import Transformer
+
+_PIECE = 2**22  # weights that are hashed as one. Stored runs hold fingerprints, so it must never change.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +43,13 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """What tells these weights from any others, whether they were loaded in float32 or in bfloat16."""
-        digest = hashlib.sha256()
-        for weight in self.source.parameters():
-            digest.update(weight.detach().bfloat16().cpu().contiguous().view(torch.uint8).numpy())
-        return digest.hexdigest()
+        pieces = [piece for weight in self.source.parameters() for piece in weight.detach().flatten().split(_PIECE)]
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            return hashlib.sha256(b"".join(threads.map(_digest, pieces))).hexdigest()
+
+
+def _digest(weights: torch.Tensor) -> bytes:
+    return hashlib.sha256(weights.bfloat16().cpu().view(torch.uint8).numpy().data).digest()
 
 
 @torch.inference_mode(False)
@@ -59,29 +66,33 @@ def load_model(
 ) -> Model:
     """`model` is a hub name, `name@revision`, a folder, or a Hugging Face model, which is never changed.
 
-    A model in memory keeps its device and dtype unless they are given. For any other, `precise` makes float32 the
-    default on CUDA too. With `random_seed`, the weights are drawn afresh, as for training.
+    A model in memory keeps its devices and dtype unless they are given. For any other, `device_map` is transformers'
+    own, and `precise` makes float32 the default on CUDA too. With `random_seed`, the weights are drawn afresh, as
+    for training.
     """
+    if device and device_map:
+        raise EdgewiseError("`device` puts the model on one device and `device_map` on several. Give only one of them.")
     in_memory = not isinstance(model, str | Path)
     if in_memory:
-        _check_in_memory(model)
+        _check_in_memory(model, device_map)
         name, config, revision = model.name_or_path, model.config, None
-        place = _device(device) if device else model.device
+        place = _device(device) if device else None
         precision = getattr(torch, dtype) if dtype else model.dtype
     else:
-        name, place = str(model), _device(device)
+        name, first_choice = str(model), _device(device)
+        place = None if device_map else first_choice
         config = _fetch(AutoConfig.from_pretrained, name)
         revision = None if folder_of(name) else Path(_fetch(cached_file, name, filename="config.json")).parent.name
-        precision = getattr(torch, dtype or default_dtype(family_of(config), place, precise))
+        precision = getattr(torch, dtype or default_dtype(family_of(config), first_choice, precise))
     family_of(config)
     tokenizer = _tokenizer(name if tokenizer is None else tokenizer)
 
     if random_seed is not None:
-        model = _random_model(config, precision, random_seed)
+        drawn = _random_model(config, precision, random_seed)
+        model = drawn.to(place) if place else spread(drawn, device_map) if device_map else place_like(drawn, model)
     elif not in_memory:
-        model = _pretrained_model(name, precision, place)
-    check_against(model, Reader(model, model.device, model.dtype).transformer())
-    transformer = Reader(model, place, precision).transformer()
+        model = _pretrained_model(name, precision, device_map or place)
+    transformer = _checked_transformer(model, place, precision)
 
     ends = model.generation_config.eos_token_id if model.can_generate() else None
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
@@ -92,6 +103,14 @@ def load_model(
 
 def default_dtype(family: Family, device: torch.device, precise: bool) -> str:
     return "bfloat16" if device.type == "cuda" and family.bfloat16 and not precise else "float32"
+
+
+def _checked_transformer(model: Any, device: torch.device | None, dtype: torch.dtype) -> Transformer:
+    """The check is made as the model lies, since only there can the model itself be run."""
+    is_unchanged = devices_of(model) == {device} or device is None
+    own = Reader(model, None, model.dtype).transformer()
+    check_against(model, own)
+    return own if is_unchanged and dtype == model.dtype else Reader(model, device, dtype).transformer()
 
 
 def _tokenizer(source: Any) -> Any:
@@ -116,24 +135,26 @@ def _device(name: str | None) -> torch.device:
         raise EdgewiseError(f"The device {name!r} cannot be used here: {_first_line(error)}") from error
 
 
-def _check_in_memory(model: Any) -> None:
+def _check_in_memory(model: Any, device_map: Any) -> None:
     if not isinstance(model, PreTrainedModel) or not hasattr(model, "lm_head"):
         if isinstance(model, PreTrainedModel):
             family_of(model.config)
         raise EdgewiseError(
             f"A model is a name, a folder, or what `AutoModelForCausalLM` gives, not a {type(model).__name__}."
         )
-    devices = {str(weight.device) for weight in model.parameters()}
-    if len(devices) > 1 or "meta" in devices:
-        raise EdgewiseError(f"The model's weights must be on one device, not on {', '.join(sorted(devices))}.")
+    if device_map:
+        raise EdgewiseError(
+            "A model in memory is scored on the devices where it lies. Give `device_map` to `from_pretrained` instead."
+        )
+    devices_of(model)
 
 
-def _pretrained_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
+def _pretrained_model(name: str, dtype: torch.dtype, device_map: Any) -> Any:
     model, report = _fetch(
         AutoModelForCausalLM.from_pretrained,
         name,
         dtype=dtype,
-        device_map=device,
+        device_map=device_map,
         use_safetensors=True,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that they are reported, and refused below

@@ -1,5 +1,6 @@
 """From a Hugging Face model and its family's description to a `Transformer` over the same weights."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -21,33 +22,43 @@ _FIXED_ROPES = ("default", "linear", "llama3", "yarn", "dynamic")
 
 
 class Reader:
-    """Takes views of a model's weights; copies only where `device` or `dtype` is not the model's own."""
+    """Takes views of a model's weights; copies only where `device` or `dtype` is not the model's own.
 
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    With no `device`, the embedding, each block and the unembedding are read on the device where they lie.
+    """
+
+    def __init__(self, model: Any, device: torch.device | None, dtype: torch.dtype) -> None:
         self.model, self.device, self.dtype = model, device, dtype
         self.wide = torch.promote_types(dtype, torch.float32)
         self.family = family_of(model.config)
         self.config = model.config.get_text_config()
         self.body = model.get_submodule(self.family.body)
-        self._rotaries: dict[str, Rotary] = {}
+        self._rotaries: dict[tuple[str, torch.device], Rotary] = {}
 
     def transformer(self) -> Transformer:
         family, body = self.family, self.body
-        blocks = body.get_submodule(family.blocks)
+        embedding, blocks = body.get_submodule(family.embedding), body.get_submodule(family.blocks)
         positions = body.get_submodule(family.positions).weight if family.positions else None
+        first, last = self._beside(embedding), self._beside(self.model.lm_head)
         return Transformer(
-            embedding=self._view(body.get_submodule(family.embedding).weight, self.dtype),
+            embedding=first._view(embedding.weight, self.dtype),
             embedding_scale=family.embedding_scale(self.config),
-            positions=None if positions is None else self._view(positions, self.dtype),
-            blocks=tuple(
-                Block(self._attention(block, i), self._mlp(block), family.parallel(self.config), block is blocks[-1])
-                for i, block in enumerate(blocks)
-            ),
-            final_norm=self._norm(body, family.final_norm),
-            unembedding=self._linear(self.model, "lm_head"),
+            positions=None if positions is None else first._view(positions, self.dtype),
+            blocks=tuple(self._beside(block)._block(block, i, block is blocks[-1]) for i, block in enumerate(blocks)),
+            final_norm=last._norm(body, family.final_norm),
+            unembedding=last._linear(self.model, "lm_head"),
             cap=family.logit_cap(self.config),
             context=self.config.max_position_embeddings,
         )
+
+    def _beside(self, module: Any) -> "Reader":
+        """A reader onto the device of `module`, unless one was given."""
+        reader = copy.copy(self)
+        reader.device = self.device or next(module.parameters()).device
+        return reader
+
+    def _block(self, block: Any, layer: int, is_last: bool) -> Block:
+        return Block(self._attention(block, layer), self._mlp(block), self.family.parallel(self.config), is_last)
 
     def _attention(self, block: Any, layer: int) -> Attention:
         family, config = self.family, self.config
@@ -95,7 +106,8 @@ class Reader:
         if kind not in _FIXED_ROPES:
             raise EdgewiseError(f"Rope scaling of type {kind!r} is not supported.")
         frequencies = self._view(getattr(module, f"{prefix}original_inv_freq"), self.wide)
-        return self._rotaries.setdefault(prefix, Rotary(frequencies, getattr(module, f"{prefix}attention_scaling")))
+        rotary = Rotary(frequencies, getattr(module, f"{prefix}attention_scaling"))
+        return self._rotaries.setdefault((prefix, frequencies.device), rotary)
 
     def _linear(self, parent: Any, name: str) -> Linear:
         module = parent.get_submodule(name)
@@ -111,13 +123,15 @@ class Reader:
     def _norm(self, parent: Any, name: str) -> Norm:
         module = parent.get_submodule(name)
         if isinstance(module, nn.Identity):
-            return Norm(self._view(torch.ones(self.config.hidden_size), self.wide), None, 0, False, scaled=False)
-        centred = isinstance(module, nn.LayerNorm)
+            ones = self._view(torch.ones(self.config.hidden_size), self.wide)
+            return Norm(ones, None, 0, False, ones, scaled=False)
+        centred, gain = isinstance(module, nn.LayerNorm), self._view(module.weight, self.wide) + self.family.gain_offset
         return Norm(
-            gain=self._view(module.weight, self.wide) + self.family.gain_offset,
+            gain=gain,
             bias=self._view(module.bias, self.wide) if centred else None,
             eps=module.eps if centred else self.config.rms_norm_eps,
             centred=centred,
+            narrow_gain=gain.to(self.dtype),
         )
 
     def _view(self, weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,8 @@
 """A decoder-only transformer, run over a model's own weights so that each source's output is in reach.
 
 It holds views of the weights and changes nothing. `loading` checks it against the model's own forward pass.
+
+Blocks may lie on several devices. Each takes the stream, and the frame, to its own, and what it makes stays there.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +26,7 @@ class Trace(NamedTuple):
     stream: Tensor  # before the block
     qkv: Tensor
     mixed: Mixed
-    heads: Tensor  # as `Attention.shares` gives them
+    summed: Tensor  # the heads through the output projection
     attended: Tensor  # the stream with attention's output added
     mlp_input: Tensor  # a view of the stream for the MLP alone, so that its gradient is the MLP's alone
     mlp_output: Tensor | None
@@ -38,23 +40,28 @@ class Block:
     parallel: bool
     is_last: bool
 
+    @property
+    def device(self) -> torch.device:
+        return self.attention.out.weight.device
+
     def __call__(self, stream: Tensor, frame: Frame) -> Trace:
+        stream = stream.to(self.device)
         return self.resume(stream, self.attention.project(self.attention.norm(stream)), frame)
 
     def resume(self, stream: Tensor, qkv: Tensor, frame: Frame) -> Trace:
         """The rest of the block, from its q, k and v."""
-        mixed = self.attention.mix(qkv, frame)
-        added, heads = self.write(mixed.heads, frame)
-        attended = stream + added
+        mixed, post_norm = self.attention.mix(qkv, frame.on(self.device)), self.attention.post_norm
+        summed = self.write(mixed.heads, frame)
+        attended = stream + (post_norm(summed) if post_norm else summed)
         if self.mlp is None:
-            return Trace(stream, qkv, mixed, heads, attended, attended, None, attended)
+            return Trace(stream, qkv, mixed, summed, attended, attended, None, attended)
         mlp_input = (stream if self.parallel else attended)[...]
         mlp_output = self.feed(mlp_input, frame)
-        return Trace(stream, qkv, mixed, heads, attended, mlp_input, mlp_output, attended + mlp_output)
+        return Trace(stream, qkv, mixed, summed, attended, mlp_input, mlp_output, attended + mlp_output)
 
-    def write(self, heads: Tensor, frame: Frame) -> tuple[Tensor, Tensor]:
-        """See `Attention.shares`."""
-        return self.attention.shares(heads, self._where_needed(self.attention.out, heads.flatten(-2), frame))
+    def write(self, heads: Tensor, frame: Frame) -> Tensor:
+        """The heads' sum, before any norm."""
+        return self._where_needed(self.attention.out, heads.flatten(-2), frame)
 
     def feed(self, stream: Tensor, frame: Frame) -> Tensor:
         """The MLP's output."""
@@ -62,7 +69,7 @@ class Block:
         return self._where_needed(self.mlp, stream, frame)
 
     def _where_needed(self, layer: Callable[[Tensor], Tensor], x: Tensor, frame: Frame) -> Tensor:
-        return frame.where_read(layer, x) if self.is_last else layer(x)
+        return frame.on(self.device).where_read(layer, x) if self.is_last else layer(x)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,18 +77,8 @@ class Outputs:
     """What each source adds to the stream. Heads stay in head space, `n_heads` times smaller, until needed."""
 
     embedding: Tensor  # [token, d_model]
-    heads: Sequence[Tensor]  # for each layer, [token, head, d_head]
+    heads: Sequence[Tensor]  # for each layer, [token, head, d_head], as `Attention.shares` gives them
     mlps: Sequence[Tensor]  # for each layer that has one, [token, d_model]
-
-    @staticmethod
-    def of(embedding: Tensor, traces: Iterable[Trace]) -> "tuple[Outputs, Tensor]":
-        """The outputs of a run, and its stream after the last block."""
-        heads, mlps = [], []
-        for trace in traces:
-            heads.append(widen(trace.heads.detach()))
-            if trace.mlp_output is not None:
-                mlps.append(widen(trace.mlp_output.detach()))
-        return Outputs(widen(embedding.detach()), heads, mlps), trace.output
 
     def map(self, function: Callable[..., Tensor], *others: "Outputs") -> "Outputs":
         every = (self, *others)
@@ -98,7 +95,7 @@ class Transformer:
     embedding_scale: float
     positions: Tensor | None  # [context, d_model], if they are learned
     blocks: tuple[Block, ...]
-    final_norm: Norm
+    final_norm: Norm  # on the unembedding's device
     unembedding: Linear
     cap: float | None
     context: int
@@ -112,7 +109,17 @@ class Transformer:
 
     @property
     def device(self) -> torch.device:
+        """Where tokens go in, and where the layers' results are gathered."""
         return self.embedding.device
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """Every device that holds a part, in the order of computation."""
+        return list(dict.fromkeys([self.device, *(block.device for block in self.blocks), self.final_norm.gain.device]))
+
+    def zeros(self, *shape: int) -> Tensor:
+        """Room for sums: on `device`, in float32 or wider."""
+        return torch.zeros(shape, dtype=self.final_norm.gain.dtype, device=self.device)
 
     def require_room(self, length: int) -> None:
         if length == 0:
@@ -131,34 +138,46 @@ class Transformer:
             stream = trace.output
             yield trace
 
+    @torch.no_grad()
+    def outputs(self, embedding: Tensor, traces: Iterable[Trace]) -> tuple[Outputs, Tensor]:
+        """The outputs of a run, and its stream after the last block."""
+        heads, mlps = [], []
+        for block, trace in zip(self.blocks, traces, strict=True):
+            heads.append(block.attention.shares(trace.mixed.heads.detach(), trace.summed))
+            if trace.mlp_output is not None:
+                mlps.append(widen(trace.mlp_output.detach()))
+        return Outputs(widen(embedding.detach()), heads, mlps), trace.output
+
     def finish(self, stream: Tensor, frame: Frame, start: int = 0) -> Tensor:
         """Run the blocks from `start` on, and give the last stream at the tokens that are read."""
         for trace in self.trace(stream, frame, start):
             stream = trace.output
-        return stream.index_select(-2, frame.read)
+        return frame.at_read(stream)
 
     def logits(self, stream: Tensor) -> Tensor:
         """[..., d_model] → [..., vocab]"""
+        stream = stream.to(self.unembedding.weight.device)
         return soft_cap(widen(self.unembedding(self.final_norm(stream))), self.cap)
 
     def logits_of(self, stream: Tensor, tokens: Tensor) -> Tensor:
         """Only the logits of `tokens` [n, k], from [..., n, d_model]."""
         weight, bias = self.unembedding.weight, self.unembedding.bias
+        stream, tokens = stream.to(weight.device), tokens.to(weight.device)
         logits = torch.einsum("...nd,nkd->...nk", self.final_norm(widen(stream)), widen(weight[tokens]))
         return soft_cap(logits if bias is None else logits + bias[tokens], self.cap)
 
     def expand(self, outputs: Outputs, tokens: slice = slice(None)) -> Tensor:
-        """Every source's output at `tokens`, as [source, token, d_model]."""
+        """Every source's output at `tokens`, as [source, token, d_model] on `device`."""
         embedding = outputs.embedding[tokens]
         sources = embedding.new_empty(len(self.graph.nodes) - 1, *embedding.shape)
         sources[0] = embedding
         for layer, block in enumerate(self.blocks):
             first = self.graph.first_source(layer)
             mlp = first + self.graph.n_heads
-            heads = outputs.heads[layer][tokens].transpose(0, 1)
-            torch.bmm(heads, block.attention.output_weights(), out=sources[first:mlp])
+            heads = outputs.heads[layer][tokens].to(self.device).transpose(0, 1)
+            torch.bmm(heads, block.attention.output_weights().to(self.device), out=sources[first:mlp])
             if block.mlp:
-                sources[mlp] = outputs.mlps[layer][tokens]
+                sources[mlp].copy_(outputs.mlps[layer][tokens])
         return sources
 
     def cache(self, frame: Frame) -> tuple[Segment, Tensor]:
@@ -167,7 +186,7 @@ class Transformer:
         for trace in self.trace(self.embed(frame.tokens, frame), frame):
             keys.append(trace.mixed.keys.contiguous())
             values.append(trace.mixed.values.contiguous())
-        return Segment(frame.grid_positions, keys, values), trace.output[frame.read]
+        return Segment(frame.grid_positions, keys, values), frame.at_read(trace.output)
 
     def prefill(self, rows: Sequence[Tokens]) -> Past:
         """Cache `rows`, computing once whatever two or more of them start with."""

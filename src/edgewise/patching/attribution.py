@@ -11,14 +11,14 @@ run (`eap`), or averaged over runs whose embeddings are corrupted + (k/m)(clean 
 
 import ctypes
 import sys
-from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.layers import widen
-from edgewise.models.transformer import Outputs, Transformer
+from edgewise.models.transformer import Outputs, Trace, Transformer
 from edgewise.patching.batches import Batch
 from edgewise.patching.experiment import Advance, Experiment, require_finite, unobserved
 from edgewise.patching.gradients import Gradients
@@ -33,7 +33,7 @@ _CHUNKS = 3  # parts of a full batch that are expanded to d_model one after anot
 def attribute(experiment: Experiment, steps: int | None, blocks: int, advance: Advance = unobserved) -> Tensor:
     """The scores summed over each block's pairs, as [block, edge]: by `eap-ig`, or with no `steps`, by `eap`."""
     model = experiment.model
-    totals = model.final_norm.gain.new_zeros(blocks, model.graph.n_edges)
+    totals = model.zeros(blocks, model.graph.n_edges)
     is_flat = steps is None
     for batch in experiment.batches(blocks):
         if steps is None:
@@ -43,7 +43,8 @@ def attribute(experiment: Experiment, steps: int | None, blocks: int, advance: A
         require_finite(totals, "edge scores")
         advance(len(batch.pairs) / len(experiment.pairs))
         del batch  # before the next one's cache is made
-        _release_freed_memory()
+        if model.device.type == "cpu":
+            _release_freed_memory()
     if is_flat:
         raise EdgewiseError(
             "The metric has no gradient on the clean run, as is so of any divergence from it, and eap would give "
@@ -54,8 +55,8 @@ def attribute(experiment: Experiment, steps: int | None, blocks: int, advance: A
 
 def _eap(experiment: Experiment, batch: Batch, totals: Tensor) -> Metric:
     model = experiment.model
-    metric, gradients = bind(experiment.metric, model, batch), Gradients(model, len(batch.clean), 1)
-    clean = _backward(model, batch, batch.clean, metric, gradients)
+    metric, gradients = bind(experiment.metric, model, batch), Gradients(model, len(batch.clean))
+    clean = model.outputs(batch.clean, _backward(model, batch, batch.clean, metric, gradients))[0]
     _contract(experiment, batch, experiment.ablated(batch).map(torch.sub, clean), gradients, totals)
     return metric
 
@@ -65,64 +66,56 @@ def _eap_ig(experiment: Experiment, batch: Batch, steps: int, totals: Tensor) ->
     clean, stream = batch.run(model, batch.clean)
     metric = bind(experiment.metric, model, batch, stream)
     for first in range(0, steps, _RUNS_HELD):
-        turn = range(first, min(first + _RUNS_HELD, steps))
-        gradients = Gradients(model, tokens, len(turn))
-        for step in turn:
+        gradients = Gradients(model, tokens)
+        for step in range(first, min(first + _RUNS_HELD, steps)):
             embedding = torch.lerp(widen(batch.corrupted), widen(batch.clean), step / steps)
-            outputs = _backward(model, batch, embedding.to(batch.clean.dtype), metric, gradients)
+            traces = _backward(model, batch, embedding.to(batch.clean.dtype), metric, gradients)
             if step == 0:
-                delta = outputs.map(torch.sub, clean)
+                delta = model.outputs(embedding, traces)[0].map(torch.sub, clean)
                 del clean
-            del outputs
+            del traces
         _contract(experiment, batch, delta, gradients, totals)
 
 
 @torch.enable_grad()
-def _backward(model: Transformer, batch: Batch, embedding: Tensor, metric: Metric, into: Gradients) -> Outputs:
-    """Run from `embedding`, add the gradients `into` the sum, and give the sources' outputs."""
+def _backward(model: Transformer, batch: Batch, embedding: Tensor, metric: Metric, into: Gradients) -> list[Trace]:
+    """Run from `embedding`, and add the gradients `into` the sum."""
     traces = list(model.trace(embedding.detach().requires_grad_(), batch.frame))
-    outputs, last = Outputs.of(embedding, traces)
-    into.add(metric.objective(last[batch.frame.read]), traces, last)
-    return outputs
+    into.add(metric.objective(batch.frame.at_read(traces[-1].output)), traces)
+    return traces
 
 
 def _contract(experiment: Experiment, batch: Batch, delta: Outputs, gradients: Gradients, totals: Tensor) -> None:
     """Add Δ · ∇L, for every edge, to the total of each pair's block."""
     model, chunk = experiment.model, max(experiment.budget // _CHUNKS, 1)
-    graph, spans = model.graph, _block_spans(batch, len(totals))
-    for start in range(0, len(batch.clean), chunk):
+    owners = np.repeat([pair.index % len(totals) for pair in batch.pairs], np.diff(batch.bounds))
+    present = np.unique(owners)
+    members = torch.as_tensor(present[:, None] == owners).to(totals)
+    sums = model.zeros(len(present), model.graph.n_edges)
+    for start in range(0, len(owners), chunk):
         tokens = slice(start, start + chunk)
-        sources = model.expand(delta, tokens)
-        if model.final_norm.centred:  # every destination ignores the mean of the stream
-            sources -= sources.mean(-1, keepdim=True)
-        inside = [
-            (block, slice(max(low - start, 0), high - start))
-            for block, low, high in spans
-            if low < tokens.stop and high > start
-        ]
-        for layer in range(graph.n_layers):
-            first = graph.first_destination(layer)
-            _add(totals, graph.first_edge[first], gradients.heads(layer, tokens), sources[: graph.reach[first]], inside)
-        for layer, gradient in enumerate(gradients.mlps):
-            mlp = graph.first_destination(layer) + 3 * graph.n_heads
-            _add(totals, graph.first_edge[mlp], gradient[None, tokens], sources[: graph.reach[mlp]], inside)
-        _add(totals, graph.first_edge[-2], gradients.logits[None, tokens], sources, inside)
+        sums += _scores(model, model.expand(delta, tokens), gradients, tokens, members[:, tokens])
+    totals[present.tolist()] += sums
 
 
-def _add(totals: Tensor, first: int, gradients: Tensor, sources: Tensor, spans: list[tuple[int, slice]]) -> None:
-    """Score the edges from `sources` to a run of destinations, whose first edge is `first`."""
-    scores = totals[:, first : first + len(gradients) * len(sources)].unflatten(1, (len(gradients), -1))
-    for block, tokens in spans:
-        scores[block].addmm_(gradients[:, tokens].flatten(1), sources[:, tokens].flatten(1).T)
+def _scores(model: Transformer, sources: Tensor, gradients: Gradients, tokens: slice, members: Tensor) -> Tensor:
+    """[block, edge], from Δ at `tokens`, and which of them are `members` [block, token] of each block."""
+    graph, parts = model.graph, []
+    if model.final_norm.centred:  # every destination ignores the mean of the stream
+        sources -= sources.mean(-1, keepdim=True)
 
+    def product(at_destinations: Tensor, at_sources: Tensor) -> Tensor:
+        """[block, destination, source]. One long product for each block would leave most of a GPU idle."""
+        each = torch.bmm(at_destinations.transpose(0, 1), at_sources.permute(1, 2, 0))
+        return torch.tensordot(members, each.to(members.device), 1)
 
-def _block_spans(batch: Batch, blocks: int) -> list[tuple[int, int, int]]:
-    """Each block in the batch, with where its tokens start and stop."""
-    spans = []
-    for block, members in groupby(range(len(batch.pairs)), lambda i: batch.pairs[i].index % blocks):
-        rows = list(members)
-        spans.append((block, batch.bounds[rows[0]], batch.bounds[rows[-1] + 1]))
-    return spans
+    into_streams = product(gradients.streams[:, tokens], sources)
+    for layer, block in enumerate(model.blocks):
+        first, sources = graph.first_destination(layer), sources.to(block.device)
+        parts.append(product(gradients.heads(layer, tokens), sources[: graph.reach[first]]).flatten(1))
+        if block.mlp:
+            parts.append(into_streams[:, layer, : graph.reach[first + 3 * graph.n_heads]])
+    return torch.cat([*parts, into_streams[:, -1]], 1)
 
 
 def _release_freed_memory() -> None:

@@ -31,15 +31,19 @@ class Batch:
 
     def run(self, model: Transformer, embedding: Tensor) -> tuple[Outputs, Tensor]:
         """The sources' outputs, and the last stream at the scored tokens."""
-        outputs, stream = Outputs.of(embedding, model.trace(embedding, self.frame))
-        return outputs, stream[self.frame.read]
+        outputs, stream = model.outputs(embedding, model.trace(embedding, self.frame))
+        return outputs, self.frame.at_read(stream)
 
 
 def default_budget(model: Transformer) -> int:
-    """Tokens in a batch. A CPU is as fast at 512 as at more; on CUDA, a batch takes half the free memory."""
-    if model.device.type != "cuda":
-        return 512
-    return int(min(max(torch.cuda.mem_get_info(model.device)[0] / 2 / _bytes_per_token(model), 64), 16384))
+    """Tokens in a batch. A CPU is as fast at 512 as at more; on CUDA, a batch takes half the fullest card's room."""
+    free = [_free_bytes(device) for device in model.devices if device.type == "cuda"]
+    return int(min(max(min(free) / 2 / _bytes_per_token(model), 64), 16384)) if free else 512
+
+
+def _free_bytes(device: torch.device) -> int:
+    """What PyTorch has kept from earlier work is free too, though the driver counts it as taken."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def scored_cost(model: Transformer) -> float:

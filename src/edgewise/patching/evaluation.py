@@ -54,13 +54,13 @@ def _ablated_run(experiment: Experiment, batch: Batch) -> _Ablated:
     model = experiment.model
     if experiment.constant is None:
         traces = list(model.trace(batch.corrupted, batch.frame))
-        outputs, last = Outputs.of(batch.corrupted, traces)
+        outputs, last = model.outputs(batch.corrupted, traces)
         return _Ablated(outputs, [(t.stream, t.qkv, t.mlp_input) for t in traces], last)
 
     outputs, layers = experiment.ablated(batch), []
     stream = outputs.embedding
     for layer, (block, heads) in enumerate(zip(model.blocks, outputs.heads, strict=True)):
-        attention = block.attention
+        attention, stream = block.attention, stream.to(block.device)
         added = attention.out(heads.flatten(1).to(batch.clean.dtype))
         attended = stream + (added * attention.post_norm.gain if attention.post_norm else added)
         qkv = attention.project(attention.norm(stream.to(batch.clean.dtype)))
@@ -70,7 +70,7 @@ def _ablated_run(experiment: Experiment, batch: Batch) -> _Ablated:
 
 
 class _Wiring:
-    """A circuit's live sources, and how far each one's output is from its ablated one."""
+    """A circuit's live sources, and how far each one's output is from its ablated one, on the model's first device."""
 
     def __init__(self, model: Transformer, circuit: Mask, like: Tensor) -> None:
         self._graph, self._circuit, self._dtype = model.graph, circuit, model.embedding.dtype
@@ -79,24 +79,24 @@ class _Wiring:
         self.live = reaching_logits(model.graph, circuit, coupled)[:-1]
         self.fed = np.logical_or.reduceat(circuit, model.graph.first_edge[:-1])
         self._rank = np.append(0, np.cumsum(self.live))
-        self._changes = model.final_norm.gain.new_empty(self._rank[-1], *like.shape)
+        self._changes = model.zeros().new_empty(self._rank[-1], *like.shape)
 
     def changes(self, first: int, count: int) -> Tensor:
         """Where to write the next `count` live sources, from source `first` on."""
         return self._changes[self._rank[first] : self._rank[first] + count]
 
     def read(self, destinations: Indices, stream: Tensor) -> Tensor:
-        """The inputs [destination, token, d_model] of destinations that all read the ablated `stream`."""
+        """The inputs [destination, token, d_model] of destinations that all read the ablated `stream`, beside it."""
         sources = np.flatnonzero(self.live[: self._graph.reach[destinations[0]]])
         kept = self._circuit[self._graph.first_edge[destinations, None] + sources]
         changes = self._changes[: len(sources)]
-        inputs = stream.to(changes.dtype).repeat(len(destinations), 1, 1)
-        if stream.is_cpu and kept.sum() < _SPARSE * kept.size:
+        inputs = stream.to(changes).repeat(len(destinations), 1, 1)
+        if changes.is_cpu and kept.sum() < _SPARSE * kept.size:
             for destination, source in zip(*kept.nonzero(), strict=True):
                 inputs[destination].add_(changes[source])
         else:
             inputs.flatten(1).addmm_(torch.as_tensor(kept).to(changes), changes.flatten(1))
-        return inputs.to(self._dtype)
+        return inputs.to(stream.device, self._dtype)
 
 
 def _run(model: Transformer, wiring: _Wiring, clean: Tensor, ablated: _Ablated, frame: Frame) -> Tensor:
@@ -114,13 +114,14 @@ def _run(model: Transformer, wiring: _Wiring, clean: Tensor, ablated: _Ablated, 
                 part = inputs[start : start + n_heads]
                 projected = block.attention.project_each(wiring.read(destination + part, stream), part.tolist())
                 qkv.flatten(1, 2)[:, part] = projected.transpose(0, 1)
-            heads = block.attention.mix(qkv, frame).heads
+            heads = block.attention.mix(qkv, frame.on(block.device)).heads
             if block.attention.post_norm:
-                heads = block.write(heads, frame)[1]
-            change, weights = heads - outputs.heads[layer], block.attention.output_weights()
+                heads = block.attention.shares(heads, block.write(heads, frame))
+            change = (heads - outputs.heads[layer]).to(model.device)
+            weights = block.attention.output_weights().to(model.device)
             for head, into in zip(np.flatnonzero(live), wiring.changes(source, live.sum()), strict=True):
                 torch.mm(change[:, head], weights[head], out=into)
         if block.mlp and wiring.live[source + n_heads]:
             read = wiring.read(np.array([destination + 3 * n_heads]), mlp_stream)[0]
-            torch.sub(block.feed(read, frame), outputs.mlps[layer], out=wiring.changes(source + n_heads, 1)[0])
-    return wiring.read(np.array([len(graph.destinations) - 1]), ablated.last)[0, frame.read]
+            wiring.changes(source + n_heads, 1)[0].copy_(block.feed(read, frame) - outputs.mlps[layer])
+    return frame.at_read(wiring.read(np.array([len(graph.destinations) - 1]), ablated.last)[0])

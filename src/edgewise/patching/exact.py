@@ -12,7 +12,7 @@ from torch import Tensor
 
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.models.frame import Frame
-from edgewise.models.transformer import Outputs, Trace, Transformer
+from edgewise.models.transformer import Trace, Transformer
 from edgewise.patching.batches import Batch
 from edgewise.patching.experiment import Advance, Experiment, require_finite, unobserved
 from edgewise.patching.metrics import bind
@@ -45,9 +45,9 @@ def _patch_batch(
     """Places in `edges`, and the scores [edge, pair] of those edges."""
     model, frame, graph = experiment.model, batch.frame, experiment.model.graph
     traces = list(model.trace(batch.clean, frame))
-    clean, last = Outputs.of(batch.clean, traces)
-    metric = bind(experiment.metric, model, batch, last[frame.read])
-    baseline = metric(last[frame.read])
+    clean, last = model.outputs(batch.clean, traces)
+    metric = bind(experiment.metric, model, batch, frame.at_read(last))
+    baseline = metric(frame.at_read(last))
     deltas = model.expand(experiment.ablated(batch).map(lambda ablated, own: (ablated - own) * amount, clean))
 
     layers, inputs = np.divmod(graph.edge_destinations[edges], graph.layer_destinations)
@@ -57,7 +57,7 @@ def _patch_batch(
         layer, into_mlp = divmod(int(stage), 2)
         members = np.flatnonzero(stages == stage)
         for chosen in np.split(members, range(variants, len(members), variants)):
-            delta = deltas[graph.edge_sources[edges[chosen]]]
+            delta = deltas[graph.edge_sources[edges[chosen]]].to(model.blocks[min(layer, graph.n_layers - 1)].device)
             if layer == graph.n_layers:
                 stream = (last + delta).to(last.dtype)
             elif into_mlp:

@@ -55,7 +55,7 @@ class Experiment:
         for rows in chunks((pair.clean for pair in pairs), len, self.budget):
             frame = Frame(rows, [0] * len(rows), (), list(map(len, rows)), self.model.device)
             embedding = self.model.embed(frame.tokens, frame)
-            outputs, _ = Outputs.of(embedding, self.model.trace(embedding, frame))
+            outputs, _ = self.model.outputs(embedding, self.model.trace(embedding, frame))
             share = outputs.map(lambda x: x.sum(0, keepdim=True) / count)
             total = share if total is None else total.map(torch.add, share)
         assert total is not None

@@ -5,7 +5,9 @@ A head reads q = W(γ ⊙ x̂ + β) + b, with x̂ = x/σ (centred first, under L
     ∇ₓL = (γ ⊙ Wᵀδ) / σ  −  x̂ · (δ · (q − Wβ − b)) / (σ · d_model),
 
 with the first term centred under LayerNorm. That term is linear in δ/σ, so runs are summed in head space and
-expanded to d_model once. The second is one number for each head, times that run's x̂.
+expanded to d_model once. The second is one number for each head, times that run's stream.
+
+The centring of both terms is left out here: centring Δ instead gives the same product, for less work.
 """
 
 from collections.abc import Sequence
@@ -18,40 +20,32 @@ from edgewise.models.transformer import Trace, Transformer
 
 
 class Gradients:
-    def __init__(self, model: Transformer, tokens: int, runs: int) -> None:
-        """Room for `runs` calls of `add`."""
-        graph, zeros = model.graph, model.final_norm.gain.new_zeros
-        self.model, self.runs = model, 0
-        layers, inputs = range(graph.n_layers), 3 * graph.n_heads
-        self._heads = [zeros(tokens, inputs, block.attention.d_head) for block in model.blocks]  # Σ δ/σ
-        self._along = [zeros(tokens, inputs, runs) for _ in layers]  # the second term's numbers
-        self._standard = [zeros(tokens, runs, graph.d_model) for _ in layers]  # x̂
-        self.mlps = [zeros(tokens, graph.d_model) for _ in layers if graph.mlps]
-        self.logits = zeros(tokens, graph.d_model)
+    def __init__(self, model: Transformer, tokens: int) -> None:
+        self.model, graph = model, model.graph
+        attentions = [block.attention for block in model.blocks]
+        self._heads = [a.norm.gain.new_zeros(tokens, 3 * a.n_heads, a.d_head) for a in attentions]  # Σ δ/σ
+        # For each layer and run, the second term's numbers [token, 3 × head], and the stream that they multiply.
+        self._along: list[list[tuple[Tensor, Tensor]]] = [[] for _ in attentions]
+        self.streams = model.zeros(graph.n_layers * graph.mlps + 1, tokens, graph.d_model)
+        """The summed gradient at each MLP's input, and then at the logits'."""
 
-    def add(self, objective: Tensor, traces: Sequence[Trace], last: Tensor) -> None:
-        """Add one run's gradients. `last` is the stream that the logits read."""
-        taps = [last, *(trace.qkv for trace in traces), *(trace.mlp_input for trace in traces[: len(self.mlps)])]
-        at_logits, *found = torch.autograd.grad(objective, taps)
-        self.logits += at_logits
+    def add(self, objective: Tensor, traces: Sequence[Trace]) -> None:
+        """Add one run's gradients."""
+        mlp_inputs = [trace.mlp_input for trace in traces if trace.mlp_output is not None]
+        found = torch.autograd.grad(objective, [*(trace.qkv for trace in traces), *mlp_inputs, traces[-1].output])
         with torch.no_grad():
             for layer, (trace, block) in enumerate(zip(traces, self.model.blocks, strict=True)):
-                standard, scale = block.attention.norm.standardise(trace.stream)
-                delta = widen(found[layer]).flatten(1, 2) * scale[..., None]
-                moving = widen(trace.qkv).flatten(1, 2) - block.attention.at_zero
+                scale = block.attention.norm.scale(trace.stream)
+                delta = found[layer].flatten(1, 2) * scale[..., None]
                 self._heads[layer] += delta
                 if block.attention.norm.scaled:
-                    self._along[layer][..., self.runs] = (delta * moving).sum(-1) / standard.shape[-1]
-                    self._standard[layer][:, self.runs] = standard
-            for total, gradient in zip(self.mlps, found[len(traces) :], strict=True):
-                total += gradient
-        self.runs += 1
+                    along = delta.mul_(trace.qkv.flatten(1, 2) - block.attention.at_zero).sum(-1)
+                    self._along[layer].append((along * scale, trace.stream.detach()))
+            for total, gradient in zip(self.streams, found[len(traces) :], strict=True):
+                total += gradient.to(total.device)
 
     def heads(self, layer: int, tokens: slice) -> Tensor:
-        """The summed gradient at each head's q, k and v input, as [3 × head, token, d_model].
-
-        It leaves out the centring of the first term: centring Δ instead gives the same product, for less work.
-        """
+        """The summed gradient at each head's q, k and v input, as [3 × head, token, d_model] on the layer's device."""
         attention = self.model.blocks[layer].attention
         summed = self._heads[layer][tokens].transpose(0, 1)
         gradient = summed.new_empty(*summed.shape[:2], self.model.graph.d_model)
@@ -59,5 +53,9 @@ class Gradients:
             # Heads that share a key-value head share its weights, and so one product.
             delta, into = (x.unflatten(0, (len(weights), -1)).flatten(1, 2) for x in (delta, into))
             torch.bmm(delta, weights * attention.norm.gain, out=into)
-        gradient.transpose(0, 1).baddbmm_(self._along[layer][tokens], self._standard[layer][tokens], alpha=-1)
+        if self._along[layer]:
+            along, streams = (
+                torch.stack([x[tokens] for x in runs], 1) for runs in zip(*self._along[layer], strict=True)
+            )
+            gradient.transpose(0, 1).baddbmm_(along.mT, widen(streams), alpha=-1 / gradient.shape[-1])
         return gradient

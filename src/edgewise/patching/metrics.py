@@ -101,7 +101,7 @@ class _Function(Metric):
     def __init__(self, function: MetricFunction, model: Transformer, batch: Batch, clean: Tensor | None) -> None:
         super().__init__(model, batch, clean)
         self.function = function
-        ids = batch.frame.tokens.new_tensor
+        ids = batch.frame.on(model.unembedding.weight.device).tokens.new_tensor
         self.targets = [
             Target(ids(pair.answer), ids(pair.wrong), logits)
             for pair, logits in zip(batch.pairs, self.clean_logits().split(self.lengths), strict=True)
