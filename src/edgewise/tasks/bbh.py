@@ -51,7 +51,8 @@ def read_worked(path: str | Path) -> Prompting:
     for number, block in enumerate(blocks, 1):
         match = _WORKED.fullmatch(block)
         if not match or block.count(THINK) > 1:
-            raise EdgewiseError(f"{path}, worked example {number} must have the form {layout}")
+            hint = " It holds no-break spaces: make them plain ones." * ("\xa0" in block)
+            raise EdgewiseError(f"{path}, worked example {number} must have the form {layout}{hint}")
         worked.append(Problem(match["question"], match["answer"], reasoning=match["reasoning"]))
     return Prompting(
         instruction=re.split(r"^-{3,}$", head, flags=re.MULTILINE)[-1].strip(),

@@ -110,7 +110,7 @@ def find_columns(table: Table, chosen: Mapping[str, str], by: Sequence[str], poo
 
 def _missing(table: Table, name: str, mend: str) -> EdgewiseError:
     found = ", ".join(repr(title[:40]) for title in list(table.titles.values())[:20]) or "nothing"
-    first = " The first row must name the columns, with no title above it." if table.header else ""
+    first = " The first row must name the columns." if table.header else ""
     return EdgewiseError(f"{table.header or table.source} has no column named {name}; it holds {found}.{first}{mend}")
 
 

@@ -7,7 +7,7 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from edgewise.tasks.tables import Row, Table, Typed, column_name, filled, of_col
 QUOTING = 'Put double quotes around a cell that holds a separator or a line break, and write " in it as "".'
 _IN_JSON = "Write it in double quotes."
 _IN_EXCEL = "Format the column as Text and type it again, or start the cell with an apostrophe."
+_TITLE_ROWS = 20
+"""How far down a header is looked for, to tell the user what is above it."""
 _EXACT_IN_EXCEL = 10**15
 
 
@@ -30,21 +32,33 @@ def read_table(path: Path, wanted: Collection[str]) -> Table:
     return read(path, wanted)
 
 
-def _with_header(path: Path, source: str, rows: list[Row], **more: Any) -> Table:
+def _is_header(cells: Iterable[object], wanted: Collection[str]) -> bool:
+    return sum(column_name(str(cell)) in wanted for cell in cells) > 1
+
+
+def _with_header(path: Path, rows: list[Row], wanted: Collection[str], **more: Any) -> Table:
     if not rows:
         raise EdgewiseError(f"{path} is empty. Give it a header, and a row for each prompt.")
+    header = next((row for row in rows[:_TITLE_ROWS] if _is_header(row.cells.values(), wanted)), rows[0])
+    if header is not rows[0]:
+        title = next(str(cell) for cell in rows[0].cells.values() if str(cell).strip())
+        raise EdgewiseError(
+            f"{rows[0].place} holds {title[:40]!r}, above the header in {header.place.rpartition(', ')[2]}. Remove the "
+            "rows above the header, so that it has no title."
+        )
     titles = {key: "" if cell is None else str(cell) for key, cell in rows[0].cells.items()}
-    return Table(path.stem, source, titles, rows[1:], header=rows[0].place, **more)
+    return Table(path.stem, str(path), titles, rows[1:], header=rows[0].place, **more)
 
 
 def _separated(path: Path, wanted: Collection[str]) -> Table:
     text = read_text(path)
     stated = re.match(r'"?sep=([^\n"])"?[,;\t]*\n', text, re.IGNORECASE)  # Excel's way to name the separator
     text = text[stated.end() - 1 :] if stated else text
-    header = text.lstrip(',;\t\n "').partition("\n")[0][:MAX_CHARACTERS]
+    lines = text.lstrip(',;\t\n "')[:MAX_CHARACTERS].split("\n")[:_TITLE_ROWS]
 
-    def fit(mark: str) -> tuple[int, int]:
-        return sum(column_name(cell) in wanted for cell in header.split(mark)), header.count(mark)
+    def fit(mark: str) -> tuple[bool, bool, int]:
+        headers = [_is_header(line.split(mark), wanted) for line in lines]
+        return headers[0], any(headers), lines[0].count(mark)
 
     reader = csv.reader(io.StringIO(text), delimiter=stated[1] if stated else max(",;\t", key=fit), strict=True)
 
@@ -67,8 +81,8 @@ def _separated(path: Path, wanted: Collection[str]) -> Table:
             yield Row(place, dict(enumerate(cells)))
             number, line = number + 1, reader.line_num + 1
 
-    table = _with_header(path, str(path), filled(rows(), str(path)))
-    if sum(column_name(title) in wanted for title in table.titles.values()) > 1:  # else the header is the fault
+    table = _with_header(path, filled(rows(), str(path)), wanted)
+    if _is_header(table.titles.values(), wanted):  # else the header is the fault
         _refuse_shifted_cells(table)
     return table
 
@@ -86,9 +100,9 @@ def _refuse_shifted_cells(table: Table) -> None:
 
 
 def _json(path: Path, wanted: Collection[str]) -> Table:
-    data, source, key = _parsed(read_text(path), path), str(path), None
+    data, source, key = _parsed(read_text(path).rstrip() or "[]", path), str(path), None
     if isinstance(data, dict):
-        if sum(column_name(title) in wanted for title in data) > 1:  # by column, as pandas writes it by default
+        if _is_header(data, wanted):  # by column, as pandas writes it by default
             if all(isinstance(column, list) for column in data.values()):
                 columns = [list(map(_spelt, column)) for column in data.values()]
                 return of_columns(path.stem, source, data, columns, _IN_JSON)
@@ -173,37 +187,43 @@ def _workbook(path: Path, wanted: Collection[str]) -> Table:
     try:
         require_size(path, sum(part.file_size for part in zipfile.ZipFile(content).infolist()))
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which are not read
-            for sheet in openpyxl.load_workbook(content, read_only=True, data_only=True).worksheets:
-                if sheet.sheet_state == "visible" and (rows := filled(_sheet_rows(path, sheet), str(path))):
+            # A workbook gives either its formulas, or the values that a spreadsheet program last found for them.
+            books = (openpyxl.load_workbook(content, read_only=True, data_only=values) for values in (True, False))
+            for sheet, written in zip(*(book.worksheets for book in books), strict=True):
+                if sheet.sheet_state == "visible" and (rows := filled(_sheet_rows(path, sheet, written), str(path))):
                     sheets[sheet.title] = rows
     except EdgewiseError:
         raise
     except Exception as error:  # openpyxl lets through whatever zipfile and its XML parser raise
         raise EdgewiseError(f"{path} is not an Excel workbook ({error}). Save it as .xlsx, with no password.") from None
 
-    def has_header(rows: list[Row]) -> bool:
-        return sum(column_name(str(cell)) in wanted for cell in rows[0].cells.values()) > 1
-
-    chosen = [name for name, rows in sheets.items() if has_header(rows)] or list(sheets)[:1]
+    chosen = [
+        name for name, rows in sheets.items() if any(_is_header(r.cells.values(), wanted) for r in rows[:_TITLE_ROWS])
+    ] or list(sheets)[:1]
     if len(chosen) > 1:
         raise EdgewiseError(
             f"{path} has prompts on the sheets {' and '.join(map(repr, chosen))}. Keep one, or put them all on one "
             "sheet, with a subtask column."
         )
-    table = _with_header(path, str(path), sheets[chosen[0]] if chosen else [], to_text=_IN_EXCEL)
+    table = _with_header(path, sheets[chosen[0]] if chosen else [], wanted, to_text=_IN_EXCEL)
     return replace(table, notes=[f"Of {len(sheets)} sheets, only {chosen[0]!r} is read."]) if len(sheets) > 1 else table
 
 
-def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
-    sheet.reset_dimensions()  # some programs state them wrongly
-    for number, cells in enumerate(sheet.iter_rows(), 1):
-        if shown := {column: _shown(cell) for column, cell in enumerate(cells) if cell.value is not None}:
-            yield Row(f"{path}, sheet {sheet.title!r}, row {number}", shown)  # type: ignore[arg-type]
+def _sheet_rows(path: Path, sheet: Any, written: Any) -> Iterator[Row]:
+    for each in sheet, written:
+        each.reset_dimensions()  # some programs state them wrongly
+    for number, row in enumerate(zip(sheet.iter_rows(), written.iter_rows(values_only=True), strict=True), 1):
+        cells = enumerate(zip(*row, strict=True))
+        shown: dict[Hashable, object] = {i: _shown(cell, entry) for i, (cell, entry) in cells if entry is not None}
+        if shown:
+            yield Row(f"{path}, sheet {sheet.title!r}, row {number}", shown)
 
 
-def _shown(cell: Any) -> str | Typed:
+def _shown(cell: Any, entry: object) -> str | Typed:
     """A cell's text, where the sheet can show it in only one way."""
     value = cell.value
+    if value is None:
+        return "" if cell.data_type == "str" else Typed("a formula that was never worked out", str(entry))
     if cell.data_type == "e":
         return Typed("an error", value)
     if isinstance(value, str):

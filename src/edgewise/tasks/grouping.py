@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Hashable, Mapping, Sequence
+import unicodedata
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.columns import Columns
@@ -20,7 +21,7 @@ def grouped(table: Table, columns: Columns, items: Sequence[Item]) -> list[Subta
 
     Subtasks keep the table's order, unless all their labels are numbers: then they go in the order of those.
     """
-    keys = list(columns.by.values()) or [key for role, key in columns.roles.items() if role == "subtask"]
+    keys = _keys(columns)
     groups: dict[tuple[str, ...], list[Item]] = {}
     for row, item in zip(table.rows, items, strict=True):
         groups.setdefault(tuple(required_label(table, row, key) for key in keys), []).append(item)
@@ -39,6 +40,24 @@ def grouped(table: Table, columns: Columns, items: Sequence[Item]) -> list[Subta
     if not any(isinstance(value, str) for value in subtasks[0].labels.values()):
         subtasks.sort(key=lambda subtask: tuple(subtask.labels.values()))
     return subtasks
+
+
+def near_namesakes(table: Table, columns: Columns) -> Iterator[str]:
+    """A note on the first two labels of each column that a slip in typing could have parted."""
+    for key in _keys(columns):
+        seen: dict[str, str] = {}
+        for row in table.rows:
+            label = required_label(table, row, key)
+            first = seen.setdefault(
+                " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split()), label
+            )
+            if first != label:
+                yield f"{row.place} has {label!r}, which is not the subtask {first!r}. If it is, spell it alike."
+                break
+
+
+def _keys(columns: Columns) -> list[Hashable]:
+    return list(columns.by.values()) or [key for role, key in columns.roles.items() if role == "subtask"]
 
 
 def required_label(table: Table, row: Row, column: Hashable) -> str:

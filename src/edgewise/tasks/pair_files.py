@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +12,11 @@ from edgewise.tasks.columns import AS_IDS, AS_TEXT, Columns, find_columns, wante
 from edgewise.tasks.examples import Example, TokenId
 from edgewise.tasks.formats import read_table
 from edgewise.tasks.greater_than import YEARS
-from edgewise.tasks.grouping import grouped, required_label
+from edgewise.tasks.grouping import grouped, near_namesakes, required_label
 from edgewise.tasks.tables import Row, Table, column_name, of_objects, unpacked
 from edgewise.tasks.task import Task
+
+_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\xa0\xad\u200b\u202f\u2060\ufeff]")
 
 
 def read_pairs(source: object, column: Sequence[str] = (), by: Sequence[str] = (), pooled: bool = False) -> Task:
@@ -26,7 +28,7 @@ def read_pairs(source: object, column: Sequence[str] = (), by: Sequence[str] = (
     columns = find_columns(table, chosen, by, pooled)
     if not table.rows:
         raise EdgewiseError(f"{table.source} has a header and no rows. Add a row for each prompt.")
-    notes = list(table.notes)
+    notes = [*table.notes, *near_namesakes(table, columns)]
     if columns.unread:
         notes.append(f"These columns are not read: {', '.join(map(repr, columns.unread[:20]))}. See --column and --by.")
 
@@ -42,6 +44,7 @@ def read_pairs(source: object, column: Sequence[str] = (), by: Sequence[str] = (
             "does, give --column correct_idx=correct_idx; if it holds the answers' text, --column answer=correct_idx."
         )
     written = [_example(table, row, columns) for row in table.rows]
+    notes += _unseen(table, written)
     if is_benchmark(table, columns):
         problems, prompting = as_benchmark(written)
         return Task(table.name, grouped(table, columns, problems), prompting=prompting, notes=notes)
@@ -150,6 +153,18 @@ def _latin(char: str) -> bool:
     return unicodedata.name(char, "").startswith("LATIN")
 
 
+def _unseen(table: Table, examples: Sequence[Example]) -> Iterator[str]:
+    """What an editor does not show, and a tokenizer reads differently from the text that it looks like."""
+    kinds: dict[str, Callable[[str], object]] = {
+        "a no-break space, or an invisible or control character": _UNSEEN.search,
+        "accents apart from their letters (not Unicode's NFC)": lambda text: not unicodedata.is_normalized("NFC", text),
+    }
+    for kind, holds in kinds.items():
+        texts = ("\n".join((e.clean, e.answer, e.corrupted or "", e.wrong_answer or "")) for e in examples)
+        if places := [row.place for row, text in zip(table.rows, texts, strict=True) if holds(text)]:
+            yield f"{places[0]} has {kind}, which is read as written ({len(places):,} of {len(examples):,} rows)."
+
+
 def _remarks(written: Sequence[Example], examples: Sequence[Example], columns: Columns) -> Iterator[str]:
     def rows(count: int) -> str:
         return f"{count:,} of {len(examples):,} rows"
@@ -160,7 +175,7 @@ def _remarks(written: Sequence[Example], examples: Sequence[Example], columns: C
         yield f"{rows(count)} have no corrupted prompt, and borrow another row's prompt."
     if "wrong_answer" in columns.roles and (count := sum(e.wrong_answer is None for e in examples)):
         yield f"{rows(count)} have no wrong answer."
-    if count := sum(e.answer.strip() != "" and e.answer[-1] in " \t\xa0" for e in examples):
+    if count := sum(e.answer.strip() != "" and e.answer[-1] in " \t" for e in examples):
         yield f"In {rows(count)} the answer ends in a space, which is scored as part of it."
     if count := sum(bool(e.accepted) for e in examples):
         yield (

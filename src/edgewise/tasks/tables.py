@@ -70,7 +70,7 @@ class Table:
         """A cell that the model never reads, so that neither its spelling nor the spaces around it matter."""
         value = _plain(row.cells.get(column))
         text = self.text(row, column, value.text if isinstance(value, Typed) else value)
-        return unicodedata.normalize("NFC", (text or "").strip()) or None
+        return unicodedata.normalize("NFC", (text or "").replace("\xa0", " ").strip()) or None
 
     def nothing(self, row: Row, column: Hashable) -> EdgewiseError:
         hint = f" {_PANDAS}" if self.to_text == _IN_PYTHON else ""
