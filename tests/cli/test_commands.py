@@ -103,7 +103,8 @@ def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):
     for seed in 0, 1:
         flags = ["--digits", 2, "--n", 10, "--steps", 1, "--seed", seed, "--out", f"run{seed}", "--transfer"]
         edgewise("stability", "addition", "--model", saved("gpt2", seed), *flags)
-    before, scores = summary("run1"), Path("run1/subtasks/0000.safetensors").read_bytes()
+    unit = next(Path("run1/subtasks").iterdir())
+    before, scores = summary("run1"), unit.read_bytes()
     monkeypatch.setattr("edgewise.studies.setup.load_model", None)
 
     edgewise("analyze", "run1", "--alpha", -1)
@@ -115,7 +116,7 @@ def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):
     assert after["similarity"] != before["similarity"]
     assert after["transfer"] == before["transfer"]
     assert "Between a_digits=1 and the rest" in shown.out
-    assert Path("run1/subtasks/0000.safetensors").read_bytes() == scores
+    assert unit.read_bytes() == scores
 
     assert "run0 and run1" in edgewise("compare", "run0", "run1", "--out", "both").out
     assert [run["name"] for run in summary("both")["runs"]] == ["run0", "run1"]
@@ -131,10 +132,10 @@ def test_a_folder_is_resumed_by_its_own_run_and_refused_to_any_other(edgewise, s
     command = ["circuit", pairs, "--model", saved("gpt2"), "--out", "run"]
     edgewise(*command)
     scores = library.load("run").circuit().scores
-    for name in "summary.json", "subtasks/0001.json":
+    for name in "summary.json", summary("run")["stored_subtasks"][1]["unit"] + ".safetensors":
         Path("run", name).unlink()
     assert "did not finish" in edgewise("report", "run", status=2).err
-    assert "already holds 1 of the 2" in edgewise(*command).err
+    assert "already holds 3 of the 5" in edgewise(*command).err
     pd.testing.assert_series_equal(library.load("run").circuit().scores, scores)
 
     files = {path: path.read_bytes() for path in Path("run").rglob("*.*")}

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from edgewise.circuits.blocks import Blocks
 from edgewise.errors import EdgewiseError
 
 FORMAT = 1
@@ -100,20 +99,17 @@ class Folder:
     def unit_path(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
 
-    def has_subtask(self, number: int) -> bool:
-        return (self.path / f"{_stem(number)}.json").is_file()
+    def units(self, pattern: str) -> list[str]:
+        """The names of the units that match a glob, whole or not."""
+        paths = sorted(self.path.glob(f"{pattern}.safetensors"))
+        return [path.relative_to(self.path).with_suffix("").as_posix() for path in paths]
 
-    def read_subtask(self, number: int) -> tuple[Blocks, Json]:
-        path = self.path / f"{_stem(number)}.safetensors"
-        try:
-            tensors = load(path.read_bytes())
-            return Blocks(tensors["scores"], tensors["counts"]), self.read(f"{_stem(number)}.json")
-        except (OSError, SafetensorError, KeyError) as error:
-            raise _damaged(path, error) from error
-
-    def write_subtask(self, number: int, blocks: Blocks, record: Json) -> None:
-        write_file(self.path / f"{_stem(number)}.safetensors", save({"scores": blocks.scores, "counts": blocks.counts}))
-        self.write(f"{_stem(number)}.json", record)  # last, since it marks the subtask as done
+    def keep_only(self, directory: str, units: Collection[str]) -> None:
+        """Delete the other units in `directory`, and those that a killed process left half written."""
+        spare = [self.unit_path(name) for name in self.units(f"{directory}/*") if name not in units]
+        for path in [*spare, *self.path.glob(f"{directory}/.*.partial")]:
+            with suppress(OSError):  # they only take room
+                path.unlink()
 
 
 def larger(held: Json, wanted: Json) -> list[str]:
@@ -172,6 +168,13 @@ def claimed(
         with suppress(OSError):  # they stay, if anything was written
             for path in made:
                 path.rmdir()
+
+
+def require_free(out: Out | None) -> None:
+    """Refuse a folder that is in use now, before a model is loaded beside the one that is working on it."""
+    if isinstance(out, str | Path) and (folder := Folder(Path(out).expanduser())) and (folder.path / _LOCK).exists():
+        with _lock(folder):
+            pass
 
 
 @contextmanager
@@ -249,11 +252,3 @@ def _checksum(arrays: Mapping[str, NDArray[Any]]) -> bytes:
         checksum.update(json.dumps([key, array.dtype.name, array.shape]).encode())
         checksum.update(array.reshape(-1).view(np.uint8).data)
     return checksum.digest()
-
-
-def _stem(number: int) -> str:
-    return f"subtasks/{number:04d}"
-
-
-def _damaged(path: Path, error: Exception) -> EdgewiseError:
-    return EdgewiseError(f"{path} is missing or damaged ({error}).")

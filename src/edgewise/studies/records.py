@@ -7,6 +7,7 @@ from functools import cached_property
 from statistics import fmean
 
 from edgewise.circuits.blocks import Blocks
+from edgewise.errors import EdgewiseError
 from edgewise.runs.folder import Folder, Json
 from edgewise.stats.cells import Cell
 from edgewise.stats.findings import counted
@@ -52,7 +53,15 @@ class Scored:
 
 
 def stored_subtasks(folder: Folder, summary: Json) -> list[Scored]:
-    return [Scored(*folder.read_subtask(number)) for number in range(summary["stored_subtasks"])]
+    """The very units that `summary` was made of, and never later ones."""
+    subtasks = []
+    for entry in summary["stored_subtasks"]:
+        unit = folder.read_unit(entry["unit"])
+        if unit is None or unit.checksum != entry["checksum"]:
+            fault = "is missing or damaged" if unit is None else "has changed since summary.json was written"
+            raise EdgewiseError(f"{folder.unit_path(entry['unit'])} {fault}. Repeat the run's command to mend it.")
+        subtasks.append(Scored(Blocks(unit.tensors["scores"], unit.tensors["counts"]), unit.record))
+    return subtasks
 
 
 def notices(subtasks: Sequence[Scored], scoring: Mapping[str, object]) -> Iterator[str]:

@@ -1,113 +1,59 @@
-"""From a subtask to token pairs: drawing examples, asking the model where the pairs need it, and pairing."""
+"""From drawn examples to token pairs, asking the model where the pairs need it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 
-from edgewise.errors import EdgewiseError
 from edgewise.patching.experiment import Advance, unobserved
-from edgewise.patching.pairs import Dropped, Pair, clean_to_clean, nearest_in_length, noisy_to_clean
+from edgewise.patching.pairs import Dropped, Pair, clean_to_clean
 from edgewise.patching.responses import Response, along_samples, respond
-from edgewise.runs.folder import digest
+from edgewise.studies.drawing import Drawn, draw, naming, paired
+from edgewise.studies.memory import within_memory
+from edgewise.studies.settings import Scoring
 from edgewise.studies.setup import Setup
 from edgewise.tasks.examples import Example
-from edgewise.tasks.prompting import CONCLUDE
+from edgewise.tasks.prompting import CONCLUDE, Prompting
 from edgewise.tasks.task import Subtask, Task
 
 LONG_RESPONSE = 128
-REASONED_PARTNERS = 3
-"""Under chain of thought a partner's length is known only once it has reasoned, so few are tried."""
 
 
-class Sample:
-    """Some of a subtask's examples. Making one runs no model, and finds what is wrong with the text."""
+class Posed:
+    """Drawn examples, put to a model."""
 
-    def __init__(self, setup: Setup, task: Task, subtask: Subtask, indices: range) -> None:
-        self.setup, self.task, self.subtask, self.indices = setup, task, subtask, indices
-        self.blocks = task.blocks_for(subtask, setup.scoring.blocks, setup.scoring.is_own_response)
+    def __init__(self, setup: Setup, drawn: Drawn) -> None:
+        self.setup, self.drawn = setup, drawn
+        self.indices, self.examples, self.blocks = drawn.indices, drawn.examples, drawn.blocks
         self._responses: dict[Example, Response] = {}
-        self.examples: dict[int, Example] = {}
-        self._pairs: dict[int, Pair | Dropped] = {}
-        for index in indices:
-            with self._naming(index):
-                if self._uses_responses:
-                    self.examples[index] = self._first(index)
-                    setup.model.transformer.require_room(len(setup.model.tokenizer.prompt(self.examples[index].clean)))
-                else:
-                    self.examples[index], self._pairs[index] = self._pair(index, self._candidates(index))
-
-    def fingerprint(self) -> str:
-        """What tells this sample from any other: its text, its tokens, and how responses to it are read."""
-        subtask, examples = self.subtask, list(self.examples.values())
-        tokens = self.setup.model.tokenizer.prompt(examples[0].clean)
-        listed = None if callable(subtask.source) else subtask.source  # accuracy and partners read all of it
-        return digest(repr([subtask, listed, self.task.prompting, examples, tokens]))
 
     def answers(self, indices: range, advance: Advance = unobserved) -> list[tuple[Example, Response]]:
-        """The model's responses to these examples, which may lie past the sample's own."""
-        examples = [self.examples.get(index) or self._first(index) for index in indices]
-        return list(zip(examples, self._respond(examples, advance), strict=True))
+        asked = [(index, self.examples[index]) for index in indices]
+        return list(zip((example for _, example in asked), self._respond(asked, advance), strict=True))
 
     def pairs(self) -> tuple[list[Pair], Counter[str]]:
         """The pairs to score, and how many examples were left out for each reason."""
-        scoring, made, left_out = self.setup.scoring, self._pairs, Counter[str]()
+        scoring, made, left_out = self.setup.scoring, self.drawn.pairs, Counter[str]()
         kept = list(self.indices)
         if scoring.examples != "all":
             answers = zip(self.indices, self.answers(self.indices), strict=True)
             kept = [i for i, (_, response) in answers if response.grade.correct == (scoring.examples == "correct")]
             left_out["filtered"] = len(self.indices) - len(kept)
-        if self._uses_responses:
+        if not made:
             made = self._own_responses(kept) if scoring.is_own_response else self._reasoned(kept)
         left_out.update(reason for i in kept if isinstance(reason := made[i], str))
         pairs = [pair for i in kept if isinstance(pair := made[i], Pair)]
-        if scoring.metric == "joint-kl":
-            seed = f"{scoring.seed}/{self.subtask.name}"
-            pairs = along_samples(self.setup.model.transformer, pairs, scoring.samples, seed, self.setup.budget)
-        return pairs, +left_out
+        return self._along_samples(pairs) if scoring.metric == "joint-kl" else pairs, +left_out
 
-    @property
-    def _uses_responses(self) -> bool:
-        return self.setup.scoring.is_own_response or self.task.prompting.reasons
+    def _along_samples(self, pairs: Sequence[Pair]) -> list[Pair]:
+        setup, seed = self.setup, f"{self.setup.scoring.seed}/{self.drawn.name}"
 
-    def _candidates(self, index: int) -> Iterator[Example]:
-        scoring = self.setup.scoring
-        examples = self.task.candidates(
-            self.subtask, index, seed=scoring.seed, blocks=self.blocks, lone=scoring.is_own_response
-        )
-        return map(self._in_chat, examples) if scoring.chat else examples
+        def sampled(some: Sequence[Pair], _: Advance) -> list[Pair]:
+            return along_samples(setup.model.transformer, some, setup.scoring.samples, seed, setup.budget)
 
-    def _first(self, index: int) -> Example:
-        return next(self._candidates(index))
-
-    def _in_chat(self, example: Example) -> Example:
-        chat = self.setup.model.tokenizer.chat
-        example = replace(example, clean=chat(example.clean), corrupted=chat(str(example.corrupted)))
-        if self.task.prompting.reasons:
-            return example
-
-        def opening(answer: str) -> str:  # it now opens the assistant's turn
-            return self.setup.model.tokenizer.reply_gap + answer.lstrip(" ")
-
-        return replace(
-            example,
-            answer=opening(example.answer),
-            wrong_answer=example.wrong_answer and opening(example.wrong_answer),
-            accepted=tuple(map(opening, example.accepted)),
-            rejected=tuple(map(opening, example.rejected)),
-        )
-
-    def _pair(self, index: int, candidates: Iterable[Example]) -> tuple[Example, Pair | Dropped]:
-        scoring, tokenizer = self.setup.scoring, self.setup.model.tokenizer
-        example = nearest_in_length(candidates, tokenizer, scoring.metric_name)
-        pair = noisy_to_clean(index, example, tokenizer, scoring.metric_name, scoring.unequal)
-        if isinstance(pair, Pair):
-            self.setup.model.transformer.require_room(len(pair.clean))
-        return example, pair
+        return setup.fitting(self.drawn.name, pairs, sampled)
 
     def _own_responses(self, indices: Sequence[int]) -> dict[int, Pair | Dropped]:
-        responses = self._respond([self.examples[index] for index in indices])
+        responses = self._respond([(index, self.examples[index]) for index in indices])
         return {
             index: clean_to_clean(index, response.prompt, response.tokens, self.setup.model.tokenizer)
             for index, response in zip(indices, responses, strict=True)
@@ -115,31 +61,46 @@ class Sample:
 
     def _reasoned(self, indices: Sequence[int]) -> dict[int, Pair | Dropped]:
         """Noisy-to-clean on the final answer: each prompt goes on with the model's own reasoning about it."""
-        tried = {index: list(islice(self._candidates(index), REASONED_PARTNERS)) for index in indices}
-        asked = [e for each in tried.values() for example in each for e in (example, _partner(example))]
-        texts = {e.clean: _with_reasoning(e, r) for e, r in zip(asked, self._respond(asked), strict=True)}
+        tried = {index: self.drawn.partners[index] for index in indices}
+        asked = [(i, e) for i, each in tried.items() for example in each for e in (example, _partner(example))]
+        texts = {e.clean: _with_reasoning(e, r) for (_, e), r in zip(asked, self._respond(asked), strict=True)}
         pairs = {}
         for index, examples in tried.items():
-            with self._naming(index):
+            with naming(self.drawn.name, index):
                 reasoned = (replace(e, clean=texts[e.clean], corrupted=texts[str(e.corrupted)]) for e in examples)
-                pairs[index] = self._pair(index, reasoned)[1]
+                pairs[index] = paired(self.setup, index, reasoned)[1]
         return pairs
 
-    def _respond(self, examples: Sequence[Example], advance: Advance = unobserved) -> list[Response]:
-        scoring, model = self.setup.scoring, self.setup.model
-        keys = [Example(e.clean, e.answer, accepted=e.accepted) for e in examples]
-        new = [key for key in dict.fromkeys(keys) if key not in self._responses]
-        limit = scoring.max_new_tokens or (LONG_RESPONSE if self._uses_responses or scoring.chat else None)
-        responses = respond(model, new, self.task.prompting, scoring.chat, limit, self.setup.budget, advance)
+    def _respond(self, asked: Sequence[tuple[int, Example]], advance: Advance = unobserved) -> list[Response]:
+        setup, prompting = self.setup, self.drawn.prompting
+        keys = [Example(e.clean, e.answer, accepted=e.accepted) for _, e in asked]
+        new = {key: index for key, (index, _) in zip(keys, asked, strict=True) if key not in self._responses}
+        limit = response_limit(setup.scoring, prompting)
+
+        def answered(some: Sequence[Example], advance: Advance) -> list[Response]:
+            return respond(setup.model, some, prompting, setup.scoring.chat, limit, setup.budget, advance)
+
+        def name(key: Example) -> str:
+            return f"The response to example {new[key] + 1} of subtask {self.drawn.name!r}"
+
+        responses = within_memory(setup, answered, list(new), lambda key: len(key.clean), name, advance)
         self._responses.update(zip(new, responses, strict=True))
         return [self._responses[key] for key in keys]
 
-    @contextmanager
-    def _naming(self, index: int) -> Iterator[None]:
-        try:
-            yield
-        except EdgewiseError as error:
-            raise EdgewiseError(f"Example {index + 1} of subtask {self.subtask.name!r}: {error}") from None
+
+class Sample(Posed):
+    """Some of a subtask's examples. Making one runs no model, and finds what is wrong with the text."""
+
+    def __init__(self, setup: Setup, task: Task, subtask: Subtask, indices: range) -> None:
+        blocks = task.blocks_for(subtask, setup.scoring.blocks, setup.scoring.is_own_response)
+        super().__init__(setup, draw(setup, task, subtask, blocks, indices))
+        self.task, self.subtask = task, subtask
+
+
+def response_limit(scoring: Scoring, prompting: Prompting) -> int | None:
+    """The longest response in tokens, or None for as long as the answer."""
+    is_long = scoring.is_own_response or prompting.reasons or scoring.chat
+    return scoring.max_new_tokens or (LONG_RESPONSE if is_long else None)
 
 
 def _partner(example: Example) -> Example:

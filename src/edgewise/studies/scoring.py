@@ -1,42 +1,56 @@
-"""Scoring one subtask: the unit of work, and of what a run stores."""
+"""Scoring a piece of a subtask: the unit of work, here or on a worker."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import dataclass, fields, replace
 from time import perf_counter
 
 import numpy as np
+from torch import Tensor
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph, Indices
+from edgewise.models.transformer import Outputs
 from edgewise.patching.attribution import attribute
 from edgewise.patching.exact import layers_to_run, patch_exactly
-from edgewise.patching.experiment import Advance
+from edgewise.patching.experiment import Advance, Experiment
 from edgewise.patching.pairs import Pair
 from edgewise.runs.folder import Json
+from edgewise.studies.drawing import Drawn
 from edgewise.studies.progress import part
-from edgewise.studies.records import Scored
-from edgewise.studies.sampling import Sample
+from edgewise.studies.sampling import Posed
 from edgewise.studies.settings import Scoring
+from edgewise.studies.setup import Setup
+
+NO_BLOCKS = Blocks(np.zeros((0, 0), np.float32), np.zeros(0, np.int64))
 
 
-def score(sample: Sample, advance: Advance) -> Scored:
-    scoring, subtask = sample.setup.scoring, sample.subtask
-    asked = len(sample.indices) if scoring.accuracy_n is None else scoring.accuracy_n
-    asked = min(asked, subtask.size or asked)
-    answering = asked / (asked + 5 * len(sample.indices))  # roughly its share of the time
-    answers = sample.answers(range(asked), part(advance, answering))
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """What some neighbouring examples gave."""
+
+    blocks: Blocks
+    numbers: Indices
+    """Which of the subtask's blocks those are."""
+    record: Json
+
+
+def score(drawn: Drawn, whole: Drawn | None, setup: Setup, advance: Advance) -> Piece:
+    """`whole` is the subtask that `drawn` is a part of, where its mean is what ablates an edge."""
+    posed = Posed(setup, drawn)
+    answering = len(drawn.asked) / (len(drawn.asked) + 5 * len(drawn.indices))  # roughly its share of the time
+    answers = posed.answers(drawn.asked, part(advance, answering))
 
     started = perf_counter()
-    pairs, left_out = sample.pairs()
-    blocks = _scores(sample, pairs, part(advance, 1 - answering)) if pairs else None
+    pairs, left_out = posed.pairs()
+    blocks, numbers = NO_BLOCKS, NO_BLOCKS.counts
+    if pairs:
+        mean = setup.once("mean", whole.name, lambda: _mean_of(setup, whole)) if whole else None
+        blocks, numbers = _scores(setup, drawn, pairs, mean, part(advance, 1 - answering))
     record: Json = {
-        "name": subtask.name,
-        "weight": subtask.weight,
-        "labels": subtask.labels,
         "seconds": perf_counter() - started,
-        "drawn": len(sample.indices),
-        "left_out": left_out,
-        "pairs": [asdict(pair) for pair in pairs],
+        "drawn": len(drawn.indices),
+        "left_out": dict(left_out),
+        "pairs": [{each.name: getattr(pair, each.name) for each in fields(pair)} for pair in pairs],
         "responses": [
             {
                 "prompt": example.clean,
@@ -49,41 +63,53 @@ def score(sample: Sample, advance: Advance) -> Scored:
             for example, response in answers
         ],
     }
-    return Scored(blocks or Blocks(np.zeros((0, 0), np.float32), np.zeros(0, np.int64)), record)
+    return Piece(blocks, numbers, record)
 
 
-def _scores(sample: Sample, pairs: Sequence[Pair], advance: Advance) -> Blocks:
-    scoring, experiment = sample.setup.scoring, sample.setup.experiment(pairs)
-    if scoring.method == "exact":
-        sums = patch_exactly(experiment, edges_of(scoring, experiment.model.graph), sample.blocks, advance)
-    else:
-        sums = attribute(experiment, scoring.steps if scoring.method == "eap-ig" else None, sample.blocks, advance)
-    counts = np.bincount([pair.index % sample.blocks for pair in pairs], minlength=sample.blocks)
-    means = sums.numpy()[counts > 0] / counts[counts > 0, None]
-    return Blocks(means.astype(np.float32), counts[counts > 0] // scoring.samples)
+def _mean_of(setup: Setup, whole: Drawn) -> Outputs | None:
+    return setup.measure(whole.name, Posed(setup, whole).pairs()[0], lambda experiment, _: experiment.constant)
+
+
+def _scores(
+    setup: Setup, drawn: Drawn, pairs: Sequence[Pair], mean: Outputs | None, advance: Advance
+) -> tuple[Blocks, Indices]:
+    scoring = setup.scoring
+
+    def summed(some: Sequence[Pair], advance: Advance) -> Tensor:
+        experiment = setup.experiment(some, mean)
+        if scoring.method == "exact":
+            return patch_exactly(experiment, edges_of(scoring, experiment.model.graph), drawn.blocks, advance)
+        return attribute(experiment, scoring.steps if scoring.method == "eap-ig" else None, drawn.blocks, advance)
+
+    sums = setup.fitting(drawn.name, pairs, summed, advance).numpy()
+    numbers, counts = np.unique([pair.index % drawn.blocks for pair in pairs], return_counts=True)
+    return Blocks((sums[numbers] / counts[:, None]).astype(np.float32), counts // scoring.samples), numbers
 
 
 def edges_of(scoring: Scoring, graph: Graph) -> Indices:
     return graph.edge_numbers(scoring.edges) if scoring.edges else np.arange(graph.n_edges)
 
 
-def exact_seconds(samples: Sequence[Sample]) -> float:
+def exact_seconds(samples: Sequence[Posed]) -> float:
     """How long exact patching will take, from a few of its edges on the first examples."""
     first, setup = samples[0], samples[0].setup
-    trial = Sample(
-        replace(setup, scoring=replace(setup.scoring, examples="all")), first.task, first.subtask, first.indices[:8]
-    )
+    trial = Posed(replace(setup, scoring=replace(setup.scoring, examples="all")), first.drawn.part(first.indices[:8]))
     pairs, graph = trial.pairs()[0], setup.model.transformer.graph
     if not pairs:
         return 0.0
-    edges, experiment = edges_of(setup.scoring, graph), setup.experiment(pairs)
+    edges = edges_of(setup.scoring, graph)
     # Neighbouring edges share a layer and so a batch, as they will in the run itself.
     tried = np.sort(edges)[len(edges) // 2 :][:24]
-    seconds = []
-    for chosen in tried[:0], tried:
-        started = perf_counter()
-        patch_exactly(experiment, chosen, 1)
-        seconds.append(perf_counter() - started)
+
+    def timed(experiment: Experiment, _: Advance) -> list[float]:
+        seconds = []
+        for chosen in tried[:0], tried:
+            started = perf_counter()
+            patch_exactly(experiment, chosen, 1)
+            seconds.append(perf_counter() - started)
+        return seconds
+
+    seconds = setup.measure(first.drawn.name, pairs, timed)
     per_layer = max(seconds[1] - seconds[0], 0) / layers_to_run(graph, tried).sum()
     examples = sum(len(sample.indices) for sample in samples) / len(trial.indices)
     return float((seconds[0] + per_layer * layers_to_run(graph, edges).sum()) * examples)

@@ -1,33 +1,85 @@
 """Getting the model of a study: for a new run, or again for one that was scored before."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
+from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
 from edgewise.models.families import family_of
 from edgewise.models.loading import Model, load_model
+from edgewise.models.transformer import Outputs
 from edgewise.options import own_fields
 from edgewise.patching.batches import default_budget
-from edgewise.patching.experiment import Experiment
+from edgewise.patching.experiment import Advance, Experiment, unobserved
 from edgewise.patching.pairs import Pair
+from edgewise.studies.memory import within_memory
 from edgewise.studies.records import Scored
 from edgewise.studies.results import Run
 from edgewise.studies.settings import METRICS, Hardware, Scoring
 
+T = TypeVar("T")
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class Setup:
     """A model, with how it is scored."""
 
     model: Model
     scoring: Scoring  # with its metric filled in
     budget: int
+    """Tokens in a batch. It is halved when memory runs out."""
+    _kept: dict[str, tuple[Hashable, Any]] = field(default_factory=dict, init=False, repr=False)
 
-    def experiment(self, pairs: Sequence[Pair]) -> Experiment:
+    def experiment(self, pairs: Sequence[Pair], mean: Outputs | None = None) -> Experiment:
+        """Mean ablation is by the mean over `pairs`, unless another `mean` is given."""
         assert self.scoring.metric is not None
-        experiment = Experiment(self.model.transformer, pairs, self.scoring.metric, self.budget)
-        return experiment.ablating(self.scoring.ablation)
+        experiment = Experiment(self.model.transformer, pairs, self.scoring.metric, self.budget, mean)
+        return experiment if mean else experiment.ablating(self.scoring.ablation)
+
+    def measure(
+        self,
+        subtask: str,
+        pairs: Sequence[Pair],
+        work: Callable[[Experiment, Advance], T],
+        advance: Advance = unobserved,
+    ) -> T:
+        """`work` on the experiment of a subtask's `pairs`, in smaller batches if memory runs out."""
+        return self.fitting(subtask, pairs, lambda some, advance: work(self.experiment(some), advance), advance)
+
+    def fitting(
+        self,
+        subtask: str,
+        pairs: Sequence[Pair],
+        work: Callable[[Sequence[Pair], Advance], T],
+        advance: Advance = unobserved,
+    ) -> T:
+        """As `measure`, for work that reads `budget` itself."""
+
+        def name(pair: Pair) -> str:
+            return f"Example {pair.index + 1} of subtask {subtask!r}, with {len(pair.clean):,} tokens,"
+
+        return within_memory(self, work, pairs, lambda pair: len(pair.clean) - pair.start, name, advance)
+
+    def once(self, what: str, key: Hashable, make: Callable[[], T]) -> T:
+        """For jobs that share something costly. Only the latest `key` is kept."""
+        if what not in self._kept or self._kept[what][0] != key:
+            self._kept[what] = key, make()
+        return self._kept[what][1]
+
+
+@dataclass(frozen=True)
+class Described:
+    """What a study needs to know of a model that may lie on another machine."""
+
+    name: str
+    revision: str | None
+    fingerprint: str
+    device: str
+    dtype: str
+    graph: Graph
+    weights: int
+    notices: list[str]
 
 
 def set_up(source: Any, tokenizer: Any, scoring: Scoring, hardware: Hardware, patches: bool = False) -> Setup:
@@ -36,6 +88,12 @@ def set_up(source: Any, tokenizer: Any, scoring: Scoring, hardware: Hardware, pa
     place = {"device": hardware.device, "device_map": hardware.device_map, "dtype": hardware.dtype}
     model = load_model(source, tokenizer, **place, precise=patches, bos=scoring.bos, random_seed=seed)
     return Setup(model, scoring, hardware.batch_tokens or default_budget(model.transformer))
+
+
+def describe(setup: Setup, patches: bool) -> Described:
+    model, notices = setup.model, list(model_notices(setup, patches))
+    device, graph, weights = str(model.transformer.device), model.transformer.graph, model.source.num_parameters()
+    return Described(model.name, model.revision, model.fingerprint, device, model.dtype, graph, weights, notices)
 
 
 def model_notices(setup: Setup, patches: bool) -> Iterator[str]:

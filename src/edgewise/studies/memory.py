@@ -1,0 +1,75 @@
+"""Going on with smaller batches when memory runs out."""
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+import torch
+
+from edgewise.errors import EdgewiseError
+from edgewise.patching.experiment import Advance, unobserved
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Only CUDA's allocator has an error class of its own. These are the CPU's, MPS's, C++'s and cuBLAS's words.
+_SIGNS = ("DefaultCPUAllocator", "out of memory", "bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED")
+
+
+class Budgeted(Protocol):
+    budget: int
+
+
+def within_memory(
+    holder: Budgeted,
+    work: Callable[[Sequence[T], Advance], R],
+    items: Sequence[T],
+    length: Callable[[T], int],
+    name: Callable[[T], str],
+    advance: Advance,
+) -> R:
+    """`work` on `items`. It reads `holder.budget`, which is halved, for good, until the work fits."""
+
+    def fits(item: T) -> bool:
+        return bool(_attempt(work, [item], unobserved))
+
+    def too_large(what: str) -> EdgewiseError:
+        return EdgewiseError(
+            f"{what} does not fit in memory, even alone. Shorten it or leave it out, or use `--dtype bfloat16`, "
+            "`--device-map auto` or a larger device."
+        )
+
+    while not (done := _attempt(work, items, advance)):
+        longest = sorted(items, key=length, reverse=True)
+        if holder.budget == 1:
+            raise too_large(next((name(item) for item in longest if not fits(item)), "An example"))
+        holder.budget //= 2
+        while not fits(longest[0]):  # it comes last in the work, which need not be redone to learn this
+            if holder.budget == 1:
+                raise too_large(name(longest[0]))
+            holder.budget //= 2
+    return done[0]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS)
+
+
+def _attempt(work: Callable[[Sequence[T], Advance], R], items: Sequence[T], advance: Advance) -> list[R]:
+    """The result, or nothing if memory ran out."""
+    done = 0.0
+
+    def counting(fraction: float) -> None:
+        nonlocal done
+        done += fraction
+        advance(fraction)
+
+    try:
+        return [work(items, counting)]
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    gc.collect()  # only here, since the error's frames held the batch
+    torch.cuda.empty_cache()
+    advance(-done)
+    return []

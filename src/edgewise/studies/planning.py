@@ -1,0 +1,80 @@
+"""A study's arguments, checked as far as they can be with no model."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from edgewise.errors import EdgewiseError
+from edgewise.options import deal
+from edgewise.runs.folder import Json
+from edgewise.stats.settings import Analysis
+from edgewise.studies.crew import Order
+from edgewise.studies.inputs import TaskSpec, fitted, size_of, source_of, task_of
+from edgewise.studies.settings import Cluster, Hardware, Scoring
+from edgewise.studies.setup import Described
+from edgewise.tasks.registry import TaskOptions
+from edgewise.tasks.task import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    task: Task
+    sizes: dict[str, int]
+    """How many examples of each subtask are scored."""
+    blocks: dict[str, int]
+    order: Order
+    cluster: Cluster
+    analysis: Analysis | None
+    """None for `circuit`."""
+    verify: int
+    transfer: bool
+    arguments: Json
+    """As the summary records them."""
+
+    @property
+    def command(self) -> str:
+        return "stability" if self.analysis else "circuit"
+
+    def identity(self, model: Described) -> Json:
+        """What makes this run no other, however many examples and subtasks it has."""
+        settings = {key: value for key, value in _plain(self.order.scoring).items() if key not in ("n", "accuracy_n")}
+        return {"command": self.command, "model": model.fingerprint, "dtype": model.dtype, **settings}
+
+
+def plan(
+    spec: TaskSpec,
+    model: Any,
+    tokenizer: Any,
+    options: Mapping[str, Any],
+    *,
+    verify: int = 0,
+    transfer: bool = False,
+    compares: bool = False,
+) -> Plan:
+    kinds = (TaskOptions, Scoring, Hardware, Cluster, *[Analysis] * compares)
+    task_options, scoring, hardware, cluster, *analyses = deal(options, *kinds)
+    task_options = fitted(spec, task_options, model)
+    task = task_of(spec, task_options, scoring.seed)
+    scoring, analysis = replace(scoring, metric=scoring.metric or task.metric), analyses[0] if compares else None
+    _check(task, scoring, analysis, verify)
+    sizes = {subtask.name: size_of(spec, subtask, scoring) for subtask in task.subtasks}
+    blocks = {each.name: task.blocks_for(each, scoring.blocks, scoring.is_own_response) for each in task.subtasks}
+    order = Order(model, tokenizer, scoring, hardware, patches=bool(verify) or scoring.method == "exact")
+    arguments = {"task": source_of(spec), **asdict(task_options), **_plain(scoring)}
+    return Plan(task, sizes, blocks, order, cluster, analysis, verify, transfer, arguments)
+
+
+def _check(task: Task, scoring: Scoring, analysis: Analysis | None, verify: int) -> None:
+    if type(verify) is not int or verify < 0:
+        raise EdgewiseError(f"verify must be a number of edges, not {verify!r}.")
+    if verify and scoring.method == "exact":
+        raise EdgewiseError("The method exact gives no estimate to verify.")
+    if analysis and scoring.edges:
+        raise EdgewiseError("Stability compares whole circuits. Patch chosen edges with `circuit`.")
+    if analysis:  # its mistakes should not wait for the scores
+        analysis.check({subtask.name: subtask.labels for subtask in task.subtasks})
+
+
+def _plain(scoring: Scoring) -> Json:
+    values = {setting.name: getattr(scoring, setting.name) for setting in fields(scoring)}
+    return values | {"edges": list(scoring.edges), "metric": scoring.metric_name}
