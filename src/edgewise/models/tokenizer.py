@@ -1,7 +1,8 @@
 """The rules by which text becomes tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from edgewise.errors import EdgewiseError
@@ -29,7 +30,7 @@ class Tokenizer:
 
     def bare(self, text: str) -> Tokens:
         """The tokens of `text` alone."""
-        tokens = tuple(self.inner.encode(text, add_special_tokens=False, verbose=False))
+        tokens = self._recent(text)
         if max(tokens, default=0) >= self.vocab:
             if max(tokens) == self.inner.unk_token_id:
                 known = " ".join(self.inner.convert_ids_to_tokens(range(min(self.vocab, 64))))
@@ -39,6 +40,12 @@ class Tokenizer:
                 "they do not belong together."
             )
         return tokens
+
+    @cached_property
+    def _recent(self) -> Callable[[str], Tokens]:
+        """Making a pair asks for the same few texts over and over, which beside a GPU takes longer than scoring it."""
+        inner = self.inner
+        return lru_cache(16)(lambda text: tuple(inner.encode(text, add_special_tokens=False, verbose=False)))
 
     def encode(self, text: str) -> Tokens:
         tokens = self.bare(text)

@@ -1,0 +1,21 @@
+import pytest
+
+from benchmarks import gpu
+
+
+@pytest.mark.parametrize(("shape", "weights"), [("gemma-2-2b", 2_614_341_888), ("gemma-2-9b", 9_241_705_984)])
+def test_the_models_are_as_large_as_gemmas(shape, weights):
+    assert gpu.gemma(shape, "meta").num_parameters() == weights
+
+
+def test_digits_are_tokenised_one_by_one():
+    tokenizer = gpu.gemma_like_tokenizer(1000)
+    assert tokenizer.tokenize("12 + 3 = 15\n") == ["1", "2", " +", " ", "3", " =", " ", "1", "5", "\n"]
+    assert len(tokenizer) == 1000
+
+
+def test_both_studies_run_at_a_tiny_size(capsys):
+    assert gpu.main(["--tiny", "--n", "2"]) == 0
+    printed = capsys.readouterr().out
+    assert "addition: 8 pairs in 4 subtasks" in printed
+    assert "chain of thought: 10 responses" in printed
