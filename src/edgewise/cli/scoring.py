@@ -5,11 +5,16 @@ from typing import Annotated, Any
 from typer import Option
 
 import edgewise
+from edgewise.cli.dry_run import show_preview
 from edgewise.cli.flags import with_flags
 from edgewise.cli.shared import ModelName, Out, TaskName, Verify, finish, folder_for
 from edgewise.stats.settings import Analysis
 from edgewise.studies.settings import DEFAULT_MODEL, Cluster, Hardware, Scoring
 from edgewise.tasks.registry import TaskOptions
+
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Show a few pairs as tokens, the subtasks, and the time and memory. Write nothing.")
+]
 
 
 @with_flags(TaskOptions, Scoring, Analysis, Hardware, Cluster)
@@ -19,15 +24,25 @@ def stability(
     out: Out = None,
     verify: Verify = 0,
     transfer: Annotated[bool, Option("--transfer", help="Run each subtask's --top edges on every subtask.")] = False,
+    dry_run: DryRun = False,
     **options: Any,
 ) -> None:
     """Find each subtask's circuit, and say how alike they are, given their noise."""
-    finish(edgewise.stability(task, model, out=folder_for(out), verify=verify, transfer=transfer, **options))
+    if dry_run:
+        return show_preview(task, model, options, verify=verify, transfer=transfer, compares=True)
+    return finish(edgewise.stability(task, model, out=folder_for(out), verify=verify, transfer=transfer, **options))
 
 
 @with_flags(TaskOptions, Scoring, Hardware, Cluster)
 def circuit(
-    task: TaskName, model: ModelName = DEFAULT_MODEL, out: Out = None, verify: Verify = 0, **options: Any
+    task: TaskName,
+    model: ModelName = DEFAULT_MODEL,
+    out: Out = None,
+    verify: Verify = 0,
+    dry_run: DryRun = False,
+    **options: Any,
 ) -> None:
     """Score every edge of a model on a task."""
-    finish(edgewise.circuit(task, model, out=folder_for(out), verify=verify, **options))
+    if dry_run:
+        return show_preview(task, model, options, verify=verify)
+    return finish(edgewise.circuit(task, model, out=folder_for(out), verify=verify, **options))

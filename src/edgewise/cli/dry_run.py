@@ -1,0 +1,75 @@
+"""Printing a dry run. Its marks are words, so they need no colour."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from edgewise.studies.preview import Size, Stretch
+
+
+def show_preview(task: str, model: str, options: Mapping[str, Any], **study: Any) -> None:
+    from edgewise.studies.planning import plan
+    from edgewise.studies.preview import preview
+    from edgewise.studies.progress import duration
+
+    planned = plan(task, model, None, options, **study)
+    found = preview(planned)
+    console = Console(markup=False, highlight=False, emoji=False)  # names and prompts are the user's text
+
+    def printable(text: str) -> str:
+        return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+    def say(text: str) -> None:
+        console.print(printable(text), soft_wrap=True)
+
+    def tabulate(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+        for column in columns:
+            table.add_column(column, overflow="fold")
+        for row in rows:
+            table.add_row(*map(printable, row))
+        console.print(table, "", sep="")
+
+    for title, stretches in found.pairs:
+        say(title)
+        tabulate(("positions", "", "tokens"), (row for stretch in stretches for row in _rows(stretch)))
+    tabulate(("subtask", "examples", "pairs", "blocks", "tokens"), map(_size, found.sizes))
+    for notice in found.notices:
+        say(notice)
+    unmeasured = ["--verify"] * bool(planned.verify) + ["--transfer"] * planned.transfer
+    time = f"about {duration(found.seconds)}" if found.seconds >= 1 else "under a second"
+    say(
+        f"\nTime: {time} to score {found.edges:,} edges on one device ({found.device}), not counting "
+        f"{', '.join(['loading', *unmeasured])} or the report."
+    )
+    parts = ", ".join(f"{_bytes(size)} for {what}" for what, size in found.memory.items())
+    say(f"Memory: about {_bytes(sum(found.memory.values()))} beyond PyTorch's own: {parts}.")
+    say("This was a dry run, so nothing was written.")
+
+
+def _rows(stretch: "Stretch") -> Iterator[tuple[str, str, str]]:
+    positions = _span(stretch.positions[0], stretch.positions[-1])
+    if stretch.corrupted is None:
+        yield positions, "same", stretch.clean
+    else:
+        yield positions, "DIFFERS: clean", stretch.clean
+        yield "", "     corrupted", stretch.corrupted
+    if stretch.scored:
+        yield "", "SCORED: next is", stretch.scored
+
+
+def _size(size: "Size") -> tuple[str, ...]:
+    pairs, tokens = "?" if size.pairs is None else f"{size.pairs:,}", _span(*size.tokens) if size.tokens else ""
+    return size.name, f"{size.examples:,}", pairs, str(size.blocks), tokens
+
+
+def _span(low: int, high: int) -> str:
+    return str(low) if low == high else f"{low}-{high}"
+
+
+def _bytes(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.{int(size < 10 * 2**20)}f} MiB"
