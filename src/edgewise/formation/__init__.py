@@ -1,0 +1,1 @@
+"""Training small models on formal languages, and measuring what forms in them."""

@@ -1,0 +1,178 @@
+"""The two languages: samples, their true next-token distributions, and their exact entropy.
+
+A sample has BOS and then `context` tokens. Position t reads token t and predicts token t + 1, and every
+annotation at t is of the state after reading it. The floor is the least mean loss that any model can expect.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import Mask
+from edgewise.formation.settings import Training
+from edgewise.models.attention_only import BOS, SPECIAL
+from edgewise.tasks.dyck import BRACKETS
+from edgewise.tasks.induction import SYMBOLS
+
+FIRST = len(SPECIAL)
+"""The first symbol's token. Bracket type i opens with FIRST + 2i, and closes with the next."""
+
+
+@dataclass(frozen=True, eq=False)
+class Brackets:
+    tokens: Indices  # [row, context + 1]
+    depth: Indices  # [row, position]
+    opener: Indices
+    """[row, position]: where the innermost open bracket is, or 0 at depth 0."""
+    p_open: NDArray[np.float64]  # by depth
+    k: int
+
+    @property
+    def distance(self) -> Indices:
+        """From the innermost open bracket to the token that is predicted, or 0 at depth 0."""
+        return np.where(self.depth > 0, np.arange(self.depth.shape[1]) + 1 - self.opener, 0)
+
+    @property
+    def type(self) -> Indices:
+        """Of the innermost open bracket, or −1 at depth 0."""
+        return np.where(self.depth > 0, (np.take_along_axis(self.tokens, self.opener, 1) - FIRST) // 2, -1)
+
+    def distribution(self) -> NDArray[np.float64]:
+        """[row, position, vocab]"""
+        p_open = self.p_open[self.depth][..., None]
+        truth = np.zeros((*self.depth.shape, FIRST + 2 * self.k))
+        truth[..., FIRST::2] = p_open / self.k
+        truth[..., FIRST + 1 :: 2] = (1 - p_open) * (self.type[..., None] == np.arange(self.k))
+        return truth
+
+    def targets(self) -> dict[str, Mask]:
+        """For each head score, the keys [row, query, key] that count. A query with none is left out."""
+        read, places = self.tokens[:, :-1], np.arange(self.depth.shape[1])
+        closes_next = (self.tokens[:, 1:] % 2 != FIRST % 2)[..., None]
+        ahead = {
+            "bracket_match": closes_next & (self.opener[..., None] == places),
+            "type_match": closes_next & (read[:, None] == self.tokens[:, 1:, None] - 1) & (places <= places[:, None]),
+        }
+        at_closing = {name: np.pad(keys[:, :-1], ((0, 0), (1, 0), (0, 0))) for name, keys in ahead.items()}
+        return at_closing | {f"{name}_predicting": keys for name, keys in ahead.items()}
+
+
+@dataclass(frozen=True)
+class Dyck:
+    k: int
+    m: int
+    context: int
+    p_open: float = 0.5
+
+    @property
+    def name(self) -> str:
+        return f"Dyck-({self.k}, {self.m})"
+
+    @property
+    def symbols(self) -> str:
+        return "".join(BRACKETS[: self.k])
+
+    def sample(self, rng: np.random.Generator, rows: int) -> Brackets:
+        p_open = self._p_open()
+        coins, types = rng.random((self.context, rows)), rng.integers(self.k, size=(self.context, rows))
+        tokens = np.full((self.context + 1, rows), BOS)
+        depths, openers = np.zeros((2, self.context + 1, rows), dtype=np.int64)
+        stack, row = np.zeros((self.m + 2, rows), dtype=np.int64), np.arange(rows)
+        for t in range(self.context):
+            opens = coins[t] < p_open[depths[t]]
+            tokens[t + 1] = np.where(opens, FIRST + 2 * types[t], tokens[openers[t], row] + 1)
+            stack[depths[t] + 1, row] = t + 1  # above the top, where it is read only if a bracket opens
+            depths[t + 1] = depths[t] + 2 * opens - 1
+            openers[t + 1] = stack[depths[t + 1], row]
+        return Brackets(tokens.T.copy(), depths[:-1].T, openers[:-1].T, p_open, self.k)
+
+    def floor(self) -> float:
+        """The entropy at a position depends on its depth alone, and the depth is a Markov chain."""
+        p_open = self._p_open()
+        entropy = np.array([_entropy(p / self.k) * self.k + _entropy(1 - p) for p in p_open])
+        moves = np.diag(p_open[:-1], 1) + np.diag(1 - p_open[1:], -1)
+        at, total = np.eye(self.m + 1)[0], 0.0
+        for _ in range(self.context):
+            total, at = total + at @ entropy, at @ moves
+        return float(total / self.context)
+
+    def _p_open(self) -> NDArray[np.float64]:
+        return np.array([1.0, *[self.p_open] * (self.m - 1), 0.0])
+
+
+@dataclass(frozen=True, eq=False)
+class Repeats:
+    tokens: Indices
+    period: Indices  # [row]
+    language: "Induction"
+
+    def distribution(self) -> NDArray[np.float64]:
+        """[row, position, vocab]: each period's prediction, weighted by how likely it makes the tokens so far."""
+        size, symbols = len(self.language.symbols), self.tokens[:, 1:] - FIRST
+        rows, context = symbols.shape
+        periods = np.array(self.language.periods)
+        truth, weights = np.zeros((rows, context, FIRST + size)), np.ones((rows, len(periods))) / len(periods)
+        for t in range(context):
+            copied = np.eye(size)[symbols[:, np.maximum(t - periods, 0)]]
+            predicted = np.where((periods <= t)[:, None], copied, 1 / size)  # [row, period, symbol]
+            truth[:, t, FIRST:] = np.einsum("rp,rps->rs", weights, predicted)
+            weights = weights * predicted[np.arange(rows), :, symbols[:, t]]
+            weights /= weights.sum(1, keepdims=True)
+        return truth
+
+    @property
+    def repeats(self) -> Mask:
+        """[row, position]: whether the token that is read has come one period before."""
+        return np.asarray(np.arange(self.tokens.shape[1] - 1) > self.period[:, None])
+
+    def targets(self) -> dict[str, Mask]:
+        places = np.arange(self.tokens.shape[1] - 1)
+        return {"induction": self.repeats[..., None] & (places[:, None] - places == self.period[:, None, None] - 1)}
+
+
+@dataclass(frozen=True)
+class Induction:
+    """A period is drawn, then that many independent symbols, which repeat to the end."""
+
+    symbols: str
+    periods: tuple[int, ...]
+    context: int
+
+    @property
+    def name(self) -> str:
+        return "induction"
+
+    def sample(self, rng: np.random.Generator, rows: int) -> Repeats:
+        period = rng.choice(self.periods, rows)
+        cycle = FIRST + rng.integers(len(self.symbols), size=(rows, max(self.periods)))
+        tokens = np.take_along_axis(cycle, np.arange(self.context) % period[:, None], 1)
+        return Repeats(np.insert(tokens, 0, BOS, 1), period, self)
+
+    def floor(self) -> float:
+        """A sequence whose shortest period is q can come from any multiple of q, and from no other period.
+
+        That is Fine and Wilf's theorem, which holds since no period is over half the context.
+        """
+        size, total = len(self.symbols), 0.0
+        shortest: dict[int, int] = {}  # how many sequences have each shortest period
+        for q in range(1, max(self.periods) + 1):
+            shortest[q] = size**q - sum(n for divisor, n in shortest.items() if q % divisor == 0)
+            if relative := sum(size ** (q - p) for p in self.periods if p % q == 0) / len(self.periods):
+                total += shortest[q] / size**q * relative * (q * math.log(size) - math.log(relative))
+        return total / self.context
+
+
+Language = Dyck | Induction
+
+
+def language_for(training: Training) -> Language:
+    if training.language == "dyck":
+        return Dyck(training.k, training.m, training.context, training.p_open)
+    return Induction(SYMBOLS[: training.symbols], training.periods, training.context)
+
+
+def _entropy(p: float) -> float:
+    return -p * math.log(p) if p else 0.0

@@ -1,0 +1,115 @@
+"""The settings of a training run, which are also its flags. The defaults are the post's."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from itertools import count, product, takewhile
+from typing import Any
+
+from edgewise.errors import EdgewiseError
+from edgewise.options import Checked, deal, option
+from edgewise.tasks.dyck import BRACKETS
+from edgewise.tasks.induction import SYMBOLS
+
+SWEPT = ("k", "m", "heads", "seed")
+LISTS = ("periods", "withhold_depths", "withhold_distances", "checkpoints")
+_OWN = {"dyck": ("k", "m", "p_open", "withhold_depths", "withhold_distances"), "induction": ("symbols", "periods")}
+_DENSE = (10, 15, 20, 30, 40, 50, 70)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Checked):
+    language: str = option("dyck", "What to train on.", choices=tuple(_OWN))
+    k: int = option(2, "Dyck: the types of bracket.", least=1)
+    m: int = option(8, "Dyck: the deepest nesting.", least=1)
+    p_open: float = option(0.5, "Dyck: the probability of opening a bracket, where there is a choice.")
+    withhold_depths: tuple[int, ...] = option((), "Dyck: leave predictions at these depths out of the loss.")
+    withhold_distances: tuple[int, ...] = option(
+        (), "Dyck: leave out predictions this far from the innermost open bracket."
+    )
+    symbols: int = option(32, "Induction: how many symbols there are.", least=2)
+    periods: tuple[int, ...] = option((), "Induction: the periods to draw from. By default half the context.")
+    context: int = option(64, "Tokens to predict after BOS. In a sweep over m, 6m by default.", least=4)
+    layers: int = option(2, "Attention layers.", least=1)
+    heads: int = option(3, "Heads in a layer.", least=1)
+    d_head: int = option(32, "The width of a head.", least=1)
+    d_model: int | None = option(None, "The width of the stream. By default heads × d_head.", least=2)
+    norm: bool = option(True, "LayerNorm before each layer and before the logits.")
+    steps: int = option(5000, "Steps of AdamW. A finished run goes on to a larger number.", least=1)
+    batch_size: int = option(256, "Sequences in a step.", least=1)
+    learning_rate: float = option(1e-3, "It stays constant.")
+    weight_decay: float = option(0.01, "On every weight.")
+    seed: int = option(0, "The seed of the first weights and of the training data.", least=0)
+    checkpoints: tuple[int, ...] = option(
+        (), "Steps to save and measure, beside the last. By default 0, 10, 15, 20, 30, 40, 50, 70, 100, 150 …"
+    )
+    n: int = option(32, "Examples per subtask, for each checkpoint's circuits.", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in LISTS:
+            object.__setattr__(self, name, tuple(sorted(_whole_numbers(name, getattr(self, name)))))
+        for name in "p_open", "learning_rate", "weight_decay":
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or not 0 <= value < math.inf:
+                raise EdgewiseError(f"{name} must be a number, 0 or more, not {value!r}.")
+        if self.language == "induction" and not self.periods:
+            object.__setattr__(self, "periods", (self.context // 2,))
+        half = self.context // 2
+        refusals = {
+            f"k can be {len(BRACKETS)} at most.": self.k > len(BRACKETS),
+            f"There can be {len(SYMBOLS)} symbols at most.": self.symbols > len(SYMBOLS),
+            "p_open must lie between 0 and 1.": not 0 < self.p_open < 1,
+            f"A period is from 2 to half the context, {half}.": not all(2 <= p <= half for p in self.periods),
+            f"A withheld depth is from 1 to m, {self.m}.": not all(1 <= d <= self.m for d in self.withhold_depths),
+            f"A closing bracket is an odd distance under {self.context} from its open one: withhold such a one.": (
+                bool(self.withhold_distances) and not any(d % 2 and d < self.context for d in self.withhold_distances)
+            ),
+            "The stream must be 2 or more wide.": self.width < 2,
+        }
+        for message, applies in refusals.items():
+            if applies:
+                raise EdgewiseError(message)
+
+    @property
+    def width(self) -> int:
+        return self.d_model or self.heads * self.d_head
+
+    @property
+    def schedule(self) -> list[int]:
+        """The steps of the checkpoints. Those of a longer run begin with the same."""
+        dense = (step * 10**power for power in count() for step in _DENSE)
+        earlier = takewhile(lambda step: step < self.steps, self.checkpoints or dense)
+        return [*([] if self.checkpoints else [0]), *earlier, self.steps]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The settings that apply to its language, as JSON."""
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _foreign(self.language)}
+        return {name: list(value) if name in LISTS else value for name, value in values.items()}
+
+
+def sweep(language: str, options: Mapping[str, Any]) -> list[Training]:
+    """A training for each combination of the values of k, m, heads and seed."""
+    if language in _OWN and (foreign := [name for name in options if name in _foreign(language)]):
+        raise EdgewiseError(f"The option {foreign[0]} does not apply to {language}.")
+    axes = {name: _whole_numbers(name, options[name]) for name in SWEPT if name in options}
+    if empty := [name for name, values in axes.items() if not values]:
+        raise EdgewiseError(f"{empty[0]} needs one value or more.")
+    trainings = []
+    for values in product(*axes.values()):
+        chosen = dict(zip(axes, values, strict=True))
+        room = {"context": 6 * chosen["m"]} if len(axes.get("m", ())) > 1 else {}
+        trainings += deal({**room, **options, **chosen, "language": language}, Training)
+    return trainings
+
+
+def _foreign(language: str) -> list[str]:
+    return [name for other, names in _OWN.items() if other != language for name in names]
+
+
+def _whole_numbers(name: str, given: Any) -> list[int]:
+    values = list(given) if isinstance(given, Iterable) else [given]
+    if not all(hasattr(value, "__index__") and value >= 0 for value in values):
+        raise EdgewiseError(f"{name} must be a whole number, 0 or more, or a list of them, not {given!r}.")
+    return list(dict.fromkeys(map(int, values)))
