@@ -9,9 +9,11 @@ SHIPPED = "dyck-2"
 
 
 def folder_of(name: str | Path) -> Path | None:
-    """None, for a name on the hub."""
+    """None, for a name on the hub. A training run's folder stands for its last checkpoint."""
     if Path(name).exists():
-        return Path(name)
+        steps = [path.parent for path in Path(name).glob("checkpoints/step-*/config.json")]
+        is_run = steps and (Path(name) / "run.json").is_file()
+        return max(steps, key=lambda path: (len(path.name), path.name)) if is_run else Path(name)
     return Path(__file__).with_name(SHIPPED) if name == SHIPPED else None
 
 

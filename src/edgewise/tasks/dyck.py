@@ -55,10 +55,17 @@ def dyck(k: int = 2, m: int = 8, context: int = 64, partition: str = "depth") ->
     return Task(f"dyck-{k}", subtasks, prompting=prompting, metric="logit-diff")
 
 
-def swapped_brackets(k: int = 2, fillers: int = 4) -> Task:
+def span_of(subtask: Subtask, k: int, m: int) -> range:
+    """The depths, distances or types in a subtask of `dyck`."""
+    ((partition, low),) = subtask.labels.items()
+    return next(range(start, end + 1) for start, end in _cells(partition, k, m) if start == low)
+
+
+def swapped_brackets(k: int = 2, m: int = 8, context: int = 64) -> Task:
     """The post's prompts, such as `[()()()()` against `(()()()()`: the first bracket is closed next."""
     if k < 2:
         raise EdgewiseError("With one type of bracket there is none to swap it for. Patch a model with k of 2 or more.")
+    fillers = min(4, (context - 2) // 2) if m > 1 else 0
     return Task(f"dyck-{k}", [Subtask("swapped", partial(_swapped, k, fillers))], metric="logit-diff")
 
 

@@ -1,0 +1,92 @@
+"""The unit of a training run: go on from one checkpoint to the next, and measure it."""
+
+import json
+import math
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+import torch
+from safetensors.numpy import save
+
+from edgewise.errors import EdgewiseError
+from edgewise.formation.circuits import stabilities, subtask_circuits, subtask_figures
+from edgewise.formation.diagnostics import diagnose
+from edgewise.formation.held_out import HeldOut
+from edgewise.formation.interventions import follow_ups
+from edgewise.formation.languages import Dyck, language_for
+from edgewise.formation.settings import Training
+from edgewise.formation.trainer import Arrays, Trainer, config_for
+from edgewise.models.attention_only import AttentionOnly, symbol_tokenizer
+from edgewise.models.loading import load_model
+from edgewise.patching.activations import patch_activations
+from edgewise.patching.experiment import Experiment
+from edgewise.patching.pairs import Pair, noisy_to_clean
+from edgewise.stats.plain import Json, plain
+from edgewise.tasks.dyck import swapped_brackets
+
+CURVE_STEPS = 50
+"""The gap is measured this often, and at every checkpoint."""
+PATCHED_PAIRS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    state: Arrays
+    record: Json
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def advance(training: Training, device: torch.device, earlier: Checkpoint | None, step: int) -> Checkpoint:
+    trainer, language = Trainer(training, device), language_for(training)
+    model, held_out = trainer.model, HeldOut(language, device)
+    if earlier:
+        trainer.restore(earlier.record["step"], earlier.state)
+    first, seconds, curve = trainer.step, 0.0, []
+    for stop in (*range((first // CURVE_STEPS + 1) * CURVE_STEPS, step, CURVE_STEPS), step):
+        started = perf_counter()
+        trainer.run_to(stop)
+        model.lm_head.bias.cpu()  # waits for the device
+        seconds += perf_counter() - started
+        curve.append({"step": stop, "gap": held_out.gap(held_out.logits(model))})
+        if not math.isfinite(curve[-1]["gap"]):
+            raise EdgewiseError(f"Training diverged by step {stop:,}. Lower the learning rate.")
+
+    observed, circuits = held_out.observe(model), subtask_circuits(model, language, training.n)
+    record = {
+        "step": step,
+        **diagnose(model, held_out, observed),
+        "subtasks": subtask_figures(held_out, observed.logits),
+        "stability": stabilities(language, circuits),
+        "circuits": {name: blocks.mean() for name, blocks in circuits.items()},
+        "curve": curve,
+        "seconds": seconds,
+        "device": str(device),
+    }
+    if step == training.steps and isinstance(language, Dyck):
+        record["follow_ups"] = follow_ups(model, held_out, observed) if training.layers > 1 else None
+        record["patching"] = _patched(model, language) if language.k > 1 else None
+    return Checkpoint(trainer.state(), plain(record))
+
+
+def model_files(training: Training, checkpoint: Checkpoint) -> dict[str, bytes]:
+    """The checkpoint as a Hugging Face model's folder."""
+    tokenizer = symbol_tokenizer(language_for(training).symbols)
+    weights = {k.removeprefix("model."): np.asarray(v) for k, v in checkpoint.state.items() if k.startswith("model.")}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens_map}
+    return {
+        "model.safetensors": save(weights, {"format": "pt"}),
+        "tokenizer.json": tokenizer.backend_tokenizer.to_str().encode(),
+        "tokenizer_config.json": json.dumps(settings).encode(),
+        "config.json": config_for(training).to_json_string().encode(),  # last, since it marks the folder as a model's
+    }
+
+
+def _patched(source: AttentionOnly, language: Dyck) -> Json:
+    model = load_model(source, symbol_tokenizer(language.symbols))
+    task = swapped_brackets(language.k, language.m, language.context)
+    examples = (next(task.candidates(task.subtasks[0], i, seed=0, blocks=1)) for i in range(PATCHED_PAIRS))
+    pairs = [noisy_to_clean(i, example, model.tokenizer, task.metric, "error") for i, example in enumerate(examples)]
+    experiment = Experiment(model.transformer, [p for p in pairs if isinstance(p, Pair)], task.metric, 2048)
+    return patch_activations(experiment, model.tokenizer)

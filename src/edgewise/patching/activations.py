@@ -1,0 +1,105 @@
+"""Activation patching: the corrupted run, with one activation taken from the clean run.
+
+    recovery = mean[ L(patched) − L(corrupted) ] / mean[ L(clean) − L(corrupted) ]
+
+So 0 is the corrupted run and 1 the clean one. The stream is patched where each layer reads it, one position at a time.
+A head's output is patched at the swap (every position where the two prompts differ), and at the prediction.
+Positions count back from the prompt's end, and start at the first difference: nothing before it can recover anything.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgewise.models.tokenizer import Tokenizer
+from edgewise.models.transformer import Block, Trace
+from edgewise.patching.batches import Batch
+from edgewise.patching.experiment import Advance, Experiment, require_finite, unobserved
+from edgewise.patching.metrics import bind
+from edgewise.patching.pairs import Pair
+from edgewise.stats.plain import Json, plain
+
+PLACES = ("swap", "prediction")
+
+
+@torch.no_grad()
+def patch_activations(experiment: Experiment, tokenizer: Tokenizer, advance: Advance = unobserved) -> Json:
+    """Each recovery with its standard error: `stream` as [layer, position], and `heads` as [layer, head]."""
+    pairs = experiment.pairs
+    positions = range(
+        min(pair.start - pair.prompt_length for pair in pairs), max(len(pair.answer) for pair in pairs) - 1
+    )
+    ends, values = [], []
+    for batch in experiment.batches():
+        own_ends, own = _patch_batch(experiment, batch, positions, advance)
+        ends.append(own_ends)
+        values.append(own)
+    clean, corrupted = require_finite(torch.cat(ends, -1), "values of the metric").cpu().double().numpy()
+    gains = require_finite(torch.cat(values, -1), "values of the metric").cpu().double().numpy() - corrupted
+    stream, heads = gains[:, : len(positions)], np.split(gains[:, len(positions) :], len(PLACES), 1)
+    return plain(
+        {
+            "n": len(pairs),
+            "clean": clean.mean(),
+            "corrupted": corrupted.mean(),
+            "difference_error": _error(clean - corrupted),
+            "positions": list(positions),
+            "tokens": [_commonest(pairs, position, tokenizer) for position in positions],
+            "stream": _recovery(stream, clean - corrupted),
+            "heads": {place: _recovery(own, clean - corrupted) for place, own in zip(PLACES, heads, strict=True)},
+        }
+    )
+
+
+def _patch_batch(experiment: Experiment, batch: Batch, positions: range, advance: Advance) -> tuple[Tensor, Tensor]:
+    """The metric of the clean and the corrupted run [2, pair], and of each patch [layer, patch, pair]."""
+    model, frame = experiment.model, batch.frame
+    clean, corrupted = (list(model.trace(embedding, frame)) for embedding in (batch.clean, batch.corrupted))
+    last = torch.stack([run[-1].output for run in (clean, corrupted)])
+    metric = bind(experiment.metric, model, batch, model.finish(last[0], frame, len(clean)))
+    tokens = [(pair, at) for pair in batch.pairs for at in range(pair.start, len(pair.clean))]
+    back = torch.tensor([at - pair.prompt_length for pair, at in tokens])
+    swapped = torch.tensor([at < pair.prompt_length and pair.clean[at] != pair.corrupted[at] for pair, at in tokens])
+    at_positions = (back == torch.tensor(positions)[:, None])[..., None]
+    each_head = torch.eye(model.graph.n_heads, dtype=torch.bool)[:, None, :, None]
+    at_heads = torch.cat([each_head & place[:, None, None] for place in (swapped, back >= -1)])
+
+    def each(masks: Tensor, run: Callable[[Tensor], Tensor], start: int) -> Tensor:
+        variants = max(int(2 / batch.size), 1)  # with no gradients to keep, a batch can be twice as large
+        return torch.cat([metric(model.finish(run(part), frame, start)) for part in masks.split(variants)])
+
+    def layer_values(layer: int, block: Block, ours: Trace, theirs: Trace) -> Tensor:
+        def streams(masks: Tensor) -> Tensor:
+            return torch.where(masks.to(ours.stream.device), ours.stream, theirs.stream)
+
+        def heads(masks: Tensor) -> Tensor:
+            patched = torch.where(masks.to(ours.stream.device), ours.mixed.heads, theirs.mixed.heads)
+            attended = theirs.stream + block.write(patched, frame)[0]
+            return attended + block.feed(theirs.stream if block.parallel else attended, frame) if block.mlp else attended
+
+        values = torch.cat([each(at_positions, streams, layer), each(at_heads, heads, layer + 1)])
+        layers = len(clean)
+        advance(len(batch.pairs) / len(experiment.pairs) * 2 * (layers - layer) / (layers * (layers + 1)))
+        return values
+
+    values = list(map(layer_values, range(len(clean)), model.blocks, clean, corrupted))
+    return metric(model.finish(last, frame, len(clean))), torch.stack(values)
+
+
+def _recovery(gains: np.ndarray, whole: np.ndarray) -> Json:
+    """The error is that of a ratio of two means over the same pairs, by the delta method."""
+    scale = whole.mean() or np.nan
+    value = gains.mean(-1) / scale
+    return {"recovery": value, "error": _error(gains - value[..., None] * whole) / abs(scale)}
+
+
+def _error(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values.std(-1) / (np.sqrt(values.shape[-1] - 1) or np.nan))
+
+
+def _commonest(pairs: Sequence[Pair], position: int, tokenizer: Tokenizer) -> str:
+    found = Counter(p.clean[at] for p in pairs if 0 <= (at := p.prompt_length + position) < len(p.clean))
+    return str(tokenizer.inner.decode(found.most_common(1)[0][0]))
