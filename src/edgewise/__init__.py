@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from edgewise.studies.analysis import analyze, compare
     from edgewise.studies.export import export
     from edgewise.studies.faithfulness import evaluate
+    from edgewise.studies.patch import patch
     from edgewise.studies.recipes.reproduce import reproduce
     from edgewise.studies.results import Result, Run, load
     from edgewise.studies.study import circuit, stability
+    from edgewise.studies.training import train
     from edgewise.tasks.examples import Example, Problem
     from edgewise.tasks.prompting import Prompting
     from edgewise.tasks.task import Subtask, Task
@@ -38,9 +40,11 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "patch",
     "read_mib",
     "reproduce",
     "stability",
+    "train",
 ]
 
 _HOMES = {
@@ -51,9 +55,11 @@ _HOMES = {
     "studies.analysis": ("analyze", "compare"),
     "studies.export": ("export",),
     "studies.faithfulness": ("evaluate",),
+    "studies.patch": ("patch",),
     "studies.recipes.reproduce": ("reproduce",),
     "studies.results": ("Result", "Run", "load"),
     "studies.study": ("circuit", "stability"),
+    "studies.training": ("train",),
     "tasks.examples": ("Example", "Problem"),
     "tasks.prompting": ("Prompting",),
     "tasks.task": ("Subtask", "Task"),

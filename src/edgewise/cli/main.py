@@ -5,18 +5,18 @@ import sys
 
 import typer
 
-from edgewise.cli.publications import reproduce
+from edgewise.cli.publications import patch, reproduce, train
 from edgewise.cli.scoring import circuit, stability
 from edgewise.cli.stored import analyze, compare, evaluate, export, report
 from edgewise.errors import EdgewiseError
 
 app = typer.Typer(
-    help="Does a transformer solve every version of a task with the same circuit?",
+    help="Does a transformer solve every version of a task with the same circuit? And how did it form?",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in stability, circuit, evaluate, export, analyze, compare, reproduce, report:
+for command in stability, circuit, evaluate, export, analyze, compare, train, patch, reproduce, report:
     app.command()(command)
 
 

@@ -1,5 +1,7 @@
-"""The commands that train models and redo the publications' experiments."""
+"""The commands that train models, patch activations and redo the publications' experiments."""
 
+import re
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,19 +9,81 @@ from typer import Argument, Option
 
 import edgewise
 from edgewise.cli.flags import with_flags
-from edgewise.cli.shared import Out, finish, folder_for
+from edgewise.cli.shared import Out, TaskName, finish, folder_for
+from edgewise.errors import EdgewiseError
+from edgewise.formation.settings import LISTS, SWEPT, Judging, Training
+from edgewise.models.folders import SHIPPED
 from edgewise.studies.settings import DEFAULT_MODEL, RECIPE_OPTIONS, Cluster, Hardware, Scoring
 from edgewise.tasks.registry import TaskOptions
+
+_MOST_LISTED = 100_000
+_SINGLE = [f.name for kind in (Training, Judging, Cluster) for f in fields(kind) if f.name not in ("language", *SWEPT)]
+_PATCH_FLAGS = [
+    *(f.name for kind in (TaskOptions, Hardware) for f in fields(kind)),
+    "n",
+    "metric",
+    "seed",
+    "unequal",
+    "bos",
+    "chat",
+]
+
+
+def _swept(name: str) -> Any:
+    setting = next(f for f in fields(Training) if f.name == name)
+    return Option(help=setting.metadata["help"], show_default=str(setting.default), rich_help_panel="Sweeps")
+
+
+@with_flags(Training, Judging, Hardware, Cluster, only=[*_SINGLE, "device"])
+def train(
+    language: Annotated[str, Argument(help="dyck or induction.")],
+    k: Annotated[list[str] | None, _swept("k")] = None,
+    m: Annotated[list[str] | None, _swept("m")] = None,
+    heads: Annotated[list[str] | None, _swept("heads")] = None,
+    seed: Annotated[list[str] | None, _swept("seed")] = None,
+    out: Out = None,
+    **options: Any,
+) -> None:
+    """Train an attention-only model, and watch its circuit form.
+
+    Several values, as in --heads 2,3 --seed 0-4, make a sweep. Periods, depths and steps are listed likewise.
+    """
+    listed = {"k": k, "m": m, "heads": heads, "seed": seed} | {name: options.get(name) for name in LISTS}
+    options |= {name: _numbers(name, texts) for name, texts in listed.items() if texts}
+    finish(edgewise.train(language, out=folder_for(out), **options))
+
+
+@with_flags(TaskOptions, Scoring, Hardware, only=_PATCH_FLAGS)
+def patch(
+    task: TaskName,
+    model: Annotated[str | None, Option(help=f"By default {DEFAULT_MODEL}; for dyck, the built-in {SHIPPED}.")] = None,
+    subtask: Annotated[str | None, Option(help="By default the first; for dyck, swapped brackets.")] = None,
+    out: Out = None,
+    **options: Any,
+) -> None:
+    """Patch clean activations into the corrupted run, and say how much of the logit difference each recovers."""
+    finish(edgewise.patch(task, model, subtask=subtask, out=folder_for(out), **options))
 
 
 @with_flags(TaskOptions, Scoring, Hardware, Cluster, only=RECIPE_OPTIONS)
 def reproduce(
-    recipe: Annotated[str, Argument(help="addition, boolean or chain-of-thought.")],
+    recipe: Annotated[str, Argument(help="addition, boolean, chain-of-thought or dyck.")],
     model: Annotated[str | None, Option(help=f"By default the paper's, or with --quick, {DEFAULT_MODEL}.")] = None,
-    quick: Annotated[bool, Option("--quick", help="A size for a laptop, rather than the paper's.")] = False,
+    quick: Annotated[bool, Option("--quick", help="A size for a laptop, rather than the publication's.")] = False,
     data: Annotated[Path | None, Option(help="Chain of thought: a BIG-Bench Hard task file.")] = None,
+    seeds: Annotated[int | None, Option(help="Dyck: how many seeds to train each model with.")] = None,
     out: Out = None,
     **options: Any,
 ) -> None:
-    """Run one of the circuit stability paper's case studies, and judge each of its claims."""
-    finish(edgewise.reproduce(recipe, model, quick=quick, data=data, out=folder_for(out), **options))
+    """Redo a publication's experiments, and judge each of its claims. For dyck, --steps are those of training."""
+    finish(edgewise.reproduce(recipe, model, quick=quick, data=data, seeds=seeds, out=folder_for(out), **options))
+
+
+def _numbers(name: str, texts: Any) -> list[int]:
+    numbers: list[int] = []
+    for part in ",".join(texts).split(","):
+        found = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part)
+        if not found or not 0 <= int(found[2] or found[1]) - int(found[1]) < _MOST_LISTED:
+            raise EdgewiseError(f"--{name.replace('_', '-')} takes whole numbers, as in 3 or 2,4 or 0-4, not {part!r}.")
+        numbers += range(int(found[1]), int(found[2] or found[1]) + 1)
+    return numbers

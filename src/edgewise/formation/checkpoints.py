@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import save
 
 from edgewise.errors import EdgewiseError
-from edgewise.formation.circuits import stabilities, subtask_circuits, subtask_figures
+from edgewise.formation.circuits import stabilities, subtask_circuits, subtask_figures, withholding
 from edgewise.formation.diagnostics import diagnose
 from edgewise.formation.held_out import HeldOut
 from edgewise.formation.interventions import follow_ups
@@ -18,6 +18,7 @@ from edgewise.formation.languages import Dyck, language_for
 from edgewise.formation.settings import Training
 from edgewise.formation.trainer import Arrays, Trainer, config_for
 from edgewise.models.attention_only import AttentionOnly, symbol_tokenizer
+from edgewise.models.loading import _device as device_of
 from edgewise.models.loading import load_model
 from edgewise.patching.activations import patch_activations
 from edgewise.patching.experiment import Experiment
@@ -38,7 +39,8 @@ class Checkpoint:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def advance(training: Training, device: torch.device, earlier: Checkpoint | None, step: int) -> Checkpoint:
+def advance(training: Training, device_name: str | None, earlier: Checkpoint | None, step: int) -> Checkpoint:
+    device = device_of(device_name)
     trainer, language = Trainer(training, device), language_for(training)
     model, held_out = trainer.model, HeldOut(language, device)
     if earlier:
@@ -59,6 +61,7 @@ def advance(training: Training, device: torch.device, earlier: Checkpoint | None
         **diagnose(model, held_out, observed),
         "subtasks": subtask_figures(held_out, observed.logits),
         "stability": stabilities(language, circuits),
+        "withheld": withholding(training, held_out, observed.logits, circuits),
         "circuits": {name: blocks.mean() for name, blocks in circuits.items()},
         "curve": curve,
         "seconds": seconds,

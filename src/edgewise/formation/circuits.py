@@ -12,6 +12,8 @@ from torch import Tensor
 from edgewise.circuits.blocks import Blocks
 from edgewise.formation.held_out import HeldOut
 from edgewise.formation.languages import FIRST, Brackets, Dyck, Language
+from edgewise.formation.settings import Training
+from edgewise.formation.trainer import withheld
 from edgewise.models.attention_only import BOS, AttentionOnly, symbol_tokenizer
 from edgewise.models.reading import Reader
 from edgewise.models.tokenizer import Tokenizer
@@ -71,6 +73,25 @@ def subtask_figures(held_out: HeldOut, logits: Tensor) -> Json:
     for name, inside in subtask_positions(held_out).items():
         figures[name] = {"accuracy": float(right[inside].mean()), "gap": float(gaps[inside].mean())}
     return figures
+
+
+def withholding(training: Training, held_out: HeldOut, logits: Tensor, circuits: Mapping[str, Blocks]) -> Json | None:
+    """How the model does in the states that were left out of its loss, and how like the others' their circuits are."""
+    if not isinstance(held_out.sample, Brackets) or not (unseen := withheld(training, held_out.sample)).any():
+        return None
+    right, inside = held_out.closes_rightly(logits).double(), subtask_positions(held_out)
+    tasks, seen = tasks_of(held_out.language), ~unseen & (held_out.sample.depth > 0)
+    by = "distance" if training.withhold_distances else "depth"
+    cells = [Cell(subtask.name, circuits[subtask.name]) for subtask in tasks[by].subtasks if subtask.name in circuits]
+    mostly = np.array([unseen[inside[cell.name].numpy()].mean() > 0.5 for cell in cells])
+    measured = similarities(cells)
+    return {
+        "subtasks": [cell.name for cell, chosen in zip(cells, mostly, strict=True) if chosen],
+        "accuracy": float(right.numpy()[unseen].mean()),
+        "gap": float(held_out.gaps(logits).numpy()[unseen].mean()),
+        "other_accuracy": float(right.numpy()[seen].mean()) if seen.any() else None,
+        "similarity": measured.mean(measured.pair_weights(np.flatnonzero(mostly), np.flatnonzero(~mostly))),
+    }
 
 
 def subtask_positions(held_out: HeldOut) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@
 """
 
 from dataclasses import dataclass, fields
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -43,14 +44,15 @@ def add_gradient(model: AttentionOnly, tokens: Tensor, shares: Tensor) -> None:
     with torch.no_grad():
         for part, own in zip(tokens.split(rows), shares.split(rows), strict=True):
             _add_slice(model, folded, total, part.T.contiguous(), own.T, future)
-    torch.autograd.backward(*([x for part in each.parts() for x in part] for each in (folded, total)))
+    torch.autograd.backward(list(chain(*folded.parts())), list(chain(*total.parts())))
 
 
 def _fold(model: AttentionOnly) -> _Folded:
     readers, biases = [], []
     for norm, reader in [*((layer.norm, layer.qkv) for layer in model.layers), (model.final_norm, model.lm_head)]:
-        is_normed = isinstance(norm, nn.LayerNorm)
-        weight, bias = (reader.weight * norm.weight, reader(norm.bias)) if is_normed else (reader.weight, reader.bias)
+        weight, bias = reader.weight, reader.bias
+        if isinstance(norm, nn.LayerNorm):
+            weight, bias = weight * norm.weight, reader(norm.bias)
         both = torch.cat([weight.T, bias[None]])
         if reader is not model.lm_head:
             q, k, v = both.unflatten(1, model.layers[0].shape).unbind(1)
@@ -93,7 +95,9 @@ def _add_slice(
         d_stream = d_read @ w.readers[i].T
         if is_normed:
             wanted = [True, False, False]
-            d_stream = torch.ops.aten.native_layer_norm_backward(d_stream, stream, [width], *moments, None, None, wanted)[0]
+            d_stream = torch.ops.aten.native_layer_norm_backward(
+                d_stream, stream, [width], *moments, None, None, wanted
+            )[0]
         d_later = d_stream = d_stream if d_later is None else d_stream.add_(d_later)
         total.outs[i].addmm_(heads.T, d_stream)
         total.out_biases[i] += d_stream.sum(0)

@@ -22,7 +22,10 @@ CONTROLS = 19
 def follow_ups(model: AttentionOnly, held_out: HeldOut, observed: Observed) -> Json:
     assert isinstance(held_out.sample, Brackets)
     stream, few = observed.streams[:, 1], HeldOut(held_out.language, held_out.device, TOKENS // 8)
-    directions = {"component": first_component(stream), "probe": probe(stream, torch.as_tensor(held_out.sample.depth))[1]}
+    directions = {
+        "component": first_component(stream),
+        "probe": probe(stream, torch.as_tensor(held_out.sample.depth))[1],
+    }
     mean, generator = stream.mean((0, 1)), torch.Generator().manual_seed(0)
 
     def outcome(edit: Edit) -> Json:

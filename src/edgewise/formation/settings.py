@@ -89,6 +89,15 @@ class Training(Checked):
         return {name: list(value) if name in LISTS else value for name, value in values.items()}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Judging(Checked):
+    target_gap: float = option(0.01, "The gap at which a model counts as having learnt its language.")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.target_gap, int | float) or not 0 < self.target_gap < math.inf:
+            raise EdgewiseError(f"target_gap must be a number above 0, not {self.target_gap!r}.")
+
+
 def sweep(language: str, options: Mapping[str, Any]) -> list[Training]:
     """A training for each combination of the values of k, m, heads and seed."""
     if language in _OWN and (foreign := [name for name in options if name in _foreign(language)]):

@@ -78,7 +78,9 @@ def _patch_batch(experiment: Experiment, batch: Batch, positions: range, advance
         def heads(masks: Tensor) -> Tensor:
             patched = torch.where(masks.to(ours.stream.device), ours.mixed.heads, theirs.mixed.heads)
             attended = theirs.stream + block.write(patched, frame)[0]
-            return attended + block.feed(theirs.stream if block.parallel else attended, frame) if block.mlp else attended
+            return (
+                attended + block.feed(theirs.stream if block.parallel else attended, frame) if block.mlp else attended
+            )
 
         values = torch.cat([each(at_positions, streams, layer), each(at_heads, heads, layer + 1)])
         layers = len(clean)

@@ -1,0 +1,72 @@
+"""From the checkpoints' records to the keys of summary.json. docs/formation.md describes each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+import numpy as np
+import torch
+
+from edgewise.circuits.graph import Graph
+from edgewise.formation.circuits import tasks_of
+from edgewise.formation.diagnostics import shown_tokens
+from edgewise.formation.held_out import HeldOut
+from edgewise.formation.languages import language_for
+from edgewise.formation.settings import Training
+from edgewise.stats.kernels import Kernel
+from edgewise.stats.plain import Json, plain
+from edgewise.stats.settings import Analysis
+
+_APART = ("circuits", "curve", "seconds", "device", "follow_ups", "patching")
+_BRIEF = ("arguments", "floor", "gap", "loss_minus_floor", "seconds_per_step", "reached", "curve")
+
+
+def summarise(training: Training, records: Sequence[Json], target_gap: float) -> Json:
+    language, last = language_for(training), records[-1]
+    graph = Graph(training.layers, training.heads, training.width, mlps=False)
+    held_out, curve = HeldOut(language, torch.device("cpu")), [point for record in records for point in record["curve"]]
+    # The whole task's circuit is the mean over its first partition, as in `edgewise circuit`.
+    parts = [s.name for s in next(iter(tasks_of(language).values())).subtasks if s.name in last["circuits"]]
+    wholes = [np.mean([record["circuits"][name] for name in parts], 0) for record in records]
+    alike = {name: likeness([record["circuits"][name] for record in records]) for name in last["circuits"]}
+    checkpoints = [
+        {key: value for key, value in record.items() if key not in _APART}
+        | {"circuit": whole, "likeness": own}
+        | {"subtasks": {name: record["subtasks"].get(name, {}) | {"likeness": alike[name][i]} for name in alike}}
+        for i, (record, whole, own) in enumerate(zip(records, wholes, likeness(wholes), strict=True))
+    ]
+    return plain(
+        {
+            "arguments": training.arguments | {"target_gap": target_gap},
+            "graph": asdict(graph),
+            "devices": sorted({record["device"] for record in records}),
+            "floor": language.floor(),
+            "gap": last["gap"],
+            "loss_minus_floor": last["loss"] - language.floor(),
+            "seconds_per_step": sum(record["seconds"] for record in records) / training.steps,
+            "reached": next((point["step"] for point in curve if point["gap"] <= target_gap), None),
+            "curve": curve,
+            "metric": next(iter(tasks_of(language).values())).metric,
+            "edges": graph.edge_names(),
+            "tokens": shown_tokens(held_out),
+            "uniform_scores": held_out.uniform_scores(),
+            "checkpoints": checkpoints,
+            "follow_ups": last.get("follow_ups"),
+            "patching": last.get("patching"),
+        }
+    )
+
+
+def likeness(circuits: Sequence[Sequence[float]]) -> list[float]:
+    """Spearman's ρ of each circuit with the last."""
+    kernel = Kernel(Analysis())
+    embedded = kernel.embed(np.asarray(circuit, dtype=np.float64) for circuit in circuits)
+    return list(kernel.between(embedded, embedded[-1:])[:, 0])
+
+
+def briefly(summaries: Mapping[str, tuple[str, Json]]) -> list[Json]:
+    """What a sweep keeps of each model, from its folder's name, its group of seeds and its summary."""
+    return [
+        {"folder": folder, "group": group, **{key: summary[key] for key in _BRIEF}}
+        | {"last": {k: v for k, v in summary["checkpoints"][-1].items() if k not in ("attention", "circuit")}}
+        for folder, (group, summary) in summaries.items()
+    ]

@@ -1,0 +1,83 @@
+"""`patch`: where in the stream, and in which heads, the clean run differs from the corrupted one to any effect."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from edgewise.errors import EdgewiseError
+from edgewise.formation.findings import patching_findings
+from edgewise.models.folders import SHIPPED
+from edgewise.options import deal
+from edgewise.patching.activations import patch_activations
+from edgewise.runs.folder import Out, claimed
+from edgewise.stats.notes import listed
+from edgewise.studies.inputs import TaskSpec, fitted, size_of, source_of, task_of
+from edgewise.studies.progress import Progress
+from edgewise.studies.results import Result, header, publish
+from edgewise.studies.sampling import Sample
+from edgewise.studies.settings import DEFAULT_MODEL, Hardware, Scoring
+from edgewise.studies.setup import model_notices, set_up
+from edgewise.studies.study import _describe as describe
+from edgewise.tasks.dyck import swapped_brackets
+from edgewise.tasks.registry import TaskOptions
+
+SCORING = ("n", "metric", "seed", "unequal", "bos", "chat")
+"""The settings of `Scoring` that apply."""
+
+
+def patch(
+    task: TaskSpec,
+    model: Any = None,
+    *,
+    subtask: str | None = None,
+    tokenizer: Any = None,
+    out: Out | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Result:
+    """Patch clean activations into the corrupted run: the stream by layer and position, and each head.
+
+    Positions line up only within a subtask, so one is patched: `subtask`, or else the first. For `dyck` that is the
+    post's swapped brackets, and `model` is by default the checkpoint that comes with edgewise. `options` are the flags
+    of `edgewise patch`.
+    """
+    if refused := [name for name in options if hasattr(Scoring, name) and name not in SCORING]:
+        raise EdgewiseError(f"The option {refused[0]} does not apply to activation patching.")
+    task_options, scoring, hardware = deal(options, TaskOptions, Scoring, Hardware)
+    is_dyck = isinstance(task, str) and task == "dyck"
+    model = (SHIPPED if is_dyck else DEFAULT_MODEL) if model is None else model
+    task_options = fitted(task, task_options, model)
+    whole = task_of(task, task_options, scoring.seed)
+    if is_dyck and subtask is None:
+        whole = swapped_brackets(**{k: v for k in ("k", "m", "context") if (v := getattr(task_options, k))})
+    chosen = next((each for each in whole.subtasks if subtask in (None, each.name)), None)
+    if chosen is None:
+        raise EdgewiseError(f"The task has no subtask {subtask!r}. It has {listed([s.name for s in whole.subtasks])}.")
+
+    metric = scoring.metric or ("logit-diff" if whole.metric == "kl" else whole.metric)
+    setup = set_up(model, tokenizer, replace(scoring, metric=metric, blocks=1), hardware, patches=True)
+    sample = Sample(setup, whole, chosen, range(size_of(task, chosen, scoring)))
+    pairs, left_out = sample.pairs()
+    if not pairs:
+        raise EdgewiseError(f"No example of {chosen.name!r} gives two different prompts and answers to patch between.")
+    settings = {name: getattr(setup.scoring, name) for name in SCORING} | {"metric": setup.scoring.metric_name}
+    arguments = {"task": source_of(task), "subtask": subtask, **asdict(task_options), **settings}
+    identity = {"command": "patch", "model": setup.model.fingerprint, "task": sample.fingerprint(), **settings}
+    with claimed(out, f"patch {whole.name} {Path(setup.model.name).name}", identity) as folder:
+        with Progress(progress).bar(f"Patching {len(pairs):,} pairs") as advance:
+            found = patch_activations(setup.experiment(pairs), setup.model.tokenizer, advance)
+        notices = list(model_notices(setup, patches=True))
+        if len(whole.subtasks) > 1:
+            notices.append(
+                f"This is the subtask {chosen.name!r}, one of {len(whole.subtasks)}. `--subtask` picks another."
+            )
+        if left_out:
+            notices.append(f"{left_out.total():,} of {len(sample.indices):,} examples gave no pair, and were left out.")
+        summary = header("patch", f"Activation patching of {whole.name} on {setup.model.name}") | {
+            "arguments": arguments,
+            "model": describe(setup.model, model),
+            "patching": found,
+            "findings": list(patching_findings(found)),
+            "notices": notices,
+        }
+        return Result(summary, publish(summary, folder))

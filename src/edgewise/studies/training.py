@@ -1,0 +1,147 @@
+"""`train`: one model or a sweep, from checkpoint to checkpoint."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from edgewise.formation.checkpoints import Checkpoint, advance, model_files
+from edgewise.formation.findings import sweep_findings, training_findings
+from edgewise.formation.languages import language_for
+from edgewise.formation.settings import SWEPT, Judging, Training, sweep
+from edgewise.formation.summary import briefly, summarise
+from edgewise.options import deal
+from edgewise.runs.folder import Folder, Json, Out, claimed, write_file
+from edgewise.runs.workers import pool_of
+from edgewise.studies.progress import Progress
+from edgewise.studies.results import Result, header, publish
+from edgewise.studies.settings import Cluster
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where and how visibly training is done, none of which makes another run of it."""
+
+    device: str | None
+    cluster: Cluster
+    progress: Progress
+
+
+def train(language: str = "dyck", *, out: Out | None = None, progress: bool = True, **options: Any) -> Result:
+    """Train an attention-only model on `dyck` or `induction`, and measure its heads and circuits as they form.
+
+    `options` are the flags of `edgewise train`. A list for `k`, `m`, `heads` or `seed` makes a sweep. Checkpoints are
+    kept only in `out`, whose path then serves as a `model` for the other functions.
+    """
+    device = options.pop("device", None)
+    others: Json = {name: options.pop(name) for name in ("target_gap", "workers", "scheduler") if name in options}
+    (judging, cluster), trainings = deal(others, Judging, Cluster), sweep(language, options)
+    place = Place(device, cluster, Progress(progress))
+    if len(trainings) == 1:
+        return train_all({"": (trainings[0], out)}, judging.target_gap, place)[""]
+
+    axes = {name: list(dict.fromkeys(getattr(training, name) for training in trainings)) for name in SWEPT}
+    axes = {name: values for name, values in axes.items() if len(values) > 1}
+    shared = {k: v for k, v in trainings[0].arguments.items() if all(t.arguments[k] == v for t in trainings)}
+    named = {"-".join(f"{name}-{getattr(training, name)}" for name in axes): training for training in trainings}
+    with _claimed(out, f"{language} sweep", shared | axes) as folder:
+        inside = {name: (training, folder and folder.path / name) for name, training in named.items()}
+        results = train_all(inside, judging.target_gap, place)
+        groups = {
+            name: ", ".join(f"{axis} = {getattr(training, axis)}" for axis in axes if axis != "seed")
+            or _title(training)
+            for name, training in named.items()
+        }
+        models = briefly({name: (groups[name], result.summary) for name, result in results.items()})
+        summary = header("train", f"A sweep over {', '.join(axes)} on {language}") | {
+            "arguments": shared | axes | {"target_gap": judging.target_gap},
+            "models": models,
+            "findings": list(sweep_findings(models)),
+        }
+        return Result(summary, publish(summary, folder))
+
+
+def train_all(wanted: Mapping[str, tuple[Training, Out | None]], target_gap: float, place: Place) -> dict[str, Result]:
+    """Each round takes every unfinished model to its next checkpoint, so that workers can share them out."""
+    with ExitStack() as stack:
+        runs = {
+            name: _Model(training, stack.enter_context(_claimed(out, _title(training), training.arguments)))
+            for name, (training, out) in wanted.items()
+        }
+        left = sum(run.missing_steps() for run in runs.values())
+        if (total := sum(run.training.steps for run in runs.values())) > left:
+            place.progress.say(f"{total - left:,} of the {total:,} steps are stored already.")
+        with (
+            pool_of(place.cluster.workers, place.cluster.scheduler) as pool,
+            place.progress.bar(f"Training for {left:,} steps") as moved,
+        ):
+            while steps := {name: step for name, run in runs.items() if (step := run.next_step()) is not None}:
+                units = {
+                    name: partial(advance, runs[name].training, place.device, runs[name].latest, step)
+                    for name, step in steps.items()
+                }
+                for name, checkpoint in pool.run(units):
+                    run = runs[name]
+                    moved((steps[name] - (run.latest.record["step"] if run.latest else 0)) / max(left, 1))
+                    run.store(checkpoint)
+        return {name: run.result(target_gap) for name, run in runs.items()}
+
+
+@dataclass
+class _Model:
+    """One model's way through its checkpoints."""
+
+    training: Training
+    folder: Folder | None
+    latest: Checkpoint | None = None
+    records: list[Json] = field(default_factory=list)
+
+    def missing_steps(self) -> int:
+        steps = self.training.schedule
+        return sum(step - before for before, step in zip([0, *steps], steps, strict=False) if not self._stored(step))
+
+    def next_step(self) -> int | None:
+        """The first checkpoint that is neither done nor stored intact."""
+        for step in self.training.schedule[len(self.records) :]:
+            if not (checkpoint := self._stored(step)):
+                return step
+            self._take(checkpoint)
+        return None
+
+    def store(self, checkpoint: Checkpoint) -> None:
+        if self.folder:
+            self.folder.write_unit(f"states/{_name(checkpoint.record['step'])}", checkpoint.state, checkpoint.record)
+        self._take(checkpoint)
+
+    def result(self, target_gap: float) -> Result:
+        summary = header("train", _title(self.training)) | summarise(self.training, self.records, target_gap)
+        summary["findings"] = list(training_findings(summary))
+        return Result(summary, publish(summary, self.folder))
+
+    def _stored(self, step: int) -> Checkpoint | None:
+        unit = self.folder.read_unit(f"states/{_name(step)}") if self.folder else None
+        return unit and Checkpoint(unit.tensors, unit.record)
+
+    def _take(self, checkpoint: Checkpoint) -> None:
+        """A model's folder is made from its state, and so is mended from it too."""
+        self.latest = checkpoint
+        self.records.append(checkpoint.record)
+        if self.folder:
+            for name, content in model_files(self.training, checkpoint).items():
+                path = self.folder.path / "checkpoints" / _name(checkpoint.record["step"]) / name
+                if not path.is_file() or path.read_bytes() != content:
+                    write_file(path, content)
+
+
+def _claimed(out: Out | None, title: str, arguments: Json) -> Any:
+    identity = {"command": "train"} | {name: value for name, value in arguments.items() if name != "steps"}
+    return claimed(out, f"train {title}", identity, {"steps": arguments["steps"]})
+
+
+def _title(training: Training) -> str:
+    return f"{language_for(training).name} with {training.layers} × {training.heads} heads"
+
+
+def _name(step: int) -> str:
+    return f"step-{step:06d}"

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from edgewise.formation import gradient
+from edgewise.formation.languages import language_for
+from edgewise.formation.settings import Training
+from edgewise.formation.trainer import Trainer, batches
+from tests import tiny
+
+CPU = torch.device("cpu")
+DEVICES = [CPU, *[torch.device("cuda")] * torch.cuda.is_available()]
+SMALL = {"context": 12, "d_head": 4, "batch_size": 7}
+
+
+def plain_loss(model, tokens, shares):
+    return (functional.cross_entropy(model(tokens[:, :-1]).logits.mT, tokens[:, 1:], reduction="none") * shares).sum()
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"norm": False}, {"layers": 1}, {"layers": 3, "d_model": 10, "withhold_depths": 2}, {"language": "induction"}],
+    ids=str,
+)
+def test_the_gradient_is_that_of_the_plain_model(options, device, monkeypatch):
+    monkeypatch.setattr(gradient, "_SLICE", 36 // torch.get_num_threads())  # several slices, the last one short
+    training = Training(**SMALL | options)
+    model = tiny.randomised(Trainer(training, CPU).model).double().to(device)
+    tokens, shares = next(batches(training, range(1), device))
+    expected = torch.autograd.grad(plain_loss(model, tokens, shares.double()), list(model.parameters()))
+    gradient.add_gradient(model, tokens, shares.double())
+    for weight, wanted in zip(model.parameters(), expected, strict=True):
+        torch.testing.assert_close(weight.grad, wanted, rtol=1e-9, atol=1e-13)
+
+
+def test_training_follows_a_plain_loop():
+    training = Training(**SMALL, learning_rate=0.003, weight_decay=0.5)
+    trainer, plain = Trainer(training, CPU), Trainer(training, CPU).model
+    optimizer = torch.optim.AdamW(plain.parameters(), 0.003, weight_decay=0.5)
+    for tokens, _ in batches(training, range(15), CPU):
+        optimizer.zero_grad()
+        functional.cross_entropy(plain(tokens[:, :-1]).logits.mT, tokens[:, 1:]).backward()
+        optimizer.step()
+    trainer.run_to(15)
+    # Logits, since the keys' bias has no gradient but rounding error, which Adam follows and attention ignores.
+    torch.testing.assert_close(trainer.model(tokens[:, :-1]).logits, plain(tokens[:, :-1]).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+@pytest.mark.parametrize("stop", [0, 10, 13])
+def test_a_restored_trainer_goes_on_to_the_same_weights(stop, device):
+    whole, first, second = (Trainer(Training(**SMALL), device) for _ in range(3))
+    whole.run_to(25)
+    first.run_to(stop)
+    second.restore(stop, first.state())
+    second.run_to(25)
+    np.testing.assert_equal(second.state(), whole.state())
+
+
+def test_first_weights_are_seeded_and_as_in_transformer_lens():
+    before = torch.get_rng_state()
+    states = [Trainer(Training(seed=seed), CPU).state() for seed in (0, 0, 1)]
+    assert torch.equal(before, torch.get_rng_state())
+    np.testing.assert_equal(states[0], states[1])
+    for name, weight in states[0].items():
+        if weight.ndim == 2:
+            assert weight.std() == pytest.approx(0.8 / 96**0.5, rel=0.1)
+            assert (weight != states[2][name]).all()
+        else:
+            assert (weight == name.endswith("norm.weight")).all()
+
+
+def test_every_step_and_seed_has_its_own_batch():
+    drawn = [t for seed in (0, 1) for t, _ in batches(Training(**SMALL, seed=seed), range(25), CPU)]
+    assert len({tokens.numpy().tobytes() for tokens in drawn}) == 50
+
+
+def test_withheld_states_have_no_share_of_the_loss():
+    training = Training(**SMALL, withhold_depths=[3], withhold_distances=range(4))
+    tokens, shares = next(batches(training, range(1), CPU))
+    sample = language_for(training).sample(np.random.default_rng([1, 0, 0]), 70)
+    assert tokens.tolist() == sample.tokens[:7].tolist()
+    counted = (sample.depth[:7] == 0) | ((sample.depth[:7] != 3) & (sample.distance[:7] > 3))
+    np.testing.assert_allclose(shares, counted / counted.sum(), rtol=1e-6)
