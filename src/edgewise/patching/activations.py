@@ -77,7 +77,8 @@ def _patch_batch(experiment: Experiment, batch: Batch, positions: range, advance
 
         def heads(masks: Tensor) -> Tensor:
             patched = torch.where(masks.to(ours.stream.device), ours.mixed.heads, theirs.mixed.heads)
-            attended = theirs.stream + block.write(patched, frame)[0]
+            summed, post_norm = block.write(patched, frame), block.attention.post_norm
+            attended = theirs.stream + (post_norm(summed) if post_norm else summed)
             return (
                 attended + block.feed(theirs.stream if block.parallel else attended, frame) if block.mlp else attended
             )

@@ -9,15 +9,14 @@ from edgewise.formation.findings import patching_findings
 from edgewise.models.folders import SHIPPED
 from edgewise.options import deal
 from edgewise.patching.activations import patch_activations
-from edgewise.runs.folder import Out, claimed
+from edgewise.runs.folder import Out, claimed, digest
 from edgewise.stats.notes import listed
 from edgewise.studies.inputs import TaskSpec, fitted, size_of, source_of, task_of
 from edgewise.studies.progress import Progress
 from edgewise.studies.results import Result, header, publish
 from edgewise.studies.sampling import Sample
 from edgewise.studies.settings import DEFAULT_MODEL, Hardware, Scoring
-from edgewise.studies.setup import model_notices, set_up
-from edgewise.studies.study import _describe as describe
+from edgewise.studies.setup import describe, set_up
 from edgewise.tasks.dyck import swapped_brackets
 from edgewise.tasks.registry import TaskOptions
 
@@ -62,11 +61,12 @@ def patch(
         raise EdgewiseError(f"No example of {chosen.name!r} gives two different prompts and answers to patch between.")
     settings = {name: getattr(setup.scoring, name) for name in SCORING} | {"metric": setup.scoring.metric_name}
     arguments = {"task": source_of(task), "subtask": subtask, **asdict(task_options), **settings}
-    identity = {"command": "patch", "model": setup.model.fingerprint, "task": sample.fingerprint(), **settings}
+    described = describe(setup, patches=True)
+    identity = {"command": "patch", "model": setup.model.fingerprint, "task": digest(repr(pairs)), **settings}
     with claimed(out, f"patch {whole.name} {Path(setup.model.name).name}", identity) as folder:
         with Progress(progress).bar(f"Patching {len(pairs):,} pairs") as advance:
             found = patch_activations(setup.experiment(pairs), setup.model.tokenizer, advance)
-        notices = list(model_notices(setup, patches=True))
+        notices = list(described.notices)
         if len(whole.subtasks) > 1:
             notices.append(
                 f"This is the subtask {chosen.name!r}, one of {len(whole.subtasks)}. `--subtask` picks another."
@@ -75,7 +75,7 @@ def patch(
             notices.append(f"{left_out.total():,} of {len(sample.indices):,} examples gave no pair, and were left out.")
         summary = header("patch", f"Activation patching of {whole.name} on {setup.model.name}") | {
             "arguments": arguments,
-            "model": describe(setup.model, model),
+            "model": {key: getattr(described, key) for key in ("name", "revision", "fingerprint", "device", "dtype")},
             "patching": found,
             "findings": list(patching_findings(found)),
             "notices": notices,
