@@ -28,7 +28,7 @@ from edgewise.studies.stages import draw_all
 SHOWN = 3
 _TRIALS = (1, 4, 16, 64, 256)
 """Examples in each trial of speed. The first only warms up."""
-_ENOUGH_SECONDS = 1.5
+_ENOUGH_SECONDS = 5
 _SPAN = 12
 """The most tokens that are shown of a stretch."""
 
@@ -179,7 +179,7 @@ def _start_of(drawn: Drawn, n: int) -> Drawn:
 
 
 def _seconds_per_work(drawn: Drawn, model: Described, setup: Setup, _: Advance) -> float:
-    """From ever larger trials, since a device is slow on a batch that does not fill it."""
+    """From ever larger trials, since a batch that does not fill the device overstates the time."""
     setup, is_exact = _unfiltered(setup), setup.scoring.method == "exact"
     for n in _TRIALS[:2] if is_exact else _TRIALS:
         trial, started = _start_of(drawn, n), perf_counter()

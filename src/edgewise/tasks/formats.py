@@ -4,24 +4,29 @@ import csv
 import io
 import json
 import re
-import warnings
-import zipfile
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files import MAX_CHARACTERS, plain_line_ends, read_bytes, read_text, require_size
-from edgewise.tasks.tables import Row, Table, Typed, column_name, filled, of_columns, of_mappings
+from edgewise.tasks.files import MAX_CHARACTERS, read_bytes, read_text, require_size
+from edgewise.tasks.tables import (
+    TITLE_ROWS,
+    Row,
+    Table,
+    Typed,
+    column_name,
+    filled,
+    is_header,
+    of_columns,
+    of_mappings,
+    with_header,
+)
+from edgewise.tasks.workbooks import read_workbook
 
 QUOTING = 'Put double quotes around a cell that holds a separator or a line break, and write " in it as "".'
 _IN_JSON = "Write it in double quotes."
-_IN_EXCEL = "Format the column as Text and type it again, or start the cell with an apostrophe."
-_TITLE_ROWS = 20
-"""How far down a header is looked for, to tell the user what is above it."""
-_EXACT_IN_EXCEL = 10**15
 
 
 def read_table(path: Path, wanted: Collection[str]) -> Table:
@@ -32,32 +37,14 @@ def read_table(path: Path, wanted: Collection[str]) -> Table:
     return read(path, wanted)
 
 
-def _is_header(cells: Iterable[object], wanted: Collection[str]) -> bool:
-    return sum(column_name(str(cell)) in wanted for cell in cells) > 1
-
-
-def _with_header(path: Path, rows: list[Row], wanted: Collection[str], **more: Any) -> Table:
-    if not rows:
-        raise EdgewiseError(f"{path} is empty. Give it a header, and a row for each prompt.")
-    header = next((row for row in rows[:_TITLE_ROWS] if _is_header(row.cells.values(), wanted)), rows[0])
-    if header is not rows[0]:
-        title = next(str(cell) for cell in rows[0].cells.values() if str(cell).strip())
-        raise EdgewiseError(
-            f"{rows[0].place} holds {title[:40]!r}, above the header in {header.place.rpartition(', ')[2]}. Remove the "
-            "rows above the header, so that it has no title."
-        )
-    titles = {key: "" if cell is None else str(cell) for key, cell in rows[0].cells.items()}
-    return Table(path.stem, str(path), titles, rows[1:], header=rows[0].place, **more)
-
-
 def _separated(path: Path, wanted: Collection[str]) -> Table:
     text = read_text(path)
     stated = re.match(r'"?sep=([^\n"])"?[,;\t]*\n', text, re.IGNORECASE)  # Excel's way to name the separator
     text = text[stated.end() - 1 :] if stated else text
-    lines = text.lstrip(',;\t\n "')[:MAX_CHARACTERS].split("\n")[:_TITLE_ROWS]
+    lines = text.lstrip(',;\t\n "')[:MAX_CHARACTERS].split("\n")[:TITLE_ROWS]
 
     def fit(mark: str) -> tuple[bool, bool, int]:
-        headers = [_is_header(line.split(mark), wanted) for line in lines]
+        headers = [is_header(line.split(mark), wanted) for line in lines]
         return headers[0], any(headers), lines[0].count(mark)
 
     reader = csv.reader(io.StringIO(text), delimiter=stated[1] if stated else max(",;\t", key=fit), strict=True)
@@ -81,8 +68,8 @@ def _separated(path: Path, wanted: Collection[str]) -> Table:
             yield Row(place, dict(enumerate(cells)))
             number, line = number + 1, reader.line_num + 1
 
-    table = _with_header(path, filled(rows(), str(path)), wanted)
-    if _is_header(table.titles.values(), wanted):  # else the header is the fault
+    table = with_header(path, filled(rows(), str(path)), wanted)
+    if is_header(table.titles.values(), wanted):  # else the header is the fault
         _refuse_shifted_cells(table)
     return table
 
@@ -102,10 +89,9 @@ def _refuse_shifted_cells(table: Table) -> None:
 def _json(path: Path, wanted: Collection[str]) -> Table:
     data, source, key = _parsed(read_text(path).rstrip() or "[]", path), str(path), None
     if isinstance(data, dict):
-        if _is_header(data, wanted):  # by column, as pandas writes it by default
+        if is_header(data, wanted):  # by column, as pandas writes it by default
             if all(isinstance(column, list) for column in data.values()):
-                columns = [list(map(_spelt, column)) for column in data.values()]
-                return of_columns(path.stem, source, data, columns, _IN_JSON)
+                return of_columns(path.stem, source, data, list(data.values()), _IN_JSON)
             if all(isinstance(column, dict) for column in data.values()):
                 index = dict.fromkeys(label for column in data.values() for label in column)
                 columns = [[column.get(label) for label in index] for column in data.values()]
@@ -180,63 +166,6 @@ def _parquet(path: Path, wanted: Collection[str]) -> Table:
     return of_columns(path.stem, str(path), table.column_names, columns, "Save the column as strings.")
 
 
-def _workbook(path: Path, wanted: Collection[str]) -> Table:
-    import openpyxl  # type: ignore[import-untyped]
-
-    content, sheets = io.BytesIO(read_bytes(path)), {}
-    try:
-        require_size(path, sum(part.file_size for part in zipfile.ZipFile(content).infolist()))
-        with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which are not read
-            # A workbook gives either its formulas, or the values that a spreadsheet program last found for them.
-            books = (openpyxl.load_workbook(content, read_only=True, data_only=values) for values in (True, False))
-            for sheet, written in zip(*(book.worksheets for book in books), strict=True):
-                if sheet.sheet_state == "visible" and (rows := filled(_sheet_rows(path, sheet, written), str(path))):
-                    sheets[sheet.title] = rows
-    except EdgewiseError:
-        raise
-    except Exception as error:  # openpyxl lets through whatever zipfile and its XML parser raise
-        raise EdgewiseError(f"{path} is not an Excel workbook ({error}). Save it as .xlsx, with no password.") from None
-
-    chosen = [
-        name for name, rows in sheets.items() if any(_is_header(r.cells.values(), wanted) for r in rows[:_TITLE_ROWS])
-    ] or list(sheets)[:1]
-    if len(chosen) > 1:
-        raise EdgewiseError(
-            f"{path} has prompts on the sheets {' and '.join(map(repr, chosen))}. Keep one, or put them all on one "
-            "sheet, with a subtask column."
-        )
-    table = _with_header(path, sheets[chosen[0]] if chosen else [], wanted, to_text=_IN_EXCEL)
-    return replace(table, notes=[f"Of {len(sheets)} sheets, only {chosen[0]!r} is read."]) if len(sheets) > 1 else table
-
-
-def _sheet_rows(path: Path, sheet: Any, written: Any) -> Iterator[Row]:
-    for each in sheet, written:
-        each.reset_dimensions()  # some programs state them wrongly
-    for number, row in enumerate(zip(sheet.iter_rows(), written.iter_rows(values_only=True), strict=True), 1):
-        cells = enumerate(zip(*row, strict=True))
-        shown: dict[Hashable, object] = {i: _shown(cell, entry) for i, (cell, entry) in cells if entry is not None}
-        if shown:
-            yield Row(f"{path}, sheet {sheet.title!r}, row {number}", shown)
-
-
-def _shown(cell: Any, entry: object) -> str | Typed:
-    """A cell's text, where the sheet can show it in only one way."""
-    value = cell.value
-    if value is None:
-        return "" if cell.data_type == "str" else Typed("a formula that was never worked out", str(entry))
-    if cell.data_type == "e":
-        return Typed("an error", value)
-    if isinstance(value, str):
-        return plain_line_ends(value.replace("_x000D_", "\r"))
-    if isinstance(value, bool):
-        return Typed("a boolean", str(value))
-    if not isinstance(value, int | float):
-        return Typed("a date or time", str(value).removesuffix(" 00:00:00"))
-    if value % 1 == 0 and abs(value) < _EXACT_IN_EXCEL and cell.number_format in ("General", "0", "@"):
-        return str(int(value))
-    return Typed("a formatted number", repr(value))
-
-
 _READERS: dict[str, Callable[[Path, Collection[str]], Table]] = {
     ".csv": _separated,
     ".tsv": _separated,
@@ -245,5 +174,5 @@ _READERS: dict[str, Callable[[Path, Collection[str]], Table]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".parquet": _parquet,
-    ".xlsx": _workbook,
+    ".xlsx": read_workbook,
 }

@@ -4,15 +4,18 @@ import math
 import re
 import sys
 import unicodedata
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files import MAX_CHARACTERS, MAX_ROWS, too_many_rows
 
+TITLE_ROWS = 20
+"""How far down a header is looked for, to tell the user what is above it."""
 _INDEX = re.compile(r"unnamed:_\d+(\.\d+)?|index_level_\d+")  # what pandas calls an index that it saved
 _PANDAS = "pandas changes cells such as 007, None and NA unless it reads with dtype=str, keep_default_na=False."
 _IN_PYTHON = f"Make the column strings. {_PANDAS}"
@@ -101,6 +104,24 @@ def filled(rows: Iterable[Row], source: str) -> list[Row]:
     return [row for row in every if not is_blank(row.cells.values())]
 
 
+def is_header(cells: Iterable[object], wanted: Collection[str]) -> bool:
+    return sum(column_name(str(cell)) in wanted for cell in cells) > 1
+
+
+def with_header(path: Path, rows: list[Row], wanted: Collection[str], **more: Any) -> Table:
+    if not rows:
+        raise EdgewiseError(f"{path} is empty. Give it a header, and a row for each prompt.")
+    header = next((row for row in rows[:TITLE_ROWS] if is_header(row.cells.values(), wanted)), rows[0])
+    if header is not rows[0]:
+        title = next(str(cell) for cell in rows[0].cells.values() if str(cell).strip())
+        raise EdgewiseError(
+            f"{rows[0].place} holds {title[:40]!r}, above the header in {header.place.rpartition(', ')[2]}. Remove the "
+            "rows above the header, so that it has no title."
+        )
+    titles = {key: "" if cell is None else str(cell) for key, cell in rows[0].cells.items()}
+    return Table(path.stem, str(path), titles, rows[1:], header=rows[0].place, **more)
+
+
 def of_mappings(name: str, source: str, items: Iterable[tuple[str, object]], **more: Any) -> Table:
     """Rows that each name their cells. An item comes after its place."""
 
@@ -129,10 +150,10 @@ def of_columns(
 def of_objects(data: object) -> Table:
     """A DataFrame, any iterable of mappings, or a mapping of columns."""
     name, source = "table", "The table"
+    if isinstance(data, Sized) and len(data) > MAX_ROWS:
+        raise too_many_rows(source)
     pandas = sys.modules.get("pandas")  # nobody has a DataFrame without it
     if pandas and isinstance(data, pandas.DataFrame):
-        if len(data) > MAX_ROWS:
-            raise too_many_rows(source)
         named = [level for level in data.index.names if level is not None and level not in data.columns]
         frame = (data.reset_index(named) if named else data).astype(object)
         frame = frame.where(frame.notna(), None)
