@@ -27,8 +27,6 @@ _ANY_SIZE = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
 
 
 class DaskPool(Pool):
-    is_remote = True
-
     def __init__(self, client: Client) -> None:
         self._client = client
 
@@ -83,6 +81,7 @@ def started(workers: int, every_gpu: bool) -> Iterator[Pool]:
     threads = max(torch.get_num_threads() // workers, 1)
     # This replaces Dask's own list, whose one thread and eager trimming of the heap would slow a CPU worker.
     environment = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], threads)
+    environment["HF_HUB_DISABLE_PROGRESS_BARS"] = 1  # the workers share a terminal
     settings = {
         "distributed.nanny.pre-spawn-environ": environment,
         "distributed.scheduler.http.routes": [],
@@ -91,7 +90,9 @@ def started(workers: int, every_gpu: bool) -> Iterator[Pool]:
     }
     quiet = {"host": HOST, "dashboard": False, "dashboard_address": f"{HOST}:0"}
     with ExitStack() as stack:
-        stack.enter_context(_restoring([*environment, "PYTHONHASHSEED"]))  # Dask sets them in this process too
+        stack.enter_context(
+            _restoring([*environment, "PYTHONHASHSEED", "__DASK_PARENT_PID"])
+        )  # Dask sets them in this process too
         stack.enter_context(dask.config.set(settings))
         scratch = stack.enter_context(TemporaryDirectory(prefix="edgewise-", ignore_cleanup_errors=True))
         stack.enter_context(dask.config.set({"temporary-directory": scratch}))

@@ -14,8 +14,6 @@ T = TypeVar("T")
 class Pool:
     """Runs units in this process, one after another."""
 
-    is_remote = False
-
     def run(self, units: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, T]]:
         """Each unit's key and result, as it finishes. Units are started in their order."""
         return ((key, unit()) for key, unit in units.items())

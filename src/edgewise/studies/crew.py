@@ -63,6 +63,12 @@ class _Visit:
     holder: _Holder = field(default_factory=_Holder)
     pools: dict[tuple[Cluster, bool], Pool] = field(default_factory=dict)
 
+    def pool(self, cluster: Cluster, every_gpu: bool) -> Pool:
+        if (cluster, every_gpu) not in self.pools:
+            pool = pool_of(cluster.workers, cluster.scheduler, every_gpu=every_gpu)
+            self.pools[cluster, every_gpu] = self.stack.enter_context(pool)
+        return self.pools[cluster, every_gpu]
+
 
 _VISIT = ContextVar[_Visit | None]("visit", default=None)
 _WORKERS_HOLDER = _Holder()
@@ -88,15 +94,12 @@ class Crew:
         self._expected: tuple[str, str] | None = None
         self.is_remote = bool(cluster.workers or cluster.scheduler)
         self._order = _sendable(order, cluster) if self.is_remote else order
-        place, patches = (cluster, bool(order.hardware.device_map)), order.patches
-        if place not in visit.pools:
-            visit.pools[place] = visit.stack.enter_context(
-                pool_of(cluster.workers, cluster.scheduler, every_gpu=place[1])
-            )
-        self._pool = visit.pools[place]
-        if cluster.scheduler:
-            progress.say(f"Waiting for a worker of {cluster.scheduler} to load the model.")
-        self.model: Described = self.one(lambda setup, _: describe(setup, patches))
+        self._pool = visit.pool(cluster, every_gpu=bool(order.hardware.device_map))
+        if self.is_remote:
+            progress.say("Waiting for the workers to have the model.")
+        # A job for each worker that is known to be there, so that they load side by side.
+        jobs = dict.fromkeys(range(cluster.workers or 1), partial(_describe, order.patches))
+        self.model = dict(self.run(jobs))[0]
         self._expected = self.model.fingerprint, self.model.dtype
 
     def one(self, job: Job[T]) -> T:
@@ -136,6 +139,10 @@ def _do(
         )
     before = setup.budget
     return job(setup, advance), setup.budget if setup.budget < before else None
+
+
+def _describe(patches: bool, setup: Setup, _: Advance) -> Described:
+    return describe(setup, patches)
 
 
 def _sendable(order: Order, cluster: Cluster) -> Order:

@@ -1,0 +1,157 @@
+"""One real local cluster serves the first test's many checks, since each worker takes seconds to import PyTorch."""
+
+import os
+import signal
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import dask.config
+import numpy as np
+import psutil
+import pytest
+
+import edgewise
+from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise.runs import cluster, workers
+from edgewise.studies import crew, setup
+from edgewise.studies.ledger import Ledger
+from tests import tiny
+from tests.runs import rig
+from tests.runs.rig import assert_same, study
+
+WATCH = """
+import os, sys
+
+def watch(event, arguments):
+    if event in ("socket.connect", "socket.bind", "socket.sendto") and isinstance(arguments[1], tuple):
+        if log := os.environ.get("SOCKET_LOG"):
+            with open(log, "a") as file:
+                print(os.getpid(), arguments[1][0], file=file)
+            if arguments[1][0] not in ("127.0.0.1", "::1"):
+                raise OSError("The test lets nothing leave this machine.")
+
+sys.addaudithook(watch)
+"""
+
+
+def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch):
+    rig.in_small_pieces(monkeypatch)
+    model = {"model": os.path.relpath(saved("gpt2")), "n": 12, "verify": 2}
+    more = {"transfer": True, "top": 60, **rig.OPTIONS, **model, "n": 4}
+    expected, compared = study(**model), edgewise.stability("addition", **more)
+
+    monkeypatch.setattr(setup, "load_model", None)  # the driver must not
+    monkeypatch.setattr(cluster, "_visible_gpus", lambda: ["6", "7"])
+    monkeypatch.setenv("SOCKET_LOG", str(tmp_path / "sockets"))
+    exec(WATCH, {})
+    environment, add = dict(os.environ), Ledger.add
+
+    def state():
+        from edgewise.studies.crew import _WORKERS_HOLDER
+
+        return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], id(_WORKERS_HOLDER._setup.model)
+
+    with suppress(KeyboardInterrupt), dask.config.set({"distributed.worker.preload": [WATCH]}), crew.keeping() as visit:
+        run = study(tmp_path / "run", **model, workers=2)
+        assert_same(edgewise.load(tmp_path / "run"), expected)
+        assert run.summary["model"] == expected.summary["model"]
+        (client,) = [pool._client for pool in visit.pools.values()]
+        before = client.run(state)
+        pids, gpus, _ = zip(*before.values(), strict=True)
+        assert (len({*pids, os.getpid()}), sorted(gpus)) == (3, ["6", "7"])
+
+        found = edgewise.stability("addition", **more, scheduler=client.scheduler.address).summary
+        assert client.run(state) == before  # each still holds the model that it first loaded
+        for key, values in {
+            "similarity": lambda each: each,
+            "transfer": lambda each: each["faithfulness"],
+            "verification": lambda each: [edge["exact"] for edge in each[1]["edges"]],
+        }.items():
+            np.testing.assert_allclose(values(found[key]), values(compared.summary[key]), atol=1e-5)
+
+        with pytest.raises(EdgewiseError, match=r"^Example 1 of subtask 's': The input has 3,001 tokens"):
+            study(task=Task("t", [Subtask("s", lambda _: Example("x" * 3000, "1", corrupted="y"))]), **model, workers=2)
+
+        alive = [pids[0]]
+
+        def killing(*arguments):
+            if alive:
+                os.kill(alive.pop(), signal.SIGKILL)
+            add(*arguments)
+
+        monkeypatch.setattr(Ledger, "add", killing)
+        assert_same(study(**model, workers=2), expected)
+        assert not alive
+        raise KeyboardInterrupt
+
+    assert not any(map(psutil.pid_exists, pids))
+    assert not [child for child in psutil.Process().children() if "spawn_main" in " ".join(child.cmdline())]
+    assert dict(os.environ) == environment
+    contacts = [line.split() for line in (tmp_path / "sockets").read_text().splitlines()]
+    assert {int(pid) for pid, _ in contacts} >= {*pids, os.getpid()}
+    assert {address for _, address in contacts} <= {"127.0.0.1", "::1"}  # importing urllib3 binds the second
+
+
+@pytest.mark.parametrize(
+    ("count", "gpus", "every", "expected"),
+    [
+        (2, "0123", False, ["0", "1"]),
+        (5, "45", False, ["4", "5", "4", "5", "4"]),
+        (2, "0123", True, ["0,2", "1,3"]),
+        (3, "01", True, ["0", "1", "0"]),
+        (2, "", False, ["", ""]),
+    ],
+)
+def test_gpus_are_dealt_in_turn(count, gpus, every, expected):
+    assert cluster.gpus_of(count, list(gpus), every) == expected
+
+
+def test_the_gpus_are_those_that_the_driver_may_use(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, GPU-ab12")
+    assert cluster._visible_gpus() == ["3", "GPU-ab12"]
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert cluster._visible_gpus() == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"workers": 2}, "give them as names or folders"),
+        ({"model": "name", "tokenizer": tiny.tokenizer(), "workers": 2}, "give them as names or folders"),
+        ({"workers": 2, "scheduler": "tcp://127.0.0.1:1"}, "not both"),
+        ({"scheduler": 8786}, "scheduler is an address"),
+        ({"model": "name", "workers": 2, "device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_what_cannot_go_to_workers_is_refused(options, cause):
+    with pytest.raises(EdgewiseError, match=cause):
+        study(**options)
+
+
+def test_without_dask_the_extra_is_named(monkeypatch):
+    monkeypatch.setattr(workers, "find_spec", lambda name: None)
+    with pytest.raises(EdgewiseError, match=r"edgewise\[dask\]"):
+        study(model="name", workers=2)
+
+
+def test_a_scheduler_that_does_not_answer_is_named():
+    with socket.socket() as closed, dask.config.set({"distributed.comm.timeouts.connect": "200ms"}):
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(EdgewiseError, match="Cannot reach a Dask scheduler"):
+            study(model="name", scheduler=f"tcp://127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_a_worker_without_the_folder_or_with_other_weights_gives_no_number(saved, monkeypatch):
+    monkeypatch.setattr(crew, "_WORKERS_HOLDER", crew._Holder())
+
+    def on_a_worker(folder):
+        order = crew.Order(Path(folder), None, crew.Scoring(), crew.Hardware(), False)
+        crew._do(None, order, "visit", (tiny.model("gpt2").fingerprint, "float32"), lambda *_: None, print)
+
+    on_a_worker(saved("gpt2"))
+    with pytest.raises(EdgewiseError, match="with different weights"):
+        on_a_worker(saved("gpt2", 1))
+    with pytest.raises(EdgewiseError, match="A worker has no folder"):
+        on_a_worker(saved("gpt2") + "-elsewhere")

@@ -1,0 +1,140 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import edgewise
+from edgewise import EdgewiseError
+from edgewise.runs.folder import Folder, NewIn, claimed, locked
+from edgewise.studies.results import report_again
+from edgewise.studies.setup import stored_pairs
+from tests.runs.format_1 import FOLDER
+from tests.runs.rig import files, study
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(FOLDER, tmp_path / "run")
+
+
+def test_a_run_of_format_1_is_opened_analysed_reported_and_exported(stored, tmp_path):
+    run = edgewise.load(stored)
+    assert (run.summary["format"], run.subtasks["n"].to_dict()) == (1, {"1+1": 4, "1+2": 4, "2+1": 4, "2+2": 4})
+    assert len(run.responses) == 16
+    assert [pair.index for pair in stored_pairs(run._subtasks[0])] == [0, 1, 2, 3]
+    report_again(stored)
+    assert "Stability over 4 subtasks" in (stored / "report.html").read_text()
+
+    edgewise.export(stored, tmp_path / "scores.csv")
+    table = pd.read_csv(tmp_path / "scores.csv").pivot(index="edge", columns="subtask", values="score")
+    np.testing.assert_allclose(table.corr("spearman"), run.summary["similarity"], atol=1e-5)
+    edgewise.export(stored, tmp_path / "circuit.json")
+    assert set(json.loads((tmp_path / "circuit.json").read_text())["edges"]) == set(table.index)
+    edgewise.analyze(stored, save=True, similarity="pearson")
+    np.testing.assert_allclose(edgewise.load(stored).similarity, table.corr(), atol=1e-5)
+
+
+def test_a_newer_format_is_neither_read_nor_written_to(stored):
+    marker = stored / "run.json"
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 2}))
+    before = files(stored)
+    for use in edgewise.load, report_again, study:
+        with pytest.raises(EdgewiseError, match=r"is in format 2, and this edgewise reads 1\. Upgrade"):
+            use(stored)
+    assert files(stored) == before
+
+
+def test_a_unit_gives_back_its_arrays_and_its_record(tmp_path):
+    tensors = {"turned": np.arange(6.0).reshape(2, 3).T, "scalar": np.array(3), "empty": np.zeros((0, 2), np.float32)}
+    folder, record = Folder(tmp_path), {"text": "é \ud800", "list": [1, None]}
+    assert folder.read_unit("seeds/1.5") is None
+    checksum = folder.write_unit("seeds/1.5", tensors, record)
+    unit = folder.read_unit("seeds/1.5")
+    assert (unit.record, unit.checksum, folder.units("seeds/*")) == (record, checksum, ["seeds/1.5"])
+    assert set(unit.tensors) == set(tensors)
+    for name, array in tensors.items():
+        np.testing.assert_array_equal(unit.tensors[name], array, strict=True)
+
+
+def test_no_flipped_bit_gives_other_contents(tmp_path):
+    folder = Folder(tmp_path)
+    folder.write_unit("u", {"a": np.arange(4.0).reshape(1, 4)}, {"b": 1})
+    whole, noticed = folder.unit_path("u").read_bytes(), 0
+    for place in range(len(whole)):
+        folder.unit_path("u").write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
+        noticed += folder.read_unit("u") is None
+    assert noticed == len(whole)
+
+
+def test_a_lock_covers_one_folder_and_not_those_within(stored):
+    with locked(stored), pytest.raises(EdgewiseError, match="in use"), locked(stored):
+        pass
+    with claimed(stored.parent / "outer", "", {}) as outer, claimed(outer.path / "inner", "", {}) as inner:
+        inner.write("summary.json", {})
+    with locked(inner.path):
+        pass
+
+
+def test_a_claim_that_wrote_nothing_leaves_nothing(tmp_path):
+    with claimed(NewIn(tmp_path / "a/b"), "title", {}):
+        pass
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_extent_of_numbers_only_grows(tmp_path):
+    for extent in {"n": 2, "size": None}, {"n": 3, "size": None}:
+        with claimed(tmp_path, "", {}, extent) as folder:
+            folder.write("summary.json", {})
+    for extent, key in ({"n": 2, "size": None}, "n"), ({"n": 3, "size": 5}, "size"):
+        with pytest.raises(EdgewiseError, match=f"differs in: {key}"), claimed(tmp_path, "", {}, extent):
+            pass
+
+
+def test_a_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(EdgewiseError, match="Cannot write to"), claimed(tmp_path / "file/run", "", {}):
+        pass
+
+
+class Trap:
+    """Unpickling it makes a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_loading_never_unpickles(saved, tmp_path, monkeypatch):
+    folder = shutil.copytree(saved("gpt2"), tmp_path / "model")
+    (folder / "model.safetensors").unlink()
+    torch.save(Trap(tmp_path / "ran"), folder / "pytorch_model.bin")
+    monkeypatch.setattr("torch.load", lambda *_, **__: pytest.fail("a pickle was opened"))
+    with pytest.raises(EdgewiseError, match="safetensors"):
+        study(model=folder)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "unheard-of"])
+def test_loading_never_runs_a_models_own_code(saved, tmp_path, monkeypatch, model_type):
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    folder = shutil.copytree(saved("gpt2"), tmp_path / "model")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    changes = {
+        "config.json": {"model_type": model_type, "auto_map": {"AutoConfig": "own.A", "AutoModelForCausalLM": "own.B"}},
+        "tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["own.C", "own.C"]}},
+    }
+    for name, change in changes.items():
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))
+    (folder / "custom_generate").mkdir()
+    shutil.copy(folder / "own.py", folder / "custom_generate/generate.py")
+    if model_type == "gpt2":
+        assert study(model=folder, n=1).summary["n"] == 2
+    else:
+        with pytest.raises(EdgewiseError, match="custom code"):
+            study(model=folder)
+    assert not (tmp_path / "ran").exists()

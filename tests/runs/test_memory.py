@@ -1,0 +1,96 @@
+"""The errors are the allocators' own. They are provoked by batches past a size, since the models here are tiny."""
+
+import pytest
+import torch
+
+from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise.models.transformer import Transformer
+from edgewise.patching import responses
+from edgewise.studies import stages
+from tests.runs.rig import assert_same, study
+
+
+def on_the_cpu():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def on_cuda():
+    raise torch.OutOfMemoryError("CUDA ran short.")
+
+
+@pytest.fixture(autouse=True)
+def _no_collection(monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # each takes longer than a tiny run
+
+
+@pytest.fixture
+def room(monkeypatch):
+    """Makes a batch of more than so many tokens fail, and lists the size of each that did."""
+    embed, failed = Transformer.embed, []
+
+    def limit(most, fail=on_the_cpu):
+        def limited(model, tokens, *more):
+            if len(tokens) > most:
+                failed.append(len(tokens))
+                fail()
+            return embed(model, tokens, *more)
+
+        score = stages.score
+
+        def scoring(*arguments):  # not while the model is checked
+            monkeypatch.setattr(Transformer, "embed", limited)
+            return score(*arguments)
+
+        monkeypatch.setattr(stages, "score", scoring)
+        return failed
+
+    return limit
+
+
+def task(*lengths):
+    rows = [Example(f"{i}" + "a" * n, " 1", corrupted="b" * (n + 1), wrong_answer=" 2") for i, n in enumerate(lengths)]
+    return Task("t", [Subtask(name, rows) for name in ("first", "second")])
+
+
+@pytest.mark.parametrize(
+    ("fail", "options"),
+    [
+        (on_cuda, {}),
+        (on_the_cpu, {"metric": "joint-kl"}),
+        (on_the_cpu, {"method": "eap", "metric": "logit-diff", "ablation": "mean"}),
+    ],
+)
+def test_the_batch_is_halved_once_and_for_all(room, capsys, fail, options):
+    options |= {"task": task(*[20] * 8), "accuracy_n": 0, "batch_tokens": 256}
+    expected = study(**options)
+    failed = room(100, fail)
+    assert_same(study(**options, progress=True), expected)
+    assert failed
+    assert capsys.readouterr().err.count("Memory ran out, so batches are now of") == 1  # not in the second subtask
+
+
+def test_an_example_that_cannot_fit_is_named_after_one_try_of_the_rest(room):
+    failed = room(60)
+    with pytest.raises(EdgewiseError, match="Example 3 of subtask 'first', with 82 tokens, does not fit in memory"):
+        study(task=task(5, 5, 80, 5), accuracy_n=0)
+    assert failed[1:] == [81] * 9  # alone, at each budget from 256 down to 1
+
+
+def test_responses_are_generated_in_smaller_batches_too(monkeypatch):
+    expected, generate = study(task=task(5, 5, 80, 5)), responses.generate
+
+    def limited(most):
+        return lambda model, some: on_the_cpu() if sum(len(r.prompt) for r in some) > most else generate(model, some)
+
+    monkeypatch.setattr(responses, "generate", limited(82))
+    assert_same(study(task=task(5, 5, 80, 5)), expected)
+    monkeypatch.setattr(responses, "generate", limited(81))
+    with pytest.raises(EdgewiseError, match="The response to example 3 of subtask 'first' does not fit"):
+        study(task=task(5, 5, 80, 5))
+
+
+def test_another_error_is_not_taken_for_want_of_memory(room):
+    failed = room(0, lambda: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError, match="size"):
+        study()
+    assert len(failed) == 1

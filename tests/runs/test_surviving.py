@@ -1,0 +1,155 @@
+"""Real processes are killed, interrupted, starved of disk and raced. They fork from one that has done its imports."""
+
+import multiprocessing
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+import edgewise
+from edgewise import EdgewiseError
+from tests.runs import rig
+from tests.runs.rig import assert_same, files, study
+
+PATIENCE = 120
+
+
+@pytest.fixture(scope="module")
+def whole():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as in the subprocesses, so that every bit is the same
+    with pytest.MonkeyPatch.context() as patch:
+        rig.in_small_pieces(patch)
+        run = study()
+    yield run
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def start(tmp_path):
+    context, started = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(
+        ["tests.runs.rig", "transformers.models.gpt2.modeling_gpt2", "edgewise.studies.study"]
+    )
+
+    def start(act, moment, count):
+        ours, theirs = context.Pipe()
+        started.append(context.Process(target=rig.victim, args=(tmp_path / "run", act, moment, count, theirs)))
+        started[-1].start()
+        return started[-1], ours
+
+    yield start
+    for process in started:
+        process.kill()
+        process.join()
+
+
+def ended(process):
+    process.join(PATIENCE)
+    return process.exitcode
+
+
+def heard(pipe):
+    assert pipe.poll(PATIENCE)
+    return pipe.recv()
+
+
+# The files are written in this order: run.json, three times each of two units, summary.json, report.html.
+@pytest.mark.parametrize(
+    ("act", "moment", "count", "left"),
+    [
+        (signal.SIGKILL, "written", 1, 18),
+        (signal.SIGKILL, "renamed", 1, 18),
+        (signal.SIGKILL, "written", 3, 15),
+        (signal.SIGKILL, "scored", 5, 6),
+        (signal.SIGKILL, "written", 8, 0),
+        (signal.SIGKILL, "renamed", 8, 0),
+        (signal.SIGTERM, "scoring", 3, 12),
+        (signal.SIGINT, "scored", 2, 15),
+        (signal.SIGINT, "written", 3, 12),
+    ],
+)
+def test_a_killed_run_resumes_to_the_same_scores(tmp_path, whole, scored, start, act, moment, count, left):
+    assert ended(start(act, moment, count)[0]) == (130 if act == signal.SIGINT else -act)
+    if (moment, count) != ("renamed", 8):
+        with pytest.raises(EdgewiseError, match=r"did not finish|has no run\.json"):
+            edgewise.load(tmp_path / "run")
+    study(tmp_path / "run")
+    assert len(scored) == left
+    assert_same(edgewise.load(tmp_path / "run"), whole, exactly=True)
+    assert sorted(path.suffix for path in files(tmp_path)) == [".html", ".json", ".json", *[".safetensors"] * 2]
+
+
+def test_a_write_that_stops_halfway_keeps_what_was_stored(tmp_path, whole, scored, start):
+    process, pipe = start("fill", "scoring", 3)
+    assert "Cannot write" in heard(pipe)
+    assert ended(process) == 2
+    assert_same(study(tmp_path / "run"), whole, exactly=True)
+    assert len(scored) == 12
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's full disk")
+def test_a_full_disk_is_named_and_the_smaller_run_stays_whole(tmp_path, whole, scored):
+    smaller = study(tmp_path, n=6)
+    (tmp_path / ".summary.json.partial").symlink_to("/dev/full")
+    with pytest.raises(EdgewiseError, match=r"summary\.json: No space left on device"):
+        study(tmp_path)
+    assert_same(edgewise.load(tmp_path), smaller, exactly=True)
+    scored.clear()
+    assert_same(study(tmp_path), whole, exactly=True)
+    assert not scored
+
+
+@pytest.mark.parametrize("moment", [("scoring", 2), ("written", 9)], ids=["scoring", "writing the report"])
+def test_a_folder_in_use_is_refused_until_its_run_is_killed(tmp_path, whole, scored, start, moment):
+    process, pipe = start("wait", *moment)
+    heard(pipe)
+    before = files(tmp_path)
+    with pytest.raises(EdgewiseError, match="in use by another run"):
+        study(tmp_path / "run", model="never loaded")
+    assert files(tmp_path) == before
+    process.kill()
+    ended(process)
+    assert_same(study(tmp_path / "run"), whole, exactly=True)
+
+
+def test_of_two_runs_that_start_together_one_goes_on(tmp_path, whole, start):
+    runs = [start("wait", "scoring", 1) for _ in range(2)]
+    (_, loser, _), (word, winner, pipe) = sorted((heard(pipe), process, pipe) for process, pipe in runs)
+    assert (word, ended(loser)) == ("waiting", 2)
+    pipe.send("go on")
+    assert ended(winner) == 0
+    assert_same(edgewise.load(tmp_path / "run"), whole, exactly=True)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:1000] + bytes([data[1000] ^ 1]) + data[1001:],
+        lambda data: data.replace(b'"drawn":9', b'"drawn":8'),
+        lambda data: data.replace(b'"F32"', b'"I32"'),
+    ],
+    ids=["empty", "cut short", "a bit of a score", "the record", "the header"],
+)
+def test_a_damaged_unit_is_found_and_redone(tmp_path, whole, scored, capsys, damage):
+    unit = tmp_path / f"{study(tmp_path).summary['stored_subtasks'][1]['unit']}.safetensors"
+    unit.write_bytes(damage(unit.read_bytes()))
+    with pytest.raises(EdgewiseError, match=r"is missing or damaged\. Repeat the run's command"):
+        edgewise.load(tmp_path)
+    scored.clear()
+    study(tmp_path, progress=True)
+    assert f"{unit} is damaged" in capsys.readouterr().err
+    assert scored == [("carry", index) for index in range(9)]
+    assert_same(edgewise.load(tmp_path), whole, exactly=True)
+
+
+def test_a_whole_unit_of_another_run_is_not_taken(tmp_path, whole, scored):
+    study(tmp_path / "own"), study(tmp_path / "other", steps=2)
+    for unit in (tmp_path / "other/subtasks").iterdir():
+        unit.replace(tmp_path / "own/subtasks" / unit.name)
+    with pytest.raises(EdgewiseError, match=r"has changed since summary\.json was written"):
+        edgewise.load(tmp_path / "own")
+    assert_same(study(tmp_path / "own"), whole, exactly=True)
