@@ -62,6 +62,7 @@ def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch
         assert (len({*pids, os.getpid()}), sorted(gpus)) == (3, ["6", "7"])
 
         found = edgewise.stability("addition", **more, scheduler=client.scheduler.address).summary
+        os.kill(pids[0], signal.SIGINT)
         assert client.run(state) == before  # each still holds the model that it first loaded
         for key, values in {
             "similarity": lambda each: each,

@@ -2,10 +2,11 @@
 
 import logging
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from queue import Empty, SimpleQueue
 from tempfile import TemporaryDirectory
@@ -38,7 +39,7 @@ class DaskPool(Pool):
         finished = SimpleQueue[Any]()
         try:
             while True:
-                room = _AHEAD * max(len(client.nthreads()), 1) - len(out)
+                room = _AHEAD * max(self._workers(), 1) - len(out)
                 for number, (key, unit) in islice(waiting, max(room, 0)):
                     future = client.submit(_alone, unit, key=f"edgewise-{batch}-{number}", priority=-number)
                     future.add_done_callback(finished.put)
@@ -54,14 +55,20 @@ class DaskPool(Pool):
                 yield key, result
         except KilledWorker as error:
             raise EdgewiseError(
-                f"One unit of work ended {error.allowed_failures + 1} workers in turn, most likely for want of memory. "
-                "Use fewer workers or a lower `batch_tokens`."
+                "Each worker that was given one unit of work died on it, most likely for want of memory. Use fewer "
+                "workers or a lower `batch_tokens`, and repeat the command to go on."
             ) from error
         except (CancelledError, CommClosedError) as error:
             raise EdgewiseError("The scheduler went away. Repeat the command to go on.") from error
         finally:
             for future in out:
                 future.release()
+
+    def _workers(self) -> int:
+        with suppress(OSError):
+            if self._client.status == "running":
+                return len(self._client.nthreads())
+        raise CommClosedError
 
 
 @contextmanager
@@ -87,6 +94,7 @@ def started(workers: int, every_gpu: bool) -> Iterator[Pool]:
         "distributed.scheduler.http.routes": [],
         "distributed.worker.http.routes": [],
         "distributed.worker.profile.enabled": False,
+        "distributed.worker.preload": [*dask.config.get("distributed.worker.preload"), __name__],
     }
     quiet = {"host": HOST, "dashboard": False, "dashboard_address": f"{HOST}:0"}
     with ExitStack() as stack:
@@ -110,6 +118,11 @@ def started(workers: int, every_gpu: bool) -> Iterator[Pool]:
                 '`if __name__ == "__main__":`.'
             ) from error
         yield stack.enter_context(connected(cluster.scheduler_address))
+
+
+def dask_setup(worker: object) -> None:
+    """Dask calls this in each new worker. Ctrl-C reaches them all, and is the driver's to act on."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def gpus_of(workers: int, gpus: list[str], every_gpu: bool) -> list[str]:
