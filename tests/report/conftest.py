@@ -1,6 +1,5 @@
 """Reports in headless Chromium."""
 
-import shutil
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -8,9 +7,30 @@ from typing import Any
 import pytest
 from playwright.sync_api import sync_playwright
 
+from benchmarks.report import chromium, launch
 from edgewise.report.page import render
 
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+LAYOUT = """() => {
+  const faults = [];
+  for (const each of [document.documentElement, ...document.querySelectorAll(".wide")])
+    if (each.scrollWidth > each.clientWidth) faults.push(`too wide: ${each.textContent.trim().slice(0, 30)}`);
+  for (const svg of document.querySelectorAll(".chart svg")) {
+    const frame = svg.getBoundingClientRect(), figure = svg.closest("section").id;
+    const seen = [...svg.querySelectorAll("text")].filter((t) => t.textContent && t.getAttribute("opacity") != "0");
+    const boxes = seen.map((text) => [text, text.getBoundingClientRect()]);
+    for (const [text, a] of boxes)
+      if (a.left < frame.left - 1 || a.right > frame.right + 1 || a.top < frame.top - 1 || a.bottom > frame.bottom + 1)
+        faults.push(`${figure}: ${text.textContent} is cut off`);
+    const upright = boxes.filter(([text]) => Math.abs(text.getCTM().a * text.getCTM().b) < 0.001);
+    upright.forEach(([text, a], i) => upright.slice(0, i).forEach(([other, b]) => {
+      const across = Math.min(a.right, b.right) - Math.max(a.left, b.left);
+      const up = Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top);
+      // A line's box is a little taller than its letters.
+      if (Math.min(across, up) > 2) faults.push(`${figure}: ${text.textContent} covers ${other.textContent}`);
+    }));
+  }
+  return faults;
+}"""
 
 
 @dataclass
@@ -37,6 +57,10 @@ class Shown:
     def texts(self, figure):
         return self.page.locator(f"#{figure} .chart text").all_text_contents()
 
+    def faults_of_layout(self):
+        """Text that is cut off or covers other text, and anything wider than the window."""
+        return self.page.evaluate(LAYOUT)
+
     def choose(self, figure, control, text):
         """Moves a slider, or picks from a list, to where it shows `text`."""
         found = self.page.locator(f"#{figure} [data-control={control}]")
@@ -52,10 +76,10 @@ class Shown:
 @pytest.fixture(scope="module")
 def browser():
     """Not for the session: while Playwright runs, its event loop keeps other tests from starting theirs."""
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+    if not chromium():
         pytest.skip("there is no chromium on PATH to open reports in")
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=program, args=FLAGS)
+        launched = launch(playwright)
         yield launched
         launched.close()
 
@@ -76,7 +100,7 @@ def show(browser, tmp_path):
         page.on("request", lambda request: request.url == address or faults.append(f"request: {request.url}"))
         page.goto(address)
         assert not faults
-        shown = Shown(page)
+        shown = Shown(page.frames[1] if len(page.frames) > 1 else page)  # a notebook's output is a frame
         shown.wait()
         return shown
 

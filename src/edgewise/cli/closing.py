@@ -8,6 +8,7 @@ from rich.table import Table
 
 from edgewise.report import tables
 from edgewise.report.contents import closing_tables
+from edgewise.report.text import visible
 
 if TYPE_CHECKING:
     from edgewise.studies.results import Result
@@ -18,11 +19,11 @@ def show(result: "Result", *more: tables.Table) -> None:
     for table in *closing_tables(result.summary), *more:
         drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, leading="claims" in result.summary)
         for column in table.columns:
-            drawn.add_column(column, overflow="fold")
+            drawn.add_column(visible(column), overflow="fold")
         for row in table.rows:
-            drawn.add_row(*row)
+            drawn.add_row(*map(visible, row))
         console.print("", drawn, "", sep="")
     for sentence in [*result.findings, *result.summary.get("notices", ())]:
-        console.print(sentence)
+        console.print(visible(sentence))
     if result.path:
         console.print(f"\nReport: {result.path / 'report.html'}", soft_wrap=True)

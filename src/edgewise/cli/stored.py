@@ -1,6 +1,7 @@
 """The commands that start from a stored run."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,14 +29,26 @@ def evaluate(
     model: Annotated[str | None, Option(help="Where the model is, if not where the run found it.")] = None,
     **options: Any,
 ) -> None:
-    """Run a hard circuit with every other edge ablated, and print its faithfulness as JSON."""
+    """Run a hard circuit with every other edge ablated, and print its faithfulness as JSON.
+
+    The whole curve also goes into the run's report.
+    """
+    from edgewise.studies.curves import save_curve
+    from edgewise.studies.results import as_run
+
     if circuit and top is not None:
         raise EdgewiseError("Give --top or --circuit, not both.")
     kept = edgewise.read_mib(circuit)[1] if circuit else top
+    run = as_run(folder)
     result = edgewise.evaluate(
-        folder, kept, rank=rank, subtask=subtask, fresh=fresh, random=random, model=model, **options
+        run, kept, rank=rank, subtask=subtask, fresh=fresh, random=random, model=model, **options
     )
-    print(json.dumps(result, indent=2, allow_nan=False))
+    print(json.dumps(result, indent=2, allow_nan=False), flush=True)
+    if kept is None:
+        try:
+            save_curve(run, result)
+        except EdgewiseError as error:  # a folder that is read-only or in use can still be evaluated
+            print(f"edgewise: the curve is not in the report. {error}", file=sys.stderr)
 
 
 def export(
@@ -71,8 +84,15 @@ def compare(
     finish(edgewise.compare(folders, out=folder_for(out), **options))
 
 
-def report(folder: Folder) -> None:
+def report(
+    folder: Folder,
+    figures: Annotated[
+        str | None, Option(help="Also write each chart as pdf, svg or png, and its data as CSV, in figures/.")
+    ] = None,
+) -> None:
     """Write a run's report.html again, and show its findings."""
     from edgewise.studies.results import report_again
 
-    finish(report_again(folder))
+    finish(report_again(folder, figures))
+    if figures and (folder / "figures").is_dir():
+        print(f"Figures: {folder / 'figures'}")

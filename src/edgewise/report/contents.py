@@ -3,7 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from edgewise.report import tables
+from edgewise.report.accuracy import accuracy_figures
+from edgewise.report.circuit import circuit_figures, hard_circuits
+from edgewise.report.comparison import behaviours, comparison_figures, contrasts
+from edgewise.report.families import families
 from edgewise.report.figures import Figure
+from edgewise.report.map import tsne
+from edgewise.report.pairs import pair_figures
+from edgewise.report.similarity import similarity, transfer
 from edgewise.report.tables import Table
 from edgewise.runs.folder import Json
 
@@ -11,24 +18,60 @@ Section = Figure | Table
 
 
 def _scores(summary: Json) -> Iterator[Section]:
-    from edgewise.report.charts import figures
+    if "families" in summary:  # a `circuit` run too, once it is analysed
+        yield from _stability(summary)
+    yield from circuit_figures(summary)
+    if "verification" in summary:
+        yield tables.verification(summary["verification"])
+    yield from (tables.top_edges(summary), tables.samples(summary))
 
-    yield from (table for table in tables.main_tables(summary) if "claims" not in summary)
-    for i, old in enumerate(figures(summary)):
-        yield Figure(f"figure-{i}", old.title, old.caption, _bare(old.chart.to_dict()), {"rows": old.rows})
-    yield from tables.other_tables(summary)
+
+def _stability(summary: Json) -> Iterator[Section]:
+    if summary["sweep"]["links"]:  # some two subtasks have a similarity
+        yield similarity(summary)
+        yield from pair_figures(summary)
+        yield families(summary)
+    if len(summary["families"]) < len(summary["subtasks"]):
+        yield tables.families(summary)
+    if summary["tsne"]:
+        yield tsne(summary)
+    if summary["contrast"] and summary["contrast"]["across"]["value"] is not None:
+        yield contrasts(
+            {"; ".join(summary["analysis"]["contrast"]): summary["contrast"]}, ("within these", "within the rest")
+        )
+    yield tables.subtasks(summary)
+    yield from accuracy_figures(summary)
+    if "transfer" in summary:
+        yield transfer(summary)
+    if summary["sweep"]["links"]:
+        yield tables.partitions(summary)
 
 
-def _bare(chart: Json) -> Json:
-    return {key: value for key, value in chart.items() if key != "datasets"}
+def _comparison(summary: Json) -> Iterator[Section]:
+    yield from comparison_figures(summary)
+    yield tables.runs(summary)
+    yield from pair_figures(summary)
+
+
+def _addition(summary: Json) -> Iterator[Section]:
+    yield from _stability(summary)
+    if any(summary["circuits"].values()):
+        yield hard_circuits(summary)
+
+
+def _boolean(summary: Json) -> Iterator[Section]:
+    if "contrasts" in summary:
+        yield contrasts(summary["contrasts"], ("without parentheses", "with parentheses"))
+        yield behaviours(summary["behaviours"])
 
 
 EVIDENCE: dict[str, Callable[[Json], Iterable[Section]]] = {
     "circuit": _scores,
     "stability": _scores,
-    "compare": _scores,
-    "reproduce addition": _scores,
-    "reproduce chain-of-thought": _scores,
+    "compare": _comparison,
+    "reproduce addition": _addition,
+    "reproduce boolean": _boolean,
+    "reproduce chain-of-thought": _comparison,
 }
 """For each kind of summary, what its page shows between the claims and the summary's own `tables`."""
 
@@ -47,6 +90,9 @@ def sections(summary: Json) -> list[Section]:
 
 def closing_tables(summary: Json) -> list[Table]:
     """What a command prints before its findings."""
-    if kind(summary) in ("circuit", "stability", "compare", "reproduce chain-of-thought"):
-        return [*tables.claims(summary), *tables.main_tables(summary)]
-    return list(tables.claims(summary))
+    closing = list(tables.claims(summary))
+    if kind(summary) in ("circuit", "stability"):
+        closing.append(tables.subtasks(summary) if "families" in summary else tables.top_edges(summary))
+    elif EVIDENCE.get(kind(summary)) is _comparison:
+        closing.append(tables.runs(summary))
+    return closing

@@ -29,18 +29,28 @@ Circuit = Mapping[str, float]
 
 COUNTS = (5, 10, 15, 20, 30, 40, 50, 75, 100, 150, 200, 300, 400, 500)
 MOST_PANELS = 6
-READING = "Width is the size of an edge's score, and the dashes tell which input of a head it enters."
+READING = "width grows with the size of an edge's score, and dashes tell which input of a head it enters."
 
+_HEAD_NUMBER = "split(datum.node, 'h')[1]"
 _PORTS = {"q": "query", "k": "key", "v": "value, MLP or logits"}
 _DASHES = category("into", "into", list(_PORTS.values()), scale={"range": [[7, 3], [2, 2], [1, 0]]})
 _SIGNS = category("sign", "score", ["positive", "negative"], scale={"range": [BLUE, RED]})
 
 
 def circuits_figure(
-    name: str, title: str, caption: str, circuits: Sequence[Circuit], graph: Json, which: Control | None = None
+    name: str,
+    title: str,
+    caption: str,
+    circuits: Sequence[Circuit],
+    graph: Json,
+    which: Control | None = None,
+    start: int = 50,
 ) -> Figure:
-    """One circuit, or several with the `choice` of `which` to show. On paper those are panels, evenly chosen."""
-    data, count = drawn(circuits, graph), count_control(circuits)
+    """One circuit, or several with the `choice` of `which` to show. On paper those are panels, evenly chosen.
+
+    At first, `start` edges are shown.
+    """
+    data, count = drawn(circuits, graph), count_control(circuits, start)
     if which is None:
         return Figure(name, title, caption, drawing(graph, "true"), data, [count])
     shown = sorted({round(i * (len(circuits) - 1) / (MOST_PANELS - 1)) for i in range(MOST_PANELS)})
@@ -59,7 +69,7 @@ def stepper(name: str, label: str, texts: Sequence[str]) -> Control:
 
 
 def count_control(circuits: Sequence[Circuit], start: int = 50) -> Control:
-    most = max(map(len, circuits))
+    most = max(1, *map(len, circuits))
     return slider("shown", "top edges", [*(count for count in COUNTS if count < most), most], min(start, most))
 
 
@@ -76,9 +86,8 @@ def drawn(circuits: Sequence[Circuit], graph: Json, *, own_scales: bool = False)
             row = {"circuit": i, "edge": edge, "rank": rank, "score": rounded(score), "into": _PORTS[port]}
             edges.append(row | {"size": rounded(abs(score) / scale)} | _path(source, target, port, graph))
         for node, rank in first.items():
-            nodes.append(
-                {"circuit": i, "node": node, "rank": rank, **dict(zip("xy", _place(node, graph), strict=True))}
-            )
+            x, y = _place(node, graph)
+            nodes.append({"circuit": i, "node": node, "rank": rank, "x": x, "y": y})
     return {"edges": edges, "nodes": nodes}
 
 
@@ -92,12 +101,14 @@ def drawing(graph: Json, test: str, width: int = WIDTH, colour: Json = _SIGNS, s
     is_roomy = room >= 44
     across = {"values": list(range(0, n_heads, math.ceil(18 * (right + 0.6) / width))), "format": "d"}
     up = {"values": list(range(n_layers)), "format": "d", "grid": True, "gridColor": FAINT, "labelOverlap": False}
+    across |= {"titleX": width * (n_heads / 2 + 0.1) / (right + 0.6)}
     bare = {"domain": False, "ticks": False, "labelPadding": 6}
     x = number("x", "head", axis=across | bare, scale={"domain": [-0.6, right], "nice": False, "zero": False})
     span = [_place("input", graph)[1] - 12 / rise, _place("logits", graph)[1] + 12 / rise]
     y = number("y", "layer", axis=up | bare, scale={"domain": span, "nice": False, "zero": False})
     kept = where(f"({test}) && datum.rank <= shown")
     legend = {"orient": "bottom", "symbolType": "stroke", "symbolSize": 500, "symbolStrokeWidth": 2, "symbolOpacity": 1}
+    legend |= {"padding": 6}
     curves = mark(
         "line",
         {"interpolate": "basis", "opacity": 0.65},
@@ -116,9 +127,13 @@ def drawing(graph: Json, test: str, width: int = WIDTH, colour: Json = _SIGNS, s
         y=y,
         order=number("y"),
         detail=[category("edge"), category("circuit")],
-        color=colour | {"legend": legend},
+        color=colour | {"legend": legend | colour.get("legend", {})},
         strokeDash=_DASHES | {"legend": legend | {"symbolStrokeColor": INK}},
-        strokeWidth=number("size", legend=None, scale={"domain": [0, 1], "range": [0.7, 7 if width > 400 else 5]}),
+        strokeWidth=number(
+            "size",
+            legend=None,
+            scale={"type": "pow", "exponent": 0.7, "domain": [0, 1], "range": [0.5, 7 if width > 400 else 5]},
+        ),
         tooltip=tips("edge", score=".4~g", rank="d"),
     )
 
@@ -143,9 +158,6 @@ def drawing(graph: Json, test: str, width: int = WIDTH, colour: Json = _SIGNS, s
     )
 
 
-_HEAD_NUMBER = "split(datum.node, 'h')[1]"
-
-
 def _mlp_column(graph: Json) -> float:
     return graph["n_heads"] * 1.1
 
@@ -162,9 +174,8 @@ def _place(node: str, graph: Json) -> tuple[float, float]:
     if numbers:
         return round(_mlp_column(graph), 2), numbers[0] + 0.5
     gap = 1 + graph["n_layers"] // 12 * 0.5
-    return (graph["n_heads"] - (not has_mlps)) / 2, -gap if node == "input" else graph[
-        "n_layers"
-    ] - 1 + has_mlps / 2 + gap
+    top = graph["n_layers"] - 1 + has_mlps / 2
+    return (graph["n_heads"] - (not has_mlps)) / 2, -gap if node == "input" else top + gap
 
 
 def _path(source: str, target: str, port: str, graph: Json) -> Json:
@@ -172,7 +183,8 @@ def _path(source: str, target: str, port: str, graph: Json) -> Json:
     (x0, y0), (x2, y2) = _place(source, graph), _place(target, graph)
     length = math.sqrt((y2 - y0) / (graph["n_layers"] + 1))
     if source[0] == target[0] == "m":
-        bend = 1.45 * _arcs(graph) * length
+        x0 = x2 = round(x0 + _arcs(graph) / 10, 2)  # the side of an MLP's box
+        bend = 1.3 * _arcs(graph) * length
     else:
         bend = {"q": -0.3, "k": 0, "v": 0.3}[port] * (target[0] == "a") + (x0 == x2 and y2 - y0 > 1) * length
     return {"x0": x0, "y0": y0, "x1": round((x0 + x2) / 2 + bend, 2), "x2": x2, "y2": y2}

@@ -14,7 +14,7 @@ from edgewise.runs.folder import Json
 
 @dataclass(frozen=True)
 class Control:
-    """A choice among values. Figures of one page that have a control of the same name move together."""
+    """A choice among values. Figures of one page that have a control with the same name and values move together."""
 
     name: str
     """What expressions call the chosen value."""
@@ -52,12 +52,15 @@ class Figure:
     """The chart for paper, such as panels in place of a slider. By default `chart`, with the controls at rest."""
     clicks: Mapping[str, str] = field(default_factory=dict)
     """Clicking a mark sets each of these controls to the named field of its row."""
+    names: Sequence[str] = ()
+    """Users' text that expressions can refer to, as `names[2]`."""
 
     def definition(self, *, still: bool = False) -> Json:
+        starts = {control.name: control.start for control in self.controls} | {"names": list(self.names)}
         return {
             "data": {"name": next(iter(self.data))},
             **(self.still if still and self.still else self.chart),
-            "params": [{"name": control.name, "value": control.start} for control in self.controls],
+            "params": [{"name": name, "value": value} for name, value in starts.items()],
             "datasets": dict(self.data),
             "config": THEME,
         }

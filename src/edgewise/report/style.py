@@ -35,6 +35,7 @@ THEME: Json = {
     "title": {"color": INK, "fontSize": 12, "fontWeight": "bold", "subtitleColor": INK, "subtitleFontSize": 11},
     "range": {"category": PALETTE},
     "mark": {"color": BLUE},
+    "rule": {"color": BLUE},
     "text": {"color": INK, "fontSize": 10},
     "point": {"filled": True, "size": 60, "opacity": 1},
     "concat": {"spacing": 24},
@@ -50,6 +51,11 @@ def category(field: str, title: str | None = None, order: Sequence[Any] | None =
     return {"field": field, "type": "nominal", "title": title, **scale, **more}
 
 
+def pixels(field: str, **more: Any) -> Json:
+    """A position that goes through no scale."""
+    return number(field, scale=None, **more)
+
+
 def tips(*fields: str, **formats: str) -> list[Json]:
     """A tooltip of text `fields`, and then of numbers, each with its d3 format."""
     return [*(category(f, f) for f in fields), *(number(f, f, format=form) for f, form in formats.items())]
@@ -63,7 +69,7 @@ def mark(kind: str, look: Json | None = None, *, data: str = "", steps: Sequence
 
 def guide(kind: str, look: Json, **places: float | str) -> Json:
     """One mark that shows no data, such as a line at zero. A place is a value on its axis, or an expression."""
-    encoding: Json = {axis: {"datum": {"expr": at} if isinstance(at, str) else at} for axis, at in places.items()}
+    encoding: Json = {axis: {"datum": _value(at)} for axis, at in places.items()}
     encoding |= {axis: encoding[axis] | {"type": "quantitative"} for axis in "xy" if axis in encoding}
     return mark(kind, look, **encoding) | {"data": {"values": [{}]}}
 
@@ -84,13 +90,14 @@ def panels(charts: Sequence[Json], columns: int, **more: Any) -> Json:
     return {"concat": list(charts), "columns": columns, **more}
 
 
-def diverging(limit: float) -> Json:
-    """Orange below zero and blue above."""
-    return {"domain": [-limit, limit], "range": DIVERGING, "interpolate": "lab", "clamp": True}
+def diverging(limit: float | str) -> Json:
+    """Orange below zero and blue above, up to a number or an expression."""
+    ends = [_value(f"-({limit})" if isinstance(limit, str) else -limit), _value(limit)]
+    return {"domain": ends, "range": DIVERGING, "interpolate": "lab", "clamp": True}
 
 
-def sequential(limit: float = 1) -> Json:
-    return {"domain": [0, limit], "range": SEQUENTIAL, "interpolate": "lab", "clamp": True}
+def sequential(limit: float | str = 1) -> Json:
+    return {"domain": [0, _value(limit)], "range": SEQUENTIAL, "interpolate": "lab", "clamp": True}
 
 
 def heat_map(x: Json, y: Json, colour: Json, tooltip: list[Json], *, form: str, most: int = 520) -> Json:
@@ -102,13 +109,19 @@ def heat_map(x: Json, y: Json, colour: Json, tooltip: list[Json], *, form: str, 
     x = x | {"axis": font | {"labelAngle": 0 if is_flat else -45 if cell > 20 else -90} | x.get("axis", {})}
     y = y | {"axis": font | y.get("axis", {})}
     legend = {"format": form, "gradientLength": min(max(cell * rows - 20, 80), 200)}
-    marks = [mark("rect", x=x, y=y, color={"legend": legend} | colour, tooltip=tooltip)]
+    known = [where(f"isValid(datum['{colour['field']}'])")]
+    marks = [mark("rect", steps=known, x=x, y=y, color={"legend": legend} | colour, tooltip=tooltip)]
     if cell >= 32:
-        is_dark = f"abs(datum['{colour['field']}']) > {0.6 * colour['scale']['domain'][1]}"
+        limit = colour["scale"]["domain"][1]
+        is_dark = f"abs(datum['{colour['field']}']) > 0.55 * {limit['expr'] if isinstance(limit, dict) else limit}"
         ink = {"condition": {"test": is_dark, "value": "white"}, "value": INK}
         text = number(colour["field"], format=form)
-        marks.append(mark("text", {"fontSize": 11}, x=x, y=y, text=text, color=ink, tooltip=tooltip))
+        marks.append(mark("text", {"fontSize": 11}, steps=known, x=x, y=y, text=text, color=ink, tooltip=tooltip))
     return layers(*marks, width=cell * columns, height=cell * rows)
+
+
+def _value(value: float | str) -> float | Json:
+    return {"expr": value} if isinstance(value, str) else value
 
 
 def rounded(value: float | None) -> float | None:

@@ -2,10 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from edgewise.runs.folder import Json
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 MISSING = "–"
+LISTED_EDGES = 20
+
+
+class Number(str):
+    """A number as it is shown, which remembers its value and the ends of its interval."""
+
+    exact: Json
 
 
 @dataclass(frozen=True)
@@ -15,19 +26,40 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
 
+    def frame(self) -> "pd.DataFrame":
+        """With numbers in full, and the ends of an interval in columns of their own."""
+        import pandas as pd
+
+        rows = [
+            {
+                f"{column}{suffix}": value
+                for column, cell in zip(self.columns, row, strict=True)
+                for suffix, value in (cell.exact if isinstance(cell, Number) else {"": cell}).items()
+            }
+            for row in self.rows
+        ]
+        return pd.DataFrame(rows)
+
 
 def figure(value: float | None, form: str = ".2f") -> str:
-    return MISSING if value is None else format(value, form)
+    return _number(MISSING if value is None else format(value, form), value)
 
 
 def with_interval(estimate: Json, form: str = ".2f") -> str:
-    if estimate["low"] is None:
-        return figure(estimate["value"], form)
-    return f"{estimate['value']:{form}} ({estimate['low']:{form}} to {estimate['high']:{form}})"
+    value, low, high = estimate["value"], estimate["low"], estimate.get("high")
+    text = figure(value, form) + ("" if low is None else f" ({low:{form}} to {high:{form}})")
+    return _number(text, value, low=low, high=high)
 
 
 def p_figure(p: float | None) -> str:
-    return "< 0.001" if p is not None and p < 0.001 else figure(p, ".3f")
+    return _number("< 0.001" if p is not None and p < 0.001 else figure(p, ".3f"), p)
+
+
+def _number(text: str, value: float | None, **ends: float | None) -> Number:
+    shown = Number(text)
+    exact = {"": value} | {f" {name}": end for name, end in ends.items()}
+    shown.exact = {suffix: float("nan") if each is None else each for suffix, each in exact.items()}
+    return shown
 
 
 def claims(summary: Json) -> Iterator[Table]:
@@ -37,44 +69,33 @@ def claims(summary: Json) -> Iterator[Table]:
         yield Table("The paper's claims", caption, ["claim", "measured here", "verdict"], rows)
 
 
-def main_tables(summary: Json) -> Iterator[Table]:
-    if "families" in summary:
-        yield _subtasks(summary)
-    elif "top_edges" in summary:
-        rows = [[edge["edge"], f"{edge['score']:.4g}"] for edge in summary["top_edges"]]
-        yield Table(
-            "Top edges", "A score is the change in the metric when that edge is ablated.", ["edge", "score"], rows
-        )
-    if "runs" in summary:
-        yield _runs(summary)
+def top_edges(summary: Json) -> Table:
+    rows = [[edge["edge"], figure(edge["score"], ".4g")] for edge in summary["top_edges"][:LISTED_EDGES]]
+    return Table("Top edges", "A score is the change in the metric when that edge is ablated.", ["edge", "score"], rows)
 
 
-def other_tables(summary: Json) -> Iterator[Table]:
-    """What the page adds."""
-    if "families" in summary:
-        if "claims" in summary:
-            yield _subtasks(summary)
-        yield _families(summary)
-        yield _partitions(summary)
-        if summary["differences"]:
-            yield differences_table(summary["differences"][0])
-    if "verification" in summary:
-        yield _verification(summary["verification"])
+def samples(summary: Json) -> Table:
+    rows = [
+        [each["subtask"], each["prompt"], each["answer"], each["response"], "right" if each["correct"] else "wrong"]
+        for each in summary["samples"]
+    ]
+    caption = "The first example of a few subtasks. In Python, run.responses has them all."
+    return Table("Sample responses", caption, ["subtask", "prompt", "answer", "response", "graded"], rows)
 
 
-def _subtasks(summary: Json) -> Table:
+def subtasks(summary: Json) -> Table:
     rows = []
     for i, subtask in enumerate(summary["subtasks"]):
         others = [k for j, k in enumerate(summary["similarity"][i]) if j != i and k is not None]
         rows.append(
             [
                 subtask["name"],
-                f"{subtask['n']:,}",
+                figure(subtask["n"], ","),
                 figure(subtask["accuracy"], ".0%"),
                 figure(subtask["ceiling"]),
                 figure(sum(others) / len(others) if others else None),
-                str(summary["verdicts"][i].count("different")),
-                str(subtask["family"] + 1),
+                figure(summary["verdicts"][i].count("different"), "d"),
+                figure(subtask["family"] + 1, "d"),
             ]
         )
     caption = "Read a subtask's mean similarity to the others against its ceiling, which is its similarity to itself."
@@ -83,26 +104,28 @@ def _subtasks(summary: Json) -> Table:
     )
 
 
-def _families(summary: Json) -> Table:
+def families(summary: Json) -> Table:
     rows = [
         [
-            str(number),
+            figure(number, "d"),
             "; ".join(family["members"]),
             f"{link['a']} and {link['b']}: {link['similarity']:.2f}" if (link := family["weakest_link"]) else MISSING,
             figure(family["support"], ".0%"),
         ]
         for number, family in enumerate(summary["families"], 1)
     ]
-    title = f"Families at α = {summary['analysis']['alpha']:g}"
-    caption = "Subtasks joined by a chain of similarities of α or more. Support is the share of resamples that agree."
-    return Table(title, caption, ["family", "subtasks", "weakest link", "support"], rows)
+    caption = (
+        f"Subtasks joined by a chain of similarities of α = {summary['analysis']['alpha']:g} or more. "
+        "Support is the share of resamples that agree."
+    )
+    return Table("Families", caption, ["family", "subtasks", "weakest link", "support"], rows)
 
 
-def _partitions(summary: Json) -> Table:
+def partitions(summary: Json) -> Table:
     rows = [
         [
             row["by"] or "subtask",
-            str(len(row["cells"])),
+            figure(len(row["cells"]), "d"),
             with_interval(row["stability"]),
             figure(row["matched"] and row["matched"]["stability"]),
             with_interval(row["definition_4"]),
@@ -134,12 +157,12 @@ def differences_table(pair: Json) -> Table:
     )
 
 
-def _verification(checks: Sequence[Json]) -> Table:
+def verification(checks: Sequence[Json]) -> Table:
     rows = [
         [
             check["subtask"] or "all",
             group,
-            str(check[group]["edges"]),
+            figure(check[group]["edges"], "d"),
             figure(check[group]["spearman"]),
             figure(check[group]["pearson"]),
             figure(check[group]["same_sign"], ".0%"),
@@ -151,11 +174,11 @@ def _verification(checks: Sequence[Json]) -> Table:
     return Table("Verification", caption, ["subtask", "edges", "count", "Spearman", "Pearson", "same sign"], rows)
 
 
-def _runs(summary: Json) -> Table:
+def runs(summary: Json) -> Table:
     rows = [
         [
             run["name"],
-            f"{run['n']:g}",
+            figure(run["n"], "g"),
             figure(run["accuracy"], ".0%"),
             figure(run["response_tokens"], ".1f"),
             figure(run["scored_tokens"], ".1f"),
@@ -164,10 +187,11 @@ def _runs(summary: Json) -> Table:
         ]
         for run in summary["runs"]
     ]
-    caption = "More examples, or more scored tokens, average away noise, which alone raises stability."
+    caption = "More examples, or more scored tokens, average away noise, which alone raises stability. "
+    caption += "Brackets hold 95% intervals."
     return Table(
         "Runs",
         caption,
-        ["run", "n", "accuracy", "response tokens", "scored tokens", "ceiling", "stability (95%)"],
+        ["run", "n", "accuracy", "response tokens", "scored tokens", "ceiling", "stability"],
         rows,
     )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from statistics import mode
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from edgewise.stats.cells import Cell, check_partition, pool
 from edgewise.stats.differences import differences
 from edgewise.stats.groups import between_conditions
 from edgewise.stats.notes import sample_notes
+from edgewise.stats.outlines import side_by_side
 from edgewise.stats.partitions import median_n
 from edgewise.stats.plain import Json, plain
 from edgewise.stats.sameness import same_circuit
@@ -51,11 +53,13 @@ def compare(
         for name, (graph, cells) in runs.items()
     ]
     pairs = list(combinations(measured, 2))
+    commonest = mode(run.graph for run in measured)
     result: Json = plain(
         {
             "analysis": settings(analysis),
             "runs": [describe(run) for run in measured],
             "pairs": [between(a, b, analysis) for a, b in pairs],
+            "side_by_side": side_by_side([r.pooled for r in measured if r.graph == commonest], commonest, analysis.top),
             "notes": [
                 *(f"{run.name}: {note}" for run in measured for note in sample_notes(run.cells, run.measured)),
                 *(note for a, b in pairs for note in pair_notes(a, b)),

@@ -7,7 +7,7 @@ small edges, whose magnitudes are mostly noise. A head's or a layer's score is t
 that leave it. Standard errors are the jackknife's, with S recomputed in each deletion.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,8 @@ from edgewise.stats.jackknife import deviations, without_each
 from edgewise.stats.kernels import largest
 from edgewise.stats.plain import number
 from edgewise.stats.settings import DEFAULT, Analysis
+
+LISTED = 10
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Differences:
     """`input`, each layer's heads together (`a3`), and each MLP (`m3`)."""
 
 
-def differences(a: Cell, b: Cell, graph: Graph, analysis: Analysis = DEFAULT, count: int = 10) -> Differences:
+def differences(a: Cell, b: Cell, graph: Graph, analysis: Analysis = DEFAULT, count: int = LISTED) -> Differences:
     """The `count` largest differences of each kind. Being chosen as the largest, they are biased upward."""
     check_edges([a.blocks, b.blocks], graph.n_edges)
     samples = merge(a.blocks), merge(b.blocks)
@@ -50,12 +52,7 @@ def differences(a: Cell, b: Cell, graph: Graph, analysis: Analysis = DEFAULT, co
     edges, scales = zip(*(rescaled(blocks, strong) for blocks in samples), strict=True)
 
     def gaps(first: Floats, second: Floats, name: Callable[[int], str]) -> tuple[Gap, ...]:
-        chosen = largest(first[0] - second[0], count)
-        errors = np.sqrt(variance(first[:, chosen], samples[0]) + variance(second[:, chosen], samples[1]))
-        return tuple(
-            Gap(name(int(i)), float(x), float(y), float(x - y), number(error))
-            for i, x, y, error in zip(chosen, first[0, chosen], second[0, chosen], errors, strict=True)
-        )
+        return largest_gaps((first, second), samples, name, count)
 
     sources = graph.nodes[:-1]
     nodes = [totals(rows, graph.edge_sources) for rows in edges]
@@ -68,6 +65,19 @@ def differences(a: Cell, b: Cell, graph: Graph, analysis: Analysis = DEFAULT, co
         edges=gaps(edges[0], edges[1], graph.edge_name),
         heads=gaps(nodes[0][:, heads], nodes[1][:, heads], lambda i: sources[heads[i]]),
         layers=gaps(totals(nodes[0], layer_of), totals(nodes[1], layer_of), lambda i: str(layers[i])),
+    )
+
+
+def largest_gaps(
+    shares: tuple[Floats, Floats], samples: Sequence[Blocks], name: Callable[[int], str], count: int
+) -> tuple[Gap, ...]:
+    """`shares` are from `rescaled`, or sums of its columns."""
+    first, second = shares
+    chosen = largest(first[0] - second[0], count)
+    errors = np.sqrt(variance(first[:, chosen], samples[0]) + variance(second[:, chosen], samples[1]))
+    return tuple(
+        Gap(name(int(i)), float(x), float(y), float(x - y), number(error))
+        for i, x, y, error in zip(chosen, first[0, chosen], second[0, chosen], errors, strict=True)
     )
 
 

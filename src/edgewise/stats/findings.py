@@ -159,13 +159,15 @@ def core_findings(summary: Json) -> Iterator[str]:
 
 def comparison_findings(comparison: Json) -> list[str]:
     """From `compare`."""
-    lines = list(measure_notes(comparison["analysis"]))
-    for run in comparison["runs"]:
-        if run["stability"]["value"] is not None:
-            ceiling = "" if run["ceiling"] is None else f", under a noise ceiling of about {run['ceiling']:.2f}"
-            lines.append(f"Stability of {run['name']} is {interval(run['stability'])}{ceiling}.")
-    pairs = comparison["pairs"]
-    for pair in pairs[:MOST_RUN_PAIRS]:
+    runs = [run for run in comparison["runs"] if run["stability"]["value"] is not None]
+    best = {run["name"] for run in sorted(runs, key=lambda run: run["stability"]["value"])[-2:]}
+    pairs = sorted(comparison["pairs"], key=lambda pair: {pair["a"], pair["b"]} != best)  # the two most stable first
+    lines = [line for pair in pairs[:1] for line in (*stability_findings(pair), *circuit_findings(pair))]
+    lines += measure_notes(comparison["analysis"])
+    for run in runs:
+        ceiling = "" if run["ceiling"] is None else f", under a noise ceiling of about {run['ceiling']:.2f}"
+        lines.append(f"Stability of {run['name']} is {interval(run['stability'])}{ceiling}.")
+    for pair in pairs[1:MOST_RUN_PAIRS]:
         lines += [*stability_findings(pair), *circuit_findings(pair)]
     if len(pairs) > MOST_RUN_PAIRS:
         lines.append(f"The summary holds {len(pairs) - MOST_RUN_PAIRS} more pairs of runs.")

@@ -17,6 +17,7 @@ from edgewise.stats.fits import fit_family
 from edgewise.stats.groups import compare_groups
 from edgewise.stats.mantel import generalisation
 from edgewise.stats.notes import figure_notes, sample_notes
+from edgewise.stats.outlines import side_by_side
 from edgewise.stats.partitions import infimum, partitions
 from edgewise.stats.plain import Json, number, plain
 from edgewise.stats.sameness import p_values
@@ -75,7 +76,8 @@ def summarise(cells: Sequence[Cell], graph: Graph, analysis: Analysis = DEFAULT)
             ],
         }
     )
-    return summary | {"notes": [*sample_notes(cells, measured), *figure_notes(summary)]}
+    notes = [*sample_notes(cells, measured), *figure_notes(summary)]
+    return summary | {"side_by_side": side_by_side(cells, graph, analysis.top), "notes": notes}
 
 
 def settings(analysis: Analysis) -> Json:

@@ -1,5 +1,6 @@
 """Summing up scores, with no model: a run's own summary, `analyze` and `compare`."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,17 +11,19 @@ import numpy as np
 
 from edgewise.errors import EdgewiseError
 from edgewise.options import deal
-from edgewise.runs.folder import Folder, Json, Out, claimed, digest
+from edgewise.runs.folder import Json, Out, claimed, digest, locked
 from edgewise.stats import comparison
 from edgewise.stats.ceilings import ceiling
-from edgewise.stats.cells import pool
+from edgewise.stats.cells import pool, probabilities
 from edgewise.stats.findings import comparison_findings, counted, findings
+from edgewise.stats.outlines import mean_score, outline
+from edgewise.stats.proportions import wilson
 from edgewise.stats.settings import SIMILARITIES, Analysis
 from edgewise.stats.summary import describe, summarise
+from edgewise.studies.curves import curve_findings
 from edgewise.studies.results import Result, Run, as_run, cells_of, graph_of, header, publish, scored_of
-from edgewise.studies.settings import DEFAULT_TOP
 
-_LISTED_EDGES = 20
+_SAMPLES = 4
 
 
 def analyze(run: Result | str | Path, *, save: bool = False, **options: Any) -> Run:
@@ -28,17 +31,26 @@ def analyze(run: Result | str | Path, *, save: bool = False, **options: Any) -> 
 
     With `save`, its summary.json and report.html are replaced. Its scores never are.
     """
-    run = as_run(run)
-    before = {"seed": run.summary["arguments"]["seed"], **run.summary.get("analysis", {})}
+    if not save:
+        run = as_run(run)
+        return replace(run, summary=_analysed(run, options))
+    if (path := run.path if isinstance(run, Result) else run) is None:
+        raise EdgewiseError("This run has no folder to be saved in. Give the study an `out`.")
+    with locked(path) as folder:
+        stored = as_run(path)  # the folder may have gained examples or a curve since the caller's run was made
+        summary = _analysed(stored, options, run if isinstance(run, Result) else stored)
+        given = run._given if isinstance(run, Run) else {}
+        return replace(stored, summary=summary, path=publish(summary, folder), _given=given)
+
+
+def _analysed(run: Run, options: Json, settings_from: Result | None = None) -> Json:
+    before = {"seed": run.summary["arguments"]["seed"], **(settings_from or run).summary.get("analysis", {})}
     if "similarity" not in options and before.get("similarity", "spearman") not in SIMILARITIES:
         raise EdgewiseError(f"The run was analysed with the {before['similarity']}. Give a `similarity`.")
-    if save and run.path is None:
-        raise EdgewiseError("This run has no folder to be saved in. Give the study an `out`.")
     _require_whole(run)
     (analysis,) = deal(before | options, Analysis)
     analysis.check({subtask.name: subtask.record["labels"] for subtask in run._subtasks})
-    summary = summed_up(run, analysis)
-    return replace(run, summary=summary, path=publish(summary, Folder(run.path)) if save and run.path else run.path)
+    return summed_up(run, analysis)
 
 
 def compare(
@@ -58,6 +70,7 @@ def compare(
         for key in "response_tokens", "scored_tokens":
             lengths = [subtask[key] for subtask in run.summary["subtasks"] if subtask[key] is not None]
             row[key] = fmean(lengths) if lengths else None
+        row |= {"accuracy_n": _graded(run), "folder": run.path and str(run.path.resolve())}
         row |= {"arguments": run.summary["arguments"], "model": run.summary["model"]}
     said = comparison_findings(figures)
     if len({run.circuit()._sign for run in opened}) > 1:
@@ -75,44 +88,55 @@ def compare(
 
 def summed_up(run: Run, analysis: Analysis | None) -> Json:
     """The run's summary with every figure that follows from its scores; with no `analysis`, those of `circuit`."""
-    cells, graph = cells_of(run), graph_of(run)
+    cells, graph, soft = cells_of(run), graph_of(run), run.circuit()
+    figures = outline(soft._values, graph, soft._edges) | {"samples": _samples(run)}
+    if run._given.get("tokenizer") is not None:
+        figures["model"] = run.summary["model"] | {"own_tokenizer": True}
     if analysis:
-        figures = summarise(cells, graph, analysis)
+        figures |= summarise(cells, graph, analysis)
         said = findings(figures)
     else:
-        figures = {"subtasks": list(map(describe, cells)), **_one_circuit(run)}
+        figures |= {"subtasks": list(map(describe, cells)), **_one_circuit(run)}
         said = list(_circuit_findings(run, figures))
     for row, scored in zip(figures["subtasks"], scored_of(run), strict=True):
         row |= scored.counts()
     summary = run.summary | figures
-    return summary | {"findings": [*said, *_verification_findings(summary), *_transfer_findings(summary)]}
+    said += [*_verification_findings(summary), *_transfer_findings(summary)]
+    return summary | {"findings": [*said, *curve_findings(summary)]}
 
 
 def _one_circuit(run: Run) -> Json:
-    soft, graph, whole = run.circuit(), graph_of(run), pool(cells_of(run), "all")
-    largest = np.argsort(-np.abs(soft._values), kind="stable")[:_LISTED_EDGES]
-    edges = largest if soft._edges is None else soft._edges[largest]
-    is_whole = soft._edges is None
-    return {
-        "accuracy": whole.accuracy,
-        "ceiling": ceiling(whole.blocks) if is_whole else None,
-        "top_edges": [
-            {"edge": graph.edge_name(e), "score": float(soft._values[i])} for i, e in zip(largest, edges, strict=True)
-        ],
-        "circuits": {f"top {DEFAULT_TOP}, pruned": soft.top().edges} if is_whole else {},
-    }
+    whole = pool(cells_of(run), "all")
+    return {"accuracy": whole.accuracy, "ceiling": None if run.summary["arguments"]["edges"] else ceiling(whole.blocks)}
+
+
+def _samples(run: Run) -> list[Json]:
+    """The first response in each of a few subtasks, evenly chosen."""
+    firsts = [{"subtask": each.name, **first} for each in scored_of(run) for first in each.record["responses"][:1]]
+    return firsts[:: math.ceil(len(firsts) / _SAMPLES) or 1]
+
+
+def _graded(run: Run) -> float | None:
+    """The effective number of responses behind the whole task's accuracy, which is a weighted mean."""
+    counts = [len(each.record["responses"]) for each in scored_of(run)]
+    return float(1 / np.sum(probabilities(cells_of(run)) ** 2 / counts)) if all(counts) else None
 
 
 def _circuit_findings(run: Run, figures: Json) -> Iterator[str]:
-    arguments, soft, first = run.summary["arguments"], run.circuit(), figures["top_edges"][0]
+    arguments, soft = run.summary["arguments"], run.circuit()
+    for first in figures["top_edges"][:1]:
+        score = mean_score(cells_of(run), int(np.argmax(np.abs(soft._values))))
+        ends = "" if score.low is None else f" (95% interval {score.low:.3g} to {score.high:.3g})"
+        yield f"The edge with the largest score is {first['edge']}, at {first['score']:.3g}{ends}."
     yield (
         f"Scored {counted(len(soft._values), 'edge', 'edges')} on {counted(run.summary['n'], 'example', 'examples')}, "
         f"by {arguments['method']} under {arguments['metric']}. An edge that helps scores "
         f"{'above' if soft._sign > 0 else 'below'} zero."
     )
-    yield f"The largest score is that of {first['edge']}: {first['score']:.3g}."
     if figures["accuracy"] is not None:
-        yield f"The model's accuracy is {figures['accuracy']:.0%}."
+        yield "The model's accuracy is {value:.0%} (95% interval {low:.0%} to {high:.0%}).".format(
+            **wilson(figures["accuracy"], _graded(run))
+        )
     if figures["ceiling"] is not None:
         yield f"Scores from as many fresh examples would rank the edges alike to about ρ = {figures['ceiling']:.2f}."
 

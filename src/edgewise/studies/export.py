@@ -1,11 +1,11 @@
 """A run's scores in formats that other tools read."""
 
-import csv
-import io
+from collections.abc import Iterator
 from pathlib import Path
 
 from edgewise.circuits.mib import to_mib
 from edgewise.errors import EdgewiseError
+from edgewise.report.text import to_csv
 from edgewise.runs.folder import write_file
 from edgewise.studies.results import Result, Run, as_run, scored_of
 from edgewise.studies.settings import DEFAULT_TOP
@@ -34,25 +34,18 @@ def export(
         soft = run.circuit(subtask)
         write_file(to, to_mib(soft, soft.top(top)).encode())
     else:
-        write_file(to, _csv(run, subtask).encode())
+        write_file(to, _csv(run, subtask))
 
 
 def _own_files(folder: Path) -> list[Path]:
     return [folder / "run.json", folder / "summary.json", folder / "report.html", *folder.glob("subtasks/*")]
 
 
-def _csv(run: Run, subtask: str | None) -> str:
+def _csv(run: Run, subtask: str | None) -> bytes:
+    def rows(name: str | None, *label: str) -> Iterator[tuple[object, ...]]:
+        return ((edge, float(f"{score:.9g}"), *label) for edge, score in run.circuit(name).scores.items())
+
     names = [each.name for each in scored_of(run, subtask)]
-    several = run.summary["command"] == "stability" and len(names) > 1
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["edge", "score", "subtask"] if several else ["edge", "score"])
-    for name in names if several else [subtask]:
-        label = [_as_text(str(name))] if several else []
-        writer.writerows([edge, f"{score:.9g}", *label] for edge, score in run.circuit(name).scores.items())
-    return text.getvalue()
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return "'" + cell if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    if run.summary["command"] == "stability" and len(names) > 1:
+        return to_csv(["edge", "score", "subtask"], (row for name in names for row in rows(name, name)))
+    return to_csv(["edge", "score"], rows(subtask))

@@ -21,6 +21,7 @@ from edgewise.patching.evaluation import run_circuits
 from edgewise.patching.experiment import Experiment
 from edgewise.runs.folder import Json
 from edgewise.stats.cells import probabilities
+from edgewise.studies.curves import save_curve
 from edgewise.studies.inputs import task_again
 from edgewise.studies.progress import Advance, Progress, part
 from edgewise.studies.results import Result, Run, as_run, cells_of, graph_of, scored_of
@@ -40,12 +41,14 @@ def evaluate(
     subtask: str | None = None,
     fresh: bool = False,
     random: int = 3,
+    save: bool = False,
     progress: bool = True,
     **options: Any,
 ) -> Json:
     """Run the `top` edges of a run's circuit, pruned, or a given `HardCircuit`; with neither, the whole curve.
 
     The result is what `edgewise evaluate` prints. `random` circuits of the same size are run beside each.
+    With `save`, the curve goes into the run's summary.json and report.html.
     `options` are `device`, `dtype` and `batch_tokens`, and for a run from disk that was given its `model`,
     `tokenizer`, `task` or `metric` as an object, that object.
     """
@@ -59,6 +62,8 @@ def evaluate(
         raise EdgewiseError(f"top is a whole number of edges or a HardCircuit, not {top!r}.")
     if random < 0:
         raise EdgewiseError(f"random is a number of circuits, 0 or more, not {random}.")
+    if save and (top is not None or run.path is None):
+        raise EdgewiseError("Only the whole curve, of a run that has a folder, can be saved.")
     graph, soft = graph_of(run), run.circuit(subtask)
     sizes = [graph.n_edges * share // 1000 for share in PER_MILLE]
     if top is None:
@@ -98,7 +103,10 @@ def evaluate(
         {"fraction": share / 1000, "asked": size, "absolute": point(i), "signed": point(len(sizes) + i)}
         for i, (share, size) in enumerate(zip(PER_MILLE, sizes, strict=True))
     ]
-    return common | areas(curve) | {"curve": curve}
+    result = common | areas(curve) | {"subtask": subtask, "curve": curve}
+    if save:
+        save_curve(run, result)
+    return result
 
 
 def areas(curve: Sequence[Json]) -> Json:

@@ -10,21 +10,27 @@ from typing import TYPE_CHECKING, Any
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.soft import SoftCircuit, helping_sign
 from edgewise.errors import EdgewiseError
-from edgewise.runs.folder import FORMAT, Folder, Json, write_file
+from edgewise.report.contents import sections
+from edgewise.report.figures import Figure
+from edgewise.report.tables import Table
+from edgewise.runs.folder import FORMAT, Folder, Json, locked, write_file
 from edgewise.stats.cells import Cell, probabilities
 from edgewise.stats.differences import differences
 from edgewise.stats.notes import listed
 from edgewise.stats.plain import plain
 from edgewise.stats.settings import Analysis
+from edgewise.studies.invocation import invocation
 from edgewise.studies.records import Scored, stored_subtasks
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from edgewise.report.charts import Chart
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """A comparison or a reproduction. A `Run` is one too."""
+    """What any study found. A notebook shows its report."""
 
     summary: Json
     """The contents of summary.json."""
@@ -36,8 +42,25 @@ class Result:
         """What was found and what could not be told, in plain sentences."""
         return list(self.summary["findings"])
 
+    @property
+    def tables(self) -> "dict[str, pd.DataFrame]":
+        """The report's tables, by title."""
+        return {table.title: table.frame() for table in sections(self.summary) if isinstance(table, Table)}
+
+    @property
+    def charts(self) -> "dict[str, Chart]":
+        """The report's charts, by the names of their files."""
+        from edgewise.report.charts import Chart
+
+        return {figure.name: Chart(figure) for figure in sections(self.summary) if isinstance(figure, Figure)}
+
     def __repr__(self) -> str:
         return "\n".join([self.summary["title"], *self.findings])
+
+    def _repr_html_(self) -> str:
+        from edgewise.report.page import framed
+
+        return framed(_page(self.summary))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -141,18 +164,26 @@ def publish(summary: Json, folder: Folder | None) -> Path | None:
     if folder is None:
         return None
     folder.write("summary.json", summary)
-    _write_report(summary, folder)
+    write_file(folder.path / "report.html", _page(summary).encode())
     return folder.path
 
 
-def report_again(path: str | Path) -> Result:
-    folder = Folder.open(path)
-    summary = folder.read("summary.json")
-    _write_report(summary, folder)
+def report_again(path: str | Path, format: str | None = None) -> Result:
+    """With a `format`, also write each chart and its data under figures/."""
+    from edgewise.report.charts import require_format, write_figure
+
+    if format is not None:
+        require_format(format)
+    with locked(path) as folder:
+        summary = folder.read("summary.json")
+        write_file(folder.path / "report.html", _page(summary).encode())
+        for figure in sections(summary):
+            if format and isinstance(figure, Figure):
+                write_figure(figure, folder.path / "figures", format)
     return Result(summary, folder.path)
 
 
-def _write_report(summary: Json, folder: Folder) -> None:
+def _page(summary: Json) -> str:
     from edgewise.report.page import render  # scoring must work without the plotting libraries loaded
 
-    write_file(folder.path / "report.html", render(summary).encode())
+    return render(summary | {"invocation": invocation(summary)})

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+TOUR = Path(__file__).parents[2] / "examples/tour.ipynb"
+
+
+@pytest.fixture(scope="module")
+def shown_as_html(saved, tmp_path_factory):
+    """Executes the tour on a tiny model, and gives each cell's HTML by its source."""
+    folder, notebook = tmp_path_factory.mktemp("tour"), nbformat.read(TOUR, as_version=4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("HuggingFaceTB/SmolLM2-135M", saved("llama")).replace("N = 32", "N = 3")
+    NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
+    assert (folder / "similarity.pdf").read_bytes().startswith(b"%PDF")
+    return {cell.source: cell.outputs[-1].data.get("text/html") for cell in notebook.cells if cell.get("outputs")}
+
+
+def test_the_tour_runs(shown_as_html):
+    assert "Stability over 4 subtasks" in shown_as_html["run"]
+    assert "<table" in shown_as_html['run.tables["Subtasks"]']
+
+
+def test_a_chart_draws_itself_offline_in_a_frame_of_its_own_height(shown_as_html, show, tmp_path):
+    (tmp_path / "notebook.html").write_text(shown_as_html['run.charts["overlay"]'], encoding="utf-8")
+    shown = show(tmp_path / "notebook.html")
+    shown.choose("overlay", "shown", "5")
+    assert 5 <= len(shown.marks("overlay", "line")) <= 10
+    shown.page.wait_for_function("innerHeight - document.documentElement.offsetHeight == 1")

@@ -1,0 +1,197 @@
+"""Each kind of report, driven in the browser."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import edgewise
+from benchmarks.calibration import Sampling, World
+from benchmarks.report import SMALL
+from benchmarks.stats import addition_study
+from edgewise import Example, Subtask, Task
+from edgewise.circuits.blocks import Blocks
+from edgewise.stats.cells import Cell
+from edgewise.stats.families import components
+from edgewise.stats.settings import Analysis
+from edgewise.studies.analysis import summed_up
+from edgewise.studies.records import Scored
+from edgewise.studies.results import Run, differences_of, header
+
+NAMES = ["</script><img src=//x.invalid>", "<!--<script>\\", "a.b['c\"] + alert(1)", "__proto__"]
+LABELS = ['x\\" + alert(2) + "', "y.z[0]"]
+
+
+def simulated(cells, **analysis):
+    """A stability run of `cells`, with no model behind it."""
+    pair = {"index": 0, "clean": [1, 2], "answer": [2], "resized": False, "merged": False}
+
+    def scored(cell):
+        response = {"prompt": "1 + 1 =", "answer": "2", "response": "2", "extracted": "2", "tokens": 1}
+        grades = [] if cell.accuracy is None else [i < round(50 * cell.accuracy) for i in range(50)]
+        record = {"name": cell.name, "weight": 1, "labels": cell.labels, "pairs": [pair], "left_out": {}}
+        return Scored(cell.blocks, record | {"responses": [response | {"correct": grade} for grade in grades]})
+
+    arguments = {"task": "addition", "metric": "kl", "edges": [], "seed": 0}
+    own = {"arguments": arguments, "model": {}, "graph": vars(replace(SMALL)), "task": {"name": "", "listed": False}}
+    run = Run(header("stability", "Simulated") | own, None, list(map(scored, cells)))
+    return replace(run, summary=summed_up(run, Analysis(**analysis)))
+
+
+@pytest.fixture(scope="module")
+def planted():
+    return simulated(addition_study(SMALL, digits=4), contrast="a_digits=1")
+
+
+@pytest.fixture(scope="module")
+def hostile(saved, tmp_path_factory):
+    """A real run in which every text tries to be code."""
+    examples = [
+        Example(f"{a} </script><!--", " x", corrupted=f"{b} </script><!--")
+        for a, b in zip("abcdef", "ghijkl", strict=True)
+    ]
+    labels = [dict(zip(LABELS, (name, i % 2), strict=True)) for i, name in enumerate(NAMES)]
+    subtasks = [Subtask(name, examples[i:] + examples[:i], labels=labels[i]) for i, name in enumerate(NAMES)]
+    options = {"n": 3, "steps": 1, "verify": 3, "transfer": True, "contrast": NAMES[:2], "progress": False}
+    run = edgewise.stability(Task(NAMES[0], subtasks), saved("gpt2"), out=tmp_path_factory.mktemp("run"), **options)
+    for subtask in None, NAMES[1]:
+        edgewise.evaluate(run, subtask=subtask, random=2, save=True, progress=False)
+    return edgewise.load(run.path)
+
+
+def test_the_switch_and_the_slider_redraw_the_matrix_and_the_network(show, planted):
+    shown, summary = show(planted.summary), planted.summary
+    names = [subtask["name"] for subtask in summary["subtasks"]]
+    assert shown.figures == [
+        *("similarity", "edge-differences", "head-differences", "overlay", "families", "map", "contrast"),
+        *("accuracy", "accuracy-gap", "decay", "circuit", "heads"),
+    ]
+    assert shown.faults_of_layout() == []
+
+    def matrix():
+        cells = [cell for cell in shown.marks("similarity", "rect") if "value" in cell]
+        return {(names.index(cell["row"]), names.index(cell["column"])): cell["value"] for cell in cells}
+
+    raw = np.array(summary["similarity"])
+    np.fill_diagonal(ceilings := raw.copy(), [subtask["ceiling"] for subtask in summary["subtasks"]])
+    assert matrix() == pytest.approx(dict(np.ndenumerate(ceilings)), rel=1e-3)
+    shown.choose("similarity", "corrected", "corrected for noise")
+    corrected = {place: value for place, value in np.ndenumerate(summary["corrected"]) if value is not None}
+    assert matrix() == pytest.approx(corrected, rel=1e-3)
+
+    order = [names.index(row["subtask"]) for row in planted.charts["families"].data["subtasks"].to_dict("records")]
+    counts = set()
+    for alpha in 0.1, 0.6, 0.75, 0.9:
+        shown.choose("families", "alpha", str(alpha))
+        labels = components(raw, alpha)
+        expected = {frozenset(np.flatnonzero(labels == label)) for label in labels if sum(labels == label) > 1}
+        for spans in shown.marks("families", "arc"), [box for box in shown.marks("similarity", "rect") if "end" in box]:
+            assert {frozenset(order[span["start"] : span["end"]]) for span in spans} == expected
+        assert sum("similarity" in row for row in shown.marks("families", "rule")) == np.triu(raw >= alpha, 1).sum()
+        assert [row["families"] for row in shown.marks("families", "text") if "alpha" in row] == [labels.max() + 1]
+        counts.add(labels.max())
+    assert len(counts) == 4
+
+
+def test_a_click_on_a_cell_shows_where_that_pair_differs(show, planted):
+    shown = show(planted.summary, width=1280)
+    cells = shown.marks("similarity", "rect")
+    for a, b in ("1+2", "4+4"), ("4+1", "2+1"):
+        at = next(i for i, cell in enumerate(cells) if (cell.get("row"), cell.get("column")) == (a, b))
+        shown.page.locator("#similarity .mark-rect.role-mark > *").nth(at).click(position={"x": 4, "y": 28})
+        shown.wait()
+        expected = differences_of(planted, a, b)
+        gaps = {row["edge"]: row["a"] - row["b"] for row in shown.marks("edge-differences", "rule") if "edge" in row}
+        assert gaps == pytest.approx({gap["name"]: gap["difference"] for gap in expected["edges"]}, abs=1e-4)
+        heads = {row["node"]: row["difference"] for row in shown.marks("head-differences", "rect")}
+        assert all(heads[gap["name"]] == pytest.approx(gap["difference"], abs=2e-4) for gap in expected["heads"])
+        first, second = (set(planted.circuit(name).top(40, pruned=False).edges) for name in (a, b))
+        whose = {edge: 2 if edge in first & second else int(edge in second) for edge in first | second}
+        assert {row["edge"]: row["whose"] for row in shown.marks("overlay", "line")} == whose
+        assert {a, b} < set(shown.texts("overlay"))
+    shown.choose("overlay", "second", "4+1")
+    assert "Choose two different circuits." in shown.texts("edge-differences")
+    with shown.page.expect_download() as download:
+        shown.page.click("#head-differences button")
+    assert re.search(r"4\+1\s+minus\s+4\+1", download.value.path().read_text())
+
+
+def test_users_text_stays_text_in_a_run_with_everything(show, hostile):
+    shown = show(hostile.path / "report.html")
+    assert {"transfer", "contrast", "accuracy", "faithfulness", "verification"} < set(shown.figures)
+    assert shown.page.inner_text("h1").startswith(NAMES[0])
+    assert shown.page.locator("#similarity [data-control=first] option").all_text_contents() == NAMES
+    assert set(LABELS) < set(shown.texts("accuracy"))
+    assert {cell["row"] for cell in shown.marks("transfer", "rect")} == set(NAMES)
+    assert "a </script><!--" in shown.page.locator("td").all_text_contents()
+    shown.page.locator("#transfer .mark-rect.role-mark > *").first.hover(force=True)
+    assert NAMES[0] in shown.page.inner_text("#vg-tooltip-element")
+    assert (shown.page.locator("img").count(), shown.page.locator("script").count()) == (0, 2)
+    assert shown.faults_of_layout() == []
+    assert "these were given in Python: task." in shown.page.inner_text("footer")
+
+    for text, curve in zip(["whole task", NAMES[1]], hostile.summary["curves"], strict=True):
+        shown.choose("faithfulness", "curve", f"{text}, scored examples")
+        drawn = [row["faithfulness"] for row in shown.marks("faithfulness", "symbol") if row["chosen"] == "random"]
+        assert drawn == pytest.approx([np.mean(point["absolute"]["random"]) for point in curve["curve"]], rel=1e-3)
+    assert len(shown.marks("verification", "symbol")) == 4 * 2 * 3
+
+
+def test_a_circuit_shows_as_many_edges_as_are_chosen(show, saved):
+    run = edgewise.circuit("ioi", saved("pythia"), n=2, steps=1, progress=False)
+    shown, soft = show(run.summary), run.circuit()
+    assert shown.figures == ["circuit", "heads"]
+    for count in 10, 75:
+        shown.choose("circuit", "shown", str(count))
+        top = soft.scores[soft.top(count, pruned=False).edges]
+        signs = {edge: "positive" if score > 0 else "negative" for edge, score in top.items()}
+        assert {row["edge"]: row["sign"] for row in shown.marks("circuit", "line")} == signs
+    heads = {row["node"]: row["score"] for row in shown.marks("heads", "rect")}
+    assert heads == pytest.approx(soft.node_scores.drop("input").to_dict(), rel=1e-3)
+    assert shown.faults_of_layout() == []
+
+
+def test_a_comparison(show):
+    runs = {name: simulated(addition_study(SMALL, 2, seed)) for seed, name in enumerate(NAMES[:3])}
+    summary = edgewise.compare(runs).summary
+    shown = show(summary)
+    assert shown.figures == ["conditions", "tests", "between-runs", "edge-differences", "head-differences", "overlay"]
+    assert [row["value"] for row in shown.marks("tests", "symbol")] == [
+        p["difference"]["value"] for p in summary["pairs"]
+    ]
+    shown.choose("between-runs", "pair", f"{NAMES[1]} and {NAMES[2]}")
+    assert shown.marks("between-runs", "symbol")[0]["value"] == summary["pairs"][2]["pooled"]["similarity"]["value"]
+    assert shown.faults_of_layout() == []
+
+
+def test_the_recipes_own_figures(show, planted):
+    def recipe(name, **own):
+        return own | header("reproduce", name) | {"arguments": {"recipe": name}, "findings": []}
+
+    circuits = {name: planted.circuit(name).top().edges for name in ("1+1", "2+3")}
+    shown = show(recipe("addition", **planted.summary, circuits=circuits))
+    shown.choose("hard-circuits", "hard", "2+3")
+    assert {row["edge"] for row in shown.marks("hard-circuits", "line")} == set(circuits["2+3"])
+
+    share = {"value": 0.4, "low": 0.3, "high": 0.5}
+    contrasts = dict.fromkeys(["not", "not-and"], planted.summary["contrast"])
+    behaviours = {name: {"change": share, "consistency": share} for name in contrasts}
+    shown = show(recipe("boolean", contrasts=contrasts, behaviours=behaviours))
+    assert [len(shown.marks(figure, "symbol")) for figure in ("contrast", "parentheses")] == [6, 4]
+    assert shown.faults_of_layout() == []
+
+
+@pytest.mark.parametrize("case", ["one subtask", "one example each", "constant scores"])
+def test_a_run_that_tells_little_shows_only_that(show, case):
+    world = World(SMALL.n_edges, seed=0)
+    flat = Cell("flat", Blocks(np.zeros((3, SMALL.n_edges), dtype=np.float32), np.ones(3, dtype=np.int64)))
+    cells = {
+        "one subtask": world.cells([world.signal()]),
+        "one example each": world.cells([world.signal()] * 3, Sampling(n=1)),
+        "constant scores": [flat, *world.cells([world.signal()] * 2)],
+    }[case]
+    shown = show(simulated(cells).summary)
+    assert ("similarity" in shown.figures) == (case != "one subtask")
+    assert "accuracy" not in shown.figures
+    assert not re.search(r"NaN|nan|None|null|undefined", shown.page.inner_text("body").partition("To repeat")[0])
