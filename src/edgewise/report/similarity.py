@@ -42,6 +42,8 @@ def similarity(summary: Json) -> Figure:
         colour = number("value", title, scale=(diverging if is_signed else sequential)(limit))
         tooltip = tips("row", "column", "similarity", "verdict", "p", corrected=".2f")
         chart = heat_map(*_axes(names, tree, "subtask", "subtask"), colour, tooltip, form=".2f")
+        for layer in chart["layer"]:
+            layer["transform"] = [*let(value=value), *layer["transform"]]
         side = chart["width"] / len(names)
         box = {"x": pixels("from"), "x2": {"field": "to"}, "y": pixels("from"), "y2": {"field": "to"}}
         steps = [at_alpha(), *let(**{"from": f"datum.start * {side}", "to": f"datum.end * {side}"})]
@@ -51,8 +53,6 @@ def similarity(summary: Json) -> Figure:
             places = {axis: chart["layer"][0]["encoding"][axis] for axis in "xy"}
             different = [where("datum.verdict == 'different'")]
             chart["layer"] += [mark("point", dot | {"strokeWidth": 0.7}, steps=different, tooltip=tooltip, **places)]
-        for layer in chart["layer"]:
-            layer["transform"] = [*let(value=value), *layer.get("transform", ())]
         return chart
 
     limit = f"(corrected ? {limits['corrected']} : {limits['raw']})"
