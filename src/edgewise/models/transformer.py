@@ -166,16 +166,16 @@ class Transformer:
         logits = torch.einsum("...nd,nkd->...nk", self.final_norm(widen(stream)), widen(weight[tokens]))
         return soft_cap(logits if bias is None else logits + bias[tokens], self.cap)
 
-    def expand(self, outputs: Outputs, tokens: slice = slice(None)) -> Tensor:
+    def expand(self, outputs: Outputs, tokens: slice = slice(None), dtype: torch.dtype | None = None) -> Tensor:
         """Every source's output at `tokens`, as [source, token, d_model] on `device`."""
         embedding = outputs.embedding[tokens]
-        sources = embedding.new_empty(len(self.graph.nodes) - 1, *embedding.shape)
+        sources = embedding.new_empty(len(self.graph.nodes) - 1, *embedding.shape, dtype=dtype)
         sources[0] = embedding
         for layer, block in enumerate(self.blocks):
             first = self.graph.first_source(layer)
             mlp = first + self.graph.n_heads
-            heads = outputs.heads[layer][tokens].to(self.device).transpose(0, 1)
-            torch.bmm(heads, block.attention.output_weights().to(self.device), out=sources[first:mlp])
+            heads = outputs.heads[layer][tokens].to(sources).transpose(0, 1)
+            torch.bmm(heads, block.attention.output_weights().to(sources), out=sources[first:mlp])
             if block.mlp:
                 sources[mlp].copy_(outputs.mlps[layer][tokens])
         return sources

@@ -91,10 +91,13 @@ def _contract(experiment: Experiment, batch: Batch, delta: Outputs, gradients: G
     owners = np.repeat([pair.index % len(totals) for pair in batch.pairs], np.diff(batch.bounds))
     present = np.unique(owners)
     members = torch.as_tensor(present[:, None] == owners).to(totals)
+    # A bfloat16 model's Δ and gradients hold no more than its 8 bits, and a GPU multiplies those many times as fast.
+    # Each token's scores are widened before any are added. In float16 they could leave its range.
+    dtype = torch.bfloat16 if batch.clean.dtype == torch.bfloat16 else totals.dtype
     sums = model.zeros(len(present), model.graph.n_edges)
     for start in range(0, len(owners), chunk):
         tokens = slice(start, start + chunk)
-        sums += _scores(model, model.expand(delta, tokens), gradients, tokens, members[:, tokens])
+        sums += _scores(model, model.expand(delta, tokens, dtype), gradients, tokens, members[:, tokens])
     totals[present.tolist()] += sums
 
 
@@ -106,13 +109,13 @@ def _scores(model: Transformer, sources: Tensor, gradients: Gradients, tokens: s
 
     def product(at_destinations: Tensor, at_sources: Tensor) -> Tensor:
         """[block, destination, source]. One long product for each block would leave most of a GPU idle."""
-        each = torch.bmm(at_destinations.transpose(0, 1), at_sources.permute(1, 2, 0))
-        return torch.tensordot(members, each.to(members.device), 1)
+        each = torch.bmm(at_sources.transpose(0, 1), at_destinations.permute(1, 2, 0))
+        return torch.tensordot(members, each.to(members), 1).mT
 
-    into_streams = product(gradients.streams[:, tokens], sources)
+    into_streams = product(gradients.streams[:, tokens].to(sources), sources)
     for layer, block in enumerate(model.blocks):
         first, sources = graph.first_destination(layer), sources.to(block.device)
-        parts.append(product(gradients.heads(layer, tokens), sources[: graph.reach[first]]).flatten(1))
+        parts.append(product(gradients.heads(layer, tokens, sources.dtype), sources[: graph.reach[first]]).flatten(1))
         if block.mlp:
             parts.append(into_streams[:, layer, : graph.reach[first + 3 * graph.n_heads]])
     return torch.cat([*parts, into_streams[:, -1]], 1)

@@ -52,7 +52,8 @@ def scored_cost(model: Transformer) -> float:
 
 
 def _bytes_per_token(model: Transformer) -> int:
-    return 160 * model.graph.n_layers * model.graph.d_model  # about 40 float32 streams a layer
+    """A layer holds about 30 streams' worth in the model's dtype, and 10 in float32."""
+    return (30 * model.embedding.element_size() + 40) * model.graph.n_layers * model.graph.d_model
 
 
 def chunks(items: Iterable[T], cost: Callable[[T], float], budget: float) -> Iterator[list[T]]:

@@ -15,7 +15,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from edgewise.models.layers import widen
 from edgewise.models.transformer import Trace, Transformer
 
 
@@ -40,22 +39,22 @@ class Gradients:
                 self._heads[layer] += delta
                 if block.attention.norm.scaled:
                     along = delta.mul_(trace.qkv.flatten(1, 2) - block.attention.at_zero).sum(-1)
-                    self._along[layer].append((along * scale, trace.stream.detach()))
+                    self._along[layer].append((along * scale / trace.stream.shape[-1], trace.stream.detach()))
             for total, gradient in zip(self.streams, found[len(traces) :], strict=True):
                 total += gradient.to(total.device)
 
-    def heads(self, layer: int, tokens: slice) -> Tensor:
+    def heads(self, layer: int, tokens: slice, dtype: torch.dtype) -> Tensor:
         """The summed gradient at each head's q, k and v input, as [3 × head, token, d_model] on the layer's device."""
         attention = self.model.blocks[layer].attention
-        summed = self._heads[layer][tokens].transpose(0, 1)
+        summed = self._heads[layer][tokens].transpose(0, 1).to(dtype)
         gradient = summed.new_empty(*summed.shape[:2], self.model.graph.d_model)
         for weights, delta, into in zip(attention.input_weights(), summed.chunk(3), gradient.chunk(3), strict=True):
             # Heads that share a key-value head share its weights, and so one product.
             delta, into = (x.unflatten(0, (len(weights), -1)).flatten(1, 2) for x in (delta, into))
-            torch.bmm(delta, weights * attention.norm.gain, out=into)
+            torch.bmm(delta, weights * attention.norm.gain.to(dtype), out=into)
         if self._along[layer]:
             along, streams = (
                 torch.stack([x[tokens] for x in runs], 1) for runs in zip(*self._along[layer], strict=True)
             )
-            gradient.transpose(0, 1).baddbmm_(along.mT, widen(streams), alpha=-1 / gradient.shape[-1])
+            gradient.transpose(0, 1).baddbmm_(along.mT.to(dtype), streams.to(dtype), alpha=-1)
         return gradient
