@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test bench bench-peers bench-gpu
 
 demo: .venv/installed
 	$(BIN)/edgewise stability addition
@@ -10,10 +10,16 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks
+
+bench-peers: .venv/installed
+	$(BIN)/python -m benchmarks.peers
+
+bench-gpu: .venv/installed
+	$(BIN)/python -m benchmarks.gpu
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -6,14 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from edgewise import Subtask, Task
-from edgewise.tasks.addition import addition
-from edgewise.tasks.ioi import ioi
+if TYPE_CHECKING:  # the peers' environments import this module, and have no edgewise
+    from edgewise import Task
 
 GPT2 = "openai-community/gpt2"
 
@@ -34,8 +33,12 @@ class Row:
         return f"{self.name:<62}{self.value:>8.2f} {self.unit:<9}{target}"
 
 
-def pairs(name: str, n: int) -> Task:
+def pairs(name: str, n: int) -> "Task":
     """One subtask of `n` pairs: IOI over all its templates, or 3-shot addition of two-digit numbers."""
+    from edgewise import Subtask, Task
+    from edgewise.tasks.addition import addition
+    from edgewise.tasks.ioi import ioi
+
     task = ioi() if name == "ioi" else addition(digits=2)
     subtasks = task.subtasks if name == "ioi" else task.subtasks[-1:]
     examples = [next(task.candidates(subtasks[i % len(subtasks)], i, seed=0, blocks=1)) for i in range(n)]
@@ -49,7 +52,7 @@ def gpt2() -> tuple[Any, Any]:
 
 
 @torch.no_grad()
-def plain_pass(model: Any, tokenizer: Any, task: Task) -> float:
+def plain_pass(model: Any, tokenizer: Any, task: "Task") -> float:
     """Seconds for Hugging Face's base model over the clean prompts, with the faster of two batchings by length."""
     examples: Any = task.subtasks[0].source
     rows = sorted(([tokenizer.bos_token_id, *tokenizer.encode(e.clean)] for e in examples), key=len)
