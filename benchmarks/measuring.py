@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-if TYPE_CHECKING:  # the peers' environments import this module, and have no edgewise
+if TYPE_CHECKING:  # the peers' environments import this module, and lack edgewise's dependencies
     from edgewise import Task
 
 GPT2 = "openai-community/gpt2"

@@ -63,7 +63,7 @@ def measure(tool: str, python: Path, job: Job) -> Result:
     with TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         module = f"benchmarks.peers.with_{tool.replace('-', '_')}"
-        variables = os.environ | (KEEP_FREED_MEMORY if tool in PEERS else {})
+        variables = os.environ | {"PYTHONPATH": str(ROOT / "src")} | (KEEP_FREED_MEMORY if tool in PEERS else {})
         run([python, "-m", module, result], input=json.dumps(asdict(job)), cwd=ROOT, env=variables)
         return Result(**json.loads(result.read_text()))
 

@@ -1,17 +1,20 @@
 """TransformerLens's own edge attribution patching, and a step of training on its native model."""
 
-import statistics
 import time
 from collections import Counter
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
+from torch.nn.functional import cross_entropy
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.tools.analysis.attribution_patching import EdgeAttributionConfig, attribution_patch
 
 from benchmarks.measuring import GPT2, gpt2, peak_gib, seconds
 from benchmarks.peers.jobs import WARM_UP, Job, Pair, Result, serve, token
+from edgewise.formation.settings import Training
+from edgewise.formation.trainer import batches, config_for
 
 NAMES = {
     "embed": "input",
@@ -21,9 +24,7 @@ NAMES = {
     "logits": "logits",
     **{f"{letter}_input": f"a{{layer}}.h{{head}}<{letter}>" for letter in "qkv"},
 }
-DYCK = {"n_layers": 2, "n_heads": 3, "d_model": 96, "d_head": 32, "n_ctx": 64, "d_vocab": 6}
-BATCH = 256
-SLICES = (256, 128, 64, 32)
+SLICES = (128, 64, 32, 256)
 """Rows for each forward and backward pass. Smaller slices stay in the processor's cache."""
 
 
@@ -60,24 +61,34 @@ def _name(node: Any) -> str:
 
 
 def step_seconds() -> float:
-    """The median of 30 steps, in the slices that were fastest in a short trial."""
-    model = TransformerBridge.boot_native({**DYCK, "attn_only": True, "normalization_type": "LN"}, device="cpu").train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.01, fused=True)
-    tokens = torch.randint(2, DYCK["d_vocab"], (BATCH, DYCK["n_ctx"]), generator=torch.Generator().manual_seed(0))
-    losses = []
+    """As edgewise's is timed, on its sampler's batches, in the slices that were fastest in a short trial."""
+    training = Training()
+    config = {
+        "n_layers": training.layers,
+        "n_heads": training.heads,
+        "d_model": training.width,
+        "d_head": training.d_head,
+        "n_ctx": training.context,
+        "d_vocab": config_for(training).vocab_size,
+    }
+    model = TransformerBridge.boot_native(config | {"attn_only": True, "normalization_type": "LN"}, device="cpu")
+    optimizer = torch.optim.AdamW(
+        model.train().parameters(), training.learning_rate, weight_decay=training.weight_decay, fused=True
+    )
+    losses: list[float] = []
 
-    def step(rows: int) -> None:
-        optimizer.zero_grad()
-        for part in tokens.split(rows):
-            loss = model(part, return_type="loss")
-            (loss * rows / BATCH).backward()
-        optimizer.step()
-        losses.append(loss.item())
+    def ten_steps(rows: int) -> None:
+        for tokens, _ in batches(training, range(len(losses), len(losses) + 10), torch.device("cpu")):
+            optimizer.zero_grad()
+            for part in tokens.split(rows):
+                loss = cross_entropy(model(part[:, :-1]).flatten(0, 1), part[:, 1:].flatten())
+                (loss * len(part) / len(tokens)).backward()
+            optimizer.step()
+            losses.append(loss.item())
 
-    def median(rows: int, steps: int) -> float:
-        return statistics.median(seconds(partial(step, rows)) for _ in range(steps))
-
-    taken = median(min(SLICES, key=partial(median, steps=5)), 30)
+    ten_steps(SLICES[0])
+    best = min(SLICES, key=lambda rows: seconds(partial(ten_steps, rows)))
+    taken = median(seconds(partial(ten_steps, best)) for _ in range(5)) / 10
     if not losses[-1] < losses[0]:
         raise RuntimeError(f"The loss did not fall: from {losses[0]} to {losses[-1]}.")
     return taken
