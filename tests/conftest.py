@@ -1,8 +1,20 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests import tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hidden_gpu():
+    """Tests expect the CPU's defaults, here and in the processes that they start. Those of CUDA undo this."""
+    if torch.cuda.is_available():
+        torch.cuda.init()  # while it can still be seen
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        yield
 
 
 @pytest.fixture(params=list(tiny.CONFIGS))

@@ -22,6 +22,11 @@ LIMITS = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 0.1}
 CHOOSING = ("generation", "joint-kl")  # in bfloat16 a near tie may go the other way, and change all that follows
 
 
+@pytest.fixture(autouse=True)
+def visible_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+
 @cache
 def on_cuda(family, dtype):
     return load_model(tiny.hugging_face(family).cuda(), tiny.tokenizer(), dtype=dtype).transformer
