@@ -27,7 +27,7 @@ def in_small_pieces(patch):
 
     patch.setattr(stages, "cut", threes)
     patch.setattr(ledger, "_WORK_PER_WRITE", 0)
-    patch.setattr(results, "_write_report", lambda _, folder: results.write_file(folder.path / "report.html", b"page"))
+    patch.setattr(results, "_page", lambda summary: "page")
 
 
 def study(out=None, task="addition", model=None, **options):
