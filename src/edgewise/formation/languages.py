@@ -90,14 +90,17 @@ class Dyck:
         return Brackets(tokens.T.copy(), depths[:-1].T, openers[:-1].T, p_open, self.k)
 
     def floor(self) -> float:
-        """The entropy at a position depends on its depth alone, and the depth is a Markov chain."""
+        """The entropy at a position depends on its depth alone."""
+        return float(self.depth_shares() @ [_entropy(p / self.k) * self.k + _entropy(1 - p) for p in self._p_open()])
+
+    def depth_shares(self) -> NDArray[np.float64]:
+        """The expected share of positions at each depth, which is a Markov chain."""
         p_open = self._p_open()
-        entropy = np.array([_entropy(p / self.k) * self.k + _entropy(1 - p) for p in p_open])
         moves = np.diag(p_open[:-1], 1) + np.diag(1 - p_open[1:], -1)
-        at, total = np.eye(self.m + 1)[0], 0.0
+        at, total = np.eye(self.m + 1)[0], np.zeros(self.m + 1)
         for _ in range(self.context):
-            total, at = total + at @ entropy, at @ moves
-        return float(total / self.context)
+            total, at = total + at, at @ moves
+        return total / self.context
 
     def _p_open(self) -> NDArray[np.float64]:
         return np.array([1.0, *[self.p_open] * (self.m - 1), 0.0])

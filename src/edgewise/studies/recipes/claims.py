@@ -1,6 +1,7 @@
 """A claim of the paper, set beside what was measured, and the rules by which it is judged."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -24,6 +25,11 @@ class Claim:
     claim: str
     measured: str
     verdict: str
+
+
+def tallied(claims: Sequence[Claim]) -> str:
+    tally = Counter(claim.verdict for claim in claims)
+    return f"Of {len(claims)} claims, {', '.join(f'{tally[v]} {v}' for v in (HELD, FAILED, UNTOLD))}."
 
 
 def rises(change: Json, negligible: float = NEGLIGIBLE) -> str:

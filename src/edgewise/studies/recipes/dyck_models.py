@@ -2,6 +2,7 @@
 
 from edgewise.runs.folder import Json
 
+POST_STEPS = 5000
 MAIN = "Dyck-2, 3 heads"
 HEAD_COUNTS = (2, 3, 4, 5, 6)
 DEPTHS = (8, 16, 32)

@@ -1,7 +1,6 @@
 """`reproduce`: a case study at the paper's size, or at a laptop's."""
 
 import inspect
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,7 +13,8 @@ from edgewise.studies.progress import Progress
 from edgewise.studies.recipes.addition import addition
 from edgewise.studies.recipes.boolean import boolean
 from edgewise.studies.recipes.chain_of_thought import chain_of_thought
-from edgewise.studies.recipes.claims import FAILED, HELD, UNTOLD
+from edgewise.studies.recipes.claims import tallied
+from edgewise.studies.recipes.dyck import reproduce_dyck
 from edgewise.studies.results import Result, Run, header, publish
 from edgewise.studies.settings import DEFAULT_MODEL, RECIPE_OPTIONS, Cluster, Hardware, Scoring
 from edgewise.studies.study import stability
@@ -63,18 +63,21 @@ def reproduce(
     progress: bool = True,
     **options: Any,
 ) -> Result:
-    """Run `addition`, `boolean` or `chain-of-thought`, and judge each of the paper's claims by what is measured.
+    """Run `addition`, `boolean`, `chain-of-thought` or `dyck`, and judge each of the publication's claims by what is measured.
 
     `options` are the flags of `edgewise reproduce`. Each run behind the result is saved in a folder within `out`.
     """
-    if recipe not in RECIPES:
-        raise EdgewiseError(f"Unknown recipe {recipe!r}. Choose from {', '.join(RECIPES)}.")
-    chosen = RECIPES[recipe]
-    model = (DEFAULT_MODEL if quick else chosen.models[0]) if model is None else model
-    name = str(model) if isinstance(model, str | Path) else getattr(model, "name_or_path", "") or "a model in memory"
     given = {
         key: str(value) if isinstance(value, Path) else value for key, value in options.items() if value is not None
     }
+    if recipe == "dyck":
+        models = {name: value for name, value in (("model", model), ("tokenizer", tokenizer)) if value is not None}
+        return reproduce_dyck(quick, out, Progress(progress), given | models)
+    if recipe not in RECIPES:
+        raise EdgewiseError(f"Unknown recipe {recipe!r}. Choose from {', '.join(RECIPES)}, dyck.")
+    chosen = RECIPES[recipe]
+    model = (DEFAULT_MODEL if quick else chosen.models[0]) if model is None else model
+    name = str(model) if isinstance(model, str | Path) else getattr(model, "name_or_path", "") or "a model in memory"
     settings = {"seed": 0, **(chosen.quick if quick else chosen.paper), **given}
     own = {key: settings[key] for key in list(inspect.signature(chosen.run).parameters)[1:]}
     shared = {key: value for key, value in settings.items() if hasattr(Scoring, key) or _is_place(key)}
@@ -93,20 +96,18 @@ def reproduce(
 
     with claimed(out, f"reproduce {recipe} {Path(name).name}", arguments) as folder:
         found = chosen.run(study, **own)
-    tally = Counter(claim.verdict for claim in found["claims"])
-    said = [f"Of {tally.total()} claims, {', '.join(f'{tally[v]} {v}' for v in (HELD, FAILED, UNTOLD))}."]
-    if name not in chosen.models:
-        said.append(
-            f"The paper studied {' and '.join(chosen.models)}, so these results neither confirm nor refute its own."
-        )
-    summary = found | header("reproduce", f"The {recipe} study on {name}")
-    summary |= {
-        "arguments": arguments,
-        "model": runs[0].summary["model"],
-        "claims": list(map(asdict, found["claims"])),
-        "findings": said + found["findings"],
-    }
-    return Result(summary, publish(summary, folder))
+        said = [tallied(found["claims"])]
+        if name not in chosen.models:
+            studied = " and ".join(chosen.models)
+            said.append(f"The paper studied {studied}, so these results neither confirm nor refute its own.")
+        summary = found | header("reproduce", f"The {recipe} study on {name}")
+        summary |= {
+            "arguments": arguments,
+            "model": runs[0].summary["model"],
+            "claims": list(map(asdict, found["claims"])),
+            "findings": said + found["findings"],
+        }
+        return Result(summary, publish(summary, folder))
 
 
 def _is_place(option: str) -> bool:

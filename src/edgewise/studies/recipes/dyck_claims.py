@@ -1,0 +1,258 @@
+"""The claims of the Dyck post, each with its own figures in brackets and the rule by which it is judged."""
+
+# ruff: noqa: B023  (`each` calls its functions at once, so they may read a loop's variables)
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from edgewise.formation.languages import Dyck
+from edgewise.runs.folder import Json
+from edgewise.studies.recipes.claims import FAILED, HELD, Claim
+from edgewise.studies.recipes.dyck_models import DEPTHS, HEAD_COUNTS, MAIN, POST_STEPS
+from edgewise.studies.recipes.seeds import Seed, above, by_seeds, each
+
+AT_FLOOR = 0.005
+"""The largest gap that the post calls near zero."""
+INERT = 0.01
+"""A layer whose ablation costs less loss than this does nothing."""
+FLIP = -0.3
+"""A copying score below this is strongly negative."""
+
+
+def claims(groups: Mapping[str, Sequence[Json]]) -> Iterator[Claim]:
+    seeds = {group: [Seed(summary) for summary in summaries] for group, summaries in groups.items()}
+    yield from _language()
+    yield from _shortcuts(seeds["induction, one period"], seeds["Dyck-1, 2 heads"], seeds["Dyck-1, 3 heads"])
+    yield from _two_stages(seeds[MAIN], seeds["Dyck-3, 3 heads"])
+    yield from _patching(seeds[MAIN])
+    yield from _width(seeds[MAIN], seeds["Dyck-2, 2 heads"])
+    yield from _follow_ups(seeds[MAIN])
+    yield from _sweeps(
+        {h: seeds[f"sweep, {h} heads"] for h in HEAD_COUNTS}, {m: seeds[f"sweep, m = {m}"] for m in DEPTHS}
+    )
+
+
+def _gap(seed: Seed) -> float:
+    return seed.gap
+
+
+def _correlation(seed: Seed) -> float:
+    return float(seed.layers("depth_correlation")[0])
+
+
+def _concentration(seed: Seed) -> float:
+    return float(seed.point["readout_concentration"])
+
+
+def _solves(claim: str, seeds: Sequence[Seed]) -> Claim:
+    return each(claim, seeds, f"gap (rule: ≤ {AT_FLOOR})", _gap, lambda gap: gap <= AT_FLOOR)
+
+
+def _is_inert(claim: str, seeds: Sequence[Seed]) -> Claim:
+    what = f"loss from ablating layer 1 (rule: < {INERT})"
+    return each(claim, seeds, what, lambda s: s.layers("ablation_cost")[1], lambda cost: cost < INERT)
+
+
+def _depth_component(claim: str, seeds: Sequence[Seed]) -> Claim:
+    what = "after layers 0 and 1 (rule: ≥ 0.6, < 0.2)"
+    return each(claim, seeds, what, lambda s: s.layers("depth_correlation"), lambda r: r[0] >= 0.6 and r[1] < 0.2)
+
+
+def _probes(seed: Seed) -> Any:
+    return [seed.point["input_depth_probe"], *seed.layers("depth_probe")]
+
+
+def _language() -> Iterator[Claim]:
+    exact = {
+        "The floors are 0.595, 0.961 and 1.176 for k = 1, 2, 3.": (
+            [Dyck(k, 8, 64).floor() for k in (1, 2, 3)],
+            [0.595, 0.961, 1.176],
+        ),
+        "0.103 of positions are at depth 0, and 0.041 at depth 8.": (
+            Dyck(1, 8, 64).depth_shares()[[0, 8]],
+            [0.103, 0.041],
+        ),
+    }
+    for claim, (ours, theirs) in exact.items():
+        verdict = HELD if np.allclose(ours, theirs, rtol=0, atol=AT_FLOOR) else FAILED
+        yield Claim(claim, f"exactly (rule: within {AT_FLOOR}): {', '.join(f'{x:.5f}' for x in ours)}", verdict)
+
+
+def _shortcuts(induction: Sequence[Seed], two: Sequence[Seed], three: Sequence[Seed]) -> Iterator[Claim]:
+    yield _solves("Repeated tokens are learnt (gap 0).", induction)
+    yield _is_inert("Repeated tokens are solved by layer 0 alone.", induction)
+    yield _solves("Dyck-1, 2 heads: the model reaches the floor (−0.0007).", two)
+    yield _is_inert("Dyck-1: layer 1 is inert.", two)
+    yield each(
+        "Dyck-1: every bracket-match score is below 0.05, and every previous-token score below 0.04.",
+        two,
+        "the highest of each",
+        lambda s: [s.heads("bracket_match").max(), s.heads("previous_token").max()],
+        lambda highest: highest[0] < 0.05 and highest[1] < 0.04,
+    )
+    yield each(
+        "Dyck-1: layer 0 flips brackets (copying −1.06, −0.74).",
+        two,
+        f"copying in layer 0 (rule: all < {FLIP})",
+        lambda s: s.heads("copying")[0],
+        lambda scores: scores.max() < FLIP,
+    )
+    yield each(
+        "Dyck-1: the first component does not follow depth (0.029, 0.044).",
+        two,
+        "after layers 0 and 1 (rule: both < 0.2)",
+        lambda s: s.layers("depth_correlation"),
+        lambda r: r.max() < 0.2,
+    )
+    what = "a probe's R² at the input and after each layer (rule: all < 0.5)"
+    yield each("Dyck-1 is solved without tracking depth.", two, what, _probes, lambda r: max(r) < 0.5)
+    claim = "Dyck-1, 3 heads: the model has not converged at 5,000 steps (0.033)."
+    yield each(claim, three, f"gap (rule: > {AT_FLOOR})", _gap, lambda gap: gap > AT_FLOOR)
+
+
+def _two_stages(main: Sequence[Seed], three: Sequence[Seed]) -> Iterator[Claim]:
+    yield _solves("Dyck-2, 3 heads: the model reaches the floor (0.0003).", main)
+    yield _solves("Dyck-3: the model reaches the floor (0.0034).", three)
+    yield each(
+        "Dyck-2 and Dyck-3 use layer 1.",
+        [*main, *three],
+        f"loss from ablating it (rule: ≥ {INERT})",
+        lambda s: s.layers("ablation_cost")[1],
+        lambda cost: cost >= INERT,
+    )
+    yield _depth_component("Dyck-2: the first component follows depth after layer 0 only (0.747, 0.060).", main)
+    yield _depth_component("Dyck-3: likewise (0.656, 0.060).", three)
+    what = "a probe's R² at the input and after each layer (rule: ≥ 0.5 after layer 0)"
+    yield each("Dyck-2: layer 0 builds a linear code of depth.", main, what, _probes, lambda r: r[1] >= 0.5)
+    yield each(
+        "Dyck-2: layer 1 matches types more than layer 0 (0.31, 0.49).",
+        main,
+        "the highest type-match in layers 0 and 1",
+        lambda s: s.heads("type_match").max(1),
+        lambda highest: highest[1] > highest[0],
+    )
+    yield each(
+        "Dyck-2: one head of layer 1 holds the flip (copying 0.02, 0.07, −0.91).",
+        main,
+        f"copying in layer 1 (rule: one < {FLIP}, and ⅔ of the total size)",
+        lambda s: s.heads("copying")[1],
+        lambda scores: scores.min() < FLIP and -scores.min() >= 2 / 3 * abs(scores).sum(),
+    )
+    yield each(
+        "Dyck-3: the flip is spread over layer 1 (−0.42, −0.15, −0.35).",
+        three,
+        "copying in layer 1 (rule: the lowest is under ⅔ of the total size, and two are below 0)",
+        lambda s: s.heads("copying")[1],
+        lambda scores: (scores < 0).sum() > 1 and -scores.min() < 2 / 3 * abs(scores).sum(),
+    )
+    claim, what = "Type-match falls from Dyck-2 to Dyck-3 (0.49, 0.28).", "the highest in layer 1"
+    yield above(claim, what, lambda s: s.heads("type_match")[1].max(), main, three)
+
+
+def _patching(main: Sequence[Seed]) -> Iterator[Claim]:
+    yield each(
+        "Swapping the bracket reverses the logit difference (±7.32).",
+        main,
+        "clean and corrupted",
+        lambda s: [s.summary["patching"][run] for run in ("clean", "corrupted")],
+        lambda ends: ends[0] > 0 > ends[1],
+    )
+    yield each(
+        "Layer 1 reads the type at the prediction (0.85), a little at the swap (0.20), and nowhere else.",
+        main,
+        "recovery there, there, and the most elsewhere (rule: ≥ 0.5 at the prediction, < 0.1 elsewhere)",
+        lambda s: [*s.recovery("stream")[1, [-1, 0]], abs(s.recovery("stream")[1, 1:-1]).max()],
+        lambda found: found[0] >= 0.5 and found[2] < 0.1,
+    )
+    for layer, post, least in (1, "1.02", 0.9), (0, "0.79", 0.5):
+        yield each(
+            f"At the prediction, one head of layer {layer} recovers most of the difference ({post}).",
+            main,
+            f"each head's recovery (rule: one ≥ {least})",
+            lambda s: s.recovery("prediction")[layer],
+            lambda found: found.max() >= least,
+        )
+    yield each(
+        "At the swap, heads of layer 0 recover much of it (0.28, 0.43, 0.02).",
+        main,
+        "each head's recovery (rule: ≥ 0.5 together)",
+        lambda s: s.recovery("swap")[0],
+        lambda found: found.sum() >= 0.5,
+    )
+    for score, post in ("copying", "−0.91"), ("type_match", "0.37 against 0.49"):
+        yield each(
+            f"The head of layer 1 that recovers the most has its lowest {score.replace('_', '-')} score ({post}).",
+            main,
+            "its score, and the lowest of the others'",
+            lambda s: [(own := s.heads(score)[1])[s.readout], np.delete(own, s.readout).min()],
+            lambda found: found[0] < found[1],
+        )
+    yield each(
+        "So attention patterns would have picked the wrong head.",
+        main,
+        "its bracket-match at the predicting position, and the highest of the others' (rule: it is not the highest)",
+        lambda s: [(own := s.heads("bracket_match_predicting")[1])[s.readout], np.delete(own, s.readout).max()],
+        lambda found: found[0] < found[1],
+    )
+
+
+def _width(main: Sequence[Seed], long: Sequence[Seed]) -> Iterator[Claim]:
+    early = [Seed(seed.summary, POST_STEPS) for seed in long]
+    yield above("At 5,000 steps, 2 heads are further from the floor than 3 (0.0047, 0.0003).", "gap", _gap, early, main)
+    yield _solves("At 20,000 steps, 2 heads reach the floor (0.0010).", long)
+    what = "after layer 0"
+    yield above(
+        "The depth correlation is higher with 3 heads than with 2 (0.747, 0.385).", what, _correlation, main, long
+    )
+    yield above("With 2 heads it falls from 5,000 to 20,000 steps (0.611, 0.385).", what, _correlation, early, long)
+    claim = "With 2 heads too, one holds the flip (−1.32, −0.26)."
+    yield each(claim, long, "readout concentration (rule: ≥ ⅔)", _concentration, lambda share: share >= 2 / 3)
+
+
+def _follow_ups(main: Sequence[Seed]) -> Iterator[Claim]:
+    for control, claim in (
+        ("random", "Ablating the depth component lowers bracket-match (to 0.86 of it), and random directions do not."),
+        ("same_size", "That effect is specific to the direction, and not to the size of the change."),
+    ):
+        yield each(
+            claim,
+            main,
+            "layer 1's bracket-match as a share of the intact model's, and the least under 19 controls",
+            lambda s: s.depth_ablation(control),
+            lambda found: found[0] < min(found[1], 1),
+        )
+    for score, claim in (
+        ("bracket_match", "Without positions, bracket-match does not collapse (it rises 1.7-fold)."),
+        ("bracket_match_predicting", "So matching goes by content more than by position."),
+    ):
+        yield each(
+            claim,
+            main,
+            f"layer 1's {score.replace('_', '-', 1).replace('_', ', ')}, as a share of the intact model's (rule: ≥ 0.5)",
+            lambda s: s.matching(s.summary["follow_ups"]["no_positions"], score),
+            lambda share: share >= 0.5,
+        )
+
+
+def _sweeps(heads: Mapping[int, Sequence[Seed]], depths: Mapping[int, Sequence[Seed]]) -> Iterator[Claim]:
+    yield above(
+        "The readout is most concentrated at 3 heads (0.80, against 0.66, 0.56, 0.58, 0.55 at 2, 4, 5, 6).",
+        "in that order",
+        _concentration,
+        heads[3],
+        *(seeds for count, seeds in heads.items() if count != 3),
+    )
+    what = "after layer 0"
+    yield above("The depth correlation falls from 2 heads to 6 (0.70, 0.43).", what, _correlation, heads[2], heads[6])
+    reached = [(sum(seed.gap <= AT_FLOOR for seed in seeds), len(seeds)) for seeds in heads.values()]
+    counts = ", ".join(f"{count} of {total}" for count, total in reached)
+    yield Claim(
+        "At every head count, most seeds reach the floor (14 of 15).",
+        f"seeds with a gap ≤ {AT_FLOOR}, at 2 to 6 heads: {counts}",
+        by_seeds([2 * count > total for count, total in reached]),
+    )
+    yield above("The depth correlation falls from m = 8 to 32 (0.74, 0.56).", what, _correlation, depths[8], depths[32])
+    for m, post in zip(depths, ("−0.001", "0.001", "0.005"), strict=True):
+        yield _solves(f"At m = {m} the model reaches the floor ({post}).", depths[m])
