@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from edgewise.formation.held_out import TOKENS, HeldOut, Observed
+from edgewise.formation.held_out import HeldOut, Observed
 from edgewise.formation.languages import FIRST, Brackets, Dyck, Induction, Language
 from edgewise.models.attention_only import SPECIAL, AttentionOnly
 from edgewise.stats.plain import Json
@@ -35,12 +35,12 @@ def diagnose(model: AttentionOnly, held_out: HeldOut, observed: Observed) -> Jso
         figures["input_depth_probe"], *figures["layers"]["depth_probe"] = (probe(x, depth)[0] for x in streams)
         figures["accuracy"] = float(held_out.closes_rightly(observed.logits)[depth > 0].double().mean())
         repeats = Induction(language.symbols, (language.context // 2,), language.context)
-        scores["induction"] = HeldOut(repeats, held_out.device, TOKENS // 8).observe(model).scores["induction"]
+        scores["induction"] = held_out.fewer(repeats).observe(model).scores["induction"]
     else:
         assert isinstance(language, Induction)
         figures["accuracy"] = _repeat_accuracy(held_out, observed.logits)
         if others := tuple(p for p in range(2, language.context // 2 + 1) if p not in language.periods):
-            elsewhere = HeldOut(replace(language, periods=others), held_out.device, TOKENS // 4)
+            elsewhere = held_out.fewer(replace(language, periods=others))
             figures["accuracy_at_other_periods"] = _repeat_accuracy(elsewhere, elsewhere.logits(model))
     patterns = [layer.attend(observed.streams[:1, i, :SHOWN])[0][0] for i, layer in enumerate(model.layers)]
     return figures | {

@@ -33,11 +33,15 @@ class Observed:
 class HeldOut:
     """The same sequences for every seed and checkpoint, from a stream of random numbers that training never uses."""
 
-    def __init__(self, language: Language, device: torch.device, tokens: int = TOKENS) -> None:
+    def __init__(self, language: Language, device: torch.device, tokens: int | None = None) -> None:
         self.language, self.device = language, device
-        self.sample = language.sample(np.random.default_rng([0]), max(tokens // language.context, 2))
+        self.sample = language.sample(np.random.default_rng([0]), max((tokens or TOKENS) // language.context, 2))
         self.tokens = torch.as_tensor(self.sample.tokens, device=device)
         self._truth = torch.as_tensor(self.sample.distribution())
+
+    def fewer(self, language: Language) -> "HeldOut":
+        """An eighth as many sequences, for measurements on the side."""
+        return HeldOut(language, self.device, TOKENS // 8)
 
     @cached_property
     def _targets(self) -> tuple[list[str], Tensor]:

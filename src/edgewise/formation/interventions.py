@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgewise.formation.diagnostics import first_component, probe
-from edgewise.formation.held_out import TOKENS, Edit, HeldOut, Observed
+from edgewise.formation.held_out import Edit, HeldOut, Observed
 from edgewise.formation.languages import Brackets
 from edgewise.models.attention_only import AttentionOnly
 from edgewise.stats.plain import Json
@@ -21,7 +21,7 @@ CONTROLS = 19
 @torch.no_grad()
 def follow_ups(model: AttentionOnly, held_out: HeldOut, observed: Observed) -> Json:
     assert isinstance(held_out.sample, Brackets)
-    stream, few = observed.streams[:, 1], HeldOut(held_out.language, held_out.device, TOKENS // 8)
+    stream, few = observed.streams[:, 1], held_out.fewer(held_out.language)
     directions = {
         "component": first_component(stream),
         "probe": probe(stream, torch.as_tensor(held_out.sample.depth))[1],

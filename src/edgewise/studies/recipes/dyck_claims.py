@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from edgewise.formation.languages import Dyck
+from edgewise.report.steps import SCORES
 from edgewise.runs.folder import Json
 from edgewise.studies.recipes.claims import FAILED, HELD, Claim
 from edgewise.studies.recipes.dyck_models import DEPTHS, HEAD_COUNTS, MAIN, POST_STEPS
@@ -230,7 +231,7 @@ def _follow_ups(main: Sequence[Seed]) -> Iterator[Claim]:
         yield each(
             claim,
             main,
-            f"layer 1's {score.replace('_', '-', 1).replace('_', ', ')}, as a share of the intact model's (rule: ≥ 0.5)",
+            f"layer 1's {SCORES[score]}, as a share of the intact model's (rule: ≥ 0.5)",
             lambda s: s.matching(s.summary["follow_ups"]["no_positions"], score),
             lambda share: share >= 0.5,
         )

@@ -63,7 +63,7 @@ def reproduce(
     progress: bool = True,
     **options: Any,
 ) -> Result:
-    """Run `addition`, `boolean`, `chain-of-thought` or `dyck`, and judge each of the publication's claims by what is measured.
+    """Run `addition`, `boolean`, `chain-of-thought` or `dyck`, and judge each of the publication's claims.
 
     `options` are the flags of `edgewise reproduce`. Each run behind the result is saved in a folder within `out`.
     """

@@ -1,0 +1,81 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from edgewise.studies.recipes import dyck_models
+from tests.formation.small import FLAGS, few_sequences
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def small():
+    with few_sequences():
+        yield
+
+
+def test_train_then_patch_its_model(edgewise):
+    said = edgewise("train", "dyck", "--k", 3, "--m", 4, "--heads", 2, "--steps", 15, "--seed", 1, *FLAGS, "--out", "a")
+    assert f"the gap is {summary('a')['gap']:.4f}" in said.out and "a1.h1" in said.out
+    edgewise("patch", "dyck", "--model", "a", "--device", "cpu", "--out", "b")
+    assert summary("b")["patching"] == summary("a")["patching"]
+
+
+def test_lists_and_ranges_make_a_sweep(edgewise):
+    edgewise(
+        "train", "induction", "--seed", "0-1", "--seed", 5, "--periods", "2,4-5", "--steps", 1, *FLAGS, "--out", "a"
+    )
+    assert [model["arguments"]["seed"] for model in summary("a")["models"]] == [0, 1, 5]
+    assert summary("a/seed-5")["arguments"]["periods"] == [2, 4, 5]
+
+
+def test_patch_uses_the_shipped_model_on_the_posts_prompts(edgewise):
+    assert "Patched at the prediction, a1." in edgewise("patch", "dyck", "--out", "a").out
+    found = summary("a")["patching"]
+    assert found["n"] == 32 and found["clean"] > 3 and found["corrupted"] < -3
+    assert found["stream"]["recovery"][0] == pytest.approx([1] + [0] * 8, abs=1e-5)
+
+
+def test_patch_works_on_a_language_model(edgewise, saved):
+    said = edgewise("patch", "ioi", "--model", saved("gpt2"), "--n", 2, "--out", "a").out
+    assert "`--subtask` picks another" in said
+    assert len(summary("a")["patching"]["heads"]["swap"]["recovery"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "dick"], "Choose from dyck, induction"),
+        (["train", "dyck", "--heads", 0], "heads must be a whole number, 1 or more"),
+        (["train", "dyck", "--k", 31], "k can be 30 at most"),
+        (["train", "dyck", "--seed", "3-1"], "--seed takes whole numbers"),
+        (["train", "dyck", "--periods", 4], "periods does not apply to dyck"),
+        (["train", "induction", "--k", 2], "k does not apply to induction"),
+        (["train", "induction", "--periods", 33], "half the context, 32"),
+        (["train", "dyck", "--withhold-depths", 9], "from 1 to m, 8"),
+        (["train", "dyck", "--withhold-distances", 4], "an odd distance"),
+        (["train", "dyck", "--p-open", 1], "between 0 and 1"),
+        (["train", "dyck", "--learning-rate", "nan"], "learning_rate must be a number"),
+        (["train", "dyck", "--device", "abacus"], "'abacus' cannot be used"),
+        (["patch", "dyck", "--k", 1], "none to swap it for"),
+        (["patch", "dyck", "--subtask", "depth 9"], "no subtask 'depth 9'"),
+        (["reproduce", "dyck", "--model", "gpt2"], "trains its own models"),
+        (["reproduce", "addition", "--seeds", 2], "seeds does not apply"),
+    ],
+    ids=lambda value: " ".join(map(str, value)) if isinstance(value, list) else "",
+)
+def test_bad_input_is_named_and_leaves_nothing(edgewise, arguments, message):
+    assert message in edgewise(*arguments, status=2).err
+    assert not list(Path().iterdir())
+
+
+def test_the_recipe_judges_no_model_at_a_small_budget(edgewise, monkeypatch):
+    for name, value in {"d_head": 2, "batch_size": 2, "checkpoints": (1,)}.items():
+        monkeypatch.setitem(dyck_models.QUICK, name, value)
+    said = edgewise("reproduce", "dyck", "--quick", "--steps", 1, "--n", 1, "--device", "cpu", "--out", "a").out
+    assert "2 held, 0 did not hold" in said and "not the post's budgets" in said
+    assert len(summary("a")["models"]) == len(dyck_models.GROUPS)
+    assert summary("a/sweep-m-32-seed-0")["arguments"]["context"] == 192

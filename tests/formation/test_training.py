@@ -1,0 +1,163 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import spearmanr
+
+import edgewise
+from edgewise import EdgewiseError
+from edgewise.formation.held_out import HeldOut
+from edgewise.formation.languages import Dyck
+from edgewise.formation.settings import Training, sweep
+from edgewise.models.folders import SHIPPED, folder_of
+from edgewise.models.loading import load_model
+from edgewise.studies import training as study
+from tests.formation.small import train
+
+QUIET = {"progress": False, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return train(out=tmp_path_factory.mktemp("trained") / "run", m=3)
+
+
+@pytest.fixture
+def advanced(monkeypatch):
+    """The steps of the checkpoints that are made from here on."""
+    steps, advance = [], study.advance
+    monkeypatch.setattr(study, "advance", lambda *arguments: steps.append(arguments[-1]) or advance(*arguments))
+    return steps
+
+
+def weights(folder):
+    return {path.parent.name: path.read_bytes() for path in folder.glob("checkpoints/*/model.safetensors")}
+
+
+def measured(result):
+    return {key: value for key, value in result.summary.items() if key != "seconds_per_step"}
+
+
+def test_the_summary_has_the_contracts_keys_and_the_gap_of_the_saved_model(trained):
+    summary = json.loads((trained.path / "summary.json").read_text(), parse_constant=pytest.fail)
+    held_out = HeldOut(Dyck(2, 3, 12), torch.device("cpu"), 1024)
+    assert summary == edgewise.load(trained.path).summary == trained.summary
+    assert summary["floor"] == Dyck(2, 3, 12).floor() and summary["seconds_per_step"] > 0
+    assert summary["gap"] == pytest.approx(held_out.gap(held_out.logits(load_model(trained.path, device="cpu").source)))
+    assert [point["step"] for point in summary["checkpoints"]] == [0, 13, 20]
+    assert summary["gap"] < summary["checkpoints"][0]["gap"]
+    first, _, last = summary["checkpoints"]
+    assert first["likeness"] == pytest.approx(spearmanr(first["circuit"], last["circuit"]).statistic, abs=1e-6)
+
+
+@pytest.mark.parametrize("partition", ["depth", "distance", "type"])
+def test_a_checkpoints_circuits_are_those_that_stability_finds_in_its_folder(trained, partition):
+    point, folder = trained.summary["checkpoints"][1], trained.path / "checkpoints/step-000013"
+    run = edgewise.stability("dyck", folder, partition=partition, method="exact", n=4, **QUIET)
+    assert run.summary["arguments"]["m"] == 3 and run.summary["arguments"]["context"] == 12
+    assert set(run.subtasks.index) == {name for name in point["subtasks"] if name.startswith(partition)}
+    assert run.summary["stability"]["value"] == pytest.approx(point["stability"][partition]["value"], abs=0.01)
+    if partition == "depth":
+        assert list(run.circuit().scores.index) == trained.summary["edges"]
+        np.testing.assert_allclose(run.circuit().scores, point["circuit"], atol=1e-6)
+
+
+def test_checkpoints_can_be_evaluated_exported_and_compared(trained, tmp_path):
+    early, late = (
+        edgewise.stability("dyck", m, n=4, **QUIET) for m in (trained.path / "checkpoints/step-000000", trained.path)
+    )
+    assert edgewise.evaluate(late, 52, progress=False)["faithfulness"] == pytest.approx(1, abs=1e-4)
+    assert len(edgewise.compare({"early": early, "late": late}).summary["runs"]) == 2
+    edgewise.export(late, tmp_path / "circuit.json", top=52)
+    assert edgewise.read_mib(tmp_path / "circuit.json")[1].overlap(late.circuit().top(52)) == 1
+    with pytest.raises(EdgewiseError, match=r"no token for some of .* Its tokens are: \^ _ \( \) \[ \]"):
+        edgewise.circuit("ioi", trained.path, n=1, **QUIET)
+
+
+def test_a_longer_run_goes_on_from_a_shorter_one_to_the_same_result(trained, tmp_path, advanced):
+    train(out=tmp_path, m=3, steps=17)
+    longer = train(out=tmp_path, m=3)
+    assert advanced == [0, 13, 17, 20]
+    assert measured(longer) == measured(trained)
+    assert weights(tmp_path)["step-000020"] == weights(trained.path)["step-000020"]
+
+
+def test_an_interrupted_run_resumes(trained, tmp_path, monkeypatch):
+    def until_the_last(*arguments):
+        if arguments[-1] == 20:
+            raise KeyboardInterrupt
+        return advance(*arguments)
+
+    advance = study.advance
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(study, "advance", until_the_last)
+        train(out=tmp_path, m=3)
+    assert measured(train(out=tmp_path, m=3)) == measured(trained)
+
+
+def test_a_damaged_state_or_model_is_made_again(trained, tmp_path, advanced):
+    folder = shutil.copytree(trained.path, tmp_path / "run")
+    state = folder / "states/step-000013.safetensors"
+    state.write_bytes(state.read_bytes()[:-9] + bytes(9))
+    (folder / "checkpoints/step-000020/model.safetensors").write_bytes(b"cut short")
+    assert measured(train(out=folder, m=3)) == measured(trained)
+    assert advanced == [13] and weights(folder) == weights(trained.path)
+
+
+@pytest.mark.parametrize("change", [{"steps": 15}, {"seed": 1}, {"norm": False}])
+def test_another_run_is_refused(trained, change):
+    before = weights(trained.path)
+    with pytest.raises(EdgewiseError, match=f"differs in: {next(iter(change))}"):
+        train(out=trained.path, m=3, **change)
+    assert weights(trained.path) == before
+
+
+def test_a_sweep_holds_the_runs_that_would_be_trained_alone(trained, tmp_path):
+    swept = train(out=tmp_path, m=3, heads=[2, 3], seed=range(2), target_gap=5)
+    assert [model["folder"] for model in swept.summary["models"]] == [f"heads-{h}-seed-{s}" for h in "23" for s in "01"]
+    assert weights(tmp_path / "heads-3-seed-0") == weights(trained.path) != weights(tmp_path / "heads-3-seed-1")
+    assert swept.findings[1].startswith("heads = 3: 2 of 2 seeds reached a gap of 5")
+
+
+def test_withheld_distances_are_set_against_the_others():
+    last = train(withhold_distances=[3]).summary["checkpoints"][-1]
+    assert last["withheld"]["subtasks"] == ["distance 3"]
+    assert last["withheld"]["accuracy"] == last["subtasks"]["distance 3"]["accuracy"]
+    assert -1 <= last["withheld"]["similarity"]["value"] < 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"language": "induction", "periods": [2, 3, 4, 5, 6], "symbols": 2},
+        {"k": 1, "norm": False},
+        {"k": 6, "layers": 1, "heads": 1, "n": 1},
+        {"m": 1, "context": 4, "layers": 3, "d_model": 2, "withhold_depths": 1},
+    ],
+    ids=str,
+)
+def test_unusual_models_are_measured_and_reported(options, tmp_path):
+    with torch.inference_mode():
+        result = train(out=tmp_path, steps=2, **options)
+    assert 0 < result.summary["gap"] < 3
+    assert f"{result.summary['gap']:.4f}" in (tmp_path / "report.html").read_text()
+
+
+def test_checkpoints_are_dense_early_and_a_sweep_over_m_has_room_for_it():
+    assert Training(steps=120).schedule == [0, 10, 15, 20, 30, 40, 50, 70, 100, 120]
+    assert Training(steps=20_000).schedule[:21] == Training().schedule
+    assert [training.context for training in sweep("dyck", {"m": [8, 16, 32]})] == [48, 96, 192]
+    assert [training.context for training in sweep("dyck", {"m": [8, 16], "context": 70})] == [70, 70]
+
+
+def test_divergence_is_named():
+    with pytest.raises(EdgewiseError, match="diverged by step 13"):
+        train(learning_rate=1e20, norm=False)
+
+
+def test_the_shipped_checkpoint_has_converged():
+    held_out = HeldOut(Dyck(2, 8, 64), torch.device("cpu"))
+    assert held_out.gap(held_out.logits(load_model(SHIPPED, device="cpu").source)) < 0.005
+    assert sum(path.stat().st_size for path in folder_of(SHIPPED).iterdir()) < 400_000
