@@ -34,8 +34,7 @@ def diagnose(model: AttentionOnly, held_out: HeldOut, observed: Observed) -> Jso
         figures["layers"]["depth_correlation"] = [depth_correlation(stream, depth) for stream in streams[1:]]
         figures["input_depth_probe"], *figures["layers"]["depth_probe"] = (probe(x, depth)[0] for x in streams)
         figures["accuracy"] = float(held_out.closes_rightly(observed.logits)[depth > 0].double().mean())
-        repeats = Induction(language.symbols, (language.context // 2,), language.context)
-        scores["induction"] = held_out.fewer(repeats).observe(model).scores["induction"]
+        scores["induction"] = _repeats(held_out).observe(model).scores["induction"]
     else:
         assert isinstance(language, Induction)
         figures["accuracy"] = _repeat_accuracy(held_out, observed.logits)
@@ -47,6 +46,11 @@ def diagnose(model: AttentionOnly, held_out: HeldOut, observed: Observed) -> Jso
         "heads": {name: score.tolist() for name, score in scores.items()},
         "attention": torch.stack(patterns).mul(100).round().int().tolist(),
     }
+
+
+def even_scores(held_out: HeldOut) -> dict[str, float]:
+    """The scores of a head that attends evenly to every token so far."""
+    return {"induction": _repeats(held_out).uniform_scores()["induction"]} | held_out.uniform_scores()
 
 
 def shown_tokens(held_out: HeldOut) -> list[str]:
@@ -107,6 +111,12 @@ def probe(stream: Tensor, depth: Tensor) -> tuple[float, Tensor]:
     weights = torch.linalg.solve(covariance + ridge, centred.T @ (y - y.mean()))
     error = (x_test - x.mean(0)) @ weights + y.mean() - y_test
     return float(1 - error.square().mean() / y_test.var(correction=0)), weights / weights.norm()
+
+
+def _repeats(held_out: HeldOut) -> HeldOut:
+    """Random symbols of the language, twice over."""
+    language = held_out.language
+    return held_out.fewer(Induction(language.symbols, (language.context // 2,), language.context))
 
 
 def _repeat_accuracy(held_out: HeldOut, logits: Tensor) -> float:

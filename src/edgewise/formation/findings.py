@@ -24,8 +24,8 @@ def training_findings(summary: Json) -> Iterator[str]:
     else:
         yield f"The gap first fell to {target:g} by step {summary['reached']:,}."
     yield from (_dyck if summary["arguments"]["language"] == "dyck" else _induction)(last, summary)
-    costs = ", ".join(f"layer {i} by {cost:.3f}" for i, cost in enumerate(last["layers"]["ablation_cost"]))
-    yield f"Mean ablation raises the loss: of {costs}."
+    costs = ", ".join(f"{cost:.3f} for layer {i}" for i, cost in enumerate(last["layers"]["ablation_cost"]))
+    yield f"Ablating a whole layer raises the loss by {costs}."
     unlike = [i for i, point in enumerate(summary["checkpoints"]) if (point["likeness"] or 0) < ALIKE]
     if unlike and unlike[-1] + 2 < len(summary["checkpoints"]):
         step = summary["checkpoints"][unlike[-1] + 1]["step"]
@@ -96,9 +96,11 @@ def _dyck(last: Json, summary: Json) -> Iterator[str]:
     )
     correlation, probe = layers["depth_correlation"][0], layers["depth_probe"][0]
     if correlation is not None and probe is not None:
+        first = summary["checkpoints"][0]
+        untrained = "" if first["step"] else f" (before training, {first['layers']['depth_probe'][0]:.2f})"
         yield (
             f"After layer 0, depth correlates with the first principal component at {correlation:.2f}, "
-            f"and a linear probe reads it with R² = {probe:.2f}."
+            f"and a linear probe reads it with R² = {probe:.2f}{untrained}."
         )
 
 

@@ -8,7 +8,7 @@ import torch
 
 from edgewise.circuits.graph import Graph
 from edgewise.formation.circuits import tasks_of
-from edgewise.formation.diagnostics import shown_tokens
+from edgewise.formation.diagnostics import even_scores, shown_tokens
 from edgewise.formation.held_out import HeldOut
 from edgewise.formation.languages import language_for
 from edgewise.formation.settings import Training
@@ -48,7 +48,7 @@ def summarise(training: Training, records: Sequence[Json], target_gap: float) ->
             "metric": next(iter(tasks_of(language).values())).metric,
             "edges": graph.edge_names(),
             "tokens": shown_tokens(held_out),
-            "uniform_scores": held_out.uniform_scores(),
+            "uniform_scores": even_scores(held_out),
             "checkpoints": checkpoints,
             "follow_ups": last.get("follow_ups"),
             "patching": last.get("patching"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from edgewise.report import tables
+from edgewise.report import formation, patching, sweeps, tables
 from edgewise.report.accuracy import accuracy_figures
 from edgewise.report.circuit import circuit_figures, hard_circuits
 from edgewise.report.comparison import behaviours, comparison_figures, contrasts
@@ -65,6 +65,11 @@ def _boolean(summary: Json) -> Iterator[Section]:
         yield behaviours(summary["behaviours"])
 
 
+def _patch(summary: Json) -> Iterator[Section]:
+    yield from patching.evidence(summary)
+    yield patching.heads_table(summary)
+
+
 EVIDENCE: dict[str, Callable[[Json], Iterable[Section]]] = {
     "circuit": _scores,
     "stability": _scores,
@@ -72,13 +77,19 @@ EVIDENCE: dict[str, Callable[[Json], Iterable[Section]]] = {
     "reproduce addition": _addition,
     "reproduce boolean": _boolean,
     "reproduce chain-of-thought": _comparison,
+    "train": formation.evidence,
+    "sweep": sweeps.evidence,
+    "patch": _patch,
+    "reproduce dyck": sweeps.evidence,
 }
 """For each kind of summary, what its page shows between the claims and the summary's own `tables`."""
+
+_CLOSING = {"train": formation.heads_table, "sweep": sweeps.models_table, "patch": patching.heads_table}
 
 
 def kind(summary: Json) -> str:
     recipe = summary.get("arguments", {}).get("recipe")
-    return f"{summary['command']} {recipe}" if recipe else summary["command"]
+    return f"{summary['command']} {recipe}" if recipe else "sweep" if "models" in summary else summary["command"]
 
 
 def sections(summary: Json) -> list[Section]:
@@ -95,4 +106,6 @@ def closing_tables(summary: Json) -> list[Table]:
         closing.append(tables.subtasks(summary) if "families" in summary else tables.top_edges(summary))
     elif EVIDENCE.get(kind(summary)) is _comparison:
         closing.append(tables.runs(summary))
+    elif table := _CLOSING.get(kind(summary)):
+        closing.append(table(summary))
     return closing

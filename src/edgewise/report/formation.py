@@ -43,7 +43,7 @@ def evidence(summary: Json) -> Iterator[Figure | Table]:
     yield _layer_figures(points)
     circuits = [dict(zip(summary["edges"], point["circuit"], strict=True)) for point in points]
     helps = "above" if summary["metric"] == "kl" else "below"
-    caption = f"Exact scores under {summary['metric']}: an edge that helps scores {helps} zero. {READING}"
+    caption = f"Exact scores under {summary['metric']}: an edge that helps scores {helps} zero; {READING}"
     yield circuits_figure("circuit", "The circuit over training", caption, circuits, summary["graph"], which)
     yield _attention(summary, which)
     if points[-1]["stability"]:

@@ -103,7 +103,9 @@ def follow_ups(found: Json) -> Iterator[Figure | Table]:
         for direction, heading in (("component", "the first component"), ("probe", "the probe's direction"))
         for name, title in titles.items()
     ]
-    caption = "A direction matters if its red point lies beyond the grey ones. Scores are summed over the last layer."
+    caption = (
+        "A direction matters if its coloured point lies beyond the grey ones. Scores are summed over the last layer."
+    )
     yield Figure("depth-direction", "Ablating the depth direction", caption, panels(charts, 3), {"ablations": rows})
 
     names = [name for name in SCORES if name in found["intact"]]

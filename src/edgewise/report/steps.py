@@ -24,8 +24,10 @@ def step_axis(last: int) -> Json:
     """Logarithmic, but for the first steps, so that step 0 has a place."""
     ticks = [0, *(10**power for power in range(1, len(str(last))))]
     scale = {"type": "symlog", "constant": 10, "domain": [0, last], "nice": False}
-    return number("step", "step", scale=scale, axis={"values": ticks if last >= 10 else [0, last], "format": "~s"})
+    return number("step", "step", scale=scale, axis={"values": ticks if last >= 10 else [0, last], "format": ",d"})
 
 
 def gap_axis(title: str | None = "gap (nats)") -> Json:
-    return number("gap", title, scale={"type": "log"}, axis={"format": "~g", "tickCount": 4})
+    return number(
+        "gap", title, scale={"type": "log", "nice": False, "padding": 8}, axis={"format": "~g", "tickCount": 4}
+    )

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
+from edgewise.formation.settings import Judging, Training
 from edgewise.options import own_fields
 from edgewise.runs.folder import Json
 from edgewise.stats.settings import Analysis
 from edgewise.studies.settings import Scoring
 
-_POSITIONAL = ("task", "recipe")
+_POSITIONAL = ("task", "recipe", "language")
 _AGAIN = "runs/repeat"
 """Where a later command finds the run."""
 
@@ -41,8 +42,10 @@ def _commands(summary: Json) -> Iterator[list[str]]:
     options = _model(summary.get("model", {})) | {
         k: v for k, v in arguments.items() if k not in (*_POSITIONAL, "model")
     }
+    if command == "train":
+        options = _changed({k: _listed(v) if isinstance(v, list) else v for k, v in options.items()}, Training, Judging)
     if command not in ("circuit", "stability"):
-        yield [*first, *_flags(options)]
+        yield [*first, *_flags(options | {"quick": options.get("quick") or None})]
         return
 
     options = _changed(options, Scoring)
@@ -71,8 +74,14 @@ def _model(model: Json) -> Json:
     return {"model": name, "dtype": None if is_plain else model["dtype"]}
 
 
-def _changed(options: Json, kind: type) -> Json:
-    defaults = {setting.name: setting.default for setting in fields(kind)}
+def _listed(numbers: list[int]) -> str | None:
+    """As `train` takes them: 2,4 or 9-15."""
+    is_range = len(numbers) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1))
+    return f"{numbers[0]}-{numbers[-1]}" if is_range else ",".join(map(str, numbers)) or None
+
+
+def _changed(options: Json, *kinds: type) -> Json:
+    defaults = {setting.name: setting.default for kind in kinds for setting in fields(kind)}
     return {name: value for name, value in options.items() if name not in defaults or value != defaults[name]}
 
 

@@ -62,7 +62,8 @@ def _depth_component(claim: str, seeds: Sequence[Seed]) -> Claim:
 
 
 def _probes(seed: Seed) -> Any:
-    return [seed.point["input_depth_probe"], *seed.layers("depth_probe")]
+    """Even an untrained layer averages the brackets so far, so a probe reads much of the depth from it."""
+    return [Seed(seed.summary, 0).layers("depth_probe").max(), *seed.layers("depth_probe")]
 
 
 def _language() -> Iterator[Claim]:
@@ -107,8 +108,8 @@ def _shortcuts(induction: Sequence[Seed], two: Sequence[Seed], three: Sequence[S
         lambda s: s.layers("depth_correlation"),
         lambda r: r.max() < 0.2,
     )
-    what = "a probe's R² at the input and after each layer (rule: all < 0.5)"
-    yield each("Dyck-1 is solved without tracking depth.", two, what, _probes, lambda r: max(r) < 0.5)
+    what = "a probe's R² before training, and after each trained layer (rule: neither gains 0.1)"
+    yield each("Dyck-1 is solved without tracking depth.", two, what, _probes, lambda r: max(r) < r[0] + 0.1)
     claim = "Dyck-1, 3 heads: the model has not converged at 5,000 steps (0.033)."
     yield each(claim, three, f"gap (rule: > {AT_FLOOR})", _gap, lambda gap: gap > AT_FLOOR)
 
@@ -125,8 +126,8 @@ def _two_stages(main: Sequence[Seed], three: Sequence[Seed]) -> Iterator[Claim]:
     )
     yield _depth_component("Dyck-2: the first component follows depth after layer 0 only (0.747, 0.060).", main)
     yield _depth_component("Dyck-3: likewise (0.656, 0.060).", three)
-    what = "a probe's R² at the input and after each layer (rule: ≥ 0.5 after layer 0)"
-    yield each("Dyck-2: layer 0 builds a linear code of depth.", main, what, _probes, lambda r: r[1] >= 0.5)
+    what = "a probe's R² before training, and after each trained layer (rule: layer 0 gains 0.1)"
+    yield each("Dyck-2: layer 0 builds a linear code of depth.", main, what, _probes, lambda r: r[1] >= r[0] + 0.1)
     yield each(
         "Dyck-2: layer 1 matches types more than layer 0 (0.31, 0.49).",
         main,

@@ -22,7 +22,7 @@ GROUPS: dict[str, Json] = {
 }
 """Each is trained with several seeds. What is not set is `Training`'s default."""
 
-QUICK: Json = {"steps": 300, "batch_size": 32, "checkpoints": (100,), "n": 10}
+QUICK: Json = {"steps": 300, "batch_size": 32, "checkpoints": (0, 100), "n": 10}
 
 
 def folder_name(group: str, seed: int) -> str:
