@@ -43,6 +43,7 @@ def chromium() -> str | None:
 
 def launch(playwright: Playwright) -> Browser:
     flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    flags += ["--disable-lcd-text"]  # coloured fringes spoil a screenshot
     return playwright.chromium.launch(executable_path=chromium(), args=flags)
 
 

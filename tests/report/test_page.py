@@ -8,7 +8,7 @@ import pytest
 
 import edgewise
 from benchmarks.calibration import Sampling, World
-from benchmarks.report import SMALL
+from benchmarks.report import SMALL, synthetic_summary
 from benchmarks.stats import addition_study
 from edgewise import Example, Subtask, Task
 from edgewise.circuits.blocks import Blocks
@@ -70,7 +70,7 @@ def test_the_switch_and_the_slider_redraw_the_matrix_and_the_network(show, plant
     assert shown.faults_of_layout() == []
 
     def matrix():
-        cells = [cell for cell in shown.marks("similarity", "rect") if "value" in cell]
+        cells = [cell for cell in shown.marks("similarity", "rect") if cell.get("value") is not None]
         return {(names.index(cell["row"]), names.index(cell["column"])): cell["value"] for cell in cells}
 
     raw = np.array(summary["similarity"])
@@ -150,6 +150,16 @@ def test_a_circuit_shows_as_many_edges_as_are_chosen(show, saved):
     heads = {row["node"]: row["score"] for row in shown.marks("heads", "rect")}
     assert heads == pytest.approx(soft.node_scores.drop("input").to_dict(), rel=1e-3)
     assert shown.faults_of_layout() == []
+
+
+def test_the_papers_64_subtasks_fit_the_page(show, tmp_path):
+    """The benchmark has the paper's graph too, which adds only its nodes to the page."""
+    shown = show(synthetic_summary(SMALL, digits=8))
+    assert (tmp_path / "report-0.html").stat().st_size < 10**7
+    assert shown.faults_of_layout() == []
+    shown.choose("similarity", "first", "8+7")
+    shown.choose("similarity", "second", "8+8")
+    assert len(shown.marks("edge-differences", "symbol")) == 2 * 10
 
 
 def test_a_comparison(show):

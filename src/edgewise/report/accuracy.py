@@ -1,5 +1,6 @@
 """Accuracy: by subtask, against the similarity of circuits, and its decay within families."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
@@ -44,6 +45,8 @@ def _grid(subtasks: Sequence[Json]) -> Figure | None:
     places = [tuple(subtask["labels"].get(label) for label in labels) for subtask in subtasks]
     if len(labels) != 2 or len(set(places)) < len(places) or any(None in place for place in places):
         return None
+    if math.prod(len(set(values)) for values in zip(*places, strict=True)) > 2 * len(places):
+        return None  # it would be mostly empty
     rows = [
         {"subtask": s["name"], "row": row, "column": column, "accuracy": s["accuracy"], "examples": s["accuracy_n"]}
         for s, (row, column) in zip(subtasks, places, strict=True)

@@ -67,7 +67,7 @@ def _curve(summary: Json, alphas: Sequence[float | str], width: int, height: int
     marks += [mark("line", {"interpolate": "step-before"}, data="counts", x=x, y=y)]
     for alpha in alphas:
         at = [where(f"datum.alpha == {alpha}")]
-        count_look = {"dy": -11, "fontSize": 12, "fontWeight": "bold"}
+        count_look = {"dx": -5, "dy": -10, "align": "right", "fontSize": 12, "fontWeight": "bold"}
         marks += [
             mark("rule", {"color": INK, "strokeDash": [3, 3]}, data="counts", steps=at, x=x, y=y, y2={"datum": 0}),
             mark("point", {"color": INK}, data="counts", steps=at, x=x, y=y),
@@ -80,16 +80,17 @@ def _network(names: Sequence[str], alpha: float | str) -> Json:
     """The subtasks stand on a circle in the tree's order, so a family is an arc and nothing moves with α."""
     radius = min(max(70 if len(names) < 5 else 100, 2.1 * len(names)), 190)
     centre = round(radius + 16 + min(6 * max(map(len, names)), _LABEL_LIMIT))
+    middle = centre if len(names) > 12 else radius + 26  # few labels lie flat, and need less height
     turn, font = 2 * math.pi / len(names), min(11, 2 * math.pi * (radius + 12) / len(names))
 
     def on_circle(place: str, x: str = "x", y: str = "y", out: int = 0) -> list[Json]:
         angle, reach = f"{turn} * (datum.{place} + 0.5)", radius + out
-        return let(**{x: f"{centre} + {reach} * sin({angle})", y: f"{centre} - {reach} * cos({angle})"})
+        return let(**{x: f"{centre} + {reach} * sin({angle})", y: f"{middle} - {reach} * cos({angle})"})
 
     at = {"x": pixels("x"), "y": pixels("y")}
     links = mark(
         "rule",
-        {"color": "#57606a", "opacity": min(0.6, max(6 / len(names), 0.15))},
+        {"color": "#57606a", "opacity": min(0.8, max(8 / len(names), 0.2))},
         data="links",
         steps=[where(f"datum.similarity >= {alpha}"), *on_circle("from"), *on_circle("to", "x2", "y2")],
         x2={"field": "x2"},
@@ -100,7 +101,7 @@ def _network(names: Sequence[str], alpha: float | str) -> Json:
     margin = max(0.5 - 7 / (radius * turn), 0.12)
     arcs = mark(
         "arc",
-        {"radius": radius + 7, "radius2": radius - 7, "cornerRadius": 7},
+        {"radius": radius + 7, "radius2": radius - 7, "cornerRadius": 7, "opacity": 0.65},
         data="families",
         steps=[at_alpha(alpha), *let(a=f"{turn} * (datum.start + {margin})", b=f"{turn} * (datum.end - {margin})")],
         theta=pixels("a", stack=None),
@@ -117,4 +118,4 @@ def _network(names: Sequence[str], alpha: float | str) -> Json:
     look = {"fontSize": font, "limit": _LABEL_LIMIT, "angle": {"expr": angle}, "align": {"expr": align}}
     steps = on_circle("place", out=12 if len(names) > 12 else 16)
     labels = mark("text", look, data="subtasks", steps=steps, text=category("subtask"), tooltip=tips("subtask"), **at)
-    return layers(links, arcs, nodes, labels, width=2 * centre, height=2 * (centre if len(names) > 12 else radius + 26))
+    return layers(arcs, links, nodes, labels, width=2 * centre, height=2 * middle)

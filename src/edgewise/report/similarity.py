@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from edgewise.report.figures import Figure, choice
 from edgewise.report.pairs import pair_controls
 from edgewise.report.style import (
+    FAINT,
     INK,
     ORANGE,
     category,
@@ -42,6 +43,9 @@ def similarity(summary: Json) -> Figure:
         colour = number("value", title, scale=(diverging if is_signed else sequential)(limit))
         tooltip = tips("row", "column", "similarity", "verdict", "p", corrected=".2f")
         chart = heat_map(*_axes(names, tree, "subtask", "subtask"), colour, tooltip, form=".2f")
+        places = {axis: chart["layer"][0]["encoding"][axis] for axis in "xy"}
+        blank, unknown = {"fill": "white", "stroke": FAINT, "strokeWidth": 0.5}, [where("!isValid(datum.value)")]
+        chart["layer"] += [mark("rect", blank, steps=unknown, tooltip=tooltip, **places)]
         for layer in chart["layer"]:
             layer["transform"] = [*let(value=value), *layer["transform"]]
         side = chart["width"] / len(names)
@@ -50,7 +54,6 @@ def similarity(summary: Json) -> Figure:
         chart["layer"] += [mark("rect", _frame(INK, 1.5), data="families", steps=steps, **box)]
         if side >= _SMALLEST_MARKED:
             dot = {"size": side / 3, "xOffset": side * 0.35, "yOffset": -side * 0.35, "color": INK, "stroke": "white"}
-            places = {axis: chart["layer"][0]["encoding"][axis] for axis in "xy"}
             different = [where("datum.verdict == 'different'")]
             chart["layer"] += [mark("point", dot | {"strokeWidth": 0.7}, steps=different, tooltip=tooltip, **places)]
         return chart
@@ -62,11 +65,11 @@ def similarity(summary: Json) -> Figure:
     chart["layer"] += [mark("rect", _frame(ORANGE, 3), steps=chosen, **places)]
     shown = [scale for scale in _SCALES if values[scale]]
     both = [matrix(f"datum.{scale}", limits[scale], "similarity") | {"title": _SCALES[scale]} for scale in shown]
-    dots = "a dot marks a difference beyond noise, " if chart["width"] >= _SMALLEST_MARKED * len(names) else ""
+    dots = "A dot marks a difference beyond noise. " if chart["width"] >= _SMALLEST_MARKED * len(names) else ""
     caption = (
-        f"Each cell is the similarity ({summary['analysis']['similarity']}) of two subtasks' circuits, and the "
-        f"diagonal their noise ceiling, by which the corrected scale divides; {dots}black boxes are the families at α, "
-        "and a click shows below where a pair differs."
+        f"A cell is the similarity ({summary['analysis']['similarity']}) of two subtasks' circuits, and the diagonal "
+        f"is their noise ceiling; the corrected scale divides by that, unless it is too low. {dots}"
+        "Black boxes are the families at α. Click a cell to see below where that pair differs."
     )
     controls = [choice("corrected", "scale", [_SCALES[scale] for scale in shown]), alpha_control(summary)]
     return Figure(

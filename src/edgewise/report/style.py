@@ -30,6 +30,7 @@ THEME: Json = {
     "view": {"stroke": None},
     "axis": {**_TEXT, "grid": False, "domainColor": GREY, "tickColor": GREY, "gridColor": FAINT, "titlePadding": 8},
     "axisDiscrete": {"domain": False, "ticks": False, "labelPadding": 4, "labelLimit": 150},
+    "axisY": {"minExtent": 18},
     "legend": {**_TEXT, "gradientThickness": 10, "labelLimit": 220, "titleLimit": 300},
     "header": _TEXT,
     "title": {"color": INK, "fontSize": 12, "fontWeight": "bold", "subtitleColor": INK, "subtitleFontSize": 11},
