@@ -11,7 +11,7 @@ from edgewise.stats.proportions import wilson
 from edgewise.stats.settings import LEVEL
 
 _TESTS = {"block_p": "blocks", "t_test_p": "t-test", "permutation_p": "permutation"}
-_STAR = f"* marks p < {LEVEL:g}"
+_STAR = f"a star marks p < {LEVEL:g}"
 
 
 def comparison_figures(summary: Json) -> Iterator[Figure]:
