@@ -33,7 +33,7 @@ READING = "width grows with the size of an edge's score, and dashes tell which i
 
 _HEAD_NUMBER = "split(datum.node, 'h')[1]"
 _PORTS = {"q": "query", "k": "key", "v": "value, MLP or logits"}
-_DASHES = category("into", "into", list(_PORTS.values()), scale={"range": [[7, 3], [2, 2], [1, 0]]})
+_DASHES = category("into", "into", list(_PORTS.values()), scale={"range": [[7, 3], [2, 2], []]})
 _SIGNS = category("sign", "score", ["positive", "negative"], scale={"range": [BLUE, RED]})
 
 
