@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from edgewise.models.generation import Request, generate
+from edgewise.patching.activations import patch_activations
 from edgewise.patching.attribution import attribute
 from edgewise.patching.evaluation import run_circuits
 from edgewise.patching.exact import patch_exactly
@@ -31,6 +32,13 @@ def circuits(model, metric, ablation):
     return run_circuits(experiment(model, metric, ablation), masks)
 
 
+def activations(model):
+    """Recoveries are ratios, so each is scaled back to the change in the metric that it stands for."""
+    found = patch_activations(experiment(model, "kl"), tiny.model("gpt2").tokenizer)
+    parts = [part["recovery"] for part in (found["stream"], *found["heads"].values())]
+    return torch.from_numpy(np.hstack(parts) * (found["clean"] - found["corrupted"]))
+
+
 def generation(model):
     requests = [Request(pair.clean, 1 + pair.index) for pair in tiny.pairs()]
     requests[1] = replace(requests[1], allowed=(7, 8, 9))
@@ -49,6 +57,7 @@ METHODS = {
     "exact": exact,
     "circuits": lambda model: circuits(model, "kl", "corrupted"),
     "circuits, mean ablation": lambda model: circuits(model, "logit-diff", "mean"),
+    "activations": activations,
     "generation": generation,
     "joint-kl": joint_kl,
 }

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from edgewise import EdgewiseError
-from edgewise.models import loading
+from edgewise.models import loading, placement
+from edgewise.models.checking import check_against
 from edgewise.models.loading import load_model
 from edgewise.models.reading import Reader
 from edgewise.patching.batches import default_budget
@@ -40,6 +41,17 @@ def test_the_simulated_device_does_not_mix_with_the_cpu():
         for mixed in (lambda: near + far), (lambda: near[far]), (lambda: far.index_select(0, near)):
             with pytest.raises(RuntimeError, match=r"same device|indices should be"):
                 mixed()
+
+
+@pytest.mark.parametrize(("family", "middle"), [("gemma2", "model.layers.1"), ("pythia", "gpt_neox.layers.2")])
+def test_a_model_split_by_hand_is_checked_against_itself_and_keeps_no_hook(monkeypatch, family, middle):
+    monkeypatch.setattr(placement, "devices_of", lambda module: {weight.device for weight in module.parameters()})
+    source = tiny.hugging_face(family)
+    with simulated():
+        source.get_submodule(middle).to(ELSEWHERE)
+        check_against(source, split(family))
+        with pytest.raises(RuntimeError, match="same device"):
+            source(torch.tensor([[2, 3]]))
 
 
 def test_each_part_is_read_where_it_lies():
