@@ -205,7 +205,7 @@ def test_nan_weights_give_no_number(edgewise, pairs):
     [
         ("from edgewise.cli.main import app; app(['stability', '--help'], standalone_mode=False)", "torch"),
         ("import edgewise; edgewise.analyze, edgewise.compare, edgewise.export, edgewise.load", "torch"),
-        ("import edgewise; [getattr(edgewise, name) for name in edgewise.__all__]", "altair"),
+        ("import edgewise; [getattr(edgewise, name) for name in edgewise.__all__]", "vl_convert"),
     ],
 )
 def test_slow_libraries_load_only_where_they_are_needed(code, unwanted):

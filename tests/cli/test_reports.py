@@ -12,6 +12,8 @@ import pytest
 
 import edgewise as library
 from edgewise.runs.folder import locked
+from edgewise.studies.invocation import invocation
+from tests.formation import small
 
 NAMES = ["=cmd|../x", "[red]\x1b[2J it's"]
 ROWS = [
@@ -91,3 +93,24 @@ def test_the_commands_that_close_a_report_repeat_a_run_from_python(edgewise, sav
     both = library.compare(["run", "runs/repeat"], similarity="pearson", out="both")
     edgewise(*commands("both")[0][1:], "--out", "both again")
     assert library.load("both again").summary["pairs"] == both.summary["pairs"]
+
+
+def test_the_commands_of_training_and_patching_repeat_them(edgewise, saved):
+    swept = small.train(m=[2, 3], context=64, norm=False, steps=1, checkpoints=[1], withhold_depths=[2], out="swept")
+    patched = library.patch("ioi", saved("gpt2"), n=2, bos=False, progress=False, out="patched")
+    for result in swept, patched:
+        with small.few_sequences():
+            edgewise(*commands(result.path)[0][1:], "--out", f"{result.path} again")
+        again = library.load(f"{result.path} again")
+        assert (again.summary["arguments"], again.findings) == (result.summary["arguments"], result.findings)
+        assert again.charts
+
+
+def test_a_recipes_command_pins_its_model():
+    model = {"name": "a/b@main", "source": "a/b@main", "revision": "f00", "device": "cuda:0", "dtype": "bfloat16"}
+    arguments = {"recipe": "addition", "model": "a/b@main", "n": 8, "data": None}
+    assert invocation({"command": "reproduce", "arguments": arguments, "model": model})["commands"] == [
+        "edgewise reproduce addition --model a/b@f00 --dtype bfloat16 --n 8"
+    ]
+    dyck = {"command": "reproduce", "arguments": {"recipe": "dyck", "quick": False, "seeds": 2}}
+    assert invocation(dyck)["commands"] == ["edgewise reproduce dyck --seeds 2"]

@@ -44,7 +44,9 @@ def _commands(summary: Json) -> Iterator[list[str]]:
     }
     if command == "train":
         options = _changed({k: _listed(v) if isinstance(v, list) else v for k, v in options.items()}, Training, Judging)
-    if command not in ("circuit", "stability"):
+        if isinstance(arguments.get("m"), list):  # such a sweep has another default
+            options["context"] = arguments.get("context")
+    if command not in ("circuit", "stability", "patch"):
         yield [*first, *_flags(options | {"quick": options.get("quick") or None})]
         return
 
@@ -66,10 +68,11 @@ def _commands(summary: Json) -> Iterator[list[str]]:
 
 
 def _model(model: Json) -> Json:
-    if "source" not in model:
+    if not model:
         return {}
-    is_loose = model["revision"] and not model["source"].endswith(model["revision"])
-    name = f"{model['source'].partition('@')[0]}@{model['revision']}" if is_loose else model["source"]
+    name = model.get("source", model["name"])
+    if model["revision"]:
+        name = f"{name.partition('@')[0]}@{model['revision']}"
     is_plain = model["device"] == "cpu" and model["dtype"] == "float32"
     return {"model": name, "dtype": None if is_plain else model["dtype"]}
 
