@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 
-from benchmarks import engine, stats
+from benchmarks import engine, report, scaling, stats
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -14,7 +14,9 @@ BENCHMARKS = {
         engine.memory,
         engine.long_response,
         engine.pruning,
+        scaling.scaling,
         stats.statistics,
+        report.report,
     )
 }
 

@@ -15,6 +15,8 @@ from benchmarks.peers.table import Comparison, Outcome, agreement, markdown
 
 ROOT = Path(__file__).parents[2]
 PEERS = AUTO_CIRCUIT, CIRCUITKIT, LENS = "auto-circuit", "circuitkit", "transformer-lens"
+OPEN_SOURCE = AUTO_CIRCUIT, LENS
+"""circuitkit runs only on request, since its licence asks something of some users first: see docs/peers.md."""
 COMPARISONS = {
     "ioi": Comparison("EAP-IG, IOI", Job("ioi", "eap-ig", "logit-diff", 16), (AUTO_CIRCUIT, CIRCUITKIT), 5),
     "addition": Comparison("EAP-IG, addition", Job("addition", "eap-ig", "kl", 16), (AUTO_CIRCUIT, CIRCUITKIT), 3),
@@ -33,7 +35,7 @@ def main() -> int:
         comparison = COMPARISONS[name]
         if arguments.n and comparison.job.n:
             comparison = replace(comparison, job=replace(comparison.job, n=arguments.n))
-        if peers := [peer for peer in comparison.peers if peer in (arguments.peer or PEERS)]:
+        if peers := [peer for peer in comparison.peers if peer in (arguments.peer or OPEN_SOURCE)]:
             outcomes.append(compare(comparison, peers, arguments.environments.resolve()))
     print(markdown(outcomes))
     return int(any(outcome.errors or outcome.verdict == "MISSED" for outcome in outcomes))
@@ -71,7 +73,7 @@ def measure(tool: str, python: Path, job: Job) -> Result:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(COMPARISONS)}; by default all")
-    parser.add_argument("--peer", action="append", choices=PEERS, help="only this peer; repeat it for more")
+    parser.add_argument("--peer", action="append", choices=PEERS, help="repeat it for more; by default the open-source ones")
     parser.add_argument("--n", type=int, help="pairs in each comparison, in place of its own number")
     parser.add_argument(
         "--environments",
