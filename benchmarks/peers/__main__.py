@@ -73,7 +73,9 @@ def measure(tool: str, python: Path, job: Job) -> Result:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(COMPARISONS)}; by default all")
-    parser.add_argument("--peer", action="append", choices=PEERS, help="repeat it for more; by default the open-source ones")
+    parser.add_argument(
+        "--peer", action="append", choices=PEERS, help="repeat it for more; by default the open-source ones"
+    )
     parser.add_argument("--n", type=int, help="pairs in each comparison, in place of its own number")
     parser.add_argument(
         "--environments",

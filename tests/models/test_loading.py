@@ -75,7 +75,7 @@ def test_the_device_is_chosen_in_order(monkeypatch, cuda, mps, chosen):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     monkeypatch.setattr(torch, "ones", lambda size, device: asked.append(device) or one)
-    loading._device(None)
+    loading.device_of(None)
     assert asked == [chosen]
 
 

@@ -18,8 +18,7 @@ from edgewise.formation.languages import Dyck, language_for
 from edgewise.formation.settings import Training
 from edgewise.formation.trainer import Arrays, Trainer, config_for
 from edgewise.models.attention_only import AttentionOnly, symbol_tokenizer
-from edgewise.models.loading import _device as device_of
-from edgewise.models.loading import load_model
+from edgewise.models.loading import device_of, load_model
 from edgewise.patching.activations import patch_activations
 from edgewise.patching.experiment import Experiment
 from edgewise.patching.pairs import Pair, noisy_to_clean

@@ -8,6 +8,8 @@
    the gradients of the tables and folded weights. Autograd takes those back to the model's own weights.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -68,7 +70,7 @@ def _add_slice(
     head_cells = (cells + len(w["stream", 0]) * torch.arange(3 * n_heads, device=cells.device)[:, None]).flatten()
     stream, qkv = w["stream", 0].index_select(0, cells), w["qkv", 0].flatten(0, 1).index_select(0, head_cells)
 
-    kept = []
+    kept: list[tuple[Any, ...]] = []
     for i in range(last):
         if i:
             qkv = torch.bmm(kept[-1][-1].expand(3 * n_heads, -1, -1), w["qkv", i])

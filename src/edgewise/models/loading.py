@@ -76,10 +76,10 @@ def load_model(
     if in_memory:
         _check_in_memory(model, device_map)
         name, config, revision = model.name_or_path, model.config, None
-        place = _device(device) if device else None
+        place = device_of(device) if device else None
         precision = getattr(torch, dtype) if dtype else model.dtype
     else:
-        name, first_choice = str(model), _device(device)
+        name, first_choice = str(model), device_of(device)
         place = None if device_map else first_choice
         config = _fetch(AutoConfig.from_pretrained, name)
         revision = None if folder_of(name) else Path(_fetch(cached_file, name, filename="config.json")).parent.name
@@ -124,7 +124,7 @@ def _tokenizer(source: Any) -> Any:
     return tokenizer
 
 
-def _device(name: str | None) -> torch.device:
+def device_of(name: str | None) -> torch.device:
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:

@@ -38,7 +38,7 @@ class Batch:
 def default_budget(model: Transformer) -> int:
     """Tokens in a batch. A CPU is as fast at 512 as at more; on CUDA, a batch takes half the fullest card's room."""
     free = [_free_bytes(device) for device in model.devices if device.type == "cuda"]
-    return int(min(max(min(free) / 2 / _bytes_per_token(model), 64), 16384)) if free else 512
+    return int(min(max(min(free) / 2 / bytes_per_token(model), 64), 16384)) if free else 512
 
 
 def _free_bytes(device: torch.device) -> int:
@@ -48,10 +48,10 @@ def _free_bytes(device: torch.device) -> int:
 
 def scored_cost(model: Transformer) -> float:
     """What a token's logits count for in a budget: a metric holds about 8 float32 rows of the vocabulary."""
-    return max(32 * len(model.embedding) / _bytes_per_token(model), 1)
+    return max(32 * len(model.embedding) / bytes_per_token(model), 1)
 
 
-def _bytes_per_token(model: Transformer) -> int:
+def bytes_per_token(model: Transformer) -> int:
     """A layer holds about 30 streams' worth in the model's dtype, and 10 in float32."""
     return (30 * model.embedding.element_size() + 40) * model.graph.n_layers * model.graph.d_model
 

@@ -60,9 +60,8 @@ def _addition(summary: Json) -> Iterator[Section]:
 
 
 def _boolean(summary: Json) -> Iterator[Section]:
-    if "contrasts" in summary:
-        yield contrasts(summary["contrasts"], ("without parentheses", "with parentheses"))
-        yield behaviours(summary["behaviours"])
+    yield contrasts(summary["contrasts"], ("without parentheses", "with parentheses"))
+    yield behaviours(summary["behaviours"])
 
 
 def _patch(summary: Json) -> Iterator[Section]:

@@ -63,7 +63,7 @@ def heads_table(summary: Json) -> Table:
     rows = [
         [
             f"a{cell['layer']}.h{cell['head']}",
-            cell["place"],
+            str(cell["place"]),
             figure(cell["recovery"], ".0%"),
             figure(cell["error"], ".0%"),
         ]

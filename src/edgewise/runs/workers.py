@@ -29,7 +29,7 @@ def pool_of(workers: int | None, scheduler: str | None, *, every_gpu: bool = Fal
         yield Pool()
         return
     if not find_spec("distributed"):
-        raise EdgewiseError("Workers need Dask. Install it with: pip install 'edgewise[dask]'")
+        raise EdgewiseError("Workers need Dask. Install it with: pip install 'dask[distributed]'")
     from edgewise.runs.cluster import connected, started
 
     with connected(scheduler) if scheduler else started(workers or 1, every_gpu) as pool:

@@ -70,7 +70,7 @@ def _commands(summary: Json) -> Iterator[list[str]]:
 def _model(model: Json) -> Json:
     if not model:
         return {}
-    name = model.get("source", model["name"])
+    name = model["source"]
     if model["revision"]:
         name = f"{name.partition('@')[0]}@{model['revision']}"
     is_plain = model["device"] == "cpu" and model["dtype"] == "float32"

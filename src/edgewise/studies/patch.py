@@ -65,7 +65,9 @@ def patch(
     identity = {"command": "patch", "model": setup.model.fingerprint, "task": digest(repr(pairs)), **settings}
     with claimed(out, f"patch {whole.name} {Path(setup.model.name).name}", identity) as folder:
         with Progress(progress).bar(f"Patching {len(pairs):,} pairs") as advance:
-            found = patch_activations(setup.experiment(pairs), setup.model.tokenizer, advance)
+            found = setup.measure(
+                chosen.name, pairs, lambda each, moved: patch_activations(each, setup.model.tokenizer, moved), advance
+            )
         notices = list(described.notices)
         if len(whole.subtasks) > 1:
             notices.append(
@@ -75,7 +77,7 @@ def patch(
             notices.append(f"{left_out.total():,} of {len(sample.indices):,} examples gave no pair, and were left out.")
         summary = header("patch", f"Activation patching of {whole.name} on {setup.model.name}") | {
             "arguments": arguments,
-            "model": {key: getattr(described, key) for key in ("name", "revision", "fingerprint", "device", "dtype")},
+            "model": described.entry(model),
             "patching": found,
             "findings": list(patching_findings(found)),
             "notices": notices,

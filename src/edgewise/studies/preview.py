@@ -10,7 +10,7 @@ from time import perf_counter
 from edgewise.errors import EdgewiseError
 from edgewise.models.frame import Tokens
 from edgewise.models.tokenizer import Tokenizer
-from edgewise.patching.batches import _bytes_per_token, scored_cost
+from edgewise.patching.batches import bytes_per_token, scored_cost
 from edgewise.patching.experiment import Advance, unobserved
 from edgewise.patching.pairs import Pair
 from edgewise.stats.findings import counted
@@ -19,7 +19,7 @@ from edgewise.studies.drawing import Drawn
 from edgewise.studies.pieces import cut
 from edgewise.studies.planning import Plan
 from edgewise.studies.progress import Progress
-from edgewise.studies.records import _LEFT_OUT
+from edgewise.studies.records import LEFT_OUT
 from edgewise.studies.sampling import Posed, response_limit
 from edgewise.studies.scoring import edges_of, exact_seconds, score
 from edgewise.studies.setup import Described, Setup
@@ -115,7 +115,7 @@ def _notices(plan: Plan, drawn: Sequence[Drawn]) -> Iterator[str]:
         for index, pair in each.pairs.items():
             name = f"example {index + 1} of subtask {each.name!r}"
             if isinstance(pair, str):
-                found[f"dropped, since {_LEFT_OUT[pair]}"].append(name)
+                found[f"dropped, since {LEFT_OUT[pair]}"].append(name)
                 continue
             if pair.resized:
                 found["with the corrupted prompt padded or cut to the clean one's length"].append(name)
@@ -208,4 +208,4 @@ def _model_memory(subtasks: Sequence[Sequence[tuple[int, int]]], setup: Setup, _
         costs = [run + scored * scored_cost(model) for run, scored in lengths]
         tokens = max(tokens, *costs, setup.budget if can_fill else min(sum(costs) * scoring.samples, setup.budget))
     weights = sum(weight.nbytes for weight in setup.model.source.parameters())
-    return {"the weights": weights, "a batch": int(tokens * _bytes_per_token(model))}
+    return {"the weights": weights, "a batch": int(tokens * bytes_per_token(model))}

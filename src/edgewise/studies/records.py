@@ -13,7 +13,7 @@ from edgewise.stats.cells import Cell
 from edgewise.stats.findings import counted
 from edgewise.stats.notes import listed
 
-_LEFT_OUT = {
+LEFT_OUT = {
     "identical": "the two inputs are the same tokens",
     "unequal": "the two prompts differ in length",
     "undecided": "no token tells the answer from the wrong one",
@@ -69,7 +69,7 @@ def notices(subtasks: Sequence[Scored], scoring: Mapping[str, object]) -> Iterat
     counts = [subtask.counts() for subtask in subtasks]
     drawn = sum(subtask.record["drawn"] for subtask in subtasks)
     for reason, count in sum((Counter(each["left_out"]) for each in counts), Counter[str]()).items():
-        yield f"Left out {count:,} of {counted(drawn, 'example', 'examples')}, since {_LEFT_OUT[reason]}."
+        yield f"Left out {count:,} of {counted(drawn, 'example', 'examples')}, since {LEFT_OUT[reason]}."
     if empty := [subtask.name for subtask in subtasks if not subtask.blocks.n]:
         yield f"No example is left to score in {listed(empty)}."
     if resized := sum(each["resized"] for each in counts):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from edgewise.circuits.graph import Graph
@@ -13,6 +14,7 @@ from edgewise.options import own_fields
 from edgewise.patching.batches import default_budget
 from edgewise.patching.experiment import Advance, Experiment, unobserved
 from edgewise.patching.pairs import Pair
+from edgewise.runs.folder import Json
 from edgewise.studies.memory import within_memory
 from edgewise.studies.records import Scored
 from edgewise.studies.results import Run
@@ -80,6 +82,18 @@ class Described:
     graph: Graph
     weights: int
     notices: list[str]
+
+    def name_for(self, source: Any) -> str:
+        """A folder as the user wrote it, and not as a worker was sent it."""
+        return str(source) if isinstance(source, str | Path) else self.name
+
+    def entry(self, source: Any) -> Json:
+        """The summary's `model`. Its `source` is what a later command can load it by."""
+        found = None
+        if isinstance(source, str | Path):
+            found = str(Path(source).resolve() if Path(source).exists() else source)
+        recorded = {key: getattr(self, key) for key in ("revision", "fingerprint", "device", "dtype")}
+        return {"name": self.name_for(source), "source": found, **recorded}
 
 
 def set_up(source: Any, tokenizer: Any, scoring: Scoring, hardware: Hardware, patches: bool = False) -> Setup:

@@ -40,9 +40,10 @@ def circuit(
 ) -> Run:
     """Score every edge of `model` on `task`. `run.circuit()` of the result is the soft circuit.
 
-    `task` is a `Task`, a built-in name or a file. `model` is a hub name, `name@revision`, a folder, or a Hugging
-    Face model, which is left as it was found. `out` is a folder to save the run in. `verify` patches that many
-    top edges, and as many random ones, exactly. `options` are the flags of `edgewise circuit`.
+    `task` is a `Task`, a built-in name, a file, a DataFrame or an iterable of mappings. `model` is a hub name,
+    `name@revision`, a folder, or a Hugging Face model, which is left as it was found. `out` is a folder to save the
+    run in. `verify` patches that many top edges, and as many random ones, exactly. `options` are the flags of
+    `edgewise circuit`.
     """
     return _study(plan(task, model, tokenizer, options, verify=verify), out, Progress(progress))
 
@@ -75,7 +76,10 @@ def _study(plan: Plan, out: Out | None, progress: Progress) -> Run:
         if plan.transfer:  # its mistakes should not wait for the scores
             task, sizes = plan.task, plan.sizes
             crew.one(lambda setup, _: len(_fresh(setup, task, sizes)))
-        title, identity = f"{plan.task.name} {Path(_name(plan, crew.model)).name}", plan.identity(crew.model)
+        title, identity = (
+            f"{plan.task.name} {Path(crew.model.name_for(plan.order.source)).name}",
+            plan.identity(crew.model),
+        )
         with claimed(out, title, identity, extent_of(drawn), partial(left_out_of, drawn)) as folder:
             ledgers = resume(plan, drawn, folder, identity, progress)
             score_all(plan, crew, ledgers, progress)
@@ -94,16 +98,12 @@ def _run_of(plan: Plan, model: Described, ledgers: Sequence[Ledger], is_stored: 
     said = list(notices(subtasks, plan.arguments))
     if not any(subtask.blocks.n for subtask in subtasks):
         raise EdgewiseError(" ".join(["There is nothing to score.", *said]))
-    name, source = _name(plan, model), order.source if isinstance(order.source, str | Path) else None
-    title = f"{task.name} on {name}{', with random weights' * order.scoring.random_weights}"
+    entry = model.entry(order.source)
+    title = f"{task.name} on {entry['name']}{', with random weights' * order.scoring.random_weights}"
     summary = header(plan.command, title) | {
         "arguments": plan.arguments,
         "task": {"name": task.name, "listed": any(subtask.size for subtask in task.subtasks)},
-        "model": {
-            "name": name,
-            "source": source and str(Path(source).resolve() if Path(source).exists() else source),
-            **{key: getattr(model, key) for key in ("revision", "fingerprint", "device", "dtype")},
-        },
+        "model": entry,
         "graph": asdict(model.graph),
         "stored_subtasks": [ledger.entry() for ledger in ledgers if is_stored],
         "n": sum(subtask.blocks.n for subtask in subtasks),
@@ -111,7 +111,7 @@ def _run_of(plan: Plan, model: Described, ledgers: Sequence[Ledger], is_stored: 
         "notices": [*model.notices, *task.notes, *said],
     }
     given = {"task": task, "tokenizer": order.tokenizer, "metric": order.scoring.metric}
-    return Run(summary, None, subtasks, given if source else given | {"model": order.source})
+    return Run(summary, None, subtasks, given if entry["source"] else given | {"model": order.source})
 
 
 def _interventions(plan: Plan, crew: Crew, run: Run, progress: Progress) -> Json:
@@ -143,8 +143,3 @@ def _pooled(subtask: Scored) -> Scored:
         return subtask
     mean: Any = subtask.blocks.mean()[None]  # left in float64, so that the same edges are on top
     return Scored(Blocks(mean, np.array([subtask.blocks.n])), subtask.record)
-
-
-def _name(plan: Plan, model: Described) -> str:
-    """A folder as the user wrote it, and not as a worker was sent it."""
-    return str(plan.order.source) if isinstance(plan.order.source, str | Path) else model.name

@@ -46,7 +46,7 @@ def train(language: str = "dyck", *, out: Out | None = None, progress: bool = Tr
     shared = {k: v for k, v in trainings[0].arguments.items() if all(t.arguments[k] == v for t in trainings)}
     named = {"-".join(f"{name}-{getattr(training, name)}" for name in axes): training for training in trainings}
     with _claimed(out, f"{language} sweep", shared | axes) as folder:
-        inside = {name: (training, folder and folder.path / name) for name, training in named.items()}
+        inside = {name: (training, folder.path / name if folder else None) for name, training in named.items()}
         results = train_all(inside, judging.target_gap, place)
         groups = {
             name: ", ".join(f"{axis} = {getattr(training, axis)}" for axis in axes if axis != "seed")

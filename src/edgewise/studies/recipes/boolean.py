@@ -34,6 +34,7 @@ def boolean(study: Study, max_length: int, max_depth: int, accuracy_n: int, seed
         raise EdgewiseError("The study needs a max_depth of 1 or more, and a max_length of 3 or more.")
     claims: list[Claim] = []
     stabilities, behaviours, notices = [], [], []
+    drawn: Json = {"contrasts": {}, "behaviours": {}}
     for operators in OPERATORS:
         sizes = {"max_length": max_length, "max_depth": max_depth}
         cells = study(operators, "boolean", operators=operators, **sizes, contrast=["depth=0"], accuracy_n=None)
@@ -48,6 +49,9 @@ def boolean(study: Study, max_length: int, max_depth: int, accuracy_n: int, seed
         claims += [_circuits_differ(operators, cells), *_behaviour(operators, paired)]
         stabilities.append(_stability_row(operators, cells))
         behaviours.append(_behaviour_row(operators, paired))
+        without, within, unchanged = _outcomes(paired)
+        drawn["contrasts"][operators] = cells.summary["contrast"]
+        drawn["behaviours"][operators] = {"change": gain(without, within), "consistency": share(unchanged)}
         notices += [f"{operators}: {notice}" for notice in cells.summary["notices"]]
     tables = [
         Table(
@@ -63,7 +67,7 @@ def boolean(study: Study, max_length: int, max_depth: int, accuracy_n: int, seed
             behaviours,
         ),
     ]
-    return {"claims": claims, "tables": list(map(asdict, tables)), "findings": [], "notices": notices}
+    return drawn | {"claims": claims, "tables": list(map(asdict, tables)), "findings": [], "notices": notices}
 
 
 def _circuits_differ(operators: str, run: Run) -> Claim:

@@ -66,6 +66,7 @@ def chain_of_thought(study: Study, data: str | Path | None, worked: str | None, 
     return {
         "claims": claims,
         "runs": rows,
+        "pairs": tests,
         "tables": [asdict(table)],
         "findings": [
             "The cells are random samples of one task, so stability here measures how little noise the scores have."

@@ -38,7 +38,8 @@ def reproduce_dyck(quick: bool, out: Out | None, progress: Progress, options: Ma
     arguments = {"recipe": "dyck", "quick": quick, "seed": first, **changed}
     with claimed(out, "reproduce dyck", arguments, {"seeds": count}) as folder:
         wanted = {
-            folder_name(*key): (own, folder and folder.path / folder_name(*key)) for key, own in trainings.items()
+            folder_name(*key): (own, folder.path / folder_name(*key) if folder else None)
+            for key, own in trainings.items()
         }
         results = train_all(wanted, Judging.target_gap, Place(options.get("device"), cluster, progress))
         groups = {

@@ -67,7 +67,7 @@ def _probes(seed: Seed) -> Any:
 
 
 def _language() -> Iterator[Claim]:
-    exact = {
+    exact: Json = {
         "The floors are 0.595, 0.961 and 1.176 for k = 1, 2, 3.": (
             [Dyck(k, 8, 64).floor() for k in (1, 2, 3)],
             [0.595, 0.961, 1.176],
