@@ -14,6 +14,10 @@ def on_the_cpu():
     torch.empty(2**60, dtype=torch.uint8)
 
 
+def in_onednn():
+    raise RuntimeError("could not create a primitive")
+
+
 def on_cuda():
     raise torch.OutOfMemoryError("CUDA ran short.")
 
@@ -56,6 +60,7 @@ def task(*lengths):
     ("fail", "options"),
     [
         (on_cuda, {}),
+        (in_onednn, {}),
         (on_the_cpu, {"metric": "joint-kl"}),
         (on_the_cpu, {"method": "eap", "metric": "logit-diff", "ablation": "mean"}),
     ],

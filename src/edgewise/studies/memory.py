@@ -14,6 +14,8 @@ R = TypeVar("R")
 
 # Only CUDA's allocator has an error class of its own. These are the CPU's, MPS's, C++'s and cuBLAS's words.
 _SIGNS = ("DefaultCPUAllocator", "out of memory", "bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED")
+# oneDNN gives no cause. Where the fault is in the arguments, it fails earlier and speaks of a primitive's descriptor.
+_ONEDNN = ("could not create a primitive", "could not execute a primitive")
 
 
 class Budgeted(Protocol):
@@ -52,7 +54,8 @@ def within_memory(
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS)
+    said = str(error)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or said in _ONEDNN or any(s in said for s in _SIGNS)
 
 
 def _attempt(work: Callable[[Sequence[T], Advance], R], items: Sequence[T], advance: Advance) -> list[R]:
