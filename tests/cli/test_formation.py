@@ -51,6 +51,7 @@ def test_patch_works_on_a_language_model(edgewise, saved):
         (["train", "dick"], "Choose from dyck, induction"),
         (["train", "dyck", "--heads", 0], "heads must be a whole number, 1 or more"),
         (["train", "dyck", "--k", 31], "k can be 30 at most"),
+        (["train", "dyck", "--k", "1,2", "--m", "1,2"], "only one sequence"),
         (["train", "dyck", "--seed", "3-1"], "--seed takes whole numbers"),
         (["train", "dyck", "--periods", 4], "periods does not apply to dyck"),
         (["train", "induction", "--k", 2], "k does not apply to induction"),

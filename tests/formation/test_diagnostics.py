@@ -182,6 +182,10 @@ def test_follow_ups_match_models_with_the_change_built_in():
         found["no_positions"]["type_match"], held_out.observe(blind).scores["type_match"][1], 1e-5
     )
 
+    far = held_out.sample.distance > 1
+    guesses = held_out.logits(blind)[..., [3, 5]].argmax(-1).numpy()
+    assert found["no_positions"]["accuracy"] == pytest.approx((guesses == held_out.sample.type)[far].mean())
+
     stream = observed.streams[:, 1]
     centred = stream - stream.mean((0, 1))
     u = torch.linalg.svd(centred.flatten(0, 1), full_matrices=False).Vh[0]

@@ -26,9 +26,14 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def advanced(monkeypatch):
-    """The steps of the checkpoints that are made from here on."""
+    """From which step to which the model is trained, from here on."""
     steps, advance = [], study.advance
-    monkeypatch.setattr(study, "advance", lambda *arguments: steps.append(arguments[-1]) or advance(*arguments))
+
+    def noted(training, device, earlier, step):
+        steps.append((earlier and earlier.record["step"], step))
+        return advance(training, device, earlier, step)
+
+    monkeypatch.setattr(study, "advance", noted)
     return steps
 
 
@@ -76,11 +81,23 @@ def test_checkpoints_can_be_evaluated_exported_and_compared(trained, tmp_path):
         edgewise.circuit("ioi", trained.path, n=1, **QUIET)
 
 
+def test_a_checkpoint_works_as_any_hugging_face_model(trained):
+    model = load_model(trained.path, device="cpu")
+    tokenizer = model.tokenizer.inner
+    inputs = tokenizer(["( [", "(()"], return_tensors="pt", padding=True)
+    assert inputs["input_ids"].tolist() == [[0, 2, 4, 1], [0, 2, 2, 3]]
+    torch.testing.assert_close(
+        model.source(**inputs).logits[0, :3], model.source(inputs["input_ids"][:1, :3]).logits[0]
+    )
+    with pytest.raises(EdgewiseError, match="on the right only"):
+        model.source(**tokenizer(["([", "(()"], return_tensors="pt", padding=True, padding_side="left"))
+
+
 def test_a_longer_run_goes_on_from_a_shorter_one_to_the_same_result(trained, tmp_path, advanced):
     train(out=tmp_path, m=3, steps=17)
     longer = train(out=tmp_path, m=3)
-    assert advanced == [0, 13, 17, 20]
-    assert measured(longer) == measured(trained)
+    assert advanced == [(None, 0), (0, 13), (13, 17), (17, 20)]
+    assert [point for point in longer.summary["checkpoints"] if point["step"] != 17] == trained.summary["checkpoints"]
     assert weights(tmp_path)["step-000020"] == weights(trained.path)["step-000020"]
 
 
@@ -103,7 +120,7 @@ def test_a_damaged_state_or_model_is_made_again(trained, tmp_path, advanced):
     state.write_bytes(state.read_bytes()[:-9] + bytes(9))
     (folder / "checkpoints/step-000020/model.safetensors").write_bytes(b"cut short")
     assert measured(train(out=folder, m=3)) == measured(trained)
-    assert advanced == [13] and weights(folder) == weights(trained.path)
+    assert advanced == [(0, 13)] and weights(folder) == weights(trained.path)
 
 
 @pytest.mark.parametrize("change", [{"steps": 15}, {"seed": 1}, {"norm": False}])
@@ -114,9 +131,13 @@ def test_another_run_is_refused(trained, change):
     assert weights(trained.path) == before
 
 
-def test_a_sweep_holds_the_runs_that_would_be_trained_alone(trained, tmp_path):
-    swept = train(out=tmp_path, m=3, heads=[2, 3], seed=range(2), target_gap=5)
-    assert [model["folder"] for model in swept.summary["models"]] == [f"heads-{h}-seed-{s}" for h in "23" for s in "01"]
+def test_a_sweep_holds_the_runs_that_would_be_trained_alone(trained, tmp_path, advanced):
+    train(out=tmp_path, m=3, heads=[2, 3], seed=range(2), steps=13)
+    with pytest.raises(EdgewiseError, match="differs in: seed"):
+        train(out=tmp_path, m=3, heads=[2, 3], seed=[1, 2])
+    swept = train(out=tmp_path, m=3, heads=[2, 3, 1], seed=range(2), target_gap=5)
+    assert len(advanced) == 6 * 3
+    assert [each["folder"] for each in swept.summary["models"]] == [f"heads-{h}-seed-{s}" for h in "231" for s in "01"]
     assert weights(tmp_path / "heads-3-seed-0") == weights(trained.path) != weights(tmp_path / "heads-3-seed-1")
     assert swept.findings[1].startswith("heads = 3: 2 of 2 seeds reached a gap of 5")
 

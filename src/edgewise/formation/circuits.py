@@ -83,7 +83,7 @@ def withholding(training: Training, held_out: HeldOut, logits: Tensor, circuits:
     tasks, seen = tasks_of(held_out.language), ~unseen & (held_out.sample.depth > 0)
     by = "distance" if training.withhold_distances else "depth"
     cells = [Cell(subtask.name, circuits[subtask.name]) for subtask in tasks[by].subtasks if subtask.name in circuits]
-    mostly = np.array([unseen[inside[cell.name].numpy()].mean() > 0.5 for cell in cells])
+    mostly = np.array([2 * unseen[inside[cell.name].numpy()].sum() > int(inside[cell.name].sum()) for cell in cells])
     measured = similarities(cells)
     return {
         "subtasks": [cell.name for cell, chosen in zip(cells, mostly, strict=True) if chosen],

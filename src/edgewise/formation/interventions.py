@@ -1,8 +1,8 @@
 """The post's follow-ups on a trained Dyck model: ablating the depth direction, and zeroing the positions.
 
 To ablate the unit direction u from the stream x that layer 1 reads is to take away ((x − mean) · u) u. Each control
-is a random unit r ⊥ u. The post's takes away ((x − mean) · r) r, which is far less where u is the direction of most
-variance. So a second kind takes away ((x − mean) · u) r: a change of the same size.
+is a random unit r ⊥ u. One kind takes away ((x − mean) · r) r, which is far less where u is the direction of most
+variance. The other takes away ((x − mean) · u) r, a change of the same size. The post's "of equal norm" may be either.
 """
 
 import torch
@@ -28,10 +28,14 @@ def follow_ups(model: AttentionOnly, held_out: HeldOut, observed: Observed) -> J
     }
     mean, generator = stream.mean((0, 1)), torch.Generator().manual_seed(0)
 
+    assert isinstance(few.sample, Brackets)
+    far = torch.as_tensor(few.sample.distance > 1)  # a bracket that has just opened needs no matching
+
     def outcome(edit: Edit) -> Json:
         seen = few.observe(model, edit)
         matching = {name: score[-1].tolist() for name, score in seen.scores.items() if "match" in name}
-        return {"gap": few.gap(seen.logits), **matching}
+        accuracy = few.closes_rightly(seen.logits)[far].double().mean()
+        return {"gap": few.gap(seen.logits), "accuracy": float(accuracy), **matching}
 
     def without(measured: Tensor, removed: Tensor) -> Json:
         return outcome(lambda layer, x: take_away(x, mean, measured.to(x), removed.to(x)) if layer == 1 else x)

@@ -59,6 +59,7 @@ class Training(Checked):
         refusals = {
             f"k can be {len(BRACKETS)} at most.": self.k > len(BRACKETS),
             f"There can be {len(SYMBOLS)} symbols at most.": self.symbols > len(SYMBOLS),
+            "Dyck-(1, 1) has only one sequence, so there is nothing to learn.": self.k == self.m == 1,
             "p_open must lie between 0 and 1.": not 0 < self.p_open < 1,
             f"A period is from 2 to half the context, {half}.": not all(2 <= p <= half for p in self.periods),
             f"A withheld depth is from 1 to m, {self.m}.": not all(1 <= d <= self.m for d in self.withhold_depths),

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
@@ -19,6 +19,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 from transformers.modeling_outputs import CausalLMOutput
+
+from edgewise.errors import EdgewiseError
 
 BOS, PAD = 0, 1
 SPECIAL = ("^", "_")
@@ -92,8 +94,16 @@ class AttentionOnly(PreTrainedModel):  # type: ignore[misc]
             stream = layer(stream)
         return self.lm_head(self.final_norm(stream))
 
-    def forward(self, input_ids: Tensor, use_cache: bool = False, output_hidden_states: bool = False) -> Any:
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        use_cache: bool = False,
+        output_hidden_states: bool = False,
+    ) -> Any:
         """`use_cache` is ignored. As in transformers' own models, the last hidden state is normed."""
+        if attention_mask is not None and (attention_mask.int().diff() > 0).any():
+            raise EdgewiseError("This model takes padding on the right only.")
         streams = [self.embed(input_ids)]
         for layer in self.layers:
             streams.append(layer(streams[-1]))
@@ -107,6 +117,7 @@ def symbol_tokenizer(symbols: Sequence[str]) -> Any:
     unknown = "<unknown>"
     inner = Tokenizer(models.WordLevel({text: i for i, text in enumerate([*SPECIAL, *symbols, unknown])}, unknown))
     inner.pre_tokenizer = pre_tokenizers.Split(Regex(r"\S"), "removed", invert=True)
+    inner.post_processor = processors.TemplateProcessing(f"{SPECIAL[BOS]} $A", special_tokens=[(SPECIAL[BOS], BOS)])
     inner.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(
         tokenizer_object=inner, bos_token=SPECIAL[BOS], pad_token=SPECIAL[PAD], unk_token=unknown

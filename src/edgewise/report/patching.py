@@ -75,7 +75,7 @@ def heads_table(summary: Json) -> Table:
 
 def follow_ups(found: Json) -> Iterator[Figure | Table]:
     def measures(outcome: Json) -> Json:
-        return {name: rounded(value if name == "gap" else sum(value)) for name, value in outcome.items()}
+        return {name: rounded(sum(value) if isinstance(value, list) else value) for name, value in outcome.items()}
 
     rows = [
         {"direction": direction, "change": label, **measures(outcome)}
@@ -110,11 +110,18 @@ def follow_ups(found: Json) -> Iterator[Figure | Table]:
 
     names = [name for name in SCORES if name in found["intact"]]
     table = [
-        [label, figure(found[key]["gap"], ".4f"), *(", ".join(map(figure, found[key][name])) for name in names)]
+        [
+            label,
+            figure(found[key]["gap"], ".4f"),
+            figure(found[key]["accuracy"], ".1%"),
+            *(", ".join(map(figure, found[key][name])) for name in names),
+        ]
         for key, label in (("intact", "intact"), ("no_positions", "no positions"))
     ]
-    caption = "The last layer's heads, with the position embeddings at zero. Matching by content would survive that."
-    yield Table("Zeroing the positions", caption, ["model", "gap", *(SCORES[name] for name in names)], table)
+    caption = "Matching by content alone would keep its accuracy, here beyond distance 1. Scores are the last layer's."
+    yield Table(
+        "Zeroing the positions", caption, ["model", "gap", "accuracy", *(SCORES[name] for name in names)], table
+    )
 
 
 def _cells(found: Json) -> Iterator[tuple[int, Json]]:

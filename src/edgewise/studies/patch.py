@@ -47,7 +47,7 @@ def patch(
     model = (SHIPPED if is_dyck else DEFAULT_MODEL) if model is None else model
     task_options = fitted(task, task_options, model)
     whole = task_of(task, task_options, scoring.seed)
-    if is_dyck and subtask is None:
+    if is_dyck and subtask in (None, "swapped") and task_options.partition is None:
         whole = swapped_brackets(**{k: v for k in ("k", "m", "context") if (v := getattr(task_options, k))})
     chosen = next((each for each in whole.subtasks if subtask in (None, each.name)), None)
     if chosen is None:

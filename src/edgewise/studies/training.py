@@ -1,9 +1,9 @@
 """`train`: one model or a sweep, from checkpoint to checkpoint."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from edgewise.formation.checkpoints import Checkpoint, advance, model_files
@@ -45,7 +45,7 @@ def train(language: str = "dyck", *, out: Out | None = None, progress: bool = Tr
     axes = {name: values for name, values in axes.items() if len(values) > 1}
     shared = {k: v for k, v in trainings[0].arguments.items() if all(t.arguments[k] == v for t in trainings)}
     named = {"-".join(f"{name}-{getattr(training, name)}" for name in axes): training for training in trainings}
-    with _claimed(out, f"{language} sweep", shared | axes) as folder:
+    with _claimed(out, f"{language} sweep", shared, axes) as folder:
         inside = {name: (training, folder.path / name if folder else None) for name, training in named.items()}
         results = train_all(inside, judging.target_gap, place)
         groups = {
@@ -66,7 +66,7 @@ def train_all(wanted: Mapping[str, tuple[Training, Out | None]], target_gap: flo
     """Each round takes every unfinished model to its next checkpoint, so that workers can share them out."""
     with ExitStack() as stack:
         runs = {
-            name: _Model(training, stack.enter_context(_claimed(out, _title(training), training.arguments)))
+            name: _Model(training, stack.enter_context(_claimed(out, _title(training), training.arguments, {})))
             for name, (training, out) in wanted.items()
         }
         left = sum(run.missing_steps() for run in runs.values())
@@ -97,13 +97,19 @@ class _Model:
     latest: Checkpoint | None = None
     records: list[Json] = field(default_factory=list)
 
+    @cached_property
+    def schedule(self) -> list[int]:
+        """Where a shorter run ended is a checkpoint too, and this one goes on from there."""
+        stored = [int(name.rpartition("-")[2]) for name in self.folder.units("states/step-*")] if self.folder else []
+        return sorted({*self.training.schedule, *stored})
+
     def missing_steps(self) -> int:
-        steps = self.training.schedule
+        steps = self.schedule
         return sum(step - before for before, step in zip([0, *steps], steps, strict=False) if not self._stored(step))
 
     def next_step(self) -> int | None:
         """The first checkpoint that is neither done nor stored intact."""
-        for step in self.training.schedule[len(self.records) :]:
+        for step in self.schedule[len(self.records) :]:
             if not (checkpoint := self._stored(step)):
                 return step
             self._take(checkpoint)
@@ -134,9 +140,14 @@ class _Model:
                     write_file(path, content)
 
 
-def _claimed(out: Out | None, title: str, arguments: Json) -> Any:
-    identity = {"command": "train"} | {name: value for name, value in arguments.items() if name != "steps"}
-    return claimed(out, f"train {title}", identity, {"steps": arguments["steps"]})
+def _claimed(out: Out | None, title: str, arguments: Json, axes: Json) -> AbstractContextManager[Folder | None]:
+    """A run can gain steps, and a sweep values along its `axes`."""
+
+    def lost(held: Json, wanted: Json) -> list[str]:
+        return ["steps"] * (held["steps"] > wanted["steps"]) + [k for k in axes if not {*held[k]} <= {*wanted[k]}]
+
+    identity = {"command": "train", "swept": list(axes)} | {k: v for k, v in arguments.items() if k != "steps"}
+    return claimed(out, f"train {title}", identity, {"steps": arguments["steps"], **axes}, lost)
 
 
 def _title(training: Training) -> str:
