@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.models.transformer import Transformer
 from edgewise.patching import responses
 from edgewise.studies import stages
-from tests.runs.rig import assert_same, study
+from tests.runs.rig import assert_same, in_small_pieces, study
 
 
 def on_the_cpu():
@@ -99,3 +100,26 @@ def test_another_error_is_not_taken_for_want_of_memory(room):
     with pytest.raises(RuntimeError, match="size"):
         study()
     assert len(failed) == 1
+
+
+def test_evaluation_goes_on_in_smaller_batches(room):
+    options = {"task": task(*[20] * 8), "accuracy_n": 0}
+    expected = study(**options)
+    faithfulness = edgewise.evaluate(expected, 100, random=0, progress=False)["faithfulness"]
+    failed = room(100)
+    study(task=task(5), accuracy_n=0)  # from its scoring on, the limit holds
+    assert not failed
+    assert edgewise.evaluate(expected, 100, random=0, progress=False)["faithfulness"] == pytest.approx(
+        faithfulness, 1e-4
+    )
+    assert failed
+
+
+def test_verification_goes_on_in_smaller_batches(room, monkeypatch):
+    in_small_pieces(monkeypatch)
+    options = {"task": task(*[20] * 8), "accuracy_n": 0, "verify": 2}
+    expected = [edge["exact"] for edge in study(**options).summary["verification"][0]["edges"]]
+    failed = room(100)  # a piece of three fits, and the whole subtask that is verified does not
+    found = [edge["exact"] for edge in study(**options).summary["verification"][0]["edges"]]
+    assert failed
+    assert found == pytest.approx(expected, abs=1e-5)

@@ -18,7 +18,7 @@ from edgewise.circuits.hard import HardCircuit, Mask, mask_on, random_like
 from edgewise.errors import EdgewiseError
 from edgewise.options import deal
 from edgewise.patching.evaluation import run_circuits
-from edgewise.patching.experiment import Experiment
+from edgewise.patching.pairs import Pair
 from edgewise.runs.folder import Json
 from edgewise.stats.cells import probabilities
 from edgewise.studies.curves import save_curve
@@ -77,12 +77,12 @@ def evaluate(
     setup, scored = setup_again(run, given, hardware), scored_of(run, subtask)
     if task:
         samples = fresh_samples(setup, task, {each.name: each.record["drawn"] for each in scored})
-        experiments = list(map(_fresh_experiment, samples.values()))
+        pairs = {name: _fresh_pairs(sample) for name, sample in samples.items()}
     else:
-        experiments = [setup.experiment(stored_pairs(each)) for each in scored]
+        pairs = {each.name: stored_pairs(each) for each in scored}
     with Progress(progress).bar("Running circuits") as advance:
         every = [*circuits, *(rival for group in rivals for rival in group)]
-        values = _measure(experiments, probabilities(cells_of(run, subtask)), every, advance)
+        values = _measure(setup, pairs, probabilities(cells_of(run, subtask)), every, advance)
 
     def point(number: int) -> Json:
         result = {"edges": len(chosen[number]), **values.judge(circuits[number])}
@@ -92,7 +92,7 @@ def evaluate(
 
     common = {
         "metric_name": setup.scoring.metric_name,
-        "n": sum(len(each.pairs) for each in experiments) // setup.scoring.samples,
+        "n": sum(map(len, pairs.values())) // setup.scoring.samples,
         "fresh": fresh,
         "full": values.mean(values.full),
         "empty": values.mean(~values.full),
@@ -142,7 +142,7 @@ def transfer_matrix(run: Run, fresh: Mapping[str, Sample], top: int, progress: P
             if not pairs:
                 columns.append([{"faithfulness": None, "error": None}] * len(names))
                 continue
-            values = _measure([fresh[name].setup.experiment(pairs)], [1.0], circuits, part(advance, 1 / len(names)))
+            values = _measure(fresh[name].setup, {name: pairs}, [1.0], circuits, part(advance, 1 / len(names)))
             columns.append([values.judge(circuit) for circuit in circuits])
     matrices = {
         key: [[column[row][key] for column in columns] for row in range(len(names))]
@@ -151,11 +151,11 @@ def transfer_matrix(run: Run, fresh: Mapping[str, Sample], top: int, progress: P
     return {"top": top, "edges": [int(circuit.sum()) for circuit in circuits], **matrices}
 
 
-def _fresh_experiment(sample: Sample) -> Experiment:
+def _fresh_pairs(sample: Sample) -> list[Pair]:
     pairs = sample.pairs()[0]
     if not pairs:
         raise EdgewiseError(f"None of the fresh examples of subtask {sample.subtask.name!r} can be scored.")
-    return sample.setup.experiment(pairs)
+    return pairs
 
 
 @dataclass(frozen=True)
@@ -182,17 +182,19 @@ class _Values:
 
 
 def _measure(
-    experiments: Sequence[Experiment],
+    setup: Setup,
+    subtasks: Mapping[str, Sequence[Pair]],
     weights: Sequence[float] | NDArray[np.float64],
     circuits: Sequence[Mask],
     advance: Advance,
 ) -> _Values:
     full = np.ones_like(circuits[0])
     distinct = {circuit.tobytes(): circuit for circuit in (full, ~full, *circuits)}
-    columns, shares = [], []
-    for experiment, weight in zip(experiments, weights, strict=True):
-        values = run_circuits(experiment, list(distinct.values()), part(advance, 1 / len(experiments))).numpy()
-        n = len({pair.index for pair in experiment.pairs})
+    masks, columns, shares = list(distinct.values()), [], []
+    for (name, pairs), weight in zip(subtasks.items(), weights, strict=True):
+        share = part(advance, 1 / len(subtasks))
+        values = setup.measure(name, pairs, lambda each, step: run_circuits(each, masks, step), share).numpy()
+        n = len({pair.index for pair in pairs})
         columns.append(values.reshape(len(distinct), n, -1).mean(-1))  # joint-kl has several pairs an example
         shares += [weight / n] * n
     return _Values(dict(zip(distinct, np.hstack(columns), strict=True)), np.array(shares), full)

@@ -1,9 +1,14 @@
 """Checking estimated scores by intervention: the top edges and as many random ones are patched exactly."""
 
-import numpy as np
+from functools import partial
 
+import numpy as np
+from torch import Tensor
+
+from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
 from edgewise.patching.exact import patch_exactly
+from edgewise.patching.experiment import Advance, Experiment
 from edgewise.runs.folder import Json
 from edgewise.stats.cells import Floats, probabilities
 from edgewise.studies.progress import Progress, part
@@ -26,7 +31,7 @@ def verification(run: Run, setup: Setup, count: int, by_subtask: bool, progress:
             exact = np.zeros(len(edges))
             for subtask, weight in zip(scored_of(run, name), probabilities(cells_of(run, name)), strict=True):
                 pairs, share = stored_pairs(subtask), subtask.blocks.n / run.summary["n"]
-                sums = patch_exactly(setup.experiment(pairs), edges, 1, part(advance, share))
+                sums = setup.measure(subtask.name, pairs, partial(_patched, edges), part(advance, share))
                 exact += weight * sums[0].numpy() / len(pairs)
             estimate, top = estimates[edges], is_top[edges]
             compared = np.abs(estimate) if by_magnitude else estimate
@@ -43,6 +48,10 @@ def verification(run: Run, setup: Setup, count: int, by_subtask: bool, progress:
                 }
             )
     return checked
+
+
+def _patched(edges: Indices, experiment: Experiment, advance: Advance) -> Tensor:
+    return patch_exactly(experiment, edges, 1, advance)
 
 
 def _agreement(estimate: Floats, exact: Floats, by_magnitude: bool) -> Json:
