@@ -12,10 +12,10 @@ from edgewise.report.steps import SCORES
 from edgewise.runs.folder import Json
 from edgewise.studies.recipes.claims import FAILED, HELD, Claim
 from edgewise.studies.recipes.dyck_models import DEPTHS, HEAD_COUNTS, MAIN, POST_STEPS
-from edgewise.studies.recipes.seeds import Seed, above, by_seeds, each
+from edgewise.studies.recipes.seeds import Seed, above, each, within
 
 AT_FLOOR = 0.005
-"""The largest gap that the post calls near zero."""
+"""The largest gap that the post calls near zero. Once, for two heads, it calls 0.0047 not converged."""
 INERT = 0.01
 """A layer whose ablation costs less loss than this does nothing."""
 FLIP = -0.3
@@ -54,6 +54,16 @@ def _solves(claim: str, seeds: Sequence[Seed]) -> Claim:
 def _is_inert(claim: str, seeds: Sequence[Seed]) -> Claim:
     what = f"loss from ablating layer 1 (rule: < {INERT})"
     return each(claim, seeds, what, lambda s: s.layers("ablation_cost")[1], lambda cost: cost < INERT)
+
+
+def _one_flips(claim: str, seeds: Sequence[Seed]) -> Claim:
+    return each(
+        claim,
+        seeds,
+        f"copying in layer 1 (rule: one < {FLIP}, and ⅔ of the total size)",
+        lambda s: s.heads("copying")[1],
+        lambda scores: scores.min() < FLIP and -scores.min() >= 2 / 3 * abs(scores).sum(),
+    )
 
 
 def _depth_component(claim: str, seeds: Sequence[Seed]) -> Claim:
@@ -112,6 +122,7 @@ def _shortcuts(induction: Sequence[Seed], two: Sequence[Seed], three: Sequence[S
     yield each("Dyck-1 is solved without tracking depth.", two, what, _probes, lambda r: max(r) < r[0] + 0.1)
     claim = "Dyck-1, 3 heads: the model has not converged at 5,000 steps (0.033)."
     yield each(claim, three, f"gap (rule: > {AT_FLOOR})", _gap, lambda gap: gap > AT_FLOOR)
+    yield _is_inert("Dyck-1, 3 heads: it has the same solution, with layer 1 inert.", three)
 
 
 def _two_stages(main: Sequence[Seed], three: Sequence[Seed]) -> Iterator[Claim]:
@@ -135,19 +146,13 @@ def _two_stages(main: Sequence[Seed], three: Sequence[Seed]) -> Iterator[Claim]:
         lambda s: s.heads("type_match").max(1),
         lambda highest: highest[1] > highest[0],
     )
-    yield each(
-        "Dyck-2: one head of layer 1 holds the flip (copying 0.02, 0.07, −0.91).",
-        main,
-        f"copying in layer 1 (rule: one < {FLIP}, and ⅔ of the total size)",
-        lambda s: s.heads("copying")[1],
-        lambda scores: scores.min() < FLIP and -scores.min() >= 2 / 3 * abs(scores).sum(),
-    )
+    yield _one_flips("Dyck-2: one head of layer 1 holds the flip (copying 0.02, 0.07, −0.91).", main)
     yield each(
         "Dyck-3: the flip is spread over layer 1 (−0.42, −0.15, −0.35).",
         three,
-        "copying in layer 1 (rule: the lowest is under ⅔ of the total size, and two are below 0)",
+        f"copying in layer 1 (rule: the sum is < {FLIP}, and the lowest under ⅔ of the total size)",
         lambda s: s.heads("copying")[1],
-        lambda scores: (scores < 0).sum() > 1 and -scores.min() < 2 / 3 * abs(scores).sum(),
+        lambda scores: scores.sum() < FLIP and -scores.min() < 2 / 3 * abs(scores).sum(),
     )
     claim, what = "Type-match falls from Dyck-2 to Dyck-3 (0.49, 0.28).", "the highest in layer 1"
     yield above(claim, what, lambda s: s.heads("type_match")[1].max(), main, three)
@@ -164,9 +169,9 @@ def _patching(main: Sequence[Seed]) -> Iterator[Claim]:
     yield each(
         "Layer 1 reads the type at the prediction (0.85), a little at the swap (0.20), and nowhere else.",
         main,
-        "recovery there, there, and the most elsewhere (rule: ≥ 0.5 at the prediction, < 0.1 elsewhere)",
+        "recovery there, there, and the most elsewhere (rule: ≥ 0.5, from 0.05 to 0.5, < 0.1)",
         lambda s: [*s.recovery("stream")[1, [-1, 0]], abs(s.recovery("stream")[1, 1:-1]).max()],
-        lambda found: found[0] >= 0.5 and found[2] < 0.1,
+        lambda found: found[0] >= 0.5 and 0.05 <= found[1] < 0.5 and found[2] < 0.1,
     )
     for layer, post, least in (1, "1.02", 0.9), (0, "0.79", 0.5):
         yield each(
@@ -191,32 +196,37 @@ def _patching(main: Sequence[Seed]) -> Iterator[Claim]:
             lambda s: [(own := s.heads(score)[1])[s.readout], np.delete(own, s.readout).min()],
             lambda found: found[0] < found[1],
         )
-    yield each(
-        "So attention patterns would have picked the wrong head.",
-        main,
-        "its bracket-match at the predicting position, and the highest of the others' (rule: it is not the highest)",
-        lambda s: [(own := s.heads("bracket_match_predicting")[1])[s.readout], np.delete(own, s.readout).max()],
-        lambda found: found[0] < found[1],
-    )
+    for score, claim in (
+        ("bracket_match", "Attention would have picked the wrong head (bracket-match 0.001 against 0.070)."),
+        ("bracket_match_predicting", "That is so too where the bracket is predicted, which the post does not measure."),
+    ):
+        yield each(
+            claim,
+            main,
+            f"its {SCORES[score]}, and the highest of the others'",
+            lambda s: [(own := s.heads(score)[1])[s.readout], np.delete(own, s.readout).max()],
+            lambda found: found[0] < found[1],
+        )
 
 
 def _width(main: Sequence[Seed], long: Sequence[Seed]) -> Iterator[Claim]:
     early = [Seed(seed.summary, POST_STEPS) for seed in long]
     yield above("At 5,000 steps, 2 heads are further from the floor than 3 (0.0047, 0.0003).", "gap", _gap, early, main)
+    claim = "2 heads come nearer the floor from 5,000 to 20,000 steps (0.0047, 0.0010)."
+    yield within(claim, "gap", _gap, early, long)
     yield _solves("At 20,000 steps, 2 heads reach the floor (0.0010).", long)
     what = "after layer 0"
     yield above(
         "The depth correlation is higher with 3 heads than with 2 (0.747, 0.385).", what, _correlation, main, long
     )
-    yield above("With 2 heads it falls from 5,000 to 20,000 steps (0.611, 0.385).", what, _correlation, early, long)
-    claim = "With 2 heads too, one holds the flip (−1.32, −0.26)."
-    yield each(claim, long, "readout concentration (rule: ≥ ⅔)", _concentration, lambda share: share >= 2 / 3)
+    yield within("With 2 heads it falls from 5,000 to 20,000 steps (0.611, 0.385).", what, _correlation, early, long)
+    yield _one_flips("With 2 heads too, one holds the flip (−0.26, −1.32).", long)
 
 
 def _follow_ups(main: Sequence[Seed]) -> Iterator[Claim]:
     for control, claim in (
-        ("random", "Ablating the depth component lowers bracket-match (to 0.86 of it), and random directions do not."),
-        ("same_size", "That effect is specific to the direction, and not to the size of the change."),
+        ("random", "Ablating the depth component lowers bracket-match (0.068 to 0.064, 0.055 to 0.042)."),
+        ("same_size", "It does so more than a random change of the same size."),
     ):
         yield each(
             claim,
@@ -225,17 +235,24 @@ def _follow_ups(main: Sequence[Seed]) -> Iterator[Claim]:
             lambda s: s.depth_ablation(control),
             lambda found: found[0] < min(found[1], 1),
         )
-    for score, claim in (
-        ("bracket_match", "Without positions, bracket-match does not collapse (it rises 1.7-fold)."),
-        ("bracket_match_predicting", "So matching goes by content more than by position."),
+    for score, claim, least in (
+        ("bracket_match", "Without positions, bracket-match rises (0.068 to 0.102, 0.055 to 0.113).", 1),
+        ("type_match", "Without positions, type-match falls only modestly (0.50 to 0.36).", 0.5),
     ):
         yield each(
             claim,
             main,
-            f"layer 1's {SCORES[score]}, as a share of the intact model's (rule: ≥ 0.5)",
-            lambda s: s.matching(s.summary["follow_ups"]["no_positions"], score),
-            lambda share: share >= 0.5,
+            f"layer 1's as a share of the intact model's, and the share that even attention has (rule: ≥ {least})",
+            lambda s: [s.matching(outcome, score) for outcome in (s.summary["follow_ups"]["no_positions"], s.even)],
+            lambda shares: shares[0] >= least,
         )
+    yield each(
+        "So matching goes by content more than by position.",
+        main,
+        "accuracy beyond distance 1, with positions and without (rule: half its margin over chance is left)",
+        lambda s: [s.summary["follow_ups"][run]["accuracy"] for run in ("intact", "no_positions")],
+        lambda accuracy: accuracy[1] - 0.5 >= (accuracy[0] - 0.5) / 2,
+    )
 
 
 def _sweeps(heads: Mapping[int, Sequence[Seed]], depths: Mapping[int, Sequence[Seed]]) -> Iterator[Claim]:
@@ -253,8 +270,9 @@ def _sweeps(heads: Mapping[int, Sequence[Seed]], depths: Mapping[int, Sequence[S
     yield Claim(
         "At every head count, most seeds reach the floor (14 of 15).",
         f"seeds with a gap ≤ {AT_FLOOR}, at 2 to 6 heads: {counts}",
-        by_seeds([2 * count > total for count, total in reached]),
+        HELD if all(2 * count > total for count, total in reached) else FAILED,
     )
-    yield above("The depth correlation falls from m = 8 to 32 (0.74, 0.56).", what, _correlation, depths[8], depths[32])
+    claim = "The depth correlation is higher at m = 8 than at 16 and 32 (0.74, 0.57, 0.56)."
+    yield above(claim, what, _correlation, *depths.values())
     for m, post in zip(depths, ("−0.001", "0.001", "0.005"), strict=True):
         yield _solves(f"At m = {m} the model reaches the floor ({post}).", depths[m])

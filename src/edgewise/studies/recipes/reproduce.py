@@ -9,6 +9,7 @@ from typing import Any
 from edgewise.errors import EdgewiseError
 from edgewise.options import deal
 from edgewise.runs.folder import Json, Out, claimed
+from edgewise.studies.crew import keeping
 from edgewise.studies.progress import Progress
 from edgewise.studies.recipes.addition import addition
 from edgewise.studies.recipes.boolean import boolean
@@ -94,7 +95,8 @@ def reproduce(
         runs.append(stability(task, model, tokenizer=tokenizer, out=inside, progress=progress, **shared | more))
         return runs[-1]
 
-    with claimed(out, f"reproduce {recipe} {Path(name).name}", arguments) as folder:
+    identity = {key: value for key, value in arguments.items() if key != "n"}
+    with keeping(), claimed(out, f"reproduce {recipe} {Path(name).name}", identity, {"n": arguments["n"]}) as folder:
         found = chosen.run(study, **own)
         said = [tallied(found["claims"])]
         if name not in chosen.models:

@@ -49,6 +49,13 @@ class Seed:
         """The head of layer 1 that recovers the most at the prediction."""
         return int(self.recovery("prediction")[1].argmax())
 
+    @property
+    def even(self) -> Json:
+        """The outcome if all of layer 1 attended evenly."""
+        return {
+            name: score * self.summary["graph"]["n_heads"] for name, score in self.summary["uniform_scores"].items()
+        }
+
     def matching(self, outcome: Json, score: str = "bracket_match") -> float:
         """Layer 1's attention on the matching bracket under an intervention, as a multiple of the intact model's."""
         return float(np.sum(outcome[score]) / np.sum(self.summary["follow_ups"]["intact"][score]))
@@ -64,10 +71,16 @@ Measure = Callable[[Seed], Any]
 
 def each(claim: str, seeds: Sequence[Seed], what: str, measure: Measure, rule: Callable[[Any], Any]) -> Claim:
     values = list(map(measure, seeds))
-    return Claim(claim, f"{what}: {listed(values)}", by_seeds([bool(rule(value)) for value in values]))
+    return Claim(claim, f"{what}: {listed(values)}", _by_seeds([bool(rule(value)) for value in values]))
 
 
-def by_seeds(met: Sequence[bool]) -> str:
+def within(claim: str, what: str, measure: Measure, before: Sequence[Seed], after: Sequence[Seed]) -> Claim:
+    """That a figure falls in the course of training, which each seed can show by itself."""
+    values = [[float(measure(seed)) for seed in both] for both in zip(before, after, strict=True)]
+    return Claim(claim, f"{what}: {listed(values)}", _by_seeds([early > late for early, late in values]))
+
+
+def _by_seeds(met: Sequence[bool]) -> str:
     return HELD if all(met) else UNTOLD if any(met) else FAILED
 
 
