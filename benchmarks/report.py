@@ -11,9 +11,9 @@ from benchmarks.measuring import Row, seconds
 from benchmarks.stats import addition_study
 from edgewise.circuits.graph import Graph
 from edgewise.report.page import render
-from edgewise.runs.folder import Json
 from edgewise.stats.findings import findings
 from edgewise.stats.outlines import outline, side_by_side
+from edgewise.stats.plain import Json
 from edgewise.stats.settings import DEFAULT
 from edgewise.stats.summary import summarise
 from edgewise.studies.results import header

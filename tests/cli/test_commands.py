@@ -1,6 +1,9 @@
+import io
 import json
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 
@@ -213,3 +216,22 @@ def test_slow_libraries_load_only_where_they_are_needed(code, unwanted):
         [sys.executable, "-c", f"{code}; import sys; sys.exit({unwanted!r} in sys.modules)"], capture_output=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_output_survives_a_terminal_that_is_not_utf_8(monkeypatch):
+    from edgewise.cli.terminal import Terminal
+
+    monkeypatch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    Terminal().say("ρ \x1b[bold]")
+    assert stream.buffer.getvalue() == b"\\u03c1 \\x1b[bold]\n"
+
+
+def test_export_spares_the_task_and_writes_into_a_pipe(edgewise, saved):
+    Path("task.csv").write_text("clean,answer,corrupted\na,1,b\n")
+    edgewise("circuit", "task.csv", "--model", saved("gpt2"), "--out", "run")
+    assert "is the run's task" in edgewise("export", "run", "--to", "task.csv", status=2).err
+    os.mkfifo("pipe")
+    with ThreadPoolExecutor() as threads:
+        read = threads.submit(Path("pipe").read_text)
+        edgewise("export", "run", "--to", "pipe")
+    assert read.result().startswith("edge,score") and Path("pipe").is_fifo()

@@ -72,9 +72,9 @@ def test_a_head_on_the_first_bracket_of_the_type_matches_type_and_seldom_the_bra
 def test_even_attention_has_the_harmonic_previous_token_score():
     model, held_out = zeroed()
     expected = sum(1 / (t + 1) for t in range(1, 12)) / 11
-    assert held_out.uniform_scores()["previous_token"] == pytest.approx(expected, 1e-5)
+    assert held_out.even_scores()["previous_token"] == pytest.approx(expected, 1e-5)
     for name, score in held_out.observe(model).scores.items():
-        torch.testing.assert_close(score, torch.full((2, 2), held_out.uniform_scores()[name]))
+        torch.testing.assert_close(score, torch.full((2, 2), held_out.even_scores()[name]))
 
 
 @pytest.mark.parametrize("language", ["dyck", "induction"])

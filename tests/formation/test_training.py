@@ -27,13 +27,13 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def advanced(monkeypatch):
     """From which step to which the model is trained, from here on."""
-    steps, advance = [], study.advance
+    steps, advance = [], study.next_checkpoint
 
     def noted(training, device, earlier, step):
         steps.append((earlier and earlier.record["step"], step))
         return advance(training, device, earlier, step)
 
-    monkeypatch.setattr(study, "advance", noted)
+    monkeypatch.setattr(study, "next_checkpoint", noted)
     return steps
 
 
@@ -107,9 +107,9 @@ def test_an_interrupted_run_resumes(trained, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return advance(*arguments)
 
-    advance = study.advance
+    advance = study.next_checkpoint
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(study, "advance", until_the_last)
+        patch.setattr(study, "next_checkpoint", until_the_last)
         train(out=tmp_path, m=3)
     assert measured(train(out=tmp_path, m=3)) == measured(trained)
 

@@ -1,11 +1,12 @@
 import hashlib
+import json
 from dataclasses import replace
 
 import pytest
 import torch
 
 from edgewise import EdgewiseError
-from edgewise.models import loading, placement
+from edgewise.models import digests, placement
 from edgewise.models.checking import check_against
 from edgewise.models.loading import load_model
 from edgewise.models.reading import Reader
@@ -105,7 +106,10 @@ def test_a_device_map_is_refused_beside_a_device_or_a_model_in_memory(saved):
 def test_the_fingerprint_sees_every_weight_and_not_the_dtype(saved, monkeypatch):
     wide, narrow = (load_model(saved("gpt2"), dtype=dtype, device="cpu") for dtype in ("float32", "bfloat16"))
     assert wide.fingerprint == narrow.fingerprint
-    monkeypatch.setattr(loading, "_PIECE", 500)
+    assert narrow.checksum == narrow.fingerprint != wide.checksum
+    monkeypatch.setattr(digests, "_PIECE", 500)
     whole = [weight.detach().flatten().view(torch.uint8).numpy().tobytes() for weight in narrow.source.parameters()]
-    digests = [hashlib.sha256(each[i : i + 1000]).digest() for each in whole for i in range(0, len(each), 1000)]
-    assert replace(wide).fingerprint == hashlib.sha256(b"".join(digests)).hexdigest()
+    hashes = [hashlib.sha256(each[i : i + 1000]).digest() for each in whole for i in range(0, len(each), 1000)]
+    layers = [[[4, 6**-0.5 / layer, None, None, False], None, -0.1588] for layer in (1, 2, 3)]
+    settings = json.dumps([[1.0, None, 1e-5], *(part for layer in layers for part in layer)]).encode()
+    assert replace(wide).fingerprint == hashlib.sha256(b"".join(hashes) + settings).hexdigest()

@@ -133,7 +133,7 @@ def test_what_cannot_go_to_workers_is_refused(options, cause):
 
 def test_without_dask_the_extra_is_named(monkeypatch):
     monkeypatch.setattr(workers, "find_spec", lambda name: None)
-    with pytest.raises(EdgewiseError, match=r"edgewise\[dask\]"):
+    with pytest.raises(EdgewiseError, match=r"dask\[distributed\]"):
         study(model="name", workers=2)
 
 

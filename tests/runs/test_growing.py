@@ -134,6 +134,39 @@ def test_a_run_that_does_not_extend_the_folders_is_refused(tmp_path, scored, fir
     assert files(tmp_path) == before
 
 
+def test_an_interrupted_larger_run_leaves_the_finished_one_whole_and_the_folder_free(tmp_path, scored, monkeypatch):
+    first = study(tmp_path, listed(ROWS[:3]))
+    heavier = Task("t", [Subtask("s", ROWS[:3], weight=2), Subtask("new", ROWS)])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(stages, "score", lambda *_: 1 / 0)
+        study(tmp_path, heavier)
+    assert_same(edgewise.load(tmp_path), first)
+    assert_same(study(tmp_path, listed(ROWS[:5])), fresh(task=listed(ROWS[:5])))
+
+
+@pytest.mark.parametrize("change", ["a setting", "less than bfloat16 holds"])
+def test_a_changed_model_is_another_run(tmp_path, change):
+    model = tiny.hugging_face("llama").bfloat16().float()
+    options = {"tokenizer": tiny.tokenizer(), "out": tmp_path, "progress": False}
+    edgewise.circuit(listed(ROWS[:2]), model, **options)
+    if change == "a setting":
+        other = tiny.hugging_face("llama", rope_theta=50.0)
+        other.load_state_dict(model.state_dict())
+    else:
+        other = model
+        other.model.norm.weight.data *= 1.0001
+    with pytest.raises(EdgewiseError, match="differs in: model"):
+        edgewise.circuit(listed(ROWS[:2]), other, **options)
+
+
+def test_a_list_that_was_reordered_has_no_fresh_examples():
+    run = study(task=listed(ROWS[:8]), n=4)
+    assert any("Only the first 4 examples" in notice for notice in run.summary["notices"])
+    assert edgewise.evaluate(run, 10, fresh=True, progress=False)["n"] == 3
+    with pytest.raises(EdgewiseError, match="has changed since it was scored"):
+        edgewise.evaluate(run, 10, fresh=True, task=listed(ROWS[7::-1]), progress=False)
+
+
 def test_a_larger_run_finds_the_default_folder_and_a_smaller_one_gets_its_own(tmp_path, scored):
     paths = [study(NewIn(tmp_path), n=n).path for n in (2, 4, 3, 4, 3)]
     first, second = paths[0], paths[0].with_name(paths[0].name + "-2")
@@ -171,7 +204,7 @@ def test_one_long_subtask_is_cut_by_the_size_of_the_model(weights, device, metho
     drawn = replace(
         drawn, indices=many, examples=dict.fromkeys(many, drawn.examples[0]), pairs=dict.fromkeys(many, drawn.pairs[0])
     )
-    model = Described("", None, "", device, "float32", Graph(12, 12, 768), int(weights), [])
+    model = Described("", None, "", "", device, "float32", Graph(12, 12, 768), int(weights), [])
     spans = [span for span, _ in cut(drawn, scoring, model)]
     assert [index for span in spans for index in span] == list(many)
     assert least <= len(spans[0]) <= most

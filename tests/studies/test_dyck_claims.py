@@ -22,7 +22,7 @@ def main(last, logits, stream, swap, prediction, ablated, control, blind):
     component = {"ablated": outcome(ablated), "random": [outcome(control)], "same_size": [outcome(control)]}
     return seeds(
         last,
-        uniform_scores={"bracket_match": 0.05, "type_match": 0.29},
+        even_scores={"bracket_match": 0.05, "type_match": 0.29},
         patching={
             "clean": logits,
             "corrupted": -logits,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from edgewise.circuits.conventions import METRICS
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit, mask_on
 from edgewise.circuits.soft import SoftCircuit, helpfulness, helping_sign
@@ -30,6 +31,8 @@ def to_mib(soft: SoftCircuit, hard: HardCircuit) -> str:
 
 def read_mib(path: str | Path, *, metric: str = "logit-diff") -> tuple[SoftCircuit, HardCircuit]:
     """A file's scores, with the sign that they have under `metric`, and the edges that it marks `in_graph`."""
+    if metric not in METRICS:
+        raise EdgewiseError(f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}.")
     try:
         document = json.loads(Path(path).read_bytes())
         cfg, edges = document["cfg"], document["edges"]

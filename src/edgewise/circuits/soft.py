@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise.circuits.conventions import DEFAULT_TOP, DIVERGENCES
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import HardCircuit, prune, top_edges
 from edgewise.errors import EdgewiseError
@@ -46,7 +47,7 @@ class SoftCircuit:
         sums = np.bincount(graph.edge_sources, helpfulness(self) * self._sign)
         return pd.Series(sums, index=pd.Index(graph.nodes[:-1], name="node"), name="score")
 
-    def top(self, k: int = 200, *, rank: str = "absolute", pruned: bool = True) -> HardCircuit:
+    def top(self, k: int = DEFAULT_TOP, *, rank: str = "absolute", pruned: bool = True) -> HardCircuit:
         """The `k` edges of largest `absolute` score, or (`signed`) those that help most, less any dead ends."""
         if rank not in ("absolute", "signed"):
             raise EdgewiseError(f"Edges are ranked by 'absolute' or 'signed' score, not {rank!r}.")
@@ -64,4 +65,4 @@ def helpfulness(circuit: SoftCircuit) -> NDArray[np.float64]:
 
 def helping_sign(metric: str) -> int:
     """The sign of the score of an edge that helps. Ablating it raises a divergence, and lowers any other metric."""
-    return 1 if metric in ("kl", "joint-kl") else -1
+    return 1 if metric in DIVERGENCES else -1

@@ -1,39 +1,24 @@
 """Printing a dry run. Its marks are words, so they need no colour."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from edgewise.cli.terminal import Terminal
 
 if TYPE_CHECKING:
     from edgewise.studies.preview import Size, Stretch
 
 
-def show_preview(task: str, model: str, options: Mapping[str, Any], **study: Any) -> None:
+def show_preview(task: str, model: str | None, options: Mapping[str, Any], **study: Any) -> None:
     from edgewise.studies.planning import plan
     from edgewise.studies.preview import preview
     from edgewise.studies.progress import duration
 
     planned = plan(task, model, None, options, **study)
     found = preview(planned)
-    console = Console(markup=False, highlight=False, emoji=False)  # names and prompts are the user's text
-
-    def printable(text: str) -> str:
-        return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
-
-    def say(text: str) -> None:
-        console.print(printable(text), soft_wrap=True)
-
-    def tabulate(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-        for column in columns:
-            table.add_column(column, overflow="fold")
-        for row in rows:
-            table.add_row(*map(printable, row))
-        console.print(table, "", sep="")
-
+    terminal = Terminal()
+    say, tabulate = partial(terminal.say, wrap=False), terminal.tabulate
     for title, stretches in found.pairs:
         say(title)
         tabulate(("positions", "", "tokens"), (row for stretch in stretches for row in _rows(stretch)))

@@ -9,24 +9,15 @@ from typer import Argument, Option
 
 import edgewise
 from edgewise.cli.flags import with_flags
-from edgewise.cli.shared import Out, TaskName, finish, folder_for
+from edgewise.cli.shared import ModelName, Out, TaskName, finish, folder_for
 from edgewise.errors import EdgewiseError
 from edgewise.formation.settings import LISTS, SWEPT, Judging, Training
-from edgewise.models.folders import SHIPPED
-from edgewise.studies.settings import DEFAULT_MODEL, RECIPE_OPTIONS, Cluster, Hardware, Scoring
+from edgewise.studies.settings import DEFAULT_MODEL, PATCH_OPTIONS, RECIPE_OPTIONS, Cluster, Hardware, Scoring
 from edgewise.tasks.registry import TaskOptions
 
 _MOST_LISTED = 100_000
 _SINGLE = [f.name for kind in (Training, Judging, Cluster) for f in fields(kind) if f.name not in ("language", *SWEPT)]
-_PATCH_FLAGS = [
-    *(f.name for kind in (TaskOptions, Hardware) for f in fields(kind)),
-    "n",
-    "metric",
-    "seed",
-    "unequal",
-    "bos",
-    "chat",
-]
+_PATCH_FLAGS = [*(f.name for kind in (TaskOptions, Hardware) for f in fields(kind)), *PATCH_OPTIONS]
 
 
 def _swept(name: str) -> Any:
@@ -56,7 +47,7 @@ def train(
 @with_flags(TaskOptions, Scoring, Hardware, only=_PATCH_FLAGS)
 def patch(
     task: TaskName,
-    model: Annotated[str | None, Option(help=f"By default {DEFAULT_MODEL}; for dyck, the built-in {SHIPPED}.")] = None,
+    model: ModelName = None,
     subtask: Annotated[str | None, Option(help="By default the first; for dyck, swapped brackets.")] = None,
     out: Out = None,
     **options: Any,
@@ -72,11 +63,16 @@ def reproduce(
     quick: Annotated[bool, Option("--quick", help="A size for a laptop, rather than the publication's.")] = False,
     data: Annotated[Path | None, Option(help="Chain of thought: a BIG-Bench Hard task file.")] = None,
     seeds: Annotated[int | None, Option(help="Dyck: how many seeds to train each model with.")] = None,
+    training_steps: Annotated[int | None, Option(help="Dyck: train every model for this long.")] = None,
     out: Out = None,
     **options: Any,
 ) -> None:
-    """Redo a publication's experiments, and judge each of its claims. For dyck, --steps are those of training."""
-    finish(edgewise.reproduce(recipe, model, quick=quick, data=data, seeds=seeds, out=folder_for(out), **options))
+    """Redo a publication's experiments, and judge each of its claims.
+
+    Whatever is not given is the recipe's own, and not the default that other commands have.
+    """
+    options |= {"data": data, "seeds": seeds, "training_steps": training_steps}
+    finish(edgewise.reproduce(recipe, model, quick=quick, out=folder_for(out), **options))
 
 
 def _numbers(name: str, texts: Any) -> list[int]:

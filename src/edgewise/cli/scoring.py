@@ -9,7 +9,7 @@ from edgewise.cli.dry_run import show_preview
 from edgewise.cli.flags import with_flags
 from edgewise.cli.shared import ModelName, Out, TaskName, Verify, finish, folder_for
 from edgewise.stats.settings import Analysis
-from edgewise.studies.settings import DEFAULT_MODEL, Cluster, Hardware, Scoring
+from edgewise.studies.settings import Cluster, Hardware, Scoring
 from edgewise.tasks.registry import TaskOptions
 
 DryRun = Annotated[
@@ -20,7 +20,7 @@ DryRun = Annotated[
 @with_flags(TaskOptions, Scoring, Analysis, Hardware, Cluster)
 def stability(
     task: TaskName,
-    model: ModelName = DEFAULT_MODEL,
+    model: ModelName = None,
     out: Out = None,
     verify: Verify = 0,
     transfer: Annotated[bool, Option("--transfer", help="Run each subtask's --top edges on every subtask.")] = False,
@@ -36,7 +36,7 @@ def stability(
 @with_flags(TaskOptions, Scoring, Hardware, Cluster)
 def circuit(
     task: TaskName,
-    model: ModelName = DEFAULT_MODEL,
+    model: ModelName = None,
     out: Out = None,
     verify: Verify = 0,
     dry_run: DryRun = False,

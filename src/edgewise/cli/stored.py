@@ -8,11 +8,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import edgewise
+from edgewise.circuits.conventions import DEFAULT_TOP
 from edgewise.cli.flags import with_flags
 from edgewise.cli.shared import Folder, Out, SubtaskName, finish, folder_for
 from edgewise.errors import EdgewiseError
-from edgewise.stats.settings import Analysis
-from edgewise.studies.settings import DEFAULT_TOP, Hardware
+from edgewise.stats.settings import COMPARED, Analysis
+from edgewise.studies.settings import Hardware
 
 
 @with_flags(Hardware)
@@ -70,13 +71,16 @@ def analyze(
 ) -> None:
     """Redo a run's statistics and report with other settings. Loads no model."""
     from edgewise.report.tables import differences_table
-    from edgewise.studies.results import differences_of
+    from edgewise.studies.results import as_run, differences_of, scored_of
 
-    run = edgewise.analyze(folder, save=True, **options)
+    stored = as_run(folder)
+    for name in between or ():
+        scored_of(stored, name)  # refuses an unknown one before anything is rewritten
+    run = edgewise.analyze(stored, save=True, **options)
     finish(run, *([differences_table(differences_of(run, *between))] if between else []))
 
 
-@with_flags(Analysis, only=("similarity", "top", "margin", "seed"))
+@with_flags(Analysis, only=COMPARED)
 def compare(
     folders: Annotated[list[Path], Argument(help="Two or more runs' folders.")], out: Out = None, **options: Any
 ) -> None:

@@ -38,7 +38,7 @@ class Checkpoint:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def advance(training: Training, device_name: str | None, earlier: Checkpoint | None, step: int) -> Checkpoint:
+def next_checkpoint(training: Training, device_name: str | None, earlier: Checkpoint | None, step: int) -> Checkpoint:
     device = device_of(device_name)
     trainer, language = Trainer(training, device), language_for(training)
     model, held_out = trainer.model, HeldOut(language, device)

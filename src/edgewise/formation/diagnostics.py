@@ -50,7 +50,7 @@ def diagnose(model: AttentionOnly, held_out: HeldOut, observed: Observed) -> Jso
 
 def even_scores(held_out: HeldOut) -> dict[str, float]:
     """The scores of a head that attends evenly to every token so far."""
-    return {"induction": _repeats(held_out).uniform_scores()["induction"]} | held_out.uniform_scores()
+    return {"induction": _repeats(held_out).even_scores()["induction"]} | held_out.even_scores()
 
 
 def shown_tokens(held_out: HeldOut) -> list[str]:

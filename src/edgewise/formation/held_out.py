@@ -57,7 +57,7 @@ class HeldOut:
         names, shares = self._targets
         return dict(zip(names, (patterns.flatten(2) @ shares[rows].to(patterns)).sum(0).T, strict=True))
 
-    def uniform_scores(self) -> dict[str, float]:
+    def even_scores(self) -> dict[str, float]:
         """Those of a head that attends evenly to every token so far."""
         seen = torch.ones(self.language.context, self.language.context, device=self.device).tril()
         even = (seen / seen.sum(1, keepdim=True)).expand(len(self.tokens), 1, -1, -1)

@@ -48,7 +48,7 @@ def summarise(training: Training, records: Sequence[Json], target_gap: float) ->
             "metric": next(iter(tasks_of(language).values())).metric,
             "edges": graph.edge_names(),
             "tokens": shown_tokens(held_out),
-            "uniform_scores": even_scores(held_out),
+            "even_scores": even_scores(held_out),
             "checkpoints": checkpoints,
             "follow_ups": last.get("follow_ups"),
             "patching": last.get("patching"),

@@ -1,9 +1,7 @@
 """Loading a model by name, or adopting one that is already in memory."""
 
 import copy
-import hashlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,14 +15,13 @@ from transformers.utils import cached_file
 from edgewise.errors import EdgewiseError
 from edgewise.models import attention_only  # noqa: F401  (it makes its checkpoints known to transformers)
 from edgewise.models.checking import check_against
+from edgewise.models.digests import digest_of
 from edgewise.models.families import Family, family_of
 from edgewise.models.folders import folder_of
 from edgewise.models.placement import devices_of, place_like, spread
 from edgewise.models.reading import Reader
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.models.transformer import Transformer
-
-_PIECE = 2**22  # weights that are hashed as one. Stored runs hold fingerprints, so it must never change.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,14 +39,14 @@ class Model:
 
     @cached_property
     def fingerprint(self) -> str:
-        """What tells these weights from any others, whether they were loaded in float32 or in bfloat16."""
-        pieces = [piece for weight in self.source.parameters() for piece in weight.detach().flatten().split(_PIECE)]
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            return hashlib.sha256(b"".join(threads.map(_digest, pieces))).hexdigest()
+        """What tells this model from another, whether it was loaded in float32 or in bfloat16."""
+        return digest_of(self.source, self.transformer, torch.bfloat16)
 
-
-def _digest(weights: torch.Tensor) -> bytes:
-    return hashlib.sha256(weights.bfloat16().cpu().view(torch.uint8).numpy().data).digest()
+    @cached_property
+    def checksum(self) -> str:
+        """The same in its own dtype, which tells apart even models that round to the same in bfloat16."""
+        dtype = self.transformer.embedding.dtype
+        return self.fingerprint if dtype == torch.bfloat16 else digest_of(self.source, self.transformer, dtype)
 
 
 @torch.inference_mode(False)

@@ -23,9 +23,9 @@ from edgewise.report.style import (
     tips,
 )
 from edgewise.report.tree import family_colours
-from edgewise.runs.folder import Json
 from edgewise.stats.findings import p_text
 from edgewise.stats.fits import Decay
+from edgewise.stats.plain import Json
 from edgewise.stats.proportions import wilson
 
 _VERDICTS = {"different": ORANGE, "alike": BLUE, "too noisy": GREY, "untested": "#c8cdd3"}

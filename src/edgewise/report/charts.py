@@ -11,7 +11,8 @@ from edgewise.errors import EdgewiseError
 from edgewise.report.figures import Figure
 from edgewise.report.page import framed, render_figure
 from edgewise.report.text import to_csv, visible
-from edgewise.runs.folder import Json, write_file
+from edgewise.runs.folder import write_file
+from edgewise.stats.plain import Json
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,7 +39,7 @@ class Chart:
         """What the chart draws, by name."""
         import pandas as pd
 
-        return {name: pd.DataFrame(_flat(rows)) for name, rows in self._figure.data.items()}
+        return {name: pd.DataFrame(_flat(rows)) for name, rows in _datasets(self._figure).items()}
 
     def to_dict(self) -> Json:
         """The Vega-Lite definition of the form for paper, with its data."""
@@ -65,11 +66,17 @@ def require_format(format: str) -> None:
 def write_figure(figure: Figure, folder: Path, format: str) -> None:
     """The picture, and a CSV file for each of its datasets."""
     Chart(figure).save(folder / f"{figure.name}.{format}")
-    for name, packed in figure.data.items():
+    for name, packed in _datasets(figure).items():
         rows = list(_flat(packed))
         columns = list(dict.fromkeys(column for row in rows for column in row))
-        stem = figure.name if len(figure.data) == 1 else f"{figure.name}.{name}"
+        stem = figure.name if len(figure.data) == 1 and name != "names" else f"{figure.name}.{name}"
         write_file(folder / f"{stem}.csv", to_csv(columns, ([row.get(c) for c in columns] for row in rows)))
+
+
+def _datasets(figure: Figure) -> dict[str, Sequence[Json]]:
+    """With the names of the circuits, where the others give them by number."""
+    names = [{"number": number, "name": name} for number, name in enumerate(figure.names)]
+    return dict(figure.data) | ({"names": names} if names else {})
 
 
 def _drawable(value: Any) -> Any:

@@ -24,8 +24,8 @@ from edgewise.report.style import (
     tips,
     where,
 )
-from edgewise.runs.folder import Json
 from edgewise.stats.outlines import DRAWN_EDGES
+from edgewise.stats.plain import Json
 
 _RANKINGS = {"absolute": "largest scores", "signed": "most helpful", "random": "random"}
 

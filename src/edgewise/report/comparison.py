@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from edgewise.report.figures import Figure, choice
 from edgewise.report.intervals import SHARE, intervals
 from edgewise.report.style import number, panels, where
-from edgewise.runs.folder import Json
 from edgewise.stats.findings import p_text
+from edgewise.stats.plain import Json
 from edgewise.stats.proportions import wilson
 from edgewise.stats.settings import LEVEL
 

@@ -12,7 +12,7 @@ from edgewise.report.map import tsne
 from edgewise.report.pairs import pair_figures
 from edgewise.report.similarity import similarity, transfer
 from edgewise.report.tables import Table
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 Section = Figure | Table
 

@@ -22,7 +22,7 @@ from edgewise.report.style import (
     tips,
     where,
 )
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 Circuit = Mapping[str, float]
 """Edges' scores, by name."""

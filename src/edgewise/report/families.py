@@ -21,7 +21,7 @@ from edgewise.report.style import (
     where,
 )
 from edgewise.report.tree import alpha_control, at_alpha, family_tree
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 _LABEL_LIMIT = 110
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from edgewise.report.style import THEME
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 
 @dataclass(frozen=True)

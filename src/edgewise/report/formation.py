@@ -24,7 +24,7 @@ from edgewise.report.style import (
     where,
 )
 from edgewise.report.tables import Table, figure
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 _LAYER_FIGURES = {
     "depth_correlation": "depth: first component",
@@ -63,7 +63,7 @@ def heads_table(summary: Json) -> Table:
         [f"a{layer}.h{head}", *(figure(last["heads"][name][layer][head], ".3f") for name in names)]
         for layer, head in _heads(summary["graph"])
     ]
-    rows.append(["even", *(figure(summary["uniform_scores"].get(name), ".3f") for name in names)])
+    rows.append(["even", *(figure(summary["even_scores"].get(name), ".3f") for name in names)])
     caption = "The last row is what a head would score that attends evenly to every token so far."
     return Table(f"The heads at step {last['step']:,}", caption, ["head", *(SCORES[name] for name in names)], rows)
 
@@ -85,7 +85,7 @@ def _gap(summary: Json, which: Control) -> Figure:
 
 
 def _head_scores(summary: Json) -> Figure:
-    points, even = summary["checkpoints"], summary["uniform_scores"]
+    points, even = summary["checkpoints"], summary["even_scores"]
     names = [name for name in SCORES if name in points[-1]["heads"]]
     rows = [
         {"step": point["step"], "layer": layer, "head": head}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from edgewise.report.style import GREY, ORANGE, category, guide, layers, mark, tips, where
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 SHARE: Json = {"scale": {"domain": [0, 1]}, "axis": {"format": ".0%", "tickCount": 5}}
 

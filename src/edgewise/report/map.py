@@ -17,7 +17,7 @@ from edgewise.report.style import (
     where,
 )
 from edgewise.report.tree import family_colours
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 Point = tuple[float, float]
 Box = tuple[float, float, float, float]

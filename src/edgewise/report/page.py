@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from edgewise.report.contents import Section, sections
 from edgewise.report.figures import Figure
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 
 def render(summary: Json) -> str:

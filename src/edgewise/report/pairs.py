@@ -21,7 +21,7 @@ from edgewise.report.style import (
     tips,
     where,
 )
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 OVERLAID_EDGES = 100
 

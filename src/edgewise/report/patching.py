@@ -21,7 +21,7 @@ from edgewise.report.style import (
     where,
 )
 from edgewise.report.tables import Table, figure
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 _LISTED = 10
 _RECOVERY = number("recovery", "recovery", scale=diverging(1))

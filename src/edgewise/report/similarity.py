@@ -24,7 +24,7 @@ from edgewise.report.style import (
 )
 from edgewise.report.tables import p_figure, with_interval
 from edgewise.report.tree import Tree, alpha_control, at_alpha, family_tree
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 _SCALES = {"raw": "raw", "corrected": "corrected for noise"}
 _SMALLEST_MARKED = 14
@@ -35,8 +35,7 @@ def similarity(summary: Json) -> Figure:
     tree, names = family_tree(summary), [subtask["name"] for subtask in summary["subtasks"]]
     cells = [_cell(summary, i, j) for i in tree.order for j in tree.order]
     values = {scale: [cell[scale] for cell in cells if cell[scale] is not None] for scale in _SCALES}
-    # The corrected similarity of a noisy pair can be far beyond ±1, which would wash out the rest.
-    limits = {"raw": _limit(values["raw"]), "corrected": min(_limit(values["corrected"]), 1)}
+    limits = {scale: _limit(values[scale]) for scale in _SCALES}
     is_signed = any(min(values[scale], default=0) < -limits[scale] / 4 for scale in _SCALES)
 
     def matrix(value: str, limit: float | str, title: str | None) -> Json:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from edgewise.report.style import number
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 PANEL: dict[str, Any] = {"width": 180, "height": 120}
 """Three fit in a row."""

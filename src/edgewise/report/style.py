@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 # Okabe and Ito's colours, which stay apart under every common colour blindness.
 BLUE, ORANGE, GREEN, RED, SKY, PINK, YELLOW = (

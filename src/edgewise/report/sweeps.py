@@ -6,7 +6,7 @@ from edgewise.report.figures import Figure
 from edgewise.report.steps import PANEL, gap_axis, step_axis
 from edgewise.report.style import FAINT, GREY, category, guide, layers, mark, number, panels, rounded, tips, where
 from edgewise.report.tables import MISSING, Table, figure
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 _TITLES = {
     "gap": "gap (nats)",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -65,8 +65,8 @@ def _number(text: str, value: float | None, **ends: float | None) -> Number:
 def claims(summary: Json) -> Iterator[Table]:
     if "claims" in summary:
         rows = [[claim["claim"], claim["measured"], claim["verdict"]] for claim in summary["claims"]]
-        caption = "The paper's figures are of its own models. Another model's result is no reproduction of them."
-        yield Table("The paper's claims", caption, ["claim", "measured here", "verdict"], rows)
+        caption = "A publication's figures are of its own models, and a result on another model does not refute them."
+        yield Table("The publication's claims", caption, ["claim", "measured here", "verdict"], rows)
 
 
 def top_edges(summary: Json) -> Table:

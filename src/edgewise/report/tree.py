@@ -11,7 +11,7 @@ from edgewise.report.style import (
     PALETTE,
     where,
 )
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 
 @dataclass

@@ -17,10 +17,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from edgewise.errors import EdgewiseError
+from edgewise.stats.plain import Json
 
 FORMAT = 1
-
-Json = dict[str, Any]
 
 _MARKER, _LOCK = "run.json", ".lock"
 _RECORD, _CHECKSUM = "record.json", "sha256"
@@ -72,6 +71,10 @@ class Folder:
 
     def write(self, name: str, content: Json) -> None:
         write_file(self.path / name, json.dumps(content, allow_nan=False, ensure_ascii=False).encode())
+
+    def narrow(self, extent: Json) -> None:
+        """Say that the run, which this process has claimed, got only this far."""
+        self.write(_MARKER, self.read(_MARKER) | {"extent": extent})
 
     def write_unit(self, name: str, tensors: Mapping[str, NDArray[Any]], record: Json) -> str:
         """Store arrays and a record as the one file `name`.safetensors, and give its checksum."""

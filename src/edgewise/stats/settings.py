@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from edgewise.circuits.conventions import DEFAULT_TOP
 from edgewise.errors import EdgewiseError
 
 Labels = Mapping[str, Mapping[str, object]]
@@ -15,6 +16,9 @@ SIMILARITIES = ("spearman", "spearman-abs", "pearson", "top-k")
 LEVEL = 0.05
 """Every test is judged at this level, and every interval has the confidence 1 − LEVEL."""
 
+COMPARED = ("similarity", "top", "margin", "seed")
+"""The settings that apply to a comparison of runs."""
+
 
 @dataclass(frozen=True)
 class Analysis:
@@ -23,7 +27,8 @@ class Analysis:
         default="spearman", metadata={"help": f"How two circuits are compared: {', '.join(SIMILARITIES)}."}
     )
     top: int = field(
-        default=200, metadata={"help": "How many edges, by absolute score, count for top-k and for the shared core."}
+        default=DEFAULT_TOP,
+        metadata={"help": "How many edges, by absolute score, count for top-k and for the shared core."},
     )
     margin: float = field(
         default=0.2, metadata={"help": "A pair is alike when its interval is within this share of its noise ceiling."}

@@ -11,14 +11,15 @@ import numpy as np
 
 from edgewise.errors import EdgewiseError
 from edgewise.options import deal
-from edgewise.runs.folder import Json, Out, claimed, digest, locked
+from edgewise.runs.folder import Out, claimed, digest, locked
 from edgewise.stats import comparison
 from edgewise.stats.ceilings import ceiling
 from edgewise.stats.cells import pool, probabilities
 from edgewise.stats.findings import comparison_findings, counted, findings
 from edgewise.stats.outlines import mean_score, outline
+from edgewise.stats.plain import Json
 from edgewise.stats.proportions import wilson
-from edgewise.stats.settings import SIMILARITIES, Analysis
+from edgewise.stats.settings import COMPARED, SIMILARITIES, Analysis
 from edgewise.stats.summary import describe, summarise
 from edgewise.studies.curves import curve_findings
 from edgewise.studies.results import Result, Run, as_run, cells_of, graph_of, header, publish, scored_of
@@ -58,6 +59,8 @@ def compare(
 ) -> Result:
     """Set runs side by side that differ in model, checkpoint, prompting or task. A mapping names them."""
     (analysis,) = deal(options, Analysis)
+    if refused := [name for name in options if name not in COMPARED]:
+        raise EdgewiseError(f"The option {refused[0]} does not apply to a comparison.")
     if isinstance(runs, str | Path | Result):
         raise EdgewiseError("A comparison takes a list of two or more runs.")
     opened = list(map(as_run, runs.values() if isinstance(runs, Mapping) else runs))

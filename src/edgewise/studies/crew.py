@@ -100,7 +100,7 @@ class Crew:
         # A job for each worker that is known to be there, so that they load side by side.
         jobs = dict.fromkeys(range(cluster.workers or 1), partial(_describe, order.patches))
         self.model = dict(self.run(jobs))[0]
-        self._expected = self.model.fingerprint, self.model.dtype
+        self._expected = self.model.checksum, self.model.dtype
 
     def one(self, job: Job[T]) -> T:
         return dict(self.run({0: job}))[0]
@@ -132,7 +132,7 @@ def _do(
             "every machine, or use a name on the hub."
         )
     setup = (holder or _WORKERS_HOLDER).setup(order, visit)
-    if expected not in (None, (setup.model.fingerprint, setup.model.dtype)):
+    if expected not in (None, (setup.model.checksum, setup.model.dtype)):
         raise EdgewiseError(
             f"The workers loaded {setup.model.name} with different weights or dtypes. Give every machine the same "
             "files or name a revision, and set `dtype` if only some have a GPU."

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from edgewise.errors import EdgewiseError
-from edgewise.runs.folder import Json, locked
+from edgewise.runs.folder import locked
+from edgewise.stats.plain import Json
 from edgewise.studies.results import Run, publish
 
 FAITHFUL = 0.9

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from edgewise.circuits.conventions import DEFAULT_TOP
 from edgewise.circuits.mib import to_mib
 from edgewise.errors import EdgewiseError
 from edgewise.report.text import to_csv
 from edgewise.runs.folder import write_file
 from edgewise.studies.results import Result, Run, as_run, scored_of
-from edgewise.studies.settings import DEFAULT_TOP
 
 
 def export(
@@ -30,11 +30,17 @@ def export(
         raise EdgewiseError(f"Unknown format {format!r}. Choose from csv, mib.")
     if run.path and to.resolve() in [path.resolve() for path in _own_files(run.path)]:
         raise EdgewiseError(f"{to} is one of the run's own files. Choose another name.")
+    if str(to.resolve()) == run.summary["arguments"]["task"]:
+        raise EdgewiseError(f"{to} is the run's task. Choose another name.")
     if format == "mib":
         soft = run.circuit(subtask)
-        write_file(to, to_mib(soft, soft.top(top)).encode())
+        content = to_mib(soft, soft.top(top)).encode()
     else:
-        write_file(to, _csv(run, subtask))
+        content = _csv(run, subtask)
+    if to.is_fifo() or to.is_char_device():  # such as /dev/stdout, which must not be replaced
+        to.write_bytes(content)
+    else:
+        write_file(to.resolve(), content)
 
 
 def _own_files(folder: Path) -> list[Path]:

@@ -19,11 +19,12 @@ from edgewise.errors import EdgewiseError
 from edgewise.options import deal
 from edgewise.patching.evaluation import run_circuits
 from edgewise.patching.pairs import Pair
-from edgewise.runs.folder import Json
 from edgewise.stats.cells import probabilities
+from edgewise.stats.plain import Json
 from edgewise.studies.curves import save_curve
 from edgewise.studies.inputs import task_again
 from edgewise.studies.progress import Advance, Progress, part
+from edgewise.studies.records import Scored
 from edgewise.studies.results import Result, Run, as_run, cells_of, graph_of, scored_of
 from edgewise.studies.sampling import Sample
 from edgewise.studies.settings import Hardware
@@ -76,6 +77,7 @@ def evaluate(
     task = task_again(run, given) if fresh else None
     setup, scored = setup_again(run, given, hardware), scored_of(run, subtask)
     if task:
+        _require_unchanged(setup, task, scored)
         samples = fresh_samples(setup, task, {each.name: each.record["drawn"] for each in scored})
         pairs = {name: _fresh_pairs(sample) for name, sample in samples.items()}
     else:
@@ -149,6 +151,18 @@ def transfer_matrix(run: Run, fresh: Mapping[str, Sample], top: int, progress: P
         for key in ("faithfulness", "error")
     }
     return {"top": top, "edges": [int(circuit.sum()) for circuit in circuits], **matrices}
+
+
+def _require_unchanged(setup: Setup, task: Task, scored: Sequence[Scored]) -> None:
+    """In a list that was edited since, the examples after the first n may be the very ones that were scored."""
+    records = {each.name: each.record for each in scored}
+    for subtask in task.subtasks:
+        if subtask.size and (record := records.get(subtask.name)):
+            n = min(record["drawn"], subtask.size)
+            if Sample(setup, task, subtask, range(n)).drawn.scored_digest(n) != record["digests"]["pairs"]:
+                raise EdgewiseError(
+                    f"Subtask {subtask.name!r} has changed since it was scored, so none of it is surely fresh."
+                )
 
 
 def _fresh_pairs(sample: Sample) -> list[Pair]:

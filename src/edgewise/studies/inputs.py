@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.folders import language_of
+from edgewise.models.folders import SHIPPED, language_of
 from edgewise.options import own_fields
 from edgewise.studies.results import Run
-from edgewise.studies.settings import DEFAULT_N, Scoring
+from edgewise.studies.settings import DEFAULT_MODEL, DEFAULT_N, Scoring
 from edgewise.tasks.registry import BUILT_INS, TaskOptions, resolve_task
 from edgewise.tasks.task import Subtask, Task
 
@@ -17,9 +17,17 @@ TaskSpec = Task | str | Path | Iterable[Any]
 """The last is rows in memory: a DataFrame, or mappings. They may be a generator, so only `task_of` reads them."""
 
 
+def model_for(spec: TaskSpec, model: Any) -> Any:
+    return model if model is not None else SHIPPED if is_dyck(spec) else DEFAULT_MODEL
+
+
+def is_dyck(spec: TaskSpec) -> bool:
+    return isinstance(spec, str) and spec == "dyck"
+
+
 def fitted(spec: TaskSpec, options: TaskOptions, model: Any) -> TaskOptions:
     """For the task `dyck`, what was not given is as the model was trained."""
-    language = language_of(model) if isinstance(spec, str) and spec == "dyck" else {}
+    language = language_of(model) if is_dyck(spec) else {}
     return replace(
         options, **{k: language[k] for k in ("k", "m", "context") if k in language and getattr(options, k) is None}
     )
@@ -52,4 +60,4 @@ def source_of(spec: TaskSpec) -> str | None:
     """The name or path by which a later command can find the task again."""
     if not isinstance(spec, str | Path):
         return None
-    return str(spec if spec in BUILT_INS else Path(spec).resolve())
+    return str(spec if spec in BUILT_INS else Path(spec).expanduser().resolve())

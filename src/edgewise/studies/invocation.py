@@ -7,7 +7,7 @@ from typing import Any
 
 from edgewise.formation.settings import Judging, Training
 from edgewise.options import own_fields
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 from edgewise.stats.settings import Analysis
 from edgewise.studies.settings import Scoring
 

@@ -1,7 +1,8 @@
 """Adding up a subtask's pieces, and keeping the sum in the run's folder.
 
 A subtask has one unit, which holds the blocks of its first so many examples and is replaced as more are added. The
-unit is named after the size that it is meant to reach, so a finished run stays whole while a larger one is made of it.
+unit is named after the size that it is meant to reach, and its weight and labels. So a finished run stays whole while a
+larger one is made of it.
 """
 
 from collections import Counter
@@ -12,7 +13,8 @@ from time import monotonic
 import numpy as np
 
 from edgewise.circuits.blocks import Blocks
-from edgewise.runs.folder import Folder, Json, Unit, digest
+from edgewise.runs.folder import Folder, Unit, digest
+from edgewise.stats.plain import Json
 from edgewise.studies.drawing import Drawn
 from edgewise.studies.records import Scored
 from edgewise.studies.scoring import NO_BLOCKS, Piece
@@ -31,9 +33,10 @@ class Ledger:
         self.drawn, self._folder, self._basis = drawn, folder, basis
         self._about = {"name": subtask.name, "weight": subtask.weight, "labels": subtask.labels}
         self._stem = digest(subtask.name)[:16]
-        self._unit = f"subtasks/{self._stem}-{len(drawn.indices)}-{len(drawn.asked)}"
+        self._unit = f"subtasks/{self._stem}-{len(drawn.indices)}-{len(drawn.asked)}-{digest(self._about)[:6]}"
         self._sum, self._early = _NOTHING, dict[int, Piece]()
         self._added, self._next_write = 0, 0.0
+        self._furthest = (0, 0)  # of any unit in the folder, even one that this run cannot use
         self._stored: tuple[Piece, str] = (_NOTHING, "")
 
     @property
@@ -47,7 +50,9 @@ class Ledger:
         for name in self._folder.units(f"subtasks/{self._stem}-*"):
             if (unit := self._folder.read_unit(name)) is None:
                 damaged.append(name)
-            elif (piece := self._usable(unit)) and (_extent(piece), name == self._unit) > (_extent(self._sum), False):
+                continue
+            self._furthest = max(self._furthest, (unit.record["drawn"], len(unit.record["responses"])))
+            if (piece := self._usable(unit)) and (_extent(piece), name == self._unit) > (_extent(self._sum), False):
                 self._sum = piece
                 is_current = name == self._unit and self._record() == unit.record
                 self._stored = (piece, unit.checksum) if is_current else self._stored
@@ -79,6 +84,13 @@ class Ledger:
 
     def scored(self) -> Scored:
         return Scored(self._sum.blocks, self._record())
+
+    def held(self) -> Drawn:
+        """The examples that the folder holds work on. Where some of that is another run's, all that were asked for."""
+        scored, asked = _extent(self._stored[0])
+        if (scored, asked) < self._furthest:
+            return self.drawn
+        return self.drawn.part(self.drawn.indices[:scored], self.drawn.asked[:asked])
 
     def entry(self) -> Json:
         """How the summary names this unit."""

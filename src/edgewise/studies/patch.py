@@ -6,22 +6,18 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.formation.findings import patching_findings
-from edgewise.models.folders import SHIPPED
 from edgewise.options import deal
 from edgewise.patching.activations import patch_activations
 from edgewise.runs.folder import Out, claimed, digest
 from edgewise.stats.notes import listed
-from edgewise.studies.inputs import TaskSpec, fitted, size_of, source_of, task_of
+from edgewise.studies.inputs import TaskSpec, fitted, is_dyck, model_for, size_of, source_of, task_of
 from edgewise.studies.progress import Progress
 from edgewise.studies.results import Result, header, publish
 from edgewise.studies.sampling import Sample
-from edgewise.studies.settings import DEFAULT_MODEL, Hardware, Scoring
+from edgewise.studies.settings import PATCH_OPTIONS, Hardware, Scoring
 from edgewise.studies.setup import describe, set_up
 from edgewise.tasks.dyck import swapped_brackets
 from edgewise.tasks.registry import TaskOptions
-
-SCORING = ("n", "metric", "seed", "unequal", "bos", "chat")
-"""The settings of `Scoring` that apply."""
 
 
 def patch(
@@ -40,14 +36,13 @@ def patch(
     post's swapped brackets, and `model` is by default the checkpoint that comes with edgewise. `options` are the flags
     of `edgewise patch`.
     """
-    if refused := [name for name in options if hasattr(Scoring, name) and name not in SCORING]:
+    if refused := [name for name in options if hasattr(Scoring, name) and name not in PATCH_OPTIONS]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to activation patching.")
     task_options, scoring, hardware = deal(options, TaskOptions, Scoring, Hardware)
-    is_dyck = isinstance(task, str) and task == "dyck"
-    model = (SHIPPED if is_dyck else DEFAULT_MODEL) if model is None else model
+    model = model_for(task, model)
     task_options = fitted(task, task_options, model)
     whole = task_of(task, task_options, scoring.seed)
-    if is_dyck and subtask in (None, "swapped") and task_options.partition is None:
+    if is_dyck(task) and subtask in (None, "swapped") and task_options.partition is None:
         whole = swapped_brackets(**{k: v for k in ("k", "m", "context") if (v := getattr(task_options, k))})
     chosen = next((each for each in whole.subtasks if subtask in (None, each.name)), None)
     if chosen is None:
@@ -59,10 +54,10 @@ def patch(
     pairs, left_out = sample.pairs()
     if not pairs:
         raise EdgewiseError(f"No example of {chosen.name!r} gives two different prompts and answers to patch between.")
-    settings = {name: getattr(setup.scoring, name) for name in SCORING} | {"metric": setup.scoring.metric_name}
+    settings = {name: getattr(setup.scoring, name) for name in PATCH_OPTIONS} | {"metric": setup.scoring.metric_name}
     arguments = {"task": source_of(task), "subtask": subtask, **asdict(task_options), **settings}
     described = describe(setup, patches=True)
-    identity = {"command": "patch", "model": setup.model.fingerprint, "task": digest(repr(pairs)), **settings}
+    identity = {"command": "patch", "model": described.checksum, "task": digest(repr(pairs)), **settings}
     with claimed(out, f"patch {whole.name} {Path(setup.model.name).name}", identity) as folder:
         with Progress(progress).bar(f"Patching {len(pairs):,} pairs") as advance:
             found = setup.measure(

@@ -6,13 +6,13 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.options import deal
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 from edgewise.stats.settings import Analysis
 from edgewise.studies.crew import Order
-from edgewise.studies.inputs import TaskSpec, fitted, size_of, source_of, task_of
+from edgewise.studies.inputs import TaskSpec, fitted, model_for, size_of, source_of, task_of
 from edgewise.studies.settings import Cluster, Hardware, Scoring
 from edgewise.studies.setup import Described
-from edgewise.tasks.registry import TaskOptions
+from edgewise.tasks.registry import BUILT_INS, TaskOptions
 from edgewise.tasks.task import Task
 
 
@@ -38,7 +38,7 @@ class Plan:
     def identity(self, model: Described) -> Json:
         """What makes this run no other, however many examples and subtasks it has."""
         settings = {key: value for key, value in _plain(self.order.scoring).items() if key not in ("n", "accuracy_n")}
-        return {"command": self.command, "model": model.fingerprint, "dtype": model.dtype, **settings}
+        return {"command": self.command, "model": model.checksum, "dtype": model.dtype, **settings}
 
 
 def plan(
@@ -53,11 +53,15 @@ def plan(
 ) -> Plan:
     kinds = (TaskOptions, Scoring, Hardware, Cluster, *[Analysis] * compares)
     task_options, scoring, hardware, cluster, *analyses = deal(options, *kinds)
+    model = model_for(spec, model)
     task_options = fitted(spec, task_options, model)
     task = task_of(spec, task_options, scoring.seed)
     scoring, analysis = replace(scoring, metric=scoring.metric or task.metric), analyses[0] if compares else None
     _check(task, scoring, analysis, verify)
     sizes = {subtask.name: size_of(spec, subtask, scoring) for subtask in task.subtasks}
+    if source_of(spec) not in BUILT_INS and any(sizes[each.name] < (each.size or 0) for each in task.subtasks):
+        note = f"Only the first {scoring.n:,} examples of a subtask are scored. If they are sorted, shuffle them."
+        task = replace(task, notes=[*task.notes, note])
     blocks = {each.name: task.blocks_for(each, scoring.blocks, scoring.is_own_response) for each in task.subtasks}
     order = Order(model, tokenizer, scoring, hardware, patches=bool(verify) or scoring.method == "exact")
     arguments = {"task": source_of(spec), **asdict(task_options), **_plain(scoring)}

@@ -8,10 +8,11 @@ from statistics import fmean
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.errors import EdgewiseError
-from edgewise.runs.folder import Folder, Json
+from edgewise.runs.folder import Folder
 from edgewise.stats.cells import Cell
 from edgewise.stats.findings import counted
 from edgewise.stats.notes import listed
+from edgewise.stats.plain import Json
 
 LEFT_OUT = {
     "identical": "the two inputs are the same tokens",

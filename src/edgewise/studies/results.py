@@ -13,11 +13,11 @@ from edgewise.errors import EdgewiseError
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
 from edgewise.report.tables import Table
-from edgewise.runs.folder import FORMAT, Folder, Json, locked, write_file
+from edgewise.runs.folder import FORMAT, Folder, locked, write_file
 from edgewise.stats.cells import Cell, probabilities
 from edgewise.stats.differences import differences
 from edgewise.stats.notes import listed
-from edgewise.stats.plain import plain
+from edgewise.stats.plain import Json, plain
 from edgewise.stats.settings import Analysis
 from edgewise.studies.invocation import invocation
 from edgewise.studies.records import Scored, stored_subtasks

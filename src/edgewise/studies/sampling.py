@@ -94,7 +94,7 @@ class Sample(Posed):
     def __init__(self, setup: Setup, task: Task, subtask: Subtask, indices: range) -> None:
         blocks = task.blocks_for(subtask, setup.scoring.blocks, setup.scoring.is_own_response)
         super().__init__(setup, draw(setup, task, subtask, blocks, indices))
-        self.task, self.subtask = task, subtask
+        self.subtask = subtask
 
 
 def response_limit(scoring: Scoring, prompting: Prompting) -> int | None:

@@ -14,7 +14,7 @@ from edgewise.patching.attribution import attribute
 from edgewise.patching.exact import layers_to_run, patch_exactly
 from edgewise.patching.experiment import Advance, Experiment
 from edgewise.patching.pairs import Pair
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 from edgewise.studies.drawing import Drawn
 from edgewise.studies.progress import part
 from edgewise.studies.sampling import Posed

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from edgewise.circuits.conventions import DIVERGENCES, METRICS
 from edgewise.errors import EdgewiseError
 from edgewise.options import Checked, option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULT_N = 32
-DEFAULT_TOP = 200
-DIVERGENCES = ("kl", "joint-kl")
-METRICS = (*DIVERGENCES, "logit-diff", "prob-diff")
+PATCH_OPTIONS = ("n", "metric", "seed", "unequal", "bos", "chat")
+"""The settings of `Scoring` that apply to activation patching."""
 RECIPE_OPTIONS = (
     *("n", "accuracy_n", "digits", "max_length", "max_depth", "worked", "max_new_tokens", "chat"),
     *("steps", "seed", "device", "device_map", "dtype", "batch_tokens", "workers", "scheduler"),

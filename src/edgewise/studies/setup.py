@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from edgewise.circuits.conventions import METRICS
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
 from edgewise.models.families import family_of
@@ -14,11 +15,11 @@ from edgewise.options import own_fields
 from edgewise.patching.batches import default_budget
 from edgewise.patching.experiment import Advance, Experiment, unobserved
 from edgewise.patching.pairs import Pair
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 from edgewise.studies.memory import within_memory
 from edgewise.studies.records import Scored
 from edgewise.studies.results import Run
-from edgewise.studies.settings import METRICS, Hardware, Scoring
+from edgewise.studies.settings import Hardware, Scoring
 
 T = TypeVar("T")
 
@@ -77,6 +78,7 @@ class Described:
     name: str
     revision: str | None
     fingerprint: str
+    checksum: str
     device: str
     dtype: str
     graph: Graph
@@ -107,7 +109,9 @@ def set_up(source: Any, tokenizer: Any, scoring: Scoring, hardware: Hardware, pa
 def describe(setup: Setup, patches: bool) -> Described:
     model, notices = setup.model, list(model_notices(setup, patches))
     device, graph, weights = str(model.transformer.device), model.transformer.graph, model.source.num_parameters()
-    return Described(model.name, model.revision, model.fingerprint, device, model.dtype, graph, weights, notices)
+    return Described(
+        model.name, model.revision, model.fingerprint, model.checksum, device, model.dtype, graph, weights, notices
+    )
 
 
 def model_notices(setup: Setup, patches: bool) -> Iterator[str]:
@@ -138,7 +142,8 @@ def setup_again(run: Run, given: Mapping[str, Any], hardware: Hardware) -> Setup
     setup = set_up(source, given.get("tokenizer"), scoring, replace(hardware, dtype=hardware.dtype or known["dtype"]))
     if setup.model.fingerprint != known["fingerprint"]:
         raise EdgewiseError(
-            f"The weights of {setup.model.name} are not those that the run scored. To try a circuit on another "
+            f"The weights or settings of {setup.model.name} are not those that the run scored, or are now rounded to "
+            "float16. To try a circuit on another "
             "model, give it to `evaluate` with a run of that model."
         )
     return setup

@@ -7,10 +7,11 @@ from functools import partial
 
 from edgewise.errors import EdgewiseError
 from edgewise.patching.experiment import Advance
-from edgewise.runs.folder import Folder, Json, digest
+from edgewise.runs.folder import Folder, digest
+from edgewise.stats.plain import Json
 from edgewise.studies.crew import Crew
 from edgewise.studies.drawing import Drawn, draw
-from edgewise.studies.ledger import Ledger
+from edgewise.studies.ledger import Ledger, extent_of
 from edgewise.studies.pieces import cut
 from edgewise.studies.planning import Plan
 from edgewise.studies.progress import Progress, duration
@@ -46,7 +47,7 @@ def resume(
     return ledgers
 
 
-def score_all(plan: Plan, crew: Crew, ledgers: Sequence[Ledger], progress: Progress) -> None:
+def score_all(plan: Plan, crew: Crew, ledgers: Sequence[Ledger], folder: Folder | None, progress: Progress) -> None:
     scoring, jobs, work = plan.order.scoring, {}, {}
     for ledger in ledgers:
         left = [(ledger.left_of(span), cost / len(span)) for span, cost in cut(ledger.drawn, scoring, crew.model)]
@@ -64,6 +65,9 @@ def score_all(plan: Plan, crew: Crew, ledgers: Sequence[Ledger], progress: Progr
     except BaseException:
         with suppress(EdgewiseError):  # the first error is the one to show
             _store(ledgers)
+            held = [drawn for ledger in ledgers if (drawn := ledger.held()).examples]
+            if folder and held and not callable(scoring.metric):  # so that a mistyped n does not bind the folder
+                folder.narrow(extent_of(held))
         raise
     _store(ledgers)
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.errors import EdgewiseError
-from edgewise.runs.folder import Json, Out, claimed, require_free
+from edgewise.runs.folder import Out, claimed, require_free
+from edgewise.stats.plain import Json
 from edgewise.studies.analysis import summed_up
 from edgewise.studies.crew import Crew, keeping
 from edgewise.studies.faithfulness import fresh_samples, transfer_matrix
@@ -21,7 +22,6 @@ from edgewise.studies.progress import Progress
 from edgewise.studies.records import Scored, notices
 from edgewise.studies.results import Run, header, publish
 from edgewise.studies.sampling import Sample
-from edgewise.studies.settings import DEFAULT_MODEL
 from edgewise.studies.setup import Described, Setup
 from edgewise.studies.stages import draw_all, resume, score_all
 from edgewise.studies.verification import verification
@@ -30,7 +30,7 @@ from edgewise.tasks.task import Task
 
 def circuit(
     task: TaskSpec,
-    model: Any = DEFAULT_MODEL,
+    model: Any = None,
     *,
     tokenizer: Any = None,
     out: Out | None = None,
@@ -42,15 +42,15 @@ def circuit(
 
     `task` is a `Task`, a built-in name, a file, a DataFrame or an iterable of mappings. `model` is a hub name,
     `name@revision`, a folder, or a Hugging Face model, which is left as it was found. `out` is a folder to save the
-    run in. `verify` patches that many top edges, and as many random ones, exactly. `options` are the flags of
-    `edgewise circuit`.
+    run in. With no `model`, it is SmolLM2-135M, or for `dyck` the checkpoint that comes with edgewise. `verify`
+    patches that many top edges, and as many random ones, exactly. `options` are the flags of `edgewise circuit`.
     """
     return _study(plan(task, model, tokenizer, options, verify=verify), out, Progress(progress))
 
 
 def stability(
     task: TaskSpec,
-    model: Any = DEFAULT_MODEL,
+    model: Any = None,
     *,
     tokenizer: Any = None,
     out: Out | None = None,
@@ -82,7 +82,7 @@ def _study(plan: Plan, out: Out | None, progress: Progress) -> Run:
         )
         with claimed(out, title, identity, extent_of(drawn), partial(left_out_of, drawn)) as folder:
             ledgers = resume(plan, drawn, folder, identity, progress)
-            score_all(plan, crew, ledgers, progress)
+            score_all(plan, crew, ledgers, folder, progress)
             run = _run_of(plan, crew.model, ledgers, is_stored=folder is not None)
             run = replace(run, summary=run.summary | _interventions(plan, crew, run, progress))
             summary = summed_up(run, plan.analysis)

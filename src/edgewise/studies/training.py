@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from edgewise.formation.checkpoints import Checkpoint, advance, model_files
+from edgewise.formation.checkpoints import Checkpoint, model_files, next_checkpoint
 from edgewise.formation.findings import sweep_findings, training_findings
 from edgewise.formation.languages import language_for
 from edgewise.formation.settings import SWEPT, Judging, Training, sweep
 from edgewise.formation.summary import briefly, summarise
 from edgewise.options import deal
-from edgewise.runs.folder import Folder, Json, Out, claimed, write_file
+from edgewise.runs.folder import Folder, Out, claimed, write_file
 from edgewise.runs.workers import pool_of
+from edgewise.stats.plain import Json
 from edgewise.studies.progress import Progress
 from edgewise.studies.results import Result, header, publish
 from edgewise.studies.settings import Cluster
@@ -74,16 +75,16 @@ def train_all(wanted: Mapping[str, tuple[Training, Out | None]], target_gap: flo
             place.progress.say(f"{total - left:,} of the {total:,} steps are stored already.")
         with (
             pool_of(place.cluster.workers, place.cluster.scheduler) as pool,
-            place.progress.bar(f"Training for {left:,} steps") as moved,
+            place.progress.bar(f"Training for {left:,} steps") as advance,
         ):
             while steps := {name: step for name, run in runs.items() if (step := run.next_step()) is not None}:
                 units = {
-                    name: partial(advance, runs[name].training, place.device, runs[name].latest, step)
+                    name: partial(next_checkpoint, runs[name].training, place.device, runs[name].latest, step)
                     for name, step in steps.items()
                 }
                 for name, checkpoint in pool.run(units):
                     run = runs[name]
-                    moved((steps[name] - (run.latest.record["step"] if run.latest else 0)) / max(left, 1))
+                    advance((steps[name] - (run.latest.record["step"] if run.latest else 0)) / max(left, 1))
                     run.store(checkpoint)
         return {name: run.result(target_gap) for name, run in runs.items()}
 

@@ -35,7 +35,7 @@ def grouped(table: Table, columns: Columns, items: Sequence[Item]) -> list[Subta
     subtasks = []
     for cell, group in groups.items():
         labels = {name: values[name][cell[i]] for i, name in enumerate(columns.by)}
-        name = _name(labels) if labels else next(iter(cell), "all")
+        name = _name(dict(zip(columns.by, cell, strict=True))) if labels else next(iter(cell), "all")
         subtasks.append(Subtask(name, group, weight=len(group) / len(items), labels=labels))
     if not any(isinstance(value, str) for value in subtasks[0].labels.values()):
         subtasks.sort(key=lambda subtask: tuple(subtask.labels.values()))
@@ -66,8 +66,9 @@ def required_label(table: Table, row: Row, column: Hashable) -> str:
     return label
 
 
-def _name(labels: Mapping[str, Label]) -> str:
-    return ", ".join(f"{name}={value}" if len(labels) > 1 else str(value) for name, value in labels.items())
+def _name(labels: Mapping[str, str]) -> str:
+    """By the cells' text, so that a name does not depend on what other rows hold."""
+    return ", ".join(f"{name}={value}" if len(labels) > 1 else value for name, value in labels.items())
 
 
 def _typed(texts: set[str]) -> Mapping[str, Label]:

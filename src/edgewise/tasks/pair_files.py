@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from edgewise.errors import EdgewiseError
@@ -22,7 +23,11 @@ _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\xa0\xad\u200b\u202f\u2060\ufeff]"
 def read_pairs(source: object, column: Sequence[str] = (), by: Sequence[str] = (), pooled: bool = False) -> Task:
     """`source` is a path, or rows in memory. `column` holds choices such as "answer=gold"."""
     chosen = dict(choice.split("=", 1) for choice in column)
-    table = read_table(Path(source), wanted(chosen, by)) if isinstance(source, str | Path) else of_objects(source)
+    table = (
+        read_table(Path(source).expanduser(), wanted(chosen, by))
+        if isinstance(source, str | Path)
+        else of_objects(source)
+    )
     if not table.rows and not table.header:
         raise EdgewiseError(f"{table.source} has no rows. Add a row for each prompt.")
     columns = find_columns(table, chosen, by, pooled)
@@ -44,9 +49,10 @@ def read_pairs(source: object, column: Sequence[str] = (), by: Sequence[str] = (
             "does, give --column correct_idx=correct_idx; if it holds the answers' text, --column answer=correct_idx."
         )
     written = [_example(table, row, columns) for row in table.rows]
-    notes += _unseen(table, written)
+    notes += _suspect(table, written)
     if is_benchmark(table, columns):
         problems, prompting = as_benchmark(written)
+        notes.append("These are read as a BIG-Bench Hard task's questions. For whole prompts, call the list `prompts`.")
         return Task(table.name, grouped(table, columns, problems), prompting=prompting, notes=notes)
     examples = list(map(_with_spaces, written))
     return Task(table.name, grouped(table, columns, examples), notes=[*_remarks(written, examples, columns), *notes])
@@ -153,11 +159,14 @@ def _latin(char: str) -> bool:
     return unicodedata.name(char, "").startswith("LATIN")
 
 
-def _unseen(table: Table, examples: Sequence[Example]) -> Iterator[str]:
-    """What an editor does not show, and a tokenizer reads differently from the text that it looks like."""
+def _suspect(table: Table, examples: Sequence[Example]) -> Iterator[str]:
+    """What a tokenizer reads differently from what it looks like, or is likely a slip."""
     kinds: dict[str, Callable[[str], object]] = {
         "a no-break space, or an invisible or control character": _UNSEEN.search,
         "accents apart from their letters (not Unicode's NFC)": lambda text: not unicodedata.is_normalized("NFC", text),
+        "a cell with a space before its double quotes": partial(re.search, r'(?m)^ +".*"$'),
+        "a cell that looks like a list": partial(re.search, r"""(?m)^\[(['"].*['"]|\d+(, \d+)+)\]$"""),
+        "a spreadsheet's error in place of a cell": partial(re.search, r"(?m)^#(NAME\?|(REF|VALUE|DIV/0|NUM)!|N/A)$"),
     }
     for kind, holds in kinds.items():
         texts = ("\n".join((e.clean, e.answer, e.corrupted or "", e.wrong_answer or "")) for e in examples)

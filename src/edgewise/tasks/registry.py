@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
+from edgewise.options import option
 from edgewise.tasks.addition import addition
 from edgewise.tasks.bbh import read_worked
 from edgewise.tasks.boolean import MAX_DEPTH, MAX_LENGTH, boolean
@@ -20,34 +21,34 @@ from edgewise.tasks.sports import sports
 from edgewise.tasks.task import Task, split_at_random
 
 
-def _option(help: str) -> Any:
-    return field(default=None, metadata={"help": help})
-
-
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions:
     """What the command line can change about a task. None leaves the task's own default."""
 
-    column: tuple[str, ...] | None = _option(
-        "Files: read a column under another header, as in answer=gold. Repeatable."
+    column: tuple[str, ...] | None = option(
+        None, "Files: read a column under another header, as in answer=gold. Repeatable."
     )
-    by: tuple[str, ...] | None = _option("Files: a subtask for each value of this column. Repeat it for a grid.")
-    random_cells: int | None = _option("Files and sports: deal the problems into this many random subtasks.")
-    digits: int | None = _option("Addition: operands have 1 up to this many digits (default 3, at most 8).")
-    partition: str | None = _option("Addition: by digits (default) or carry. Dyck: depth (default), distance, type.")
-    shots: int | None = _option("How many solved problems go before each question.")
-    prompting: str | None = _option("The prompt's style: zero-shot, few-shot or chain-of-thought.")
-    worked: str | None = _option("A BIG-Bench Hard chain-of-thought prompt file, to take the shots from.")
-    operators: str | None = _option("Boolean: not, not-and or not-and-or (default).")
-    max_length: int | None = _option("Boolean: the most words, parentheses aside (default 5, at most 9).")
-    max_depth: int | None = _option("Boolean: the deepest nesting of parentheses (default 2, at most 6).")
-    k: int | None = _option("Dyck: the types of bracket. By default the checkpoint's, or 2.")
-    m: int | None = _option("Dyck: the deepest nesting. By default the checkpoint's, or 8.")
-    context: int | None = _option("Dyck: the most tokens in a prompt. By default the checkpoint's, or 64.")
+    by: tuple[str, ...] | None = option(None, "Files: a subtask for each value of this column. Repeat it for a grid.")
+    random_cells: int | None = option(None, "Files and sports: deal the problems into this many random subtasks.")
+    digits: int | None = option(None, "Addition: operands have 1 up to this many digits (default 3, at most 8).")
+    partition: str | None = option(
+        None, "Addition: by digits (default) or carry. Dyck: depth (default), distance, type."
+    )
+    shots: int | None = option(None, "How many solved problems go before each question.")
+    prompting: str | None = option(None, "The prompt's style: zero-shot, few-shot or chain-of-thought.")
+    worked: str | None = option(None, "A BIG-Bench Hard chain-of-thought prompt file, to take the shots from.")
+    operators: str | None = option(None, "Boolean: not, not-and or not-and-or (default).")
+    max_length: int | None = option(None, "Boolean: the most words, parentheses aside (default 5, at most 9).")
+    max_depth: int | None = option(None, "Boolean: the deepest nesting of parentheses (default 2, at most 6).")
+    k: int | None = option(None, "Dyck: the types of bracket. By default the checkpoint's, or 2.")
+    m: int | None = option(None, "Dyck: the deepest nesting. By default the checkpoint's, or 8.")
+    context: int | None = option(None, "Dyck: the most tokens in a prompt. By default the checkpoint's, or 64.")
 
     def __post_init__(self) -> None:
         if self.column is not None:
             object.__setattr__(self, "column", column_choices(self.column) or None)
+        if self.worked is not None:
+            object.__setattr__(self, "worked", str(Path(self.worked).expanduser().resolve()))
         if self.by is not None:
             object.__setattr__(self, "by", names("by", self.by) or None)
         ways = {"--by": self.by, "--random-cells": self.random_cells}
@@ -85,7 +86,7 @@ def resolve_task(spec: object, options: TaskOptions, *, seed: int = 0) -> Task:
         task = build(**chosen, seed=seed) if "random_cells" in allowed else build(**chosen)
     else:
         if isinstance(spec, str | Path):
-            _require_file(str(spec))
+            _require_file(os.path.expanduser(spec))  # noqa: PTH111
         name = str(spec) if isinstance(spec, str | Path) else "a table"
         _chosen(name, options, ("column", "by", "random_cells", *PROMPT_OPTIONS))
         task = read_pairs(spec, options.column or (), options.by or (), pooled=options.random_cells is not None)

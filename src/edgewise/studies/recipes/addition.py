@@ -10,10 +10,10 @@ import numpy as np
 
 from edgewise.errors import EdgewiseError
 from edgewise.report.tables import Table, figure, p_figure, with_interval
-from edgewise.runs.folder import Json
 from edgewise.stats.families import components
 from edgewise.stats.findings import accuracy_rivals
 from edgewise.stats.fits import PARAMETERS, fit_decay
+from edgewise.stats.plain import Json
 from edgewise.stats.settings import LEVEL
 from edgewise.studies.recipes.claims import (
     FAILED,

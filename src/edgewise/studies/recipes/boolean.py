@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from edgewise.errors import EdgewiseError
 from edgewise.report.tables import Table, figure, p_figure, with_interval
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 from edgewise.stats.settings import LEVEL
 from edgewise.studies.recipes.claims import (
     FAILED,

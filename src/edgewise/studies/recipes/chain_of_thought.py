@@ -5,7 +5,7 @@ from itertools import product
 from pathlib import Path
 
 from edgewise.report.tables import Table, figure, p_figure, with_interval
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 from edgewise.studies.analysis import compare
 from edgewise.studies.recipes.claims import UNTOLD, Claim, Study, beats_chance, correct, gain, points, rises, share
 from edgewise.tasks.prompting import STYLES

@@ -8,7 +8,8 @@ from statistics import median
 
 import pandas as pd
 
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
+from edgewise.stats.proportions import wilson
 from edgewise.studies.results import Run
 
 HELD, FAILED, UNTOLD = "held", "did not hold", "could not be told"
@@ -41,10 +42,7 @@ def rises(change: Json, negligible: float = NEGLIGIBLE) -> str:
 
 def share(outcomes: Sequence[bool]) -> Json:
     """The share of true outcomes, with Wilson's 95% interval."""
-    from scipy.stats import binomtest
-
-    low, high = binomtest(int(sum(outcomes)), len(outcomes)).proportion_ci(method="wilson")
-    return {"value": sum(outcomes) / len(outcomes), "low": float(low), "high": float(high)}
+    return wilson(sum(outcomes) / len(outcomes), len(outcomes))
 
 
 def gain(before: Sequence[bool], after: Sequence[bool]) -> Json:

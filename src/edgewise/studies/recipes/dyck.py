@@ -9,7 +9,8 @@ from edgewise.formation.settings import Judging, Training
 from edgewise.formation.summary import briefly
 from edgewise.options import deal
 from edgewise.report.tables import Table
-from edgewise.runs.folder import Json, Out, claimed
+from edgewise.runs.folder import Out, claimed
+from edgewise.stats.plain import Json
 from edgewise.studies.progress import Progress
 from edgewise.studies.recipes.claims import UNTOLD, tallied
 from edgewise.studies.recipes.dyck_claims import claims
@@ -19,18 +20,23 @@ from edgewise.studies.results import Result, header, publish
 from edgewise.studies.settings import Cluster
 from edgewise.studies.training import Place, train_all
 
-OPTIONS = ("seeds", "seed", "steps", "n", "device", "workers", "scheduler")
+OPTIONS = ("seeds", "seed", "training_steps", "n", "device", "workers", "scheduler")
 
 
 def reproduce_dyck(quick: bool, out: Out | None, progress: Progress, options: Mapping[str, Any]) -> Result:
     if refused := [name for name in options if name not in OPTIONS]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to the recipe dyck, which trains its own models.")
-    count, changed = options.get("seeds", 1 if quick else 3), {k: options[k] for k in ("steps", "n") if k in options}
+    count, changed = (
+        options.get("seeds", 1 if quick else 3),
+        {k: options[k] for k in ("training_steps", "n") if k in options},
+    )
     if type(count) is not int or count < 1:
         raise EdgewiseError(f"seeds must be a whole number, 1 or more, not {count!r}.")
     first = Training(seed=options.get("seed", 0)).seed
     trainings = {
-        (group, seed): Training(**own | (QUICK if quick else {}) | changed, seed=seed)
+        (group, seed): Training(
+            **own | (QUICK if quick else {}) | {k.removeprefix("training_"): v for k, v in changed.items()}, seed=seed
+        )
         for group, own in GROUPS.items()
         for seed in range(first, first + count)
     }
@@ -45,7 +51,9 @@ def reproduce_dyck(quick: bool, out: Out | None, progress: Progress, options: Ma
         groups = {
             group: [results[folder_name(*key)].summary for key in trainings if key[0] == group] for group in GROUPS
         }
-        summary = judged(groups, is_short=quick or "steps" in changed) | {"arguments": arguments | {"seeds": count}}
+        summary = judged(groups, is_short=quick or "training_steps" in changed) | {
+            "arguments": arguments | {"seeds": count}
+        }
         return Result(summary, publish(summary, folder))
 
 

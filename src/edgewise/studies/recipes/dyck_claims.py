@@ -9,7 +9,7 @@ import numpy as np
 
 from edgewise.formation.languages import Dyck
 from edgewise.report.steps import SCORES
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 from edgewise.studies.recipes.claims import FAILED, HELD, Claim
 from edgewise.studies.recipes.dyck_models import DEPTHS, HEAD_COUNTS, MAIN, POST_STEPS
 from edgewise.studies.recipes.seeds import Seed, above, each, within

@@ -1,6 +1,6 @@
 """The models that the Dyck post trains, and two more: with varying periods, and with distances withheld."""
 
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 
 POST_STEPS = 5000
 MAIN = "Dyck-2, 3 heads"

@@ -8,7 +8,8 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.options import deal
-from edgewise.runs.folder import Json, Out, claimed
+from edgewise.runs.folder import Out, claimed
+from edgewise.stats.plain import Json
 from edgewise.studies.crew import keeping
 from edgewise.studies.progress import Progress
 from edgewise.studies.recipes.addition import addition

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from edgewise.runs.folder import Json
+from edgewise.stats.plain import Json
 from edgewise.studies.recipes.claims import FAILED, HELD, UNTOLD, Claim
 
 _SETTLING = 500
@@ -52,9 +52,7 @@ class Seed:
     @property
     def even(self) -> Json:
         """The outcome if all of layer 1 attended evenly."""
-        return {
-            name: score * self.summary["graph"]["n_heads"] for name, score in self.summary["uniform_scores"].items()
-        }
+        return {name: score * self.summary["graph"]["n_heads"] for name, score in self.summary["even_scores"].items()}
 
     def matching(self, outcome: Json, score: str = "bracket_match") -> float:
         """Layer 1's attention on the matching bracket under an intervention, as a multiple of the intact model's."""
