@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import edgewise
 from benchmarks.measuring import GPT2, Row, pairs, peak_gib, seconds
 
-FEW = 70  # two full batches, and ten times as many are cut into several pieces
+FEW = 35  # one full batch, and ten times as many are cut into several pieces
 
 
 def scaling() -> list[Row]:

@@ -149,7 +149,7 @@ def test_a_worker_without_the_folder_or_with_other_weights_gives_no_number(saved
 
     def on_a_worker(folder):
         order = crew.Order(Path(folder), None, crew.Scoring(), crew.Hardware(), False)
-        crew._do(None, order, "visit", (tiny.model("gpt2").fingerprint, "float32"), lambda *_: None, print)
+        crew._do(None, order, "visit", (tiny.model("gpt2", "float32").checksum, "float32"), lambda *_: None, print)
 
     on_a_worker(saved("gpt2"))
     with pytest.raises(EdgewiseError, match="with different weights"):

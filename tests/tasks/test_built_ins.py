@@ -130,7 +130,7 @@ def test_options_reach_the_task():
         ("boolean", {"operators": "xor"}, "not, not-and, not-and-or"),
         ("boolean", {"prompting": "chain-of-thought"}, "--worked"),
         ("sports", {"random_cells": 0}, "1 to 1200 cells"),
-        ("sports", {"worked": "absent.txt"}, "Cannot read absent.txt"),
+        ("sports", {"worked": "absent.txt"}, "Cannot read .*absent.txt"),
     ],
 )
 def test_bad_options_are_named(spec, options, message):
