@@ -23,6 +23,7 @@ COMPARISONS = {
     "ioi-eap": Comparison("EAP, IOI", Job("ioi", "eap", "logit-diff", 4), PEERS),
     "addition-eap": Comparison("EAP, addition", Job("addition", "eap", "logit-diff", 2), PEERS),
     "dyck": Comparison("A training step, Dyck-2", Job("dyck", "training"), (LENS,), 2.5),
+    "dyck-tuned": Comparison("The same, with the peer's batch sliced", Job("dyck", "sliced training"), (LENS,)),
 }
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
 """For the peers only. Under glibc's defaults they can spend half their time faulting in large temporary tensors."""
@@ -65,7 +66,8 @@ def measure(tool: str, python: Path, job: Job) -> Result:
     with TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         module = f"benchmarks.peers.with_{tool.replace('-', '_')}"
-        variables = os.environ | {"PYTHONPATH": str(ROOT / "src")} | (KEEP_FREED_MEMORY if tool in PEERS else {})
+        is_tuned = tool in PEERS and job.method != "training"
+        variables = os.environ | {"PYTHONPATH": str(ROOT / "src")} | (KEEP_FREED_MEMORY if is_tuned else {})
         run([python, "-m", module, result], input=json.dumps(asdict(job)), cwd=ROOT, env=variables)
         return Result(**json.loads(result.read_text()))
 

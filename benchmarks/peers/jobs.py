@@ -31,7 +31,7 @@ WARM_UP = Pair("A cat", "A dog", " sat", " ran")
 class Job:
     task: str
     method: str
-    """`eap-ig`, `eap` or `training`."""
+    """`eap-ig`, `eap`, `training` or `sliced training`."""
     metric: str = ""
     n: int = 0
     pairs: Sequence[Pair] = ()

@@ -9,7 +9,7 @@ from benchmarks.peers.jobs import STEPS, Job, Pair, Result, serve, timed
 
 
 def measure(job: Job) -> Result:
-    if job.method == "training":
+    if job.task == "dyck":
         from benchmarks.training import step_seconds
 
         return Result(step_seconds(), peak_gib())

@@ -24,13 +24,13 @@ NAMES = {
     "logits": "logits",
     **{f"{letter}_input": f"a{{layer}}.h{{head}}<{letter}>" for letter in "qkv"},
 }
-SLICES = (128, 64, 32, 256)
+SLICES = (256, 128, 64, 32)
 """Rows for each forward and backward pass. Smaller slices stay in the processor's cache."""
 
 
 def measure(job: Job) -> Result:
-    if job.method == "training":
-        return Result(step_seconds(), peak_gib())
+    if job.task == "dyck":
+        return Result(step_seconds(SLICES[:1] if job.method == "training" else SLICES), peak_gib())
     weights, tokenizer = gpt2()
     weights.set_attn_implementation("eager")
     model = TransformerBridge.boot_transformers(GPT2, hf_model=weights, tokenizer=tokenizer, device="cpu").eval()
@@ -60,7 +60,7 @@ def _name(node: Any) -> str:
     return NAMES[node.kind].format(layer=node.layer, head=node.head)
 
 
-def step_seconds() -> float:
+def step_seconds(slices: tuple[int, ...]) -> float:
     """As edgewise's is timed, on its sampler's batches, in the slices that were fastest in a short trial."""
     training = Training()
     config = {
@@ -87,7 +87,7 @@ def step_seconds() -> float:
             losses.append(loss.item())
 
     ten_steps(SLICES[0])
-    best = min(SLICES, key=lambda rows: seconds(partial(ten_steps, rows)))
+    best = min(slices, key=lambda rows: seconds(partial(ten_steps, rows)))
     taken = median(seconds(partial(ten_steps, best)) for _ in range(5)) / 10
     if not losses[-1] < losses[0]:
         raise RuntimeError(f"The loss did not fall: from {losses[0]} to {losses[-1]}.")

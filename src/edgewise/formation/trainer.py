@@ -17,6 +17,7 @@ from edgewise.models.attention_only import BOS, PAD, AttentionOnly, AttentionOnl
 Arrays = Mapping[str, NDArray[Any]]
 
 _DRAWN = 10  # steps' batches are sampled at once
+_LARGE_BLOCK = 32_000_000  # bytes
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -39,6 +40,8 @@ def config_for(training: Training) -> AttentionOnlyConfig:
 class Trainer:
     def __init__(self, training: Training, device: torch.device) -> None:
         self.training, self.device, self.step = training, device, 0
+        # Once it has freed a block this large, glibc keeps smaller ones, and a step need not fault its own in again.
+        torch.empty(_LARGE_BLOCK, dtype=torch.uint8)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(training.seed)
             self.model = AttentionOnly(config_for(training)).to(device)
