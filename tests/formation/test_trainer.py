@@ -14,6 +14,14 @@ DEVICES = [CPU, *[torch.device("cuda")] * torch.cuda.is_available()]
 SMALL = {"context": 12, "d_head": 4, "batch_size": 7}
 
 
+@pytest.fixture(params=[1, 2])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
+
+
 def plain_loss(model, tokens, shares):
     return (functional.cross_entropy(model(tokens[:, :-1]).logits.mT, tokens[:, 1:], reduction="none") * shares).sum()
 
@@ -24,13 +32,15 @@ def plain_loss(model, tokens, shares):
     [{}, {"norm": False}, {"layers": 1}, {"layers": 3, "d_model": 10, "withhold_depths": 2}, {"language": "induction"}],
     ids=str,
 )
-def test_the_gradient_is_that_of_the_plain_model(options, device, monkeypatch):
-    monkeypatch.setattr(gradient, "_SLICE", 36 // torch.get_num_threads())  # several slices, the last one short
+def test_the_gradient_is_that_of_the_plain_model(options, device, threads, monkeypatch):
+    monkeypatch.setattr(gradient, "_SLICE", 36)  # several slices, the last one short
     training = Training(**SMALL | options)
     model = tiny.randomised(Trainer(training, CPU).model).double().to(device)
     tokens, shares = next(batches(training, range(1), device))
     expected = torch.autograd.grad(plain_loss(model, tokens, shares.double()), list(model.parameters()))
-    gradient.add_gradient(model, tokens, shares.double())
+    with gradient.among_threads(device) as share:
+        gradient.add_gradient(model, tokens, shares.double(), share)
+    assert torch.get_num_threads() == threads
     for weight, wanted in zip(model.parameters(), expected, strict=True):
         torch.testing.assert_close(weight.grad, wanted, rtol=1e-9, atol=1e-13)
 
