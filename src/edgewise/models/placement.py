@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate import dispatch_model, infer_auto_device_map  # type: ignore[import-untyped]
-from accelerate.utils import get_balanced_memory, send_to_device  # type: ignore[import-untyped]
+from accelerate import dispatch_model, infer_auto_device_map
+from accelerate.utils import get_balanced_memory, send_to_device
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.families import family_of
