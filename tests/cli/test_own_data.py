@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import edgewise as library
-from edgewise import EdgewiseError, Example, Prompting
+from edgewise import EdgewiseError, Example, Prompting, load
 from edgewise.patching.pairs import noisy_to_clean
 from edgewise.patching.responses import respond
 from edgewise.tasks.examples import TokenId
@@ -113,7 +113,21 @@ def test_a_forced_reply_is_the_likeliest_choice():
     responses = respond(model, [Example(prompt, expected[0]) for prompt in prompts], prompting, False, 9, 512)
     assert [(r.text, len(r.tokens), r.grade.correct) for r in responses] == [(e, 1, e == expected[0]) for e in expected]
 
-    with pytest.raises(EdgewiseError, match="two of the choices start with the same"):
+    with pytest.raises(EdgewiseError, match="no one token tells 'no' from 'never'"):
         respond(model, [Example("a", "no")], Prompting(choices=("no", "never"), forced=True), False, None, 512)
-    with pytest.raises(EdgewiseError, match="needs `choices`"):
-        Prompting(forced=True)
+    with pytest.raises(EdgewiseError, match="needs a `wrong_answer`"):
+        respond(model, [Example("a", "no")], Prompting(forced=True), False, None, 512)
+
+
+def test_forced_accuracy_is_whether_the_answer_beats_the_wrong_one(edgewise, saved):
+    rows = [(f"q{i // 2} ", f"x{right}", f"x{wrong}") for i, (right, wrong) in enumerate(["ab", "ac", "ba", "ca"] * 3)]
+    Path("a.csv").write_text("clean,answer,wrong_answer,corrupted\n" + "".join(f"{','.join(r)},zz \n" for r in rows))
+    edgewise("circuit", "a.csv", "--model", saved("llama"), "--forced", "--out", "run")
+    model = tiny.model("llama")
+
+    def beats(prompt, right, wrong):
+        logits = model.source(torch.tensor([model.tokenizer.encode(prompt + "x")])).logits[0, -1]
+        return bool(logits[model.tokenizer.bare(right[1])] > logits[model.tokenizer.bare(wrong[1])])
+
+    expected = [beats(*row) for row in rows]
+    assert load("run").responses["correct"].tolist() == expected and len(set(expected)) == 2

@@ -21,4 +21,8 @@ def test_a_likely_slip_is_named_with_its_row(tmp_path, row, note):
 
 def test_a_subtasks_name_does_not_depend_on_other_rows():
     rows = [{"clean": "a", "answer": "1", "corrupted": "b", "size": size} for size in ("1", "007", "2.5")]
-    assert [subtask.name for subtask in resolve_task(rows, TaskOptions(by="size")).subtasks] == ["1", "2.5", "007"]
+    assert [subtask.name for subtask in resolve_task(rows, TaskOptions(by="size")).subtasks] == [
+        "size=1",
+        "size=2.5",
+        "size=007",
+    ]

@@ -8,6 +8,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.frame import Tokens
 from edgewise.models.generation import Request, generate
 from edgewise.models.loading import Model
+from edgewise.models.tokenizer import Tokenizer
 from edgewise.models.transformer import Transformer, common_length
 from edgewise.patching.batches import CACHED_PER_LIVE, chunks, scored_cost
 from edgewise.patching.experiment import Advance, unobserved
@@ -51,10 +52,7 @@ def respond(
             return reply[-1] in tokenizer.ends or any(stop in text for stop in stop_strings)
 
         if prompting.forced:
-            allowed = tuple(tokenizer.bare(choice)[0] for choice in prompting.choices)
-            if len(set(allowed)) < len(allowed):
-                raise EdgewiseError("A forced reply is one token, and two of the choices start with the same one.")
-            return Request(prompt, 1, allowed=allowed)
+            return _forced(example, prompting, tokenizer)
         if by_id:
             return Request(prompt, limit or 1, stops)
         answers = (example.answer, *example.accepted, *prompting.choices)
@@ -67,13 +65,39 @@ def respond(
     ):
         text = tokenizer.decode(reply, asked.prompt)
         if asked.allowed:
-            text = prompting.choices[asked.allowed.index(reply[0])]
+            text = _options(example, prompting)[asked.allowed.index(reply[0])]
         if isinstance(example.answer, TokenId):
             graded = Grade(TokenId.of(reply[0]), 0, reply[0] == example.answer.number)
         else:
             graded = grade(text, example, prompting, chat)
         responses.append(Response(asked.prompt, reply, before_stop(text, stop_strings), graded))
     return responses
+
+
+def _options(example: Example, prompting: Prompting) -> tuple[str, ...]:
+    """What a forced reply chooses among. A tie goes to the first, and so not to the answer."""
+    if not prompting.choices and example.wrong_answer is None:
+        raise EdgewiseError("A forced reply needs a `wrong_answer` to set against the answer, or `choices`.")
+    return prompting.choices or (example.wrong_answer or "", example.answer)
+
+
+def _forced(example: Example, prompting: Prompting, tokenizer: Tokenizer) -> Request:
+    options = _options(example, prompting)
+    if prompting.choices:
+        prompt, tails = tokenizer.prompt(example.clean), list(map(tokenizer.bare, options))
+    else:  # at the first token where the two differ, as under `logit-diff`
+        rows = [
+            (*tokenizer.encode(example.clean), each.number)
+            if isinstance(each, TokenId)
+            else tokenizer.encode(example.clean + each)
+            for each in options
+        ]
+        prompt = rows[0][: common_length(*rows)]
+        tails = [row[len(prompt) :] for row in rows]
+    allowed = tuple(tail[0] for tail in tails if tail)
+    if len(set(allowed)) < len(options):
+        raise EdgewiseError(f"A forced reply is one token, and no one token tells {' from '.join(map(repr, options))}.")
+    return Request(prompt, 1, allowed=allowed)
 
 
 def along_samples(model: Transformer, pairs: Sequence[Pair], samples: int, seed: str, budget: int) -> list[Pair]:

@@ -55,11 +55,17 @@ class Drawn:
 
     def asked_digest(self, n: int) -> str:
         """Of all that the first `n` responses depend on, beside the prompting."""
-        return digest([repr((e.clean, e.answer, e.accepted)) for e in (self.examples[i] for i in range(n))])
+        return digest([repr(question_of(self.examples[i], self.prompting)) for i in range(n)])
 
     @cached_property
     def _marks(self) -> list[str]:
         return [digest(repr([self.examples[i], self.pairs.get(i), self.partners.get(i)])) for i in self.indices]
+
+
+def question_of(example: Example, prompting: Prompting) -> Example:
+    """As much of an example as its response and its grade depend on."""
+    against = example.wrong_answer if prompting.forced else None
+    return Example(example.clean, example.answer, wrong_answer=against, accepted=example.accepted)
 
 
 def draw(setup: Setup, task: Task, subtask: Subtask, blocks: int, indices: range, asked: range = range(0)) -> Drawn:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from edgewise.patching.experiment import Advance, unobserved
 from edgewise.patching.pairs import Dropped, Pair, clean_to_clean
 from edgewise.patching.responses import Response, along_samples, respond
-from edgewise.studies.drawing import Drawn, draw, naming, paired
+from edgewise.studies.drawing import Drawn, draw, naming, paired, question_of
 from edgewise.studies.memory import within_memory
 from edgewise.studies.settings import Scoring
 from edgewise.studies.setup import Setup
@@ -73,7 +73,7 @@ class Posed:
 
     def _respond(self, asked: Sequence[tuple[int, Example]], advance: Advance = unobserved) -> list[Response]:
         setup, prompting = self.setup, self.drawn.prompting
-        keys = [Example(e.clean, e.answer, accepted=e.accepted) for _, e in asked]
+        keys = [question_of(e, prompting) for _, e in asked]
         new = {key: index for key, (index, _) in zip(keys, asked, strict=True) if key not in self._responses}
         limit = response_limit(setup.scoring, prompting)
 

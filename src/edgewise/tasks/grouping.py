@@ -68,7 +68,8 @@ def required_label(table: Table, row: Row, column: Hashable) -> str:
 
 def _name(labels: Mapping[str, str]) -> str:
     """By the cells' text, so that a name does not depend on what other rows hold."""
-    return ", ".join(f"{name}={value}" if len(labels) > 1 else value for name, value in labels.items())
+    is_bare = len(labels) == 1 and not _NUMBER.fullmatch(min(labels.values()))  # a number would read as a figure
+    return ", ".join(value if is_bare else f"{name}={value}" for name, value in labels.items())
 
 
 def _typed(texts: set[str]) -> Mapping[str, Label]:

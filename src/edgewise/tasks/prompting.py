@@ -35,7 +35,7 @@ class Prompting:
     choices: tuple[str, ...] = ()
     """Every possible answer, where there are few. Grading then finds one inside a longer reply."""
     forced: bool = False
-    """The reply is one token: the likeliest of the choices' first tokens."""
+    """The reply is one token: the likeliest of the `choices`, or with none, of the answer and the wrong answer."""
 
     def __post_init__(self) -> None:
         for name in ("instruction", "template", "separator"):
@@ -49,8 +49,8 @@ class Prompting:
             raise EdgewiseError("The worked examples must be a list of Problems.")
         object.__setattr__(self, "worked", tuple(self.worked))
         object.__setattr__(self, "choices", texts("The choices", self.choices))
-        if self.forced and (self.reasons or not self.choices):
-            raise EdgewiseError("A forced reply needs `choices`, and leaves no room for a chain of thought.")
+        if self.forced and self.reasons:
+            raise EdgewiseError("A forced reply leaves no room for a chain of thought.")
         if self.shots is not None:
             self._check_shots(self.shots)
         preamble(self, self.worked[: shot_count(self)])  # refuses worked examples that lack their reasoning

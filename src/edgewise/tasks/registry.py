@@ -37,6 +37,7 @@ class TaskOptions:
     shots: int | None = option(None, "How many solved problems go before each question.")
     prompting: str | None = option(None, "The prompt's style: zero-shot, few-shot or chain-of-thought.")
     worked: str | None = option(None, "A BIG-Bench Hard chain-of-thought prompt file, to take the shots from.")
+    forced: bool | None = option(None, "Count an example as right if its answer is likelier than its wrong answer.")
     operators: str | None = option(None, "Boolean: not, not-and or not-and-or (default).")
     max_length: int | None = option(None, "Boolean: the most words, parentheses aside (default 5, at most 9).")
     max_depth: int | None = option(None, "Boolean: the deepest nesting of parentheses (default 2, at most 6).")
@@ -66,13 +67,13 @@ def _boolean(max_length: int | None = None, max_depth: int | None = None, **chos
     return boolean(**chosen)
 
 
-PROMPT_OPTIONS = ("shots", "prompting", "worked")
+PROMPT_OPTIONS = ("shots", "prompting", "worked", "forced")
 BUILT_INS: dict[str, tuple[Callable[..., Task], tuple[str, ...]]] = {
     "addition": (addition, ("digits", "partition", *PROMPT_OPTIONS)),
     "boolean": (_boolean, ("operators", "max_length", "max_depth", *PROMPT_OPTIONS)),
     "dyck": (dyck, ("k", "m", "context", "partition")),
     "greater-than": (greater_than, ()),
-    "ioi": (ioi, ()),
+    "ioi": (ioi, ("forced",)),
     "sports": (sports, ("random_cells", *PROMPT_OPTIONS)),
 }
 """Each built-in task's function, and the options that apply to it."""
@@ -131,4 +132,6 @@ def _prompting(own: Prompting, options: TaskOptions) -> Prompting:
         style = "zero-shot"
     elif options.shots is not None or options.worked is not None:
         style = "few-shot"
-    return replace(own, style=style, shots=options.shots)
+    return replace(
+        own, style=style, shots=options.shots, forced=own.forced if options.forced is None else options.forced
+    )
