@@ -24,5 +24,5 @@ def test_a_subtasks_name_does_not_depend_on_other_rows():
     assert [subtask.name for subtask in resolve_task(rows, TaskOptions(by="size")).subtasks] == [
         "size=1",
         "size=2.5",
-        "size=007",
+        "size=7",
     ]

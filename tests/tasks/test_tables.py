@@ -143,7 +143,7 @@ def test_labels_are_numbers_where_the_whole_column_is(read):
     grid = read(text, by=["digits", "rate"])
     assert [(s.name, s.size, repr(s.labels)) for s in grid.subtasks] == [
         ("digits=2, rate=1", 2, "{'digits': 2, 'rate': 1.0}"),
-        ("digits=10, rate=.5", 1, "{'digits': 10, 'rate': 0.5}"),
+        ("digits=10, rate=0.5", 1, "{'digits': 10, 'rate': 0.5}"),
     ]
     assert [s.labels for s in read(text, by="version").subtasks] == [{"version": "1.1"}, {"version": "1.10"}]
     assert [s.size for s in read(text, random_cells=3).subtasks] == [1, 1, 1]

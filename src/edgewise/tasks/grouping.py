@@ -35,7 +35,7 @@ def grouped(table: Table, columns: Columns, items: Sequence[Item]) -> list[Subta
     subtasks = []
     for cell, group in groups.items():
         labels = {name: values[name][cell[i]] for i, name in enumerate(columns.by)}
-        name = _name(dict(zip(columns.by, cell, strict=True))) if labels else next(iter(cell), "all")
+        name = _name(labels) if labels else next(iter(cell), "all")
         subtasks.append(Subtask(name, group, weight=len(group) / len(items), labels=labels))
     if not any(isinstance(value, str) for value in subtasks[0].labels.values()):
         subtasks.sort(key=lambda subtask: tuple(subtask.labels.values()))
@@ -66,10 +66,11 @@ def required_label(table: Table, row: Row, column: Hashable) -> str:
     return label
 
 
-def _name(labels: Mapping[str, str]) -> str:
-    """By the cells' text, so that a name does not depend on what other rows hold."""
-    is_bare = len(labels) == 1 and not _NUMBER.fullmatch(min(labels.values()))  # a number would read as a figure
-    return ", ".join(value if is_bare else f"{name}={value}" for name, value in labels.items())
+def _name(labels: Mapping[str, Label]) -> str:
+    """A number alone would read as a figure, so it has its column's name. It is 1, even if another row has 2.5."""
+    if len(labels) == 1 and isinstance(only := next(iter(labels.values())), str):
+        return only
+    return ", ".join(f"{name}={each if isinstance(each, str) else f'{each:.15g}'}" for name, each in labels.items())
 
 
 def _typed(texts: set[str]) -> Mapping[str, Label]:
