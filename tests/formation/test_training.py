@@ -139,7 +139,7 @@ def test_a_sweep_holds_the_runs_that_would_be_trained_alone(trained, tmp_path, a
     assert len(advanced) == 6 * 3
     assert [each["folder"] for each in swept.summary["models"]] == [f"heads-{h}-seed-{s}" for h in "231" for s in "01"]
     assert weights(tmp_path / "heads-3-seed-0") == weights(trained.path) != weights(tmp_path / "heads-3-seed-1")
-    assert swept.findings[1].startswith("heads = 3: 2 of 2 seeds reached a gap of 5")
+    assert swept.findings[2].startswith("heads=3: 2 of 2 seeds reached a gap of 5")
 
 
 def test_withheld_distances_are_set_against_the_others():

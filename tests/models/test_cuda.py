@@ -25,6 +25,7 @@ CHOOSING = ("generation", "joint-kl")  # in bfloat16 a near tie may go the other
 @pytest.fixture(autouse=True)
 def visible_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")  # a device map counts the cards by it
 
 
 @cache

@@ -50,7 +50,7 @@ def test_a_sweep_shows_each_seed(show):
     shown = show(swept.summary)
     assert len(shown.marks("gaps", "line")) == 4
     assert {(row["model"], row["seed"]) for row in shown.marks("outcomes", "symbol")} == {
-        (f"heads = {heads}", seed) for heads in (1, 2) for seed in (0, 1)
+        (f"heads={heads}", seed) for heads in (1, 2) for seed in (0, 1)
     }
 
 

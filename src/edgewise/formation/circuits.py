@@ -29,7 +29,7 @@ from edgewise.tasks.induction import induction
 from edgewise.tasks.task import Task
 
 BLOCKS = 10
-_BUDGET = {"cpu": 2048, "cuda": 2**17}  # tokens
+_BUDGET = {"cpu": 2048, "cuda": 8192}  # tokens: few enough for many models to share a card
 
 
 @lru_cache

@@ -50,6 +50,8 @@ def training_findings(summary: Json) -> Iterator[str]:
 
 def sweep_findings(models: Sequence[Json]) -> Iterator[str]:
     target = models[0]["arguments"]["target_gap"]
+    arrived = sum(model["reached"] is not None for model in models)
+    yield f"{arrived} of the {len(models)} models reached a gap of {target:g}."
     for group, members in groupby(models, lambda model: model["group"]):
         seeds = list(members)
         gaps = [model["gap"] for model in seeds]
@@ -57,7 +59,7 @@ def sweep_findings(models: Sequence[Json]) -> Iterator[str]:
         yield (
             f"{group}: {reached} of {counted(len(seeds), 'seed', 'seeds')} "
             f"reached a gap of {target:g}, and {sum(gap <= target for gap in gaps)} ended there. "
-            f"The last gaps are {', '.join(f'{gap:.4f}' for gap in gaps)}."
+            f"At the end: {', '.join(f'{gap:.4f}' for gap in gaps)}."
         )
 
 

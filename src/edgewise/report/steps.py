@@ -29,5 +29,8 @@ def step_axis(last: int) -> Json:
 
 def gap_axis(title: str | None = "gap (nats)") -> Json:
     return number(
-        "gap", title, scale={"type": "log", "nice": False, "padding": 8}, axis={"format": "~g", "tickCount": 4}
+        "gap",
+        title,
+        scale={"type": "log", "nice": False, "padding": 8},
+        axis={"format": "~g", "tickCount": 4, "labelSeparation": 4},
     )

@@ -98,7 +98,7 @@ def _outcomes(models: Sequence[Json], groups: Sequence[str]) -> Figure:
         mark(
             "point",
             {"opacity": 0.8, "size": 45},
-            x=gap_axis() if name == "gap" else number(name, _TITLES[name], axis={"tickCount": 4}),
+            x=gap_axis() if name == "gap" else number(name, _TITLES[name], axis={"tickCount": 3}),
             y=category("model", None, groups, axis={"labels": i % 3 == 0, "grid": True, "gridColor": FAINT}),
             color=_SEED,
             tooltip=tips("model", "seed", **{name: ".4~g"}),

@@ -50,8 +50,7 @@ def train(language: str = "dyck", *, out: Out | None = None, progress: bool = Tr
         inside = {name: (training, folder.path / name if folder else None) for name, training in named.items()}
         results = train_all(inside, judging.target_gap, place)
         groups = {
-            name: ", ".join(f"{axis} = {getattr(training, axis)}" for axis in axes if axis != "seed")
-            or _title(training)
+            name: ", ".join(f"{axis}={getattr(training, axis)}" for axis in axes if axis != "seed") or _title(training)
             for name, training in named.items()
         }
         models = briefly({name: (groups[name], result.summary) for name, result in results.items()})
