@@ -50,8 +50,11 @@ class Block:
 
     def resume(self, stream: Tensor, qkv: Tensor, frame: Frame) -> Trace:
         """The rest of the block, from its q, k and v."""
-        mixed, post_norm = self.attention.mix(qkv, frame.on(self.device)), self.attention.post_norm
-        summed = self.write(mixed.heads, frame)
+        return self.after_heads(stream, qkv, self.attention.mix(qkv, frame.on(self.device)), frame)
+
+    def after_heads(self, stream: Tensor, qkv: Tensor, mixed: Mixed, frame: Frame) -> Trace:
+        """The rest of the block, from its heads' outputs."""
+        summed, post_norm = self.write(mixed.heads, frame), self.attention.post_norm
         attended = stream + (post_norm(summed) if post_norm else summed)
         if self.mlp is None:
             return Trace(stream, qkv, mixed, summed, attended, attended, None, attended)

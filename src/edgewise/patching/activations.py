@@ -68,8 +68,7 @@ def _patch_batch(experiment: Experiment, batch: Batch, positions: range, advance
     at_heads = torch.cat([each_head & place[:, None, None] for place in (swapped, back >= -1)])
 
     def each(masks: Tensor, run: Callable[[Tensor], Tensor], start: int) -> Tensor:
-        variants = max(int(2 / batch.size), 1)  # with no gradients to keep, a batch can be twice as large
-        return torch.cat([metric(model.finish(run(part), frame, start)) for part in masks.split(variants)])
+        return torch.cat([metric(model.finish(run(part), frame, start)) for part in masks.split(batch.variants)])
 
     def layer_values(layer: int, block: Block, ours: Trace, theirs: Trace) -> Tensor:
         def streams(masks: Tensor) -> Tensor:
@@ -77,11 +76,7 @@ def _patch_batch(experiment: Experiment, batch: Batch, positions: range, advance
 
         def heads(masks: Tensor) -> Tensor:
             patched = torch.where(masks.to(ours.stream.device), ours.mixed.heads, theirs.mixed.heads)
-            summed, post_norm = block.write(patched, frame), block.attention.post_norm
-            attended = theirs.stream + (post_norm(summed) if post_norm else summed)
-            return (
-                attended + block.feed(theirs.stream if block.parallel else attended, frame) if block.mlp else attended
-            )
+            return block.after_heads(theirs.stream, theirs.qkv, theirs.mixed._replace(heads=patched), frame).output
 
         values = torch.cat([each(at_positions, streams, layer), each(at_heads, heads, layer + 1)])
         layers = len(clean)

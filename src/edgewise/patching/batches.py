@@ -29,6 +29,11 @@ class Batch:
     size: float
     """Its share of the budget."""
 
+    @property
+    def variants(self) -> int:
+        """How many patched copies to run at once. With no gradients to keep, a batch can be twice as large."""
+        return max(int(2 / self.size), 1)
+
     def run(self, model: Transformer, embedding: Tensor) -> tuple[Outputs, Tensor]:
         """The sources' outputs, and the last stream at the scored tokens."""
         outputs, stream = model.outputs(embedding, model.trace(embedding, self.frame))

@@ -52,11 +52,10 @@ def _patch_batch(
 
     layers, inputs = np.divmod(graph.edge_destinations[edges], graph.layer_destinations)
     stages = 2 * layers + (inputs == 3 * graph.n_heads)
-    variants = max(int(2 / batch.size), 1)  # with no gradients to keep, a batch can be twice as large
     for stage in np.unique(stages):
         layer, into_mlp = divmod(int(stage), 2)
         members = np.flatnonzero(stages == stage)
-        for chosen in np.split(members, range(variants, len(members), variants)):
+        for chosen in np.split(members, range(batch.variants, len(members), batch.variants)):
             delta = deltas[graph.edge_sources[edges[chosen]]].to(model.blocks[min(layer, graph.n_layers - 1)].device)
             if layer == graph.n_layers:
                 stream = (last + delta).to(last.dtype)
