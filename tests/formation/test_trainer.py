@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from edgewise.formation import gradient
+from edgewise.formation import backward, gradient
 from edgewise.formation.languages import language_for
 from edgewise.formation.settings import Training
 from edgewise.formation.trainer import Trainer, batches
@@ -26,20 +26,34 @@ def plain_loss(model, tokens, shares):
     return (functional.cross_entropy(model(tokens[:, :-1]).logits.mT, tokens[:, 1:], reduction="none") * shares).sum()
 
 
-@pytest.mark.parametrize("device", DEVICES, ids=str)
+def by_device(model, tokens, shares):
+    with gradient.gradients_of(model) as add_gradient:
+        add_gradient(tokens, shares)
+
+
+@pytest.mark.parametrize(
+    ("device", "add_gradient"), [*[(device, by_device) for device in DEVICES], (CPU, gradient.add_by_autograd)]
+)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"norm": False}, {"layers": 1}, {"layers": 3, "d_model": 10, "withhold_depths": 2}, {"language": "induction"}],
+    [
+        {},
+        {"norm": False},
+        {"layers": 1},
+        {"layers": 3, "d_model": 10, "withhold_depths": 2},
+        {"language": "induction"},
+        {"context": 32},  # products are taken in parts
+        {"batch_size": 1},
+    ],
     ids=str,
 )
-def test_the_gradient_is_that_of_the_plain_model(options, device, threads, monkeypatch):
-    monkeypatch.setattr(gradient, "_SLICE", 36)  # several slices, the last one short
+def test_the_gradient_is_that_of_the_plain_model(options, device, add_gradient, threads, monkeypatch):
+    monkeypatch.setattr(backward, "_SLICE", 3 * (SMALL | options)["context"])  # several slices, the last one short
     training = Training(**SMALL | options)
     model = tiny.randomised(Trainer(training, CPU).model).double().to(device)
     tokens, shares = next(batches(training, range(1), device))
     expected = torch.autograd.grad(plain_loss(model, tokens, shares.double()), list(model.parameters()))
-    with gradient.among_threads(device) as share:
-        gradient.add_gradient(model, tokens, shares.double(), share)
+    add_gradient(model, tokens, shares.double())
     assert torch.get_num_threads() == threads
     for weight, wanted in zip(model.parameters(), expected, strict=True):
         torch.testing.assert_close(weight.grad, wanted, rtol=1e-9, atol=1e-13)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from edgewise.formation.gradient import add_gradient, among_threads
+from edgewise.formation.gradient import gradients_of
 from edgewise.formation.languages import FIRST, Brackets, language_for
 from edgewise.formation.settings import Training
 from edgewise.models.attention_only import BOS, PAD, AttentionOnly, AttentionOnlyConfig
@@ -66,10 +66,10 @@ class Trainer:
                 self._optimizer.state[weight] = moments | {"step": weight.new_tensor(step)}
 
     def run_to(self, step: int) -> None:
-        with among_threads(self.device) as share:
+        with gradients_of(self.model) as add_gradient:
             for tokens, shares in batches(self.training, range(self.step, step), self.device):
                 self._optimizer.zero_grad()
-                add_gradient(self.model, tokens, shares, share)
+                add_gradient(tokens, shares)
                 self._optimizer.step()
                 self.step += 1
 
