@@ -7,7 +7,7 @@ import pytest
 from benchmarks.peers.__main__ import PEERS
 from benchmarks.peers.environments import REQUIREMENTS, version
 from benchmarks.peers.jobs import Job, Pair, Result, batches
-from benchmarks.peers.table import Comparison, Outcome, agreement, markdown
+from benchmarks.peers.table import Comparison, Outcome, agreement, markdown, pooled
 
 SCORES = {"a": 1.0, "b": 2.0, "c": 3.0, "d": 4.0}
 OURS = Result(0.5, 1.0, {"kl": SCORES, "logit-diff": {edge: -score for edge, score in SCORES.items()}})
@@ -40,6 +40,16 @@ def test_the_table_holds_the_fastest_peer_to_the_target():
 )
 def test_a_target_is_met_only_against_every_peer(theirs, verdict):
     assert Outcome(COMPARISON, OURS, theirs).verdict == verdict
+
+
+def test_rounds_give_each_tools_median_and_range_and_keep_an_error():
+    times = [(0.5, 9, taking(1)), (0.1, 2, taking(1)), (0.4, 4, "Killed")]
+    rounds = [Outcome(COMPARISON, taking(ours), {"slow": taking(slow), "fast": fast}) for ours, slow, fast in times]
+    assert markdown([pooled(rounds)]).splitlines()[2:5] == [
+        "| Sums, 8 pairs | edgewise | 0.400 (0.100–0.500) | 1 |  | 2.0 |  |",
+        "|  | slow | 4.000 (2.000–9.000) | 10.0 | 3: undecided | 2.0 | 1.000 |",
+        "|  | fast | did not run |  |  |  |  |",
+    ]
 
 
 def test_a_peer_that_failed_is_shown_with_its_error():

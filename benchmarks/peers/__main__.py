@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.peers.environments import installed, run, version
 from benchmarks.peers.jobs import Job, Result
-from benchmarks.peers.table import Comparison, Outcome, agreement, markdown
+from benchmarks.peers.table import Comparison, Outcome, agreement, markdown, pooled
 
 ROOT = Path(__file__).parents[2]
 PEERS = AUTO_CIRCUIT, CIRCUITKIT, LENS = "auto-circuit", "circuitkit", "transformer-lens"
@@ -37,12 +37,20 @@ def main() -> int:
         if arguments.n and comparison.job.n:
             comparison = replace(comparison, job=replace(comparison.job, n=arguments.n))
         if peers := [peer for peer in comparison.peers if peer in (arguments.peer or OPEN_SOURCE)]:
-            outcomes.append(compare(comparison, peers, arguments.environments.resolve()))
+            outcomes.append(compare(comparison, peers, arguments.environments.resolve(), arguments.rounds))
     print(markdown(outcomes))
     return int(any(outcome.errors or outcome.verdict == "MISSED" for outcome in outcomes))
 
 
-def compare(comparison: Comparison, peers: list[str], environments: Path) -> Outcome:
+def compare(comparison: Comparison, peers: list[str], environments: Path, rounds: int) -> Outcome:
+    """The tools take turns, so that a machine whose speed drifts is as slow for one as for another."""
+    outcomes: list[Outcome] = []
+    while len(outcomes) < rounds and not (outcomes and outcomes[-1].errors):
+        outcomes.append(one_round(comparison, peers, environments))
+    return pooled(outcomes)
+
+
+def one_round(comparison: Comparison, peers: list[str], environments: Path) -> Outcome:
     try:
         ours = measure("edgewise", Path(sys.executable), comparison.job)
     except CalledProcessError as error:
@@ -79,6 +87,7 @@ def _arguments() -> argparse.Namespace:
         "--peer", action="append", choices=PEERS, help="repeat it for more; by default the open-source ones"
     )
     parser.add_argument("--n", type=int, help="pairs in each comparison, in place of its own number")
+    parser.add_argument("--rounds", type=int, default=3, help="times that each tool runs; by default %(default)s")
     parser.add_argument(
         "--environments",
         type=Path,
@@ -88,8 +97,8 @@ def _arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(COMPARISONS):
         parser.error(f"unknown comparison {unknown.pop()}; choose from {', '.join(COMPARISONS)}")
-    if arguments.n is not None and arguments.n < 1:
-        parser.error("--n must be 1 or more")
+    if arguments.rounds < 1 or (arguments.n is not None and arguments.n < 1):
+        parser.error("--n and --rounds must be 1 or more")
     return arguments
 
 

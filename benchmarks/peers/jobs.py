@@ -46,6 +46,8 @@ class Result:
     scores: dict[str, Scores] = field(default_factory=dict)
     """By metric."""
     pairs: Sequence[Pair] = ()
+    rounds: Sequence[float] = ()
+    """The seconds of each, where `seconds` is their median."""
 
 
 def serve(measure: Callable[[Job], Result]) -> None:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import median
 
 from scipy.stats import spearmanr
 
@@ -45,6 +46,19 @@ class Outcome:
         return "met" if len(self.ratios) == len(self.comparison.peers) else "undecided"
 
 
+def pooled(rounds: Sequence[Outcome]) -> Outcome:
+    """Each tool's median time and highest peak, or its first error."""
+
+    def pool(results: Sequence[Result | str]) -> Result | str:
+        if errors := [result for result in results if isinstance(result, str)]:
+            return errors[0]
+        times = [result.seconds for result in results]
+        return replace(results[0], seconds=median(times), peak_gib=max(r.peak_gib for r in results), rounds=times)
+
+    theirs = {peer: pool([outcome.theirs[peer] for outcome in rounds]) for peer in rounds[0].theirs}
+    return Outcome(rounds[0].comparison, pool([outcome.ours for outcome in rounds]), theirs)
+
+
 def agreement(ours: Result, theirs: Result) -> float | None:
     """Spearman's ρ over every edge, under the peer's metric. None for training, which has no scores."""
     if not ours.scores:
@@ -69,7 +83,7 @@ def _rows(outcome: Outcome) -> list[tuple[str, ...]]:
     job = comparison.job
     work = f"{comparison.title}, {job.n} pairs" if job.n else comparison.title
     fastest = min(ratios, key=ratios.__getitem__, default=None)
-    rows = [(work, "edgewise", f"{ours.seconds:.3f}", "1", "", f"{ours.peak_gib:.1f}", "")]
+    rows = [(work, "edgewise", _seconds(ours), "1", "", f"{ours.peak_gib:.1f}", "")]
     for peer, theirs in outcome.theirs.items():
         if isinstance(theirs, str):
             rows.append(("", peer, "did not run", "", "", "", ""))
@@ -79,7 +93,10 @@ def _rows(outcome: Outcome) -> list[tuple[str, ...]]:
         agrees = "" if rho is None else f"{rho:.3f}"
         if rho is not None and job.metric not in theirs.scores:
             agrees += f" (`{next(iter(theirs.scores))}`)"
-        rows.append(
-            ("", peer, f"{theirs.seconds:.3f}", f"{ratios[peer]:.1f}", target, f"{theirs.peak_gib:.1f}", agrees)
-        )
+        rows.append(("", peer, _seconds(theirs), f"{ratios[peer]:.1f}", target, f"{theirs.peak_gib:.1f}", agrees))
     return rows
+
+
+def _seconds(result: Result) -> str:
+    spread = f" ({min(result.rounds):.3f}–{max(result.rounds):.3f})" if len(result.rounds) > 1 else ""
+    return f"{result.seconds:.3f}{spread}"
