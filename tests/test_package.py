@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import edgewise
+from tests.interface import PROMISED, interface
 
 ROOT = Path(__file__).parents[1]
 
@@ -46,9 +47,14 @@ def test_the_readmes_python(tmp_path, saved, monkeypatch):
     assert names["run"].summary["stability"]["value"] is not None
 
 
+def test_the_interface_is_the_one_that_was_promised():
+    """A line that is missing breaks someone's program. One that is new is promised by `python -m tests.interface`."""
+    assert interface() == PROMISED.read_text().splitlines()
+
+
 def test_a_folder_imports_only_from_those_before_it():
     order = ["circuits", "models", "tasks", "stats", "runs", "patching", "formation", "report", "studies", "cli"]
     for path in (ROOT / "src/edgewise").glob("*/**/*.py"):
         own = path.relative_to(ROOT / "src/edgewise").parts[0]
         imported = re.findall(r"from edgewise\.(\w+)", path.read_text())
-        assert all(order.index(name) <= order.index(own) for name in set(imported) - {"errors", "options"}), path
+        assert all(order.index(name) <= order.index(own) for name in set(imported) & set(order)), path

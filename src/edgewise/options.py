@@ -20,7 +20,7 @@ class Checked:
             choices, least = setting.metadata["choices"], setting.metadata["least"]
             if value is None and setting.default is None:
                 continue
-            if choices and value not in choices and not (name == "metric" and callable(value)):
+            if choices and value not in choices and not (name in ("metric", "similarity") and callable(value)):
                 raise EdgewiseError(f"Unknown {name} {value!r}. Choose from {', '.join(choices)}.")
             if least is not None and (type(value) is not int or value < least):
                 raise EdgewiseError(f"{name} must be a whole number, {least} or more, not {value!r}.")

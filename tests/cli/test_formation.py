@@ -39,6 +39,14 @@ def test_patch_uses_the_shipped_model_on_the_posts_prompts(edgewise):
     assert found["stream"]["recovery"][0] == pytest.approx([1] + [0] * 8, abs=1e-5)
 
 
+def test_patch_says_how_it_read_a_file_as_circuit_does(edgewise, saved):
+    Path("pairs.csv").write_text("clean,corrupted,answer,wrong_answer\n" + "the cat,the dog,sat,ran\n" * 2 + "a,b,c,d")
+    for command in "patch", "circuit":
+        edgewise(command, "pairs.csv", "--model", saved("gpt2"), "--n", 2, "--out", command)
+    notes = summary("patch")["notices"]
+    assert "space" in notes[0] and "Only the first 2" in notes[1] and notes[:2] == summary("circuit")["notices"][:2]
+
+
 def test_patch_works_on_a_language_model(edgewise, saved):
     said = edgewise("patch", "ioi", "--model", saved("gpt2"), "--n", 2, "--out", "a").out
     assert "`--subtask` picks another" in said

@@ -1,16 +1,27 @@
-"""Makes the stored run of format 1: `python -m tests.runs.format_1`. After a release, never run it again."""
+"""Makes the stored results of format 1: `python -m tests.runs.format_1`. After a release, never run it again."""
 
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import edgewise
 from tests import tiny
 
 FOLDER = Path(__file__).with_name("format-1")
+SWEEP = {"seed": [0, 1], "m": 2, "context": 8, "heads": 2, "d_head": 2, "batch_size": 4, "checkpoints": [0], "n": 4}
 
 if __name__ == "__main__":
     shutil.rmtree(FOLDER, ignore_errors=True)
+    FOLDER.mkdir()
     model = tiny.hugging_face("gpt2", n_layer=2, n_head=2)
-    options = {"digits": 2, "shots": 0, "n": 4, "steps": 2, "top": 12, "verify": 3, "transfer": True, "device": "cpu"}
-    edgewise.stability("addition", model, tokenizer=tiny.tokenizer(), out=FOLDER, **options)
-    (FOLDER / "report.html").unlink()  # it holds a megabyte of scripts, and `edgewise report` writes it again
+    options = {"digits": 2, "shots": 0, "n": 4, "steps": 2, "top": 12, "tokenizer": tiny.tokenizer(), "device": "cpu"}
+    with chdir(FOLDER):
+        edgewise.stability("addition", model, out="stability", verify=3, transfer=True, **options)
+        seeds = {f"seed {seed}": edgewise.stability("addition", model, seed=seed, **options) for seed in (0, 1)}
+        edgewise.compare(seeds, out="compare")
+        edgewise.train("dyck", out="sweep", steps=3, device="cpu", **SWEEP)
+        edgewise.patch("dyck", out="patch", n=2, device="cpu")
+        edgewise.circuit("dyck", out="circuit", n=2, partition="type", device="cpu")
+        edgewise.evaluate("circuit", None, save=True, device="cpu")
+    for page in FOLDER.rglob("report.html"):
+        page.unlink()  # it holds a megabyte of scripts, and `edgewise report` writes it again

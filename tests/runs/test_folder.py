@@ -2,7 +2,6 @@ import json
 import shutil
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
@@ -10,31 +9,13 @@ import edgewise
 from edgewise import EdgewiseError
 from edgewise.runs.folder import Folder, NewIn, claimed, locked
 from edgewise.studies.results import report_again
-from edgewise.studies.setup import stored_pairs
 from tests.runs.format_1 import FOLDER
 from tests.runs.rig import files, study
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return shutil.copytree(FOLDER, tmp_path / "run")
-
-
-def test_a_run_of_format_1_is_opened_analysed_reported_and_exported(stored, tmp_path):
-    run = edgewise.load(stored)
-    assert (run.summary["format"], run.subtasks["n"].to_dict()) == (1, {"1+1": 4, "1+2": 4, "2+1": 4, "2+2": 4})
-    assert len(run.responses) == 16
-    assert [pair.index for pair in stored_pairs(run._subtasks[0])] == [0, 1, 2, 3]
-    report_again(stored)
-    assert "Stability over 4 subtasks" in (stored / "report.html").read_text()
-
-    edgewise.export(stored, tmp_path / "scores.csv")
-    table = pd.read_csv(tmp_path / "scores.csv").pivot(index="edge", columns="subtask", values="score")
-    np.testing.assert_allclose(table.corr("spearman"), run.summary["similarity"], atol=1e-5)
-    edgewise.export(stored, tmp_path / "circuit.json")
-    assert set(json.loads((tmp_path / "circuit.json").read_text())["edges"]) == set(table.index)
-    edgewise.analyze(stored, save=True, similarity="pearson")
-    np.testing.assert_allclose(edgewise.load(stored).similarity, table.corr(), atol=1e-5)
+    return shutil.copytree(FOLDER / "stability", tmp_path / "run")
 
 
 def test_a_newer_format_is_neither_read_nor_written_to(stored):

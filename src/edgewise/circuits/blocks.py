@@ -15,6 +15,12 @@ class Blocks:
     counts: NDArray[np.int64]
     """[block]: how many examples each mean is over."""
 
+    @staticmethod
+    def from_sums(sums: NDArray[np.floating], counts: NDArray[np.int64], samples: int = 1) -> "Blocks":
+        """`counts` are of pairs, of which an example gives `samples`. Blocks with none are left out."""
+        filled = counts > 0
+        return Blocks((sums[filled] / counts[filled, None]).astype(np.float32), counts[filled] // samples)
+
     @property
     def n(self) -> int:
         return int(self.counts.sum())

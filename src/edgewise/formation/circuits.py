@@ -48,7 +48,7 @@ def subtask_circuits(model: AttentionOnly, language: Language, n: int) -> dict[s
     sums = patch_exactly(experiment, np.arange(transformer.graph.n_edges), len(names) * blocks).numpy()
     counts = np.bincount([pair.index for pair in pairs], minlength=len(sums))
     return {
-        name: Blocks((own[count > 0] / count[count > 0, None]).astype(np.float32), count[count > 0])
+        name: Blocks.from_sums(own, count)
         for name, own, count in zip(names, np.split(sums, len(names)), np.split(counts, len(names)), strict=True)
         if count.any()
     }

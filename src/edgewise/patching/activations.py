@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgewise.advance import Advance, unobserved
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.models.transformer import Block, Trace
 from edgewise.patching.batches import Batch
-from edgewise.patching.experiment import Advance, Experiment, require_finite, unobserved
+from edgewise.patching.experiment import Experiment, require_finite
 from edgewise.patching.metrics import bind
 from edgewise.patching.pairs import Pair
 from edgewise.stats.plain import Json, plain

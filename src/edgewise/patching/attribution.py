@@ -16,11 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgewise.advance import Advance, unobserved
 from edgewise.errors import EdgewiseError
 from edgewise.models.layers import widen
 from edgewise.models.transformer import Outputs, Trace, Transformer
 from edgewise.patching.batches import Batch
-from edgewise.patching.experiment import Advance, Experiment, require_finite, unobserved
+from edgewise.patching.experiment import Experiment, require_finite
 from edgewise.patching.gradients import Gradients
 from edgewise.patching.metrics import Metric, bind
 

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgewise.advance import Advance, unobserved
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask, reaching_logits
 from edgewise.models.frame import Frame
 from edgewise.models.transformer import Outputs, Transformer
 from edgewise.patching.batches import Batch
-from edgewise.patching.experiment import Advance, Experiment, require_finite, unobserved
+from edgewise.patching.experiment import Experiment, require_finite
 from edgewise.patching.metrics import bind
 
 _SPARSE = 0.15  # below this share of kept edges, adding them one by one beats a matrix product

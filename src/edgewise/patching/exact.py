@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgewise.advance import Advance, unobserved
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.models.frame import Frame
 from edgewise.models.transformer import Trace, Transformer
 from edgewise.patching.batches import Batch
-from edgewise.patching.experiment import Advance, Experiment, require_finite, unobserved
+from edgewise.patching.experiment import Experiment, require_finite
 from edgewise.patching.metrics import bind
 
 

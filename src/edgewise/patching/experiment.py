@@ -1,6 +1,6 @@
 """What every method needs: a model, pairs, a metric, and what an ablated edge is given instead."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,13 +12,6 @@ from edgewise.models.transformer import Outputs, Transformer
 from edgewise.patching.batches import Batch, batches, chunks
 from edgewise.patching.metrics import MetricFunction
 from edgewise.patching.pairs import Pair
-
-Advance = Callable[[float], None]
-"""Is told how much of the work, as a fraction of it, has just been done."""
-
-
-def unobserved(fraction: float) -> None:
-    """An `Advance` for work that nobody watches."""
 
 
 @dataclass(frozen=True, eq=False)

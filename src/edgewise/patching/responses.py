@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
+from edgewise.advance import Advance, unobserved
 from edgewise.errors import EdgewiseError
 from edgewise.models.frame import Tokens
 from edgewise.models.generation import Request, generate
@@ -11,7 +12,6 @@ from edgewise.models.loading import Model
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.models.transformer import Transformer, common_length
 from edgewise.patching.batches import CACHED_PER_LIVE, chunks, scored_cost
-from edgewise.patching.experiment import Advance, unobserved
 from edgewise.patching.pairs import Pair
 from edgewise.tasks.answers import Grade, before_stop, grade, stops_of
 from edgewise.tasks.examples import Example, TokenId

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from edgewise.circuits.conventions import DEFAULT_TOP
 from edgewise.errors import EdgewiseError
+from edgewise.options import Checked, option
 
 Labels = Mapping[str, Mapping[str, object]]
 """The labels of each subtask, by its name."""
@@ -21,46 +22,35 @@ COMPARED = ("similarity", "top", "margin", "seed")
 
 
 @dataclass(frozen=True)
-class Analysis:
-    alpha: float = field(default=0.6, metadata={"help": "Subtasks at least this similar belong to one family."})
-    similarity: str | Callable[[Any, Any], float] = field(
-        default="spearman", metadata={"help": f"How two circuits are compared: {', '.join(SIMILARITIES)}."}
+class Analysis(Checked):
+    alpha: float = option(0.6, "Subtasks at least this similar belong to one family.")
+    similarity: str | Callable[[Any, Any], float] = option(
+        "spearman", "How two circuits are compared.", choices=SIMILARITIES
     )
-    top: int = field(
-        default=DEFAULT_TOP,
-        metadata={"help": "How many edges, by absolute score, count for top-k and for the shared core."},
+    top: int = option(
+        DEFAULT_TOP, "How many edges, by absolute score, count for top-k and for the shared core.", least=1
     )
-    margin: float = field(
-        default=0.2, metadata={"help": "A pair is alike when its interval is within this share of its noise ceiling."}
+    margin: float = option(0.2, "A pair is alike when its interval is within this share of its noise ceiling.")
+    epsilon: float | None = option(None, "Test whether stability exceeds this value on every partition.")
+    pool_by: tuple[str, ...] = option((), "Labels that each give a coarser partition; by default every label does.")
+    contrast: tuple[str, ...] = option(
+        (), "Test these subtasks against the rest: a name, or label=value. Repeat it for more."
     )
-    epsilon: float | None = field(
-        default=None, metadata={"help": "Test whether stability exceeds this value on every partition."}
-    )
-    pool_by: tuple[str, ...] = field(
-        default=(), metadata={"help": "Labels that each give a coarser partition; by default every label does."}
-    )
-    contrast: tuple[str, ...] = field(
-        default=(),
-        metadata={"help": "Test these subtasks against the rest: a name, or label=value. Repeat it for more."},
-    )
-    seed: int = field(default=0, metadata={"help": "The seed of permutations, resamples and the t-SNE map."})
+    seed: int = option(0, "The seed of permutations, resamples and the t-SNE map.", least=0)
 
     def __post_init__(self) -> None:
-        if not callable(self.similarity) and self.similarity not in SIMILARITIES:
-            raise EdgewiseError(f"{self.similarity!r} is not a similarity. Choose one of {', '.join(SIMILARITIES)}.")
+        super().__post_init__()
         if not -1 <= self.alpha <= 1:
             raise EdgewiseError(f"alpha must lie between -1 and 1, and is {self.alpha}.")
-        if not isinstance(self.top, int) or self.top < 1:
-            raise EdgewiseError(f"top must be a whole number of edges, at least 1, and is {self.top}.")
         if not 0 < self.margin < 1:
             raise EdgewiseError(f"margin must lie strictly between 0 and 1, and is {self.margin}.")
         if self.epsilon is not None and not (math.isfinite(self.epsilon) and self.epsilon > 0):
             raise EdgewiseError(f"epsilon must be a number above 0, and is {self.epsilon}.")
+        if self.seed >= 2**32:
+            raise EdgewiseError(f"seed must be below 2**32, and is {self.seed}.")
         for name in ("pool_by", "contrast"):
             value = getattr(self, name)
             object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
-        if not isinstance(self.seed, int) or not 0 <= self.seed < 2**32:
-            raise EdgewiseError(f"seed must be a whole number from 0 to 2**32 - 1, and is {self.seed}.")
 
     def pooling_labels(self, labels: Labels) -> list[str]:
         """The labels to pool these subtasks by."""

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from edgewise.advance import Advance, part, unobserved
 from edgewise.errors import EdgewiseError
-from edgewise.patching.experiment import Advance, unobserved
 from edgewise.runs.workers import K, Pool, T, pool_of
-from edgewise.studies.progress import Progress, part
+from edgewise.studies.progress import Progress
 from edgewise.studies.settings import Cluster, Hardware, Scoring
 from edgewise.studies.setup import Described, Setup, describe, set_up
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise.advance import Advance, part
 from edgewise.circuits.hard import HardCircuit, Mask, mask_on, random_like
 from edgewise.errors import EdgewiseError
 from edgewise.options import deal
@@ -23,7 +24,7 @@ from edgewise.stats.cells import probabilities
 from edgewise.stats.plain import Json
 from edgewise.studies.curves import save_curve
 from edgewise.studies.inputs import task_again
-from edgewise.studies.progress import Advance, Progress, part
+from edgewise.studies.progress import Progress
 from edgewise.studies.records import Scored
 from edgewise.studies.results import Result, Run, as_run, cells_of, graph_of, scored_of
 from edgewise.studies.sampling import Sample

@@ -56,6 +56,16 @@ def size_of(spec: TaskSpec, subtask: Subtask, scoring: Scoring) -> int:
     return min(n, subtask.size or n)
 
 
+def notes_on(spec: TaskSpec, task: Task, used: Iterable[Subtask], scoring: Scoring) -> list[str]:
+    """What the user should know of how the task was read, and of how much of it is `used`."""
+    if source_of(spec) in BUILT_INS or all(size_of(spec, each, scoring) >= (each.size or 0) for each in used):
+        return list(task.notes)
+    return [
+        *task.notes,
+        f"Only the first {scoring.n:,} examples of a subtask are scored. If they are sorted, shuffle them.",
+    ]
+
+
 def source_of(spec: TaskSpec) -> str | None:
     """The name or path by which a later command can find the task again."""
     if not isinstance(spec, str | Path):

@@ -6,8 +6,8 @@ from typing import Protocol, TypeVar
 
 import torch
 
+from edgewise.advance import Advance, unobserved
 from edgewise.errors import EdgewiseError
-from edgewise.patching.experiment import Advance, unobserved
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -10,7 +10,7 @@ from edgewise.options import deal
 from edgewise.patching.activations import patch_activations
 from edgewise.runs.folder import Out, claimed, digest
 from edgewise.stats.notes import listed
-from edgewise.studies.inputs import TaskSpec, fitted, is_dyck, model_for, size_of, source_of, task_of
+from edgewise.studies.inputs import TaskSpec, fitted, is_dyck, model_for, notes_on, size_of, source_of, task_of
 from edgewise.studies.progress import Progress
 from edgewise.studies.results import Result, header, publish
 from edgewise.studies.sampling import Sample
@@ -63,7 +63,7 @@ def patch(
             found = setup.measure(
                 chosen.name, pairs, lambda each, moved: patch_activations(each, setup.model.tokenizer, moved), advance
             )
-        notices = list(described.notices)
+        notices = [*described.notices, *notes_on(task, whole, [chosen], scoring)]
         if len(whole.subtasks) > 1:
             notices.append(
                 f"This is the subtask {chosen.name!r}, one of {len(whole.subtasks)}. `--subtask` picks another."

@@ -9,10 +9,10 @@ from edgewise.options import deal
 from edgewise.stats.plain import Json
 from edgewise.stats.settings import Analysis
 from edgewise.studies.crew import Order
-from edgewise.studies.inputs import TaskSpec, fitted, model_for, size_of, source_of, task_of
+from edgewise.studies.inputs import TaskSpec, fitted, model_for, notes_on, size_of, source_of, task_of
 from edgewise.studies.settings import Cluster, Hardware, Scoring
 from edgewise.studies.setup import Described
-from edgewise.tasks.registry import BUILT_INS, TaskOptions
+from edgewise.tasks.registry import TaskOptions
 from edgewise.tasks.task import Task
 
 
@@ -59,9 +59,7 @@ def plan(
     scoring, analysis = replace(scoring, metric=scoring.metric or task.metric), analyses[0] if compares else None
     _check(task, scoring, analysis, verify)
     sizes = {subtask.name: size_of(spec, subtask, scoring) for subtask in task.subtasks}
-    if source_of(spec) not in BUILT_INS and any(sizes[each.name] < (each.size or 0) for each in task.subtasks):
-        note = f"Only the first {scoring.n:,} examples of a subtask are scored. If they are sorted, shuffle them."
-        task = replace(task, notes=[*task.notes, note])
+    task = replace(task, notes=notes_on(spec, task, task.subtasks, scoring))
     blocks = {each.name: task.blocks_for(each, scoring.blocks, scoring.is_own_response) for each in task.subtasks}
     order = Order(model, tokenizer, scoring, hardware, patches=bool(verify) or scoring.method == "exact")
     arguments = {"task": source_of(spec), **asdict(task_options), **_plain(scoring)}

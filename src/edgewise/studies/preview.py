@@ -7,11 +7,11 @@ from functools import partial
 from itertools import groupby, islice, zip_longest
 from time import perf_counter
 
+from edgewise.advance import Advance, unobserved
 from edgewise.errors import EdgewiseError
 from edgewise.models.frame import Tokens
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.patching.batches import bytes_per_token, scored_cost
-from edgewise.patching.experiment import Advance, unobserved
 from edgewise.patching.pairs import Pair
 from edgewise.stats.findings import counted
 from edgewise.studies.crew import Crew, keeping

@@ -1,12 +1,12 @@
 """Progress bars and notices, on standard error."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich import progress
 from rich.console import Console
 
-Advance = Callable[[float], None]
+from edgewise.advance import Advance
 
 
 class Progress:
@@ -50,11 +50,6 @@ class Progress:
         with bars:
             yield advance
             bars.update(number, completed=1)
-
-
-def part(advance: Advance, share: float) -> Advance:
-    """For work that is `share` of the whole."""
-    return lambda fraction: advance(fraction * share)
 
 
 def duration(seconds: float) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from edgewise.patching.experiment import Advance, unobserved
+from edgewise.advance import Advance, unobserved
 from edgewise.patching.pairs import Dropped, Pair, clean_to_clean
 from edgewise.patching.responses import Response, along_samples, respond
 from edgewise.studies.drawing import Drawn, draw, naming, paired, question_of

@@ -7,16 +7,16 @@ from time import perf_counter
 import numpy as np
 from torch import Tensor
 
+from edgewise.advance import Advance, part
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.models.transformer import Outputs
 from edgewise.patching.attribution import attribute
 from edgewise.patching.exact import layers_to_run, patch_exactly
-from edgewise.patching.experiment import Advance, Experiment
+from edgewise.patching.experiment import Experiment
 from edgewise.patching.pairs import Pair
 from edgewise.stats.plain import Json
 from edgewise.studies.drawing import Drawn
-from edgewise.studies.progress import part
 from edgewise.studies.sampling import Posed
 from edgewise.studies.settings import Scoring
 from edgewise.studies.setup import Setup
@@ -82,8 +82,8 @@ def _scores(
         return attribute(experiment, scoring.steps if scoring.method == "eap-ig" else None, drawn.blocks, advance)
 
     sums = setup.fitting(drawn.name, pairs, summed, advance).numpy()
-    numbers, counts = np.unique([pair.index % drawn.blocks for pair in pairs], return_counts=True)
-    return Blocks((sums[numbers] / counts[:, None]).astype(np.float32), counts // scoring.samples), numbers
+    counts = np.bincount([pair.index % drawn.blocks for pair in pairs], minlength=drawn.blocks)
+    return Blocks.from_sums(sums, counts, scoring.samples), np.flatnonzero(counts)
 
 
 def edges_of(scoring: Scoring, graph: Graph) -> Indices:

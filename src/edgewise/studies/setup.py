@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from edgewise.advance import Advance, unobserved
 from edgewise.circuits.conventions import METRICS
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
@@ -13,7 +14,7 @@ from edgewise.models.loading import Model, load_model
 from edgewise.models.transformer import Outputs
 from edgewise.options import own_fields
 from edgewise.patching.batches import default_budget
-from edgewise.patching.experiment import Advance, Experiment, unobserved
+from edgewise.patching.experiment import Experiment
 from edgewise.patching.pairs import Pair
 from edgewise.stats.plain import Json
 from edgewise.studies.memory import within_memory

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from edgewise.advance import Advance
 from edgewise.errors import EdgewiseError
-from edgewise.patching.experiment import Advance
 from edgewise.runs.folder import Folder, digest
 from edgewise.stats.plain import Json
 from edgewise.studies.crew import Crew

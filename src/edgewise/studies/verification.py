@@ -5,14 +5,15 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from edgewise.advance import Advance, part
 from edgewise.circuits.conventions import DIVERGENCES
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
 from edgewise.patching.exact import patch_exactly
-from edgewise.patching.experiment import Advance, Experiment
+from edgewise.patching.experiment import Experiment
 from edgewise.stats.cells import Floats, probabilities
 from edgewise.stats.plain import Json
-from edgewise.studies.progress import Progress, part
+from edgewise.studies.progress import Progress
 from edgewise.studies.results import Run, cells_of, graph_of, scored_of
 from edgewise.studies.setup import Setup, stored_pairs
 

@@ -1,0 +1,71 @@
+"""What was stored in format 1 opens, whole, in this version."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import edgewise
+from edgewise.formation.held_out import HeldOut
+from edgewise.formation.languages import Dyck
+from edgewise.models.loading import load_model
+from edgewise.studies.results import report_again
+from edgewise.studies.setup import stored_pairs
+from tests.runs.format_1 import FOLDER, SWEEP
+from tests.runs.rig import files
+
+CPU = torch.device("cpu")
+QUIET = {"progress": False, "device": "cpu"}
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(FOLDER, tmp_path / "stored")
+
+
+@pytest.mark.parametrize("name", ["stability", "circuit", "compare", "patch", "sweep", "sweep/seed-0"])
+def test_each_kind_of_result_is_opened_and_reported(stored, name):
+    result = edgewise.load(stored / name)
+    assert result.summary["format"] == 1 and result.findings and result.charts
+    assert result.summary["title"] in report_again(stored / name).path.joinpath("report.html").read_text()
+
+
+def test_a_run_is_analysed_and_exported(stored, tmp_path):
+    folder = stored / "stability"
+    run = edgewise.load(folder)
+    assert run.subtasks["n"].to_dict() == {"1+1": 4, "1+2": 4, "2+1": 4, "2+2": 4}
+    assert len(run.responses) == 16
+    assert [pair.index for pair in stored_pairs(run._subtasks[0])] == [0, 1, 2, 3]
+
+    edgewise.export(folder, tmp_path / "scores.csv")
+    table = pd.read_csv(tmp_path / "scores.csv").pivot(index="edge", columns="subtask", values="score")
+    np.testing.assert_allclose(table.corr("spearman"), run.summary["similarity"], atol=1e-5)
+    edgewise.export(folder, tmp_path / "circuit.json")
+    assert set(json.loads((tmp_path / "circuit.json").read_text())["edges"]) == set(table.index)
+    edgewise.analyze(folder, save=True, similarity="pearson")
+    np.testing.assert_allclose(edgewise.load(folder).similarity, table.corr(), atol=1e-5)
+
+
+def test_a_run_finds_its_model_again_and_grows(stored):
+    before = edgewise.load(stored / "circuit")
+    assert edgewise.evaluate(before, 10**6, **QUIET)["faithfulness"] == pytest.approx(1, abs=1e-4)
+    grown = edgewise.circuit("dyck", out=stored / "circuit", n=3, partition="type", **QUIET)
+    for old, new in zip(before._subtasks, grown._subtasks, strict=True):
+        assert (old.blocks.n, new.blocks.n) == (2, 3)
+        np.testing.assert_array_equal(new.blocks.scores[:2], old.blocks.scores)
+
+
+def test_a_checkpoint_has_the_gap_that_was_recorded(stored):
+    model, held_out = load_model(stored / "sweep/seed-1", device="cpu").source, HeldOut(Dyck(2, 2, 8), CPU)
+    recorded = edgewise.load(stored / "sweep/seed-1").summary["gap"]
+    assert held_out.gap(held_out.logits(model)) == pytest.approx(recorded, rel=1e-5)
+
+
+def test_a_sweep_goes_on_from_its_stored_states(stored):
+    before = files(stored / "sweep/seed-0/states")
+    edgewise.train("dyck", out=stored / "sweep", steps=5, **SWEEP, **QUIET)
+    assert before.items() < files(stored / "sweep/seed-0/states").items()
+    assert [point["step"] for point in edgewise.load(stored / "sweep/seed-0").summary["checkpoints"]] == [0, 3, 5]
