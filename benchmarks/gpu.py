@@ -18,6 +18,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, Gemma2Config, PreTrainedTokenizerFast
 
 import edgewise
+from benchmarks.counts import grid_counts
 from benchmarks.measuring import Row
 from edgewise.studies.recipes.reproduce import RECIPES
 from edgewise.tasks import addition, prompting, sports
@@ -109,7 +110,12 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--only", choices=PARTS, help="Run one of the two studies.")
     parser.add_argument("--n", type=int, help="Examples in each subtask. By default the paper's, 1,000 and 50.")
     parser.add_argument("--tiny", action="store_true", help="Check this script on the CPU, with a tiny model.")
+    parser.add_argument("--count", action="store_true", help="Count the grid's work, which needs no GPU.")
     given = parser.parse_args(arguments)
+    if given.count:
+        shape, n = "tiny" if given.tiny else "gemma-2-2b", given.n or RECIPES["addition"].paper["n"]
+        print(*grid_counts(gemma(shape, "meta"), gemma_like_tokenizer(SHAPES[shape]["vocab_size"]), n), sep="\n")
+        return 0
     if not given.tiny and not torch.cuda.is_available():
         parser.error("there is no CUDA device here. `--tiny --n 2` checks the script on the CPU.")
     print("CPU, tiny" if given.tiny else torch.cuda.get_device_name(), f"PyTorch {torch.__version__}", sep=", ")

@@ -39,5 +39,5 @@ if __name__ == "__main__":
     # Circuits that look different can do the same work, so try one subtask's on fresh examples of another.
     circuit = run.circuit("first of 3").top(5000)
     for name in "first of 3", "last of 3":
-        result = edgewise.evaluate(run, circuit, subtask=name, fresh=True, random=0)
+        result = edgewise.evaluate(run, circuit=circuit, subtask=name, fresh=True, random=0)
         print(f"Faithfulness of the circuit of 'first of 3' on {name!r}: {result['faithfulness']:.2f}")

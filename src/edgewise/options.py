@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import field, fields
 from difflib import get_close_matches
+from numbers import Integral
 from typing import Any
 
 from edgewise.errors import EdgewiseError
@@ -22,8 +23,15 @@ class Checked:
                 continue
             if choices and value not in choices and not (name in ("metric", "similarity") and callable(value)):
                 raise EdgewiseError(f"Unknown {name} {value!r}. Choose from {', '.join(choices)}.")
-            if least is not None and (type(value) is not int or value < least):
-                raise EdgewiseError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+            if least is not None:
+                object.__setattr__(self, name, whole_number(name, value, least))
+
+
+def whole_number(name: str, value: object, least: int = 0) -> int:
+    """NumPy's are taken too."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise EdgewiseError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
 
 
 def deal(options: Mapping[str, Any], *kinds: type) -> list[Any]:

@@ -29,7 +29,7 @@ def test_lists_and_ranges_make_a_sweep(edgewise):
         "train", "induction", "--seed", "0-1", "--seed", 5, "--periods", "2,4-5", "--steps", 1, *FLAGS, "--out", "a"
     )
     assert [model["arguments"]["seed"] for model in summary("a")["models"]] == [0, 1, 5]
-    assert summary("a/seed-5")["arguments"]["periods"] == [2, 4, 5]
+    assert summary("a/heads-3-seed-5")["arguments"]["periods"] == [2, 4, 5]
 
 
 def test_patch_uses_the_shipped_model_on_the_posts_prompts(edgewise):
@@ -40,11 +40,14 @@ def test_patch_uses_the_shipped_model_on_the_posts_prompts(edgewise):
 
 
 def test_patch_says_how_it_read_a_file_as_circuit_does(edgewise, saved):
-    Path("pairs.csv").write_text("clean,corrupted,answer,wrong_answer\n" + "the cat,the dog,sat,ran\n" * 2 + "a,b,c,d")
+    Path("pairs.csv").write_text(
+        "clean,corrupted,answer,wrong_answer\n" + "the cat,the horse,sat,ran\n" * 2 + "a,b,c,d"
+    )
     for command in "patch", "circuit":
         edgewise(command, "pairs.csv", "--model", saved("gpt2"), "--n", 2, "--out", command)
     notes = summary("patch")["notices"]
-    assert "space" in notes[0] and "Only the first 2" in notes[1] and notes[:2] == summary("circuit")["notices"][:2]
+    assert "space" in notes[0] and "Only the first 2" in notes[1] and "2 of 2 pairs" in notes[2]
+    assert notes == summary("circuit")["notices"][:3]
 
 
 def test_patch_works_on_a_language_model(edgewise, saved):

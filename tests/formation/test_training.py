@@ -137,9 +137,58 @@ def test_a_sweep_holds_the_runs_that_would_be_trained_alone(trained, tmp_path, a
         train(out=tmp_path, m=3, heads=[2, 3], seed=[1, 2])
     swept = train(out=tmp_path, m=3, heads=[2, 3, 1], seed=range(2), target_gap=5)
     assert len(advanced) == 6 * 3
-    assert [each["folder"] for each in swept.summary["models"]] == [f"heads-{h}-seed-{s}" for h in "231" for s in "01"]
-    assert weights(tmp_path / "heads-3-seed-0") == weights(trained.path) != weights(tmp_path / "heads-3-seed-1")
+    assert [each["folder"] for each in swept.summary["models"]] == [
+        f"k-2-m-3-heads-{h}-seed-{s}" for h in "231" for s in "01"
+    ]
+    assert (
+        weights(tmp_path / "k-2-m-3-heads-3-seed-0")
+        == weights(trained.path)
+        != weights(tmp_path / "k-2-m-3-heads-3-seed-1")
+    )
     assert swept.findings[2].startswith("heads=3: 2 of 2 seeds reached a gap of 5")
+
+
+def test_a_sweep_gains_an_axis_and_is_no_model_itself(tmp_path, advanced):
+    train(out=tmp_path, heads=[1, 2], steps=1)
+    assert len(train(out=tmp_path, heads=[1, 2], seed=[0, 1], steps=1).summary["models"]) == 4
+    assert advanced == [(None, 0)] * 2 + [(0, 1)] * 2 + [(None, 0)] * 2 + [(0, 1)] * 2
+    with pytest.raises(EdgewiseError, match=r"such as .*k-2-m-8-heads-1-seed-0"):
+        edgewise.patch("dyck", tmp_path)
+
+
+def test_a_run_that_was_stopped_can_end_at_its_last_checkpoint(trained, tmp_path, monkeypatch, advanced):
+    going = study.next_checkpoint
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(study, "next_checkpoint", lambda *each: 1 / 0 if each[-1] > 20 else going(*each))
+        train(out=tmp_path, m=3, steps=10**6, checkpoints=[0, 13, 20])
+    with pytest.raises(EdgewiseError, match="steps, which there are 20"):
+        train(out=tmp_path, m=3, steps=19)
+    assert measured(train(out=tmp_path, m=3)) == measured(trained)
+    assert advanced == [(None, 0), (0, 13), (13, 20), (20, 20)]
+
+
+def test_a_checkpoint_can_be_added_on_the_way(tmp_path, advanced):
+    train(out=tmp_path, steps=60, checkpoints=[0])
+    added = train(out=tmp_path, steps=60, checkpoints=[0, 55])
+    assert advanced == [(None, 0), (0, 60), (0, 55)]
+    assert measured(added) == measured(train(steps=60, checkpoints=[0, 55]))
+
+
+def test_scores_keep_their_checkpoint_when_its_training_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    train(out="~/model", steps=2)
+    edgewise.circuit("dyck", "~/model", out=tmp_path / "scores", n=2, **QUIET)
+    before = edgewise.evaluate(tmp_path / "scores", 20, **QUIET)
+    train(out="~/model", steps=4)
+    assert edgewise.evaluate(tmp_path / "scores", 20, **QUIET) == before
+    assert edgewise.load(tmp_path / "scores").summary["title"].endswith("step-000002")
+
+
+def test_no_folder_hides_the_shipped_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "dyck-2", SHIPPED:
+        (tmp_path / name).mkdir(parents=True)
+    assert edgewise.patch("dyck", n=2, **QUIET).summary["model"]["source"] == SHIPPED
 
 
 def test_withheld_distances_are_set_against_the_others():

@@ -17,6 +17,7 @@ from edgewise.studies.setup import stored_pairs
 from tests.runs.format_1 import FOLDER, SWEEP
 from tests.runs.rig import files
 
+MEMBER = "sweep/k-2-m-2-heads-2-seed-1"
 CPU = torch.device("cpu")
 QUIET = {"progress": False, "device": "cpu"}
 
@@ -26,7 +27,7 @@ def stored(tmp_path):
     return shutil.copytree(FOLDER, tmp_path / "stored")
 
 
-@pytest.mark.parametrize("name", ["stability", "circuit", "compare", "patch", "sweep", "sweep/seed-0"])
+@pytest.mark.parametrize("name", ["stability", "circuit", "compare", "patch", "sweep", MEMBER])
 def test_each_kind_of_result_is_opened_and_reported(stored, name):
     result = edgewise.load(stored / name)
     assert result.summary["format"] == 1 and result.findings and result.charts
@@ -59,13 +60,13 @@ def test_a_run_finds_its_model_again_and_grows(stored):
 
 
 def test_a_checkpoint_has_the_gap_that_was_recorded(stored):
-    model, held_out = load_model(stored / "sweep/seed-1", device="cpu").source, HeldOut(Dyck(2, 2, 8), CPU)
-    recorded = edgewise.load(stored / "sweep/seed-1").summary["gap"]
+    model, held_out = load_model(stored / MEMBER, device="cpu").source, HeldOut(Dyck(2, 2, 8), CPU)
+    recorded = edgewise.load(stored / MEMBER).summary["gap"]
     assert held_out.gap(held_out.logits(model)) == pytest.approx(recorded, rel=1e-5)
 
 
 def test_a_sweep_goes_on_from_its_stored_states(stored):
-    before = files(stored / "sweep/seed-0/states")
+    before = files(stored / MEMBER / "states")
     edgewise.train("dyck", out=stored / "sweep", steps=5, **SWEEP, **QUIET)
-    assert before.items() < files(stored / "sweep/seed-0/states").items()
-    assert [point["step"] for point in edgewise.load(stored / "sweep/seed-0").summary["checkpoints"]] == [0, 3, 5]
+    assert before.items() < files(stored / MEMBER / "states").items()
+    assert [point["step"] for point in edgewise.load(stored / MEMBER).summary["checkpoints"]] == [0, 3, 5]

@@ -183,7 +183,9 @@ def test_transfer_and_fresh_evaluation_use_the_examples_after_the_runs_own():
     later = pairs_of(study("addition", **ADDITION | {"n": 8}), 2)[4:]
     own, empty = sum(twin.patched(MODEL.transformer, pair, "kl", [every - set(circuit.edges), every]) for pair in later)
     assert run.summary["transfer"]["faithfulness"][0][2] == pytest.approx(float(1 - own / empty))
-    assert evaluate(run, circuit, subtask="2+1", fresh=True)["faithfulness"] == pytest.approx(float(1 - own / empty))
+    assert evaluate(run, circuit=circuit, subtask="2+1", fresh=True)["faithfulness"] == pytest.approx(
+        float(1 - own / empty)
+    )
 
 
 def test_a_saved_run_asks_again_for_what_it_was_given_as_objects(tmp_path):
@@ -215,13 +217,44 @@ def test_evaluation_refuses_other_weights(tmp_path):
     )
 
 
+def test_a_circuit_can_be_given_by_its_edges_names_or_as_a_file(tmp_path):
+    run = study("addition", digits=1, n=np.int64(2))
+    edgewise.export(run, tmp_path / "circuit.json", top=300)
+    hard, expected = run.circuit().top(300), evaluate(run, np.int64(300))
+    assert expected["edges"] > 0
+    for circuit in hard, hard.edges, tmp_path / "circuit.json":
+        assert evaluate(run, circuit=circuit) == expected
+
+
+def test_what_would_do_nothing_or_is_of_the_wrong_kind_is_refused(tmp_path):
+    run = study("addition", digits=1, n=1)
+    for call, cause in [
+        (lambda: edgewise.circuit("addition", method="exact", steps=3), "Only the method eap-ig"),
+        (lambda: edgewise.patch("ioi", forced=True), "forced does not apply"),
+        (lambda: edgewise.export(run, tmp_path / "scores.csv", top=3), "every edge"),
+        (lambda: edgewise.export(run.circuit(), tmp_path / "scores.csv"), "Give a run"),
+        (lambda: evaluate(run, run.circuit().top()), "as `circuit=`"),
+        (lambda: run.circuit().top().overlap(run.circuit()), "not a HardCircuit"),
+    ]:
+        with pytest.raises(EdgewiseError, match=cause):
+            call()
+
+
 def test_a_misspelt_option_is_named():
     with pytest.raises(EdgewiseError, match="Did you mean 'steps'"):
         edgewise.circuit("addition", step=3)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"), [({"metric": "joint-kl"}, "its own metric, kl"), ({"top": 0.1}, "whole number")]
+    ("arguments", "cause"),
+    [
+        ({"metric": "joint-kl"}, "its own metric, kl"),
+        ({"top": 0.1}, "whole number"),
+        ({"top": 3, "circuit": []}, "not both"),
+        ({"rank": "signed"}, "both rankings"),
+        ({"circuit": ["input->m99"]}, "not an edge"),
+        ({"circuit": 3}, "names of edges"),
+    ],
 )
 def test_what_cannot_be_evaluated_is_named(arguments, cause):
     with pytest.raises(EdgewiseError, match=cause):

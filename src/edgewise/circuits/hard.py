@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
+from edgewise.options import whole_number
 
 Mask = NDArray[np.bool_]
 
@@ -46,6 +47,8 @@ class HardCircuit:
 
 def mask_on(graph: Graph, circuit: HardCircuit) -> Mask:
     """The circuit's edges, which must be those of `graph`."""
+    if not isinstance(circuit, HardCircuit):
+        raise EdgewiseError(f"{circuit!r} is not a HardCircuit. A SoftCircuit's `top(k)` gives one.")
     if circuit._graph != graph:
         raise EdgewiseError(f"The circuit is of another model's graph: {circuit._graph}, not {graph}.")
     return circuit._mask
@@ -53,8 +56,7 @@ def mask_on(graph: Graph, circuit: HardCircuit) -> Mask:
 
 def top_edges(values: NDArray[np.floating], k: int) -> Mask:
     """The `k` highest values. Among equal ones, earlier edges go first."""
-    if k < 0:
-        raise EdgewiseError(f"A circuit has 0 or more edges, not {k}.")
+    k = whole_number("A circuit's size", k)
     if k == 0 or k >= len(values):
         return np.full(len(values), k > 0)
     threshold = np.partition(values, -k)[-k]

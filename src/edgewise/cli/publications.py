@@ -17,7 +17,7 @@ from edgewise.tasks.registry import TaskOptions
 
 _MOST_LISTED = 100_000
 _SINGLE = [f.name for kind in (Training, Judging, Cluster) for f in fields(kind) if f.name not in ("language", *SWEPT)]
-_PATCH_FLAGS = [*(f.name for kind in (TaskOptions, Hardware) for f in fields(kind)), *PATCH_OPTIONS]
+_PATCH_FLAGS = {*(f.name for kind in (TaskOptions, Hardware) for f in fields(kind)), *PATCH_OPTIONS} - {"forced"}
 
 
 def _swept(name: str) -> Any:

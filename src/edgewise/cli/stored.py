@@ -37,15 +37,12 @@ def evaluate(
     from edgewise.studies.curves import save_curve
     from edgewise.studies.results import as_run
 
-    if circuit and top is not None:
-        raise EdgewiseError("Give --top or --circuit, not both.")
-    kept = edgewise.read_mib(circuit)[1] if circuit else top
     run = as_run(folder)
     result = edgewise.evaluate(
-        run, kept, rank=rank, subtask=subtask, fresh=fresh, random=random, model=model, **options
+        run, top, circuit=circuit, rank=rank, subtask=subtask, fresh=fresh, random=random, model=model, **options
     )
     print(json.dumps(result, indent=2, allow_nan=False), flush=True)
-    if kept is None:
+    if top is None and circuit is None:
         try:
             save_curve(run, result)
         except EdgewiseError as error:  # a folder that is read-only or in use can still be evaluated
@@ -57,7 +54,9 @@ def export(
     to: Annotated[Path, Option(help="The file to write.")],
     format: Annotated[str | None, Option(help="csv or mib. By default mib for a .json file, else csv.")] = None,
     subtask: SubtaskName = None,
-    top: Annotated[int, Option(help="For mib: mark this many edges, pruned, as in_graph.")] = DEFAULT_TOP,
+    top: Annotated[
+        int | None, Option(help=f"For mib: mark this many edges as in_graph (default {DEFAULT_TOP}).")
+    ] = None,
 ) -> None:
     """Write a run's scores as CSV, or as the JSON of MIB and the EAP-IG library."""
     edgewise.export(folder, to, format=format, subtask=subtask, top=top)

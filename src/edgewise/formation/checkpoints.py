@@ -39,12 +39,32 @@ class Checkpoint:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def next_checkpoint(training: Training, device_name: str | None, earlier: Checkpoint | None, step: int) -> Checkpoint:
+    """`earlier` may be at `step` already, where a run is made to end at what was a checkpoint on its way."""
     device = device_of(device_name)
     trainer, language = Trainer(training, device), language_for(training)
     model, held_out = trainer.model, HeldOut(language, device)
     if earlier:
         trainer.restore(earlier.record["step"], earlier.state)
-    first, seconds, curve = trainer.step, 0.0, []
+    if earlier and trainer.step == step:
+        record = earlier.record
+    else:
+        record = _trained(trainer, held_out, step) | _measured(training, model, held_out)
+    if lacks_interventions(training, record):
+        assert isinstance(language, Dyck)
+        record = record | {
+            "follow_ups": follow_ups(model, held_out, held_out.observe(model)) if training.layers > 1 else None,
+            "patching": _patched(model, language) if language.k > 1 else None,
+        }
+    return Checkpoint(trainer.state(), plain(record))
+
+
+def lacks_interventions(training: Training, record: Json) -> bool:
+    """They are made on a Dyck model's last checkpoint."""
+    return training.language == "dyck" and record["step"] == training.steps and "patching" not in record
+
+
+def _trained(trainer: Trainer, held_out: HeldOut, step: int) -> Json:
+    model, first, seconds, curve = trainer.model, trainer.step, 0.0, []
     for stop in (*range((first // CURVE_STEPS + 1) * CURVE_STEPS, step, CURVE_STEPS), step):
         started = perf_counter()
         trainer.run_to(stop)
@@ -52,24 +72,18 @@ def next_checkpoint(training: Training, device_name: str | None, earlier: Checkp
         seconds += perf_counter() - started
         curve.append({"step": stop, "gap": held_out.gap(held_out.logits(model))})
         if not math.isfinite(curve[-1]["gap"]):
-            raise EdgewiseError(f"Training diverged by step {stop:,}. Lower the learning rate.")
+            raise EdgewiseError(f"Training diverged by step {stop:,}. Lower the learning rate, and use a new folder.")
+    return {"step": step, "since": first, "curve": curve, "seconds": seconds, "device": str(trainer.device)}
 
-    observed, circuits = held_out.observe(model), subtask_circuits(model, language, training.n)
-    record = {
-        "step": step,
-        **diagnose(model, held_out, observed),
+
+def _measured(training: Training, model: AttentionOnly, held_out: HeldOut) -> Json:
+    observed, circuits = held_out.observe(model), subtask_circuits(model, held_out.language, training.n)
+    return diagnose(model, held_out, observed) | {
         "subtasks": subtask_figures(held_out, observed.logits),
-        "stability": stabilities(language, circuits),
+        "stability": stabilities(held_out.language, circuits),
         "withheld": withholding(training, held_out, observed.logits, circuits),
         "circuits": {name: blocks.mean() for name, blocks in circuits.items()},
-        "curve": curve,
-        "seconds": seconds,
-        "device": str(device),
     }
-    if step == training.steps and isinstance(language, Dyck):
-        record["follow_ups"] = follow_ups(model, held_out, observed) if training.layers > 1 else None
-        record["patching"] = _patched(model, language) if language.k > 1 else None
-    return Checkpoint(trainer.state(), plain(record))
 
 
 def model_files(training: Training, checkpoint: Checkpoint) -> dict[str, bytes]:

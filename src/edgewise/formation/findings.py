@@ -34,7 +34,7 @@ def training_findings(summary: Json) -> Iterator[str]:
         if own["low"] is not None and own["ceiling"] is not None:
             yield (
                 f"Stability by {by} is {own['value']:.2f} (95%: {own['low']:.2f} to {own['high']:.2f}), "
-                f"under a noise ceiling of {own['ceiling']:.2f}."
+                f"with a noise ceiling of {own['ceiling']:.2f}."
             )
     if (unseen := last["withheld"]) and unseen["other_accuracy"] is not None:
         yield (
@@ -45,7 +45,7 @@ def training_findings(summary: Json) -> Iterator[str]:
             yield f"The withheld subtasks' circuits are like the others' to ρ = {unseen['similarity']['value']:.2f}."
     if summary["patching"]:
         yield from patching_findings(summary["patching"])
-    yield "This is one seed, and seeds can differ in their circuits. `--seed 0,1,2` trains several."
+    yield "This is one seed, and seeds can differ in their circuits. `--seed 0,1,2` trains several, in a new folder."
 
 
 def sweep_findings(models: Sequence[Json]) -> Iterator[str]:

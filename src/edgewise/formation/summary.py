@@ -16,14 +16,17 @@ from edgewise.stats.kernels import Kernel
 from edgewise.stats.plain import Json, plain
 from edgewise.stats.settings import Analysis
 
-_APART = ("circuits", "curve", "seconds", "device", "follow_ups", "patching")
+_APART = ("circuits", "since", "curve", "seconds", "device", "follow_ups", "patching")
 _BRIEF = ("arguments", "floor", "gap", "loss_minus_floor", "seconds_per_step", "reached", "curve")
 
 
 def summarise(training: Training, records: Sequence[Json], target_gap: float) -> Json:
     language, last = language_for(training), records[-1]
     graph = Graph(training.layers, training.heads, training.width, mlps=False)
-    held_out, curve = HeldOut(language, torch.device("cpu")), [point for record in records for point in record["curve"]]
+    # A checkpoint that is added later goes over some steps again.
+    points = {point["step"]: point for record in records for point in record["curve"]}
+    curve, taken = [points[step] for step in sorted(points)], sum(each["step"] - each["since"] for each in records)
+    held_out = HeldOut(language, torch.device("cpu"))
     # The whole task's circuit is the mean over its first partition, as in `edgewise circuit`.
     parts = [s.name for s in next(iter(tasks_of(language).values())).subtasks if s.name in last["circuits"]]
     wholes = [np.mean([record["circuits"][name] for name in parts], 0) for record in records]
@@ -42,7 +45,7 @@ def summarise(training: Training, records: Sequence[Json], target_gap: float) ->
             "floor": language.floor(),
             "gap": last["gap"],
             "loss_minus_floor": last["loss"] - language.floor(),
-            "seconds_per_step": sum(record["seconds"] for record in records) / training.steps,
+            "seconds_per_step": sum(record["seconds"] for record in records) / taken,
             "reached": next((point["step"] for point in curve if point["gap"] <= target_gap), None),
             "curve": curve,
             "metric": next(iter(tasks_of(language).values())).metric,

@@ -1,20 +1,40 @@
 """Models in folders on this machine, before any is loaded."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
-SHIPPED = "dyck-2"
+from edgewise.errors import EdgewiseError
+
+SHIPPED = "edgewise/dyck-2"
 """The checkpoint that comes with the package: two layers of three heads, trained on Dyck-(2, 8)."""
 
 
 def folder_of(name: str | Path) -> Path | None:
     """None, for a name on the hub. A training run's folder stands for its last checkpoint."""
-    if Path(name).exists():
-        steps = [path.parent for path in Path(name).glob("checkpoints/step-*/config.json")]
-        is_run = steps and (Path(name) / "run.json").is_file()
-        return max(steps, key=lambda path: (len(path.name), path.name)) if is_run else Path(name)
-    return Path(__file__).with_name(SHIPPED) if name == SHIPPED else None
+    if name == SHIPPED:
+        return Path(__file__).with_name(Path(SHIPPED).name)
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's raises an error for an unknown user)
+    if not (folder / "run.json").is_file() or (folder / "config.json").is_file():
+        return folder if folder.exists() else None
+    if steps := [path.parent for path in folder.glob("checkpoints/step-*/config.json")]:
+        return max(steps, key=lambda path: (len(path.name), path.name))
+    inside = min(folder.glob("*/checkpoints"), default=None)
+    offer = f" Name one of the runs in it, such as {inside.parent}." if inside else ""
+    raise EdgewiseError(f"{name} is a run's folder with no checkpoint of its own.{offer}")
+
+
+def pinned(model: Any) -> Any:
+    """A training run may go on, so its folder is replaced by the checkpoint that it stands for now."""
+    if not isinstance(model, str | Path) or model == SHIPPED:
+        return model
+    return str(folder_of(model) or model)
+
+
+def located(name: str | Path) -> str | Path:
+    """What finds the same model from any working directory: a folder's whole path, or a name as it is."""
+    return Path(name).resolve() if name != SHIPPED and Path(name).exists() else str(name)
 
 
 def language_of(model: Any) -> dict[str, Any]:

@@ -115,7 +115,7 @@ class Folder:
                 path.unlink()
 
 
-def larger(held: Json, wanted: Json) -> list[str]:
+def larger(folder: Folder, held: Json, wanted: Json) -> list[str]:
     """For an extent of numbers: those that would shrink."""
     return [key for key in held if held[key] != wanted.get(key) and not (held[key] or np.inf) < (wanted.get(key) or 0)]
 
@@ -126,11 +126,11 @@ def claimed(
     title: str,
     identity: Mapping[str, Any],
     extent: Json | None = None,
-    lost: Callable[[Json, Json], list[str]] = larger,
+    lost: Callable[[Folder, Json, Json], list[str]] = larger,
 ) -> Iterator[Folder | None]:
     """Lock a folder that is new, empty, or holds the run that `identity` describes. Any other is left untouched.
 
-    `extent` is how far the run goes, and may grow: `lost(held, extent)` names what of a folder's extent it leaves out.
+    `extent` is how far the run goes, and may grow: `lost(folder, its extent, extent)` names what it would leave out.
     If the work fails before it has written anything, the folder is free again.
     """
     if out is None:
@@ -138,12 +138,12 @@ def claimed(
         return
     wanted = json.loads(json.dumps({"format": FORMAT, **identity, "extent": extent or {}}))
 
-    def differences(held: Json) -> list[str]:
+    def differences(folder: Folder, held: Json) -> list[str]:
         keys = [key for key in held | wanted if key != "extent" and held.get(key) != wanted.get(key)]
-        return keys or lost(held.get("extent", {}), wanted["extent"])
+        return keys or lost(folder, held.get("extent", {}), wanted["extent"])
 
     def require_own() -> Json | None:
-        if (held := _held(folder)) is not None and (differing := differences(held)):
+        if (held := _held(folder)) is not None and (differing := differences(folder, held)):
             raise EdgewiseError(
                 f"{folder.path} holds a different run (it differs in: {', '.join(differing)}). "
                 "Choose another folder, or delete that one."
@@ -240,10 +240,11 @@ def _contents(folder: Folder) -> list[str]:
     return [path.name for path in folder.path.glob("*") if path.name not in (_LOCK, f".{_MARKER}.partial")]
 
 
-def _default_path(parent: Path, name: str, wanted: Json, differences: Callable[[Json], list[str]]) -> Path:
+def _default_path(parent: Path, name: str, wanted: Json, differences: Callable[[Folder, Json], list[str]]) -> Path:
     """Of `name`, `name-2` and so on: this run's folder, or else one that it extends, or else a free one."""
     found = sorted(parent.glob(f"{name}*"))
-    held = {path: run for path in found if (run := _held(Folder(path))) is not None and not differences(run)}
+    runs = {path: run for path in found if (run := _held(Folder(path))) is not None}
+    held = {path: run for path, run in runs.items() if not differences(Folder(path), run)}
     names = [name, *(f"{name}-{number}" for number in range(2, len(found) + 2))]
     free = (parent / each for each in names if not _contents(Folder(parent / each)))
     return next(iter([*(path for path in held if held[path] == wanted), *held, *free]))

@@ -71,7 +71,7 @@ def pair_findings(summary: Json) -> Iterator[str]:
             "Use 10 or more examples, and as many blocks."
         )
     elif pairs["n_needed"]:
-        yield f"Roughly {pairs['n_needed']:,} examples per subtask would settle a typical undecided pair."
+        yield f"Roughly {pairs['n_needed']:,} examples per subtask would settle a typical pair that is too noisy."
     names = [subtask["name"] for subtask in summary["subtasks"]]
     if constant := [name for i, name in enumerate(names) if summary["similarity"][i][i] is None]:
         yield f"Stability leaves out {listed(constant)}, where the scores are constant."
@@ -209,5 +209,5 @@ def circuit_findings(pair: Json) -> Iterator[str]:
         different, alike = verdicts.count("different"), verdicts.count("alike")
         yield (
             f"Of the {len(verdicts)} subtasks in both, {counted(different, 'is', 'are')} different, "
-            f"{alike} alike and {len(verdicts) - different - alike} undecided."
+            f"{alike} alike and {len(verdicts) - different - alike} too noisy or untested."
         )

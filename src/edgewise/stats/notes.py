@@ -68,7 +68,7 @@ def noise_notes(summary: Json) -> Iterator[str]:
             "its corrected similarity is withheld and it is never called alike."
         )
     if summary["pairs"]["too_noisy"] and summary["pairs"]["n_needed"] is None:
-        yield "The undecided pairs show too little signal to estimate how many examples would be enough."
+        yield "The pairs that are too noisy show too little signal to estimate how many examples would be enough."
     yield from measure_notes(analysis)
 
 

@@ -12,6 +12,7 @@ from uuid import uuid4
 
 from edgewise.advance import Advance, part, unobserved
 from edgewise.errors import EdgewiseError
+from edgewise.models.folders import located
 from edgewise.runs.workers import K, Pool, T, pool_of
 from edgewise.studies.progress import Progress
 from edgewise.studies.settings import Cluster, Hardware, Scoring
@@ -154,8 +155,4 @@ def _sendable(order: Order, cluster: Cluster) -> Order:
         )
     if cluster.workers and str(order.hardware.device).startswith("cuda:"):
         raise EdgewiseError("Each worker is given a GPU of its own. Choose among them with CUDA_VISIBLE_DEVICES.")
-
-    def absolute(name: str | Path | None) -> str | Path | None:
-        return name and (Path(name).resolve() if Path(name).exists() else str(name))
-
-    return replace(order, source=absolute(order.source), tokenizer=absolute(order.tokenizer))
+    return replace(order, source=located(order.source), tokenizer=order.tokenizer and located(order.tokenizer))

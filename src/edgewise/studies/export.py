@@ -17,24 +17,26 @@ def export(
     *,
     format: str | None = None,
     subtask: str | None = None,
-    top: int = DEFAULT_TOP,
+    top: int | None = None,
 ) -> None:
     """Write the scores as `csv` or as `mib` JSON; by default, as the name `to` suggests.
 
     CSV holds each subtask of a stability run. MIB's format holds one circuit, the whole task's or one
-    `subtask`'s, and marks its `top` edges, pruned, as `in_graph`.
+    `subtask`'s, and marks its `top` edges (200 by default), pruned, as `in_graph`.
     """
     run, to = as_run(run), Path(to).expanduser()
     format = format or ("mib" if to.suffix.lower() == ".json" else "csv")
     if format not in ("csv", "mib"):
         raise EdgewiseError(f"Unknown format {format!r}. Choose from csv, mib.")
+    if format == "csv" and top is not None:
+        raise EdgewiseError("A CSV file holds every edge. `top` is for the format mib.")
     if run.path and to.resolve() in [path.resolve() for path in _own_files(run.path)]:
         raise EdgewiseError(f"{to} is one of the run's own files. Choose another name.")
     if str(to.resolve()) == run.summary["arguments"]["task"]:
         raise EdgewiseError(f"{to} is the run's task. Choose another name.")
     if format == "mib":
         soft = run.circuit(subtask)
-        content = to_mib(soft, soft.top(top)).encode()
+        content = to_mib(soft, soft.top(DEFAULT_TOP if top is None else top)).encode()
     else:
         content = _csv(run, subtask)
     if to.is_fifo() or to.is_char_device():  # such as /dev/stdout, which must not be replaced

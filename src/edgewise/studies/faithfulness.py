@@ -6,7 +6,7 @@ Over circuits of ⌊k · edges⌋ edges, MIB's CPR is the area under faithfulnes
 help, and its CMD the area of |1 − faithfulness|, ranking them by absolute score.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise.advance import Advance, part
+from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit, Mask, mask_on, random_like
+from edgewise.circuits.mib import read_mib
 from edgewise.errors import EdgewiseError
-from edgewise.options import deal
+from edgewise.options import deal, whole_number
 from edgewise.patching.evaluation import run_circuits
 from edgewise.patching.pairs import Pair
 from edgewise.stats.cells import probabilities
@@ -37,8 +39,9 @@ PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 
 def evaluate(
     run: Result | str | Path,
-    top: int | HardCircuit | None = None,
+    top: int | None = None,
     *,
+    circuit: HardCircuit | Iterable[str] | str | Path | None = None,
     rank: str = "absolute",
     subtask: str | None = None,
     fresh: bool = False,
@@ -47,8 +50,9 @@ def evaluate(
     progress: bool = True,
     **options: Any,
 ) -> Json:
-    """Run the `top` edges of a run's circuit, pruned, or a given `HardCircuit`; with neither, the whole curve.
+    """Run the `top` edges of a run's circuit, pruned, or a given `circuit`; with neither, the whole curve.
 
+    `circuit` is a `HardCircuit`, the names of edges, or a file of MIB's JSON, and is not pruned.
     The result is what `edgewise evaluate` prints. `random` circuits of the same size are run beside each.
     With `save`, the curve goes into the run's summary.json and report.html.
     `options` are `device`, `dtype` and `batch_tokens`, and for a run from disk that was given its `model`,
@@ -60,18 +64,23 @@ def evaluate(
         **{key: options.pop(key) for key in ("model", "tokenizer", "task", "metric") if key in options},
     }
     (hardware,) = deal(options, Hardware)
-    if not isinstance(top, int | np.integer | HardCircuit | None):
-        raise EdgewiseError(f"top is a whole number of edges or a HardCircuit, not {top!r}.")
-    if random < 0:
-        raise EdgewiseError(f"random is a number of circuits, 0 or more, not {random}.")
-    if save and (top is not None or run.path is None):
+    is_curve, random = top is None and circuit is None, whole_number("random", random)
+    if isinstance(top, HardCircuit):
+        raise EdgewiseError("`top` is a number of edges. Give a HardCircuit as `circuit=`.")
+    if top is not None and circuit is not None:
+        raise EdgewiseError("Give `top` or `circuit`, not both.")
+    if top is None and rank != "absolute":
+        raise EdgewiseError("`rank` chooses the `top` edges. The whole curve has both rankings.")
+    if save and not (is_curve and run.path):
         raise EdgewiseError("Only the whole curve, of a run that has a folder, can be saved.")
     graph, soft = graph_of(run), run.circuit(subtask)
     sizes = [graph.n_edges * share // 1000 for share in PER_MILLE]
-    if top is None:
+    if circuit is not None:
+        chosen = [_hard_circuit(graph, circuit)]
+    elif top is None:
         chosen = [soft.top(size, rank=by) for by in ("absolute", "signed") for size in sizes]
     else:
-        chosen = [top if isinstance(top, HardCircuit) else soft.top(top, rank=rank)]
+        chosen = [soft.top(top, rank=rank)]
     circuits, rng = ([mask_on(graph, hard) for hard in chosen], np.random.default_rng(run.summary["arguments"]["seed"]))
     rivals = [[random_like(graph, len(hard), rng) for _ in range(random)] for hard in chosen[: len(sizes)]]
 
@@ -100,7 +109,7 @@ def evaluate(
         "full": values.mean(values.full),
         "empty": values.mean(~values.full),
     }
-    if top is not None:
+    if not is_curve:
         return point(0) | common
     curve = [
         {"fraction": share / 1000, "asked": size, "absolute": point(i), "signed": point(len(sizes) + i)}
@@ -110,6 +119,16 @@ def evaluate(
     if save:
         save_curve(run, result)
     return result
+
+
+def _hard_circuit(graph: Graph, given: object) -> HardCircuit:
+    if isinstance(given, HardCircuit):
+        return given
+    if isinstance(given, str | Path):
+        return read_mib(given)[1]
+    if not isinstance(given, Iterable):
+        raise EdgewiseError(f"circuit is a HardCircuit, the names of edges or a file, not {given!r}.")
+    return HardCircuit(graph, np.isin(np.arange(graph.n_edges), graph.edge_numbers(map(str, given))))
 
 
 def areas(curve: Sequence[Json]) -> Json:

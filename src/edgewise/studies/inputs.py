@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.folders import SHIPPED, language_of
+from edgewise.models.folders import SHIPPED, language_of, pinned
 from edgewise.options import own_fields
 from edgewise.studies.results import Run
 from edgewise.studies.settings import DEFAULT_MODEL, DEFAULT_N, Scoring
@@ -18,7 +18,7 @@ TaskSpec = Task | str | Path | Iterable[Any]
 
 
 def model_for(spec: TaskSpec, model: Any) -> Any:
-    return model if model is not None else SHIPPED if is_dyck(spec) else DEFAULT_MODEL
+    return pinned(model) if model is not None else SHIPPED if is_dyck(spec) else DEFAULT_MODEL
 
 
 def is_dyck(spec: TaskSpec) -> bool:

@@ -130,7 +130,7 @@ def extent_of(subtasks: Sequence[Drawn]) -> Json:
     }
 
 
-def left_out_of(subtasks: Sequence[Drawn], held: Json, wanted: Json) -> list[str]:
+def left_out_of(subtasks: Sequence[Drawn], folder: Folder, held: Json, wanted: Json) -> list[str]:
     """Why a run of `subtasks` does not extend the one that a folder holds, if it does not."""
     by_name = {each.name: each for each in subtasks}
 

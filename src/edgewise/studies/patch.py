@@ -12,6 +12,7 @@ from edgewise.runs.folder import Out, claimed, digest
 from edgewise.stats.notes import listed
 from edgewise.studies.inputs import TaskSpec, fitted, is_dyck, model_for, notes_on, size_of, source_of, task_of
 from edgewise.studies.progress import Progress
+from edgewise.studies.records import pair_notices
 from edgewise.studies.results import Result, header, publish
 from edgewise.studies.sampling import Sample
 from edgewise.studies.settings import PATCH_OPTIONS, Hardware, Scoring
@@ -36,7 +37,7 @@ def patch(
     post's swapped brackets, and `model` is by default the checkpoint that comes with edgewise. `options` are the flags
     of `edgewise patch`.
     """
-    if refused := [name for name in options if hasattr(Scoring, name) and name not in PATCH_OPTIONS]:
+    if refused := [n for n in options if n == "forced" or (hasattr(Scoring, n) and n not in PATCH_OPTIONS)]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to activation patching.")
     task_options, scoring, hardware = deal(options, TaskOptions, Scoring, Hardware)
     model = model_for(task, model)
@@ -46,7 +47,9 @@ def patch(
         whole = swapped_brackets(**{k: v for k in ("k", "m", "context") if (v := getattr(task_options, k))})
     chosen = next((each for each in whole.subtasks if subtask in (None, each.name)), None)
     if chosen is None:
-        raise EdgewiseError(f"The task has no subtask {subtask!r}. It has {listed([s.name for s in whole.subtasks])}.")
+        others = " `--partition` gives others." * is_dyck(task)
+        names = listed([each.name for each in whole.subtasks])
+        raise EdgewiseError(f"The task has no subtask {subtask!r}. It has {names}.{others}")
 
     metric = scoring.metric or ("logit-diff" if whole.metric == "kl" else whole.metric)
     setup = set_up(model, tokenizer, replace(scoring, metric=metric, blocks=1), hardware, patches=True)
@@ -68,8 +71,8 @@ def patch(
             notices.append(
                 f"This is the subtask {chosen.name!r}, one of {len(whole.subtasks)}. `--subtask` picks another."
             )
-        if left_out:
-            notices.append(f"{left_out.total():,} of {len(sample.indices):,} examples gave no pair, and were left out.")
+        resized, merged = sum(pair.resized for pair in pairs), sum(pair.merged for pair in pairs)
+        notices += pair_notices(len(sample.indices), left_out, resized, merged)
         summary = header("patch", f"Activation patching of {whole.name} on {setup.model.name}") | {
             "arguments": arguments,
             "model": described.entry(model),

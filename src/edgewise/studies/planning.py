@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.options import deal
+from edgewise.options import deal, whole_number
 from edgewise.stats.plain import Json
 from edgewise.stats.settings import Analysis
 from edgewise.studies.crew import Order
@@ -53,7 +53,7 @@ def plan(
 ) -> Plan:
     kinds = (TaskOptions, Scoring, Hardware, Cluster, *[Analysis] * compares)
     task_options, scoring, hardware, cluster, *analyses = deal(options, *kinds)
-    model = model_for(spec, model)
+    model, verify = model_for(spec, model), whole_number("verify", verify)
     task_options = fitted(spec, task_options, model)
     task = task_of(spec, task_options, scoring.seed)
     scoring, analysis = replace(scoring, metric=scoring.metric or task.metric), analyses[0] if compares else None
@@ -67,8 +67,6 @@ def plan(
 
 
 def _check(task: Task, scoring: Scoring, analysis: Analysis | None, verify: int) -> None:
-    if type(verify) is not int or verify < 0:
-        raise EdgewiseError(f"verify must be a number of edges, not {verify!r}.")
     if verify and scoring.method == "exact":
         raise EdgewiseError("The method exact gives no estimate to verify.")
     if analysis and scoring.edges:

@@ -69,20 +69,10 @@ def notices(subtasks: Sequence[Scored], scoring: Mapping[str, object]) -> Iterat
     """What a reader must know about the examples behind the scores."""
     counts = [subtask.counts() for subtask in subtasks]
     drawn = sum(subtask.record["drawn"] for subtask in subtasks)
-    for reason, count in sum((Counter(each["left_out"]) for each in counts), Counter[str]()).items():
-        yield f"Left out {count:,} of {counted(drawn, 'example', 'examples')}, since {LEFT_OUT[reason]}."
+    left_out = sum((Counter(each["left_out"]) for each in counts), Counter[str]())
+    yield from pair_notices(drawn, left_out, *(sum(each[key] for each in counts) for key in ("resized", "merged")))
     if empty := [subtask.name for subtask in subtasks if not subtask.blocks.n]:
         yield f"No example is left to score in {listed(empty)}."
-    if resized := sum(each["resized"] for each in counts):
-        yield (
-            f"In {resized:,} of {counted(drawn, 'pair', 'pairs')} the corrupted prompt was padded or cut to the "
-            "clean one's length; `--unequal skip` leaves such pairs out."
-        )
-    if merged := sum(each["merged"] for each in counts):
-        yield (
-            f"In {merged:,} of {counted(drawn, 'pair', 'pairs')} an answer shares a token with the end of the prompt, "
-            "so scoring starts before that token. A space before the answer usually parts them."
-        )
     if silent := sum(each["no_answer"] for each in counts):
         total = counted(sum(each["accuracy_n"] for each in counts), "response", "responses")
         yield f"No answer was found in {silent:,} of {total}; those count as wrong."
@@ -94,3 +84,19 @@ def notices(subtasks: Sequence[Scored], scoring: Mapping[str, object]) -> Iterat
         )
     if scoring["ablation"] == "mean":
         yield "A subtask's blocks share one mean activation, so they are not quite independent."
+
+
+def pair_notices(drawn: int, left_out: Mapping[str, int], resized: int, merged: int) -> Iterator[str]:
+    """What tokenising did to the `drawn` examples."""
+    for reason, count in left_out.items():
+        yield f"Left out {count:,} of {counted(drawn, 'example', 'examples')}, since {LEFT_OUT[reason]}."
+    if resized:
+        yield (
+            f"In {resized:,} of {counted(drawn, 'pair', 'pairs')} the corrupted prompt was padded or cut to the "
+            "clean one's length; `--unequal skip` leaves such pairs out."
+        )
+    if merged:
+        yield (
+            f"In {merged:,} of {counted(drawn, 'pair', 'pairs')} an answer shares a token with the end of the prompt, "
+            "so scoring starts before that token. A space before the answer usually parts them."
+        )

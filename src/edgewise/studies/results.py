@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from os import PathLike
 from pathlib import Path
 from platform import python_version
 from typing import TYPE_CHECKING, Any
@@ -143,6 +144,8 @@ def load(path: str | Path) -> Result:
 
 
 def as_run(run: Result | str | Path) -> Run:
+    if not isinstance(run, Result | str | PathLike):
+        raise EdgewiseError(f"Give a run of `circuit` or `stability`, or its folder, not {run!r}.")
     result = run if isinstance(run, Result) else load(run)
     if not isinstance(result, Run):
         raise EdgewiseError(

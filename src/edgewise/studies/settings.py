@@ -59,7 +59,9 @@ class Scoring(Checked):
     n: int | None = option(None, f"Examples per subtask. By default {DEFAULT_N}, or the whole of a file.", least=1)
     method: str = option("eap-ig", "How edges are scored.", choices=("eap-ig", "eap", "exact"))
     steps: int = option(5, "Integration steps of eap-ig.", least=1)
-    metric: str | Callable[..., Any] | None = option(None, "By default the task's own, or kl.", choices=METRICS)
+    metric: str | Callable[..., Any] | None = option(
+        None, "By default the task's own, or kl; for `patch`, logit-diff in place of kl.", choices=METRICS
+    )
     ablation: str = option("corrupted", "What an ablated edge is given.", choices=("corrupted", "zero", "mean"))
     patching: str = option(
         "noisy-to-clean",
@@ -100,6 +102,7 @@ class Scoring(Checked):
             "Only the method exact scores chosen edges; the others give all at once.": (
                 bool(self.edges) and self.method != "exact"
             ),
+            "Only the method eap-ig takes steps.": self.steps != Scoring.steps and self.method != "eap-ig",
             "Only the metric joint-kl takes samples.": self.samples > 1 and self.metric not in (None, "joint-kl"),
         }
         for message, applies in refusals.items():

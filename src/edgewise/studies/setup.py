@@ -10,6 +10,7 @@ from edgewise.circuits.conventions import METRICS
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
 from edgewise.models.families import family_of
+from edgewise.models.folders import located
 from edgewise.models.loading import Model, load_model
 from edgewise.models.transformer import Outputs
 from edgewise.options import own_fields
@@ -92,9 +93,7 @@ class Described:
 
     def entry(self, source: Any) -> Json:
         """The summary's `model`. Its `source` is what a later command can load it by."""
-        found = None
-        if isinstance(source, str | Path):
-            found = str(Path(source).resolve() if Path(source).exists() else source)
+        found = str(located(source)) if isinstance(source, str | Path) else None
         recorded = {key: getattr(self, key) for key in ("revision", "fingerprint", "device", "dtype")}
         return {"name": self.name_for(source), "source": found, **recorded}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from edgewise.formation.checkpoints import Checkpoint, model_files, next_checkpoint
+from edgewise.formation.checkpoints import Checkpoint, lacks_interventions, model_files, next_checkpoint
 from edgewise.formation.findings import sweep_findings, training_findings
 from edgewise.formation.languages import language_for
 from edgewise.formation.settings import SWEPT, Judging, Training, sweep
@@ -42,11 +42,12 @@ def train(language: str = "dyck", *, out: Out | None = None, progress: bool = Tr
     if len(trainings) == 1:
         return train_all({"": (trainings[0], out)}, judging.target_gap, place)[""]
 
-    axes = {name: list(dict.fromkeys(getattr(training, name) for training in trainings)) for name in SWEPT}
-    axes = {name: values for name, values in axes.items() if len(values) > 1}
+    swept = [name for name in SWEPT if name in trainings[0].arguments]
+    grid = {name: list(dict.fromkeys(getattr(training, name) for training in trainings)) for name in swept}
+    axes = {name: values for name, values in grid.items() if len(values) > 1}
     shared = {k: v for k, v in trainings[0].arguments.items() if all(t.arguments[k] == v for t in trainings)}
-    named = {"-".join(f"{name}-{getattr(training, name)}" for name in axes): training for training in trainings}
-    with _claimed(out, f"{language} sweep", shared, axes) as folder:
+    named = {"-".join(f"{name}-{getattr(training, name)}" for name in grid): training for training in trainings}
+    with _claimed(out, f"{language} sweep", shared, grid) as folder:
         inside = {name: (training, folder.path / name if folder else None) for name, training in named.items()}
         results = train_all(inside, judging.target_gap, place)
         groups = {
@@ -100,17 +101,19 @@ class _Model:
     @cached_property
     def schedule(self) -> list[int]:
         """Where a shorter run ended is a checkpoint too, and this one goes on from there."""
-        stored = [int(name.rpartition("-")[2]) for name in self.folder.units("states/step-*")] if self.folder else []
-        return sorted({*self.training.schedule, *stored})
+        return sorted({*self.training.schedule, *(_stored_steps(self.folder) if self.folder else ())})
 
     def missing_steps(self) -> int:
         steps = self.schedule
         return sum(step - before for before, step in zip([0, *steps], steps, strict=False) if not self._stored(step))
 
     def next_step(self) -> int | None:
-        """The first checkpoint that is neither done nor stored intact."""
+        """The first checkpoint that is not yet done, or stored intact and complete."""
         for step in self.schedule[len(self.records) :]:
             if not (checkpoint := self._stored(step)):
+                return step
+            if lacks_interventions(self.training, checkpoint.record):
+                self.latest = checkpoint
                 return step
             self._take(checkpoint)
         return None
@@ -140,14 +143,21 @@ class _Model:
                     write_file(path, content)
 
 
-def _claimed(out: Out | None, title: str, arguments: Json, axes: Json) -> AbstractContextManager[Folder | None]:
-    """A run can gain steps, and a sweep values along its `axes`."""
+def _claimed(out: Out | None, title: str, arguments: Json, grid: Json) -> AbstractContextManager[Folder | None]:
+    """A run can gain steps and checkpoints, and a sweep values along each axis of its `grid`."""
 
-    def lost(held: Json, wanted: Json) -> list[str]:
-        return ["steps"] * (held["steps"] > wanted["steps"]) + [k for k in axes if not {*held[k]} <= {*wanted[k]}]
+    def lost(folder: Folder, held: Json, wanted: Json) -> list[str]:
+        if (reached := max(_stored_steps(folder), default=0)) > arguments["steps"]:
+            return [f"steps, which there are {reached:,} and can only grow"]
+        return [axis for axis in grid if not {*held[axis]} <= {*wanted[axis]}]
 
-    identity = {"command": "train", "swept": list(axes)} | {k: v for k, v in arguments.items() if k != "steps"}
-    return claimed(out, f"train {title}", identity, {"steps": arguments["steps"], **axes}, lost)
+    fixed = {name: value for name, value in arguments.items() if name not in ("steps", "checkpoints", *grid)}
+    return claimed(out, f"train {title}", {"command": "train", "sweep": bool(grid), **fixed}, grid, lost)
+
+
+def _stored_steps(folder: Folder) -> list[int]:
+    """Of a model, or of all those in a sweep."""
+    return [int(name.rpartition("-")[2]) for name in folder.units("**/states/step-*[0-9]")]
 
 
 def _title(training: Training) -> str:

@@ -1,0 +1,66 @@
+"""What the addition grid asks of a GPU, counted with none: the engine runs on tensors that have only shapes."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from benchmarks.measuring import Row
+from edgewise.advance import unobserved
+from edgewise.models.loading import Model
+from edgewise.models.reading import Reader
+from edgewise.models.tokenizer import Tokenizer
+from edgewise.patching.batches import bytes_per_token
+from edgewise.studies.drawing import draw
+from edgewise.studies.sampling import Posed
+from edgewise.studies.scoring import score
+from edgewise.studies.settings import Scoring
+from edgewise.studies.setup import Setup
+from edgewise.tasks.addition import addition
+
+FREE = 78 * 10**9  # bytes of an H100 80GB, beside gemma-2-2b
+SUBTASKS, MIDDLE = 64, "5+4"
+aten = torch.ops.aten
+
+
+class Counting(TorchDispatchMode):
+    """Where the host would read a value, every check passes and every token is a plain word."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts = Counter[str]()
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options = options or {}
+        if function is aten._local_scalar_dense.default and arguments[0].is_meta:
+            return True
+        if function is aten._to_copy.default and arguments[0].is_meta and options.get("device") == torch.device("cpu"):
+            return torch.full(arguments[0].shape, 500, dtype=arguments[0].dtype)
+        result: Tensor = function(*arguments, **options)
+        self.counts["operations"] += not function.is_view
+        if flops := flop_registry.get(function.overloadpacket):
+            self.counts["FLOP"] += flops(*arguments, out_val=result)
+        return result
+
+
+def grid_counts(source: Any, inner: Any, n: int) -> list[Row]:
+    """Those of a subtask of middling length, times 64. `source` is a model on the meta device."""
+    transformer = Reader(source.requires_grad_(False), source.device, source.dtype).transformer()
+    tokenizer = Tokenizer(inner, inner.bos_token_id, frozenset({inner.eos_token_id}), len(inner))
+    budget, task = FREE // 2 // bytes_per_token(transformer), addition(digits=8)
+    setup = Setup(Model("", None, transformer, tokenizer, source), Scoring(metric="kl"), budget)
+    drawn = draw(setup, task, next(each for each in task.subtasks if each.name == MIDDLE), 10, range(n))
+    rows = [Row(f"{SUBTASKS} × {n:,} examples: drawing and tokenising, on this CPU", SUBTASKS * drawn.seconds, "s")]
+    stages = {
+        "scores": lambda: score(drawn, None, setup, unobserved),
+        "accuracy": lambda: Posed(setup, drawn).answers(range(n)),
+    }
+    for name, stage in stages.items():
+        with Counting() as counting:
+            stage()
+        rows.append(Row(f"  {name}: matrix products", SUBTASKS * counting.counts["FLOP"] / 1e15, "PFLOP"))
+        rows.append(Row(f"  {name}: PyTorch's operations", SUBTASKS * counting.counts["operations"] / 1e6, "million"))
+    return rows
