@@ -44,6 +44,8 @@ def by_device(model, tokens, shares):
         {"language": "induction"},
         {"context": 32},  # products are taken in parts
         {"batch_size": 1},
+        {"d_head": 12, "d_model": 36},  # arrays of different uses have one shape
+        {"d_head": 2, "d_model": 18},
     ],
     ids=str,
 )

@@ -3,27 +3,47 @@
 An array is [token, feature] unless it says otherwise. Products are NumPy's, which reads and writes strided matrices
 where they lie, and has kernels for small ones. Work along a short last axis is PyTorch's, on the same memory.
 
-Each call may hand the interpreter to another thread, so calls are few. That is why attention does not skip the blocks
-that its mask discards: the further calls cost what the products save.
+Attention does not skip the blocks that its mask discards: the further calls cost what the products save.
 """
 
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch import from_numpy as tensor
 
+from edgewise.formation.tape import Array, Tape
 from edgewise.models.attention_only import AttentionOnlyConfig
 
-Array = NDArray[Any]
 Key = tuple[str, int]
-"""A folded weight's name and layer. A matrix is [in, out]."""
+"""A folded weight's name and layer. A matrix is [in, out], and its `transposed` twin [out, in]."""
 
 EPS = 1e-5  # LayerNorm's
 _SLICE = 1024  # tokens that go through both passes together, and so stay in the cache
 _FEW, _SMALL = 32, 10**6  # tokens; the multiplications up to which OpenBLAS takes a product without copying its factors
+
+
+class Passes:
+    """Over any number of rows, with whatever `weights` hold at the time."""
+
+    def __init__(self, config: AttentionOnlyConfig, weights: dict[Key, Tensor]) -> None:
+        self._context, self._vocabulary = config.max_position_embeddings, np.arange(config.vocab_size)[:, None]
+        self._total = {key: torch.empty_like(weight) for key, weight in weights.items() if "transposed" not in key[0]}
+        self._slice_of = cache(partial(_Slice, config, weights, self._total))
+
+    def gradient(self, tokens: Array, shares: Array) -> dict[Key, Tensor]:
+        """It stands until the next call."""
+        for total in self._total.values():
+            total.zero_()
+        rows, cells = max(_SLICE // self._context, 1), tokens[:, :-1] * self._context + np.arange(self._context)
+        with np.errstate(all="ignore"):  # a run that diverges is told by its gap
+            for start in range(0, len(tokens), rows):
+                part, taken = self._slice_of(min(rows, len(tokens) - start)), slice(start, start + rows)
+                part.cells[:], part.shares[:] = cells[taken].ravel(), shares[taken].ravel()
+                part.wanted[:] = tokens[taken, 1:].ravel() == self._vocabulary
+                part.play()
+        return self._total
 
 
 class _Layer(NamedTuple):
@@ -32,92 +52,129 @@ class _Layer(NamedTuple):
     qkv: Array
     pattern: Array
     heads: Array
-    scale: Tensor
+    scale: Array
     standard: Array
 
 
-class Passes:
-    def __init__(self, config: AttentionOnlyConfig, weights: dict[Key, Array]) -> None:
-        self._config, self._weights = config, weights
-        self._transposed = {key: weight.T.copy() for key, weight in weights.items() if "table" not in key[0]}
+class _Slice(Tape):
+    """Both passes over so many rows, which add to `total`. A method records work, and says where its result will be."""
+
+    def __init__(
+        self, config: AttentionOnlyConfig, weights: dict[Key, Tensor], total: dict[Key, Tensor], rows: int
+    ) -> None:
+        super().__init__()
+        self._config, self._dtype = config, weights["out", 0].dtype
+        self._weights, self._total = ({key: x.numpy() for key, x in arrays.items()} for arrays in (weights, total))
         self._context, self._width = config.max_position_embeddings, config.num_attention_heads * config.head_dim
-        self._future = tensor(weights["out", 0]).new_full((self._context, self._context), -torch.inf).triu(1)
+        self._tokens = rows * self._context
+        self._scratches: dict[tuple[str, tuple[int, ...]], Array] = {}
+        self.cells, self.shares = np.empty(self._tokens, np.int64), self._new(self._tokens)
+        self.wanted = self._new(config.vocab_size, self._tokens)  # one-hot
+        self._ones = np.ones_like(self.shares)
+        layers = self._forward()
+        self._backward(layers, self._loss_back(layers[-1].standard))
 
-    def gradient(self, tokens: Array, shares: Array) -> dict[Key, Array]:
-        total = {key: np.zeros_like(weight) for key, weight in self._weights.items()}
-        rows, table_rows = max(_SLICE // self._context, 1), tokens[:, :-1] * self._context + np.arange(self._context)
-        with np.errstate(all="ignore"):  # a run that diverges is told by its gap
-            for start in range(0, len(tokens), rows):
-                cells, wanted, share = (x[start : start + rows].ravel() for x in (table_rows, tokens[:, 1:], shares))
-                layers = self._forward(tensor(cells))
-                self._backward(total, tensor(cells), layers, self._loss_back(total, layers[-1].standard, wanted, share))
-        return total
-
-    def _forward(self, cells: Tensor) -> list[_Layer]:
+    def _forward(self) -> list[_Layer]:
         w, layers = self._weights, list[_Layer]()
-        stream, qkv = (tensor(w[name, 0]).index_select(0, cells).numpy() for name in ("stream table", "qkv table"))
+        stream = self._new(self._tokens, self._config.hidden_size)
+        self.torch(torch.index_select, w["stream table", 0], 0, self.cells, out=stream)
         for i in range(self._config.num_hidden_layers):
+            qkv = self._new(self._tokens, 3 * self._width)
             if i:
-                qkv = _linear(layers[-1].standard, w["qkv", i])
-                tensor(qkv[:, : self._width]).add_(tensor(w["q bias", i]))
-                tensor(stream).add_(tensor(w["out bias", i]))
-            (q, k, v), heads = self._by_head(qkv), np.empty_like(qkv[:, : self._width])
-            pattern = _dots(q, k).add_(self._future).softmax(-1).numpy()
-            np.matmul(pattern, v, out=self._by_head(heads)[0])
-            stream += _linear(heads, w["out", i])
-            variance = np.vecdot(stream, stream)[:, None] / stream.shape[1] + EPS
-            scale = tensor(variance**-0.5 if self._config.norm else np.ones_like(variance))
-            layers.append(_Layer(qkv, pattern, heads, scale, (tensor(stream) * scale).numpy()))
+                self._linear(layers[-1].standard, w["qkv", i], qkv)
+                self.torch(Tensor.add_, qkv[:, : self._width], w["q bias", i])
+                self.torch(Tensor.add_, stream, w["out bias", i])
+            else:
+                self.torch(torch.index_select, w["qkv table", 0], 0, self.cells, out=qkv)
+            pattern, heads = self._attention(qkv)
+            written = self._linear(heads, w["out", i], self._scratch("product", *stream.shape))
+            self.numpy(np.add, stream, written, out=stream)
+            layers.append(_Layer(qkv, pattern, heads, *self._norm(stream)))
         return layers
 
-    def _loss_back(self, total: dict[Key, Array], standard: Array, wanted: Array, shares: Array) -> Array:
-        unembedding, bias = ((name, self._config.num_hidden_layers) for name in ("unembedding", "logits bias"))
-        logits = (standard @ self._weights[unembedding]).T.copy()  # [vocab, token], as the vocabulary is short
-        d_logits: Array = tensor(logits + self._weights[bias][:, None]).softmax(0).numpy()
-        d_logits[wanted, np.arange(len(wanted))] -= 1
-        d_logits *= shares
-        total[unembedding] += (d_logits @ standard).T
-        total[bias] += d_logits.sum(1)
-        return d_logits.T @ self._transposed[unembedding]
+    def _attention(self, qkv: Array) -> tuple[Array, Array]:
+        (q, k, v), heads = self._by_head(qkv), self._new(self._tokens, self._width)
+        pattern = self._dots(q, k, self._new(*q.shape[:-1], self._context))
+        self.torch(Tensor.add_, pattern, np.triu(np.full_like(pattern[0, 0], -np.inf), 1))
+        self.torch(torch.softmax, pattern, -1, out=pattern)
+        self.numpy(np.matmul, pattern, v, out=self._by_head(heads)[0])
+        return pattern, heads
 
-    def _backward(self, total: dict[Key, Array], cells: Tensor, layers: list[_Layer], d_standard: Array) -> None:
-        ones, d_stream = np.ones_like(d_standard[:, 0]), np.zeros_like(d_standard)
-        for i in reversed(range(len(layers))):
-            layer = layers.pop()
+    def _norm(self, stream: Array) -> tuple[Array, Array]:
+        scale, standard = self._ones.copy(), self._new(*stream.shape)
+        if self._config.norm:
+            self.numpy(np.vecdot, stream, stream, out=scale)
+            for function, operand in (np.divide, stream.shape[1]), (np.add, EPS), (np.power, -0.5):
+                self.numpy(function, scale, operand, out=scale)
+        self.torch(torch.mul, stream, scale[:, None], out=standard)
+        return scale[:, None], standard
+
+    def _loss_back(self, standard: Array) -> Array:
+        w, last = self._weights, self._config.num_hidden_layers
+        logits = self.numpy(np.matmul, standard, w["unembedding", last], out=self._new(*self.wanted.T.shape))
+        d_logits = self._new(*self.wanted.shape)  # [vocab, token], as the vocabulary is short
+        self.numpy(np.add, logits.T, w["logits bias", last][:, None], out=d_logits)
+        self.torch(torch.softmax, d_logits, 0, out=d_logits)
+        self.numpy(np.subtract, d_logits, self.wanted, out=d_logits)
+        self.numpy(np.multiply, d_logits, self.shares, out=d_logits)
+        self._add_product(("unembedding", last), standard.T, d_logits.T)
+        self._add_product(("logits bias", last), d_logits, self._ones)
+        return self.numpy(np.matmul, d_logits.T, w["transposed unembedding", last], out=self._new(*standard.shape))
+
+    def _backward(self, layers: list[_Layer], d_standard: Array) -> None:
+        w, d_stream = self._weights, self._new(*d_standard.shape)
+        self.torch(Tensor.zero_, d_stream)
+        for i, layer in reversed(list(enumerate(layers))):
             if self._config.norm:
-                along = tensor(np.vecdot(d_standard, layer.standard)[:, None])
-                tensor(d_standard).addcmul_(tensor(layer.standard), along, value=-1 / d_standard.shape[1])
-            tensor(d_stream).addcmul_(tensor(d_standard), layer.scale)
-            total["out", i] += layer.heads.T @ d_stream
-            d_qkv = self._attention_back(layer, _linear(d_stream, self._transposed["out", i]))
+                along = self.numpy(np.vecdot, d_standard, layer.standard, out=self._new(self._tokens))
+                self.torch(Tensor.addcmul_, d_standard, layer.standard, along[:, None], value=-1 / d_stream.shape[1])
+            self.torch(Tensor.addcmul_, d_stream, d_standard, layer.scale)
+            self._add_product(("out", i), layer.heads.T, d_stream)
+            d_heads = self._linear(
+                d_stream, w["transposed out", i], out=layer.heads
+            )  # which is spent, and in the cache
+            d_qkv = self._attention_back(layer, d_heads)
             if i:
-                total["out bias", i] += ones @ d_stream
-                total["q bias", i] += ones @ d_qkv[:, : self._width]
-                total["qkv", i] += layers[-1].standard.T @ d_qkv
-                d_standard = _linear(d_qkv, self._transposed["qkv", i])
-        tensor(total["stream table", 0]).index_add_(0, cells, tensor(d_stream))
-        tensor(total["qkv table", 0]).index_add_(0, cells, tensor(d_qkv))
+                self._add_product(("out bias", i), self._ones, d_stream)
+                self._add_product(("q bias", i), self._ones, d_qkv[:, : self._width])
+                self._add_product(("qkv", i), layers[i - 1].standard.T, d_qkv)
+                self._linear(d_qkv, w["transposed qkv", i], d_standard)
+        self.torch(Tensor.index_add_, self._total["stream table", 0], 0, self.cells, d_stream)
+        self.torch(Tensor.index_add_, self._total["qkv table", 0], 0, self.cells, d_qkv)
 
     def _attention_back(self, layer: _Layer, d_heads: Array) -> Array:
-        (q, k, v), (d_z,), d_qkv = self._by_head(layer.qkv), self._by_head(d_heads), np.empty_like(layer.qkv)
-        pattern = tensor(layer.pattern)
-        d_scores = torch._softmax_backward_data(_dots(d_z, v), pattern, -1, pattern.dtype).numpy()
+        (q, k, v), (d_z,) = self._by_head(layer.qkv), self._by_head(d_heads)
+        d_qkv = self._scratch("d qkv", *layer.qkv.shape)
+        d_scores = self._dots(d_z, v, self._scratch("d scores", *layer.pattern.shape))
+        self.torch(torch._softmax_backward_data, d_scores, layer.pattern, -1, self._dtype, grad_input=d_scores)
         factors = (d_scores, k), (d_scores.mT, q), (layer.pattern.mT, d_z)
         for (a, b), into in zip(factors, self._by_head(d_qkv), strict=True):
-            np.matmul(a, b, out=into)
+            self.numpy(np.matmul, a, b, out=into)
         return d_qkv
+
+    def _linear(self, x: Array, weight: Array, out: Array) -> Array:
+        tokens = _FEW if len(x) % _FEW == 0 and _FEW * weight.size <= _SMALL else len(x)
+        self.numpy(np.matmul, x.reshape(-1, tokens, x.shape[1]), weight, out=out.reshape(-1, tokens, out.shape[1]))
+        return out
+
+    def _dots(self, a: Array, b: Array, out: Array) -> Array:
+        """Of each row of `a` with each of `b`. The copy costs less than the kernel for a transposed factor would."""
+        copy = self._scratch("transposed", *b.mT.shape)
+        self.append(partial(np.copyto, copy, b.mT))
+        return self.numpy(np.matmul, a, copy, out=out)
+
+    def _add_product(self, key: Key, a: Array, b: Array) -> None:
+        total = self._total[key]
+        self.numpy(np.add, total, self.numpy(np.matmul, a, b, out=self._scratch("product", *total.shape)), out=total)
 
     def _by_head(self, x: Array) -> Array:
         """[token, n × width] → a view of [n, row, head, position, d_head]"""
         shape = -1, self._context, x.shape[1] // self._width, self._config.num_attention_heads, self._config.head_dim
         return x.reshape(shape).transpose(2, 0, 3, 1, 4)
 
+    def _new(self, *shape: int) -> Array:
+        return torch.empty(shape, dtype=self._dtype).numpy()  # PyTorch aligns it to the cache's lines
 
-def _linear(x: Array, weight: Array) -> Array:
-    tokens = _FEW if len(x) % _FEW == 0 and _FEW * weight.size <= _SMALL else len(x)
-    return (x.reshape(-1, tokens, x.shape[1]) @ weight).reshape(len(x), -1)
-
-
-def _dots(a: Array, b: Array) -> Tensor:
-    """Of each row of `a` with each of `b`. The copy costs less than the kernel for a transposed factor would."""
-    return tensor(a @ b.mT.copy())
+    def _scratch(self, use: str, *shape: int) -> Array:
+        """The same array for each layer, which has used it up before the next."""
+        return self._scratches.setdefault((use, shape), self._new(*shape))

@@ -23,6 +23,8 @@ from torch.nn import functional
 from edgewise.formation.backward import EPS, Key, Passes
 from edgewise.models.attention_only import AttentionOnly
 
+_MATRICES = "qkv", "out", "unembedding"
+
 AddGradient = Callable[[Tensor, Tensor], None]
 """Adds to each weight's `grad` that of Σ shares · loss, given `tokens` [row, context + 1] and `shares`."""
 
@@ -34,10 +36,12 @@ def gradients_of(model: AttentionOnly) -> Iterator[AddGradient]:
         yield partial(add_by_autograd, model)
         return
     count = torch.get_num_threads()
+    weights = {key: x.new_empty(x.shape) for key, x in _with_transposes(_fold(model)).items()}
+    passes = [Passes(model.config, weights) for _ in range(count)]
     try:
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(count, "", torch.set_num_threads, (1,)) as threads:
             torch.set_num_threads(1)  # or its idle threads would spin beside these
-            yield partial(_add_in_parts, model, threads, count)
+            yield partial(_add_in_parts, model, weights, passes, threads)
     finally:
         torch.set_num_threads(count)
 
@@ -49,12 +53,20 @@ def add_by_autograd(model: AttentionOnly, tokens: Tensor, shares: Tensor) -> Non
     (logits.log_softmax(-1) * one_hot[:, 1:] * -shares[..., None]).sum().backward()
 
 
-def _add_in_parts(model: AttentionOnly, threads: ThreadPoolExecutor, count: int, *batch: Tensor) -> None:
+def _add_in_parts(
+    model: AttentionOnly, weights: dict[Key, Tensor], passes: list[Passes], threads: ThreadPoolExecutor, *batch: Tensor
+) -> None:
     folded = _fold(model)
-    passes = Passes(model.config, {key: weight.detach().contiguous().numpy() for key, weight in folded.items()})
-    parts = ([part.numpy() for part in whole.chunk(count)] for whole in batch)
-    totals = list(threads.map(passes.gradient, *parts))
+    for key, weight in _with_transposes(folded).items():
+        weights[key].copy_(weight)
+    parts = ([part.numpy() for part in whole.chunk(len(passes))] for whole in batch)
+    totals = list(threads.map(Passes.gradient, passes, *parts))
     torch.autograd.backward(list(folded.values()), [torch.as_tensor(sum(t[key] for t in totals)) for key in folded])
+
+
+def _with_transposes(folded: dict[Key, Tensor]) -> dict[Key, Tensor]:
+    weights = {key: weight.detach() for key, weight in folded.items()}
+    return weights | {(f"transposed {name}", i): x.T for (name, i), x in weights.items() if name in _MATRICES}
 
 
 def _fold(model: AttentionOnly) -> dict[Key, Tensor]:

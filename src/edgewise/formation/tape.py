@@ -1,0 +1,33 @@
+"""Calls on arrays that stay where they are, recorded once and played many times.
+
+Threads take turns at the interpreter, and one that has to wait for it loses more than a small call takes. Playing makes
+no array, view or tensor, so it hardly needs the interpreter: two threads are then twice as fast as one.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Tape(list[Callable[[], object]]):
+    def numpy(self, function: Callable[..., object], *arguments: Array | float, out: Array) -> Array:
+        self.append(partial(function, *arguments, out=out))
+        return out
+
+    def torch(self, function: Callable[..., object], *arguments: object, **named: object) -> None:
+        """Arrays are passed as tensors on the same memory."""
+        self.append(partial(function, *map(_shared, arguments), **{k: _shared(v) for k, v in named.items()}))
+
+    def play(self) -> None:
+        for call in self:
+            call()
+
+
+def _shared(argument: object) -> object:
+    return torch.from_numpy(argument) if isinstance(argument, np.ndarray) else argument
