@@ -137,8 +137,10 @@ def test_missing_weights_are_not_drawn_at_random_and_pickles_are_not_read(tmp_pa
         adopt(tmp_path)
 
 
+@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_cpu_kernels_equal_pytorchs_and_so_do_their_gradients(transposed):
+def test_the_cpu_kernels_equal_pytorchs_and_so_do_their_gradients(transposed, onednn, monkeypatch):
+    monkeypatch.setattr(kernels, "_PREFERS_ONEDNN", onednn)
     generator = torch.Generator().manual_seed(0)
     x, weight, bias, out = (torch.randn(s, generator=generator) for s in [(2, 9, 14), (5, 7), (5,), (2, 9, 5)])
     x[0, 0] *= 1e4  # far into both of GELU's tails

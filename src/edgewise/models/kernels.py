@@ -7,13 +7,16 @@ from torch import Tensor
 from torch.nn import functional
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_CPU_NAME = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+_PREFERS_ONEDNN = not _CPU_NAME.startswith("Intel")
+"""PyTorch's default product, MKL's, is a third slower than oneDNN's on AMD, and up to 1.8 times as fast on Intel."""
 _GELU_LINEAR = 2 * (2 / torch.pi) ** 0.5
 _GELU_CUBIC = _GELU_LINEAR * 0.044715
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """No gradient reaches `weight` or `bias`."""
-    if not (_HAS_ONEDNN and _is_cpu_float(x) and x.numel()):
+    if not (_HAS_ONEDNN and _PREFERS_ONEDNN and _is_cpu_float(x) and x.numel()):
         return functional.linear(x, weight, bias)
     return _OneDnnLinear.apply(x, weight, bias)
 
@@ -28,7 +31,7 @@ def _is_cpu_float(x: Tensor) -> bool:
 
 
 class _OneDnnLinear(torch.autograd.Function):
-    """The product that `torch.compile` uses. PyTorch's default, MKL's, is a third slower on AMD."""
+    """The product that `torch.compile` uses."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
