@@ -9,9 +9,12 @@ from typing import Any
 from edgewise.errors import EdgewiseError
 
 
-def option(default: Any, help: str, *, choices: tuple[str, ...] = (), least: int | None = None) -> Any:
+def option(
+    default: Any, help: str, *, choices: tuple[str, ...] = (), or_function: bool = False, least: int | None = None
+) -> Any:
     listed = f" One of: {', '.join(choices)}." if choices else ""
-    return field(default=default, metadata={"help": help + listed, "choices": choices, "least": least})
+    metadata = {"help": help + listed, "choices": choices, "or_function": or_function, "least": least}
+    return field(default=default, metadata=metadata)
 
 
 class Checked:
@@ -21,7 +24,7 @@ class Checked:
             choices, least = setting.metadata["choices"], setting.metadata["least"]
             if value is None and setting.default is None:
                 continue
-            if choices and value not in choices and not (name in ("metric", "similarity") and callable(value)):
+            if choices and value not in choices and not (setting.metadata["or_function"] and callable(value)):
                 raise EdgewiseError(f"Unknown {name} {value!r}. Choose from {', '.join(choices)}.")
             if least is not None:
                 object.__setattr__(self, name, whole_number(name, value, least))

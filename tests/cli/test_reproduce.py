@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import edgewise as library
@@ -29,6 +30,12 @@ def test_addition(edgewise, saved):
     assert list(library.load("run/carry").subtasks.index) == ["no-carry", "carry"]
     # A model that gets nothing right can bear out no claim about accuracy.
     assert {c["verdict"] for c in found["claims"] if "ccuracy" in c["claim"]} == {"could not be told"}
+
+
+def test_numpys_numbers_are_stored_as_pythons(saved, tmp_path):
+    sizes = dict(zip(("digits", "n", "accuracy_n", "steps"), np.array([3, 2, 2, 1]), strict=True))
+    library.reproduce("addition", saved("gemma2"), quick=True, out=tmp_path / "run", progress=False, **sizes)
+    assert library.load(tmp_path / "run").summary["arguments"].items() >= sizes.items()
 
 
 def test_boolean(edgewise, saved):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from edgewise.formation.languages import Dyck
 from edgewise.formation.settings import Training, sweep
 from edgewise.models.folders import SHIPPED, folder_of
 from edgewise.models.loading import load_model
+from edgewise.runs.folder import NewIn
 from edgewise.studies import training as study
 from tests.formation.small import train
 
@@ -148,6 +150,22 @@ def test_a_sweep_holds_the_runs_that_would_be_trained_alone(trained, tmp_path, a
     assert swept.findings[2].startswith("heads=3: 2 of 2 seeds reached a gap of 5")
 
 
+def test_a_value_that_was_added_to_a_sweep_by_mistake_can_be_taken_back(tmp_path, monkeypatch):
+    first = train(out=tmp_path, seed=[0, 1], steps=1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(study, "next_checkpoint", lambda *_: 1 / 0)
+        train(out=tmp_path, seed=range(9), steps=1)
+    with pytest.raises(EdgewiseError, match="differs in: seed"):
+        train(out=tmp_path, seed=[1, 2], steps=1)
+    assert train(out=tmp_path, seed=[0, 1], steps=1).summary == first.summary
+
+
+def test_a_run_kept_in_the_folder_of_another_is_not_part_of_it(tmp_path):
+    first = train(out=tmp_path, steps=2)
+    train(out=tmp_path / "longer", steps=3, checkpoints=[1])
+    assert train(out=tmp_path, steps=2).summary == first.summary
+
+
 def test_a_sweep_gains_an_axis_and_is_no_model_itself(tmp_path, advanced):
     train(out=tmp_path, heads=[1, 2], steps=1)
     assert len(train(out=tmp_path, heads=[1, 2], seed=[0, 1], steps=1).summary["models"]) == 4
@@ -169,19 +187,32 @@ def test_a_run_that_was_stopped_can_end_at_its_last_checkpoint(trained, tmp_path
 
 def test_a_checkpoint_can_be_added_on_the_way(tmp_path, advanced):
     train(out=tmp_path, steps=60, checkpoints=[0])
-    added = train(out=tmp_path, steps=60, checkpoints=[0, 55])
+    added = train(out=tmp_path, steps=60, checkpoints=[55])
     assert advanced == [(None, 0), (0, 60), (0, 55)]
     assert measured(added) == measured(train(steps=60, checkpoints=[0, 55]))
+    assert added.summary["strayed"] == []
+
+
+def test_an_added_checkpoint_that_took_another_course_is_named(tmp_path, monkeypatch):
+    train(out=tmp_path, steps=60, checkpoints=[0])
+    going = study.next_checkpoint
+    monkeypatch.setattr(study, "next_checkpoint", lambda own, *rest: going(replace(own, learning_rate=0.01), *rest))
+    added = train(out=tmp_path, steps=60, checkpoints=[0, 55])
+    assert added.summary["strayed"] == [55]
+    assert any(finding.startswith("The checkpoint at step 55 was added later") for finding in added.findings)
 
 
 def test_scores_keep_their_checkpoint_when_its_training_goes_on(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     train(out="~/model", steps=2)
-    edgewise.circuit("dyck", "~/model", out=tmp_path / "scores", n=2, **QUIET)
-    before = edgewise.evaluate(tmp_path / "scores", 20, **QUIET)
+    scores = edgewise.circuit("dyck", "~/model", out=NewIn(tmp_path), n=2, **QUIET).path
+    before = edgewise.evaluate(scores, 20, **QUIET)
     train(out="~/model", steps=4)
-    assert edgewise.evaluate(tmp_path / "scores", 20, **QUIET) == before
-    assert edgewise.load(tmp_path / "scores").summary["title"].endswith("step-000002")
+    assert edgewise.evaluate(scores, 20, **QUIET) == before
+    assert edgewise.load(scores).summary["title"].endswith("step-000002")
+    assert scores.name.startswith("dyck-2-model-step-000002-")
+    edgewise.export(scores, "~/circuit.json", top=20)
+    assert edgewise.evaluate(scores, circuit="~/circuit.json", **QUIET) == before
 
 
 def test_no_folder_hides_the_shipped_checkpoint(tmp_path, monkeypatch):
@@ -189,6 +220,8 @@ def test_no_folder_hides_the_shipped_checkpoint(tmp_path, monkeypatch):
     for name in "dyck-2", SHIPPED:
         (tmp_path / name).mkdir(parents=True)
     assert edgewise.patch("dyck", n=2, **QUIET).summary["model"]["source"] == SHIPPED
+    shutil.copytree(folder_of(SHIPPED), SHIPPED, dirs_exist_ok=True)
+    assert edgewise.patch("dyck", f"./{SHIPPED}", n=2, **QUIET).summary["model"]["source"] == str(tmp_path / SHIPPED)
 
 
 def test_withheld_distances_are_set_against_the_others():

@@ -32,6 +32,8 @@ def in_small_pieces(patch):
 
 def study(out=None, task="addition", model=None, **options):
     options = (OPTIONS if task == "addition" else {"steps": 1, "progress": False}) | options
+    if options.get("method", "eap-ig") != "eap-ig":
+        del options["steps"]
     if model is None:
         model, options["tokenizer"] = tiny.model("gpt2").source, tiny.model("gpt2").tokenizer.inner
     return edgewise.circuit(task, model, out=out, **options)

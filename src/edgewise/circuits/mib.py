@@ -34,7 +34,7 @@ def read_mib(path: str | Path, *, metric: str = "logit-diff") -> tuple[SoftCircu
     if metric not in METRICS:
         raise EdgewiseError(f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}.")
     try:
-        document = json.loads(Path(path).read_bytes())
+        document = json.loads(Path(path).expanduser().read_bytes())
         cfg, edges = document["cfg"], document["edges"]
         sizes, parallel = [cfg[key] for key in ("n_layers", "n_heads", "d_model")], cfg["parallel_attn_mlp"]
         scores, kept = ([edge[key] for edge in edges.values()] for key in ("score", "in_graph"))

@@ -12,12 +12,12 @@ from edgewise.cli.flags import with_flags
 from edgewise.cli.shared import ModelName, Out, TaskName, finish, folder_for
 from edgewise.errors import EdgewiseError
 from edgewise.formation.settings import LISTS, SWEPT, Judging, Training
-from edgewise.studies.settings import DEFAULT_MODEL, PATCH_OPTIONS, RECIPE_OPTIONS, Cluster, Hardware, Scoring
+from edgewise.studies.settings import DEFAULT_MODEL, NOT_FOR_PATCH, RECIPE_OPTIONS, Cluster, Hardware, Scoring
 from edgewise.tasks.registry import TaskOptions
 
 _MOST_LISTED = 100_000
 _SINGLE = [f.name for kind in (Training, Judging, Cluster) for f in fields(kind) if f.name not in ("language", *SWEPT)]
-_PATCH_FLAGS = {*(f.name for kind in (TaskOptions, Hardware) for f in fields(kind)), *PATCH_OPTIONS} - {"forced"}
+_PATCH_FLAGS = {f.name for kind in (TaskOptions, Scoring, Hardware) for f in fields(kind)} - NOT_FOR_PATCH
 
 
 def _swept(name: str) -> Any:

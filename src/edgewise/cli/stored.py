@@ -55,7 +55,7 @@ def export(
     format: Annotated[str | None, Option(help="csv or mib. By default mib for a .json file, else csv.")] = None,
     subtask: SubtaskName = None,
     top: Annotated[
-        int | None, Option(help=f"For mib: mark this many edges as in_graph (default {DEFAULT_TOP}).")
+        int | None, Option(help=f"For mib: mark this many edges, pruned, as in_graph (default {DEFAULT_TOP}).")
     ] = None,
 ) -> None:
     """Write a run's scores as CSV, or as the JSON of MIB and the EAP-IG library."""

@@ -23,6 +23,11 @@ def training_findings(summary: Json) -> Iterator[str]:
         yield f"The gap never fell to {target:g}, so this model has not learnt all of its language."
     else:
         yield f"The gap first fell to {target:g} by step {summary['reached']:,}."
+    for step in summary["strayed"]:
+        yield (
+            f"The checkpoint at step {step:,} was added later, and its training took another course than that of the "
+            "ones after it, as it can on another device, number of threads or version. Read it as another seed's."
+        )
     yield from (_dyck if summary["arguments"]["language"] == "dyck" else _induction)(last, summary)
     costs = ", ".join(f"{cost:.3f} for layer {i}" for i, cost in enumerate(last["layers"]["ablation_cost"]))
     yield f"Ablating a whole layer raises the loss by {costs}."

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from math import isclose
 
 import numpy as np
 import torch
@@ -26,6 +27,13 @@ def summarise(training: Training, records: Sequence[Json], target_gap: float) ->
     # A checkpoint that is added later goes over some steps again.
     points = {point["step"]: point for record in records for point in record["curve"]}
     curve, taken = [points[step] for step in sorted(points)], sum(each["step"] - each["since"] for each in records)
+    strayed = [
+        record["step"]
+        for record in records
+        if not all(isclose(point["gap"], points[point["step"]]["gap"], rel_tol=0.01) for point in record["curve"])
+    ]
+    steps = [record["step"] for record in records]
+    stored = {} if steps == training.schedule else {"checkpoints": steps[:-1]}  # with those of earlier commands
     held_out = HeldOut(language, torch.device("cpu"))
     # The whole task's circuit is the mean over its first partition, as in `edgewise circuit`.
     parts = [s.name for s in next(iter(tasks_of(language).values())).subtasks if s.name in last["circuits"]]
@@ -39,7 +47,7 @@ def summarise(training: Training, records: Sequence[Json], target_gap: float) ->
     ]
     return plain(
         {
-            "arguments": training.arguments | {"target_gap": target_gap},
+            "arguments": training.arguments | stored | {"target_gap": target_gap},
             "graph": asdict(graph),
             "devices": sorted({record["device"] for record in records}),
             "floor": language.floor(),
@@ -48,6 +56,7 @@ def summarise(training: Training, records: Sequence[Json], target_gap: float) ->
             "seconds_per_step": sum(record["seconds"] for record in records) / taken,
             "reached": next((point["step"] for point in curve if point["gap"] <= target_gap), None),
             "curve": curve,
+            "strayed": strayed,
             "metric": next(iter(tasks_of(language).values())).metric,
             "edges": graph.edge_names(),
             "tokens": shown_tokens(held_out),

@@ -29,7 +29,14 @@ def pinned(model: Any) -> Any:
     """A training run may go on, so its folder is replaced by the checkpoint that it stands for now."""
     if not isinstance(model, str | Path) or model == SHIPPED:
         return model
-    return str(folder_of(model) or model)
+    found = str(folder_of(model) or model)
+    return f"./{found}" if found == SHIPPED else found
+
+
+def short_name(name: str) -> str:
+    """For a folder's name. A checkpoint's step alone would not tell one training run from another."""
+    path = Path(name)
+    return f"{path.parent.parent.name} {path.name}" if path.parent.name == "checkpoints" else path.name
 
 
 def located(name: str | Path) -> str | Path:

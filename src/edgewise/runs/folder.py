@@ -58,9 +58,13 @@ class Folder:
         if not (folder.path / _MARKER).is_file():
             raise EdgewiseError(f"{path} is not a run's folder: it has no run.json.")
         _held(folder)
-        if not (folder.path / "summary.json").is_file():
+        if not folder.is_finished():
             raise EdgewiseError(f"The run in {path} did not finish. Repeat its command to go on with it.")
         return folder
+
+    def is_finished(self) -> bool:
+        """It may have been taken further since."""
+        return (self.path / "summary.json").is_file()
 
     def read(self, name: str) -> Json:
         try:

@@ -25,7 +25,7 @@ COMPARED = ("similarity", "top", "margin", "seed")
 class Analysis(Checked):
     alpha: float = option(0.6, "Subtasks at least this similar belong to one family.")
     similarity: str | Callable[[Any, Any], float] = option(
-        "spearman", "How two circuits are compared.", choices=SIMILARITIES
+        "spearman", "How two circuits are compared.", choices=SIMILARITIES, or_function=True
     )
     top: int = option(
         DEFAULT_TOP, "How many edges, by absolute score, count for top-k and for the shared core.", least=1

@@ -70,7 +70,8 @@ def evaluate(
     if top is not None and circuit is not None:
         raise EdgewiseError("Give `top` or `circuit`, not both.")
     if top is None and rank != "absolute":
-        raise EdgewiseError("`rank` chooses the `top` edges. The whole curve has both rankings.")
+        instead = "The whole curve has both rankings." if is_curve else "A given circuit is run as it is."
+        raise EdgewiseError(f"`rank` chooses the `top` edges. {instead}")
     if save and not (is_curve and run.path):
         raise EdgewiseError("Only the whole curve, of a run that has a folder, can be saved.")
     graph, soft = graph_of(run), run.circuit(subtask)

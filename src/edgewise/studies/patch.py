@@ -1,11 +1,11 @@
 """`patch`: where in the stream, and in which heads, the clean run differs from the corrupted one to any effect."""
 
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.formation.findings import patching_findings
+from edgewise.models.folders import short_name
 from edgewise.options import deal
 from edgewise.patching.activations import patch_activations
 from edgewise.runs.folder import Out, claimed, digest
@@ -15,7 +15,7 @@ from edgewise.studies.progress import Progress
 from edgewise.studies.records import pair_notices
 from edgewise.studies.results import Result, header, publish
 from edgewise.studies.sampling import Sample
-from edgewise.studies.settings import PATCH_OPTIONS, Hardware, Scoring
+from edgewise.studies.settings import NOT_FOR_PATCH, PATCH_OPTIONS, Hardware, Scoring
 from edgewise.studies.setup import describe, set_up
 from edgewise.tasks.dyck import swapped_brackets
 from edgewise.tasks.registry import TaskOptions
@@ -37,7 +37,7 @@ def patch(
     post's swapped brackets, and `model` is by default the checkpoint that comes with edgewise. `options` are the flags
     of `edgewise patch`.
     """
-    if refused := [n for n in options if n == "forced" or (hasattr(Scoring, n) and n not in PATCH_OPTIONS)]:
+    if refused := [name for name in options if name in NOT_FOR_PATCH]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to activation patching.")
     task_options, scoring, hardware = deal(options, TaskOptions, Scoring, Hardware)
     model = model_for(task, model)
@@ -61,7 +61,7 @@ def patch(
     arguments = {"task": source_of(task), "subtask": subtask, **asdict(task_options), **settings}
     described = describe(setup, patches=True)
     identity = {"command": "patch", "model": described.checksum, "task": digest(repr(pairs)), **settings}
-    with claimed(out, f"patch {whole.name} {Path(setup.model.name).name}", identity) as folder:
+    with claimed(out, f"patch {whole.name} {short_name(setup.model.name)}", identity) as folder:
         with Progress(progress).bar(f"Patching {len(pairs):,} pairs") as advance:
             found = setup.measure(
                 chosen.name, pairs, lambda each, moved: patch_activations(each, setup.model.tokenizer, moved), advance

@@ -1,7 +1,7 @@
 """The settings of a study, which are also its flags. `--help` reads this module, so it imports nothing slow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from edgewise.circuits.conventions import DIVERGENCES, METRICS
@@ -60,7 +60,10 @@ class Scoring(Checked):
     method: str = option("eap-ig", "How edges are scored.", choices=("eap-ig", "eap", "exact"))
     steps: int = option(5, "Integration steps of eap-ig.", least=1)
     metric: str | Callable[..., Any] | None = option(
-        None, "By default the task's own, or kl; for `patch`, logit-diff in place of kl.", choices=METRICS
+        None,
+        "By default the task's own, or kl; for `patch`, logit-diff in place of kl.",
+        choices=METRICS,
+        or_function=True,
     )
     ablation: str = option("corrupted", "What an ablated edge is given.", choices=("corrupted", "zero", "mean"))
     patching: str = option(
@@ -117,3 +120,6 @@ class Scoring(Checked):
     def metric_name(self) -> str:
         metric = self.metric
         return f"function {getattr(metric, '__name__', type(metric).__name__)}" if callable(metric) else str(metric)
+
+
+NOT_FOR_PATCH = {"forced", *(setting.name for setting in fields(Scoring))} - {*PATCH_OPTIONS}

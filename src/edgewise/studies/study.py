@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.errors import EdgewiseError
+from edgewise.models.folders import short_name
 from edgewise.runs.folder import Out, claimed, require_free
 from edgewise.stats.plain import Json
 from edgewise.studies.analysis import summed_up
@@ -77,7 +77,7 @@ def _study(plan: Plan, out: Out | None, progress: Progress) -> Run:
             task, sizes = plan.task, plan.sizes
             crew.one(lambda setup, _: len(_fresh(setup, task, sizes)))
         title, identity = (
-            f"{plan.task.name} {Path(crew.model.name_for(plan.order.source)).name}",
+            f"{plan.task.name} {short_name(crew.model.name_for(plan.order.source))}",
             plan.identity(crew.model),
         )
         with claimed(out, title, identity, extent_of(drawn), partial(left_out_of, drawn)) as folder:

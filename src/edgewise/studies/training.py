@@ -147,17 +147,20 @@ def _claimed(out: Out | None, title: str, arguments: Json, grid: Json) -> Abstra
     """A run can gain steps and checkpoints, and a sweep values along each axis of its `grid`."""
 
     def lost(folder: Folder, held: Json, wanted: Json) -> list[str]:
-        if (reached := max(_stored_steps(folder), default=0)) > arguments["steps"]:
+        if (reached := max(_stored_steps(folder, "*/" if grid else ""), default=0)) > arguments["steps"]:
             return [f"steps, which there are {reached:,} and can only grow"]
-        return [axis for axis in grid if not {*held[axis]} <= {*wanted[axis]}]
+        dropped = [axis for axis in grid if not {*held[axis]} <= {*wanted[axis]}]
+        if dropped and folder.is_finished():  # what was added since it last finished can be taken back
+            reported = [model["arguments"] for model in folder.read("summary.json")["models"]]
+            return [axis for axis in dropped if any(each[axis] not in wanted[axis] for each in reported)]
+        return dropped
 
     fixed = {name: value for name, value in arguments.items() if name not in ("steps", "checkpoints", *grid)}
     return claimed(out, f"train {title}", {"command": "train", "sweep": bool(grid), **fixed}, grid, lost)
 
 
-def _stored_steps(folder: Folder) -> list[int]:
-    """Of a model, or of all those in a sweep."""
-    return [int(name.rpartition("-")[2]) for name in folder.units("**/states/step-*[0-9]")]
+def _stored_steps(folder: Folder, within: str = "") -> list[int]:
+    return [int(name.rpartition("-")[2]) for name in folder.units(f"{within}states/step-*[0-9]")]
 
 
 def _title(training: Training) -> str:

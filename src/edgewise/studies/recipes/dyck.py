@@ -7,7 +7,7 @@ from typing import Any
 from edgewise.errors import EdgewiseError
 from edgewise.formation.settings import Judging, Training
 from edgewise.formation.summary import briefly
-from edgewise.options import deal
+from edgewise.options import deal, whole_number
 from edgewise.report.tables import Table
 from edgewise.runs.folder import Out, claimed
 from edgewise.stats.plain import Json
@@ -26,12 +26,8 @@ OPTIONS = ("seeds", "seed", "training_steps", "n", "device", "workers", "schedul
 def reproduce_dyck(quick: bool, out: Out | None, progress: Progress, options: Mapping[str, Any]) -> Result:
     if refused := [name for name in options if name not in OPTIONS]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to the recipe dyck, which trains its own models.")
-    count, changed = (
-        options.get("seeds", 1 if quick else 3),
-        {k: options[k] for k in ("training_steps", "n") if k in options},
-    )
-    if type(count) is not int or count < 1:
-        raise EdgewiseError(f"seeds must be a whole number, 1 or more, not {count!r}.")
+    count = whole_number("seeds", options.get("seeds", 1 if quick else 3), 1)
+    changed = {k: options[k] for k in ("training_steps", "n") if k in options}
     first = Training(seed=options.get("seed", 0)).seed
     trainings = {
         (group, seed): Training(

@@ -6,7 +6,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from edgewise.errors import EdgewiseError
+from edgewise.models.folders import short_name
 from edgewise.options import deal
 from edgewise.runs.folder import Out, claimed
 from edgewise.stats.plain import Json
@@ -69,9 +72,7 @@ def reproduce(
 
     `options` are the flags of `edgewise reproduce`. Each run behind the result is saved in a folder within `out`.
     """
-    given = {
-        key: str(value) if isinstance(value, Path) else value for key, value in options.items() if value is not None
-    }
+    given = {key: _storable(value) for key, value in options.items() if value is not None}
     if recipe == "dyck":
         models = {name: value for name, value in (("model", model), ("tokenizer", tokenizer)) if value is not None}
         return reproduce_dyck(quick, out, Progress(progress), given | models)
@@ -97,7 +98,7 @@ def reproduce(
         return runs[-1]
 
     identity = {key: value for key, value in arguments.items() if key != "n"}
-    with keeping(), claimed(out, f"reproduce {recipe} {Path(name).name}", identity, {"n": arguments["n"]}) as folder:
+    with keeping(), claimed(out, f"reproduce {recipe} {short_name(name)}", identity, {"n": arguments["n"]}) as folder:
         found = chosen.run(study, **own)
         said = [tallied(found["claims"])]
         if name not in chosen.models:
@@ -111,6 +112,10 @@ def reproduce(
             "findings": said + found["findings"],
         }
         return Result(summary, publish(summary, folder))
+
+
+def _storable(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value.item() if isinstance(value, np.generic) else value
 
 
 def _is_place(option: str) -> bool:
