@@ -155,8 +155,9 @@ def test_a_value_that_was_added_to_a_sweep_by_mistake_can_be_taken_back(tmp_path
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(study, "next_checkpoint", lambda *_: 1 / 0)
         train(out=tmp_path, seed=range(9), steps=1)
-    with pytest.raises(EdgewiseError, match="differs in: seed"):
-        train(out=tmp_path, seed=[1, 2], steps=1)
+    for seeds in [1, 2], [0, 1, 9]:
+        with pytest.raises(EdgewiseError, match="differs in: seed"):
+            train(out=tmp_path, seed=seeds, steps=1)
     assert train(out=tmp_path, seed=[0, 1], steps=1).summary == first.summary
 
 
@@ -194,11 +195,13 @@ def test_a_checkpoint_can_be_added_on_the_way(tmp_path, advanced):
 
 
 def test_an_added_checkpoint_that_took_another_course_is_named(tmp_path, monkeypatch):
-    train(out=tmp_path, steps=60, checkpoints=[0])
+    first = train(out=tmp_path, seed=[0, 1], steps=60, checkpoints=[0]).summary["models"][0]
     going = study.next_checkpoint
     monkeypatch.setattr(study, "next_checkpoint", lambda own, *rest: going(replace(own, learning_rate=0.01), *rest))
-    added = train(out=tmp_path, steps=60, checkpoints=[0, 55])
-    assert added.summary["strayed"] == [55]
+    swept = train(out=tmp_path, seed=[0, 1], steps=60, checkpoints=[55, 57])
+    assert swept.summary["arguments"]["checkpoints"] == [0, 55, 57] and first["folder"] in swept.findings[-1]
+    added = edgewise.load(tmp_path / first["folder"])
+    assert added.summary["strayed"] == [55, 57] and added.summary["curve"] == first["curve"]
     assert any(finding.startswith("The checkpoint at step 55 was added later") for finding in added.findings)
 
 

@@ -66,6 +66,8 @@ def sweep_findings(models: Sequence[Json]) -> Iterator[str]:
             f"reached a gap of {target:g}, and {sum(gap <= target for gap in gaps)} ended there. "
             f"At the end: {', '.join(f'{gap:.4f}' for gap in gaps)}."
         )
+    if strayed := [model["folder"] for model in models if model["strayed"]]:
+        yield f"Checkpoints that were added later took another course in {', '.join(strayed)}. See each one's report."
 
 
 def patching_findings(found: Json) -> Iterator[str]:

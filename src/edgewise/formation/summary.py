@@ -18,20 +18,15 @@ from edgewise.stats.plain import Json, plain
 from edgewise.stats.settings import Analysis
 
 _APART = ("circuits", "since", "curve", "seconds", "device", "follow_ups", "patching")
-_BRIEF = ("arguments", "floor", "gap", "loss_minus_floor", "seconds_per_step", "reached", "curve")
+_BRIEF = ("arguments", "floor", "gap", "loss_minus_floor", "seconds_per_step", "reached", "curve", "strayed")
 
 
 def summarise(training: Training, records: Sequence[Json], target_gap: float) -> Json:
     language, last = language_for(training), records[-1]
     graph = Graph(training.layers, training.heads, training.width, mlps=False)
-    # A checkpoint that is added later goes over some steps again.
-    points = {point["step"]: point for record in records for point in record["curve"]}
-    curve, taken = [points[step] for step in sorted(points)], sum(each["step"] - each["since"] for each in records)
-    strayed = [
-        record["step"]
-        for record in records
-        if not all(isclose(point["gap"], points[point["step"]]["gap"], rel_tol=0.01) for point in record["curve"])
-    ]
+    strayed, taken = _strayed(records), sum(each["step"] - each["since"] for each in records)
+    points = _points([record for record in records if record["step"] not in strayed])
+    curve = [points[step] for step in sorted(points)]
     steps = [record["step"] for record in records]
     stored = {} if steps == training.schedule else {"checkpoints": steps[:-1]}  # with those of earlier commands
     held_out = HeldOut(language, torch.device("cpu"))
@@ -66,6 +61,21 @@ def summarise(training: Training, records: Sequence[Json], target_gap: float) ->
             "patching": last.get("patching"),
         }
     )
+
+
+def _points(records: Sequence[Json]) -> dict[int, Json]:
+    """A checkpoint that is added on the way goes over some steps again. The one after it has the run's own."""
+    return {point["step"]: point for record in records for point in record["curve"]}
+
+
+def _strayed(records: Sequence[Json]) -> list[int]:
+    """The added checkpoints whose training left the run's course, or went on from one that had."""
+    points, strayed = _points(records), list[int]()
+    for record in records:
+        agrees = all(isclose(point["gap"], points[point["step"]]["gap"], rel_tol=0.01) for point in record["curve"])
+        if not agrees or record["since"] in strayed:
+            strayed.append(record["step"])
+    return strayed
 
 
 def likeness(circuits: Sequence[Sequence[float]]) -> list[float]:

@@ -29,8 +29,8 @@ def pinned(model: Any) -> Any:
     """A training run may go on, so its folder is replaced by the checkpoint that it stands for now."""
     if not isinstance(model, str | Path) or model == SHIPPED:
         return model
-    found = str(folder_of(model) or model)
-    return f"./{found}" if found == SHIPPED else found
+    folder = folder_of(model)
+    return f"./{SHIPPED}" if folder == Path(SHIPPED) else str(folder or model)
 
 
 def short_name(name: str) -> str:

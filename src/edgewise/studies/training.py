@@ -55,8 +55,9 @@ def train(language: str = "dyck", *, out: Out | None = None, progress: bool = Tr
             for name, training in named.items()
         }
         models = briefly({name: (groups[name], result.summary) for name, result in results.items()})
+        stored = {step for model in models for step in model["arguments"]["checkpoints"]}
         summary = header("train", f"A sweep over {', '.join(axes)} on {language}") | {
-            "arguments": shared | axes | {"target_gap": judging.target_gap},
+            "arguments": shared | axes | {"checkpoints": sorted(stored), "target_gap": judging.target_gap},
             "models": models,
             "findings": list(sweep_findings(models)),
         }
@@ -150,7 +151,8 @@ def _claimed(out: Out | None, title: str, arguments: Json, grid: Json) -> Abstra
         if (reached := max(_stored_steps(folder, "*/" if grid else ""), default=0)) > arguments["steps"]:
             return [f"steps, which there are {reached:,} and can only grow"]
         dropped = [axis for axis in grid if not {*held[axis]} <= {*wanted[axis]}]
-        if dropped and folder.is_finished():  # what was added since it last finished can be taken back
+        # What was added since it last finished can be taken back, by a command that adds nothing else.
+        if dropped and folder.is_finished() and all({*wanted[axis]} <= {*held[axis]} for axis in grid):
             reported = [model["arguments"] for model in folder.read("summary.json")["models"]]
             return [axis for axis in dropped if any(each[axis] not in wanted[axis] for each in reported)]
         return dropped
