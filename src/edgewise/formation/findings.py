@@ -43,8 +43,8 @@ def training_findings(summary: Json) -> Iterator[str]:
             )
     if (unseen := last["withheld"]) and unseen["other_accuracy"] is not None:
         yield (
-            f"The likeliest closing bracket is right at {unseen['accuracy']:.0%} of the withheld positions, and at "
-            f"{unseen['other_accuracy']:.0%} of the others."
+            f"The likeliest closing bracket is right at {unseen['accuracy']:.1%} of the withheld positions, and at "
+            f"{unseen['other_accuracy']:.1%} of the others."
         )
         if unseen["similarity"]["value"] is not None:
             yield f"The withheld subtasks' circuits are like the others' to ρ = {unseen['similarity']['value']:.2f}."
