@@ -130,9 +130,7 @@ class _Slice(Tape):
                 self.torch(Tensor.addcmul_, d_standard, layer.standard, along[:, None], value=-1 / d_stream.shape[1])
             self.torch(Tensor.addcmul_, d_stream, d_standard, layer.scale)
             self._add_product(("out", i), layer.heads.T, d_stream)
-            d_heads = self._linear(
-                d_stream, w["transposed out", i], out=layer.heads
-            )  # which is spent, and in the cache
+            d_heads = self._linear(d_stream, w["transposed out", i], layer.heads)  # which is spent, and in the cache
             d_qkv = self._attention_back(layer, d_heads)
             if i:
                 self._add_product(("out bias", i), self._ones, d_stream)
@@ -177,4 +175,6 @@ class _Slice(Tape):
 
     def _scratch(self, use: str, *shape: int) -> Array:
         """The same array for each layer, which has used it up before the next."""
-        return self._scratches.setdefault((use, shape), self._new(*shape))
+        if (use, shape) not in self._scratches:
+            self._scratches[use, shape] = self._new(*shape)
+        return self._scratches[use, shape]
