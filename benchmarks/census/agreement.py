@@ -34,7 +34,7 @@ def disagreements(model: Model) -> dict[str, float]:
 
     with torch.no_grad():
         clean, corrupted = (model.source(torch.tensor([row])).logits[0, -1:] for row in (pair.clean, pair.corrupted))
-    probe = Probes(clean, corrupted, [1]).from_signs(random_signs(probe_seed(pair, "", 0), 0, 1, clean.shape[-1]))
+    probe = Probes(clean, corrupted, [1]).from_signs(random_signs([probe_seed(pair, "", 0)], [1], 0, clean.shape[-1]))
     by_hooks = {
         "exact": lambda edge: oracle.exact(edge, metric),
         "eap": lambda edge: oracle.eap(edge, metric),

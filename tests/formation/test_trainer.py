@@ -63,9 +63,10 @@ def test_the_gradient_is_that_of_the_plain_model(options, device, add_gradient, 
         torch.testing.assert_close(weight.grad, wanted, rtol=1e-9, atol=1e-13)
 
 
-def test_training_follows_a_plain_loop():
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+def test_training_follows_a_plain_loop(device):
     training = TrainingOptions(**SMALL, learning_rate=0.003, weight_decay=0.5)
-    trainer, plain = Trainer(training, CPU), Trainer(training, CPU).model
+    trainer, plain = Trainer(training, device), Trainer(training, CPU).model
     optimizer = torch.optim.AdamW(plain.parameters(), 0.003, weight_decay=0.5)
     for tokens, _ in batches(training, range(15), CPU):
         optimizer.zero_grad()
@@ -73,7 +74,9 @@ def test_training_follows_a_plain_loop():
         optimizer.step()
     trainer.run_to(15)
     # Logits, since the keys' bias has no gradient but rounding error, which Adam follows and attention ignores.
-    torch.testing.assert_close(trainer.model(tokens[:, :-1]).logits, plain(tokens[:, :-1]).logits, rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        trainer.model.cpu()(tokens[:, :-1]).logits, plain(tokens[:, :-1]).logits, rtol=0, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=str)

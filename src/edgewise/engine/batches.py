@@ -156,11 +156,14 @@ def batches(
         live = len(pair.clean) - start
         attention = live * len(pair.clean) / 1000  # at 1,000 keys, its patterns weigh as much as all the rest
         costs[pair] = live + attention + len(pair.answer) * scored_cost(model) + (start - shared) / CACHED_PER_LIVE
+    # What all the batches start with is run once. If the pairs have only a few short prefixes, that is all of them.
+    rows, known = list(dict.fromkeys(pair.clean[:start] for pair, start in starts.items())), model.prefixes()
+    known = known.with_rows(rows) if sum(map(len, rows)) <= batch_tokens / 4 else known.with_start_of(rows)
     for chunk in chunks(
         sorted(pairs, key=lambda pair: len(pair.clean) - starts[pair]), costs.__getitem__, batch_tokens
     ):
         rows = [pair.clean[starts[pair] :] for pair in chunk]
-        kv_cache = model.prefill([pair.clean[: starts[pair]] for pair in chunk])
+        kv_cache = known.cache_of([pair.clean[: starts[pair]] for pair in chunk])
         packed = PackedBatch(rows, [starts[p] for p in chunk], kv_cache, [len(p.answer) for p in chunk], model.device)
         corrupted = packed.tokens.new_tensor([token for pair in chunk for token in pair.corrupted[starts[pair] :]])
         tally = ProgressTally(progress_share(on_progress, len(chunk) / len(pairs)))

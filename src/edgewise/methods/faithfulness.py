@@ -29,20 +29,22 @@ def run_circuits(
     """The pairs are in order of their `index`."""
     values, indices = [], []
     for batch in experiment.batches(on_progress):
-        runner, measure, results = runner_on(experiment, batch), measure_on(experiment, batch), []
+        runner = runner_on(experiment, batch, once=len(circuits) == 1)
+        measure, results = measure_on(experiment, batch), []
         for circuit in circuits:
             results.append(measure(runner.run(circuit, batch.clean)))
             batch.on_progress(1 / len(circuits))
         values.append(require_finite(torch.stack(results), "values of the metric").cpu().double())
         indices += [pair.index for pair in batch.pairs]
+        del runner  # before the next batch's is made
     return torch.cat(values, 1)[:, np.argsort(indices, kind="stable")]
 
 
-def runner_on(experiment: Experiment, batch: Batch) -> CircuitRunner | NetworkRunner:
+def runner_on(experiment: Experiment, batch: Batch, once: bool = False) -> CircuitRunner | NetworkRunner:
     if isinstance(batch.model, Network):
         return NetworkRunner(batch.model, batch.packed, experiment.ablated(batch))
     ablated = batch.corrupted if experiment.constant is None else experiment.ablated(batch)
-    return CircuitRunner(batch.model, batch.packed, ablated)
+    return CircuitRunner(batch.model, batch.packed, ablated, once)
 
 
 def metric_and_grades(experiment: Experiment, batch: Batch) -> Measure:

@@ -59,8 +59,8 @@ def _probe_gradients(
     probes = Probes(logits.detach(), model.logits(corrupted_final), lengths)
     gradients = [Gradients() for _ in numbers]
     for number, into in zip(numbers, gradients, strict=True):
-        signs = [random_signs(seed, number, n, model.vocab) for seed, n in zip(seeds, lengths, strict=True)]
-        objective = (logits * probes.from_signs(torch.cat(signs).to(logits.device))).sum()
+        signs = random_signs(seeds, lengths, number, model.vocab, logits.device)
+        objective = torch.dot(logits.flatten(), probes.from_signs(signs).flatten())
         into.add(objective, run, retain_graph=number != numbers[-1])
     return run.outputs(), gradients
 
@@ -71,10 +71,19 @@ def probe_seed(pair: Pair, subtask: str, seed: int) -> int:
     return int(digest([seed, subtask, draw, pair.clean, pair.corrupted]), 16)
 
 
-def random_signs(seed: int, probe: int, tokens: int, vocab: int) -> Tensor:
-    """ε for one pair's probe, as [scored, vocab]. NumPy draws the signs, so that they are the same on any device."""
-    bits = np.frombuffer(np.random.default_rng([seed, probe]).bytes(-(-tokens * vocab // 8)), np.uint8)
-    return torch.from_numpy(np.unpackbits(bits, count=tokens * vocab).view(np.int8) * 2 - 1).view(tokens, vocab)
+def random_signs(
+    seeds: Sequence[int], lengths: Sequence[int], probe: int, vocab: int, device: torch.device | None = None
+) -> Tensor:
+    """ε for one probe of each pair, as [scored, vocab]. NumPy draws the bits, so that they are the same on any device.
+
+    They are unpacked on the device, since a large vocabulary has too many for the host to keep up with a GPU.
+    """
+    words = [-(-n * vocab // 64) for n in lengths]
+    drawn = np.hstack([np.random.PCG64([seed, probe]).random_raw(n) for seed, n in zip(seeds, words, strict=True)])
+    masks = torch.tensor([128, 64, 32, 16, 8, 4, 2, 1], dtype=torch.uint8, device=device)
+    bits = (torch.as_tensor(drawn.view(np.uint8), device=device)[:, None] & masks).bool().view(-1, 64).split(words)
+    used = torch.cat([own.flatten()[: n * vocab] for own, n in zip(bits, lengths, strict=True)])
+    return used.view(torch.int8).mul_(2).sub_(1).view(-1, vocab)
 
 
 class Probes:

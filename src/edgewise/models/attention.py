@@ -67,7 +67,8 @@ def _attend(
     assert not call.keys_and_values, "A sublayer attends only once."
     packed, cached = call.packed.on(query.device), [segment.states[call.key] for segment in call.packed.cache]
     # Qwen2's key biases make q·k thousands, where bfloat16 counts in steps of 16 or more. The softmax needs tenths.
-    query = widen(query[:: call.copies]) * (query.shape[-1] ** -0.5 if scaling is None else scaling)
+    scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+    query = widen(query[:: call.copies]) * (scaling / (softcap or 1))
     # Each is [variant, row, key-value head, query head of its group, column, d_head].
     q = packed.to_rows(query.unflatten(1, (key.shape[1], -1)))
     k, v = (packed.to_rows(x.unflatten(0, (-1, call.copies)).transpose(1, 2)) for x in (widen(key), value))
@@ -77,11 +78,11 @@ def _attend(
     if 0 < sum(keys.shape[-2] for keys, _ in cached) <= k.shape[-2]:
         k, v, cached = _joined([keys for keys, _ in cached], k), _joined([values for _, values in cached], v), []
     scores = [*(torch.einsum("vrhgqd,rhkd->vrhgqk", q, keys) for keys, _ in cached), q @ k.mT]
-    joined = torch.cat(scores, -1)
-    joined = joined if softcap is None else softcap * torch.tanh(joined / softcap)
+    joined = torch.cat(scores, -1) if cached else scores[0]
+    joined = softcap * joined.tanh() if softcap else joined
     if attention_mask is None:  # the model makes no mask of its own
         attention_mask = _hidden_keys(mask_function=lambda _, __, queries, keys: keys <= queries)
-    joined = joined.masked_fill(attention_mask[:, :, None].to(joined.device), torch.finfo(joined.dtype).min)
+    joined = torch.where(attention_mask[:, :, None].to(joined.device), torch.finfo(joined.dtype).min, joined)
     if s_aux is not None:
         joined = torch.cat([joined, s_aux.view(*q.shape[2:4], 1, 1).to(joined).expand(*joined.shape[:-1], 1)], -1)
     widths = [part.shape[-1] for part in scores]

@@ -29,7 +29,7 @@ def attention_patterns(
 
     The `pooled` positions after the first count as one. Reading every one of a long row would take cubic time.
     """
-    packed = PackedBatch(rows, [0] * len(rows), (), n_scored, model.device, merge=True)
+    packed = PackedBatch(rows, [0] * len(rows), (), n_scored, model.device, prefixes=[0] * len(rows))
     places = (packed.positions - pooled + 1).maximum(packed.positions.clamp(max=1))
     layers = [torch.zeros(sum(n_scored), 0, int(places.max()) + 1)]
     for sublayer, activations, _ in model._steps(model.embed(packed.tokens, packed), packed):

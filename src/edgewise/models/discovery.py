@@ -21,6 +21,7 @@ from edgewise.models.attention import PACKED
 from edgewise.models.checking import Mismatch, TrialBatch, check_whole, probe_tokens
 from edgewise.models.copies import working_copy
 from edgewise.models.devices import first_line, inputs_following, is_out_of_memory
+from edgewise.models.fused_norms import fuse_norms
 from edgewise.models.layouts import Layout, Packed, Padded
 from edgewise.models.programs import Program, Value
 from edgewise.models.splitting import CannotSplit, split_into_heads
@@ -55,6 +56,8 @@ def discover(source: Any, device: torch.device | None = None, dtype: torch.dtype
             traced = trace(model, probe_tokens(config, len(embedding), context).to(device), dtype)
     if not traced.logits.isfinite().all():
         raise EdgewiseError(f"The model's logits are NaN or infinite in {dtype}. Check its weights, or use float32.")
+    if device.type == "cuda":  # only now, so that the checks below hold the fused norms against the model's own
+        fuse_norms(model)
     layouts = Packed(working_copy(model, PACKED), traced), Padded(model, traced)
     trial, errors, kept_whole = TrialBatch(traced), dict[str, float](), dict[str, str]()
 

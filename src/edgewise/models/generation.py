@@ -8,7 +8,7 @@ import torch
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.mixing import Donor, EdgeWeights
-from edgewise.models.packing import PackedBatch
+from edgewise.models.packing import KVCache, PackedBatch
 from edgewise.models.patching import CircuitRunner
 from edgewise.models.tensors import Logits
 from edgewise.models.tokenizer import Tokens
@@ -34,7 +34,7 @@ def generate(model: Transformer, requests: Sequence[Request]) -> list[Tokens]:
         model.require_room(len(prompt))
     replies: list[Tokens] = [()] * len(prompts)
     active = list(range(len(prompts)))
-    cache = model.prefill([prompt[:-1] for prompt in prompts])
+    cache = _prefill_and_keep(model, [prompt[:-1] for prompt in prompts])
     prefilled = len(cache)
     while active:
         rows = [prompts[i] + replies[i] for i in active]
@@ -52,6 +52,13 @@ def generate(model: Transformer, requests: Sequence[Request]) -> list[Tokens]:
             cache = tuple(part.select(torch.tensor(unfinished, device=model.device)) for part in cache)
         active = [active[row] for row in unfinished]
     return replies
+
+
+def _prefill_and_keep(model: Transformer, rows: Sequence[Tokens]) -> KVCache:
+    start = model.prefixes().with_start_of(rows)
+    whole = start.with_rows(rows)
+    model.kept.offer(whole, start)
+    return whole.cache_of(rows)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,10 @@ model's attention then runs on a copy of the batch for each member of a group, a
 Some families gate each head's output by one more projection of the query's own token. That gate reads the head's `<q>`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -65,12 +66,13 @@ class AttentionCore:
     """The projections' stand-ins return these, by their paths."""
     widths: dict[str, int]
     d_model: int
+    works_in_place: bool = True
+    """Some models clip the projections' outputs in place, and so must be given copies."""
 
     def __call__(self, x: Tensor, arguments: BatchArguments) -> Tensor:
         """From the projections' outputs side by side, to the heads side by side."""
         parts = x.split(list(self.widths.values()), -1)
-        # Some models clip these in place, which a view from `split` does not allow.
-        self.projected.update(zip(self.widths, (part.clone() for part in parts), strict=True))
+        self.projected.update(zip(self.widths, map(torch.clone, parts) if self.works_in_place else parts, strict=True))
         try:
             unused_input = x.new_zeros(()).expand(*x.shape[:2], self.d_model)
             return until_finished(self.program, unused_input, arguments).reshape(*x.shape[:2], -1)
@@ -124,14 +126,15 @@ class SplitAttention(Sublayer):
         blocks = (torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]).unflatten(-1, (-1, self.d_head))
         return blocks if self._is_in_order else blocks.index_select(-2, self._block_of_input)
 
-    def project_each(self, streams: Stream, inputs: Sequence[int], into: Sequence[Tensor]) -> None:
+    def project_each(self, streams: Iterable[Stream], inputs: Sequence[int], into: Sequence[Tensor]) -> None:
         """Project each stream to one head's q, k or v, and put that in its place in the matching [token, qkv, d_head].
 
-        `inputs` says which, as indices along the qkv axis.
+        `streams` come in stacks of any size. `inputs` says which head's each is, as indices along the qkv axis.
         """
         weights = self._block_weights()
         biases = torch.cat([projection.bias for projection in self.projections]).split(self.d_head)
-        for normed, index, qkv in zip(self.before.by_token(streams), inputs, into, strict=True):
+        each_normed = chain.from_iterable(map(self.before.by_token, streams))
+        for normed, index, qkv in zip(each_normed, inputs, into, strict=True):
             for place in range(index, len(self.blocks), 3 * self.n_heads):  # a second place is the gate of that q
                 qkv[:, place] = functional.linear(normed, weights[self.blocks[place]], biases[self.blocks[place]])
 

@@ -47,7 +47,8 @@ class Changes:
         is_used = np.logical_or(weights, donor.weights if donor else False)
         self.has_edge = np.logical_or.reduceat(is_used, model.graph.first_edge[:-1])
         self._live_before = np.append(0, np.cumsum(self.is_live))
-        self._values = model.zeros().new_empty(self._live_before[-1], *like.shape)
+        self._values = _empty((int(self._live_before[-1]), *like.shape), model.zeros())
+        self.is_sparse = _is_sparse(weights, self._values)
 
     def of(self, sources: range) -> Float[Tensor, "source token d_model"]:
         """A view of the changes of the live ones among `sources`."""
@@ -58,7 +59,7 @@ class Changes:
         sources = self._graph.reads[destinations[0]]
         changes = self.of(sources)
         inputs = ablated.to(changes).repeat(len(destinations), 1, 1)
-        _add_weighted(inputs, self._weights[self._edges_into(destinations)], changes)
+        _add_weighted(inputs, self._weights[self._edges_into(destinations)], changes, self.is_sparse)
         if self._donor:
             edges = self._graph.first_edge[destinations, None] + np.arange(len(sources))
             _add_weighted(inputs, self._donor.weights[edges], self._donor.outputs[: len(sources)].to(changes))
@@ -102,9 +103,14 @@ class Changes:
         return self._graph.first_edge[destinations, None] + np.flatnonzero(is_live)
 
 
-def _add_weighted(sums: Tensor, weights: EdgeWeights, terms: Tensor) -> None:
+def _empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """NumPy asks for huge pages where PyTorch does not, so that a large buffer takes far fewer faults to fill."""
+    return torch.from_numpy(np.empty(shape, like.numpy().dtype)) if like.is_cpu else like.new_empty(shape)
+
+
+def _add_weighted(sums: Tensor, weights: EdgeWeights, terms: Tensor, is_sparse: bool = False) -> None:
     """sums[i] += Σ weights[i, j] · terms[j]"""
-    if _is_sparse(weights, terms):
+    if is_sparse or _is_sparse(weights, terms):
         for i, j in zip(*weights.nonzero(), strict=True):
             sums[i].add_(terms[j], alpha=float(weights[i, j]))
     else:

@@ -29,7 +29,8 @@ class Norm:
         """1/σ, as [..., 1] in float32 or wider."""
         if not self.scaled:
             return self.gain.new_ones(*x.shape[:-1], 1)
-        length = torch.linalg.vector_norm(self.centre(widen(x)), dim=-1, keepdim=True)
+        x, wide = self.centre(widen(x)) if self.centred else x, self.gain.dtype
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.promote_types(x.dtype, wide))
         return torch.rsqrt(length.square() / x.shape[-1] + self.eps)
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -48,8 +48,9 @@ KVCache = tuple[KVSegment, ...]
 class PackedBatch:
     """`rows` of tokens, which start at the positions `starts` and follow the tokens in `cache`.
 
-    The last `n_scored` tokens of each row are scored, and the last layer skips the others. With `merge`, rows that
-    start alike share those tokens, which is right only if they share their cache and no gradient is taken.
+    The last `n_scored` tokens of each row are scored, and the last layer skips the others. Rows with the same
+    number in `prefixes` have the same cache, and share the tokens that they start with. That is right only if no
+    gradient is taken.
     """
 
     def __init__(
@@ -59,11 +60,11 @@ class PackedBatch:
         cache: KVCache,
         n_scored: Sequence[int],
         device: torch.device,
-        merge: bool = False,
+        prefixes: Sequence[int] | None = None,
     ) -> None:
         tensor = partial(torch.tensor, dtype=torch.long, device=device)
         width = max(map(len, rows))
-        grid, cells = _pack(rows, width, merge)
+        grid, cells = _pack(rows, width, prefixes or range(len(rows)))
         self.cache = cache
         self._grid, self._cells = tensor(grid), tensor(cells)
         self._is_full = len(cells) == self._grid.numel()
@@ -133,13 +134,13 @@ class PackedBatch:
         return zeros.index_add_(-2, self.on(final.device)._scored, final)
 
 
-def _pack(rows: Sequence[Tokens], width: int, merge: bool) -> tuple[list[list[int]], list[int]]:
+def _pack(rows: Sequence[Tokens], width: int, prefixes: Sequence[int]) -> tuple[list[list[int]], list[int]]:
     """The packed token in each cell of the grid (0 in padding), and the first cell of each packed token."""
     grid = [[0] * width for _ in rows]
     cells: list[int] = []
     trie: dict[tuple[int, int], int] = {}
     for i, row in enumerate(rows):
-        node = -1 if merge else -1 - i
+        node = -2 - prefixes[i]  # no packed token has this number
         for j, token in enumerate(row):
             grid[i][j] = node = trie.setdefault((node, token), len(cells))
             if node == len(cells):

@@ -1,6 +1,6 @@
 """Patched runs: with single edges changed, with a weight on every edge, or with another run's activations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ def _patch_sublayer(run: Recording, number: int, deltas: Stream, edges: Indices)
         return run.with_write(sublayer, sublayer(streams, run.packed).write)
     first = model.graph.first_destinations[model.sources_of[number].start]
     inputs, qkv = (model.graph.edge_destinations[edges] - first).tolist(), clean.qkv.repeat(len(edges), 1, 1, 1)
-    sublayer.project_each(streams, inputs, qkv.unbind())
+    sublayer.project_each([streams], inputs, qkv.unbind())
     return run.with_write(sublayer, sublayer.from_qkv(clean.read, qkv, run.packed).write)
 
 
@@ -87,8 +87,33 @@ class _Step(NamedTuple):
     """What the backward pass needs of a sublayer. For split attention, these are its q, k and v, and its heads."""
 
     sublayer: Sublayer
+    ablated_stream: Stream
     input: Tensor
     output: Tensor
+
+
+class _Ablated(NamedTuple):
+    """A sublayer in the run that has every edge ablated."""
+
+    read: Stream
+    qkv: Tensor | None
+    output: Tensor
+    stream_after: Stream
+
+
+def _run_ablated(model: Transformer, embedding: Stream, packed: PackedBatch) -> Iterator[_Ablated]:
+    for sublayer, own, stream in model._steps(embedding, packed):
+        yield _Ablated(own.read, own.qkv, sublayer.output(own), stream)
+
+
+def _added_up(model: Transformer, outputs: Outputs) -> Iterator[_Ablated]:
+    """From outputs that no run of the model gave."""
+    streams = [outputs.parts["input"]]
+    for sublayer in model.sublayers:
+        read, output = streams[sublayer.n_read].to(sublayer.device), outputs.parts[sublayer.name]
+        qkv = sublayer.project(read.to(model.dtype)) if isinstance(sublayer, SplitAttention) else None
+        streams.append(streams[-1].to(sublayer.device) + sublayer.write_of(output))
+        yield _Ablated(read, qkv, output, streams[-1])
 
 
 class CircuitRunner:
@@ -98,30 +123,19 @@ class CircuitRunner:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Transformer, packed: PackedBatch, ablated: Stream | Outputs) -> None:
-        """`ablated` is the corrupted input's embedding, or else each source's ablated output."""
-        self._model, self._packed = model, packed
-        self._inputs: list[tuple[Stream, Tensor | None]] = []  # each sublayer's stream, and its heads' q, k and v
-        if isinstance(ablated, Outputs):
-            self._outputs, self._last = ablated.parts, self._add_up(ablated.parts)
-        else:
-            run = model.record(ablated, packed)
-            self._outputs, self._last = run.outputs().parts, run.last_stream
-            self._inputs = [(own.read, own.qkv) for own in run.activations]
+    def __init__(self, model: Transformer, packed: PackedBatch, ablated: Stream | Outputs, once: bool = False) -> None:
+        """`ablated` is the corrupted input's embedding, or else each source's ablated output.
 
-    def _add_up(self, outputs: dict[str, Tensor]) -> Stream:
-        """Fill in each sublayer's inputs from outputs that no run of the model gave, and return the last stream."""
-        streams = [outputs["input"]]
-        for sublayer in self._model.sublayers:
-            read = streams[sublayer.n_read].to(sublayer.device)
-            qkv = sublayer.project(read.to(self._model.dtype)) if isinstance(sublayer, SplitAttention) else None
-            self._inputs.append((read, qkv))
-            streams.append(streams[-1].to(sublayer.device) + sublayer.write_of(outputs[sublayer.name]))
-        return streams[-1]
+        A runner that will `run` only `once` makes the ablated run in step with that, and so need not hold it.
+        """
+        self._model, self._packed = model, packed
+        self._ablated_input = ablated.parts["input"] if isinstance(ablated, Outputs) else widen(ablated)
+        steps = _added_up(model, ablated) if isinstance(ablated, Outputs) else _run_ablated(model, ablated, packed)
+        self._ablated: Iterable[_Ablated] = steps if once else list(steps)
 
     @torch.no_grad()
     def run(self, weights: EdgeWeights, embedding: Stream, donor: Donor | None = None) -> FinalStream:
-        changes = Changes(self._model, weights, self._last, donor)
+        changes = Changes(self._model, weights, embedding, donor)
         return self._packed.at_scored(self._forward(changes, embedding, None))
 
     @torch.enable_grad()
@@ -132,15 +146,15 @@ class CircuitRunner:
 
         Autograd goes through one sublayer at a time. Each head's own stream is made again rather than kept.
         """
-        model, changes, steps = self._model, Changes(self._model, weights, self._last), list[_Step]()
+        model, changes, steps = self._model, Changes(self._model, weights, embedding), list[_Step]()
         last, first_destinations = self._forward(changes, embedding, steps), model.graph.first_destinations
         (at_last,) = torch.autograd.grad(objective(self._packed.at_scored(last.requires_grad_())), last)
         changes.backward(first_destinations[-1:], at_last[None])
         while steps:
-            sublayer, given, output = steps.pop()
+            sublayer, stream, given, output = steps.pop()
             sources = model.sources_of[sublayer.number]
             if isinstance(sublayer, SplitAttention):
-                self._backward_heads(sublayer, given, output, changes)
+                self._backward_heads(sublayer, stream, given, output, changes)
             else:
                 (at_input,) = torch.autograd.grad(output, given, changes.gradient_at(sources)[0].to(output))
                 changes.backward(first_destinations[sources], at_input[None])
@@ -150,31 +164,31 @@ class CircuitRunner:
         """The input of the logits. For a backward pass, each sublayer that runs is added to `steps`."""
         model, first_destinations = self._model, self._model.graph.first_destinations
         if changes.is_live[0]:
-            changes.of(range(1))[0] = embedding - self._outputs["input"]
-        for sublayer, sources in zip(model.sublayers, model.sources_of, strict=True):
+            changes.of(range(1))[0] = embedding - self._ablated_input
+        for sublayer, sources, ablated in zip(model.sublayers, model.sources_of, self._ablated, strict=True):
             if not changes.is_live[sources].any():
                 continue
             if isinstance(sublayer, SplitAttention):
-                given = self._qkv(sublayer, changes).requires_grad_(steps is not None)
+                given = self._qkv(sublayer, ablated, changes).requires_grad_(steps is not None)
                 output = self._heads(sublayer, given)
-                change = (output.detach() - self._outputs[sublayer.name]).to(model.device)
+                change = (output.detach() - ablated.output).to(model.device)
                 weights = sublayer.output_weights().to(model.device)
                 for head, into in zip(np.flatnonzero(changes.is_live[sources]), changes.of(sources), strict=True):
                     torch.mm(change[:, head], weights[head], out=into)
             else:
-                given = changes.inputs(first_destinations[sources], self._inputs[sublayer.number][0])[0]
+                given = changes.inputs(first_destinations[sources], ablated.read)[0]
                 output = sublayer(given.requires_grad_(steps is not None), self._packed).write
-                changes.of(sources)[0].copy_(output.detach() - self._outputs[sublayer.name])
+                changes.of(sources)[0].copy_(output.detach() - ablated.output)
             if steps is not None:
-                steps.append(_Step(sublayer, given, output))
-        return changes.inputs(first_destinations[-1:], self._last)[0]
+                steps.append(_Step(sublayer, ablated.read, given, output))
+        return changes.inputs(first_destinations[-1:], ablated.stream_after)[0]
 
-    def _qkv(self, attention: SplitAttention, changes: Changes) -> QKV:
-        stream, ablated_qkv = self._inputs[attention.number]
-        assert ablated_qkv is not None
-        qkv = ablated_qkv.clone()
-        for inputs, destinations in self._changed_inputs(attention, changes):
-            attention.project_each(changes.inputs(destinations, stream), inputs, [qkv] * len(inputs))
+    def _qkv(self, attention: SplitAttention, ablated: _Ablated, changes: Changes) -> QKV:
+        assert ablated.qkv is not None
+        qkv, stacks = ablated.qkv.clone(), list(self._changed_inputs(attention, changes))
+        inputs = [index for some, _ in stacks for index in some]
+        streams = (changes.inputs(destinations, ablated.read) for _, destinations in stacks)
+        attention.project_each(streams, inputs, [qkv] * len(inputs))
         return qkv
 
     def _heads(self, attention: SplitAttention, qkv: QKV) -> Heads:
@@ -184,8 +198,10 @@ class CircuitRunner:
             return widen(heads)
         return widen(heads) * norm.scale(attention.sum_heads(heads, self._packed))[..., None]
 
-    def _backward_heads(self, attention: SplitAttention, qkv: QKV, heads: Heads, changes: Changes) -> None:
-        sources, stream = self._model.sources_of[attention.number], self._inputs[attention.number][0]
+    def _backward_heads(
+        self, attention: SplitAttention, stream: Stream, qkv: QKV, heads: Heads, changes: Changes
+    ) -> None:
+        sources = self._model.sources_of[attention.number]
         at_heads, output_weights = torch.zeros_like(heads), attention.output_weights()
         for head, at_output in zip(np.flatnonzero(changes.is_live[sources]), changes.gradient_at(sources), strict=True):
             at_heads[:, head] = at_output.to(heads) @ output_weights[head].T
@@ -202,11 +218,11 @@ class CircuitRunner:
     def _changed_inputs(self, attention: SplitAttention, changes: Changes) -> Iterator[tuple[list[int], Indices]]:
         """The inputs of live heads that differ from the ablated run's: along the qkv axis, and as destinations.
 
-        They come some at a time, since each is a whole stream.
+        They come some at a time, since each is a whole stream. A sparse circuit's come few enough to stay in the cache.
         """
         sources = self._model.sources_of[attention.number]
         is_live, first = changes.is_live[sources], self._model.graph.first_destinations[sources.start]
         changed = np.flatnonzero(np.tile(is_live, 3) & changes.has_edge[first : first + 3 * len(sources)])
-        at_once = len(sources) * max(_TOKENS_AT_ONCE // len(self._last), 1)
+        at_once = (1 if changes.is_sparse else len(sources)) * max(_TOKENS_AT_ONCE // len(self._ablated_input), 1)
         for start in range(0, len(changed), at_once):
             yield changed[start : start + at_once].tolist(), first + changed[start : start + at_once]

@@ -32,6 +32,7 @@ def split_into_heads(whole: Sublayer, model: Any, stream: Tensor, layout: Layout
     before, after = Program.of(normed, model), Program.of(whole.program.output, model, start=summed)
     core = _core(Program.of(summed, model, start=normed), layout.model, projections, out)
     n_heads = _count_heads(model, first)
+    core.works_in_place = _works_in_place(core, layout, whole, out.like)
     blocks, has_shared_norm = _blocks(core, layout, whole, n_heads, out.like)
     return SplitAttention(
         **vars(replace(whole, layout=layout)),
@@ -101,6 +102,15 @@ def _core(program: Program, model: Any, projections: list[Projection], out: Proj
 
 def _projected(outputs: dict[str, Tensor], path: str, _: Tensor) -> Tensor:
     return outputs[path]
+
+
+def _works_in_place(core: AttentionCore, layout: Layout, whole: Sublayer, like: Tensor) -> bool:
+    x = like.new_ones(2, 3, sum(core.widths.values()))
+    try:
+        layout.run(replace(core, works_in_place=False), x, layout.three_tokens, whole.number)
+    except RuntimeError:  # it takes a view that only a tensor of its own allows
+        return True
+    return x._version > 0
 
 
 @torch.enable_grad()

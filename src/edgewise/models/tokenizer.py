@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from edgewise.errors import EdgewiseError
@@ -88,11 +88,13 @@ class Tokenizer:
 
     def decode(self, tokens: Tokens, after: Tokens = ()) -> str:
         """The text of `tokens`. SentencePiece drops a leading space unless it is told what came before."""
-        before, whole = (
-            self.inner.decode(list(part), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for part in (after[-4:], after[-4:] + tokens)
-        )
-        return str(whole[len(before) :])
+        return self._cached_decode(after[-4:] + tokens)[len(self._cached_decode(after[-4:])) :]
+
+    @cached_property
+    def _cached_decode(self) -> Callable[[Tokens], str]:
+        """A reply is decoded after each of its tokens, and most prompts end alike."""
+        decode = partial(self.inner.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return lru_cache(1024)(lambda tokens: str(decode(list(tokens))))
 
     def chat(self, prompt: str) -> str:
         """`prompt` as a user's turn, up to where the assistant's reply starts."""

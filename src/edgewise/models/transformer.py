@@ -5,7 +5,7 @@ sublayer moves the stream to its own, and what it computes stays there.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
@@ -18,9 +18,10 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.heads import SplitAttention
 from edgewise.models.layouts import EMBEDDING, Layout
 from edgewise.models.packing import CachedState, KVCache, KVSegment, PackedBatch
+from edgewise.models.prefixes import KeptPrefixes, Prefixes
 from edgewise.models.sublayers import Activations, Sublayer
 from edgewise.models.tensors import FinalStream, Logits, Stream, widen
-from edgewise.models.tokenizer import Tokens, common_length
+from edgewise.models.tokenizer import Tokens
 from edgewise.models.unembedding import Unembedding
 
 
@@ -49,6 +50,7 @@ class Transformer:
     dtype: torch.dtype
     device: torch.device
     """Where tokens go in, and where the sublayers' results are gathered."""
+    kept: KeptPrefixes = field(default_factory=KeptPrefixes, init=False)
 
     @cached_property
     def graph(self) -> Graph:
@@ -130,15 +132,13 @@ class Transformer:
             states[sublayer.number] = tuple(x.contiguous() for x in activations.state)
         return KVSegment(packed.grid_positions, states), packed.at_scored(stream)
 
+    def prefixes(self) -> Prefixes:
+        """The tokens that need not be run again. Outside `kept.keeping` there are none."""
+        return self.kept.get() or Prefixes(lambda packed: self.extend_cache(packed)[0], self.device)
+
     def prefill(self, rows: Sequence[Tokens]) -> KVCache:
         """Cache `rows`, computing once whatever two or more of them start with."""
-        cache: KVCache = ()
-        shared = common_length(*rows)
-        for start, parts in (0, [rows[0][:shared]]), (shared, [row[shared:] for row in rows]):
-            if any(parts):
-                packed = PackedBatch(parts, [start] * len(parts), cache, [0] * len(parts), self.device, merge=True)
-                cache += (self.extend_cache(packed)[0],)
-        return cache
+        return self.prefixes().cache_of(rows)
 
     def _steps(
         self, stream: Stream, packed: PackedBatch, start: int = 0

@@ -30,20 +30,25 @@ def reproduce_dyck(quick: bool, out: Out | None, progress: ProgressDisplay, opti
     first = whole_number("seed", options.get("seed", 0))
     changed = {name: options[name] for name in ("training_steps", "n") if name in options}
     budget = (QUICK if quick else {}) | {name.removeprefix("training_"): value for name, value in changed.items()}
-    trainings = {
-        folder_name(group, seed): TrainingOptions(**GROUPS[group] | budget, seed=seed)
-        for group, seed in product(GROUPS, range(first, first + count))
-    }
+    seeds = range(first, first + count)
+    # The longest trainings start first, so that no worker is left alone with one at the end.
+    order = sorted(product(GROUPS, seeds), key=lambda model: -_work(TrainingOptions(**GROUPS[model[0]])))
+    trainings = {(group, seed): TrainingOptions(**GROUPS[group] | budget, seed=seed) for group, seed in order}
     cluster = options_from(ClusterOptions, options)
 
     arguments = {"recipe": "dyck", "quick": quick, "seed": first, **changed, "seeds": count}
     with claim_folder(out, "reproduce dyck", arguments, "seeds", ["training_steps"]) as folder:
-        wanted = [(training, folder.path / name if folder else None) for name, training in trainings.items()]
+        wanted = [(each, folder.path / folder_name(*key) if folder else None) for key, each in trainings.items()]
         trained = train_models(wanted, JudgingOptions.target_gap, options.get("device"), cluster, progress)
-        summaries = [summary for summary, _ in trained]
-        models = {group: Seeds(summaries[i * count : (i + 1) * count]) for i, group in enumerate(GROUPS)}
+        summaries = {key: summary for key, (summary, _) in zip(trainings, trained, strict=True)}
+        models = {group: Seeds([summaries[group, seed] for seed in seeds]) for group in GROUPS}
         summary = judged(models, arguments)
         return Result(summary, publish(summary, folder))
+
+
+def _work(training: TrainingOptions) -> int:
+    """It is greatest for the deepest nesting, whose sequences are the longest."""
+    return training.steps * training.context * training.heads
 
 
 def judged(models: Mapping[str, Seeds], arguments: dict[str, Any]) -> DyckReproduction:

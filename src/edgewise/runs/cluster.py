@@ -5,10 +5,10 @@ import logging
 import os
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, CancelledError, wait
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
 from tempfile import TemporaryDirectory
 from time import monotonic
 from typing import Any
@@ -52,17 +52,19 @@ class DaskPool(Pool):
         self._has_had_workers = False
         self._empty_since: float | None = None
 
-    def run(self, jobs: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, T]]:
+    def run(
+        self, jobs: Mapping[K, Callable[[], T]], then: Callable[[K], Callable[[], T] | None] = lambda key: None
+    ) -> Iterator[tuple[K, T]]:
         """Only a few jobs are pending at once, so that neither they nor their results pile up anywhere."""
-        client, batch = self._client, uuid4().hex
+        client = self._client
         loop: Any = client.loop
-        waiting = enumerate(jobs.items())
+        waiting, places = deque(jobs.items()), {key: number for number, key in enumerate(jobs)}
         pending: dict[Any, tuple[K, Any]] = {}  # for each result that is awaited, its job's key and Dask's future
         try:
             while True:
                 room = _JOBS_PER_WORKER * max(self._workers(), 1) - len(pending)
-                for number, (key, job) in islice(waiting, max(room, 0)):
-                    future = client.submit(_one_at_a_time, job, key=f"edgewise-{batch}-{number}", priority=-number)
+                for key, job in [waiting.popleft() for _ in range(min(room, len(waiting)))]:
+                    future = client.submit(_one_at_a_time, job, key=f"edgewise-{uuid4().hex}", priority=-places[key])
                     # Not `future.result()`, which never returns if the last worker dies while it holds the result.
                     fetching = client.gather(future, asynchronous=True)
                     pending[asyncio.run_coroutine_threadsafe(fetching, loop.asyncio_loop)] = key, future
@@ -73,6 +75,8 @@ class DaskPool(Pool):
                     result, (key, future) = fetched.result(), pending.pop(fetched)
                     future.release()
                     yield key, result
+                    if following := then(key):
+                        waiting.appendleft((key, following))
         except KilledWorker as error:
             raise EdgewiseError(
                 "Each worker that was given one unit of work died on it, most likely for want of memory. Use fewer "

@@ -1,11 +1,12 @@
 """A loaded model, with the options by which it is scored. This is what each worker holds."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from edgewise.circuits.graph import Graph
-from edgewise.engine.batches import default_batch_tokens
+from edgewise.engine.batches import bytes_per_token, default_batch_tokens
 from edgewise.engine.memory import within_memory
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
@@ -70,6 +71,16 @@ class Scorer:
             return f"Example {pair.index + 1} of subtask {subtask!r}, with {len(pair.clean):,} tokens,"
 
         return within_memory(self, work, pairs, lambda pair: len(pair.clean) - pair.start, name, on_progress)
+
+    def keeping_prefixes(self) -> AbstractContextManager[None]:
+        """Within this, the prompts that are answered stay cached, in up to a quarter of one batch's memory.
+
+        It should span one job and no more, so that a job's rounding does not depend on which jobs came before it.
+        """
+        model = self.model.network
+        if isinstance(model, Network):
+            return nullcontext()
+        return model.kept.keeping(lambda: self.batch_tokens * bytes_per_token(model) // 4)
 
     def cached(self, name: str, key: Hashable, compute: Callable[[], T]) -> T:
         """For something costly that several jobs need. Under each name, only the latest key's value is kept."""

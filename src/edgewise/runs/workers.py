@@ -31,9 +31,18 @@ class ClusterOptions(Options):
 class Pool:
     """Runs jobs in this process. Its subclass `DaskPool` sends them to workers."""
 
-    def run(self, jobs: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, T]]:
-        """Start the jobs in their order, and yield each one's key and result as it finishes."""
-        return ((key, job()) for key, job in jobs.items())
+    def run(
+        self, jobs: Mapping[K, Callable[[], T]], then: Callable[[K], Callable[[], T] | None] = lambda key: None
+    ) -> Iterator[tuple[K, T]]:
+        """Start the jobs in their order, and yield each one's key and result as it finishes.
+
+        Once a result has been taken, `then` may give another job for its key. That goes before all that are waiting.
+        """
+        for key, first in jobs.items():
+            job: Callable[[], T] | None = first
+            while job:
+                yield key, job()
+                job = then(key)
 
 
 @contextmanager

@@ -77,12 +77,12 @@ def train_models(
 def _train_to_the_end(
     runs: "Sequence[TrainingRun]", device: str | None, cluster: ClusterOptions, progress: ProgressDisplay
 ) -> None:
-    """Each round takes every unfinished model to its next checkpoint, so that workers can share the models out."""
+    """A job takes one model to its next checkpoint. Models finish in their order, several at a time on workers."""
     total, missing = sum(run.training.steps for run in runs), sum(run.missing_steps() for run in runs)
     if total > missing:
         progress.say(f"{total - missing:,} of the {total:,} steps are stored already.")
     with pool_of(cluster) as pool, progress.bar(f"Training for {missing:,} steps") as on_progress:
-        while jobs := {run: job for run in runs if (job := run.resume(device))}:
-            for run, checkpoint in pool.run(jobs):
-                on_progress((checkpoint.record.step - run.step) / max(missing, 1))
-                run.store(checkpoint)
+        jobs = {run: job for run in runs if (job := run.resume(device))}
+        for run, checkpoint in pool.run(jobs, then=lambda run: run.resume(device)):
+            on_progress((checkpoint.record.step - run.step) / max(missing, 1))
+            run.store(checkpoint)

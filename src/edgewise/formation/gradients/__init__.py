@@ -1,7 +1,7 @@
 """The gradient of the training loss. `gradients_of` is the one entry point, and `add_by_autograd` is its plain twin.
 
-A GPU uses autograd, since a step there waits on kernel launches, not arithmetic. A CPU trains much faster, which
-`make bench` checks, by computing the same gradient with less work:
+A GPU uses autograd, whose kernels CUDA replays (`replay.py`). A CPU trains much faster, which `make bench` checks, by
+computing the same gradient with less work:
 1. What layer 0 reads depends only on token and position, so its q, k and v are computed once for each such pair.
 2. Once a step, each norm's gain and bias, and attention's scale, are folded into the product after the norm.
    The values' bias passes through attention unchanged, so it joins the output's. The keys' bias changes no pattern.
@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -21,34 +22,47 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from edgewise.formation.gradients.passes import EPS, Key, Passes
+from edgewise.formation.gradients.replay import Replay
 from edgewise.models.attention_only import AttentionOnly
 
-_MATRICES = "qkv", "out", "unembedding"
+_REPLAYS = WeakKeyDictionary[AttentionOnly, Replay]()
 
 
 def add_by_autograd(model: AttentionOnly, tokens: Tensor, loss_weights: Tensor) -> None:
     """Add the gradient of the weighted cross-entropy of `tokens` [row, context + 1] to each parameter's `grad`."""
+    _loss(model, tokens, loss_weights).backward()
+
+
+def _loss(model: AttentionOnly, tokens: Tensor, loss_weights: Tensor) -> Tensor:
     # One-hot products, since on CUDA a lookup's gradient may be summed in no fixed order, and a run would not repeat.
     one_hot = functional.one_hot(tokens, model.config.vocab_size).to(loss_weights.dtype)
     logits = model.finish(one_hot[:, :-1] @ model.embedding.weight + model.positions.weight)
-    (logits.log_softmax(-1) * one_hot[:, 1:] * -loss_weights[..., None]).sum().backward()
+    return (logits.log_softmax(-1) * one_hot[:, 1:] * -loss_weights[..., None]).sum()
+
+
+def _set_by_replay(model: AttentionOnly, *batch: Tensor) -> None:
+    weights = list(model.parameters())
+    if model not in _REPLAYS:
+        _REPLAYS[model] = Replay(lambda *batch: torch.autograd.grad(_loss(model, *batch), weights), batch)
+    for weight, gradient in zip(weights, _REPLAYS[model](*batch), strict=True):
+        weight.grad = gradient
 
 
 @contextmanager
 def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], None]]:
-    """Gives a function of `tokens` and `loss_weights` that does what `add_by_autograd` does."""
+    """Gives a function that does what `add_by_autograd` does, for batches of one shape and a model with no `grad`."""
     if model.device.type != "cpu":
-        yield partial(add_by_autograd, model)
+        yield partial(_set_by_replay if model.device.type == "cuda" else add_by_autograd, model)
         return
     # Threads share the batch, since a step's products are too small to share well.
     count = torch.get_num_threads()
-    weights = {key: x.new_empty(x.shape) for key, x in _with_transposes(_fold(model)).items()}
+    weights = {key: x.new_empty(x.shape) for key, x in _fold(model).items()}
     passes = [Passes(model.config, weights) for _ in range(count)]
 
     def add_gradient(*batch: Tensor) -> None:
         folded = _fold(model)
-        for key, weight in _with_transposes(folded).items():
-            weights[key].copy_(weight)
+        for key, weight in folded.items():
+            weights[key].copy_(weight.detach())
         parts = ([part.numpy() for part in whole.chunk(count)] for whole in batch)
         totals = list(threads.map(Passes.gradient, passes, *parts))
         torch.autograd.backward(list(folded.values()), [torch.as_tensor(sum(t[key] for t in totals)) for key in folded])
@@ -59,11 +73,6 @@ def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], No
             yield add_gradient
     finally:
         torch.set_num_threads(count)
-
-
-def _with_transposes(folded: dict[Key, Tensor]) -> dict[Key, Tensor]:
-    weights = {key: weight.detach() for key, weight in folded.items()}
-    return weights | {(f"transposed {name}", i): x.T for (name, i), x in weights.items() if name in _MATRICES}
 
 
 def _fold(model: AttentionOnly) -> dict[Key, Tensor]:

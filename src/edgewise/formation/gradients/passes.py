@@ -1,9 +1,8 @@
 """A training step's forward and backward passes on folded weights, written out for one CPU thread.
 
 An array is [token, feature] unless it says otherwise, and `d_x` is the gradient with respect to `x`. NumPy does the
-products, since it reads and writes strided matrices in place and has kernels for small ones. PyTorch does the work
-along a short last axis, on the same memory. Attention computes its masked blocks too: skipping them takes more calls,
-which cost as much as they save.
+products, since it reads and writes strided matrices in place. PyTorch does the work along a short last axis, on
+the same memory. Attention takes the queries in two halves, and so skips the keys that the first half cannot see.
 """
 
 from collections.abc import Callable
@@ -19,12 +18,10 @@ from edgewise.models.attention_only import AttentionOnlyConfig
 
 Array = NDArray[Any]
 Key = tuple[str, int]
-"""A folded weight's name and layer. A matrix is [in, out], and its `transposed` twin [out, in]."""
+"""A folded weight's name and layer. A matrix is [in, out]."""
 
 EPS = 1e-5  # LayerNorm's
 _SLICE = 1024  # tokens that go through both passes together, and so stay in the cache
-_BLOCK = 32  # tokens
-_SMALL_PRODUCT = 10**6  # multiplications, up to which OpenBLAS does not copy a product's factors
 
 
 class Tape(list[Callable[[], object]]):
@@ -56,7 +53,7 @@ class Passes:
 
     def __init__(self, config: AttentionOnlyConfig, weights: dict[Key, Tensor]) -> None:
         self._context, self._vocabulary = config.max_position_embeddings, np.arange(config.vocab_size)[:, None]
-        self._total = {key: torch.empty_like(weight) for key, weight in weights.items() if "transposed" not in key[0]}
+        self._total = {key: torch.empty_like(weight) for key, weight in weights.items()}
         self._slice_of = cache(partial(_Slice, config, weights, self._total))
 
     def gradient(self, tokens: Array, loss_weights: Array) -> dict[Key, Tensor]:
@@ -78,7 +75,7 @@ class _Layer(NamedTuple):
     """What the backward pass needs of a layer. `normed` is the stream after the layer, times `scale`."""
 
     qkv: Array
-    pattern: Array
+    patterns: list[Array]  # for each half of the queries
     heads: Array
     scale: Array
     normed: Array
@@ -95,6 +92,7 @@ class _Slice(Tape):
         self._weights, self._total = ({key: x.numpy() for key, x in arrays.items()} for arrays in (weights, total))
         self._context, self._width = config.max_position_embeddings, config.num_attention_heads * config.head_dim
         self._tokens = rows * self._context
+        self._halves = slice(0, self._context // 2), slice(self._context // 2, self._context)
         self._scratches: dict[tuple[str, tuple[int, ...]], Array] = {}
         self.lookup, self.loss_weights = np.empty(self._tokens, np.int64), self._new(self._tokens)
         self.targets = self._new(config.vocab_size, self._tokens)  # one-hot
@@ -109,24 +107,27 @@ class _Slice(Tape):
         for i in range(self._config.num_hidden_layers):
             qkv = self._new(self._tokens, 3 * self._width)
             if i:
-                self._linear(layers[-1].normed, w["qkv", i], qkv)
+                self.numpy(np.matmul, layers[-1].normed, w["qkv", i], out=qkv)
                 self.torch(Tensor.add_, qkv[:, : self._width], w["q bias", i])
                 self.torch(Tensor.add_, stream, w["out bias", i])
             else:
                 self.torch(torch.index_select, w["qkv table", 0], 0, self.lookup, out=qkv)
-            pattern, heads = self._attention(qkv)
-            written = self._linear(heads, w["out", i], self._scratch("product", *stream.shape))
+            patterns, heads = self._attention(qkv)
+            written = self.numpy(np.matmul, heads, w["out", i], out=self._scratch("product", *stream.shape))
             self.numpy(np.add, stream, written, out=stream)
-            layers.append(_Layer(qkv, pattern, heads, *self._norm(stream)))
+            layers.append(_Layer(qkv, patterns, heads, *self._norm(stream)))
         return layers
 
-    def _attention(self, qkv: Array) -> tuple[Array, Array]:
-        (q, k, v), heads = self._by_head(qkv), self._new(self._tokens, self._width)
-        pattern = self._dots(q, k, self._new(*q.shape[:-1], self._context))
-        self.torch(Tensor.add_, pattern, np.triu(np.full_like(pattern[0, 0], -np.inf), 1))
-        self.torch(torch.softmax, pattern, -1, out=pattern)
-        self.numpy(np.matmul, pattern, v, out=self._by_head(heads)[0])
-        return pattern, heads
+    def _attention(self, qkv: Array) -> tuple[list[Array], Array]:
+        (q, k, v), heads, patterns = self._by_head(qkv), self._new(self._tokens, self._width), []
+        for queries in self._halves:
+            own, keys = q[:, :, queries], slice(queries.stop)
+            pattern = self.numpy(np.matmul, own, k[:, :, keys].mT, out=self._new(*own.shape[:-1], queries.stop))
+            self.torch(Tensor.add_, pattern, np.triu(np.full_like(pattern[0, 0], -np.inf), queries.start + 1))
+            self.torch(torch.softmax, pattern, -1, out=pattern)
+            self.numpy(np.matmul, pattern, v[:, :, keys], out=self._by_head(heads)[0, :, :, queries])
+            patterns.append(pattern)
+        return patterns, heads
 
     def _norm(self, stream: Array) -> tuple[Array, Array]:
         scale, normed = self._ones.copy(), self._new(*stream.shape)
@@ -147,47 +148,45 @@ class _Slice(Tape):
         self.numpy(np.multiply, d_logits, self.loss_weights, out=d_logits)
         self._add_product(("unembedding", last), normed.T, d_logits.T)
         self._add_product(("logits bias", last), d_logits, self._ones)
-        return self.numpy(np.matmul, d_logits.T, w["transposed unembedding", last], out=self._new(*normed.shape))
+        return self.numpy(np.matmul, d_logits.T, w["unembedding", last].T, out=self._new(*normed.shape))
 
     def _backward(self, layers: list[_Layer], d_normed: Array) -> None:
         w, d_stream = self._weights, self._new(*d_normed.shape)
-        self.torch(Tensor.zero_, d_stream)
         for i, layer in reversed(list(enumerate(layers))):
             if self._config.norm:
                 along = self.numpy(np.vecdot, d_normed, layer.normed, out=self._new(self._tokens))
                 self.torch(Tensor.addcmul_, d_normed, layer.normed, along[:, None], value=-1 / d_stream.shape[1])
-            self.torch(Tensor.addcmul_, d_stream, d_normed, layer.scale)
+            if layer is layers[-1]:
+                self.torch(torch.mul, d_normed, layer.scale, out=d_stream)
+            else:
+                self.torch(Tensor.addcmul_, d_stream, d_normed, layer.scale)
             self._add_product(("out", i), layer.heads.T, d_stream)
-            d_heads = self._linear(d_stream, w["transposed out", i], layer.heads)  # reuses memory that is cached
+            d_heads = self.numpy(np.matmul, d_stream, w["out", i].T, out=layer.heads)  # reuses memory that is cached
             d_qkv = self._attention_back(layer, d_heads)
             if i:
                 self._add_product(("out bias", i), self._ones, d_stream)
                 self._add_product(("q bias", i), self._ones, d_qkv[:, : self._width])
                 self._add_product(("qkv", i), layers[i - 1].normed.T, d_qkv)
-                self._linear(d_qkv, w["transposed qkv", i], d_normed)
+                self.numpy(np.matmul, d_qkv, w["qkv", i].T, out=d_normed)
         self.torch(Tensor.index_add_, self._total["stream table", 0], 0, self.lookup, d_stream)
         self.torch(Tensor.index_add_, self._total["qkv table", 0], 0, self.lookup, d_qkv)
 
     def _attention_back(self, layer: _Layer, d_heads: Array) -> Array:
         (q, k, v), (d_z,) = self._by_head(layer.qkv), self._by_head(d_heads)
         d_qkv = self._scratch("d qkv", *layer.qkv.shape)
-        d_scores = self._dots(d_z, v, self._scratch("d scores", *layer.pattern.shape))
-        self.torch(torch._softmax_backward_data, d_scores, layer.pattern, -1, self._dtype, grad_input=d_scores)
-        factors = (d_scores, k), (d_scores.mT, q), (layer.pattern.mT, d_z)
-        for (a, b), into in zip(factors, self._by_head(d_qkv), strict=True):
-            self.numpy(np.matmul, a, b, out=into)
+        d_q, d_k, d_v = self._by_head(d_qkv)
+        for queries, pattern in reversed(list(zip(self._halves, layer.patterns, strict=True))):
+            keys, d_scores = slice(queries.stop), self._scratch("d scores", *pattern.shape)
+            self.numpy(np.matmul, d_z[:, :, queries], v[:, :, keys].mT, out=d_scores)
+            self.torch(torch._softmax_backward_data, d_scores, pattern, -1, self._dtype, grad_input=d_scores)
+            self.numpy(np.matmul, d_scores, k[:, :, keys], out=d_q[:, :, queries])
+            for a, b, total in (d_scores.mT, q[:, :, queries], d_k), (pattern.mT, d_z[:, :, queries], d_v):
+                if queries.start:  # the second half sees every key, so it writes, and the first half adds to that
+                    self.numpy(np.matmul, a, b, out=total)
+                else:
+                    term = self.numpy(np.matmul, a, b, out=self._scratch("term", *b.shape))
+                    self.torch(Tensor.add_, total[:, :, keys], term)
         return d_qkv
-
-    def _linear(self, x: Array, weight: Array, out: Array) -> Array:
-        tokens = _BLOCK if len(x) % _BLOCK == 0 and _BLOCK * weight.size <= _SMALL_PRODUCT else len(x)
-        self.numpy(np.matmul, x.reshape(-1, tokens, x.shape[1]), weight, out=out.reshape(-1, tokens, out.shape[1]))
-        return out
-
-    def _dots(self, a: Array, b: Array, out: Array) -> Array:
-        """`a @ b.mT`. Copying `b.mT` costs less than using the kernel for a transposed factor."""
-        copy = self._scratch("transposed", *b.mT.shape)
-        self.append(partial(np.copyto, copy, b.mT))
-        return self.numpy(np.matmul, a, copy, out=out)
 
     def _add_product(self, key: Key, a: Array, b: Array) -> None:
         total = self._total[key]

@@ -58,6 +58,13 @@ def score_piece(
     drawn: SubtaskExamples, whole: SubtaskExamples | None, scorer: Scorer, on_progress: ProgressCallback
 ) -> SubtaskResult:
     """The job that a worker does. Under mean ablation, `whole` is the subtask whose mean ablates an edge."""
+    with scorer.keeping_prefixes():
+        return _grade_and_score(drawn, whole, scorer, on_progress)
+
+
+def _grade_and_score(
+    drawn: SubtaskExamples, whole: SubtaskExamples | None, scorer: Scorer, on_progress: ProgressCallback
+) -> SubtaskResult:
     grading_share = len(drawn.to_grade) / (len(drawn.to_grade) + 5 * len(drawn.to_score))  # roughly, of the time
     responses = ResponseCache(scorer, drawn)
     replies = responses.at(drawn.to_grade, progress_share(on_progress, grading_share))
