@@ -21,8 +21,7 @@ from edgewise.models.tokenizer import Tokenizer
 from edgewise.progress import ignore_progress
 from edgewise.runs.scorer import Scorer
 from edgewise.studies.stages.examples import draw_examples
-from edgewise.studies.stages.pairs import ResponseCache
-from edgewise.studies.stages.scores import score_piece
+from edgewise.studies.stages.pieces import score_piece
 from edgewise.tasks.builtin.addition import addition
 
 FREE = 78 * 10**9  # bytes of an H100 80GB, beside gemma-2-2b
@@ -61,7 +60,8 @@ def without_values(source: Any) -> Discovery:
         torch.nn.Parameter: lambda x, _: torch.nn.Parameter(x.to("meta"), requires_grad=False),
         torch.device: lambda *_: torch.device("meta"),
     }
-    discovery = discover(model)
+    with patch("edgewise.models.fused_norms._DEVICES", ("cpu",)):
+        discovery = discover(model)
     with patch.dict(copy._deepcopy_dispatch, to_meta):
         return copy.deepcopy(discovery)
 
@@ -73,15 +73,12 @@ def grid_counts(source: Any, inner: Any, n: int) -> list[Row]:
     tokenizer = Tokenizer(inner, inner.bos_token_id, frozenset({inner.eos_token_id}), len(inner))
     batch_tokens, task = FREE // 2 // bytes_per_token(transformer), addition(digits=8)
     scorer = Scorer(Model("", None, discovery, tokenizer, source), ScoringOptions(metric="kl"), batch_tokens)
-    drawn = draw_examples(scorer, task, next(each for each in task.subtasks if each.name == MIDDLE), range(n))
-    rows = [Row(f"{SUBTASKS} × {n:,} examples: drawing and tokenising, on this CPU", SUBTASKS * drawn.seconds, "s")]
-    stages = {
-        "scores": lambda: score_piece(drawn, None, scorer, ignore_progress),
-        "accuracy": lambda: ResponseCache(scorer, drawn).at(range(n)),
-    }
-    for name, stage in stages.items():
-        with Counting() as counting:
-            stage()
-        rows.append(Row(f"  {name}: matrix products", SUBTASKS * counting.counts["FLOP"] / 1e15, "PFLOP"))
-        rows.append(Row(f"  {name}: PyTorch's operations", SUBTASKS * counting.counts["operations"] / 1e6, "million"))
-    return rows
+    drawn = draw_examples(scorer, task, next(each for each in task.subtasks if each.name == MIDDLE), range(n), range(n))
+    # PyTorch writes RMSNorm out on this device. On CUDA it is one operation each way, as this product is.
+    with patch("torch.nn.functional.rms_norm", lambda x, _, gain, eps: x * gain), Counting() as counting:
+        score_piece(drawn, None, scorer, ignore_progress)
+    return [
+        Row(f"{SUBTASKS} × {n:,} examples: drawing and tokenising, on this CPU", SUBTASKS * drawn.seconds, "s"),
+        Row("  accuracy and EAP-IG: matrix products", SUBTASKS * counting.counts["FLOP"] / 1e15, "PFLOP"),
+        Row("  accuracy and EAP-IG: PyTorch's operations", SUBTASKS * counting.counts["operations"] / 1e6, "million"),
+    ]

@@ -8,6 +8,7 @@ import argparse
 import re
 import sys
 import time
+from functools import partial
 from itertools import chain, islice, product
 from statistics import fmean
 from string import ascii_lowercase
@@ -63,13 +64,14 @@ def _timed(task: str, shape: str, device: str, **options: Any) -> tuple[edgewise
     return run, time.perf_counter() - started
 
 
-def addition_grid(n: int | None, tiny: bool) -> list[Row]:
+def addition_grid(method: str, limit: float, n: int | None, tiny: bool) -> list[Row]:
     paper = RECIPES["addition"].paper
     n, digits = n or paper["n"], 2 if tiny else paper["digits"]
-    run, seconds = _timed("addition", *(("tiny", "cpu") if tiny else ("gemma-2-2b", "cuda")), digits=digits, n=n)
-    most = None if tiny or n < paper["n"] else 600
+    where = ("tiny", "cpu") if tiny else ("gemma-2-2b", "cuda")
+    run, seconds = _timed("addition", *where, digits=digits, n=n, method=method)
+    most = None if tiny or n < paper["n"] else limit
     return [
-        Row(f"addition: {run.summary['n']:,} pairs in {digits**2} subtasks, with accuracy", seconds, "s", most),
+        Row(f"{method}: {run.summary['n']:,} pairs in {digits**2} subtasks, with accuracy", seconds, "s", most),
         Row("  from tokenising to finished scores", run.summary["seconds"], "s"),
     ]
 
@@ -103,12 +105,16 @@ def _responses(run: edgewise.Run, seconds: float) -> list[Row]:
     ]
 
 
-PARTS = {"addition": addition_grid, "chain-of-thought": chain_of_thought}
+PARTS = {
+    "fisher": partial(addition_grid, "fisher", 300),
+    "eap-ig": partial(addition_grid, "eap-ig", 600),
+    "chain-of-thought": chain_of_thought,
+}
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--only", choices=PARTS, help="Run one of the two studies.")
+    parser.add_argument("--only", choices=PARTS, help="Run the addition grid by one method, or the other study.")
     parser.add_argument("--n", type=int, help="Examples in each subtask. By default the paper's, 1,000 and 50.")
     parser.add_argument("--tiny", action="store_true", help="Check this script on the CPU, with a tiny model.")
     parser.add_argument("--count", action="store_true", help="Count the grid's work, which needs no GPU.")

@@ -200,7 +200,7 @@ def test_a_run_kept_in_the_folder_of_another_is_not_part_of_it(tmp_path):
 def test_a_sweep_gains_an_axis_and_is_no_model_itself(tmp_path, advanced):
     train(out=tmp_path, heads=[1, 2], steps=1)
     assert len(train(out=tmp_path, heads=[1, 2], seed=[0, 1], steps=1).summary["models"]) == 4
-    assert advanced == [(None, 0)] * 2 + [(0, 1)] * 2 + [(None, 0)] * 2 + [(0, 1)] * 2
+    assert advanced == [(None, 0), (0, 1)] * 4
     with pytest.raises(EdgewiseError, match=r"such as .*k-2-m-8-heads-1-seed-0"):
         edgewise.patch("dyck", tmp_path)
 

@@ -89,11 +89,12 @@ def test_layers_that_a_device_map_offloads_to_the_cpu_are_refused(saved):
         load_model(saved("mistral"), device_map=device_map | {"model.layers": "cpu"})
 
 
+@pytest.mark.parametrize("method", ["eap-ig", "fisher"])
 @pytest.mark.parametrize("place", [{"device": "cuda"}, {"device_map": "auto"}])
 @pytest.mark.parametrize(("family", "dtype"), [("gemma2", "bfloat16"), ("gpt2", "float32")])
-def test_a_study_on_cuda_is_the_study_on_the_cpu(saved, family, dtype, place):
+def test_a_study_on_cuda_is_the_study_on_the_cpu(saved, family, dtype, place, method):
     ours, right = (
-        edgewise.circuit("addition", saved(family), digits=2, n=8, progress=False, **options)
+        edgewise.circuit("addition", saved(family), digits=2, n=8, method=method, progress=False, **options)
         for options in (place, {"device": "cpu", "dtype": "float64"})
     )
     model = ours.summary["model"]

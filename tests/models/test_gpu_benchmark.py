@@ -18,11 +18,11 @@ def test_digits_are_tokenised_one_by_one():
 def test_both_studies_run_at_a_tiny_size(capsys):
     assert gpu.main(["--tiny", "--n", "2"]) == 0
     printed = capsys.readouterr().out
-    assert "addition: 8 pairs in 4 subtasks" in printed
+    assert "fisher: 8 pairs in 4 subtasks" in printed and "eap-ig: 8 pairs in 4 subtasks" in printed
     assert "chain of thought: 10 responses" in printed
 
 
 def test_counted_products_grow_with_the_examples_and_operations_only_with_the_batches():
     model, tokenizer = gpu.gemma("tiny", "meta"), gpu.gemma_like_tokenizer(1000)
-    few, many = ([row.value for row in grid_counts(model, tokenizer, n)[1:3]] for n in (10, 40))
+    few, many = ([row.value for row in grid_counts(model, tokenizer, n)[1:3]] for n in (40, 160))
     assert many[0] / few[0] == pytest.approx(4, rel=0.1) and many[1] / few[1] == pytest.approx(1, rel=0.05)

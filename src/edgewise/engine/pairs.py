@@ -66,6 +66,17 @@ class Pair:
         return min(common_length(self.clean, self.corrupted), self.prompt_length - 1)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SharedPair(Pair):
+    """A pair whose batch may have those of other subtasks too."""
+
+    subtask: str
+
+
+def subtask_of(pair: Pair, otherwise: str) -> str:
+    return pair.subtask if isinstance(pair, SharedPair) else otherwise
+
+
 def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metric: str) -> Example:
     """The first candidate whose two prompts are equally long, or else the nearest in length.
 

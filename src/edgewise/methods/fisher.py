@@ -16,7 +16,7 @@ from torch import Tensor
 
 from edgewise.engine.batches import Batch, chunks
 from edgewise.engine.memory import release_freed_memory
-from edgewise.engine.pairs import Pair
+from edgewise.engine.pairs import Pair, subtask_of
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.metrics import summing_to_zero
 from edgewise.methods.options import ScoringOptions
@@ -29,7 +29,7 @@ _PROBES_AT_ONCE = 4  # more probes are taken in turns, so that memory does not g
 
 
 def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scores:
-    seeds = [probe_seed(pair, experiment.subtask, options.seed) for pair in batch.pairs]
+    seeds = [probe_seed(pair, subtask_of(pair, experiment.subtask), options.seed) for pair in batch.pairs]
     ablated, corrupted_final = batch.run(batch.corrupted)
     if experiment.constant is not None:
         ablated = experiment.ablated(batch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,8 @@ class ScoringOptions(Options):
         edges = [self.edges] if isinstance(self.edges, str) else self.edges
         object.__setattr__(self, "edges", tuple(dict.fromkeys(edges)))
         if self.floor is not None:
+            if not isinstance(self.floor, str | PathLike):
+                raise EdgewiseError(f"floor is the path of a file of ordinary text, not {self.floor!r}.")
             object.__setattr__(self, "floor", str(Path(self.floor).expanduser().resolve()))
         for message, applies in self._refusals().items():
             if applies:

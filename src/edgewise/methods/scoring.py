@@ -4,9 +4,12 @@ A method is a file with a function `score(experiment, batch, options)`, and an e
 tensor [pair, edge]. The rows are added up by block, and per_example.py keeps a little of each.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +20,7 @@ from edgewise.circuits.example_scores import ExampleScores
 from edgewise.circuits.graph import Indices
 from edgewise.engine.batches import Batch, bytes_per_token, chunks
 from edgewise.engine.memory import release_freed_memory
-from edgewise.engine.pairs import Pair
+from edgewise.engine.pairs import Pair, subtask_of
 from edgewise.methods.experiment import Experiment, require_finite
 from edgewise.methods.options import ScoringOptions
 from edgewise.methods.per_example import ExampleCollector
@@ -36,20 +39,54 @@ OnBatch = Callable[[Sequence[Pair], Scores, Tensor | None], None]
 """Is given a batch's pairs, their scores, and their profiles if those are made."""
 
 
+class BlockScores(NamedTuple):
+    """The mean scores of the blocks that a subtask's pairs fall into, those blocks' numbers, and each example's row."""
+
+    blocks: Blocks
+    numbers: Indices
+    examples: ExampleScores
+
+
 def score_blocks(
     experiment: Experiment,
     options: ScoringOptions,
     subtask: str,
     n_blocks: int,
     on_progress: ProgressCallback = ignore_progress,
-) -> tuple[Blocks, Indices, ExampleScores]:
-    """The mean scores of the blocks that the pairs fall into, the numbers of those blocks, and each example's row."""
-    examples = ExampleCollector(experiment.model.graph, np.arange(len(options.edges)) if options.edges else None)
-    sums, *profiles = method_sums(replace(experiment, subtask=subtask), options, n_blocks, on_progress, examples.add)
-    counts = pairs_in_blocks(experiment.pairs, n_blocks)
-    blocks = Blocks.from_sums(sums.numpy(), counts, profiles[0].numpy() if profiles else None)
-    n_examples = blocks.counts // options.samples  # each example gives that many pairs
-    return replace(blocks, counts=n_examples), np.flatnonzero(counts), examples.result()
+) -> BlockScores:
+    named = replace(experiment, subtask=subtask)
+    return score_blocks_together(named, options, {subtask: n_blocks}, on_progress)[subtask]
+
+
+def score_blocks_together(
+    experiment: Experiment, options: ScoringOptions, n_blocks: Mapping[str, int], on_progress: ProgressCallback
+) -> dict[str, BlockScores]:
+    """For each subtask that has a pair in the experiment. `n_blocks` is by the subtask's name."""
+    graph, columns = experiment.model.graph, np.arange(len(options.edges)) if options.edges else None
+    collectors = defaultdict[str, ExampleCollector](lambda: ExampleCollector(graph, columns))
+    first_rows = dict(zip(n_blocks, accumulate(n_blocks.values(), initial=0), strict=False))
+
+    def row_of(pair: Pair, _: int = 0) -> int:
+        name = subtask_of(pair, experiment.subtask)
+        return first_rows[name] + pair.block(n_blocks[name])
+
+    def collect(pairs: Sequence[Pair], scores: Scores, profiles: Tensor | None) -> None:
+        names = [subtask_of(pair, experiment.subtask) for pair in pairs]
+        for name in dict.fromkeys(names):
+            own = [i for i, other in enumerate(names) if other == name]
+            rows = slice(None) if len(own) == len(pairs) else own
+            collectors[name].add([pairs[i] for i in own], scores[rows], None if profiles is None else profiles[rows])
+
+    score, n_rows = partial(score_function(options.method), options=options), sum(n_blocks.values())
+    sums = sum_blocks(experiment, score, n_rows, on_progress, False, options.has_floor, collect, row_of)
+    counts, results = np.bincount(list(map(row_of, experiment.pairs)), minlength=n_rows), {}
+    for name, examples in collectors.items():
+        rows = slice(first_rows[name], first_rows[name] + n_blocks[name])
+        scores, *profiles = (total[rows].numpy() for total in sums)
+        blocks = Blocks.from_sums(scores, counts[rows], *profiles)
+        by_example = replace(blocks, counts=blocks.counts // options.samples)  # each example gives that many pairs
+        results[name] = BlockScores(by_example, np.flatnonzero(counts[rows]), examples.result())
+    return results
 
 
 def score_examples(
@@ -75,11 +112,10 @@ def method_sums(
     options: ScoringOptions,
     n_blocks: int,
     on_progress: ProgressCallback = ignore_progress,
-    on_batch: OnBatch | None = None,
 ) -> list[Tensor]:
     """`sum_blocks` for the method that the options name."""
     score = partial(score_function(options.method), options=options)
-    return sum_blocks(experiment, score, n_blocks, on_progress, profiles=options.has_floor, on_batch=on_batch)
+    return sum_blocks(experiment, score, n_blocks, on_progress, profiles=options.has_floor)
 
 
 @torch.inference_mode(False)
@@ -92,6 +128,7 @@ def sum_blocks(
     by_block: bool = False,
     profiles: bool = False,
     on_batch: OnBatch | None = None,
+    block_of: Callable[[Pair, int], int] = Pair.block,
 ) -> list[Tensor]:
     """The scores summed over each block's pairs, as [block, edge]; and with `profiles`, the pairs' profiles too.
 
@@ -99,7 +136,7 @@ def sum_blocks(
     """
     sums: list[Tensor] = []
     for batch in experiment.batches(on_progress) if by_block else _batches_whose_rows_fit(experiment, on_progress):
-        blocks = np.array([pair.block(n_blocks) for pair in batch.pairs])
+        blocks = np.array([block_of(pair, n_blocks) for pair in batch.pairs])
         if by_block:
             blocks, groups = np.unique(blocks, return_inverse=True)
             batch = replace(batch, groups=groups)

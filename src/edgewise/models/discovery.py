@@ -56,8 +56,7 @@ def discover(source: Any, device: torch.device | None = None, dtype: torch.dtype
             traced = trace(model, probe_tokens(config, len(embedding), context).to(device), dtype)
     if not traced.logits.isfinite().all():
         raise EdgewiseError(f"The model's logits are NaN or infinite in {dtype}. Check its weights, or use float32.")
-    if device.type == "cuda":  # only now, so that the checks below hold the fused norms against the model's own
-        fuse_norms(model)
+    fuse_norms(model)  # only now, so that the checks below hold the fused norms against the model's own
     layouts = Packed(working_copy(model, PACKED), traced), Padded(model, traced)
     trial, errors, kept_whole = TrialBatch(traced), dict[str, float](), dict[str, str]()
 

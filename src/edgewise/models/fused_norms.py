@@ -12,13 +12,14 @@ from torch.nn import functional
 
 from edgewise.models.copies import full_precision
 
+_DEVICES = ("cuda",)  # elsewhere, PyTorch itself writes it out
 _ROUNDINGS = 4  # how many units in the last place a module may be from the fused norm that replaces it
 
 
 def fuse_norms(model: Any) -> None:
     """Replace the `forward` of each module of a working copy that is found, on trial, to be a plain RMSNorm."""
     for module in model.modules():
-        if _may_be_rms_norm(module):
+        if _may_be_rms_norm(module) and module.weight.device.type in _DEVICES:
             eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
             gains = module.weight.detach(), 1 + module.weight.detach()  # Gemma stores its gain less one
             own_forward = copy.copy(module).forward  # of a copy, so that no cycle keeps the weights

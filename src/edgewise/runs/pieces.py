@@ -3,7 +3,8 @@
 The cuts depend on no clock, so a run that is resumed adds up the same pieces as one that never stopped.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import Pair
@@ -12,7 +13,10 @@ from edgewise.runs.examples import SubtaskExamples
 from edgewise.runs.scorer import ModelInfo
 from edgewise.tasks.prompting import Prompting
 
+T = TypeVar("T")
+
 _FULL_BATCH = 512
+_MOST_JOINED = 16  # each has its blocks' sums on the device
 _LONG_RESPONSE = 128
 _COST_OF_GENERATED_TOKEN = 8  # it waits for the weights, and so costs as much as several tokens in a batch
 
@@ -26,9 +30,24 @@ def cut_subtask(drawn: SubtaskExamples, options: ScoringOptions, model: ModelInf
         yield range(piece[0], piece[-1] + 1), sum(costs[index] for index in piece)
 
 
+def joined(pieces: Sequence[T], cost: Callable[[T], float], options: ScoringOptions, model: ModelInfo) -> list[list[T]]:
+    """Pieces in the groups that share their batches. A small subtask fills a CPU's batch, but not a GPU's.
+
+    Mean ablation differs by subtask, and exact patching fills its batches with edges.
+    """
+    if not has_large_batches(model) or options.ablation == "mean" or options.is_exact:
+        return [[piece] for piece in pieces]
+    budget = tokens_per_piece(model, 0) / 4  # so a subtask of several pieces is never joined with itself
+    return list(chunks(pieces, lambda piece: max(cost(piece), budget / _MOST_JOINED), budget))
+
+
+def has_large_batches(model: ModelInfo) -> bool:
+    return model.record.device.startswith("cuda")
+
+
 def tokens_per_piece(model: ModelInfo, least: float) -> float:
     """Below some number of parameters, a model is no faster for being smaller."""
-    flops_per_minute, smallest_model = (3e15, 3e8) if model.record.device.startswith("cuda") else (1e13, 1e7)
+    flops_per_minute, smallest_model = (3e15, 3e8) if has_large_batches(model) else (1e13, 1e7)
     return max(flops_per_minute / 2 / max(model.n_parameters, smallest_model), least)
 
 

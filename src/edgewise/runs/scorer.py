@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from edgewise.circuits.graph import Graph
 from edgewise.engine.batches import bytes_per_token, default_batch_tokens
 from edgewise.engine.memory import within_memory
-from edgewise.engine.pairs import Pair
+from edgewise.engine.pairs import Pair, subtask_of
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.options import ScoringOptions
@@ -68,7 +68,8 @@ class Scorer:
         """Do `work` on these pairs, and do it again in smaller batches if memory runs out."""
 
         def name(pair: Pair) -> str:
-            return f"Example {pair.index + 1} of subtask {subtask!r}, with {len(pair.clean):,} tokens,"
+            owner = subtask_of(pair, subtask)
+            return f"Example {pair.index + 1} of subtask {owner!r}, with {len(pair.clean):,} tokens,"
 
         return within_memory(self, work, pairs, lambda pair: len(pair.clean) - pair.start, name, on_progress)
 

@@ -194,13 +194,14 @@ def _circuit_findings(pair: RunPair) -> Iterator[str]:
     verdict = "too noisy to judge" if pooled.verdict == "too noisy" else pooled.verdict
     ceiling = "" if pooled.ceiling is None else f", ceiling {pooled.ceiling:.2f}"
     test = "" if pooled.p_value is None else f", {p_text(pooled.p_value)}"
-    figures = f"similarity {interval_text(pooled.similarity)}{ceiling}{test}"
+    raw = f"{interval_text(pooled.similarity)}{ceiling}{test}"
     if pooled.shared and pooled.shared.value is not None:
-        figures = (
-            f"they share {interval_text(pooled.shared)}, where 0 is no more than any text gives and 1 is as much as "
-            f"two samples of one task. By the raw measure: {figures}"
+        yield (
+            f"The pooled circuits of {pair.a} and {pair.b} are {verdict}: they share {interval_text(pooled.shared)}. "
+            f"Any two texts share 0, and two samples of one task share 1. Their raw similarity is {raw}."
         )
-    yield f"The pooled circuits of {pair.a} and {pair.b} are {verdict}: {figures}."
+    else:
+        yield f"The pooled circuits of {pair.a} and {pair.b} are {verdict}: similarity {raw}."
     if len(pair.subtasks) > 1:
         verdicts = [subtask.verdict for subtask in pair.subtasks]
         different, alike = verdicts.count("different"), verdicts.count("alike")

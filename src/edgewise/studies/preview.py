@@ -26,8 +26,9 @@ from edgewise.studies.stages.examples import draw_all
 from edgewise.studies.stages.findings import WHY_LEFT_OUT
 from edgewise.studies.stages.floor import draw_floor
 from edgewise.studies.stages.pairs import make_pairs
+from edgewise.studies.stages.pieces import score_piece
 from edgewise.studies.stages.positions import check_spans
-from edgewise.studies.stages.scores import score_piece, time_exact_patching
+from edgewise.studies.stages.scores import time_exact_patching
 
 TokenRow = tuple[str, str, str]
 """Positions, a mark and tokens. The marks are words, so they need no colour."""

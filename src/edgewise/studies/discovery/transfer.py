@@ -18,7 +18,7 @@ from edgewise.runs.stored_jobs import StoredJobs
 from edgewise.stats.clusters import Sample
 from edgewise.studies.discovery.scoring import SUBTASK
 from edgewise.studies.stages.circuits import measure_circuits
-from edgewise.studies.stages.scores import score_pairs
+from edgewise.studies.stages.pieces import score_pairs
 
 ENOUGH = 0.8
 """The faithfulness at which a circuit is large enough."""

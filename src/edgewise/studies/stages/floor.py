@@ -14,7 +14,7 @@ from edgewise.runs.folder import Unit
 from edgewise.runs.scorer import Scorer
 from edgewise.runs.scores import RunScores, SubtaskRecord, SubtaskResult
 from edgewise.runs.stored_jobs import StoredJobs
-from edgewise.studies.stages.scores import score_pairs
+from edgewise.studies.stages.pieces import score_pairs
 
 
 def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: bool = False) -> SubtaskRecord:

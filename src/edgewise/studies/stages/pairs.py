@@ -1,7 +1,7 @@
 """From examples to the token pairs that are scored, asking the model wherever a pair depends on its response."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from edgewise.engine.memory import within_memory
@@ -19,33 +19,44 @@ from edgewise.tasks.prompting import CONCLUDE
 class ResponseCache:
     """The model's responses to a subtask's examples. Accuracy and pairs share them, so each is generated once."""
 
-    def __init__(self, scorer: Scorer, drawn: SubtaskExamples) -> None:
-        self._scorer, self._drawn = scorer, drawn
-        self._responses: dict[Example, Response] = {}
+    def __init__(self, scorer: Scorer, drawn: SubtaskExamples, shared: dict[Example, Response] | None = None) -> None:
+        self._scorer, self._drawn, self._responses = scorer, drawn, {} if shared is None else shared
 
-    def at(self, indices: Sequence[int], on_progress: ProgressCallback = ignore_progress) -> list[Response]:
-        return self.to([(index, self._drawn.examples[index]) for index in indices], on_progress)
+    def at(self, indices: Sequence[int]) -> list[Response]:
+        return self.to([(index, self._drawn.examples[index]) for index in indices])
 
-    def to(
-        self, asked: Sequence[tuple[int, Example]], on_progress: ProgressCallback = ignore_progress
-    ) -> list[Response]:
+    def to(self, asked: Sequence[tuple[int, Example]]) -> list[Response]:
         """Each example comes with the index that an error would name it by."""
-        scorer, drawn = self._scorer, self._drawn
-        questions = [(drawn.question_of(example), index) for index, example in asked]
-        new = {question: index for question, index in questions if question not in self._responses}
-        limit = response_limit(scorer.options, drawn.prompting)
+        self.ask(_questions(self._drawn, asked))
+        return [self._responses[self._drawn.question_of(example)] for _, example in asked]
+
+    def ask(self, questions: Mapping[Example, str], on_progress: ProgressCallback = ignore_progress) -> None:
+        """Generate the responses that are missing. Each question comes with its name, for an error."""
+        scorer, prompting = self._scorer, self._drawn.prompting
+        new = [each for each in questions if each not in self._responses]
+        limit = response_limit(scorer.options, prompting)
 
         def answer(some: Sequence[Example], on_progress: ProgressCallback) -> list[Response]:
-            return respond(
-                scorer.model, some, drawn.prompting, scorer.options.chat, limit, scorer.batch_tokens, on_progress
-            )
+            return respond(scorer.model, some, prompting, scorer.options.chat, limit, scorer.batch_tokens, on_progress)
 
-        def name(question: Example) -> str:
-            return f"The response to example {new[question] + 1} of subtask {drawn.name!r}"
-
-        responses = within_memory(scorer, answer, list(new), lambda question: len(question.clean), name, on_progress)
+        responses = within_memory(scorer, answer, new, lambda each: len(each.clean), questions.__getitem__, on_progress)
         self._responses.update(zip(new, responses, strict=True))
-        return [self._responses[question] for question, _ in questions]
+
+
+def respond_together(
+    scorer: Scorer, pieces: Sequence[SubtaskExamples], on_progress: ProgressCallback
+) -> list[ResponseCache]:
+    """A cache for each piece of one task, with the responses that it grades. Those are generated in common batches."""
+    responses: dict[Example, Response] = {}
+    caches, questions = [ResponseCache(scorer, drawn, responses) for drawn in pieces], {}
+    for drawn in pieces:
+        questions |= _questions(drawn, [(index, drawn.examples[index]) for index in drawn.to_grade])
+    caches[0].ask(questions, on_progress)
+    return caches
+
+
+def _questions(drawn: SubtaskExamples, asked: Sequence[tuple[int, Example]]) -> dict[Example, str]:
+    return {drawn.question_of(each): f"The response to example {i + 1} of subtask {drawn.name!r}" for i, each in asked}
 
 
 def make_pairs(

@@ -1,51 +1,48 @@
 """Scoring every subtask, a piece at a time, in this process or on workers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
+from itertools import count
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
 from edgewise.errors import EdgewiseError
 from edgewise.methods.exact import layers_to_run, patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.scoring import score_blocks
-from edgewise.models.transformer import Outputs
-from edgewise.progress import ProgressCallback, progress_share
+from edgewise.progress import ProgressCallback
 from edgewise.runs.examples import SubtaskExamples
-from edgewise.runs.model_workers import ModelWorkers
-from edgewise.runs.pieces import cut_subtask
+from edgewise.runs.model_workers import Job, ModelWorkers
+from edgewise.runs.pieces import cut_subtask, joined
 from edgewise.runs.progress_display import duration
 from edgewise.runs.resume import ResumableSubtask
 from edgewise.runs.scorer import ModelInfo, Scorer
-from edgewise.runs.scores import RunScores, SubtaskRecord, SubtaskResult
-from edgewise.runs.summaries import GradedResponse, RunArguments, ScoringSummary, TaskRecord
+from edgewise.runs.scores import RunScores, SubtaskResult
+from edgewise.runs.summaries import RunArguments, ScoringSummary, TaskRecord
 from edgewise.studies.plan import Plan
 from edgewise.studies.stages.findings import example_notices
-from edgewise.studies.stages.pairs import ResponseCache, make_pairs
+from edgewise.studies.stages.pairs import make_pairs
+from edgewise.studies.stages.pieces import score_piece, score_pieces
 
 
 def score_subtasks(
     plan: Plan, subtasks: Sequence[ResumableSubtask], workers: ModelWorkers, is_stored: bool
 ) -> RunScores:
     jobs, costs = {}, {}
-    for subtask in subtasks:
-        whole = subtask.drawn
-        cuts = cut_subtask(whole, plan.scoring, workers.model)
-        for number, (piece, cost) in enumerate(subtask.remaining(cuts)):
-            needs_whole = plan.scoring.ablation == "mean" and piece.to_score != whole.to_score
-            jobs[subtask, number] = partial(score_piece, piece, whole if needs_whole else None)
-            costs[subtask, number] = cost
+    for group in _remaining_work(plan, subtasks, workers.model):
+        key = tuple((piece.subtask, piece.number) for piece in group)
+        jobs[key], costs[key] = _job(plan, group), sum(piece.cost for piece in group)
 
     n_left = sum(plan.sizes.values()) - sum(subtask.n_done for subtask in subtasks)
     if n_left and plan.scoring.is_exact:
         _announce_time(plan, subtasks[0].drawn, n_left, workers)
     try:
         with workers.progress.bar(f"Scoring {n_left:,} examples") as on_progress:
-            for (subtask, number), result in workers.run(jobs, on_progress, costs):
-                subtask.add(number, result)
+            for key, results in workers.run(jobs, on_progress, costs):
+                for (subtask, number), result in zip(key, results, strict=True):
+                    subtask.add(number, result)
     except BaseException:
         with suppress(EdgewiseError):  # the first error is the one to show
             _store(subtasks)
@@ -54,54 +51,35 @@ def score_subtasks(
     return _collect(plan, workers.model, subtasks, is_stored)
 
 
-def score_piece(
+class _Piece(NamedTuple):
+    subtask: ResumableSubtask
+    number: int
+    """Its place among the pieces of its subtask that are still to do."""
+    drawn: SubtaskExamples
+    cost: float
+
+
+def _remaining_work(plan: Plan, subtasks: Sequence[ResumableSubtask], model: ModelInfo) -> Iterator[list[_Piece]]:
+    """The pieces of each job. They are joined as if none were done, so that a resumed run has the same batches."""
+    cuts = [(subtask, cut) for subtask in subtasks for cut in cut_subtask(subtask.drawn, plan.scoring, model)]
+    numbers = {subtask: count() for subtask in subtasks}
+    for group in joined(cuts, lambda each: each[1][1], plan.scoring, model):
+        if pieces := [_Piece(s, next(numbers[s]), *left) for s, cut in group for left in s.remaining([cut])]:
+            yield pieces
+
+
+def _job(plan: Plan, group: Sequence[_Piece]) -> Job[list[SubtaskResult]]:
+    if len(group) > 1:
+        return partial(score_pieces, [piece.drawn for piece in group])
+    drawn, whole = group[0].drawn, group[0].subtask.drawn
+    needs_whole = plan.scoring.ablation == "mean" and drawn.to_score != whole.to_score
+    return partial(_score_alone, drawn, whole if needs_whole else None)
+
+
+def _score_alone(
     drawn: SubtaskExamples, whole: SubtaskExamples | None, scorer: Scorer, on_progress: ProgressCallback
-) -> SubtaskResult:
-    """The job that a worker does. Under mean ablation, `whole` is the subtask whose mean ablates an edge."""
-    with scorer.keeping_prefixes():
-        return _grade_and_score(drawn, whole, scorer, on_progress)
-
-
-def _grade_and_score(
-    drawn: SubtaskExamples, whole: SubtaskExamples | None, scorer: Scorer, on_progress: ProgressCallback
-) -> SubtaskResult:
-    grading_share = len(drawn.to_grade) / (len(drawn.to_grade) + 5 * len(drawn.to_score))  # roughly, of the time
-    responses = ResponseCache(scorer, drawn)
-    replies = responses.at(drawn.to_grade, progress_share(on_progress, grading_share))
-    graded = [
-        GradedResponse(
-            prompt=drawn.examples[index].clean,
-            answer=drawn.examples[index].answer,
-            response=response.text,
-            tokens=len(response.tokens),
-            extracted=response.grade.answer,
-            correct=response.grade.correct,
-        )
-        for index, response in zip(drawn.to_grade, replies, strict=True)
-    ]
-    started = perf_counter()
-    pairs, left_out = make_pairs(scorer, drawn, responses)
-    record = SubtaskRecord(name=drawn.name, drawn=len(drawn.to_score), left_out=left_out, pairs=pairs, responses=graded)
-    result = SubtaskResult(record)
-    if pairs:
-        mean = scorer.cached("mean", whole.name, lambda: _mean_outputs(scorer, whole)) if whole else None
-        result = score_pairs(scorer, record, drawn.n_blocks, progress_share(on_progress, 1 - grading_share), mean)
-        (scored,) = result.examples
-        texts = [(drawn.examples[i].clean, str(drawn.examples[i].answer)) for i in scored.indices.tolist()]
-        result = replace(result, examples=[replace(scored, texts=texts)])
-    return result.with_record(seconds=perf_counter() - started)
-
-
-def score_pairs(
-    scorer: Scorer, record: SubtaskRecord, n_blocks: int, on_progress: ProgressCallback, mean: Outputs | None = None
-) -> SubtaskResult:
-    """Score the record's pairs by the run's method. The arithmetic is in `methods/`."""
-
-    def score(experiment: Experiment, on_progress: ProgressCallback) -> SubtaskResult:
-        blocks, numbers, examples = score_blocks(experiment, scorer.options, record.name, n_blocks, on_progress)
-        return SubtaskResult(record, blocks, numbers, [examples])
-
-    return scorer.measure(record.name, record.pairs, score, on_progress, mean)
+) -> list[SubtaskResult]:
+    return [score_piece(drawn, whole, scorer, on_progress)]
 
 
 def time_exact_patching(scorer: Scorer, drawn: SubtaskExamples) -> float:
@@ -130,10 +108,6 @@ def _announce_time(plan: Plan, first: SubtaskExamples, n_left: int, workers: Mod
     n_edges = len(plan.scoring.edge_numbers(workers.model.graph))
     shared = ", shared among the workers" if workers.is_remote else ""
     workers.progress.say(f"Patching {n_edges:,} edges exactly will take about {duration(seconds)}{shared}.")
-
-
-def _mean_outputs(scorer: Scorer, whole: SubtaskExamples) -> Outputs | None:
-    return scorer.measure(whole.name, make_pairs(scorer, whole)[0], lambda experiment, _: experiment.constant)
 
 
 def _store(subtasks: Sequence[ResumableSubtask]) -> None:
