@@ -1,9 +1,42 @@
+import gc
 from pathlib import Path
 
+import jaxtyping
 import pytest
 import torch
 
+from edgewise.runs import scorer
 from tests import tiny
+
+WHOLE_COMMANDS = {"cli", "recipes", "report", "runs", "studies"}
+"""The folders whose tests run whole commands, and so the engine thousands of times. The others test the engine."""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would visit the million objects that the imports made
+
+
+@pytest.fixture(scope="session")
+def loaded_models():
+    return {}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_commands(request, loaded_models):
+    """In tests of whole commands, tensors' shapes go unchecked, and each of the shared tiny models is loaded once."""
+    load = scorer.load_model
+
+    def load_once(source, tokenizer, **options):
+        if not tiny.is_shared(source, tokenizer):
+            return load(source, tokenizer, **options)
+        key = source, id(tokenizer), repr(options)
+        return loaded_models.get(key) or loaded_models.setdefault(key, load(source, tokenizer, **options))
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name in WHOLE_COMMANDS:
+            patch.setattr(scorer, "load_model", load_once)
+            patch.setattr(jaxtyping.config, "jaxtyping_disable", True)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,6 +73,7 @@ def saved(tmp_path_factory):
         if not folder.exists():
             tiny.hugging_face(family, seed).save_pretrained(folder)
             tiny.tokenizer().save_pretrained(folder)
+        tiny.SHARED.add(str(folder))
         return str(folder)
 
     return save

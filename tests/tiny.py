@@ -1,5 +1,6 @@
 """Tiny random models of every family, built from the real config classes, and a tokenizer for them."""
 
+from collections.abc import Hashable
 from functools import cache
 from random import Random
 
@@ -79,9 +80,19 @@ def randomised(model, seed=0):
     return model.eval()
 
 
+SHARED = set()
+"""The tiny models, tokenizers and folders that all tests share, and so none may change."""
+
+
 @cache
 def model(family, dtype="float64"):
-    return load_model(hugging_face(family), tokenizer(), dtype=dtype)
+    loaded = load_model(hugging_face(family), tokenizer(), dtype=dtype)
+    SHARED.update([loaded.source, loaded.tokenizer.inner])
+    return loaded
+
+
+def is_shared(source, tokenizer):
+    return all(isinstance(each, Hashable) and each in SHARED | {None} for each in (source, tokenizer))
 
 
 def log_likelihood(logits, target):

@@ -10,12 +10,12 @@ from tests import tiny
 
 
 def assert_patterns_match(source, transformer):
-    pairs = tiny.pairs()  # they start alike, differ in length, and are longer than a head is wide
+    pairs = tiny.pairs()  # they start alike and differ in length
     rows, n_scored = [pair.clean for pair in pairs], [len(pair.answer) for pair in pairs]
     for row, n, patterns in zip(rows, n_scored, attention_patterns(transformer, rows, n_scored), strict=True):
         with torch.no_grad():
             layers = source(torch.tensor([row]), output_attentions=True).attentions
-        expected = torch.cat([layer[0, :, -n:] for layer in layers if layer is not None])
+        expected = torch.cat([layer[0, :, -n:].mean(1) for layer in layers if layer is not None])
         assert len(expected) == len(head_names(transformer)) > 0
         torch.testing.assert_close(patterns, expected.to(patterns), atol=2e-5, rtol=0)
 
@@ -28,13 +28,13 @@ def test_the_patterns_are_the_models_own(family):
 def test_pooled_positions_get_the_sum_of_their_attention():
     model, row = tiny.model("llama").transformer, tuple(range(2, 22))
     (every,), (pooled,) = (attention_patterns(model, [row], [2], n) for n in (1, 6))
-    torch.testing.assert_close(pooled, torch.cat([every[..., :1], every[..., 1:7].sum(2, True), every[..., 7:]], 2))
+    torch.testing.assert_close(pooled, torch.cat([every[:, :1], every[:, 1:7].sum(1, True), every[:, 7:]], 1))
 
 
 @pytest.mark.parametrize(
     "model_type",
-    ["gptj", "bloom", "falcon-multi-query", "gpt_oss", "qwen3_next"],
-    ids=["padded", "alibi", "one key for all heads", "attention sinks", "gated, among other mixers"],
+    ["gptj", "bloom", "falcon-multi-query", "gpt_oss", "qwen3_next", "olmo2"],
+    ids=["padded", "alibi", "one key for all heads", "attention sinks", "gated, among other mixers", "shared norm"],
 )
 def test_so_are_those_of_unusual_attention(model_type, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 
+import numpy as np
 import pytest
 
 import edgewise
@@ -122,7 +123,8 @@ def test_what_the_release_stored_is_mended(tmp_path, scored, monkeypatch, name, 
 def test_unfinished_training_goes_on(tmp_path, scored, monkeypatch, seed):
     going, steps = resuming.next_checkpoint, []
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(resuming, "next_checkpoint", lambda *each: 1 / 0 if each[-1] == 20 else going(*each))
+        last = np.max(seed), 20
+        patch.setattr(resuming, "next_checkpoint", lambda *a: 1 / 0 if (a[0].seed, a[-1]) == last else going(*a))
         train(out=tmp_path, seed=seed)
     lose(tmp_path, DAMAGE["cut short"])
     assert_refused(tmp_path, lambda: train(out=tmp_path, seed=seed, learning_rate=0.5), "differs in: learning_rate")

@@ -87,7 +87,7 @@ def test_each_checkpoint_is_an_ordinary_run_on_the_same_pairs(tracked, series):
     runs = [edgewise.load(tracked.path / folder) for folder in column(tracked, "folder")]
     assert len({repr(run._scores.subtasks[0].record.pairs) for run in runs}) == 1
     assert column(tracked, "accuracy") == [run.responses["correct"].mean() for run in runs]
-    alone = edgewise.circuit("addition", series / "checkpoint-50", method="fisher", digits=1, n=6, progress=False)
+    alone = edgewise.circuit("addition", series / "checkpoint-50", method="fisher", **SMALL)
     assert runs[1].circuit().scores.equals(alone.circuit().scores)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import compress
 
 import numpy as np
+from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
 from edgewise.circuits.graph import Indices
@@ -65,7 +66,11 @@ def _resampled_components(similarity: Similarities, alpha: float, seed: int) -> 
     if similarity.floor_deviations is not None:
         of_floor = np.nan_to_num(similarity.floor_deviations)
         noises += np.tensordot(rng.standard_normal((RESAMPLES, len(of_floor))), of_floor / 2, 1)
-    return np.array([components(similarity.values + noise + noise.T, alpha) for noise in noises])
+    # The resamples are laid side by side as one graph, since a call costs far more than a small graph does.
+    resample, a, b = np.nonzero(similarity.values + noises + noises.mT >= alpha)
+    size, offsets = RESAMPLES * len(rows), resample * len(rows)
+    links = coo_array((np.ones(len(a), bool), (offsets + a, offsets + b)), (size, size))
+    return np.reshape(connected_components(links, directed=False)[1], (RESAMPLES, -1))
 
 
 def sweep_alpha(values: Floats, names: Sequence[str]) -> AlphaSweep:

@@ -95,7 +95,7 @@ def _read(chosen: Mapping[str, Sequence[Pair]], scorer: Scorer, on_progress: Pro
         for batch in [pairs] if fit_together else [[pair] for pair in pairs]:
             rows, n_scored = [pair.clean for pair in batch], [len(pair.answer) for pair in batch]
             found += attention_patterns(model, rows, n_scored, pooled=max(len(rows[0]) - _MOST_TOKENS + 1, 1))
-        return [patterns.mean(1) for patterns in found]
+        return found
 
     largest = [
         _largest(each) for subtask, pairs in chosen.items() for each in scorer.within_memory(subtask, pairs, read)
