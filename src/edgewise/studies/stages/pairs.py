@@ -48,7 +48,7 @@ def respond_together(
 ) -> list[ResponseCache]:
     """A cache for each piece of one task, with the responses that it grades. Those are generated in common batches."""
     responses: dict[Example, Response] = {}
-    caches, questions = [ResponseCache(scorer, drawn, responses) for drawn in pieces], {}
+    caches, questions = [ResponseCache(scorer, drawn, responses) for drawn in pieces], dict[Example, str]()
     for drawn in pieces:
         questions |= _questions(drawn, [(index, drawn.examples[index]) for index in drawn.to_grade])
     caches[0].ask(questions, on_progress)
