@@ -1,15 +1,17 @@
 import gc
+from collections import Counter
 from pathlib import Path
 
 import jaxtyping
 import pytest
 import torch
 
+from edgewise.report import page
 from edgewise.runs import scorer
 from tests import tiny
 
 WHOLE_COMMANDS = {"cli", "recipes", "report", "runs", "studies"}
-"""The folders whose tests run whole commands, and so the engine thousands of times. The others test the engine."""
+"""The folders whose tests run whole commands, and so the engine thousands of times."""
 
 
 def pytest_collection_finish():
@@ -23,7 +25,7 @@ def loaded_models():
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_commands(request, loaded_models):
-    """In tests of whole commands, tensors' shapes go unchecked, and each of the shared tiny models is loaded once."""
+    """Tests of whole commands load each of the shared tiny models only once, and leave tensors' shapes unchecked."""
     load = scorer.load_model
 
     def load_once(source, tokenizer, **options):
@@ -33,10 +35,23 @@ def quick_commands(request, loaded_models):
         return loaded_models.get(key) or loaded_models.setdefault(key, load(source, tokenizer, **options))
 
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.parent.name in WHOLE_COMMANDS:
+        if runs_commands := request.path.parent.name in WHOLE_COMMANDS:
             patch.setattr(scorer, "load_model", load_once)
+        if runs_commands or request.node.get_closest_marker("unchecked_shapes"):
             patch.setattr(jaxtyping.config, "jaxtyping_disable", True)
         yield
+
+
+@pytest.fixture
+def few_figures(monkeypatch):
+    """Building a page's charts takes longer than a tiny study. So only a test's first page of each kind has any."""
+    seen, sections = Counter(), page.sections
+
+    def of_the_first(summary):
+        seen[type(summary)] += 1
+        return sections(summary) if seen[type(summary)] == 1 else []
+
+    monkeypatch.setattr(page, "sections", of_the_first)
 
 
 @pytest.fixture(scope="session", autouse=True)

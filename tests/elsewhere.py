@@ -10,7 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from edgewise.models.programs import map_leaves, tensors_in
 
 CPU, ELSEWHERE = torch.device("cpu"), torch.device("meta")
 aten = torch.ops.aten
@@ -36,7 +37,7 @@ class _Far(torch.Tensor):
 class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        tensors = tensors_in((args, kwargs))
         far = [isinstance(x, _Far) for x in tensors]
         if not any(far) and kwargs.get("device") != ELSEWHERE:
             return operation(*args, **kwargs)
@@ -47,14 +48,14 @@ class _Operations(TorchDispatchMode):
             raise RuntimeError(f"Expected all tensors to be on the same device in {operation}")
 
         lands_far = kwargs.get("device") in (None, ELSEWHERE)
-        plain_args, plain_kwargs = tree_map_only(_Far, lambda x: x.held, (args, kwargs))
+        plain_args, plain_kwargs = map_leaves(_Far, lambda x: x.held, (args, kwargs))
         result = operation(*plain_args, **plain_kwargs | ({"device": CPU} if "device" in kwargs else {}))
         if torch.Tag.inplace_view in operation.tags:  # such as `squeeze_`, which must reshape the wrapper too
             with no_dispatch():
                 operation(*args, **kwargs)
         if operation._schema.is_mutable:
             return kwargs.get("out", args[0])
-        return tree_map_only(torch.Tensor, _Far, result) if lands_far else result
+        return map_leaves(torch.Tensor, _Far, result) if lands_far else result
 
 
 class _Literals(TorchFunctionMode):

@@ -10,6 +10,8 @@ import pytest
 import edgewise
 from tests import recorded
 
+pytestmark = pytest.mark.unchecked_shapes
+
 MODELS = {
     "gpt2": ("openai-community/gpt2", 1e-4),
     "smollm2-135m": ("HuggingFaceTB/SmolLM2-135M", 1e-3),
@@ -22,6 +24,14 @@ FILES = [
     "pythia-70m.addition-small.eap-ig.kl",
     "smollm2-135m.addition-small.eap-ig.kl",
 ]
+
+
+@pytest.fixture(autouse=True)
+def scores_alone(monkeypatch):
+    """The stages that change no score are left out, and subtasks of one pair share their batches, as on a GPU."""
+    monkeypatch.setattr("edgewise.studies.stages.attention.add_example_pairs", lambda run, _: run)
+    monkeypatch.setattr("edgewise.studies.stages.floor.score_floor", lambda run, *_: run)
+    monkeypatch.setattr("edgewise.runs.pieces.has_large_batches", lambda _: True)
 
 
 @cache

@@ -19,6 +19,8 @@ from tests.cli.test_reports import NAMES, QUICK, ROWS
 from tests.formation import small
 from tests.tracked import lesioned_series
 
+pytestmark = pytest.mark.usefixtures("few_figures")
+
 PAIRS = "my pairs.csv"
 
 

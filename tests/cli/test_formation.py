@@ -9,6 +9,8 @@ from edgewise.models.loading import load_model
 from edgewise.recipes import dyck_models
 from tests.formation.small import FLAGS, few_sequences
 
+pytestmark = pytest.mark.usefixtures("few_figures")
+
 
 def summary(folder):
     return json.loads(Path(folder, "summary.json").read_text())

@@ -8,6 +8,8 @@ import pytest
 
 import edgewise as library
 
+pytestmark = pytest.mark.usefixtures("few_figures")
+
 SMALL = ["--quick", "--steps", 1, "--out", "run"]
 
 

@@ -19,6 +19,14 @@ from edgewise.runs.folder import Folder
 from edgewise.runs.output import NewIn
 from tests.formation.small import train
 
+pytestmark = pytest.mark.unchecked_shapes
+
+
+@pytest.fixture(autouse=True)
+def no_figures(monkeypatch):
+    monkeypatch.setattr("edgewise.report.page.sections", lambda summary: [])
+
+
 QUIET = {"progress": False, "device": "cpu"}
 
 

@@ -67,6 +67,7 @@ def test_eap_is_the_slope_of_a_vanishing_exact_patch(family):
     torch.testing.assert_close(attribute(experiment, None, 1), (up - down) / 2e-5, atol=1e-7, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "pythia", "qwen3", "gemma2"])
 def test_edges_out_of_input_add_up_to_the_change_in_the_metric(family):
     model, pair = tiny.model(family).transformer, pairs_for("logit-diff")[2]
     clean, corrupted = twin.patched(

@@ -11,6 +11,8 @@ from edgewise.models.loading import load_model
 from tests import tiny
 from tests.variants import METHODS, adapted, adopt, assert_same_scores, peft, scores, study
 
+pytestmark = pytest.mark.unchecked_shapes
+
 
 @pytest.fixture
 def folder(tmp_path, saved):

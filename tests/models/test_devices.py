@@ -15,6 +15,8 @@ from edgewise.models import devices
 from tests.elsewhere import CPU, ELSEWHERE, simulated
 from tests.formation import small
 
+pytestmark = pytest.mark.unchecked_shapes
+
 OPTIONS = {"digits": 1, "n": 2, "steps": 2, "progress": False}
 
 
@@ -25,8 +27,9 @@ class Broken(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
-        is_far = any(isinstance(x, torch.Tensor) and x.device == ELSEWHERE for x in tree_leaves(args))
-        if not is_far or self.kernel not in str(operation):
+        if self.kernel not in str(operation) or ELSEWHERE not in (
+            getattr(x, "device", None) for x in tree_leaves(args)
+        ):
             return result
         if self.fault is None:
             raise NotImplementedError(f"The operator '{self.kernel}' is not implemented for the MPS device. If you…")
@@ -76,11 +79,12 @@ def test_a_default_device_that_fails_gives_way_to_the_cpu_with_a_notice(default_
     assert said in run.summary["notices"][0] and "The CPU was used instead" in run.summary["notices"][0]
 
 
-@pytest.mark.parametrize("place", [{"device": "mps"}, {"device_map": "auto"}])
-def test_a_device_that_was_asked_for_is_refused_if_it_fails(default_device, saved, place):
+def test_a_device_that_was_asked_for_is_refused_if_it_fails(default_device, saved):
     folder = saved("llama")
-    with default_device("bmm", 0.5), pytest.raises(EdgewiseError, match=r"failed a check.*on the device cpu"):
-        edgewise.circuit("addition", folder, **place, **OPTIONS)
+    with default_device("bmm", 0.5):
+        for place in {"device": "mps"}, {"device_map": "auto"}:
+            with pytest.raises(EdgewiseError, match=r"failed a check.*on the device cpu"):
+                edgewise.circuit("addition", folder, **place, **OPTIONS)
 
 
 def test_training_falls_back_too(default_device):

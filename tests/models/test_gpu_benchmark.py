@@ -3,6 +3,8 @@ import pytest
 from benchmarks import gpu
 from benchmarks.counts import grid_counts
 
+pytestmark = pytest.mark.unchecked_shapes
+
 
 @pytest.mark.parametrize(("shape", "weights"), [("gemma-2-2b", 2_614_341_888), ("gemma-2-9b", 9_241_705_984)])
 def test_the_models_are_as_large_as_gemmas(shape, weights):

@@ -13,6 +13,8 @@ from edgewise.models.sublayers import Sublayer
 from tests import tiny
 from tests.variants import METHODS, adapted, adopt, assert_same_scores, quantised, scores, snapshot, study
 
+pytestmark = pytest.mark.unchecked_shapes
+
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 @pytest.mark.parametrize("options", [{}, {"dtype": "float64"}, {"random_weights": True}])

@@ -14,6 +14,8 @@ from tests import tiny
 from tests.computations import METHODS
 from tests.elsewhere import CPU, ELSEWHERE, simulated
 
+pytestmark = pytest.mark.unchecked_shapes
+
 # The devices of the embedding, three blocks and the unembedding. Between them, every neighbouring pair differs.
 SPLITS = {"gemma2": (CPU, ELSEWHERE, CPU, ELSEWHERE, CPU), "pythia": (ELSEWHERE, ELSEWHERE, CPU, CPU, ELSEWHERE)}
 SPLITS["attention-only"] = (CPU, CPU, CPU, ELSEWHERE, ELSEWHERE)

@@ -17,6 +17,8 @@ from edgewise.models.loading import load_model
 from tests import tiny
 from tests.variants import adapted, adopt, peft
 
+pytestmark = pytest.mark.unchecked_shapes
+
 httpx = pytest.importorskip("httpx2")
 FIRST, SECOND = "a" * 40, "b" * 40
 

@@ -21,6 +21,8 @@ from tests.variants import (
     study,
 )
 
+pytestmark = pytest.mark.unchecked_shapes
+
 
 def plain_twin(model):
     """The same weights in plain layers, read from the library's own forward pass. In training it rounds no input."""

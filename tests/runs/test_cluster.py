@@ -21,6 +21,8 @@ from tests import tiny
 from tests.runs import rig
 from tests.runs.rig import assert_same, study
 
+pytestmark = pytest.mark.usefixtures("few_figures")
+
 WATCH = """
 import os, sys
 

@@ -19,6 +19,8 @@ from edgewise.studies.stages import circuits, exact, floor
 from tests.runs import rig
 from tests.runs.rig import assert_same, checked, curve, ended, files, patched, study
 
+pytestmark = pytest.mark.usefixtures("few_figures")
+
 
 @pytest.fixture
 def jobs(monkeypatch, scored, whole):

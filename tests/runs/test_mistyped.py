@@ -11,6 +11,8 @@ from edgewise.formation import resuming
 from tests.formation.small import train
 from tests.runs.rig import assert_refused, assert_same, ended, heard, in_default_folder, reproduction, study
 
+pytestmark = pytest.mark.usefixtures("few_figures")
+
 
 @pytest.mark.parametrize(("pieces", "left"), [(0, 18), (2, 12), (5, 18)], ids=["no work", "less", "more than meant"])
 def test_the_n_that_was_meant_is_taken(tmp_path, whole, scored, start, pieces, left):

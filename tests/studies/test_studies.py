@@ -7,6 +7,8 @@ from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.engine import responses
 from tests import tiny, twin
 
+pytestmark = pytest.mark.usefixtures("few_figures")
+
 MODEL = tiny.model("llama")
 GRAPH = MODEL.transformer.graph
 ADDITION = {"digits": 2, "n": 4, "steps": 2}
