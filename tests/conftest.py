@@ -16,6 +16,7 @@ WHOLE_COMMANDS = {"cli", "recipes", "report", "runs", "studies"}
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would visit the million objects that the imports made
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

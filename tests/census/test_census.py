@@ -19,6 +19,8 @@ from edgewise.models.heads import SplitAttention
 from edgewise.models.loading import load_model
 from tests import tiny
 
+pytestmark = pytest.mark.unchecked_shapes
+
 WITH_HEADS = [
     *("llama", "qwen3", "gemma2", "olmo2", "granite", "phi3", "starcoder2", "cohere", "gptj", "gpt_neo", "opt"),
     *("bloom", "falcon", "mixtral", "qwen3_moe", "gpt_oss", "jamba", "falcon-multi-query", "qwen3_next"),

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import edgewise
 from edgewise import EdgewiseError
 from edgewise.formation.checkpoints import _training_trial
 from edgewise.methods.trial import scoring_trial
 from edgewise.models import devices
+from edgewise.models.programs import tensors_in
 from tests.elsewhere import CPU, ELSEWHERE, simulated
 from tests.formation import small
 
@@ -27,9 +27,7 @@ class Broken(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
-        if self.kernel not in str(operation) or ELSEWHERE not in (
-            getattr(x, "device", None) for x in tree_leaves(args)
-        ):
+        if self.kernel not in str(operation) or ELSEWHERE not in (x.device for x in tensors_in(args)):
             return result
         if self.fault is None:
             raise NotImplementedError(f"The operator '{self.kernel}' is not implemented for the MPS device. If you…")

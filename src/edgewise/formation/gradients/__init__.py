@@ -13,7 +13,7 @@ computing the same gradient with less work:
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,6 +25,8 @@ from edgewise.formation.gradients.passes import EPS, Key, Passes
 from edgewise.formation.gradients.replay import Replay
 from edgewise.models.attention_only import AttentionOnly
 
+# Training stops every few steps to measure the gap, so what is recorded for a model is kept while that lives.
+_PASSES = WeakKeyDictionary[AttentionOnly, tuple[dict[Key, Tensor], list[Passes]]]()
 _REPLAYS = WeakKeyDictionary[AttentionOnly, Replay]()
 
 
@@ -56,8 +58,10 @@ def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], No
         return
     # Threads share the batch, since a step's products are too small to share well.
     count = torch.get_num_threads()
-    weights = {key: x.new_empty(x.shape) for key, x in _fold(model).items()}
-    passes = [Passes(model.config, weights) for _ in range(count)]
+    if model not in _PASSES or len(_PASSES[model][1]) != count:
+        buffers = {key: x.new_empty(x.shape) for key, x in _fold(model).items()}
+        _PASSES[model] = buffers, [Passes(model.config, buffers) for _ in range(count)]
+    weights, passes = _PASSES[model]
 
     def add_gradient(*batch: Tensor) -> None:
         folded = _fold(model)
@@ -65,7 +69,9 @@ def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], No
             weights[key].copy_(weight.detach())
         parts = ([part.numpy() for part in whole.chunk(count)] for whole in batch)
         totals = list(threads.map(Passes.gradient, passes, *parts))
-        torch.autograd.backward(list(folded.values()), [torch.as_tensor(sum(t[key] for t in totals)) for key in folded])
+        torch.autograd.backward(
+            list(folded.values()), [reduce(Tensor.add_, (t[key] for t in totals)) for key in folded]
+        )
 
     try:
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(count, "", torch.set_num_threads, (1,)) as threads:

@@ -174,27 +174,28 @@ class _Slice(Tape):
     def _attention_back(self, layer: _Layer, d_heads: Array) -> Array:
         (q, k, v), (d_z,) = self._by_head(layer.qkv), self._by_head(d_heads)
         d_qkv = self._scratch("d qkv", *layer.qkv.shape)
-        d_q, d_k, d_v = self._by_head(d_qkv)
-        for queries, pattern in reversed(list(zip(self._halves, layer.patterns, strict=True))):
+        # Both halves add to the first half's keys and values. The first does so through an array of its own.
+        n_first, width = self._halves[0].stop, self._width
+        term = self._scratch("term", self._tokens // self._context, n_first, 2 * width)
+        (d_q, *totals), terms = self._by_head(d_qkv), self._by_head(term, n_first)
+        for queries, pattern, (d_k, d_v) in zip(self._halves, layer.patterns, (terms, totals), strict=True):
             keys, d_scores = slice(queries.stop), self._scratch("d scores", *pattern.shape)
+            self.numpy(np.matmul, pattern.mT, d_z[:, :, queries], out=d_v)
             self.numpy(np.matmul, d_z[:, :, queries], v[:, :, keys].mT, out=d_scores)
             self.torch(torch._softmax_backward_data, d_scores, pattern, -1, self._dtype, grad_input=d_scores)
             self.numpy(np.matmul, d_scores, k[:, :, keys], out=d_q[:, :, queries])
-            for a, b, total in (d_scores.mT, q[:, :, queries], d_k), (pattern.mT, d_z[:, :, queries], d_v):
-                if queries.start:  # the second half sees every key, so it writes, and the first half adds to that
-                    self.numpy(np.matmul, a, b, out=total)
-                else:
-                    term = self.numpy(np.matmul, a, b, out=self._scratch("term", *b.shape))
-                    self.torch(Tensor.add_, total[:, :, keys], term)
+            self.numpy(np.matmul, d_scores.mT, q[:, :, queries], out=d_k)
+        self.torch(Tensor.add_, d_qkv.reshape(len(term), self._context, -1)[:, :n_first, width:], term)
         return d_qkv
 
     def _add_product(self, key: Key, a: Array, b: Array) -> None:
         total = self._total[key]
         self.numpy(np.add, total, self.numpy(np.matmul, a, b, out=self._scratch("product", *total.shape)), out=total)
 
-    def _by_head(self, x: Array) -> Array:
-        """[token, n × width] → a view of [n, row, head, position, d_head]"""
-        shape = -1, self._context, x.shape[1] // self._width, self._config.num_attention_heads, self._config.head_dim
+    def _by_head(self, x: Array, length: int | None = None) -> Array:
+        """[token, n × width] → a view of [n, row, head, position, d_head]. A row is the whole context by default."""
+        heads = self._config.num_attention_heads, self._config.head_dim
+        shape = -1, length or self._context, x.shape[-1] // self._width, *heads
         return x.reshape(shape).transpose(2, 0, 3, 1, 4)
 
     def _new(self, *shape: int) -> Array:
