@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from edgewise.models import fused_norms
@@ -30,6 +31,18 @@ def test_every_norm_is_fused_and_the_scores_stay(family, dtype):
     assert not any(map(is_fused, source.modules()))
     found, right = (METHODS["eap-ig"](each.transformer).double() for each in (model, tiny.model(family)))
     assert (found - right).norm() / right.norm() < {"float64": 1e-12, "float32": 1e-5, "bfloat16": 0.1}[dtype]
+
+
+@pytest.mark.parametrize(
+    "weights", [[50.0] * 64, [1000.0] + [0.0] * 63, [-1.0] + [0.5] * 63], ids=["large", "one", "off"]
+)
+@pytest.mark.parametrize(("kind", "offset"), [(Gemma3RMSNorm, 1), (LlamaRMSNorm, 0)])
+def test_the_gain_is_right_in_bfloat16_whatever_its_size(kind, offset, weights):
+    norm = kind(64).bfloat16().requires_grad_(False)
+    norm.weight.copy_(torch.tensor(weights))
+    fused_norms.fuse_norms(norm)
+    assert is_fused(norm)
+    assert torch.equal(norm(torch.ones(64).bfloat16()), (torch.tensor(weights) + offset).bfloat16())
 
 
 class CentredRMSNorm(LlamaRMSNorm):

@@ -6,6 +6,7 @@ import pytest
 from edgewise import Example, Subtask, Task
 from edgewise.runs import pieces
 from edgewise.studies.stages import scores
+from tests import tiny
 from tests.runs import rig
 
 GRID = {"partition": "digits", "n": 5, "blocks": 3}
@@ -71,7 +72,15 @@ def test_a_run_that_grows_joins_what_is_new(joining, tmp_path):
     assert len(jobs) == 2
 
 
-def test_mean_ablation_keeps_subtasks_apart(joining):
+@pytest.mark.parametrize("options", [{"method": "fisher", "ablation": "mean"}, {"metric": tiny.log_likelihood}])
+def test_what_differs_by_subtask_keeps_them_apart(joining, options):
     jobs = joining()
-    rig.study(**GRID, method="fisher", ablation="mean")
+    rig.study(**GRID, **options)
     assert not jobs
+
+
+def test_fewer_subtasks_are_joined_where_their_sums_are_large(joining, monkeypatch):
+    monkeypatch.setattr(pieces, "_MOST_SUMS", 2.5 * GRID["blocks"] * tiny.model("gpt2").transformer.graph.n_edges)
+    jobs = joining()
+    rig.study(**GRID)
+    assert jobs == [["1+1", "1+2"], ["2+1", "2+2"]]

@@ -16,7 +16,8 @@ from edgewise.tasks.prompting import Prompting
 T = TypeVar("T")
 
 _FULL_BATCH = 512
-_MOST_JOINED = 16  # each has its blocks' sums on the device
+_MOST_JOINED = 16
+_MOST_SUMS = 2**25  # of blocks and edges, which stay on the device however small a batch is made
 _LONG_RESPONSE = 128
 _COST_OF_GENERATED_TOKEN = 8  # it waits for the weights, and so costs as much as several tokens in a batch
 
@@ -33,12 +34,13 @@ def cut_subtask(drawn: SubtaskExamples, options: ScoringOptions, model: ModelInf
 def joined(pieces: Sequence[T], cost: Callable[[T], float], options: ScoringOptions, model: ModelInfo) -> list[list[T]]:
     """Pieces in the groups that share their batches. A small subtask fills a CPU's batch, but not a GPU's.
 
-    Mean ablation differs by subtask, and exact patching fills its batches with edges.
+    Mean ablation differs by subtask, as may whether a metric function is flat. Exact patching fills batches with edges.
     """
-    if not has_large_batches(model) or options.ablation == "mean" or options.is_exact:
+    if not has_large_batches(model) or options.ablation == "mean" or callable(options.metric) or options.is_exact:
         return [[piece] for piece in pieces]
     budget = tokens_per_piece(model, 0) / 4  # so a subtask of several pieces is never joined with itself
-    return list(chunks(pieces, lambda piece: max(cost(piece), budget / _MOST_JOINED), budget))
+    least_cost = budget * max(1 / _MOST_JOINED, options.blocks * model.graph.n_edges / _MOST_SUMS)
+    return list(chunks(pieces, lambda piece: max(cost(piece), least_cost), budget))
 
 
 def has_large_batches(model: ModelInfo) -> bool:

@@ -76,6 +76,7 @@ class Scorer:
     def keeping_prefixes(self) -> AbstractContextManager[None]:
         """Within this, the prompts that are answered stay cached, in up to a quarter of one batch's memory.
 
+        Adding to them copies them, but that is done before a batch's activations take their room.
         It should span one job and no more, so that a job's rounding does not depend on which jobs came before it.
         """
         model = self.model.network
