@@ -45,6 +45,7 @@ def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scor
             pairs = slice(some[0], some[-1] + 1)
             squares[pairs] += batch.contract(delta, gradients, pairs).square_().sum(0)
         del delta, gradients
+        release_freed_memory(batch.model.device)  # or the next activations would come on top of those buffers
     return squares.div_(2 * options.probes)
 
 

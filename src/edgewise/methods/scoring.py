@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ would leave it to a handful. docs/fisher.md has the measurements behind this cho
 
 _BYTES_PER_SCORE = 16  # about four copies, in float32
 _LEAST_ROOM = 2**27
+_BATCHES_PER_RELEASE = 3  # the batch after a release is some 7% slower, since it must fault all its pages in again
 
 OnBatch = Callable[[Sequence[Pair], Scores, Tensor | None], None]
 """Is given a batch's pairs, their scores, and their profiles if those are made."""
@@ -135,6 +136,7 @@ def sum_blocks(
     With `by_block`, `score` adds up the pairs of each of `batch.groups` itself, and there are no rows for `on_batch`.
     """
     sums: list[Tensor] = []
+    done = count(1)
     for batch in experiment.batches(on_progress) if by_block else _batches_whose_rows_fit(experiment, on_progress):
         blocks = np.array([block_of(pair, n_blocks) for pair in batch.pairs])
         if by_block:
@@ -150,7 +152,8 @@ def sum_blocks(
         if on_batch:
             on_batch(batch.pairs, scores, own_profiles)
         del batch, scores, own_profiles  # before the next batch's cache is made
-        release_freed_memory(experiment.model.device)
+        if next(done) % _BATCHES_PER_RELEASE == 0:
+            release_freed_memory(experiment.model.device)
     return [total.cpu() for total in sums]
 
 

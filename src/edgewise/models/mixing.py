@@ -19,7 +19,7 @@ from torch import Tensor
 
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import reaching_logits
-from edgewise.models.tensors import Stream
+from edgewise.models.tensors import Stream, large_empty
 from edgewise.models.transformer import Transformer
 
 EdgeWeights = NDArray[np.bool_] | NDArray[np.floating]
@@ -47,7 +47,7 @@ class Changes:
         is_used = np.logical_or(weights, donor.weights if donor else False)
         self.has_edge = np.logical_or.reduceat(is_used, model.graph.first_edge[:-1])
         self._live_before = np.append(0, np.cumsum(self.is_live))
-        self._values = _empty((int(self._live_before[-1]), *like.shape), model.zeros())
+        self._values = large_empty((int(self._live_before[-1]), *like.shape), model.zeros().dtype, model.device)
         self.is_sparse = _is_sparse(weights, self._values)
 
     def of(self, sources: range) -> Float[Tensor, "source token d_model"]:
@@ -101,11 +101,6 @@ class Changes:
         """As [destination, live source]."""
         is_live = self.is_live[: self._graph.reads[destinations[0]].stop]
         return self._graph.first_edge[destinations, None] + np.flatnonzero(is_live)
-
-
-def _empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """NumPy asks for huge pages where PyTorch does not, so that a large buffer takes far fewer faults to fill."""
-    return torch.from_numpy(np.empty(shape, like.numpy().dtype)) if like.is_cpu else like.new_empty(shape)
 
 
 def _add_weighted(sums: Tensor, weights: EdgeWeights, terms: Tensor, is_sparse: bool = False) -> None:

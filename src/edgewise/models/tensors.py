@@ -9,6 +9,7 @@ group     pairs of a batch whose scores are added together
 ...       leading axes, such as the patched variants of one batch that run at once
 """
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -25,3 +26,10 @@ Scores = Float[Tensor, "group edge"]
 def widen(x: Tensor) -> Tensor:
     """`x` in float32 or wider, for whatever sums many terms or takes a difference."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """NumPy asks for huge pages where PyTorch does not, so that a large buffer takes far fewer faults to fill."""
+    if device.type != "cpu" or 0 in shape:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)).view(dtype)

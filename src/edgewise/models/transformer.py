@@ -20,7 +20,7 @@ from edgewise.models.layouts import EMBEDDING, Layout
 from edgewise.models.packing import CachedState, KVCache, KVSegment, PackedBatch
 from edgewise.models.prefixes import KeptPrefixes, Prefixes
 from edgewise.models.sublayers import Activations, Sublayer
-from edgewise.models.tensors import FinalStream, Logits, Stream, widen
+from edgewise.models.tensors import FinalStream, Logits, Stream, large_empty, widen
 from edgewise.models.tokenizer import Tokens
 from edgewise.models.unembedding import Unembedding
 
@@ -119,7 +119,7 @@ class Transformer:
     def expand(self, outputs: Outputs, dtype: torch.dtype | None = None) -> Float[Tensor, "source token d_model"]:
         """Each source's output as a vector in the stream, on `device`."""
         embedding = outputs.parts["input"]
-        sources = embedding.new_empty(len(self.graph.sources), *embedding.shape, dtype=dtype)
+        sources = large_empty((len(self.graph.sources), *embedding.shape), dtype or embedding.dtype, embedding.device)
         sources[0] = embedding
         for sublayer, own in zip(self.sublayers, self.sources_of, strict=True):
             sublayer.expand(outputs.parts[sublayer.name], sources[own.start : own.stop])
