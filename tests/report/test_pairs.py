@@ -167,7 +167,8 @@ def test_the_csv_files_hold_the_plotted_values_under_names(planted):
     for name, part in ("families", "families"), ("similarity", "families"), ("map", "subtasks"):
         members = charts[name].data[part].query("alpha == 0.6").set_index("subtask")["family"]
         assert members.to_dict() == {row.name: row.family + 1 for row in planted.subtasks}
-    assert charts["similarity"].to_dict()["title"]["text"] == "α: 0.6"
+    key = charts["similarity"].to_dict()["title"]
+    assert key["text"].startswith("A dot marks a pair that differs") and key["subtitle"] == "α: 0.6"
     assert charts["circuit"].to_dict()["title"]["text"] == "subtask: whole task · top edges: 50"
 
 

@@ -171,6 +171,15 @@ def test_families_go_by_shared_and_the_raw_ones_stand_beside_them():
     assert sentences[0].startswith("The model does not use one circuit: c stands apart, and 3 of the 6 pairs")
 
 
+@pytest.mark.parametrize(("alpha", "n_families"), [(0.1, 1), (0.79, 2)])
+def test_a_finding_says_so_if_a_family_holds_subtasks_that_differ(alpha, n_families):
+    world = Simulation()
+    subtasks = [world.subtask("a", world.own(1)), world.subtask("b", world.own(0.5))]
+    summary, sentences = checked(world, subtasks, alpha=alpha)
+    assert (summary.verdicts[0][1], len(summary.families)) == ("different", n_families)
+    assert any("of one family differ" in each for each in sentences) == (n_families == 1)
+
+
 def test_a_subtask_that_is_only_the_floor_gets_no_figure():
     world = Simulation()
     summary, sentences = checked(

@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -18,6 +19,7 @@ from edgewise import EdgewiseError
 from edgewise.cli.main import main
 from edgewise.studies import results
 from edgewise.studies.discovery import scoring
+from edgewise.studies.discovery.findings import _transfer as transfer_findings
 from edgewise.studies.discovery.options import DiscoverKeywords
 from tests import tiny
 from tests.runs.rig import assert_refused
@@ -224,3 +226,18 @@ def test_bad_input_is_refused_before_pytorch_is_imported():
 def test_the_keywords_are_the_functions_options():
     named = {"task", "model", "tokenizer", "out", "progress", "options"}
     assert set(edgewise.discover.__signature__.parameters) - named == DiscoverKeywords.__optional_keys__
+
+
+@pytest.mark.parametrize(
+    ("faithfulness", "failed", "transfers"),
+    [
+        ([[0.06, 0.05, 0.0], [0.9, 0.78, 0.6], [0.84, 0.64, 0.66]], "group 1 (0.06)", "2's on 3"),
+        ([[0.9, 0.1], [0.85, 0.8]], None, "2's on 1"),
+        ([[0.9, 0.1], [0.2, 0.8]], None, None),
+    ],
+)
+def test_a_circuit_that_fails_on_its_own_group_is_named_and_is_no_standard_for_others(faithfulness, failed, transfers):
+    _, *sentences = transfer_findings(SimpleNamespace(transfer=SimpleNamespace(faithfulness=faithfulness)))
+    assert len(sentences) == bool(failed) + bool(transfers)
+    assert not failed or sentences[0].startswith(f"The circuit found for {failed} does too little")
+    assert not transfers or sentences[-1].endswith(f": {transfers}.")

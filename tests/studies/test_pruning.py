@@ -12,9 +12,10 @@ import edgewise
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.progress import ignore_progress
-from edgewise.runs.evaluations import SizeTried
+from edgewise.runs.evaluations import CircuitFaithfulness, SizeTried
 from edgewise.runs.model_spec import HardwareOptions
 from edgewise.studies import pruning, results
+from edgewise.studies.pruning import _notices as pruning_notices
 from edgewise.studies.reloading import reload_scorer
 from edgewise.studies.stages import masks as training
 from edgewise.studies.stages.sizes import smallest_faithful
@@ -232,3 +233,13 @@ def test_the_keywords_are_the_options():
     named = {"run", "faithfulness", "edges", "to", "subtask", "progress", "options"}
     options = set(inspect.signature(edgewise.prune).parameters) - named
     assert pruning.PruneKeywords.__optional_keys__ == options | {"model", "tokenizer", "task", "metric"}
+
+
+def test_a_notice_names_the_subtasks_that_are_far_from_a_target_that_the_task_meets():
+    def notices(**by_subtask):
+        result = CircuitFaithfulness(edges=5, metric=0, faithfulness=0.91, error=0.01, by_subtask=by_subtask)
+        return list(pruning_notices(tiny.model("llama").transformer.graph, result, 0.9, None))
+
+    (notice,) = notices(a=0.98, b=0.76, c=1.3, d=None)
+    assert "far from it on b (0.76); c (1.30)." in notice
+    assert not notices(a=0.98, b=0.85)

@@ -47,6 +47,21 @@ def scripted(monkeypatch):
     return script
 
 
+def test_a_notice_names_the_subtasks_that_the_model_fails_and_shows_a_reply(scripted):
+    def examples(answer):
+        return [Example(f"{i} + 1 =", answer, corrupted=f"{i} + 2 =") for i in range(4)]
+
+    def about_accuracy(*answers, **options):
+        task = Task("sums", [Subtask(answer.strip(), examples(answer)) for answer in answers])
+        return [notice for notice in study(task, steps=1, **options).summary["notices"] if "Accuracy" in notice]
+
+    scripted(lambda prompt: " 7")
+    assert not about_accuracy(" 7")
+    (notice,) = about_accuracy(" 7", " 8")
+    assert "under 10% in 8," in notice and "replies ' 7' where the answer is ' 8'" in notice and "--forced" in notice
+    assert not about_accuracy(" 8", accuracy_n=0) and not about_accuracy(" 8", random_weights=True)
+
+
 def test_blocks_hold_the_means_of_examples_dealt_in_turn_and_a_larger_n_extends_a_smaller():
     run = study("addition", digits=1, n=5, steps=2, blocks=2)
     each = [twin.attribution(MODEL.source, pair, "kl", 2) for pair in pairs_of(run)]

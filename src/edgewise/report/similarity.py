@@ -31,7 +31,9 @@ def similarity_figure(stats: StabilityStatistics) -> Figure:
 
     def paper() -> alt.ConcatChart:
         panels = [_matrix(grid, f"datum.{s}", limits[s], signed).properties(title=scales[s]) for s in limits]
-        return alt.concat(*panels, columns=2).resolve_scale(color="independent")
+        dots = "A dot marks a pair that differs. " if grid.cell >= _SMALLEST_DOTTED_CELL else ""
+        key = alt.Title(f"{dots}A box marks a family at α.", fontWeight="normal", limit=700)
+        return alt.concat(*panels, columns=2, title=key).resolve_scale(color="independent")
 
     offered, switch = list(limits), list(scales)[-1]
     first, second = offered[0], offered[-1]

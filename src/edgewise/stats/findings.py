@@ -146,6 +146,7 @@ def _stability(stats: StabilityStatistics) -> str:
     if stats.floor and any(value is not None for value in stats.floor.similarity):
         typical = median(value for value in stats.floor.similarity if value is not None)
         text += f" That is the raw measure, by which even a subtask and {stats.floor.name} reach about {typical:.2f}."
+        text += " The share in common takes that floor out, so go by it."
     return text
 
 
@@ -196,10 +197,7 @@ def _families(stats: StabilityStatistics) -> Iterator[str]:
         return
     families = [family for family in stats.families if any(row.name in family.members for row in rows)]
     who = "the subtasks" if len(rows) == len(stats.subtasks) else f"the {len(rows)} subtasks that can be compared"
-    at = f"At α = {alpha:g}"
-    if stats.shared and stats.pairs.different and alpha < threshold:
-        at = f"Joined wherever two share α = {alpha:g} or more, which is less than the verdicts' {threshold:g},"
-    text = f"{at} {who} form {counted(len(families), 'family', 'families')}"
+    text = f"At α = {alpha:g} {who} form {counted(len(families), 'family', 'families')}"
     supports = [family.support for family in families if family.support is not None]
     noisy = ceilings_below(stats, alpha)
     if noisy and not stats.shared and len(families) > 1:
@@ -212,6 +210,9 @@ def _families(stats: StabilityStatistics) -> Iterator[str]:
         yield f"{text}; {which} recurs in {min(supports):.0%} of resamples."
     else:
         yield f"{text}; there are too few blocks to say how certain that is."
+    inside = (pair for family in families for pair in combinations(map(stats.names.index, family.members), 2))
+    if stats.shared and alpha < threshold and any(stats.verdicts[a][b] == "different" for a, b in inside):
+        yield f"Some subtasks of one family differ: a family must share {alpha:g}, but an alike pair {threshold:g}."
 
 
 def _epsilon(stats: StabilityStatistics) -> Iterator[str]:

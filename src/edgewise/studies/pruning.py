@@ -22,6 +22,7 @@ from edgewise.progress import ProgressCallback
 from edgewise.runs.evaluations import CircuitFaithfulness, ExampleCounts, PruningDetails, SeedSpread, SizeTried
 from edgewise.runs.model_spec import HardwareOptions
 from edgewise.runs.progress_display import ProgressDisplay
+from edgewise.sentences import listed
 from edgewise.stats.subtasks import Floats
 from edgewise.studies.export import require_own_name, write_export
 from edgewise.studies.keywords import EvaluateKeywords
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from edgewise.runs.scorer import Scorer
     from edgewise.studies.stages.circuits import CircuitMetrics
     from edgewise.studies.stages.splits import Split
+
+_SUBTASK_SLACK = 0.1  # a subtask has few of the unseen examples, so its faithfulness is noisier than the task's
 
 
 class PruneKeywords(EvaluateKeywords, total=False):
@@ -166,6 +169,16 @@ def _seed_spread(graph: Graph, masks: Sequence[Mask], metrics: "CircuitMetrics")
     )
 
 
+def _weak_subtasks(by_subtask: Mapping[str, float | None], goal: float) -> Iterator[str]:
+    known = {name: value for name, value in by_subtask.items() if value is not None}
+    weak = [f"{name} ({value:.2f})" for name, value in known.items() if abs(1 - value) > 1 - goal + _SUBTASK_SLACK]
+    if weak and len(known) > 1:
+        yield (
+            f"The target is for the whole task, and the circuit is far from it on {listed(weak)}. "
+            "`--subtask` finds a circuit for one subtask."
+        )
+
+
 def _notices(graph: Graph, result: CircuitFaithfulness, goal: float | int, path: Path | None) -> Iterator[str]:
     if isinstance(goal, float):
         if result.edges == graph.n_edges:
@@ -175,6 +188,7 @@ def _notices(graph: Graph, result: CircuitFaithfulness, goal: float | int, path:
                 "The circuit reached the target on the examples that chose its size, but misses it on the unseen ones. "
                 "Raise `held_out`, or the target."
             )
+        yield from _weak_subtasks(result.by_subtask or {}, goal)
     elif not result.edges:
         yield f"The mask's first path from `input` to `logits` has more than {goal:,} edges, so the circuit is empty."
     if path and not shape_of(graph):

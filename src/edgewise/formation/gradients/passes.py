@@ -177,8 +177,8 @@ class _Slice(Tape):
         # Both halves add to the first half's keys and values. The first does so through an array of its own.
         n_first, width = self._halves[0].stop, self._width
         term = self._scratch("term", self._tokens // self._context, n_first, 2 * width)
-        (d_q, *totals), terms = self._by_head(d_qkv), self._by_head(term, n_first)
-        for queries, pattern, (d_k, d_v) in zip(self._halves, layer.patterns, (terms, totals), strict=True):
+        d_q, d_keys_and_values = self._by_head(d_qkv)[0], (self._by_head(term, n_first), self._by_head(d_qkv)[1:])
+        for queries, pattern, (d_k, d_v) in zip(self._halves, layer.patterns, d_keys_and_values, strict=True):
             keys, d_scores = slice(queries.stop), self._scratch("d scores", *pattern.shape)
             self.numpy(np.matmul, pattern.mT, d_z[:, :, queries], out=d_v)
             self.numpy(np.matmul, d_z[:, :, queries], v[:, :, keys].mT, out=d_scores)

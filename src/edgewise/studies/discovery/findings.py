@@ -11,6 +11,7 @@ from edgewise.stats.settings import LEVEL
 from edgewise.studies.discovery.grouping import Grouping
 
 _EXPLAINS, _MOST_DESCRIBED = 0.8, 6
+_WORKS = 0.5  # the least faithfulness at which a circuit counts as doing a group's work
 _WHY_LEFT_OUT = {
     "identical": "the clean and the corrupted prompt are the same tokens",
     "unequal": "the two prompts differ in length",
@@ -70,7 +71,7 @@ def _several_groups(summary: DiscoverySummary) -> Iterator[str]:
         yield f"Groups {closest.groups[0]} and {closest.groups[1]} are not distinct: {why}."
         return
     inputs = "inputs" if summary.model.classifier else "prompts"
-    yield f"The model solves these {inputs} with different circuits. They fall into {groups}."
+    yield f"The model uses different circuits for these {inputs}. They fall into {groups}."
     shares = [pair.shared.value for pair in pairs if pair.shared.value is not None]
     most = f", and their circuits have at most {max(shares):.2f} in common beyond the floor" if shares else ""
     yield f"On held-out examples, which played no part in placing the groups, there is a gap between every two{most}."
@@ -111,8 +112,15 @@ def _transfer(summary: DiscoverySummary) -> Iterator[str]:
     )
     if fmean(own.values()) < 0.25:
         yield "These circuits do too little of their own work to say much about transfer. Raise `--top`."
-    elif works := [f"{a}'s on {b}" for a, b, value in others if value >= max(0.9 * own.get(b, 1), 0.5)]:
-        yield f"Some work on another group nearly as well as that group's own: {listed(works)}."
+        return
+    if failed := [f"group {group} ({value:z.2f})" for group, value in own.items() if value < _WORKS]:
+        yield (
+            f"The circuit found for {and_list(failed)} does too little of that group's own work to say much about "
+            "transfer. Raise `--top`. The groups do not rest on these circuits."
+        )
+    bars = {group: max(0.9 * value, _WORKS) for group, value in own.items() if value >= _WORKS}
+    if works := [f"{a}'s on {b}" for a, b, value in others if b in bars and value >= bars[b]]:
+        yield f"Some work on another group nearly as well as that group's own, or better: {listed(works)}."
 
 
 def discovery_notices(grouping: Grouping) -> Iterator[str]:

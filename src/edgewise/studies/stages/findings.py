@@ -13,6 +13,8 @@ from edgewise.sentences import counted, listed
 FAITHFUL = 0.9
 _LOW_CEILING = 0.8
 """Under this, a run by eap-ig is told of Fisher scores, whose ceilings are above it from a few dozen examples."""
+_LOW_ACCURACY = 0.1
+_SHOWN = 30  # characters of a reply
 WHY_LEFT_OUT = {
     "identical": "the two inputs are the same tokens",
     "unequal": "the two prompts differ in length",
@@ -109,6 +111,21 @@ def example_notices(results: Sequence[SubtaskResult], options: ScoringOptions) -
         )
     if options.ablation == "mean":
         yield "A subtask's blocks share one mean activation, so they are not quite independent."
+
+
+def low_accuracy_notices(results: Sequence[SubtaskResult], can_force: bool) -> Iterator[str]:
+    """A circuit is found whether or not the model does the task, which a reader of the findings would not guess."""
+    graded = {result.name: result.record.responses for result in results if result.record.responses}
+    failed = [name for name, own in graded.items() if fmean(each.correct for each in own) < _LOW_ACCURACY]
+    if not failed:
+        return
+    wrong = next(each for each in graded[failed[0]] if not each.correct)
+    reply, answer = (text[:_SHOWN] + "…" * (len(text) > _SHOWN) for text in (wrong.response, str(wrong.answer)))
+    hint = " If the answer need only be likelier than a wrong one, give `--forced`." if can_force else ""
+    yield (
+        f"Accuracy is under {_LOW_ACCURACY:.0%} in {listed(failed)}, so the circuit there may not be one that does the "
+        f"task. For example, the model replies {reply!r} where the answer is {answer!r}.{hint}"
+    )
 
 
 def pair_notices(drawn: int, left_out: Mapping[str, int], resized: int, merged: int) -> Iterator[str]:

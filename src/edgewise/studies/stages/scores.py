@@ -22,7 +22,7 @@ from edgewise.runs.scorer import ModelInfo, Scorer
 from edgewise.runs.scores import RunScores, SubtaskResult
 from edgewise.runs.summaries import RunArguments, ScoringSummary, TaskRecord
 from edgewise.studies.plan import Plan
-from edgewise.studies.stages.findings import example_notices
+from edgewise.studies.stages.findings import example_notices, low_accuracy_notices
 from edgewise.studies.stages.pairs import make_pairs
 from edgewise.studies.stages.pieces import score_piece, score_pieces
 
@@ -120,6 +120,9 @@ def _collect(plan: Plan, model: ModelInfo, subtasks: Sequence[ResumableSubtask],
     notices = list(example_notices(results, plan.scoring))
     if not any(result.blocks.n for result in results):
         raise EdgewiseError(" ".join(["There is nothing to score.", *notices]))
+    if not plan.scoring.random_weights:
+        is_free_text = not (model.record.classifier or task.prompting.forced or task.prompting.reasons)
+        notices += low_accuracy_notices(results, can_force=is_free_text)
     weights = ", with random weights" if plan.scoring.random_weights else ""
     summary = ScoringSummary(
         command=plan.command,
