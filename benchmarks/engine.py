@@ -7,7 +7,7 @@ import numpy as np
 
 import edgewise
 from benchmarks.measuring import GPT2, Row, gpt2, pairs, peak_gib, plain_pass, seconds
-from edgewise.circuits.hard import mask_on
+from edgewise.circuits.hard import Mask, mask_on
 from edgewise.circuits.shapes import transformer_graph
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.engine.pairs import clean_to_clean
@@ -38,12 +38,7 @@ def ioi() -> list[Row]:
     edges = np.random.default_rng(0).choice(graph.n_edges, 64, replace=False)
     return [
         *rows,
-        Row(
-            "one circuit of 1,000 edges, with its corrupted run",
-            min(seconds(lambda: run_circuits(experiment, one)) for _ in range(3)) / plain,
-            PASSES,
-            2,
-        ),
+        Row("one circuit of 1,000 edges, with its corrupted run", _in_turns(experiment, one), PASSES, 2),
         Row(
             "each circuit of the 0.1% to 100% curve",
             seconds(lambda: run_circuits(experiment, curve)) / plain / len(curve),
@@ -57,6 +52,15 @@ def ioi() -> list[Row]:
             0.7,
         ),
     ]
+
+
+def _in_turns(experiment: Experiment, circuits: list[Mask]) -> float:
+    """In plain passes. A run is so short that the machine's drift would decide, unless the unit is timed beside it."""
+    (model, tokenizer), task, ours, plain = gpt2(), pairs("ioi", len(experiment.pairs)), [], []
+    for _ in range(3):
+        plain.append(plain_pass(model, tokenizer, task))
+        ours += [seconds(lambda: run_circuits(experiment, circuits)) for _ in range(2)]
+    return min(ours) / min(plain)
 
 
 def _scoring(name: str, n: int, most: float) -> tuple[list[Row], edgewise.Run, float]:

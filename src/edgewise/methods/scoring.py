@@ -34,7 +34,7 @@ would leave it to a handful. docs/fisher.md has the measurements behind this cho
 
 _BYTES_PER_SCORE = 16  # about four copies, in float32
 _LEAST_ROOM = 2**27
-_BATCHES_PER_RELEASE = 3  # the batch after a release is some 7% slower, since it must fault all its pages in again
+_BATCHES_PER_RELEASE = 2  # the batch after a release is some 7% slower, since it must fault all its pages in again
 
 OnBatch = Callable[[Sequence[Pair], Scores, Tensor | None], None]
 """Is given a batch's pairs, their scores, and their profiles if those are made."""
