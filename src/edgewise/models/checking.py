@@ -91,7 +91,7 @@ class TrialBatch:
             error = max(error, compare("the sum of its heads", sublayer.write_of(heads)))
             inputs, qkv = [0, 3 * sublayer.n_heads - 1], sublayer.project(second)
             qkv[:, inputs] = 0
-            sublayer.project_each([second.expand(2, -1, -1)], inputs, [qkv] * 2)
+            sublayer.project_each([second[None]], [inputs], [qkv])
             self._compare("a head's projection", qkv.flatten(1), sublayer.project(read).flatten(2))
         return error
 

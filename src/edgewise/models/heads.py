@@ -126,17 +126,21 @@ class SplitAttention(Sublayer):
         blocks = (torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]).unflatten(-1, (-1, self.d_head))
         return blocks if self._is_in_order else blocks.index_select(-2, self._block_of_input)
 
-    def project_each(self, streams: Iterable[Stream], inputs: Sequence[int], into: Sequence[Tensor]) -> None:
-        """Project each stream to one head's q, k or v, and put that in its place in the matching [token, qkv, d_head].
+    def project_each(self, streams: Iterable[Stream], inputs: Sequence[Sequence[int]], into: Sequence[Tensor]) -> None:
+        """Project each stream to some heads' q, k or v, in their places in the matching [token, qkv, d_head].
 
-        `streams` come in stacks of any size. `inputs` says which head's each is, as indices along the qkv axis.
+        `streams` come in stacks of any size. `inputs` says which heads' each is, as indices along the qkv axis.
         """
         weights = self._block_weights()
         biases = torch.cat([projection.bias for projection in self.projections]).split(self.d_head)
         each_normed = chain.from_iterable(map(self.before.by_token, streams))
-        for normed, index, qkv in zip(each_normed, inputs, into, strict=True):
-            for place in range(index, len(self.blocks), 3 * self.n_heads):  # a second place is the gate of that q
+        for normed, indices, qkv in zip(each_normed, inputs, into, strict=True):
+            for place in chain.from_iterable(map(self.places_of, indices)):
                 qkv[:, place] = functional.linear(normed, weights[self.blocks[place]], biases[self.blocks[place]])
+
+    def places_of(self, index: int) -> range:
+        """The places along the qkv axis that one input fills. A second place is the gate of that q."""
+        return range(index, len(self.blocks), 3 * self.n_heads)
 
     def attend(self, qkv: QKV, packed: PackedBatch, per_head: bool = True) -> tuple[Heads, CachedState]:
         """Without `per_head`, the heads of a group must have the same k and v, and get no gradients of their own."""

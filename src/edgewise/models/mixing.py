@@ -8,6 +8,7 @@ So an edge of weight 1 is kept, and one of weight 0 is ablated. With g(d) the gr
     ∂L/∂weight(s → d) = g(d) · change(s),      ∂L/∂change(s) = Σ weight(s → d) · g(d).
 """
 
+from collections import defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
@@ -58,12 +59,21 @@ class Changes:
         """The inputs of `destinations`, which all read the same `ablated` stream."""
         sources = self._graph.reads[destinations[0]]
         changes = self.of(sources)
-        inputs = ablated.to(changes).repeat(len(destinations), 1, 1)
-        _add_weighted(inputs, self._weights[self._edges_into(destinations)], changes, self.is_sparse)
+        weights = self._weights[self._edges_into(destinations)]
+        inputs = _weighted_sums(ablated.to(changes), weights, changes, self.is_sparse)
         if self._donor:
             edges = self._graph.first_edge[destinations, None] + np.arange(len(sources))
             _add_weighted(inputs, self._donor.weights[edges], self._donor.outputs[: len(sources)].to(changes))
         return inputs.to(ablated.device, self._dtype)
+
+    def with_equal_inputs(self, destinations: Indices) -> list[list[int]]:
+        """`destinations`, which read the same stream, in groups whose edges have the same weights."""
+        groups = defaultdict[bytes, list[int]](list)
+        all_weights = [self._weights, self._donor.weights] if self._donor else [self._weights]
+        for destination in destinations.tolist():
+            edges = slice(*self._graph.first_edge[destination : destination + 2])
+            groups[b"".join(weights[edges].tobytes() for weights in all_weights)].append(destination)
+        return list(groups.values())
 
     def backward(self, destinations: Indices, at_inputs: Inputs) -> None:
         """Pass the gradient at the inputs of `destinations` on to their edges' weights, and to their sources."""
@@ -103,9 +113,23 @@ class Changes:
         return self._graph.first_edge[destinations, None] + np.flatnonzero(is_live)
 
 
-def _add_weighted(sums: Tensor, weights: EdgeWeights, terms: Tensor, is_sparse: bool = False) -> None:
+def _weighted_sums(base: Tensor, weights: EdgeWeights, terms: Tensor, is_sparse: bool) -> Tensor:
+    """sums[i] = base + Σ weights[i, j] · terms[j]"""
+    if not (is_sparse or _is_sparse(weights, terms)):
+        return torch.addmm(base.flatten(), torch.as_tensor(weights).to(terms), terms.flatten(1)).view(-1, *base.shape)
+    sums = base.new_empty(len(weights), *base.shape)
+    for row, into in zip(weights, sums, strict=True):
+        total = base
+        for j in np.flatnonzero(row).tolist():
+            total = torch.add(total, terms[j], alpha=float(row[j]), out=into)
+        if total is base:
+            into.copy_(base)
+    return sums
+
+
+def _add_weighted(sums: Tensor, weights: EdgeWeights, terms: Tensor) -> None:
     """sums[i] += Σ weights[i, j] · terms[j]"""
-    if is_sparse or _is_sparse(weights, terms):
+    if _is_sparse(weights, terms):
         for i, j in zip(*weights.nonzero(), strict=True):
             sums[i].add_(terms[j], alpha=float(weights[i, j]))
     else:

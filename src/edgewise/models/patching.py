@@ -48,7 +48,7 @@ def _patch_sublayer(run: Recording, number: int, deltas: Stream, edges: Indices)
     if not isinstance(sublayer, SplitAttention) or clean.qkv is None:
         return run.with_write(sublayer, sublayer(streams, run.packed).write)
     first = model.graph.first_destinations[model.sources_of[number].start]
-    inputs, qkv = (model.graph.edge_destinations[edges] - first).tolist(), clean.qkv.repeat(len(edges), 1, 1, 1)
+    inputs, qkv = (model.graph.edge_destinations[edges, None] - first).tolist(), clean.qkv.repeat(len(edges), 1, 1, 1)
     sublayer.project_each([streams], inputs, qkv.unbind())
     return run.with_write(sublayer, sublayer.from_qkv(clean.read, qkv, run.packed).write)
 
@@ -185,10 +185,11 @@ class CircuitRunner:
 
     def _qkv(self, attention: SplitAttention, ablated: _Ablated, changes: Changes) -> QKV:
         assert ablated.qkv is not None
-        qkv, stacks = ablated.qkv.clone(), list(self._changed_inputs(attention, changes))
-        inputs = [index for some, _ in stacks for index in some]
-        streams = (changes.inputs(destinations, ablated.read) for _, destinations in stacks)
-        attention.project_each(streams, inputs, [qkv] * len(inputs))
+        first, changed = self._changed_inputs(attention, changes)
+        qkv, groups = ablated.qkv.clone(), changes.with_equal_inputs(changed)
+        stacks = self._in_stacks(np.array([group[0] for group in groups]), attention, changes)
+        streams = (changes.inputs(destinations, ablated.read) for destinations in stacks)
+        attention.project_each(streams, [[each - first for each in group] for group in groups], [qkv] * len(groups))
         return qkv
 
     def _heads(self, attention: SplitAttention, qkv: QKV) -> Heads:
@@ -206,23 +207,23 @@ class CircuitRunner:
         for head, at_output in zip(np.flatnonzero(changes.is_live[sources]), changes.gradient_at(sources), strict=True):
             at_heads[:, head] = at_output.to(heads) @ output_weights[head].T
         (at_qkv,), weights = torch.autograd.grad(heads, qkv, at_heads), attention._block_weights()
-        for inputs, destinations in self._changed_inputs(attention, changes):
+        first, changed = self._changed_inputs(attention, changes)
+        for destinations in self._in_stacks(changed, attention, changes):
             streams = changes.inputs(destinations, stream).requires_grad_()
             normed = attention.before.by_token(streams)
             at_normed = torch.zeros_like(normed)
-            for index, into in zip(inputs, at_normed, strict=True):
-                for place in range(index, len(attention.blocks), 3 * attention.n_heads):  # as in `project_each`
+            for index, into in zip((destinations - first).tolist(), at_normed, strict=True):
+                for place in attention.places_of(index):
                     into.addmm_(at_qkv[:, place].to(into), weights[attention.blocks[place]].to(into))
             changes.backward(destinations, torch.autograd.grad(normed, streams, at_normed)[0])
 
-    def _changed_inputs(self, attention: SplitAttention, changes: Changes) -> Iterator[tuple[list[int], Indices]]:
-        """The inputs of live heads that differ from the ablated run's: along the qkv axis, and as destinations.
-
-        They come some at a time, since each is a whole stream. A sparse circuit's come few enough to stay in the cache.
-        """
+    def _changed_inputs(self, attention: SplitAttention, changes: Changes) -> tuple[int, Indices]:
+        """The layer's first destination, and those of its live heads whose input differs from the ablated run's."""
         sources = self._model.sources_of[attention.number]
-        is_live, first = changes.is_live[sources], self._model.graph.first_destinations[sources.start]
-        changed = np.flatnonzero(np.tile(is_live, 3) & changes.has_edge[first : first + 3 * len(sources)])
-        at_once = (1 if changes.is_sparse else len(sources)) * max(_TOKENS_AT_ONCE // len(self._ablated_input), 1)
-        for start in range(0, len(changed), at_once):
-            yield changed[start : start + at_once].tolist(), first + changed[start : start + at_once]
+        is_live, first = changes.is_live[sources], int(self._model.graph.first_destinations[sources.start])
+        return first, first + np.flatnonzero(np.tile(is_live, 3) & changes.has_edge[first : first + 3 * len(sources)])
+
+    def _in_stacks(self, destinations: Indices, attention: SplitAttention, changes: Changes) -> list[Indices]:
+        """Some at a time, since each has a whole stream. A sparse circuit's are few enough to stay in the cache."""
+        at_once = (1 if changes.is_sparse else attention.n_heads) * max(_TOKENS_AT_ONCE // len(self._ablated_input), 1)
+        return [destinations[start : start + at_once] for start in range(0, len(destinations), at_once)]
