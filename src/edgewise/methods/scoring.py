@@ -136,7 +136,7 @@ def sum_blocks(
     With `by_block`, `score` adds up the pairs of each of `batch.groups` itself, and there are no rows for `on_batch`.
     """
     sums: list[Tensor] = []
-    done = count(1)
+    done = count(1)  # `enumerate` would hold on to each batch while the next is made
     for batch in experiment.batches(on_progress) if by_block else _batches_whose_rows_fit(experiment, on_progress):
         blocks = np.array([block_of(pair, n_blocks) for pair in batch.pairs])
         if by_block:
