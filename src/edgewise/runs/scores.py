@@ -56,6 +56,10 @@ class SubtaskRecord(Record):
         """How many examples were scored, and how many were graded."""
         return self.drawn, len(self.responses)
 
+    @property
+    def accuracy(self) -> float | None:
+        return fmean(response.correct for response in self.responses) if self.responses else None
+
     def count_examples(self, flag: str) -> int:
         """How many examples have a pair that is `resized`, or that is `merged`."""
         return len({pair.index for pair in self.pairs if getattr(pair, flag)})
@@ -88,9 +92,8 @@ class SubtaskResult:
     def scores(self) -> SubtaskScores:
         """The subtask as the statistics take it."""
         record = self.record
-        accuracy = fmean(response.correct for response in record.responses) if record.responses else None
         prompt_tokens = fmean(pair.prompt_length for pair in record.pairs)
-        return SubtaskScores(self.name, self.blocks, record.weight, record.labels, accuracy, prompt_tokens)
+        return SubtaskScores(self.name, self.blocks, record.weight, record.labels, record.accuracy, prompt_tokens)
 
     def with_record(self, **changes: Any) -> "SubtaskResult":
         return replace(self, record=self.record.model_copy(update=changes))

@@ -118,8 +118,8 @@ def _transfer(summary: DiscoverySummary) -> Iterator[str]:
             f"The circuit found for {and_list(failed)} does too little of that group's own work to say much about "
             "transfer. Raise `--top`. The groups do not rest on these circuits."
         )
-    bars = {group: max(0.9 * value, _WORKS) for group, value in own.items() if value >= _WORKS}
-    if works := [f"{a}'s on {b}" for a, b, value in others if b in bars and value >= bars[b]]:
+    working = [(a, b, value) for a, b, value in others if min(value, own.get(b, 0)) >= _WORKS]
+    if works := [f"{a}'s on {b}" for a, b, value in working if value >= 0.9 * own[b]]:
         yield f"Some work on another group nearly as well as that group's own, or better: {listed(works)}."
 
 

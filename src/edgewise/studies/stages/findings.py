@@ -115,15 +115,16 @@ def example_notices(results: Sequence[SubtaskResult], options: ScoringOptions) -
 
 def low_accuracy_notices(results: Sequence[SubtaskResult], can_force: bool) -> Iterator[str]:
     """A circuit is found whether or not the model does the task, which a reader of the findings would not guess."""
-    graded = {result.name: result.record.responses for result in results if result.record.responses}
-    failed = [name for name, own in graded.items() if fmean(each.correct for each in own) < _LOW_ACCURACY]
+    records = [result.record for result in results]
+    failed = [record for record in records if record.accuracy is not None and record.accuracy < _LOW_ACCURACY]
     if not failed:
         return
-    wrong = next(each for each in graded[failed[0]] if not each.correct)
+    wrong = next(each for each in failed[0].responses if not each.correct)
+    names = listed([record.name for record in failed])
     reply, answer = (text[:_SHOWN] + "…" * (len(text) > _SHOWN) for text in (wrong.response, str(wrong.answer)))
     hint = " If the answer need only be likelier than a wrong one, give `--forced`." if can_force else ""
     yield (
-        f"Accuracy is under {_LOW_ACCURACY:.0%} in {listed(failed)}, so the circuit there may not be one that does the "
+        f"Accuracy is under {_LOW_ACCURACY:.0%} in {names}, so the circuit there may not be one that does the "
         f"task. For example, the model replies {reply!r} where the answer is {answer!r}.{hint}"
     )
 
