@@ -1,5 +1,7 @@
 """The `edgewise` command."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -49,6 +51,7 @@ for command in (
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python would spend over a second on PyTorch's objects as it exits
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -1,6 +1,7 @@
 """Copies of a model that share its weights. edgewise runs only these, so the user's own model is never changed."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -65,7 +66,9 @@ def with_forwards(module: Any, forwards: Mapping[str, Callable[..., Any]], path:
     """A copy of the tree of modules, in which those at the given paths have another `forward` and no hooks."""
     copied = copy.copy(module)
     state = vars(copied)
-    state.update({name: copy.copy(value) for name, value in state.items() if isinstance(value, dict)})
+    for name, value in state.items():
+        if isinstance(value, dict):  # a module has a dozen tables of hooks, which `copy.copy` is slow to rebuild
+            state[name] = value.copy() if type(value) is OrderedDict else copy.copy(value)
     if state.pop("_hf_hook", None):  # accelerate's `forward` would call the original module
         del state["forward"], state["_old_forward"]
     bound = {name: x for name, x in state.items() if isinstance(x, MethodType) and x.__self__ is module}
@@ -80,11 +83,11 @@ def with_forwards(module: Any, forwards: Mapping[str, Callable[..., Any]], path:
 
 class _Float64(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(argument: Any) -> Any:
-            return torch.float64 if argument is torch.float32 else argument
-
         function = Tensor.double if function is Tensor.float else function
-        return function(*map(widened, args), **{name: widened(x) for name, x in (kwargs or {}).items()})
+        args = [torch.float64 if x is torch.float32 else x for x in args]
+        if kwargs:
+            return function(*args, **{name: torch.float64 if x is torch.float32 else x for name, x in kwargs.items()})
+        return function(*args)
 
 
 def full_precision(dtype: torch.dtype) -> AbstractContextManager[Any]:

@@ -1,6 +1,6 @@
 """A part of a model's forward pass as a list of calls, so that it can be run by itself on another input."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,8 @@ BatchArguments = Mapping[int, Arguments]
 
 RESIDUAL = object()
 """Stands for the stream where a module takes it only to add it to its own output. It is given zeros."""
+
+_CONTAINERS = tuple, list, dict
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,25 +110,29 @@ class Program:
         return self(x.reshape(1, -1, x.shape[-1]).contiguous()).reshape(*x.shape[:-1], -1) if self.calls else x
 
 
-def leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, tuple | list | dict):
-        for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from leaves(item)
-    else:
-        yield nested
+def leaves(nested: Any) -> list[Any]:
+    if not isinstance(nested, _CONTAINERS):
+        return [nested]
+    found = []
+    for item in nested.values() if isinstance(nested, dict) else nested:
+        found += leaves(item) if isinstance(item, _CONTAINERS) else [item]
+    return found
 
 
 def map_leaves(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
     """`nested`, with `function` applied to each item of that `kind`. PyTorch's `tree_map` is many times as slow."""
     if isinstance(nested, kind):
         return function(nested)
-    if not any(isinstance(leaf, kind) for leaf in leaves(nested)):
+    if not isinstance(nested, _CONTAINERS):
+        return nested
+    before = list(nested.values() if isinstance(nested, dict) else nested)
+    items = [map_leaves(kind, function, item) for item in before]
+    if all(new is old and not isinstance(old, kind) for new, old in zip(items, before, strict=True)):
         return nested
     if isinstance(nested, dict):
-        return type(nested)(**{key: map_leaves(kind, function, item) for key, item in nested.items()})
-    items = [map_leaves(kind, function, item) for item in nested]
+        return type(nested)(**dict(zip(nested, items, strict=True)))
     return type(nested)(*items) if hasattr(nested, "_fields") else type(nested)(items)
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(nested) if isinstance(leaf, Tensor)]
+    return [nested] if isinstance(nested, Tensor) else [leaf for leaf in leaves(nested) if isinstance(leaf, Tensor)]

@@ -11,7 +11,7 @@ from edgewise.report.comparison import SHARE, interval_row, intervals
 from edgewise.report.family_tree import families_by_alpha
 from edgewise.report.figures import Figure, Row, rounded
 from edgewise.report.grids import Categories, Grid
-from edgewise.report.style import BLUE, GREY, ORANGE, SILVER, WIDTH, dataset, tooltip
+from edgewise.report.style import BLUE, GREY, ORANGE, SILVER, WIDTH, dataset, layered, tooltip
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.findings import p_text
 from edgewise.stats.results import FamilyFit, Mantel, StabilityStatistics, SubtaskRow
@@ -95,7 +95,7 @@ def _decay(stats: StabilityStatistics, families: Sequence[FamilyFit]) -> Figure:
     lines = lines.encode([*tooltip("family", x=".3~g"), alt.Tooltip("accuracy:Q", title="fit", format=SHARE)])
     shape = alt.Shape("family:N").scale(domain=labels)
     dots = alt.Chart().mark_point(opacity=0.8).encode(shape, tooltip("subtask", "family", x=".3~g", accuracy=SHARE))
-    chart = alt.LayerChart(layer=[lines, dots], width=WIDTH - 120, height=280).encode(
+    chart = layered(lines, dots, width=WIDTH - 120, height=280).encode(
         alt.X("x:Q").scale(zero=False, padding=10, nice=False).axis(title=x_title, tickMinStep=1),
         alt.Y("accuracy:Q").scale(domain=[0, 1]).axis(format=SHARE, tickCount=5),
         alt.Color("family:N").scale(domain=labels, range=[colours[f.family] for f in families]),

@@ -7,7 +7,7 @@ import altair as alt
 from edgewise.formation.results import TrainingSummary
 from edgewise.report.figures import Control, Figure
 from edgewise.report.nodes import heads
-from edgewise.report.style import BLUE, INK, RED, colour_scale
+from edgewise.report.style import BLUE, INK, RED, colour_scale, panelled
 from edgewise.tasks.builtin.dyck import BRACKETS
 
 _CELL = 13  # in pixels
@@ -42,7 +42,7 @@ def attention_figure(run: TrainingSummary, step_slider: Control) -> Figure:
         "Each row shows where one token of a held-out sequence attends, as the model predicts the next token. "
         f"The sequence starts with the BOS token, {tokens[0]}."
     )
-    chart, title = alt.concat(*panels, columns=2, spacing=10), "Attention on one sequence"
+    chart, title = panelled(*panels, columns=2, spacing=10), "Attention on one sequence"
     return Figure("attention", title, caption, chart, {"attention": rows}, [step_slider], lookups=_labels(run))
 
 

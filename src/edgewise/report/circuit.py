@@ -14,7 +14,7 @@ from edgewise.report.figures import Control, Figure, Row, choice, rounded
 from edgewise.report.grids import node_map
 from edgewise.report.nodes import MLP, Node, inner_nodes
 from edgewise.report.run_tables import ExploredRun, examples_of, outlines_of, subtask_picker
-from edgewise.report.style import BLUE, DASHED_LINE, GREY, ORANGE, WIDTH, picked_figure, tooltip
+from edgewise.report.style import BLUE, DASHED_LINE, GREY, ORANGE, WIDTH, layered, picked_figure, tooltip
 from edgewise.runs.evaluations import Curve, CurvePoint, Verification
 from edgewise.runs.summaries import RunSummary
 from edgewise.stats.results import CircuitOutline, SideBySide, StabilityStatistics
@@ -149,7 +149,7 @@ def _faithfulness(curves: Sequence[Curve]) -> Figure:
         "Every edge outside the circuit is ablated. The whole model scores 1, and the empty circuit 0. A band is one "
         "standard error or, for random circuits as large as the pruned top ones, their range."
     )
-    chart = alt.layer(*layers, width=WIDTH - 60, height=260)
+    chart = layered(*layers, width=WIDTH - 60, height=260)
     figure = Figure("faithfulness", "Faithfulness", caption, chart, {"points": rows})
     return picked_figure(figure, choice("curve", "curve", names, len(names) - 1))
 
@@ -189,7 +189,7 @@ def _verification(checks: Sequence[Verification]) -> Figure:
     low, high = scale.domain
     diagonal = DASHED_LINE.encode(alt.XDatum(low), alt.YDatum(low), alt.X2Datum(high), alt.Y2Datum(high))
     caption = "An edge on the diagonal was estimated exactly. The axes are logarithmic, except near zero."
-    chart = alt.layer(diagonal, points, width=340, height=340)
+    chart = layered(diagonal, points, width=340, height=340)
     return Figure("verification", "Estimated against exact scores", caption, chart, {"edges": rows})
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import altair as alt
 
 from edgewise.report.figures import Figure, Row, choice
-from edgewise.report.style import DASHED_LINE, ORANGE, picked_figure, tooltip
+from edgewise.report.style import DASHED_LINE, ORANGE, layered, panelled, picked_figure, tooltip
 from edgewise.runs.claims import Behaviour
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.findings import p_text
@@ -54,7 +54,7 @@ def intervals(
         centred = alt.expr(r"6 - 6 * length(split(datum.note, '\n'))")
         note = base.mark_text(x=width + 12, dy=centred, align="left", fontSize=11, lineBreak="\n")
         layers.append(note.encode(alt.Text("note:N")))
-    return alt.LayerChart(layer=layers, width=width, height=row_height * len(names))
+    return layered(*layers, width=width, height=row_height * len(names))
 
 
 def comparison_figures(runs: Sequence[RunRow], pairs: Sequence[RunPair]) -> Iterator[Figure]:
@@ -86,7 +86,7 @@ def contrasts(tests: Mapping[str, GroupTests], label_a: str, label_b: str) -> Fi
         "Two groups of subtasks use different circuits if stability across them is below that within each. "
         f"Lines are 95% intervals. {_STAR}"
     )
-    chart = alt.concat(*panels, columns=1, spacing=14)
+    chart = panelled(*panels, columns=1, spacing=14)
     return Figure("contrast", "Stability within and across groups", caption, chart, {"groups": rows})
 
 
@@ -97,7 +97,7 @@ def parentheses(behaviours: Mapping[str, Behaviour]) -> Figure:
     ]
     left = intervals(change, "change in accuracy", "+.0%", 280, line_at=0)
     right = intervals(consistency, "self-consistency", SHARE, 280, line_at=0.5, labels=False)
-    chart = alt.concat(left, right.properties(data=alt.NamedData("consistency")))
+    chart = panelled(left, right.properties(data=alt.NamedData("consistency")))
     caption = "The same expressions are answered without and with parentheses. Lines are 95% intervals."
     data = {"change": change, "consistency": consistency}
     return Figure("parentheses", "What parentheses change", caption, chart, data)
@@ -116,7 +116,7 @@ def _conditions(runs: Sequence[RunRow]) -> Figure:
     caption = "Lines are 95% intervals."
     if "stability" in data:
         caption += " An orange tick is the noise ceiling: the stability that identical circuits would show."
-    return Figure("conditions", "Runs side by side", caption, alt.concat(*panels), data)
+    return Figure("conditions", "Runs side by side", caption, panelled(*panels), data)
 
 
 def _tests(pairs: Sequence[RunPair]) -> Figure:

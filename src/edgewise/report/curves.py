@@ -2,6 +2,8 @@
 
 import altair as alt
 
+from edgewise.report.style import layered
+
 
 def log_steps(last: int) -> alt.X:
     """Logarithmic, but linear over the first steps so that step 0 has a place."""
@@ -17,4 +19,4 @@ def y_of(field: str) -> alt.Y:
 
 def panel(title: str, *layers: alt.Chart) -> alt.LayerChart:
     """Three of these fit in a row."""
-    return alt.LayerChart(layer=layers, width=180, height=120, title=title)
+    return layered(*layers, width=180, height=120, title=title)

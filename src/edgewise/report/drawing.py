@@ -14,7 +14,7 @@ from edgewise.circuits.graph import Graph
 from edgewise.report.explorer import Circuit, Details, explorer_data
 from edgewise.report.figures import Control, Figure, Row, rounded, search_box, slider
 from edgewise.report.nodes import Layout, inner_nodes
-from edgewise.report.style import BLUE, GREY, INK, RED, SLATE, WIDTH, tooltip
+from edgewise.report.style import BLUE, GREY, INK, RED, SLATE, WIDTH, layered, panelled, tooltip
 
 EDGE_KEY = "Width shows the size of an edge's score, and dashes show which input of a head it enters."
 FOCUS = search_box("focus", "find")
@@ -63,7 +63,7 @@ def circuits_figure(
         columns = len(sample) if len(sample) < 4 else math.ceil(len(sample) / 2)
         width = (WIDTH + 60) // columns
         panels = [_signed(layout, i, width).properties(title=f"{picker.label} {picker.texts[i]}") for i in sample]
-        return alt.concat(*panels, columns=columns)
+        return panelled(*panels, columns=columns)
 
     def exported() -> dict[str, list[Row]]:
         whose = [{picker.name: i} if picker else {} for i in range(len(rows))]
@@ -145,7 +145,7 @@ def drawing(layout: Layout, rows: alt.LayerChart, encodings: Iterable[Any], widt
         _nodes(min(width / span, 43 if layout.modules else math.inf), layer_height),
     ]
     height = round(layer_height * (top - bottom))
-    return alt.LayerChart(layer=layers, transform=rows.transform, width=width, height=height).encode(x, y)
+    return layered(*layers, transform=rows.transform, width=width, height=height).encode(x, y)
 
 
 def _signed(layout: Layout, circuit: int | str, width: int = WIDTH) -> alt.LayerChart:
@@ -194,7 +194,7 @@ def _nodes(column_width: float, layer_height: float) -> alt.LayerChart | alt.Fac
         "stroke": alt.expr(f"datum.node == focus ? '{INK}' : '{GREY}'"),
         "strokeWidth": 1,
     }
-    marks = alt.layer(
+    marks = layered(
         heads.mark_point(size=diameter**2, **face),
         others.transform_filter(has_layer).mark_rect(width=3 * font, height=box_height, cornerRadius=3, **face),
         others.transform_filter(f"!{has_layer}").mark_rect(width=40, height=17, cornerRadius=8, **face),

@@ -8,7 +8,7 @@ import altair as alt
 
 from edgewise.report.family_tree import alpha_slider, family_measure, family_tree, member_rows
 from edgewise.report.figures import Figure, Row
-from edgewise.report.style import INK, ONE_ROW, ORANGE, SLATE, WIDTH, dataset, tooltip
+from edgewise.report.style import INK, ONE_ROW, ORANGE, SLATE, WIDTH, dataset, layered, panelled, tooltip
 from edgewise.stats.results import StabilityStatistics
 
 _LABEL_LIMIT = 110
@@ -37,7 +37,7 @@ def families_figure(stats: StabilityStatistics) -> Figure:
     }
     network = _network(names, "alpha")
     curve_width = min(max(WIDTH + 70 - network.width, 200), 280)
-    chart = alt.concat(_count_curve(stats, ["alpha"], curve_width, 220), network, columns=2, center=True)
+    chart = panelled(_count_curve(stats, ["alpha"], curve_width, 220), network, columns=2, center=True)
 
     def paper() -> alt.ConcatChart:
         quantiles = [strengths[round(share * (len(strengths) - 1))] for share in (0.9, 0.5, 0.1)]
@@ -45,7 +45,7 @@ def families_figure(stats: StabilityStatistics) -> Figure:
         columns = 2 if len(alphas) == 4 else len(alphas)
         networks = [_network(names, alpha).properties(title=f"α = {alpha:g}") for alpha in alphas]
         curve = _count_curve(stats, alphas, columns * network.width - 40, 130)
-        return alt.concat(curve, alt.concat(*networks, columns=columns), columns=1)
+        return panelled(curve, panelled(*networks, columns=columns), columns=1)
 
     def exported() -> dict[str, list[Row]]:
         links = [{key: link[key] for key in ("a", "b", "similarity")} for link in data["links"]]
@@ -74,7 +74,7 @@ def _count_curve(stats: StabilityStatistics, marked: Sequence[float | str], widt
         chosen.mark_point(color=INK),
         chosen.mark_text(dx=-5, dy=-10, align="right", fontSize=12, fontWeight="bold").encode(alt.Text("families:Q")),
     ]
-    return alt.LayerChart(layer=layers, width=width, height=height)
+    return layered(*layers, width=width, height=height)
 
 
 def _network(names: Sequence[str], alpha: float | str) -> alt.LayerChart:
@@ -104,7 +104,7 @@ def _network(names: Sequence[str], alpha: float | str) -> alt.LayerChart:
         on_circle(subtasks.mark_point(size=40, fill="white", stroke=INK, strokeWidth=1), "place"),
         on_circle(_network_labels(subtasks, count, radius), "place", radius + (16 if are_level else 12)),
     ]
-    return alt.LayerChart(layer=layers, width=2 * centre_x, height=2 * centre_y)
+    return layered(*layers, width=2 * centre_x, height=2 * centre_y)
 
 
 def _network_labels(subtasks: alt.Chart, count: int, radius: float) -> alt.Chart:

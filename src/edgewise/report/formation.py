@@ -12,7 +12,7 @@ from edgewise.report.drawing import circuits_figure
 from edgewise.report.figures import Control, Figure, Row, choice, rounded
 from edgewise.report.nodes import heads
 from edgewise.report.patching import depth_direction_figure, patching_figures
-from edgewise.report.style import DASHED_LINE, GREY, ONE_ROW, ORANGE, WIDTH, dataset, tooltip
+from edgewise.report.style import DASHED_LINE, GREY, ONE_ROW, ORANGE, WIDTH, dataset, layered, panelled, tooltip
 from edgewise.report.tables import HEAD_SCORES, OUTCOME_TITLES, outcomes
 
 _LAYER_TITLES = {
@@ -59,7 +59,7 @@ def gap_figure(run: TrainingSummary) -> Figure:
         "The gap is how far the expected loss on held-out sequences is above the least that is possible. The dashed "
         "line is the target. The slider also moves the circuit and the attention below."
     )
-    chart, controls = alt.layer(target, chosen, line), [_step_slider(run)]
+    chart, controls = layered(target, chosen, line), [_step_slider(run)]
     return Figure("gap", "The gap over training", caption, chart, {"curve": rows}, controls, lambda: target + line)
 
 
@@ -82,7 +82,7 @@ def head_scores_figure(run: TrainingSummary) -> Figure:
         panels.append(panel(HEAD_SCORES[name], baseline, lines.encode(y_of(name), details)))
     caption = " ".join(["Each line is a head.", *(_HEAD_MEANINGS[name] for name in names if name in _HEAD_MEANINGS)])
     caption += " The grey line is zero or, for a share of attention, what even attention scores."
-    return Figure("head-scores", "Each head over training", caption, alt.concat(*panels, columns=3), {"heads": rows})
+    return Figure("head-scores", "Each head over training", caption, panelled(*panels, columns=3), {"heads": rows})
 
 
 def checkpoint_figures(run: TrainingSummary) -> Iterator[Figure]:
@@ -128,7 +128,7 @@ def _layers(run: TrainingSummary) -> Figure:
             " This run's likeness has the same examples on both sides, which flatters it. Repeat the run's command to "
             "measure it on different ones."
         )
-    chart = alt.concat(*panels, columns=3)
+    chart = panelled(*panels, columns=3)
     return Figure("layers", "Each layer over training", caption, chart, {"layers": layers, "model": model})
 
 
@@ -147,7 +147,7 @@ def _subtasks(points: Sequence[CheckpointSummary]) -> Figure:
     ]
     x = log_steps(points[-1].step)
     rows = [_partition_panels(partition, subtasks, x) for partition in points[-1].stability]
-    chart = alt.concat(*rows, columns=1).resolve_scale(color="independent").resolve_legend(color="independent")
+    chart = panelled(*rows, columns=1).resolve_scale(color="independent").resolve_legend(color="independent")
     caption = "Each line is a subtask. Stability has its 95% interval, and its noise ceiling is dashed."
     data = {"subtasks": subtasks, "stability": stability}
     return Figure("subtasks", "Accuracy and stability over training", caption, chart, data)
@@ -169,7 +169,7 @@ def _partition_panels(partition: str, subtasks: Sequence[Row], x: alt.X) -> alt.
     panels.append(
         panel(f"stability by {partition}", band, ceiling, stability.mark_line().encode(y_of("value"), details))
     )
-    return alt.concat(*panels, columns=3)
+    return panelled(*panels, columns=3)
 
 
 def _withheld(points: Sequence[CheckpointSummary]) -> Figure:
@@ -213,7 +213,7 @@ def _seed_curves(models: Sequence[SweptModel], groups: list[str]) -> Figure:
         y = alt.Y("gap:Q", **_gap_axis(None if i % 3 else "gap (nats)"))
         panels.append(panel(group, target, lines.transform_filter(f"datum._panel == {i}").encode(y)))
     caption = "Each line is one seed's held-out loss minus the least possible loss. The dashed line is the target."
-    chart = alt.concat(*panels, columns=3, spacing=14).resolve_scale(y="shared")
+    chart = panelled(*panels, columns=3, spacing=14).resolve_scale(y="shared")
     return Figure("gaps", "The gap over training", caption, chart, {"curves": rows})
 
 
@@ -232,4 +232,4 @@ def _seed_outcomes(models: Sequence[SweptModel], groups: list[str]) -> Figure:
         y = alt.Y("model:N", title=None).scale(domain=groups).axis(labels=i % 3 == 0, grid=True)
         panels.append(points.encode(x, y, tooltip("model", "seed", **{name: ".4~g"})))
     caption = "Each point is one seed's last checkpoint. Two models differ only if their seeds lie apart."
-    return Figure("outcomes", "Where each seed ended", caption, alt.concat(*panels, columns=3), {"models": rows})
+    return Figure("outcomes", "Where each seed ended", caption, panelled(*panels, columns=3), {"models": rows})

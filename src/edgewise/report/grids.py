@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import altair as alt
 
 from edgewise.report.nodes import Node, is_head
-from edgewise.report.style import INK, WIDTH, colour_scale
+from edgewise.report.style import INK, WIDTH, colour_scale, layered
 
 
 class Categories(NamedTuple):
@@ -38,7 +38,7 @@ class Grid:
         if self.cell >= 32:
             ink = alt.expr(f"abs(datum.{field}) > 0.55 * {limit} ? 'white' : '{INK}'")
             layers.append(known.mark_text(fontSize=11, color=ink).encode(alt.Text(f"{field}:Q", format=format)))
-        return alt.LayerChart(layer=layers, width=self.width, height=self.height)
+        return layered(*layers, width=self.width, height=self.height)
 
 
 def node_map(nodes: Sequence[Node], field: str, limit: float | str, format: str, *, signed: bool = True) -> alt.Chart:

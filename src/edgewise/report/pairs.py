@@ -10,7 +10,7 @@ from edgewise.report.figures import Control, Figure, Row, choice, rounded
 from edgewise.report.grids import node_map
 from edgewise.report.nodes import MLP, Node, inner_nodes, is_head
 from edgewise.report.overlay import overlay_figure, totals_of
-from edgewise.report.style import BLUE, GREY, ONE_ROW, ORANGE, SLATE, tooltip
+from edgewise.report.style import BLUE, GREY, ONE_ROW, ORANGE, SLATE, layered, tooltip
 from edgewise.stats.results import Differences, SideBySide
 
 _MIXING = "attention"
@@ -79,7 +79,7 @@ def _edge_gaps() -> alt.LayerChart:
         ONE_ROW.mark_text(x=452, y=-8, align="left", fontSize=11, fontWeight="bold", text="difference"),
         ONE_ROW.mark_text(text=alt.expr("first == second ? 'Choose two different circuits.' : ''"), fontSize=13),
     ]
-    return alt.LayerChart(layer=layers, width=440, height=220)
+    return layered(*layers, width=440, height=220)
 
 
 def _nodes(outlines: SideBySide) -> Figure:
@@ -148,4 +148,4 @@ def _layer_bars(nodes: Sequence[Node], width: int) -> alt.LayerChart:
             tooltip("part", layer="d", difference="+.2%"),
         )
     )
-    return alt.LayerChart(layer=[bars, ONE_ROW.mark_rule(color=GREY).encode(alt.YDatum(0))], width=width, height=110)
+    return layered(bars, ONE_ROW.mark_rule(color=GREY).encode(alt.YDatum(0)), width=width, height=110)

@@ -9,7 +9,7 @@ from edgewise.formation.results import FollowUps, Outcome
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.report.figures import Figure, Row, rounded
 from edgewise.report.grids import Categories, Grid
-from edgewise.report.style import DASHED_LINE, GREY, RED, tooltip
+from edgewise.report.style import DASHED_LINE, GREY, RED, layered, panelled, tooltip
 from edgewise.report.tables import HEAD_SCORES, patched_heads, recoveries
 
 _CHANGES = ["ablated", "random directions", "random, of the same size"]
@@ -38,7 +38,7 @@ def patching_figures(patching: PatchingResult) -> Iterator[Figure]:
     base = Grid(numbers, Categories("layer", "layer", layers), details, 270).heat_map("recovery", ".0%", signed=True)
     maps = [base.transform_filter(place=place).properties(title=f"at the {place}") for place in patching.heads]
     caption = "The same for one head's output, patched where the two prompts differ or where the answer is predicted."
-    yield Figure("patched-heads", "Patching heads", caption, alt.concat(*maps, columns=2), {"heads": heads})
+    yield Figure("patched-heads", "Patching heads", caption, panelled(*maps, columns=2), {"heads": heads})
 
 
 def depth_direction_figure(follow_ups: FollowUps) -> Figure:
@@ -57,12 +57,12 @@ def depth_direction_figure(follow_ups: FollowUps) -> Figure:
             y = alt.Y("change:N", title=None).scale(domain=_CHANGES).axis(labels=name == "gap")
             details = tooltip("direction", "change", **{name: ".4~g"})
             layers = DASHED_LINE.encode(alt.XDatum(intact[name])), points.encode(x.axis(tickCount=3), y, details)
-            panels.append(alt.layer(*layers, width=165, height=70, title=heading if name == "gap" else " "))
+            panels.append(layered(*layers, width=165, height=70, title=heading if name == "gap" else " "))
     caption = (
         "A direction matters if its coloured point lies beyond the grey ones. Scores are summed over the last layer. "
         "The dashed line is the intact model, on the eighth of the held-out sequences that the follow-ups use."
     )
-    chart = alt.concat(*panels, columns=3)
+    chart = panelled(*panels, columns=3)
     return Figure("depth-direction", "Ablating the depth direction", caption, chart, {"ablations": rows})
 
 

@@ -26,6 +26,8 @@ from edgewise.report.style import (
     WIDTH,
     colour_scale,
     dataset,
+    layered,
+    panelled,
     tooltip,
 )
 from edgewise.stats.results import Interval
@@ -64,7 +66,7 @@ def course_figure(series: Series) -> Figure:
         for title, colours in _CURVES.items()
         if (shown := {measure: colour for measure, colour in colours.items() if measure in present})
     ]
-    chart = alt.concat(*panels, columns=3).resolve_scale(color="independent").resolve_legend(color="independent")
+    chart = panelled(*panels, columns=3).resolve_scale(color="independent").resolve_legend(color="independent")
     caption = (
         "Bands are 95% intervals, and faint lines are single subtasks. Likeness is Spearman's ρ between two "
         "checkpoints' circuits, each from a different half of the examples. So noise keeps even a circuit's likeness "
@@ -149,7 +151,7 @@ def nodes_figure(series: Series) -> Figure:
         cells.mark_rect(stroke="white", strokeWidth=0.5).encode(shade.legend(format=".0%", gradientLength=100)),
         cells.transform_filter("datum.appears").mark_point(size=45, fill="white", stroke=INK, strokeWidth=1),
     ]
-    chart = alt.LayerChart(layer=layers, width=min(WIDTH - 60, 60 * len(points)), height=18 * len(order))
+    chart = layered(*layers, width=min(WIDTH - 60, 60 * len(points)), height=18 * len(order))
     caption = (
         "A node's share is its part of all edges' absolute scores, counting the edges out of it. These are the largest "
         "nodes at the end, and below them any that have faded. A dot marks where one reaches half its final share for "
@@ -183,7 +185,7 @@ def changes_figure(series: Series, graph: Graph) -> Figure:
         size.legend(values=[0.001, 0.01, 0.1], format=".1~%", symbolFillColor="white"),
         tooltip("node", factor=".3~g", share_before=".3~p", share_after=".3~p"),
     )
-    chart = alt.LayerChart(layer=[background, dots], width=grid.width, height=grid.height)
+    chart = layered(background, dots, width=grid.width, height=grid.height)
     caption = (
         "Each dot is a node that changed beyond noise. Its colour is what its score was multiplied by, and its size is "
         "its share of all nodes' scores, before or after, whichever is larger."

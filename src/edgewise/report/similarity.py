@@ -9,7 +9,7 @@ from edgewise.report.family_tree import alpha_slider, family_tree, member_rows
 from edgewise.report.figures import Figure, Row, choice, rounded
 from edgewise.report.grids import Categories, Grid
 from edgewise.report.pairs import pair_pickers
-from edgewise.report.style import FAINT, INK, ORANGE, tooltip
+from edgewise.report.style import FAINT, INK, ORANGE, panelled, tooltip
 from edgewise.runs.evaluations import Transfer
 from edgewise.stats.results import Interval, StabilityStatistics
 
@@ -33,7 +33,7 @@ def similarity_figure(stats: StabilityStatistics) -> Figure:
         panels = [_matrix(grid, f"datum.{s}", limits[s], signed).properties(title=scales[s]) for s in limits]
         dots = "A dot marks a pair that differs. " if grid.cell >= _SMALLEST_DOTTED_CELL else ""
         key = alt.Title(f"{dots}A box marks a family at α.", fontWeight="normal", limit=700)
-        return alt.concat(*panels, columns=2, title=key).resolve_scale(color="independent")
+        return panelled(*panels, columns=2, title=key).resolve_scale(color="independent")
 
     offered, switch = list(limits), list(scales)[-1]
     first, second = offered[0], offered[-1]

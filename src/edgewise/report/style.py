@@ -1,6 +1,7 @@
 """What all charts share: colours, fonts, tooltips, and a menu of panels."""
 
 from dataclasses import replace
+from typing import Any
 
 import altair as alt
 from altair.typing import ChartType
@@ -46,6 +47,20 @@ def dataset(name: str) -> alt.Chart:
     return alt.Chart(alt.NamedData(name))
 
 
+def layered(*layers: ChartType, **properties: Any) -> alt.LayerChart:
+    """`alt.layer` for charts with no parameters. It would copy each of them three times, in half of a page's time."""
+    chart = alt.LayerChart(**properties)
+    chart.layer = list(layers)
+    return chart
+
+
+def panelled(*panels: ChartType, **properties: Any) -> alt.ConcatChart:
+    """`alt.concat`, without its copies."""
+    chart = alt.ConcatChart(**properties)
+    chart.concat = list(panels)
+    return chart
+
+
 def tooltip(*texts: str, **numbers: str) -> list[alt.Tooltip]:
     """Text fields, and then numeric fields with their d3 formats."""
     fields = [(f, "N", alt.Undefined) for f in texts] + [(f, "Q", format) for f, format in numbers.items()]
@@ -67,7 +82,7 @@ def picked_figure(figure: Figure, picker: Control, columns: int = 1) -> Figure:
         return figure.chart.transform_filter(f"datum.{picker.name} == {index}").properties(title=title)
 
     def paper() -> ChartType:
-        return alt.concat(*map(chart, range(len(picker.texts))), columns=columns)
+        return panelled(*map(chart, range(len(picker.texts))), columns=columns)
 
     controls = [picker] if len(picker.texts) > 1 else []
     shown = chart(picker.name if controls else 0)

@@ -8,7 +8,7 @@ import altair as alt
 
 from edgewise.report.family_tree import alpha_slider, families_by_alpha
 from edgewise.report.figures import Figure, Row, rounded
-from edgewise.report.style import GREY, SILVER, WIDTH, tooltip
+from edgewise.report.style import GREY, SILVER, WIDTH, layered, tooltip
 from edgewise.stats.results import StabilityStatistics
 
 Point = tuple[float, float]
@@ -43,7 +43,7 @@ def tsne_figure(stats: StabilityStatistics) -> Figure:
     )
     text = alt.Chart().mark_text(dx=alt.expr("datum._label_x"), dy=alt.expr("datum._label_y"), limit=_LABEL_LIMIT)
     text = text.encode(alt.Text("subtask:N"), tooltip("subtask"))
-    chart = alt.LayerChart(layer=[_leader_lines(), dots, text], width=WIDTH, height=height).encode(
+    chart = layered(_leader_lines(), dots, text, width=WIDTH, height=height).encode(
         alt.X("x:Q", title="t-SNE 1").scale(domain=[left, right]).axis(labels=False, ticks=False),
         alt.Y("y:Q", title="t-SNE 2").scale(domain=[bottom, top]).axis(labels=False, ticks=False),
     )

@@ -116,7 +116,8 @@ def load_scorer(spec: ModelSpec) -> Scorer:
         bos=scoring.bos,
         random_seed=scoring.seed if scoring.random_weights else None,
     )
-    loaded = replace(loaded, notices=tuple(fallback_notices))
+    if fallback_notices:
+        loaded = replace(loaded, notices=tuple(fallback_notices))
     return Scorer(loaded, scoring, hardware.batch_tokens or default_batch_tokens(loaded.network))
 
 

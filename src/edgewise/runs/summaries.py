@@ -1,5 +1,6 @@
 """What summary.json holds. docs/runs.md describes the keys."""
 
+from functools import cache
 from importlib.metadata import version
 from platform import python_version
 from typing import Any
@@ -16,6 +17,7 @@ from edgewise.stats.positions import PositionStatistics
 from edgewise.stats.results import CircuitOutline, ComparisonStatistics, StabilityStatistics, SubtaskRow
 
 
+@cache
 def _installed_versions() -> dict[str, str]:
     packages = ("edgewise", "torch", "transformers", "numpy", "scipy", "scikit-learn")
     return {"python": python_version()} | {package: version(package) for package in packages}
@@ -27,7 +29,7 @@ class Summary(Record):
     format: int = FORMAT
     command: str
     title: str
-    versions: dict[str, str] = Field(default_factory=_installed_versions)
+    versions: dict[str, str] = Field(default_factory=lambda: dict(_installed_versions()))
     findings: list[str] = Field(default_factory=list)
     notices: IfPresent[list[str]] = None
 
