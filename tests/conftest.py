@@ -1,22 +1,24 @@
+"""The fixtures import PyTorch themselves, so that the process which only hands out tests starts without it."""
+
 import gc
 from collections import Counter
 from pathlib import Path
 
 import jaxtyping
 import pytest
-import torch
-
-from edgewise.report import page
-from edgewise.runs import scorer
-from tests import tiny
 
 WHOLE_COMMANDS = {"cli", "recipes", "report", "runs", "studies"}
 """The folders whose tests run whole commands, and so the engine thousands of times."""
 
 
+def pytest_collection():
+    gc.disable()
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would visit the million objects that the imports made
     gc.set_threshold(20_000)
+    gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +29,9 @@ def loaded_models():
 @pytest.fixture(scope="module", autouse=True)
 def quick_commands(request, loaded_models):
     """Tests of whole commands load each of the shared tiny models only once, and leave tensors' shapes unchecked."""
+    from edgewise.runs import scorer
+    from tests import tiny
+
     load = scorer.load_model
 
     def load_once(source, tokenizer, **options):
@@ -46,6 +51,8 @@ def quick_commands(request, loaded_models):
 @pytest.fixture
 def few_figures(monkeypatch):
     """Building a page's charts takes longer than a tiny study. So only a test's first page of each kind has any."""
+    from edgewise.report import page
+
     seen, sections = Counter(), page.sections
 
     def of_the_first(summary):
@@ -55,9 +62,17 @@ def few_figures(monkeypatch):
     monkeypatch.setattr(page, "sections", of_the_first)
 
 
+@pytest.fixture
+def no_attention_patterns(monkeypatch):
+    """For tests of long prompts that do not look at the explorer, whose patterns would take a third of their time."""
+    monkeypatch.setattr("edgewise.studies.stages.attention.add_example_pairs", lambda run, _: run)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def hidden_gpu():
     """Tests expect the CPU's defaults, here and in the processes that they start. Those of CUDA undo this."""
+    import torch
+
     if torch.cuda.is_available():
         torch.cuda.init()  # while it can still be seen
     with pytest.MonkeyPatch.context() as patch:
@@ -66,9 +81,13 @@ def hidden_gpu():
         yield
 
 
-@pytest.fixture(params=list(tiny.CONFIGS))
-def family(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """A test that takes a `family`, and lists none itself, runs on every tiny family."""
+    from tests import tiny
+
+    listed = [str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize")]
+    if "family" in metafunc.fixturenames and not any("family" in names for names in listed):
+        metafunc.parametrize("family", tiny.CONFIGS)
 
 
 @pytest.fixture(scope="session")
@@ -82,12 +101,14 @@ def reference():
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """Gives the folder of a tiny model of a family."""
+    from tests import tiny
+
     root = tmp_path_factory.mktemp("models")
 
-    def save(family, seed=0):
-        folder = root / f"{family}-{seed}"
+    def save(family, seed=0, layers=3):
+        folder = root / f"{layers}-layers" / f"{family}-{seed}"
         if not folder.exists():
-            tiny.hugging_face(family, seed).save_pretrained(folder)
+            tiny.hugging_face(family, seed, layers).save_pretrained(folder)
             tiny.tokenizer().save_pretrained(folder)
         tiny.SHARED.add(str(folder))
         return str(folder)

@@ -14,14 +14,27 @@ from tests.interface import PROMISED, interface
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_wheel_runs_outside_the_checkout(tmp_path, saved):
+def test_the_wheel_runs_outside_the_checkout_and_needs_no_imaging_library(tmp_path, saved):
+    """transformers itself imports Pillow wherever that is installed, so here it is hidden."""
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     assert (tmp_path / "site/edgewise/py.typed").exists()
-    command = ["stability", "addition", "--model", saved("llama"), "--digits", "2", "--n", "3", "--out", "run"]
-    code = "import edgewise.cli.main as cli; print(cli.__file__); cli.main()"
+    command = [
+        "stability",
+        "addition",
+        "--model",
+        saved("llama", layers=1),
+        "--digits",
+        "2",
+        "--n",
+        "3",
+        "--out",
+        "run",
+    ]
+    code = "import sys; sys.modules.update(PIL=None, torchvision=None); "
+    code += "import edgewise.cli.main as cli; print(cli.__file__); cli.main()"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     done = subprocess.run(
         [sys.executable, "-c", code, *command], cwd=tmp_path, env=environment, capture_output=True, text=True
@@ -33,7 +46,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, saved):
 
 def test_the_example_study(tmp_path, saved, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["example", saved("llama"), "4"])
+    monkeypatch.setattr("sys.argv", ["example", saved("llama", layers=1), "4"])
     runpy.run_path(str(ROOT / "examples/variable_lookup.py"), run_name="__main__")
     assert "on 'last of 3': 1.00" in capsys.readouterr().out  # 5,000 edges are all of this model's
     assert edgewise.load("runs/variable-lookup").summary["contrast"]["a"] == [f"first of {n}" for n in (2, 3, 4, 5)]
@@ -43,7 +56,7 @@ def test_the_readmes_python(tmp_path, saved, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     names = {}
-    exec(re.sub(r"\bn=\d+", "n=2", code).replace("openai-community/gpt2", saved("gpt2")), names)
+    exec(re.sub(r"\bn=\d+", "n=2", code).replace("openai-community/gpt2", saved("gpt2", layers=1)), names)
     assert names["run"].summary["stability"]["value"] is not None
 
 

@@ -1,13 +1,14 @@
 """Real models, against our own recorded scores and against those of the EAP-IG library."""
 
 import json
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import edgewise
+from edgewise.runs import scorer
 from tests import recorded
 
 pytestmark = pytest.mark.unchecked_shapes
@@ -27,11 +28,18 @@ FILES = [
 
 
 @pytest.fixture(autouse=True)
-def scores_alone(monkeypatch):
-    """The stages that change no score are left out, and subtasks of one pair share their batches, as on a GPU."""
-    monkeypatch.setattr("edgewise.studies.stages.attention.add_example_pairs", lambda run, _: run)
+def scores_alone(monkeypatch, no_attention_patterns):
+    """Digests and the stages that change no score are left out, and subtasks of one pair share their batches."""
     monkeypatch.setattr("edgewise.studies.stages.floor.score_floor", lambda run, *_: run)
+    monkeypatch.setattr("edgewise.models.loading.digest_of", lambda source, *_: source.name_or_path)
     monkeypatch.setattr("edgewise.runs.pieces.has_large_batches", lambda _: True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def load_each_model_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scorer, "load_model", lru_cache(1)(scorer.load_model))
+        yield
 
 
 @cache

@@ -63,8 +63,12 @@ def tokenizer(**special):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
 
 
-def hugging_face(family, seed=0, **changes):
+def hugging_face(family, seed=0, layers=3, **changes):
+    """Tests of whole commands take fewer `layers` where depth changes nothing but their time."""
     kind, settings = CONFIGS[family]
+    settings = settings | {"n_layer" if kind == "gpt2" else "num_hidden_layers": layers}
+    if "layer_types" in settings:
+        settings["layer_types"] = settings["layer_types"][:layers]
     config = transformers.AutoConfig.for_model(kind, **(settings | changes))
     return randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), seed)
 
@@ -85,8 +89,8 @@ SHARED = set()
 
 
 @cache
-def model(family, dtype="float64"):
-    loaded = load_model(hugging_face(family), tokenizer(), dtype=dtype)
+def model(family, dtype="float64", **changes):
+    loaded = load_model(hugging_face(family, **changes), tokenizer(), dtype=dtype)
     SHARED.update([loaded.source, loaded.tokenizer.inner])
     return loaded
 

@@ -36,7 +36,7 @@ def save(folder, models, tokenizer=True):
 
 def lesioned_series(folder):
     """Two copies, and then two with a head zeroed, and then two heads."""
-    model = tiny.hugging_face("llama")
+    model = tiny.hugging_face("llama", layers=2)
     one = without_head(model, "a1.h2")
     steps = {50: model, 500: model, 1000: one, 1500: without_head(one, "a0.h1")}
     return save(folder, {f"checkpoint-{step}": each for step, each in steps.items()})

@@ -61,11 +61,10 @@ class _NoFloat32(TorchFunctionMode):
     """Hugging Face's norms, rotary tables and softmax cast to float32, which would hide errors below 1e-7."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        def widened(x):
-            return torch.float64 if x is torch.float32 else x
-
         function = torch.Tensor.double if function is torch.Tensor.float else function
-        return function(*map(widened, args), **{name: widened(x) for name, x in (kwargs or {}).items()})
+        args = [torch.float64 if x is torch.float32 else x for x in args]
+        kwargs = kwargs and {name: torch.float64 if x is torch.float32 else x for name, x in kwargs.items()}
+        return function(*args, **kwargs or {})
 
 
 @cache
@@ -86,7 +85,12 @@ def _paths(model):
 
 def embed(model, tokens):
     """The output of the source `input`, which is what the first layer reads."""
-    model, seen = _in_float64(model), []
+    return _embedded(_in_float64(model), tuple(tokens)).clone()
+
+
+@cache
+def _embedded(model, tokens):
+    seen = []
     first = model.get_submodule(_paths(model)["layers"])[0]
     with first.register_forward_pre_hook(lambda module, args: seen.append(args[0][0])):
         model(torch.tensor([tokens]), use_cache=False)
@@ -122,13 +126,15 @@ class _Stream:
         return list(self.outputs), self.bias
 
     def read(self, destination, moment):
-        sources, total = moment
+        sources, bias = moment
+        terms = []
         for source in sources:
             output = self.outputs[source]
             if self.is_ablated(edge := f"{source}->{destination}"):
                 amount = self.amount[edge] if isinstance(self.amount, dict) else self.amount
-                output = amount * self.ablated[source] + (1 - amount) * output
-            total = total + output
+                output = torch.lerp(output, self.ablated[source], amount)
+            terms.append(output)
+        total = torch.stack(terms).sum(0) + bias
         self.inputs[destination] = (total, sources)
         return total
 
@@ -248,6 +254,7 @@ def fisher_root(p):
     return root
 
 
+@torch.no_grad()
 def patched(model, pair, metric, edge_sets, ablation="corrupted", pairs=()):
     """The metric of one pair with each set of edges ablated."""
     clean = embed(model, pair.clean)

@@ -21,14 +21,14 @@ METHODS = {
     "eap": {"metric": "logit-diff"},
     "eap-ig": {"steps": 2},
     "fisher": {"probes": 1},
-    "exact": {"edges": ["input->a0.h1<q>", "a0.h0->a1.h3<k>", "m0->a2.h1<v>", "a1.h2->m1", "a2.h0->logits"]},
+    "exact": {"edges": ["input->a0.h1<q>", "a0.h0->a1.h3<k>", "m0->a1.h1<v>", "a1.h2->m1", "a1.h0->logits"]},
 }
 QUANTISATIONS = {
     "int8": {"load_in_8bit": True},
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     "fp4": {"load_in_4bit": True},
 }
-WIDE = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+WIDE = {"layers": 2, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
 """bitsandbytes quantises blocks of 64 weights."""
 
 

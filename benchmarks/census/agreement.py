@@ -35,11 +35,12 @@ def disagreements(model: Model) -> dict[str, float]:
     with torch.no_grad():
         clean, corrupted = (model.source(torch.tensor([row])).logits[0, -1:] for row in (pair.clean, pair.corrupted))
     probe = Probes(clean, corrupted, [1]).from_signs(random_signs([probe_seed(pair, "", 0)], [1], 0, clean.shape[-1]))
+    slopes = {edge: oracle.slopes(edge, [metric, lambda logits, _: (logits[-1:] * probe).sum()]) for edge in edges}
     by_hooks = {
         "exact": lambda edge: oracle.exact(edge, metric),
-        "eap": lambda edge: oracle.eap(edge, metric),
+        "eap": lambda edge: slopes[edge][0],
         "eap-ig": lambda edge: oracle.eap_ig(edge, metric, 2, discovery.trace.first_block),
-        "fisher": lambda edge: oracle.eap(edge, lambda logits, _: (logits[-1:] * probe).sum()) ** 2 / 2,
+        "fisher": lambda edge: slopes[edge][1] ** 2 / 2,
     }
     options = {"exact": {"edges": edges}, "eap": {}, "eap-ig": {"steps": 2}, "fisher": {"probes": 1}}
     errors = {}

@@ -5,12 +5,12 @@ With z a source's output, the edge u->v is patched by an amount t when v reads
     stream + t · (z_u(corrupted) − z_u(clean))
 
 and everything else reads the stream as it is. The exact score is metric(t = 1) − metric(t = 0), and the EAP score is
-the metric's derivative at t = 0. Every patched run is the model's own full forward pass.
+the metric's derivative at t = 0. Every patched run is the model's own forward pass.
 """
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -77,7 +77,7 @@ class Oracle:
             raise ValueError(f"The sequences must be equally long, not {len(clean)} and {len(corrupted)} tokens.")
         self.model, self.tokens, self.tolerance = model, clean, tolerance
         self.sublayers = {sublayer.name: sublayer for sublayer in sublayers}
-        self.final_readers = final_readers
+        self.final_readers, self._runs_between = final_readers, {}
         self._clean_run, corrupted_run = self._run(clean), self._run(corrupted)
         self._scales, self._adds_stream = self._fit_writes(self._clean_run)
         self.clean, self.corrupted = self._sources(self._clean_run), self._sources(corrupted_run)
@@ -98,10 +98,16 @@ class Oracle:
         clean_logits = self._clean_run.logits
         return float(metric(self.logits(edge), clean_logits) - metric(clean_logits, clean_logits))
 
-    @torch.enable_grad()
     def eap(self, edge, metric):
+        return self.slopes(edge, [metric])[0]
+
+    @torch.enable_grad()
+    def slopes(self, edge, metrics):
+        """The EAP score under each metric."""
         amount = torch.zeros((), dtype=torch.float64, requires_grad=True)
-        return float(torch.autograd.grad(metric(self.logits(edge, amount), self._clean_run.logits), amount)[0])
+        logits = self.logits(edge, amount)
+        values = (metric(logits, self._clean_run.logits) for metric in metrics)
+        return [float(torch.autograd.grad(value, amount, retain_graph=True)[0]) for value in values]
 
     def eap_ig(self, edge, metric, steps, first_block):
         """The mean EAP score over runs from embeddings between the corrupted and the clean one, with Δ unchanged."""
@@ -111,8 +117,10 @@ class Oracle:
             hook = partial(_shift_input, shift)
             with self.model.get_submodule(first_block).register_forward_pre_hook(hook, with_kwargs=True, prepend=True):
                 between = copy.copy(self)
-                with torch.no_grad():
-                    between._clean_run = self._run(self.tokens)
+                if (step, steps) not in self._runs_between:
+                    with torch.no_grad():
+                        self._runs_between[step, steps] = self._run(self.tokens)
+                between._clean_run = self._runs_between[step, steps]
                 scores.append(between.eap(edge, metric))
         return sum(scores) / steps
 
@@ -125,10 +133,12 @@ class Oracle:
         if destination == "logits":
             return self._run(self.tokens, inputs=dict.fromkeys(self.final_readers, lambda x: x + change)).logits
         name, _, head = destination.partition(".h")
-        run = self._patch_sublayer(self.sublayers[name], change)
-        return (self._patch_head(self.sublayers[name], int(head[:-3]), head[-2], run) if head else run).logits
+        sublayer = self.sublayers[name]
+        if not head:
+            return self._patch_sublayer(sublayer, change).logits
+        return self._patch_head(sublayer, int(head[:-3]), head[-2], self._patch_sublayer(sublayer, change, True)).logits
 
-    def _patch_sublayer(self, sublayer, change):
+    def _patch_sublayer(self, sublayer, change, only_heads=False):
         """A run in which this sublayer reads the stream plus `change`. Those that share its norm stay clean."""
         outputs = {
             other.modules[-1]: lambda _, path=other.modules[-1]: self._clean_run.outputs[path]
@@ -137,7 +147,8 @@ class Oracle:
         }
         if sublayer.name in self._adds_stream and sublayer.modules[-1] in sublayer.readers:
             outputs[sublayer.modules[-1]] = lambda y: y - change  # It would pass the patch on to the stream.
-        return self._run(self.tokens, dict.fromkeys(sublayer.readers, lambda x: x + change), outputs)
+        inputs = dict.fromkeys(sublayer.readers, lambda x: x + change)
+        return self._run(self.tokens, inputs, outputs, sublayer.out if only_heads else None)
 
     def _patch_head(self, sublayer, head, kind, patched):
         """Keeps one q (with any gate), k or v of the `patched` run, for the heads that it should reach.
@@ -154,7 +165,7 @@ class Oracle:
                 y = _spliced(y, patched.outputs[path], columns)
             return y
 
-        shared = self._run(self.tokens, outputs={path: partial(splice, path) for path, _ in parts})
+        shared = self._run(self.tokens, outputs={path: partial(splice, path) for path, _ in parts}, until=sublayer.out)
         results, group = shared.inputs[sublayer.out], list(sublayer.qkv[kind]).count(sublayer.qkv[kind][head])
         reached = torch.arange(sublayer.n_heads).repeat_interleave(results.shape[-1] // sublayer.n_heads) % group
         return self._run(self.tokens, inputs={sublayer.out: lambda x: results.where(reached == head % group, x)})
@@ -174,8 +185,11 @@ class Oracle:
             if reaches["q"] or not reaches["k"] or results["v"].any():
                 raise DescriptionError(f"The q, k and v of {sublayer.name} are not where they are said to be.")
 
-    def _run(self, tokens, inputs=None, outputs=None):
-        """One forward pass, with functions [token, width] -> [token, width] on some modules' inputs and outputs."""
+    def _run(self, tokens, inputs=None, outputs=None, until=None):
+        """One forward pass, with functions [token, width] -> [token, width] on some modules' inputs and outputs.
+
+        A pass that is wanted only for what comes before the module `until` ends there.
+        """
         run, readers = _Run(len(tokens)), {len(self.sublayers): self.final_readers[0]}
         watched_inputs, watched_outputs = set(self.final_readers), set()
         for sublayer in self.sublayers.values():
@@ -192,6 +206,11 @@ class Oracle:
             for path in watched_outputs:
                 hook = run.output_hook(path, (outputs or {}).get(path))
                 hooks.enter_context(self.model.get_submodule(path).register_forward_hook(hook))
+            if until:
+                hooks.enter_context(self.model.get_submodule(until).register_forward_pre_hook(_stop))
+                with suppress(_Stop):
+                    self.model(torch.tensor([list(tokens)]), use_cache=False)
+                return run
             run.logits = self.model(torch.tensor([list(tokens)]), use_cache=False).logits[0].double()
         if missing := (watched_inputs - run.inputs.keys()) | (watched_outputs - run.outputs.keys()):
             raise DescriptionError(f"These modules never ran: {sorted(missing)}.")
@@ -299,6 +318,14 @@ class _Run:
         return (
             x if edit is None else edit(x.reshape(self.n_tokens, -1).double()).to(x.dtype, copy=True).reshape(x.shape)
         )
+
+
+class _Stop(Exception):
+    pass
+
+
+def _stop(*_):
+    raise _Stop
 
 
 def _shift_input(shift, module, args, kwargs):

@@ -38,7 +38,9 @@ def pairs(tmp_path):
 
 
 def test_stability_keeps_the_contract(edgewise, saved):
-    shown = edgewise("stability", "addition", "--model", saved("llama"), "--digits", 2, "--n", 10, "--out", "run")
+    shown = edgewise(
+        "stability", "addition", "--model", saved("llama", layers=2), "--digits", 2, "--n", 10, "--out", "run"
+    )
     found = summary("run")
     assert [(s["name"], s["n"]) for s in found["subtasks"]] == [("1+1", 10), ("1+2", 10), ("2+1", 10), ("2+2", 10)]
     assert all(0 <= s["accuracy"] <= 1 and 0 <= s["ceiling"] <= 1 for s in found["subtasks"])
@@ -56,7 +58,9 @@ def test_stability_keeps_the_contract(edgewise, saved):
 
 
 def test_circuit_export_and_evaluate(edgewise, saved, pairs):
-    edgewise("circuit", pairs, "--model", saved("gpt2"), "--metric", "logit-diff", "--verify", 5, "--out", "run")
+    edgewise(
+        "circuit", pairs, "--model", saved("gpt2"), "--metric", "logit-diff", "--verify", 5, "--out", "run"
+    )
     found = summary("run")
     assert (found["n"], found["verification"][0]["all"]["edges"]) == (5, 10)
     assert found["seconds"] > 0
@@ -97,7 +101,7 @@ def test_each_method_metric_and_ablation_works_or_says_why_not(
     elif method == "eap-ig" and ablation != "corrupted":
         assert f"no {ablation} ablation" in edgewise("circuit", pairs, "--model", "never loaded", *flags, status=2).err
     else:
-        shown = edgewise("circuit", pairs, "--model", saved("pythia"), *flags)
+        shown = edgewise("circuit", pairs, "--model", saved("pythia", layers=2), *flags)
         assert ("will take about" in shown.err) == (method == "exact")
         assert library.load("run").circuit().scores.abs().max() > 0
 
@@ -105,7 +109,7 @@ def test_each_method_metric_and_ablation_works_or_says_why_not(
 def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):
     for seed in 0, 1:
         flags = ["--digits", 2, "--n", 10, "--steps", 1, "--seed", seed, "--out", f"run{seed}", "--transfer"]
-        edgewise("stability", "addition", "--model", saved("gpt2", seed), *flags)
+        edgewise("stability", "addition", "--model", saved("gpt2", seed, layers=2), *flags)
     unit = next(Path("run1/subtasks").iterdir())
     before, scores = summary("run1"), unit.read_bytes()
     monkeypatch.setattr("edgewise.runs.scorer.load_model", None)
@@ -132,7 +136,7 @@ def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):
 
 
 def test_a_folder_is_resumed_by_its_own_run_and_refused_to_any_other(edgewise, saved, pairs):
-    command = ["circuit", pairs, "--model", saved("gpt2"), "--out", "run"]
+    command = ["circuit", pairs, "--model", saved("gpt2", layers=2), "--out", "run"]
     edgewise(*command)
     scores = library.load("run").circuit().scores
     for name in "summary.json", summary("run")["stored_subtasks"][1]["unit"] + ".safetensors":
@@ -143,7 +147,7 @@ def test_a_folder_is_resumed_by_its_own_run_and_refused_to_any_other(edgewise, s
 
     files = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
     assert "differs in: steps" in edgewise(*command, "--steps", 2, status=2).err
-    assert "differs in: model" in edgewise(*command, "--model", saved("gpt2", 1), status=2).err
+    assert "differs in: model" in edgewise(*command, "--model", saved("gpt2", 1, layers=2), status=2).err
     assert "run's own files" in edgewise("export", "run", "--to", "run/summary.json", status=2).err
     Path(pairs).write_text(PAIRS.replace("m v o", "m u o"))
     assert "differs in: task" in edgewise(*command, status=2).err
@@ -153,14 +157,14 @@ def test_a_folder_is_resumed_by_its_own_run_and_refused_to_any_other(edgewise, s
 
 def test_the_default_folder_is_named_after_the_run(edgewise, saved, pairs):
     for steps in 1, 1, 2:
-        edgewise("circuit", pairs, "--model", saved("gpt2"), "--steps", steps)
+        edgewise("circuit", pairs, "--model", saved("gpt2", layers=2), "--steps", steps)
     assert [path.name[:-6] for path in Path("runs").iterdir()] == ["pairs-gpt2-0-"] * 2
 
 
 def test_users_text_stays_text(edgewise, saved):
     names = ["</script><b>[bold]x[/red] :smile:", "=cmd|../x"]
     Path("odd.csv").write_text(PAIRS.replace("first", names[0]).replace("second", names[1]))
-    shown = edgewise("stability", "odd.csv", "--model", saved("gpt2"), "--out", "run")
+    shown = edgewise("stability", "odd.csv", "--model", saved("gpt2", layers=2), "--out", "run")
     assert all(name in shown.out for name in names)
     assert "</script><b>" not in Path("run/report.html").read_text()
     edgewise("export", "run", "--to", "scores.csv")
@@ -190,7 +194,7 @@ def test_users_text_stays_text(edgewise, saved):
 def test_bad_input_is_named(edgewise, saved, pairs, arguments, cause):
     Path("long.csv").write_text(PAIRS.replace("second", "first") + f"{'x' * 3000},y, 1, 2,first\n")
     Path("same.csv").write_text("clean,corrupted,answer\na b,a b, 1\n")
-    assert cause in edgewise("stability", "--model", saved("gpt2"), *arguments, status=2).err
+    assert cause in edgewise("stability", "--model", saved("gpt2", layers=2), *arguments, status=2).err
     assert not Path("runs").exists() or "nothing" in cause
 
 
@@ -228,7 +232,7 @@ def test_output_survives_a_terminal_that_is_not_utf_8(monkeypatch):
 
 def test_export_spares_the_task_and_writes_into_a_pipe(edgewise, saved):
     Path("task.csv").write_text("clean,answer,corrupted\na,1,b\n")
-    edgewise("circuit", "task.csv", "--model", saved("gpt2"), "--out", "run")
+    edgewise("circuit", "task.csv", "--model", saved("gpt2", layers=2), "--out", "run")
     assert "is the run's task" in edgewise("export", "run", "--to", "task.csv", status=2).err
     os.mkfifo("pipe")
     with ThreadPoolExecutor() as threads:

@@ -97,9 +97,12 @@ def test_bad_input_is_named_and_leaves_nothing(edgewise, arguments, message):
 def test_the_recipe_judges_no_model_at_a_small_budget(edgewise, monkeypatch):
     for name, value in {"d_head": 2, "batch_size": 2, "checkpoints": (0,)}.items():
         monkeypatch.setitem(dyck_models.QUICK, name, value)
+    for m in dyck_models.DEPTHS:
+        assert dyck_models.GROUPS[f"sweep, m = {m}"]["context"] == 6 * m
+        monkeypatch.setitem(dyck_models.GROUPS[f"sweep, m = {m}"], "context", m + 8)
     said = edgewise(
         "reproduce", "dyck", "--quick", "--training-steps", 1, "--n", 1, "--device", "cpu", "--out", "a"
     ).out
     assert "2 held, 0 did not hold" in said and "not the post's budgets" in said
     assert len(summary("a")["models"]) == len(dyck_models.GROUPS)
-    assert summary("a/sweep-m-32-seed-0")["arguments"]["context"] == 192
+    assert summary("a/sweep-m-32-seed-0")["arguments"]["context"] == 40

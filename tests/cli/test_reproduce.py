@@ -21,7 +21,19 @@ def result():
 
 
 def test_addition(edgewise, saved):
-    edgewise("reproduce", "addition", "--model", saved("gemma2"), "--digits", 3, "--n", 6, "--accuracy-n", 8, *SMALL)
+    edgewise(
+        "reproduce",
+        "addition",
+        "--model",
+        saved("gemma2", layers=1),
+        "--digits",
+        3,
+        "--n",
+        6,
+        "--accuracy-n",
+        8,
+        *SMALL,
+    )
     found, grid = result(), library.load("run/digits")
     assert [(s["n"], s["accuracy_n"]) for s in found["subtasks"]] == [(6, 8)] * 9
     assert found["circuits"] == {name: grid.circuit(name).top(200).edges for name in ("3+3", "2+2", "2+3")}
@@ -34,6 +46,7 @@ def test_addition(edgewise, saved):
     assert {c["verdict"] for c in found["claims"] if "ccuracy" in c["claim"]} == {"could not be told"}
 
 
+@pytest.mark.usefixtures("no_attention_patterns")
 @pytest.mark.parametrize(
     ("recipe", "sizes", "said"),
     [
@@ -44,7 +57,7 @@ def test_addition(edgewise, saved):
 )
 def test_a_recipe_by_fisher_scores_goes_by_shared(edgewise, saved, recipe, sizes, said):
     flags = ["--quick", "--method", "fisher", "--n", 4, "--accuracy-n", 2, "--out", "run"]
-    edgewise("reproduce", recipe, "--model", saved("llama"), *sizes, *flags)
+    edgewise("reproduce", recipe, "--model", saved("llama", layers=1), *sizes, *flags)
     found = result()
     assert any(said in claim["measured"] for claim in found["claims"])
     assert "--method fisher" in Path("run/report.html").read_text()
@@ -54,13 +67,13 @@ def test_a_recipe_by_fisher_scores_goes_by_shared(edgewise, saved, recipe, sizes
 
 def test_numpys_numbers_are_stored_as_pythons(saved, tmp_path):
     sizes = dict(zip(("digits", "n", "accuracy_n", "steps"), np.array([3, 2, 2, 1]), strict=True))
-    library.reproduce("addition", saved("gemma2"), quick=True, out=tmp_path / "run", progress=False, **sizes)
+    library.reproduce("addition", saved("gemma2", layers=1), quick=True, out=tmp_path / "run", progress=False, **sizes)
     assert library.load(tmp_path / "run").summary["arguments"].items() >= sizes.items()
 
 
 def test_boolean(edgewise, saved):
     flags = ["--max-length", 4, "--max-depth", 1, "--n", 4, "--accuracy-n", 6]
-    edgewise("reproduce", "boolean", "--model", saved("phi"), *flags, *SMALL)
+    edgewise("reproduce", "boolean", "--model", saved("phi", layers=1), *flags, *SMALL)
     found, contrast = result(), library.load("run/not-and").summary["contrast"]
     assert [row[0] for row in found["tables"][0]["rows"]] == ["not", "not-and", "not-and-or"]
     assert (contrast["a"], contrast["b"]) == tuple([f"length {n}, depth {d}" for n in (3, 4)] for d in (0, 1))
@@ -69,6 +82,7 @@ def test_boolean(edgewise, saved):
     assert any("left out" in notice for notice in found["notices"])
 
 
+@pytest.mark.usefixtures("no_attention_patterns")
 @pytest.mark.parametrize("family", ["llama3", "gemma2"])
 def test_chain_of_thought(edgewise, saved, family):
     flags = ["--n", 2, "--max-new-tokens", 4]
@@ -79,7 +93,7 @@ def test_chain_of_thought(edgewise, saved, family):
             "Say.\n\nQ: Is 99 odd?\nA: Let's think step by step. It ends in 9. So the answer is yes."
         )
         flags += ["--data", "odd.json", "--worked", "odd.txt", "--chat"]
-    edgewise("reproduce", "chain-of-thought", "--model", saved(family), *flags, *SMALL)
+    edgewise("reproduce", "chain-of-thought", "--model", saved(family, layers=1), *flags, *SMALL)
     found = result()
     assert [(run["subtasks"], run["response_tokens"] <= 4) for run in found["runs"]] == [(5, True)] * 6
     assert found["tables"][0]["rows"][0][:2] == ["chain-of-thought, clean-to-clean", "few-shot, clean-to-clean"]

@@ -43,7 +43,7 @@ def lines(text):
 @pytest.mark.parametrize("command", ["circuit", "stability", "patch"])
 def test_the_roles_the_notes_and_the_first_pair_come_before_the_run(edgewise, saved, until_scoring, command):
     Path("pairs.csv").write_text(PAIRS)
-    outcome = edgewise(command, "pairs.csv", "--model", saved("gpt2"), status=2)
+    outcome = edgewise(command, "pairs.csv", "--model", saved("gpt2", layers=1), status=2)
     said = lines(outcome.err)
     assert "prompt" in said[0] and "wrong_answer" in said[0] and not outcome.out
     assert any("invisible or control character" in line for line in said)
@@ -63,7 +63,7 @@ def test_a_recipe_shows_its_files_first_pair_with_the_models_response(edgewise, 
     Path("odd.json").write_text(json.dumps({"examples": examples}))
     Path("odd.txt").write_text("Q: Is 9 odd?\nA: Let's think step by step. It is. So the answer is yes.")
     flags = ["--data", "odd.json", "--worked", "odd.txt", "--n", 2, "--max-new-tokens", 4, "--quick"]
-    said = edgewise("reproduce", "chain-of-thought", "--model", saved("gpt2"), *flags, status=2).err
+    said = edgewise("reproduce", "chain-of-thought", "--model", saved("gpt2", layers=1), *flags, status=2).err
     assert "BIG-Bench Hard" in said and "example 1 of subtask 'cell 1'. As tokens:" in said and "SCORED" in said
 
 
@@ -71,7 +71,7 @@ def test_a_recipe_shows_its_files_first_pair_with_the_models_response(edgewise, 
 def test_from_python_it_is_said_of_a_table_unless_progress_is_off(saved, capsys, function):
     table, model = (
         pd.DataFrame({"clean": ["ab="], "corrupted": "ax=", "answer": "1", "wrong_answer": "2"}),
-        saved("gpt2"),
+        saved("gpt2", layers=1),
     )
     function(table, model)
     assert "As tokens" in capsys.readouterr().err
@@ -83,7 +83,7 @@ def test_from_python_it_is_said_of_a_table_unless_progress_is_off(saved, capsys,
 
 def test_a_pair_that_differs_in_many_places_takes_few_lines(saved, capsys, until_scoring):
     with pytest.raises(library.EdgewiseError, match="Stopped"):
-        library.circuit([{"clean": "a-" * 50, "corrupted": "b-" * 50, "answer": "1"}], saved("gpt2"))
+        library.circuit([{"clean": "a-" * 50, "corrupted": "b-" * 50, "answer": "1"}], saved("gpt2", layers=1))
     said = capsys.readouterr().err
     assert len(said.splitlines()) < 30 and "SCORED" in said
 
@@ -94,7 +94,7 @@ NAMES = [f"start {'long ' * 49}{middle}{' name' * 49} end" for middle in ("it's"
 def test_long_names_are_short_in_the_terminal_and_whole_in_files(edgewise, saved):
     rows = [(f"{i}{k}a=", f"{i}{k}{'ba'[k == 2]}=", "1", "2", NAMES[k]) for k in range(3) for i in range(2)]
     pd.DataFrame(rows, columns=["clean", "corrupted", "answer", "wrong_answer", "subtask"]).to_csv("p.csv", index=False)
-    start = ["p.csv", "--model", saved("gpt2")]
+    start = ["p.csv", "--model", saved("gpt2", layers=1)]
     for command in (
         ["stability", *start, "--out", "run"],
         ["stability", *start, "--dry-run"],
@@ -120,7 +120,7 @@ def test_names_that_differ_only_in_the_middle_stay_apart():
 
 def test_a_dry_run_counts_the_blocks_that_the_run_will_have(edgewise, saved):
     Path("p.csv").write_text("clean,corrupted,answer\n" + "".join(f"{i // 2}a=,{i}b=, 1\n" for i in range(12)))
-    flags = ["p.csv", "--model", saved("gpt2"), "--blocks", 4, "--n", 4]
+    flags = ["p.csv", "--model", saved("gpt2", layers=1), "--blocks", 4, "--n", 4]
     (row,) = [
         line.split() for line in lines(edgewise("circuit", *flags, "--dry-run").out) if re.search(r" 4 4 \d", line)
     ]

@@ -80,7 +80,7 @@ def test_edges_out_of_input_add_up_to_the_change_in_the_metric(family):
 
     # The steps are a left Riemann sum. Its error is that of its two ends, over 2m, and a rest that falls as 1/m².
     ends = (total(1) - total(None)) / 2
-    coarse, fine = (abs(total(steps) - ends / steps - (corrupted - clean)) for steps in (2, 160))
+    coarse, fine = (abs(total(steps) - ends / steps - (corrupted - clean)) for steps in (2, 64))
     assert fine < coarse / 100
     assert fine < 0.001 * abs(corrupted - clean)
 

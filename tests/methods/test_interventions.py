@@ -1,3 +1,4 @@
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -91,10 +92,14 @@ def test_joint_kl_agrees_with_full_enumeration(family):
     model = load_model(source, tiny.tokenizer(), dtype="float64").transformer
     clean, corrupted, edge = (0, 1, 2, 3), (0, 1, 3, 2), "input->logits" if family == "gemma2" else "m0->m1"
 
+    @cache
+    def log_probabilities(start, ablated_edges):
+        ablated = twin.run(source, twin.embed(source, corrupted + start))[1]
+        logits = twin.run(source, twin.embed(source, clean + start), ablated, ablated_edges.__contains__)[0]
+        return logits[3:].log_softmax(-1)
+
     def log_probability(continuation, ablated_edges):
-        ablated = twin.run(source, twin.embed(source, corrupted + continuation))[1]
-        logits = twin.run(source, twin.embed(source, clean + continuation), ablated, ablated_edges.__contains__)[0]
-        return logits[3:-1].log_softmax(-1)[range(3), continuation].sum()
+        return log_probabilities(continuation[:-1], ablated_edges)[range(3), continuation].sum()
 
     sequences = list(product(range(4), repeat=3))
     pairs = along_samples(model, [Pair(0, (*clean, 0, 0), (*corrupted, 1, 1), (0, 0, 0))], 3000, "0", 4096)

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.unchecked_shapes
 @pytest.fixture
 def folder(tmp_path, saved):
     """An adapter's folder, with no tokenizer of its own."""
-    model = adapted(tiny.hugging_face("llama"))
-    model.peft_config["default"].base_model_name_or_path = saved("llama")
+    model = adapted(tiny.hugging_face("llama", layers=2))
+    model.peft_config["default"].base_model_name_or_path = saved("llama", layers=2)
     model.save_pretrained(tmp_path / "adapter")
     return tmp_path / "adapter"
 
@@ -30,7 +30,7 @@ def change_config(folder, **changes):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_lora_scores_as_it_does_merged(method):
-    model, merged = (adapted(tiny.hugging_face("llama")) for _ in range(2))
+    model, merged = (adapted(tiny.hugging_face("llama", layers=2)) for _ in range(2))
     assert_same_scores(model.train(), merged.merge_and_unload(), method)
 
 
@@ -47,26 +47,26 @@ def test_lora_scores_as_it_does_merged(method):
 )
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_other_adapters_score_as_they_do_merged(family, config):
-    model = adapted(tiny.hugging_face(family), config)
-    ours, plain = scores(model), scores(tiny.hugging_face(family))
+    model = adapted(tiny.hugging_face(family, layers=2), config)
+    ours, plain = scores(model), scores(tiny.hugging_face(family, layers=2))
     merged = scores(model.merge_and_unload())
     assert (ours - merged).abs().max() < 1e-3 * merged.abs().max() < 0.1 * (plain - merged).abs().max()
 
 
 def test_an_adapter_in_float32_stays_so_on_a_model_in_bfloat16():
-    model = adopt(adapted(tiny.hugging_face("llama").bfloat16()))
+    model = adopt(adapted(tiny.hugging_face("llama", layers=2).bfloat16()))
     assert model.transformer.sublayers[0].out.module.lora_A["default"].weight.dtype == torch.float32
     assert not model.discovery.kept_whole
 
 
 def test_whatever_changes_what_an_adapter_does_changes_the_digest():
-    model = adapted(tiny.hugging_face("llama"))
+    model = adapted(tiny.hugging_face("llama", layers=2))
     model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
     layer = model.base_model.model.model.layers[1].mlp.up_proj
-    digests = [adopt(tiny.hugging_face("llama")).fingerprint, adopt(model).fingerprint]
+    digests = [adopt(tiny.hugging_face("llama", layers=2)).fingerprint, adopt(model).fingerprint]
     with model.disable_adapter():
         digests.append(adopt(model).fingerprint)
-        assert_same_scores(model, tiny.hugging_face("llama"))
+        assert_same_scores(model, tiny.hugging_face("llama", layers=2))
     assert adopt(model).fingerprint == digests[1]
     for change in (
         lambda: layer.set_scale("default", 0.5),
@@ -83,14 +83,14 @@ def test_a_folder_gives_the_adapter_on_its_base_model(folder, saved):
     state = torch.get_rng_state()
     model = load_model(folder)
     assert torch.equal(state, torch.get_rng_state())
-    assert model.checksum == adopt(adapted(tiny.hugging_face("llama"))).checksum
+    assert model.checksum == adopt(adapted(tiny.hugging_face("llama", layers=2))).checksum
     assert model.fingerprint == load_model(folder, dtype="bfloat16").fingerprint
-    assert f"The adapter's base model is {saved('llama')}." in str(edgewise.inspect(folder))
+    assert f"The adapter's base model is {saved('llama', layers=2)}." in str(edgewise.inspect(folder))
 
 
 def test_an_adapter_beside_its_base_models_weights_is_applied(folder):
     expected = scores(folder)
-    tiny.hugging_face("llama").save_pretrained(folder)
+    tiny.hugging_face("llama", layers=2).save_pretrained(folder)
     change_config(folder, base_model_name_or_path=None)
     assert (scores(folder) - expected).abs().max() < 1e-4 * expected.abs().max()
 
@@ -108,7 +108,7 @@ def test_a_run_on_an_adapter_grows_and_evaluates_until_the_adapter_changes(folde
 
 
 def test_random_weights_leave_the_adapter_out(folder):
-    models = folder, adapted(tiny.hugging_face("llama")), tiny.hugging_face("llama")
+    models = folder, adapted(tiny.hugging_face("llama", layers=2)), tiny.hugging_face("llama", layers=2)
     assert len({adopt(model, random_seed=0).checksum for model in models}) == 1
 
 
@@ -123,7 +123,7 @@ def test_random_weights_leave_the_adapter_out(folder):
     ],
 )
 def test_an_adapter_that_no_graph_describes_is_refused_in_memory_and_from_a_folder(tmp_path, config, cause):
-    model = peft.get_peft_model(tiny.hugging_face("llama"), config)
+    model = peft.get_peft_model(tiny.hugging_face("llama", layers=2), config)
     config.save_pretrained(tmp_path)
     for source in model, tmp_path:
         with pytest.raises(EdgewiseError, match=cause):
@@ -131,11 +131,11 @@ def test_an_adapter_that_no_graph_describes_is_refused_in_memory_and_from_a_fold
 
 
 def test_an_adapter_that_would_unmerge_itself_or_has_a_hook_around_it_is_refused():
-    model = adapted(tiny.hugging_face("llama"))
+    model = adapted(tiny.hugging_face("llama", layers=2))
     with model.register_forward_hook(lambda *_: None), pytest.raises(EdgewiseError, match="PeftModel around the"):
         adopt(model)
     model.merge_adapter()
-    assert_same_scores(model, adapted(tiny.hugging_face("llama")))
+    assert_same_scores(model, adapted(tiny.hugging_face("llama", layers=2)))
     model.base_model.disable_adapter_layers()
     with pytest.raises(EdgewiseError, match=r"layers\.0\.self_attn\.q_proj is merged and also disabled"):
         adopt(model)
@@ -147,7 +147,7 @@ def test_an_adapter_that_would_unmerge_itself_or_has_a_hook_around_it_is_refused
         ({"base_model_name_or_path": None}, "does not name its base model"),
         ({"base_model_name_or_path": "/no/such/folder"}, "base model of the adapter .* is missing"),
         ({"r": 3}, "size mismatch for .*lora_A"),
-        ({"target_modules": ["q_proj"]}, "has no place for 36 weights"),
+        ({"target_modules": ["q_proj"]}, "has no place for 24 weights"),
         ({"target_modules": ["nothing"]}, "nothing"),
         ({"peft_type": "UNHEARD_OF"}, "does not understand"),
     ],
@@ -175,6 +175,6 @@ def test_without_peft_the_message_says_how_to_install_it(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(EdgewiseError, match=r"is an adapter.*`pip install peft`"):
         adopt(folder)
-    tiny.hugging_face("llama").save_pretrained(folder)
+    tiny.hugging_face("llama", layers=2).save_pretrained(folder)
     with pytest.raises(EdgewiseError, match=r"has an adapter.*`pip install peft`"):
         adopt(folder)

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import edgewise
 from edgewise import EdgewiseError
+from edgewise.formation import checkpoints
 from edgewise.formation.checkpoints import _training_trial
 from edgewise.methods.trial import scoring_trial
 from edgewise.models import devices
@@ -27,7 +28,7 @@ class Broken(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
-        if self.kernel not in str(operation) or ELSEWHERE not in (x.device for x in tensors_in(args)):
+        if self.kernel not in operation.__name__ or ELSEWHERE not in (x.device for x in tensors_in(args)):
             return result
         if self.fault is None:
             raise NotImplementedError(f"The operator '{self.kernel}' is not implemented for the MPS device. If you…")
@@ -38,6 +39,7 @@ class Broken(TorchDispatchMode):
 def default_device(monkeypatch):
     monkeypatch.setattr(devices, "device_of", lambda name: CPU if name == "cpu" else ELSEWHERE)
     monkeypatch.setattr(devices, "_CHECKED", (ELSEWHERE.type,))
+    monkeypatch.setattr(checkpoints, "scoring_trial", lambda _: [])  # training's trial ends with it, once more
     adamw = torch.optim.AdamW  # the simulated device has no fused kernels
     monkeypatch.setattr(torch.optim, "AdamW", lambda *arguments, fused, **options: adamw(*arguments, **options))
 
@@ -68,17 +70,17 @@ def test_a_sound_device_is_kept_even_if_it_lacks_index_copy(default_device, tria
     ],
 )
 def test_a_default_device_that_fails_gives_way_to_the_cpu_with_a_notice(default_device, saved, kernel, fault, said):
-    expected = edgewise.circuit("addition", saved("llama"), device="cpu", **OPTIONS)
+    expected = edgewise.circuit("addition", saved("llama", layers=1), device="cpu", **OPTIONS)
     with default_device(kernel, fault):
         devices.checked_device(None, scoring_trial)
-    run = edgewise.circuit("addition", saved("llama"), **OPTIONS)
+    run = edgewise.circuit("addition", saved("llama", layers=1), **OPTIONS)
     assert run.circuit().scores.equals(expected.circuit().scores)
     assert run.summary["model"]["device"] == "cpu"
     assert said in run.summary["notices"][0] and "The CPU was used instead" in run.summary["notices"][0]
 
 
 def test_a_device_that_was_asked_for_is_refused_if_it_fails(default_device, saved):
-    folder = saved("llama")
+    folder = saved("llama", layers=1)
     with default_device("bmm", 0.5):
         for place in {"device": "mps"}, {"device_map": "auto"}:
             with pytest.raises(EdgewiseError, match=r"failed a check.*on the device cpu"):

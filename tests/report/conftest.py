@@ -140,14 +140,21 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens a summary's report, or an HTML file. The test fails on any console message or network request."""
+    """Opens a summary's report, or an HTML file. The test fails on any console message or network request.
+
+    Drawing takes most of a test's time, so a test of a few figures says that `only` those are to be drawn.
+    """
     faults, context, numbers = [], browser.new_context(offline=True), count()
 
-    def open_(source, width=800, fragment=""):
+    def open_(source, width=800, fragment="", only=None):
         if isinstance(source, dict):
             source = summary_from_json(source)
-        if not isinstance(source, Path):
-            html, source = render(source), tmp_path / f"report-{next(numbers)}.html"
+        if only or not isinstance(source, Path):
+            html = source.read_text(encoding="utf-8") if isinstance(source, Path) else render(source)
+            if only:
+                before, _, figures = html.rpartition("\ndraw(")
+                html = f"{before}\n((all) => draw(all.filter(({{ name }}) => {only.split()}.includes(name))))({figures}"
+            source = tmp_path / f"report-{next(numbers)}.html"
             source.write_text(html, encoding="utf-8")
         page, address = context.new_page(), source.resolve().as_uri()
         page.set_viewport_size({"width": width, "height": 900})

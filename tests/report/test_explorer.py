@@ -35,7 +35,7 @@ def listed(shown, kind):
 
 
 def test_an_edge_answers_all_along_its_curve(show, run, stored):
-    shown = show(run.path / "report.html")
+    shown = show(run.path / "report.html", only="circuit")
     shown.choose("circuit", "shown", "5")
     for top in stored["top_edges"][:5]:
         answers = [
@@ -73,7 +73,7 @@ def test_the_diagonal_opens_a_subtasks_signed_circuit_and_its_pairs(show, run, s
 
 
 def test_a_click_on_a_node_shows_its_edges_scores_and_attention(show, run, stored):
-    shown = show(run.path / "report.html")
+    shown = show(run.path / "report.html", only="circuit heads")
     shown.choose("circuit", "subtask", "2+1")
     head = next(row["node"] for row in shown.marks("circuit", "symbol") if row["node"].startswith("a1"))
     shown.click("circuit", "symbol", {"node": head})
@@ -112,7 +112,7 @@ def edges_out(run, subtask, node):
 
 
 def test_a_search_finds_a_node_or_an_edge_or_says_that_there_is_none(show, run, stored):
-    shown, edge = show(run.path / "report.html"), stored["top_edges"][70]["edge"]
+    shown, edge = show(run.path / "report.html", only="circuit heads"), stored["top_edges"][70]["edge"]
     shown.choose("circuit", "focus", edge)
     assert [row["edge"] for row in shown.marks("circuit", "line") if row["is_focused"]][:1] == [edge]
     expected = {"whole task": run.circuit().scores[edge]} | {s: run.circuit(s).scores[edge] for s in run.subtasks.index}
@@ -139,7 +139,7 @@ def test_a_run_from_format_1_says_why_it_shows_no_attention(show):
 
 
 def test_terms_are_explained_once_where_they_first_appear(show, run, stored):
-    shown = show(run.path / "report.html")
+    shown = show(run.path / "report.html", only="heads")
     blocks = shown.page.evaluate("""() => [...document.querySelectorAll(".lead, header > ul, section")].map((block) => {
       const terms = block.matches("section") ? block.querySelector(".terms") : block.nextElementSibling;
       const texts = block.matches("section") ? [...block.querySelectorAll("h2, .caption, th, li")] : [block];
@@ -161,7 +161,7 @@ def test_terms_are_explained_once_where_they_first_appear(show, run, stored):
 
 
 def test_the_text_has_no_backticks_nulls_or_negative_zeros(show, run):
-    shown = show(run.path / "report.html")
+    shown = show(run.path / "report.html", only="similarity")
     assert "`" not in "".join(shown.page.locator(".lead, li, .caption, dd").all_text_contents())
     assert "run.responses" in shown.page.locator("code").all_text_contents()
     tooltip = shown.hover("similarity", "rect", {"row": "1+1", "column": "1+1"})
@@ -181,7 +181,7 @@ def test_a_circuit_in_a_notebook_draws_what_the_report_does(show, run, tmp_path)
         (tmp_path / "cell.html").write_text(circuit.draw()._repr_html_(), encoding="utf-8")
         return show(tmp_path / "cell.html")
 
-    page, soft = show(run.path / "report.html"), run.circuit("1+2")
+    page, soft = show(run.path / "report.html", only="circuit"), run.circuit("1+2")
     page.choose("circuit", "subtask", "1+2")
     assert len(drawn(page)) == 50
     assert drawn(in_notebook(soft)) == drawn(page) == drawn(in_notebook(soft.top(50, pruned=False)))

@@ -33,7 +33,10 @@ def test_one_slider_redraws_the_circuit_and_the_attention(show, trained):
 
 
 def test_every_curve_gives_its_name_and_value_all_along(show, trained):
-    shown, points = show(trained.path / "report.html"), {p["step"]: p for p in trained.summary["checkpoints"]}
+    shown, points = (
+        show(trained.path / "report.html", only="gap head-scores layers subtasks"),
+        {p["step"]: p for p in trained.summary["checkpoints"]},
+    )
 
     def tips(figure, field, **where):
         """Each tooltip along a curve, with the checkpoint that it names and the value that it gives."""
@@ -54,7 +57,7 @@ def test_every_curve_gives_its_name_and_value_all_along(show, trained):
 
 
 def test_attention_has_legible_tokens_on_its_axes_and_in_its_tooltip(show, trained):
-    shown, tokens = show(trained.path / "report.html"), trained.summary["tokens"]
+    shown, tokens = show(trained.path / "report.html", only="attention"), trained.summary["tokens"]
     assert shown.hover("attention", "rect", {"node": "a0.h0", "query": 9, "key": 4}) == {
         "head": "a0.h0",
         "from": tokens[9],
@@ -79,8 +82,10 @@ def test_the_headline_names_the_costliest_head_and_the_page_has_one_gap_in_its_f
     assert re.findall(r"\b0\.\d{4}\b(?! nats)", " ".join(trained.findings)) == [f"{trained.summary['gap']:.4f}"]
 
 
-def test_the_csv_files_name_their_heads_steps_and_tokens(trained):
+def test_every_figure_is_written_for_paper_with_csv_files_that_name_heads_steps_and_tokens(trained):
     report_again(trained.path, "svg")
+    assert {path.stem for path in trained.path.glob("figures/*.svg")} == set(trained.charts)
+    assert "step 13" in (trained.path / "figures/circuit.svg").read_text()
     points, tokens = {p["step"]: p for p in trained.summary["checkpoints"]}, trained.summary["tokens"]
     attention = pd.read_csv(trained.path / "figures/attention.csv")
     assert len(attention) == 3 * 4 * 78
@@ -93,12 +98,6 @@ def test_the_csv_files_name_their_heads_steps_and_tokens(trained):
         assert row.percent == points[row.step]["attention"][row.layer][row.head][row.query][row.key]
     heads = pd.read_csv(trained.path / "figures/head-scores.csv").set_index(["step", "node"])
     assert heads.loc[(13, "a1.h0"), "copying"] == pytest.approx(points[13]["heads"]["copying"][1][0], rel=1e-3)
-
-
-def test_every_figure_is_written_for_paper(trained):
-    report_again(trained.path, "svg")
-    assert {path.stem for path in trained.path.glob("figures/*.svg")} == set(trained.charts)
-    assert "step 13" in (trained.path / "figures/circuit.svg").read_text()
 
 
 def test_the_closing_command_is_the_same_run(trained, monkeypatch):

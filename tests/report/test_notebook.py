@@ -13,7 +13,9 @@ def shown_as_html(saved, tmp_path_factory):
     folder, notebook = tmp_path_factory.mktemp("tutorial"), nbformat.read(TUTORIAL, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells)
     for cell in notebook.cells:
-        cell.source = cell.source.replace("HuggingFaceTB/SmolLM2-135M", saved("llama")).replace("N = 32", "N = 4")
+        cell.source = cell.source.replace("HuggingFaceTB/SmolLM2-135M", saved("llama", layers=1)).replace(
+            "N = 32", "N = 4"
+        )
     NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
     assert (folder / "similarity.pdf").read_bytes().startswith(b"%PDF")
     return {

@@ -51,7 +51,9 @@ def hostile(saved, tmp_path_factory):
     labels = [dict(zip(LABELS, (name, i % 2), strict=True)) for i, name in enumerate(NAMES)]
     subtasks = [Subtask(name, examples(i), labels=labels[i]) for i, name in enumerate(NAMES)]
     options = {"n": 3, "steps": 1, "verify": 3, "transfer": True, "contrast": NAMES[:2], "progress": False}
-    run = edgewise.stability(Task(NAMES[0], subtasks), saved("gpt2"), out=tmp_path_factory.mktemp("run"), **options)
+    run = edgewise.stability(
+        Task(NAMES[0], subtasks), saved("gpt2", layers=2), out=tmp_path_factory.mktemp("run"), **options
+    )
     for subtask in None, NAMES[1]:
         edgewise.evaluate(run, subtask=subtask, random=2, save=True, progress=False)
     return edgewise.load(run.path)
@@ -120,14 +122,17 @@ def test_users_text_stays_text_in_a_run_with_everything(show, hostile):
     assert {cell["circuit_of"] for cell in shown.marks("transfer", "rect")} == set(NAMES)
     assert "0a </script><!--" in shown.page.locator("td").all_text_contents()
     assert shown.hover("transfer", "rect", {"circuit_of": NAMES[0]})["circuit of"] == NAMES[0]
+    explorer = show(hostile.path / "report.html", only="circuit")
     for name in NAMES:
-        shown.choose("circuit", "subtask", name)
-        shown.choose("circuit", "focus", "a0.h0")
-        assert "</script><!--" in shown.page.inner_text("#circuit .attention div")
-        assert f"subtask: {name}" in "".join(ElementTree.fromstring(shown.download("circuit", "SVG")).itertext())
-        shown.page.reload()
-        shown.wait()
-        assert shown.chosen("circuit", "subtask") == name
+        explorer.choose("circuit", "subtask", name)
+        explorer.choose("circuit", "focus", "a0.h0")
+        assert "</script><!--" in explorer.page.inner_text("#circuit .attention div")
+        assert f"subtask: {name}" in "".join(ElementTree.fromstring(explorer.download("circuit", "SVG")).itertext())
+        explorer.page.reload()
+        explorer.wait()
+        assert explorer.chosen("circuit", "subtask") == name
+    assert (explorer.page.locator("img").count(), explorer.page.locator("script").count()) == (0, 2)
+    shown.choose("circuit", "focus", "a0.h0")
     assert [row[0] for row in shown.rows("#circuit .scores")] == ["whole task", *NAMES]
     for typed in NAMES:
         shown.choose("circuit", "focus", typed)

@@ -32,7 +32,7 @@ def number(text):
 
 
 def test_a_click_on_a_cell_shows_where_that_pair_differs(show, planted):
-    shown = show(planted, width=1280)
+    shown = show(planted, width=1280, only="similarity edge-differences head-differences overlay")
     for a, b in ("1+2", "3+3"), ("3+1", "2+1"), ("3+3", "1+1"):
         shown.click("similarity", "rect", {"row": a, "column": b})
         expected = differences(SUBTASKS[a], SUBTASKS[b], SMALL, count=99)
@@ -77,7 +77,7 @@ def test_the_overlay_draws_a_difference_with_both_scores(show, has_table):
     stored = summary.to_json()
     if not has_table:
         del stored["side_by_side"]["edge_table"]
-    shown = show(stored)
+    shown = show(stored, only="overlay")
     shown.choose("overlay", "shown", "5")
     whose = {row["edge"]: row["whose"] for row in shown.marks("overlay", "line")}
     assert [whose[edge] for edge in cases] == [0, 1, 2, 3]
@@ -88,7 +88,7 @@ def test_the_overlay_draws_a_difference_with_both_scores(show, has_table):
 
 
 def test_the_map_and_the_tables_follow_alpha_in_the_networks_colours(show, planted):
-    shown, counts = show(planted), set()
+    shown, counts = show(planted, only="families map"), set()
     order = [row["subtask"] for row in shown.marks("families", "symbol") if "place" in row]
     for alpha in 0.1, 0.6, 0.75, 0.9:
         shown.choose("map", "alpha", str(alpha))

@@ -24,6 +24,11 @@ OPTIONS = {"digits": 2, "partition": "carry", "n": 9, "blocks": 4, "steps": 1, "
 """Two subtasks, of three pieces each."""
 
 
+def shallow_model():
+    """How runs are stored does not depend on the model's depth, and their time does."""
+    return tiny.model("gpt2", layers=1, n_head=8)
+
+
 def in_small_pieces(patch):
     """Pieces of three examples, each stored at once; and no page is drawn."""
 
@@ -53,21 +58,21 @@ def study(out=None, task="addition", model=None, **options):
     if options.get("method", "eap-ig") != "eap-ig":
         del options["steps"]
     if model is None:
-        model, options["tokenizer"] = tiny.model("gpt2").source, tiny.model("gpt2").tokenizer.inner
+        model, options["tokenizer"] = shallow_model().source, shallow_model().tokenizer.inner
     return edgewise.circuit(task, model, out=out, **options)
 
 
 def checked(out=None, **options):
     """A study with every later stage: a floor, and then refining, verifying and transfer."""
-    later = {"method": "fisher", "refine": 1, "verify": 2, "transfer": True, "top": 60, "n": 4}
-    tiny_model = {"model": tiny.model("gpt2").source, "tokenizer": tiny.model("gpt2").tokenizer.inner}
+    later = {"method": "fisher", "refine": 1, "verify": 2, "transfer": True, "top": 30, "n": 4}
+    tiny_model = {"model": shallow_model().source, "tokenizer": shallow_model().tokenizer.inner}
     options = {k: v for k, v in OPTIONS.items() if k != "steps"} | later | (options or tiny_model)
     return edgewise.stability("addition", out=out, **options)
 
 
 def reproduction(out, **options):
     """Nine subtasks in its first part, and two in its second."""
-    model, sizes = tiny.model("gpt2"), {"digits": 3, "n": 2, "accuracy_n": 2, "steps": 1, "progress": False}
+    model, sizes = shallow_model(), {"digits": 3, "n": 2, "accuracy_n": 2, "steps": 1, "progress": False}
     return edgewise.reproduce("addition", model.source, tokenizer=model.tokenizer.inner, out=out, **sizes | options)
 
 
@@ -77,7 +82,7 @@ def in_default_folder(parent, **options):
 
 def curve(out):
     """Of a run that the folder already holds."""
-    model = tiny.model("gpt2")
+    model = shallow_model()
     return edgewise.evaluate(out, model=model.source, tokenizer=model.tokenizer.inner, progress=False)
 
 

@@ -40,7 +40,7 @@ sys.addaudithook(watch)
 
 def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch):
     rig.in_small_pieces(monkeypatch)
-    model = {"model": os.path.relpath(saved("gpt2")), "n": 12, "verify": 2}
+    model = {"model": os.path.relpath(saved("gpt2", layers=1)), "n": 12, "verify": 2}
     more = {"transfer": True, "top": 60, **rig.OPTIONS, **model, "n": 4}
     expected, compared = study(**model), edgewise.stability("addition", **more)
 

@@ -7,6 +7,7 @@ from edgewise.runs import resume
 from tests.runs.rig import assert_same, study
 
 
+@pytest.mark.usefixtures("no_attention_patterns")
 @pytest.mark.parametrize("examples", ["all", "correct"])
 def test_a_grown_run_has_no_reply_that_was_forced_among_unspaced_choices(tmp_path, scored, examples):
     def unspaced(example, choices, tokenizer, chat):

@@ -35,7 +35,7 @@ SETTINGS = {
     "joint-kl": {"metric": "joint-kl", "samples": 2},
     "wrong answers": {"examples": "wrong", "accuracy_n": 2},
     "clean-to-clean": {"patching": "clean-to-clean", "max_new_tokens": 3},
-    "exact": {"method": "exact", "edges": ["m0->m1", "input->logits"]},
+    "exact": {"method": "exact", "edges": ["a0.h1->m0", "input->logits"]},
     "zero": {"method": "eap", "metric": "logit-diff", "ablation": "zero"},
     "a block each": {"blocks": 100},
     "reasoned": {"task": REASONED, "max_new_tokens": 2},

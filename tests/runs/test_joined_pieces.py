@@ -80,7 +80,7 @@ def test_what_differs_by_subtask_keeps_them_apart(joining, options):
 
 
 def test_fewer_subtasks_are_joined_where_their_sums_are_large(joining, monkeypatch):
-    monkeypatch.setattr(pieces, "_MOST_SUMS", 2.5 * GRID["blocks"] * tiny.model("gpt2").transformer.graph.n_edges)
+    monkeypatch.setattr(pieces, "_MOST_SUMS", 2.5 * GRID["blocks"] * rig.shallow_model().transformer.graph.n_edges)
     jobs = joining()
     rig.study(**GRID)
     assert jobs == [["1+1", "1+2"], ["2+1", "2+2"]]

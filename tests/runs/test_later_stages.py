@@ -13,7 +13,7 @@ import pytest
 import edgewise
 from edgewise.methods import activations
 from edgewise.records import digest
-from edgewise.runs import model_workers
+from edgewise.runs import cluster, model_workers
 from edgewise.runs.folder import Folder
 from edgewise.studies.stages import circuits, exact, floor
 from tests.runs import rig
@@ -74,13 +74,13 @@ def test_a_damaged_piece_alone_is_redone(tmp_path, jobs):
 
 
 def test_a_grown_run_takes_no_piece_of_the_smaller_one(tmp_path, saved, scored):
-    checked(tmp_path, model=saved("gpt2"), n=3)
-    assert_close(checked(tmp_path, model=saved("gpt2")), checked(model=saved("gpt2")))
+    checked(tmp_path, model=saved("gpt2", layers=1), n=3)
+    assert_close(checked(tmp_path, model=saved("gpt2", layers=1)), checked(model=saved("gpt2", layers=1)))
 
 
 def test_workers_go_on_from_a_killed_process_and_from_each_other(tmp_path, saved, start, monkeypatch):
     rig.in_small_pieces(monkeypatch)
-    model, folder = saved("gpt2"), Folder(tmp_path / "run")
+    model, folder = saved("gpt2", layers=1), Folder(tmp_path / "run")
     expected = checked(tmp_path / "whole", model=model)
     ended(start(signal.SIGKILL, "patching", 3, partial(checked, model=model))[0])
     before, written, write = folder.units("stages/*"), [], Folder.write_unit
@@ -93,6 +93,8 @@ def test_workers_go_on_from_a_killed_process_and_from_each_other(tmp_path, saved
         return checksum
 
     monkeypatch.setattr(Folder, "write_unit", interrupted)
+    # The workers fork from the server that `start` began, and so need not import PyTorch.
+    monkeypatch.setitem(cluster._LOCAL_CONFIG, "distributed.worker.multiprocessing-method", "forkserver")
     with model_workers.sharing_workers():
         with pytest.raises(KeyboardInterrupt):
             checked(folder.path, model=model, workers=2)

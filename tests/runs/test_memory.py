@@ -66,8 +66,9 @@ def task(*lengths):
         (on_the_cpu, {"method": "eap", "metric": "logit-diff", "ablation": "mean"}),
     ],
 )
-def test_the_batch_is_halved_once_and_for_all(room, capsys, fail, options):
+def test_the_batch_is_halved_once_and_for_all(room, saved, capsys, fail, options):
     options |= {"task": task(*[20] * 8), "accuracy_n": 0, "batch_tokens": 256}
+    options |= {"model": saved("gpt2")}
     expected = study(**options)
     failed = room(100, fail)
     assert_same(study(**options, progress=True), expected)

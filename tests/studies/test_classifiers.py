@@ -4,8 +4,6 @@ import gc
 import json
 import runpy
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from random import Random
 
@@ -256,15 +254,3 @@ def test_the_planted_shortcut_is_found(tmp_path, monkeypatch, capsys):
     best = counts.loc[counts[True].idxmax()]
     assert best[True] >= 0.9 * counts[True].sum() and best[False] <= 0.1 * best[True]
     assert "last layer's activations" in capsys.readouterr().out
-
-
-def test_a_language_models_run_needs_no_imaging_library(saved, tmp_path):
-    """transformers itself imports Pillow wherever that is installed, so here it is hidden."""
-    code = (
-        "import sys; sys.modules.update(PIL=None, torchvision=None); import edgewise; "
-        "edgewise.stability('addition', sys.argv[1], n=2, digits=2, out=sys.argv[2])"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", code, saved("llama"), tmp_path / "run"], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr

@@ -12,12 +12,11 @@ from edgewise import EdgewiseError
 from edgewise.methods import per_example, scoring
 from edgewise.runs.folder import Folder
 from edgewise.studies.stages import scores
-from tests import tiny
 from tests.runs.format_1 import FOLDER
-from tests.runs.rig import files, in_small_pieces, study
+from tests.runs.rig import files, in_small_pieces, shallow_model, study
 
 ABOUT = ["subtask", "example", "prompt", "answer", "correct"]
-EDGES = ["m0->logits", "input->a1.h1<v>", "a0.h0->m1"]
+EDGES = ["m0->logits", "input->a0.h1<v>", "a0.h0->m0"]
 
 
 @pytest.fixture(autouse=True)
@@ -63,8 +62,8 @@ def test_a_run_of_chosen_edges_keeps_their_scores(tmp_path):
     stored = edgewise.load(tmp_path)  # which has no model
     np.testing.assert_allclose(stored.example_scores(subtask="carry")[EDGES].mean(), run.circuit("carry").scores, 1e-5)
     assert_close(stored.example_scores(EDGES[1]), stored.example_scores()[[*ABOUT, EDGES[1]]])
-    other = study(method="exact", edges="m1->logits", n=3).example_scores()
-    assert_close(run.example_scores("m1->logits", progress=False), other)
+    other = study(method="exact", edges="a0.h2->logits", n=3).example_scores()
+    assert_close(run.example_scores("a0.h2->logits", progress=False), other)
 
 
 def test_examples_that_were_left_out_have_no_row():
@@ -98,7 +97,7 @@ def test_scores_that_a_new_mean_outdates_are_deleted(tmp_path):
 
 
 def test_a_damaged_unit_is_scored_again(tmp_path):
-    expected, model = study(tmp_path, accuracy_n=0).example_scores(), tiny.model("gpt2")
+    expected, model = study(tmp_path, accuracy_n=0).example_scores(), shallow_model()
     next((tmp_path / "examples").iterdir()).write_bytes(b"")
     with pytest.raises(EdgewiseError, match=r"no scores of their own.* Give `model=`"):
         edgewise.load(tmp_path).example_scores()

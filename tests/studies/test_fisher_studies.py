@@ -23,7 +23,7 @@ def on_planted(function=edgewise.stability, task=None, noise=0.03, weights=0, **
 
 def on_tiny(function=edgewise.stability, task="addition", **options):
     sizes = {"digits": 2, "shots": 0, "n": 6} if task == "addition" else {}
-    model = tiny.model("llama")
+    model = tiny.model("llama", layers=2)
     return function(task, model.source, tokenizer=model.tokenizer.inner, **QUIET | sizes | options)
 
 
