@@ -58,9 +58,7 @@ def test_stability_keeps_the_contract(edgewise, saved):
 
 
 def test_circuit_export_and_evaluate(edgewise, saved, pairs):
-    edgewise(
-        "circuit", pairs, "--model", saved("gpt2"), "--metric", "logit-diff", "--verify", 5, "--out", "run"
-    )
+    edgewise("circuit", pairs, "--model", saved("gpt2"), "--metric", "logit-diff", "--verify", 5, "--out", "run")
     found = summary("run")
     assert (found["n"], found["verification"][0]["all"]["edges"]) == (5, 10)
     assert found["seconds"] > 0

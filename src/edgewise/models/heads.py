@@ -185,10 +185,12 @@ class SplitAttention(Sublayer):
 
     def input_weights(self, dtype: torch.dtype) -> list[Float[Tensor, "_ d_head d_model"]]:
         """γ ⊙ W for q, k, v and any gate, centred if the norm is. Those of k and v have only the key-value heads."""
-        weights, n = self._block_weights(), self.n_heads
-        distinct = (dict.fromkeys(self.blocks[kind * n : (kind + 1) * n]) for kind in range(len(self.blocks) // n))
-        stacked = (torch.stack([weights[block] for block in blocks]).to(dtype) for blocks in distinct)
-        return [self.pre_norm.centre(x.mul_(self.pre_norm.gain.to(dtype))) for x in stacked]
+        matrices, n = [projection.weight() for projection in self.projections], self.n_heads
+        # The matrix keeps its layout, since GPT-2's is stored transposed and would be slow to rearrange.
+        whole = (torch.cat(matrices) if len(matrices) > 1 else matrices[0]).to(dtype) * self.pre_norm.gain.to(dtype)
+        weights = self.pre_norm.centre(whole).unflatten(0, (-1, self.d_head))
+        by_kind = (list(dict.fromkeys(self.blocks[start : start + n])) for start in range(0, len(self.blocks), n))
+        return [weights[own[0] : own[-1] + 1] if _is_a_range(own) else weights[own] for own in by_kind]
 
     @cached_property
     def qkv_at_zero(self) -> Float[Tensor, "qkv d_head"]:
@@ -200,7 +202,7 @@ class SplitAttention(Sublayer):
 
     @cached_property
     def _is_in_order(self) -> bool:
-        return list(self.blocks) == list(range(len(self.blocks)))
+        return self.blocks[0] == 0 and _is_a_range(self.blocks)
 
     @cached_property
     def _block_of_input(self) -> Tensor:
@@ -212,3 +214,7 @@ class SplitAttention(Sublayer):
         users = [[i for i, b in enumerate(self.blocks) if b == block] for block in range(max(self.blocks) + 1)]
         copies = [[inputs[copy % len(inputs)] for inputs in users] for copy in range(self.group_size)]
         return torch.tensor(copies, device=self.device)
+
+
+def _is_a_range(numbers: Sequence[int]) -> bool:
+    return list(numbers) == list(range(numbers[0], numbers[0] + len(numbers)))

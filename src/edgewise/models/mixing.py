@@ -60,7 +60,8 @@ class Changes:
         sources = self._graph.reads[destinations[0]]
         changes = self.of(sources)
         weights = self._weights[self._edges_into(destinations)]
-        inputs = _weighted_sums(ablated.to(changes), weights, changes, self.is_sparse)
+        inputs = changes.new_empty(len(destinations), *ablated.shape)
+        _add_weighted(inputs, weights, changes, ablated.to(changes), self.is_sparse)
         if self._donor:
             edges = self._graph.first_edge[destinations, None] + np.arange(len(sources))
             _add_weighted(inputs, self._donor.weights[edges], self._donor.outputs[: len(sources)].to(changes))
@@ -113,27 +114,19 @@ class Changes:
         return self._graph.first_edge[destinations, None] + np.flatnonzero(is_live)
 
 
-def _weighted_sums(base: Tensor, weights: EdgeWeights, terms: Tensor, is_sparse: bool) -> Tensor:
-    """sums[i] = base + Σ weights[i, j] · terms[j]"""
+def _add_weighted(
+    sums: Tensor, weights: EdgeWeights, terms: Tensor, start: Tensor | None = None, is_sparse: bool = False
+) -> None:
+    """sums[i] += Σ weights[i, j] · terms[j]. With a `start`, each sum begins there, whatever `sums` held."""
+    starts = sums if start is None else start.expand_as(sums)
     if not (is_sparse or _is_sparse(weights, terms)):
-        return torch.addmm(base.flatten(), torch.as_tensor(weights).to(terms), terms.flatten(1)).view(-1, *base.shape)
-    sums = base.new_empty(len(weights), *base.shape)
-    for row, into in zip(weights, sums, strict=True):
-        total = base
+        torch.addmm(starts.flatten(1), torch.as_tensor(weights).to(terms), terms.flatten(1), out=sums.flatten(1))
+        return
+    for row, total, into in zip(weights, starts, sums, strict=True):
         for j in np.flatnonzero(row).tolist():
             total = torch.add(total, terms[j], alpha=float(row[j]), out=into)
-        if total is base:
-            into.copy_(base)
-    return sums
-
-
-def _add_weighted(sums: Tensor, weights: EdgeWeights, terms: Tensor) -> None:
-    """sums[i] += Σ weights[i, j] · terms[j]"""
-    if _is_sparse(weights, terms):
-        for i, j in zip(*weights.nonzero(), strict=True):
-            sums[i].add_(terms[j], alpha=float(weights[i, j]))
-    else:
-        sums.flatten(1).addmm_(torch.as_tensor(weights).to(terms), terms.flatten(1))
+        if start is not None and not row.any():
+            into.copy_(start)
 
 
 def _is_sparse(weights: EdgeWeights, terms: Tensor) -> bool:
