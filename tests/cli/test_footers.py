@@ -19,9 +19,13 @@ from tests.cli.test_reports import NAMES, QUICK, ROWS
 from tests.formation import small
 from tests.tracked import lesioned_series
 
-pytestmark = pytest.mark.usefixtures("few_figures")
-
 PAIRS = "my pairs.csv"
+
+
+@pytest.fixture(autouse=True)
+def only_footers(monkeypatch):
+    """`shown_in` builds the figures, so the pages need not."""
+    monkeypatch.setattr("edgewise.report.page.sections", lambda summary: [])
 
 
 def with_later_commands(run):

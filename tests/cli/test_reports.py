@@ -25,7 +25,9 @@ def pairs(edgewise):
 
 
 def test_figures_are_written_with_their_data_under_our_own_names(edgewise, saved, pairs):
-    assert "\x1b" not in edgewise("stability", pairs, "--model", saved("gpt2"), "--steps", 1, "--out", "run").out
+    assert (
+        "\x1b" not in edgewise("stability", pairs, "--model", saved("gpt2", layers=1), "--steps", 1, "--out", "run").out
+    )
     assert "Choose from pdf, svg, png" in edgewise("report", "run", "--figures", "../x", status=2).err
     assert "[red]\\x1b[2J it's" in edgewise("report", "run", "--figures", "svg").out
     run, figures = library.load("run"), Path("run/figures")
@@ -47,7 +49,7 @@ def test_figures_are_written_with_their_data_under_our_own_names(edgewise, saved
 
 
 def test_a_curve_reaches_the_report_and_stays_there(edgewise, saved, pairs):
-    before = library.circuit(pairs, saved("gpt2"), out="run", **QUICK)
+    before = library.circuit(pairs, saved("gpt2", layers=1), out="run", **QUICK)
     edgewise("evaluate", "run", "--top", 5)
     assert library.load("run").summary == json.loads(json.dumps(before.summary))
     with locked("run"):

@@ -24,12 +24,15 @@ from tests import tiny
 
 PACKAGE = Path(edgewise.__file__).parent
 STUDY = """
-import sys, edgewise
+import sys
+sys.modules["altair"] = sys.modules["vl_convert"] = None  # a study that is not saved needs neither
+import edgewise
 from edgewise.methods.options import ScoringOptions
 assert ScoringOptions(method="gradient-x-output") and "torch" not in sys.modules
 options = {"digits": 1, "n": 4, "metric": "logit-diff", "ablation": "zero", "progress": False}
 for method in "gradient-x-output", "eap":
     print(*edgewise.circuit("addition", sys.argv[1], method=method, **options).circuit().scores)
+assert edgewise.stability("dyck", n=2, partition="type", progress=False).findings
 """
 
 

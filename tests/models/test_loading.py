@@ -19,19 +19,19 @@ pytestmark = pytest.mark.unchecked_shapes
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 @pytest.mark.parametrize("options", [{}, {"dtype": "float64"}, {"random_weights": True}])
 def test_a_model_in_memory_is_left_as_it_was_found(family, options):
-    model = tiny.hugging_face(family, attention_dropout=0.5).train()
+    model = tiny.hugging_face(family, layers=2, attention_dropout=0.5).train()
     model.config._attn_implementation = "sdpa"
     model.lm_head.eval().weight.requires_grad_(False)
     before = snapshot(model), model.config.to_dict(), torch.get_rng_state().tolist()
     found = scores(model, **options)
     assert (snapshot(model), model.config.to_dict(), torch.get_rng_state().tolist()) == before
     assert model.config._attn_implementation == "sdpa"
-    assert found.equals(scores(tiny.hugging_face(family), **options))  # so dropout played no part
+    assert found.equals(scores(tiny.hugging_face(family, layers=2), **options))  # so dropout played no part
 
 
 @pytest.mark.parametrize("kind", [None, "int8", "nf4"])
 def test_an_adapted_and_quantised_model_is_left_as_it_was_found_even_by_a_call_that_raises(tmp_path, kind):
-    model = adapted(quantised(tmp_path, kind) if kind else tiny.hugging_face("llama")).train()
+    model = adapted(quantised(tmp_path, kind) if kind else tiny.hugging_face("llama", layers=2)).train()
     calls_left = [float("inf")]
 
     def failing(*_):
@@ -56,8 +56,8 @@ def test_an_adapted_and_quantised_model_is_left_as_it_was_found_even_by_a_call_t
 
 
 def test_a_folder_gives_the_same_model_in_float32_whatever_it_was_saved_in(tmp_path, family):
-    tiny.hugging_face(family).bfloat16().save_pretrained(tmp_path)
-    loaded, rounded = adopt(tmp_path, device="cpu"), adopt(tiny.hugging_face(family).bfloat16().float())
+    tiny.hugging_face(family, layers=2).bfloat16().save_pretrained(tmp_path)
+    loaded, rounded = adopt(tmp_path, device="cpu"), adopt(tiny.hugging_face(family, layers=2).bfloat16().float())
     assert (loaded.dtype, loaded.checksum) == ("float32", rounded.checksum)
 
 

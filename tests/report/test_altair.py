@@ -59,6 +59,7 @@ print(digest(render(summary_from_json(json.loads(text)))), alt.theme.active, alt
 
 
 def test_loading_and_tables_need_no_altair():
+    """test_protocol.py, which starts a process with PyTorch anyway, does the same for a study."""
     python(f"""
 import sys
 sys.modules["altair"] = sys.modules["vl_convert"] = None  # importing them now fails
@@ -69,5 +70,4 @@ from edgewise.studies.stored_summaries import summary_from_json
 for kind in {KINDS}:
     summary = summary_from_json(edgewise.load({str(STORED)!r} + "/" + kind).summary)
     assert closing_tables(summary) and sections(summary, draw=False)
-assert edgewise.stability("dyck", n=2, partition="type", progress=False).findings
 """)

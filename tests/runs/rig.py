@@ -20,7 +20,7 @@ from edgewise.studies.stages import circuits, exact, floor, scores
 from tests import tiny
 
 PATIENCE = 120
-OPTIONS = {"digits": 2, "partition": "carry", "n": 9, "blocks": 4, "steps": 1, "progress": False}
+OPTIONS = {"digits": 2, "partition": "carry", "n": 9, "shots": 1, "blocks": 4, "steps": 1, "progress": False}
 """Two subtasks, of three pieces each."""
 
 

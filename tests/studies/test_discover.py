@@ -174,7 +174,16 @@ def test_the_command_and_its_page_keep_text_as_text(tmp_path, saved, monkeypatch
     prompts = [f"=1+{i}</script><b>\x1b[31m" for i in range(8)]
     table = [{"text": prompt, "answer": "-1", "<i>'{x}": str(i % 2)} for i, prompt in enumerate(prompts)]
     (tmp_path / "a.json").write_text(json.dumps(table))
-    arguments = ["discover", tmp_path / "a.json", "--model", saved("gpt2"), "--groups", 2, "--out", tmp_path / "run"]
+    arguments = [
+        "discover",
+        tmp_path / "a.json",
+        "--model",
+        saved("gpt2", layers=1),
+        "--groups",
+        2,
+        "--out",
+        tmp_path / "run",
+    ]
     monkeypatch.setattr("sys.argv", ["edgewise", *map(str, arguments), "--chat"])
     with pytest.raises(SystemExit, match=r"^0$"):
         main()
@@ -191,7 +200,7 @@ def test_the_command_and_its_page_keep_text_as_text(tmp_path, saved, monkeypatch
 
 def test_the_example(tmp_path, saved, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["example", saved("llama"), "3"])
+    monkeypatch.setattr("sys.argv", ["example", saved("llama", layers=1), "3"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/mixed_prompts.py"), run_name="__main__")
     assert len(edgewise.load("runs/mixed-prompts").summary["groups"]) == 9
 

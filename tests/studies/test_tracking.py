@@ -211,12 +211,12 @@ def test_workers_give_the_same_result(tracked, series):
 
 @pytest.mark.parametrize("with_lora", [False, True])
 def test_the_folder_that_hugging_faces_trainer_writes(tmp_path, saved, with_lora):
-    model = AutoModelForCausalLM.from_pretrained(saved("llama"))
+    model = AutoModelForCausalLM.from_pretrained(saved("llama", layers=2))
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM")) if with_lora else model
     rows = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}]
     settings = TrainingArguments(tmp_path, max_steps=10, save_steps=5, learning_rate=0.01, use_cpu=True)
     Trainer(model, settings, train_dataset=rows).train()
-    result = track(checkpoints=tmp_path, base=saved("llama"), n=2)
+    result = track(checkpoints=tmp_path, base=saved("llama", layers=2), n=2)
     assert column(result, "step") == [0, 5, 10] and column(result, "same_weights_as") == [None] * 3
     alone = edgewise.circuit("addition", model.eval(), tokenizer=tiny.tokenizer(), method="fisher", **SMALL | {"n": 2})
     top = column(result, "top_edges")[-1]
@@ -238,7 +238,7 @@ def test_many_changes_are_summed_up_by_direction_and_layer():
 
 def test_the_lora_example(tmp_path, saved, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["example", saved("gpt2"), "2", "2"])
+    monkeypatch.setattr("sys.argv", ["example", saved("gpt2", layers=1), "2", "2"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/lora_tracking.py"), run_name="__main__")
     result = edgewise.load("runs/lora/track")
     assert column(result, "step") == [0, 1, 2] and column(result, "same_weights_as") == [None] * 3
