@@ -4,20 +4,15 @@ BIN := .venv/bin
 # The tests start many processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest docs bench bench-peers bench-gpu
+.PHONY: demo test docs bench bench-peers bench-gpu
 
 demo: .venv/installed
 	$(BIN)/edgewise stability addition --method fisher
 
 test: .venv/installed
-	$(MAKE) -j 2 lint pytest
-
-lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-
-pytest: .venv/installed
+	$(BIN)/mypy --num-workers 2
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 docs: .venv/installed
