@@ -30,7 +30,7 @@ _HEAD_MEANINGS = {
     "ablation_cost": "The cost is the rise in loss when it is ablated.",
 }
 _MODEL_TITLES = {"readout_concentration": "readout concentration", "likeness": "likeness to last circuit"}
-_WIDE_LINE = alt.Chart(width=WIDTH, height=220).mark_line()
+_WIDE: dict[str, Any] = {"width": WIDTH, "height": 220}
 _BY_SEED = alt.Chart().encode(alt.Color("seed:N").legend(orient="top", columns=12))
 
 
@@ -52,15 +52,16 @@ def _step_slider(run: TrainingSummary) -> Control:
 def gap_figure(run: TrainingSummary) -> Figure:
     rows = [{"step": point.step, "gap": rounded(point.gap)} for point in run.curve]
     steps = [point.step for point in run.checkpoints]
-    line = _WIDE_LINE.encode(log_steps(steps[-1]), alt.Y("gap:Q", **_gap_axis()), tooltip(step=",d", gap=".4f"))
+    x, y = log_steps(steps[-1]), alt.Y("gap:Q", **_gap_axis())
+    line = alt.Chart().mark_line().encode(x, y, tooltip(step=",d", gap=".4f"))
     target = DASHED_LINE.encode(alt.YDatum(run.arguments["target_gap"]))
     chosen = ONE_ROW.mark_rule(color=ORANGE).encode(alt.XDatum(alt.expr(f"{steps}[checkpoint]"), type="quantitative"))
     caption = (
         "The gap is how far the expected loss on held-out sequences is above the least that is possible. The dashed "
         "line is the target. The slider also moves the circuit and the attention below."
     )
-    chart, controls = layered(target, chosen, line), [_step_slider(run)]
-    return Figure("gap", "The gap over training", caption, chart, {"curve": rows}, controls, lambda: target + line)
+    chart, paper = layered(target, chosen, line, **_WIDE), layered(target, line, **_WIDE)
+    return Figure("gap", "The gap over training", caption, chart, {"curve": rows}, [_step_slider(run)], lambda: paper)
 
 
 def head_scores_figure(run: TrainingSummary) -> Figure:
@@ -183,11 +184,15 @@ def _withheld(points: Sequence[CheckpointSummary]) -> Figure:
             ("similarity of their circuits", point.withheld.similarity.value),
         )
     ]
-    chart = _WIDE_LINE.encode(
-        log_steps(points[-1].step),
-        alt.Y("value:Q", title="accuracy, or Spearman's ρ"),
-        alt.Color("measure:N", title=None, sort=None).legend(orient="top"),
-        tooltip("measure", step=",d", value=".3f"),
+    chart = (
+        alt.Chart(**_WIDE)
+        .mark_line()
+        .encode(
+            log_steps(points[-1].step),
+            alt.Y("value:Q", title="accuracy, or Spearman's ρ"),
+            alt.Color("measure:N", title=None, sort=None).legend(orient="top"),
+            tooltip("measure", step=",d", value=".3f"),
+        )
     )
     caption = "If a shared circuit is what generalises, accuracy where the loss was withheld rises with similarity."
     return Figure("withheld", "Generalisation", caption, chart, {"withheld": rows})

@@ -1,5 +1,6 @@
 """What all charts share: colours, fonts, tooltips, and a menu of panels."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -47,18 +48,30 @@ def dataset(name: str) -> alt.Chart:
     return alt.Chart(alt.NamedData(name))
 
 
+class _Layers(alt.LayerChart):
+    """Altair copies a chart's layers whenever it copies the chart, to lift their parameters. These have none."""
+
+    def __init__(self, layer: Iterable[ChartType] = (), **properties: Any) -> None:
+        super().__init__(**properties)
+        self.layer = list(layer)
+
+
+class _Panels(alt.ConcatChart):
+    """The same for panels."""
+
+    def __init__(self, concat: Iterable[ChartType] = (), **properties: Any) -> None:
+        super().__init__(**properties)
+        self.concat = list(concat)
+
+
 def layered(*layers: ChartType, **properties: Any) -> alt.LayerChart:
-    """`alt.layer` for charts with no parameters. It would copy each of them three times, in half of a page's time."""
-    chart = alt.LayerChart(**properties)
-    chart.layer = list(layers)
-    return chart
+    """`alt.layer` without its copies, which would take half of a page's time. Give a size here, not to a layer."""
+    return _Layers(layers, **properties)
 
 
 def panelled(*panels: ChartType, **properties: Any) -> alt.ConcatChart:
-    """`alt.concat`, without its copies."""
-    chart = alt.ConcatChart(**properties)
-    chart.concat = list(panels)
-    return chart
+    """`alt.concat` without its copies."""
+    return _Panels(panels, **properties)
 
 
 def tooltip(*texts: str, **numbers: str) -> list[alt.Tooltip]:
