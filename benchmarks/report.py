@@ -81,10 +81,10 @@ def chromium() -> str | None:
     return next(filter(None, map(shutil.which, ["chromium-headless-shell", "chromium", "chromium-browser"])), None)
 
 
-def launch(playwright: Playwright) -> Browser:
+def launch(playwright: Playwright, *more_flags: str) -> Browser:
     flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
     flags += ["--disable-lcd-text"]  # coloured fringes spoil a screenshot
-    return playwright.chromium.launch(executable_path=chromium(), args=flags)
+    return playwright.chromium.launch(executable_path=chromium(), args=[*flags, *more_flags])
 
 
 def report() -> list[Row]:

@@ -1,7 +1,9 @@
 """The fixtures import PyTorch themselves, so that the process which only hands out tests starts without it."""
 
 import gc
+import textwrap
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import jaxtyping
@@ -19,6 +21,22 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection would visit the million objects that the imports made
     gc.set_threshold(20_000)
     gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_survivors():
+    """A study collects garbage whenever it changes its model. That need not visit what earlier modules cached."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cached_dedent():
+    """Each use of one of Altair's setters, such as `.scale()`, dedents the same long docstring again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(textwrap, "dedent", cache(textwrap.dedent))
+        yield
 
 
 @pytest.fixture(scope="session")

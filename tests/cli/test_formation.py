@@ -99,7 +99,9 @@ def test_the_recipe_judges_no_model_at_a_small_budget(edgewise, monkeypatch):
         monkeypatch.setitem(dyck_models.QUICK, name, value)
     for m in dyck_models.DEPTHS:
         assert dyck_models.GROUPS[f"sweep, m = {m}"]["context"] == 6 * m
-        monkeypatch.setitem(dyck_models.GROUPS[f"sweep, m = {m}"], "context", m + 8)
+    for options in dyck_models.GROUPS.values():
+        if "language" not in options:
+            monkeypatch.setitem(options, "context", options.get("m", 8) + 8)
     said = edgewise(
         "reproduce", "dyck", "--quick", "--training-steps", 1, "--n", 1, "--device", "cpu", "--out", "a"
     ).out

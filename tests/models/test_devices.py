@@ -1,6 +1,7 @@
 """The check of MPS against the CPU. A simulated device stands in for MPS, with one kernel broken at a time."""
 
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 import torch
@@ -35,8 +36,20 @@ class Broken(TorchDispatchMode):
         return result.mul_(self.fault)
 
 
+@cache
+def on_cpu(trial):
+    return trial(CPU)
+
+
 @pytest.fixture
 def default_device(monkeypatch):
+    """Each test has its own verdicts, but they share the CPU's side of a trial."""
+    fault = devices._fault.__wrapped__
+
+    def fault_of(device, trial):
+        return fault(device, lambda where: on_cpu(trial) if where == CPU else trial(where))
+
+    monkeypatch.setattr(devices, "_fault", cache(fault_of))
     monkeypatch.setattr(devices, "device_of", lambda name: CPU if name == "cpu" else ELSEWHERE)
     monkeypatch.setattr(devices, "_CHECKED", (ELSEWHERE.type,))
     monkeypatch.setattr(checkpoints, "scoring_trial", lambda _: [])  # training's trial ends with it, once more
@@ -45,12 +58,10 @@ def default_device(monkeypatch):
 
     @contextmanager
     def with_kernel(kernel="none", fault=None):
-        devices._fault.cache_clear()
         with simulated(), Broken(kernel, fault):
             yield
 
-    yield with_kernel
-    devices._fault.cache_clear()
+    return with_kernel
 
 
 @pytest.mark.parametrize("trial", [scoring_trial, _training_trial])

@@ -133,7 +133,8 @@ def browser():
     if not chromium():
         pytest.skip("there is no chromium on PATH to open reports in")
     with sync_playwright() as playwright:
-        launched = launch(playwright)
+        # No page is open for long enough to repay the optimising of its scripts.
+        launched = launch(playwright, "--js-flags=--no-maglev --no-turbofan")
         yield launched
         launched.close()
 

@@ -13,6 +13,7 @@ from edgewise.formation.held_out import HeldOut
 from edgewise.formation.languages import Dyck
 from edgewise.models.loading import load_model
 from edgewise.studies.results import report_again
+from tests.formation.small import few_sequences
 from tests.runs.format_1 import FOLDER, ROWS, SWEEP
 from tests.runs.rig import assert_same, files
 
@@ -95,8 +96,10 @@ def test_a_checkpoint_has_the_gap_that_was_recorded(stored):
     assert held_out.gap(held_out.logits(model)) == pytest.approx(recorded, rel=1e-5)
 
 
+@pytest.mark.usefixtures("few_figures")
 def test_a_sweep_goes_on_from_its_stored_states(stored):
     before = files(stored / MEMBER / "states")
-    edgewise.train("dyck", out=stored / "sweep", steps=5, **SWEEP, **QUIET)
+    with few_sequences():
+        edgewise.train("dyck", out=stored / "sweep", steps=5, **SWEEP, **QUIET)
     assert before.items() < files(stored / MEMBER / "states").items()
     assert [point["step"] for point in edgewise.load(stored / MEMBER).summary["checkpoints"]] == [0, 3, 5]
