@@ -8,6 +8,8 @@ from rich import progress
 from edgewise.progress import ProgressCallback
 from edgewise.runs.terminal import Terminal
 
+_LOG_SECONDS = 10
+
 
 class ProgressDisplay(Terminal):
     def __init__(self, shown: bool, names: Iterable[str] = ()) -> None:
@@ -15,7 +17,10 @@ class ProgressDisplay(Terminal):
 
     @contextmanager
     def bar(self, description: str) -> Iterator[ProgressCallback]:
-        """A bar that is full when the fractions that it was given add up to 1. A log gets a line each tenth."""
+        """A bar that is full when the fractions that it was given add up to 1.
+
+        A log gets a line at each tenth instead, unless its last line is only a few seconds old.
+        """
         console = self._console
         is_live = not console.quiet and (console.is_terminal or console.is_jupyter)
         bars = progress.Progress(
@@ -32,13 +37,14 @@ class ProgressDisplay(Terminal):
         )
         number = bars.add_task(description, total=1)
         bars.advance(number, 0)  # the first sample of speed
-        task = bars.tasks[0]
+        task, logged_at = bars.tasks[0], 0.0
 
         def on_progress(fraction: float) -> None:
-            before = int(task.completed * 10)
+            nonlocal logged_at
+            before, elapsed = int(task.completed * 10), task.elapsed or 0
             bars.advance(number, fraction)
-            if not is_live and before < int(task.completed * 10) < 10:
-                left = (task.elapsed or 0) * (1 / task.completed - 1)
+            if not is_live and before < int(task.completed * 10) < 10 and elapsed >= logged_at + _LOG_SECONDS:
+                logged_at, left = elapsed, elapsed * (1 / task.completed - 1)
                 self.say(f"{description}: {task.completed:.0%}, about {duration(left)} left")
 
         if not is_live:
