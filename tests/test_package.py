@@ -21,18 +21,8 @@ def test_the_wheel_runs_outside_the_checkout_and_needs_no_imaging_library(tmp_pa
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     assert (tmp_path / "site/edgewise/py.typed").exists()
-    command = [
-        "stability",
-        "addition",
-        "--model",
-        saved("llama", layers=1),
-        "--digits",
-        "2",
-        "--n",
-        "3",
-        "--out",
-        "run",
-    ]
+    model = saved("llama", layers=1)
+    command = ["stability", "addition", "--model", model, "--digits", "2", "--n", "3", "--out", "run"]
     code = "import sys; sys.modules.update(PIL=None, torchvision=None); "
     code += "import edgewise.cli.main as cli; print(cli.__file__); cli.main()"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}

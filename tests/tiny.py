@@ -20,7 +20,6 @@ _IDS = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id
 _SIZES = _IDS | {
     "hidden_size": 24,
     "intermediate_size": 40,
-    "num_hidden_layers": 3,
     "num_attention_heads": 4,
     "max_position_embeddings": 2048,
 }
@@ -36,7 +35,7 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 16,
 }
-_GPT2 = _IDS | {"n_embd": 24, "n_layer": 3, "n_head": 4, "n_positions": 2048}
+_GPT2 = _IDS | {"n_embd": 24, "n_head": 4, "n_positions": 2048}
 _ATTENTION_ONLY = {key: value for key, value in _SIZES.items() if key != "intermediate_size"} | {"head_dim": 8}
 CONFIGS = {
     "gpt2": ("gpt2", _GPT2 | {"scale_attn_by_inverse_layer_idx": True}),

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def test_stability_keeps_the_contract(edgewise, saved):
     assert all(0 <= s["accuracy"] <= 1 and 0 <= s["ceiling"] <= 1 for s in found["subtasks"])
     assert np.shape(found["p_values"]) == (4, 4)
     assert found["stability"]["low"] < found["stability"]["value"] < found["stability"]["high"]
-    assert (found["format"], found["arguments"]["steps"], found["versions"]["edgewise"]) == (1, 5, "0.1.0")
+    assert (found["format"], found["arguments"]["steps"], found["versions"]["edgewise"]) == (1, 5, version("edgewise"))
     assert f"Stability over 4 subtasks is {found['stability']['value']:.2f}" in shown.out
     assert "left" in shown.err
     assert {path.suffix for path in Path("run").rglob("*.*")} == {".json", ".html", ".safetensors"}
@@ -107,7 +108,7 @@ def test_each_method_metric_and_ablation_works_or_says_why_not(
 def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):
     for seed in 0, 1:
         flags = ["--digits", 2, "--n", 10, "--steps", 1, "--seed", seed, "--out", f"run{seed}", "--transfer"]
-        edgewise("stability", "addition", "--model", saved("gpt2", seed, layers=2), *flags)
+        edgewise("stability", "addition", "--model", saved("gpt2", seed, layers=2), "--top", 40, *flags)
     unit = next(Path("run1/subtasks").iterdir())
     before, scores = summary("run1"), unit.read_bytes()
     monkeypatch.setattr("edgewise.runs.scorer.load_model", None)
@@ -119,7 +120,7 @@ def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):
     assert {key: after["analysis"][key] for key in ("alpha", "seed")} == {"alpha": -1, "seed": 1}
     assert (len(after["families"]), after["contrast"]["a"]) == (1, ["1+1", "1+2"])
     assert after["similarity"] != before["similarity"]
-    assert after["transfer"] == before["transfer"]
+    assert after["transfer"] == before["transfer"] and np.ptp(after["transfer"]["faithfulness"]) > 0.01
     assert "Between a_digits=1 and the rest" in shown.out
     assert unit.read_bytes() == scores
 

@@ -21,22 +21,12 @@ def result():
 
 
 def test_addition(edgewise, saved):
-    edgewise(
-        "reproduce",
-        "addition",
-        "--model",
-        saved("gemma2", layers=1),
-        "--digits",
-        3,
-        "--n",
-        6,
-        "--accuracy-n",
-        8,
-        *SMALL,
-    )
+    model = saved("gemma2")  # deep enough that 200 edges are not all of it
+    edgewise("reproduce", "addition", "--model", model, "--digits", 3, "--n", 6, "--accuracy-n", 8, *SMALL)
     found, grid = result(), library.load("run/digits")
     assert [(s["n"], s["accuracy_n"]) for s in found["subtasks"]] == [(6, 8)] * 9
     assert found["circuits"] == {name: grid.circuit(name).top(200).edges for name in ("3+3", "2+2", "2+3")}
+    assert len({frozenset(edges) for edges in found["circuits"].values()}) == 3
     swapped, neighbours = found["tables"]
     assert [row[0] for row in swapped["rows"]] == ["1+2 and 2+1", "1+3 and 3+1", "2+3 and 3+2"]
     assert swapped["rows"][1][1].startswith(f"{grid.similarity.loc['1+3', '3+1']:.2f}")

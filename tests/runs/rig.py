@@ -64,7 +64,7 @@ def study(out=None, task="addition", model=None, **options):
 
 def checked(out=None, **options):
     """A study with every later stage: a floor, and then refining, verifying and transfer."""
-    later = {"method": "fisher", "refine": 1, "verify": 2, "transfer": True, "top": 30, "n": 4}
+    later = {"method": "fisher", "refine": 1, "verify": 2, "transfer": True, "top": 12, "n": 4}
     tiny_model = {"model": shallow_model().source, "tokenizer": shallow_model().tokenizer.inner}
     options = {k: v for k, v in OPTIONS.items() if k != "steps"} | later | (options or tiny_model)
     return edgewise.stability("addition", out=out, **options)

@@ -41,7 +41,7 @@ sys.addaudithook(watch)
 def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch):
     rig.in_small_pieces(monkeypatch)
     model = {"model": os.path.relpath(saved("gpt2", layers=1)), "n": 12, "verify": 2}
-    more = {"transfer": True, "top": 60, **rig.OPTIONS, **model, "n": 4}
+    more = {"transfer": True, "top": 12, **rig.OPTIONS, **model, "n": 4}
     expected, compared = study(**model), edgewise.stability("addition", **more)
 
     monkeypatch.setattr(scorer, "load_model", None)  # the driver must not
@@ -76,6 +76,7 @@ def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch
             "transfer": lambda each: each["faithfulness"],
             "verification": lambda each: [edge["exact"] for edge in each[1]["edges"]],
         }.items():
+            assert np.ptp(values(found[key])) > 1e-4
             np.testing.assert_allclose(values(found[key]), values(compared.summary[key]), atol=1e-5)
 
         with pytest.raises(EdgewiseError, match=r"^Example 1 of subtask 's': The input has 3,001 tokens"):

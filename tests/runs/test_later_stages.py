@@ -149,7 +149,9 @@ def assert_close(run, expected):
     assert_same(run, expected)
     scores = [[edge["exact"] for c in each.summary["verification"] for edge in c["edges"]] for each in (run, expected)]
     np.testing.assert_allclose(*scores, atol=1e-5)
-    np.testing.assert_allclose(*(each.summary["transfer"]["faithfulness"] for each in (run, expected)), atol=1e-4)
+    transfers = [each.summary["transfer"]["faithfulness"] for each in (run, expected)]
+    assert np.ptp(transfers[0]) > 0.01  # circuits that held the whole graph would all score 1
+    np.testing.assert_allclose(*transfers, atol=1e-4)
 
 
 def test_a_stages_unit_keeps_the_name_that_stored_runs_gave_it(tmp_path, scored):

@@ -174,16 +174,8 @@ def test_the_command_and_its_page_keep_text_as_text(tmp_path, saved, monkeypatch
     prompts = [f"=1+{i}</script><b>\x1b[31m" for i in range(8)]
     table = [{"text": prompt, "answer": "-1", "<i>'{x}": str(i % 2)} for i, prompt in enumerate(prompts)]
     (tmp_path / "a.json").write_text(json.dumps(table))
-    arguments = [
-        "discover",
-        tmp_path / "a.json",
-        "--model",
-        saved("gpt2", layers=1),
-        "--groups",
-        2,
-        "--out",
-        tmp_path / "run",
-    ]
+    model = saved("gpt2", layers=1)
+    arguments = ["discover", tmp_path / "a.json", "--model", model, "--groups", 2, "--out", tmp_path / "run"]
     monkeypatch.setattr("sys.argv", ["edgewise", *map(str, arguments), "--chat"])
     with pytest.raises(SystemExit, match=r"^0$"):
         main()
