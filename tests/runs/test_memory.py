@@ -106,11 +106,12 @@ def test_another_error_is_not_taken_for_want_of_memory(room):
 def test_evaluation_goes_on_in_smaller_batches(room):
     options = {"task": task(*[20] * 8), "accuracy_n": 0}
     expected = study(**options)
-    faithfulness = edgewise.evaluate(expected, 100, random=0, progress=False)["faithfulness"]
+    faithfulness = edgewise.evaluate(expected, 15, random=0, progress=False)["faithfulness"]
+    assert 0.01 < abs(faithfulness) < 0.99
     failed = room(100)
     study(task=task(5), accuracy_n=0)  # from its scoring on, the limit holds
     assert not failed
-    assert edgewise.evaluate(expected, 100, random=0, progress=False)["faithfulness"] == pytest.approx(
+    assert edgewise.evaluate(expected, 15, random=0, progress=False)["faithfulness"] == pytest.approx(
         faithfulness, 1e-4
     )
     assert failed
