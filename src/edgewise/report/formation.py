@@ -60,8 +60,12 @@ def gap_figure(run: TrainingSummary) -> Figure:
         "The gap is how far the expected loss on held-out sequences is above the least that is possible. The dashed "
         "line is the target. The slider also moves the circuit and the attention below."
     )
-    chart, paper = layered(target, chosen, line, **_WIDE), layered(target, line, **_WIDE)
-    return Figure("gap", "The gap over training", caption, chart, {"curve": rows}, [_step_slider(run)], lambda: paper)
+    chart, controls = layered(target, chosen, line, **_WIDE), [_step_slider(run)]
+
+    def paper() -> alt.LayerChart:
+        return layered(target, line, **_WIDE)
+
+    return Figure("gap", "The gap over training", caption, chart, {"curve": rows}, controls, paper)
 
 
 def head_scores_figure(run: TrainingSummary) -> Figure:
