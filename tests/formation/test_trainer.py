@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional
 
 from edgewise.formation.gradients import add_by_autograd, gradients_of, passes
+from edgewise.formation.gradients.folding import fold
 from edgewise.formation.languages import language_for
 from edgewise.formation.settings import TrainingOptions
 from edgewise.formation.trainer import Trainer, batches
@@ -44,7 +45,11 @@ def by_device(model, tokens, loss_weights):
         {"layers": 1},
         {"layers": 3, "d_model": 10, "withhold_depths": 2},
         {"language": "induction"},
-        {"context": 32},  # products are taken in parts
+        {"language": "induction", "symbols": 3},
+        {"k": 3},  # too many symbols for a table of scores
+        {"k": 3, "layers": 1, "norm": False},
+        {"context": 97},  # too many positions for one, and halves that differ in length
+        {"context": 31},
         {"batch_size": 1},
         {"d_head": 12, "d_model": 36},  # arrays of different uses have one shape
         {"d_head": 2, "d_model": 18},
@@ -61,6 +66,11 @@ def test_the_gradient_is_that_of_the_plain_model(options, device, add_gradient, 
     assert torch.get_num_threads() == threads
     for weight, wanted in zip(model.parameters(), expected, strict=True):
         torch.testing.assert_close(weight.grad, wanted, rtol=1e-9, atol=1e-13)
+
+
+@pytest.mark.parametrize(("options", "looked_up"), [({}, True), ({"k": 3}, False), ({"context": 97}, False)], ids=str)
+def test_scores_are_looked_up_only_while_their_table_is_small(options, looked_up):
+    assert (("score table", 0) in fold(Trainer(TrainingOptions(**options), CPU).model)) == looked_up
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=str)

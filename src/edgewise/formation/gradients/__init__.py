@@ -2,12 +2,9 @@
 
 A GPU uses autograd, whose kernels CUDA replays (`replay.py`). A CPU trains much faster, which `make bench` checks, by
 computing the same gradient with less work:
-1. What layer 0 reads depends only on token and position, so its q, k and v are computed once for each such pair.
-2. Once a step, each norm's gain and bias, and attention's scale, are folded into the product after the norm.
-   The values' bias passes through attention unchanged, so it joins the output's. The keys' bias changes no pattern.
-   Whatever writes to the residual stream is centred, so that a norm only has to scale.
-3. Each thread takes a part of the batch through `passes.py`, for the gradients of those tables and folded weights.
-4. Autograd carries these back to the model's own parameters.
+1. Once a step, `folding.py` turns the parameters into tables for layer 0, and into fewer weights for the rest.
+2. Each thread takes a part of the batch through `passes.py`, for the gradients of those tables and folded weights.
+3. Autograd carries these back to the model's own parameters.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,10 +15,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 from threadpoolctl import threadpool_limits
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from edgewise.formation.gradients.passes import EPS, Key, Passes
+from edgewise.formation.gradients.folding import Key, fold
+from edgewise.formation.gradients.passes import Passes
 from edgewise.formation.gradients.replay import Replay
 from edgewise.models.attention_only import AttentionOnly
 
@@ -59,12 +57,12 @@ def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], No
     # Threads share the batch, since a step's products are too small to share well.
     count = torch.get_num_threads()
     if model not in _PASSES or len(_PASSES[model][1]) != count:
-        buffers = {key: x.new_empty(x.shape) for key, x in _fold(model).items()}
+        buffers = {key: x.new_empty(x.shape) for key, x in fold(model).items()}
         _PASSES[model] = buffers, [Passes(model.config, buffers) for _ in range(count)]
     weights, passes = _PASSES[model]
 
     def add_gradient(*batch: Tensor) -> None:
-        folded = _fold(model)
+        folded = fold(model)
         for key, weight in folded.items():
             weights[key].copy_(weight.detach())
         parts = ([part.numpy() for part in whole.chunk(count)] for whole in batch)
@@ -79,28 +77,3 @@ def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], No
             yield add_gradient
     finally:
         torch.set_num_threads(count)
-
-
-def _fold(model: AttentionOnly) -> dict[Key, Tensor]:
-    def after_norm(norm: nn.Module, reader: nn.Linear) -> tuple[Tensor, Tensor]:
-        if isinstance(norm, nn.LayerNorm):
-            return reader.weight * norm.weight, reader(norm.bias)
-        return reader.weight, reader.bias
-
-    def centred(x: Tensor) -> Tensor:
-        return x - x.mean(-1, keepdim=True) if model.config.norm else x
-
-    folded: dict[Key, Tensor] = {}
-    for i, layer in enumerate(model.layers):
-        (q, k, v), (q_bias, _, v_bias) = (x.chunk(3) for x in after_norm(layer.norm, layer.qkv))
-        folded["qkv", i], folded["q bias", i] = torch.cat([q * layer.scaling, k, v]).T, q_bias * layer.scaling
-        folded["out", i], folded["out bias", i] = centred(layer.out.weight.T), centred(layer.out(v_bias))
-    last = len(model.layers)
-    unembedding, folded["logits bias", last] = after_norm(model.final_norm, model.lm_head)
-    folded["unembedding", last] = unembedding.T
-
-    streams = centred(model.embedding.weight[:, None] + model.positions.weight).flatten(0, 1)
-    normed = functional.layer_norm(streams, streams.shape[1:], eps=EPS) if model.config.norm else streams
-    qkv, q_bias, out_bias = (folded.pop((name, 0)) for name in ("qkv", "q bias", "out bias"))
-    table = normed @ qkv + functional.pad(q_bias, (0, 2 * len(q_bias)))
-    return folded | {("stream table", 0): streams + out_bias, ("qkv table", 0): table}
