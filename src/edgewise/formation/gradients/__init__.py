@@ -7,10 +7,12 @@ computing the same gradient with less work:
 3. Autograd carries these back to the model's own parameters.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial, reduce
+from queue import SimpleQueue
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,10 +21,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from edgewise.formation.gradients.folding import Key, fold
-from edgewise.formation.gradients.passes import Passes
+from edgewise.formation.gradients.passes import Passes, laid_out, slice_size
 from edgewise.formation.gradients.replay import Replay
 from edgewise.models.attention_only import AttentionOnly
 
+_SHARE = 2 / 3  # of the sequences that are left, which the threads' next parts take
 # Training stops every few steps to measure the gap, so what is recorded for a model is kept while that lives.
 _PASSES = WeakKeyDictionary[AttentionOnly, tuple[dict[Key, Tensor], list[Passes]]]()
 _REPLAYS = WeakKeyDictionary[AttentionOnly, Replay]()
@@ -61,15 +64,24 @@ def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], No
         _PASSES[model] = buffers, [Passes(model.config, buffers) for _ in range(count)]
     weights, passes = _PASSES[model]
 
-    def add_gradient(*batch: Tensor) -> None:
+    idle = SimpleQueue[Passes]()
+    for each in passes:
+        idle.put(each)
+
+    def gradient_of_part(tokens: Tensor, loss_weights: Tensor) -> Tensor:
+        own = idle.get()
+        try:
+            return own.gradient(tokens.numpy(), loss_weights.numpy())
+        finally:
+            idle.put(own)
+
+    def add_gradient(tokens: Tensor, loss_weights: Tensor) -> None:
         folded = fold(model)
         for key, weight in folded.items():
             weights[key].copy_(weight.detach())
-        parts = ([part.numpy() for part in whole.chunk(count)] for whole in batch)
-        totals = list(threads.map(Passes.gradient, passes, *parts))
-        torch.autograd.backward(
-            list(folded.values()), [reduce(Tensor.add_, (t[key] for t in totals)) for key in folded]
-        )
+        sizes = _part_sizes(len(tokens), slice_size(model.config), count)
+        total = reduce(Tensor.add_, threads.map(gradient_of_part, tokens.split(sizes), loss_weights.split(sizes)))
+        torch.autograd.backward(list(folded.values()), list(laid_out(total, folded).values()))
 
     try:
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(count, "", torch.set_num_threads, (1,)) as threads:
@@ -77,3 +89,17 @@ def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], No
             yield add_gradient
     finally:
         torch.set_num_threads(count)
+
+
+def _part_sizes(n_sequences: int, per_slice: int, n_threads: int) -> list[int]:
+    """Large parts and then small ones, so that threads finish together even if their cores differ in speed.
+
+    The parts are added up in this order whichever thread took them, so a run repeats exactly.
+    """
+    unit, left, sizes = min(per_slice, math.ceil(n_sequences / n_threads)), n_sequences, list[int]()
+    while left:
+        size = unit * max(round(_SHARE * left / (n_threads * unit)), 1)
+        for _ in range(n_threads):
+            sizes.append(min(size, left))
+            left -= sizes[-1]
+    return [size for size in sizes if size]

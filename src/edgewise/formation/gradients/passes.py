@@ -20,26 +20,36 @@ from edgewise.models.attention_only import AttentionOnlyConfig
 _SLICE = 1024  # tokens that go through both passes together, and so stay in the cache
 
 
+def slice_size(config: AttentionOnlyConfig) -> int:
+    """How many sequences go through the passes together."""
+    return max(_SLICE // config.max_position_embeddings, 1)
+
+
+def laid_out(flat: Tensor, like: dict[Key, Tensor]) -> dict[Key, Tensor]:
+    """Views of `flat`, one after another, with the shapes of `like`."""
+    parts = flat.split([x.numel() for x in like.values()])
+    return {key: part.view(x.shape) for (key, x), part in zip(like.items(), parts, strict=True)}
+
+
 class Passes:
-    """Runs both passes over a batch, a slice at a time, with whatever `weights` hold at that moment."""
+    """Runs both passes over sequences, a slice at a time, with whatever `weights` hold at that moment."""
 
     def __init__(self, config: AttentionOnlyConfig, weights: dict[Key, Tensor]) -> None:
         self._config, self._vocabulary = config, np.arange(config.vocab_size)[:, None]
-        self._total = {key: torch.empty_like(weight) for key, weight in weights.items()}
-        self._slice_of = cache(partial(_Slice, config, weights, self._total))
+        self._total = torch.cat([weight.flatten() for weight in weights.values()])
+        self._slice_of = cache(partial(_Slice, config, weights, laid_out(self._total, weights)))
 
-    def gradient(self, tokens: Array, loss_weights: Array) -> dict[Key, Tensor]:
-        """The next call overwrites the result."""
-        for total in self._total.values():
-            total.zero_()
-        size, rows = max(_SLICE // self._config.max_position_embeddings, 1), table_rows(self._config, tokens[:, :-1])
+    def gradient(self, tokens: Array, loss_weights: Array) -> Tensor:
+        """Of all the weights, flattened."""
+        self._total.zero_()
+        size, rows = slice_size(self._config), table_rows(self._config, tokens[:, :-1])
         with np.errstate(all="ignore"):  # a run that diverges is caught by its gap
             for start in range(0, len(tokens), size):
                 part, taken = self._slice_of(min(size, len(tokens) - start)), slice(start, start + size)
                 part.rows[:], part.loss_weights[:] = rows[taken].ravel(), loss_weights[taken].ravel()
                 part.targets[:] = tokens[taken, 1:].ravel() == self._vocabulary
                 part.play()
-        return self._total
+        return self._total.clone()
 
 
 class _Layer(NamedTuple):
