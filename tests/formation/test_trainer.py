@@ -1,9 +1,12 @@
+import itertools
+import time
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from edgewise.formation.gradients import add_by_autograd, gradients_of, passes
+from edgewise.formation.gradients import _part_sizes, add_by_autograd, gradients_of, passes
 from edgewise.formation.gradients.folding import fold
 from edgewise.formation.languages import language_for
 from edgewise.formation.settings import TrainingOptions
@@ -71,6 +74,33 @@ def test_the_gradient_is_that_of_the_plain_model(options, device, add_gradient, 
 @pytest.mark.parametrize(("options", "looked_up"), [({}, True), ({"k": 3}, False), ({"context": 97}, False)], ids=str)
 def test_scores_are_looked_up_only_while_their_table_is_small(options, looked_up):
     assert (("score table", 0) in fold(Trainer(TrainingOptions(**options), CPU).model)) == looked_up
+
+
+def test_a_batch_is_shared_in_whole_slices_that_shrink():
+    assert _part_sizes(256, 16, 2) == [80, 80, 32, 32, 16, 16]
+    for n_sequences, per_slice, n_threads in itertools.product([1, 7, 100, 256], [1, 16, 85], [1, 2, 16]):
+        sizes = _part_sizes(n_sequences, per_slice, n_threads)
+        assert sum(sizes) == n_sequences
+        assert sizes == sorted(sizes, reverse=True)
+        assert sizes[-1] > 0
+
+
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_the_gradient_is_the_same_to_the_bit_whichever_thread_is_late(threads, monkeypatch):
+    monkeypatch.setattr(passes, "_SLICE", SMALL["context"])
+    training, on_time, gradients = TrainingOptions(**SMALL | {"batch_size": 32}), passes.Passes.gradient, []
+    for late_part in 0, 1:
+        started = itertools.count()
+
+        def delayed(*arguments, started=started, late_part=late_part):
+            time.sleep(0.2 * (next(started) == late_part))
+            return on_time(*arguments)
+
+        monkeypatch.setattr(passes.Passes, "gradient", delayed)
+        model = Trainer(training, CPU).model
+        by_device(model, *next(batches(training, range(1), CPU)))
+        gradients.append([weight.grad.numpy() for weight in model.parameters()])
+    np.testing.assert_equal(*gradients)
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=str)
