@@ -18,7 +18,7 @@ from edgewise.models.gradients import Gradients, edge_products
 from edgewise.models.networks.network import Network, Pass
 from edgewise.models.packing import PackedBatch
 from edgewise.models.patching import patch_edges
-from edgewise.models.tensors import FinalStream, Stream
+from edgewise.models.tensors import Buffers, FinalStream, Stream
 from edgewise.models.tokenizer import common_length
 from edgewise.models.transformer import Outputs, Recording, Transformer
 from edgewise.progress import ProgressCallback, progress_share
@@ -65,7 +65,7 @@ class Batch:
         return run
 
     def contract(
-        self, delta: Outputs, gradients: Sequence[Gradients], pairs: slice = slice(None)
+        self, delta: Outputs, gradients: Sequence[Gradients], pairs: slice = slice(None), buffers: Buffers | None = None
     ) -> Float[Tensor, "gradient group edge"]:
         """Δ · ∇ for every edge, summed over the tokens of each group that `pairs` belong to."""
         if isinstance(self.model, Network):
@@ -77,11 +77,13 @@ class Batch:
             at_position = np.arange(self.n_positions)[:, None] == self.positions[first : first + members.shape[1]]
             members = (members[:, None] & at_position).reshape(-1, members.shape[1])
         sums = self.model.zeros(len(gradients), len(members), self.model.graph.n_edges)
+        buffers = buffers or Buffers()
         for start in range(0, members.shape[1], self.tokens_at_once):
             some = members[:, start : start + self.tokens_at_once]
             present = np.flatnonzero(some.any(1))  # the other groups' rows would only be multiplied by zero
             rows, tokens = slice(present[0], present[-1] + 1), slice(first + start, first + start + some.shape[1])
-            sums[:, rows] += edge_products(self.model, delta, gradients, tokens, torch.as_tensor(some[rows]).to(sums))
+            marks = torch.as_tensor(some[rows]).to(sums)
+            sums[:, rows] += edge_products(self.model, delta, gradients, tokens, marks, buffers)
         return sums.view(len(gradients), len(members) // self.n_positions, -1)
 
     def patched(self, run: Recording | Pass, delta: Outputs, edges: Indices) -> Iterator[tuple[Indices, FinalStream]]:

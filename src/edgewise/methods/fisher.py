@@ -21,7 +21,7 @@ from edgewise.methods.experiment import Experiment
 from edgewise.methods.metrics import summing_to_zero
 from edgewise.methods.options import ScoringOptions
 from edgewise.models.gradients import Gradients
-from edgewise.models.tensors import FinalStream, Logits, Scores
+from edgewise.models.tensors import Buffers, FinalStream, Logits, Scores
 from edgewise.models.transformer import Outputs
 from edgewise.records import digest
 
@@ -38,13 +38,13 @@ def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scor
         probes = range(options.probes)[first : first + _PROBES_AT_ONCE]
         clean, gradients = _probe_gradients(batch, corrupted_final, seeds, probes)
         release_freed_memory(batch.model.device)  # or the contraction's buffers would come on top of the activations
-        delta = ablated - clean
+        delta, buffers = ablated - clean, Buffers()
         del clean
         # A few pairs at a time, since each pair has a whole vector of products for every probe.
         for some in chunks(range(len(batch.pairs)), batch.lengths.__getitem__, batch.tokens_at_once):
             pairs = slice(some[0], some[-1] + 1)
-            squares[pairs] += batch.contract(delta, gradients, pairs).square_().sum(0)
-        del delta, gradients
+            squares[pairs] += batch.contract(delta, gradients, pairs, buffers).square_().sum(0)
+        del delta, gradients, buffers
         release_freed_memory(batch.model.device)  # or the next activations would come on top of those buffers
     return squares.div_(2 * options.probes)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from edgewise.models.heads import SplitAttention
 from edgewise.models.networks.network import Pass
-from edgewise.models.tensors import widen
+from edgewise.models.tensors import Buffers, widen
 from edgewise.models.transformer import Outputs, Recording, Transformer
 
 Vectors = Float[Tensor, "_ token d_model"]  # one for each of some sources or destinations
@@ -81,12 +81,15 @@ def edge_products(
     gradients: Sequence[Gradients],
     tokens: slice,
     members: Float[Tensor, "group token"],
+    buffers: Buffers,
 ) -> Float[Tensor, "gradient group edge"]:
     """Δ · ∇ for every edge, summed over those of `tokens` that `members` marks as each group's."""
     # A bfloat16 model's Δ and gradients hold no more than its 8 bits, and a GPU multiplies those many times as fast.
     # Each token's products are widened before any are added. In float16 they could overflow.
     dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else members.dtype
-    sources = model.expand(delta.map(lambda x: x[tokens]), dtype)
+    shape = members.shape[1], model.graph.d_model
+    sources = buffers.empty("sources", (len(model.graph.sources), *shape), dtype, model.device)
+    model.expand(delta.map(lambda x: x[tokens]), out=sources)
     at_streams = torch.stack([at[tokens].to(sources) for each in gradients for at in each.at_streams.values()])
     products = _products(sources, at_streams.unflatten(0, (len(gradients), -1)), members).unbind(2)
     into_stream, parts = dict(zip(gradients[0].at_streams, products, strict=True)), []
@@ -95,14 +98,13 @@ def edge_products(
         if not isinstance(sublayer, SplitAttention):
             parts.append(into_stream[sublayer.name][..., :n_sources])
             continue
-        sources, weights = sources.to(sublayer.device), sublayer.input_weights(dtype)
-        at_qkv = sources.new_empty(len(gradients), len(sublayer.blocks), *sources.shape[1:])
+        sources, weights = sources.to(sublayer.device), sublayer.input_weights(dtype, buffers)
+        at_qkv = buffers.empty("at qkv", (len(gradients), len(sublayer.blocks), *shape), dtype, sources.device)
         for i, each in enumerate(gradients):
             each._expand_qkv(sublayer.name, tokens, weights, at_qkv[i])
         into_heads, into_gates = _products(sources[:n_sources], at_qkv, members).tensor_split([3 * sublayer.n_heads], 2)
         into_heads[:, :, : into_gates.shape[2]] += into_gates
         parts.append(into_heads.flatten(2))
-        del at_qkv, weights  # before the next layer's are made
     return torch.cat([*parts, into_stream["logits"]], 2)
 
 

@@ -25,7 +25,7 @@ from edgewise.models.norms import Norm
 from edgewise.models.packing import CachedState, PackedBatch
 from edgewise.models.programs import BatchArguments, Program
 from edgewise.models.sublayers import Activations, Sublayer
-from edgewise.models.tensors import QKV, Heads, Stream, widen
+from edgewise.models.tensors import QKV, Buffers, Heads, Stream, widen
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,12 +183,18 @@ class SplitAttention(Sublayer):
         weights = widen(self.out.weight().T.unflatten(0, (self.n_heads, self.d_head)))
         return weights * self.post_norm.gain if self.after.calls else weights
 
-    def input_weights(self, dtype: torch.dtype) -> list[Float[Tensor, "_ d_head d_model"]]:
+    def input_weights(self, dtype: torch.dtype, buffers: Buffers) -> list[Float[Tensor, "_ d_head d_model"]]:
         """γ ⊙ W for q, k, v and any gate, centred if the norm is. Those of k and v have only the key-value heads."""
         matrices, n = [projection.weight() for projection in self.projections], self.n_heads
         # The matrix keeps its layout, since GPT-2's is stored transposed and would be slow to rearrange.
-        whole = (torch.cat(matrices) if len(matrices) > 1 else matrices[0]).to(dtype) * self.pre_norm.gain.to(dtype)
-        weights = self.pre_norm.centre(whole).unflatten(0, (-1, self.d_head))
+        heights, gain, is_transposed = list(map(len, matrices)), self.pre_norm.gain, matrices[0].stride(0) == 1
+        flat = buffers.empty("weights", (sum(heights) * len(gain),), dtype, self.device)
+        whole = flat.view(len(gain), -1).T if is_transposed else flat.view(-1, len(gain))
+        for matrix, into in zip(matrices, whole.split(heights), strict=True):
+            torch.mul(matrix, gain, out=into)
+        if self.pre_norm.centred:
+            whole -= whole.mean(-1, keepdim=True)
+        weights = whole.unflatten(0, (-1, self.d_head))
         by_kind = (list(dict.fromkeys(self.blocks[start : start + n])) for start in range(0, len(self.blocks), n))
         return [weights[own[0] : own[-1] + 1] if _is_a_range(own) else weights[own] for own in by_kind]
 

@@ -9,6 +9,8 @@ group     pairs of a batch whose scores are added together
 ...       leading axes, such as the patched variants of one batch that run at once
 """
 
+import math
+
 import numpy as np
 import torch
 from jaxtyping import Float
@@ -33,3 +35,18 @@ def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     if device.type != "cpu" or 0 in shape:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.empty((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)).view(dtype)
+
+
+class Buffers:
+    """Large tensors for work done in turns. Each turn reuses the last one's memory, which spares page faults."""
+
+    def __init__(self) -> None:
+        self._memory: dict[tuple[str, torch.dtype, torch.device], Tensor] = {}
+
+    def empty(self, use: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """It overwrites the last tensor that was given for this `use`."""
+        key, size = (use, dtype, device), math.prod(shape)
+        if key not in self._memory or len(self._memory[key]) < size:
+            self._memory.pop(key, None)
+            self._memory[key] = large_empty((size,), dtype, device)
+        return self._memory[key][:size].view(shape)

@@ -116,10 +116,11 @@ class Transformer:
     def logits_of(self, final: FinalStream, tokens: Int[Tensor, "scored k"]) -> Float[Tensor, "... scored k"]:
         return self.unembedding.only(final, tokens)
 
-    def expand(self, outputs: Outputs, dtype: torch.dtype | None = None) -> Float[Tensor, "source token d_model"]:
+    def expand(self, outputs: Outputs, out: Tensor | None = None) -> Float[Tensor, "source token d_model"]:
         """Each source's output as a vector in the stream, on `device`."""
         embedding = outputs.parts["input"]
-        sources = large_empty((len(self.graph.sources), *embedding.shape), dtype or embedding.dtype, embedding.device)
+        shape = len(self.graph.sources), *embedding.shape
+        sources = large_empty(shape, embedding.dtype, embedding.device) if out is None else out
         sources[0] = embedding
         for sublayer, own in zip(self.sublayers, self.sources_of, strict=True):
             sublayer.expand(outputs.parts[sublayer.name], sources[own.start : own.stop])
