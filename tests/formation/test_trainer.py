@@ -1,4 +1,5 @@
 import itertools
+import math
 import time
 
 import numpy as np
@@ -6,11 +7,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from edgewise.formation.gradients import _part_sizes, add_by_autograd, gradients_of, passes
+from edgewise.formation.gradients import add_by_autograd, gradients_of, passes, sharing
 from edgewise.formation.gradients.folding import fold
-from edgewise.formation.languages import language_for
+from edgewise.formation.languages import FIRST_SYMBOL, language_for
 from edgewise.formation.settings import TrainingOptions
 from edgewise.formation.trainer import Trainer, batches
+from edgewise.models.attention_only import BOS
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -60,7 +62,7 @@ def by_device(model, tokens, loss_weights):
     ids=str,
 )
 def test_the_gradient_is_that_of_the_plain_model(options, device, add_gradient, threads, monkeypatch):
-    monkeypatch.setattr(passes, "_SLICE", 3 * (SMALL | options)["context"])  # several slices, the last one short
+    monkeypatch.setattr(sharing, "_SLICE", 3 * (SMALL | options)["context"])  # several slices, the last one short
     training = TrainingOptions(**SMALL | options)
     model = tiny.randomised(Trainer(training, CPU).model).double().to(device)
     tokens, loss_weights = next(batches(training, range(1), device))
@@ -76,18 +78,37 @@ def test_scores_are_looked_up_only_while_their_table_is_small(options, looked_up
     assert (("score table", 0) in fold(Trainer(TrainingOptions(**options), CPU).model)) == looked_up
 
 
-def test_a_batch_is_shared_in_whole_slices_that_shrink():
-    assert _part_sizes(256, 16, 2) == [80, 80, 32, 32, 16, 16]
-    for n_sequences, per_slice, n_threads in itertools.product([1, 7, 100, 256], [1, 16, 85], [1, 2, 16]):
-        sizes = _part_sizes(n_sequences, per_slice, n_threads)
-        assert sum(sizes) == n_sequences
-        assert sizes == sorted(sizes, reverse=True)
-        assert sizes[-1] > 0
+def test_the_default_batch_is_shared_in_parts_that_shrink():
+    assert sharing.slice_size(256, 64, 2) == 16
+    assert sharing.part_sizes(256, 16, 2) == [80, 80, 32, 32, 16, 16]
+
+
+@pytest.mark.parametrize("context", [12, 24, 64, 192, 2000])
+def test_threads_on_equal_cores_get_equal_shares_in_whole_slices(context):
+    for n_sequences, n_threads in itertools.product([1, 7, 48, 256], range(1, 17)):
+        per_slice = sharing.slice_size(n_sequences, context, n_threads)
+        sizes, done = sharing.part_sizes(n_sequences, per_slice, n_threads), np.zeros(n_threads, int)
+        for size in sizes:
+            done[done.argmin()] += size
+        assert done.sum() == n_sequences
+        assert per_slice == 1 or per_slice * context <= sharing._SLICE
+        assert all(size % per_slice == 0 for size in sizes[:-1])
+        # Only rounding is left over, of under one sequence for each slice.
+        assert done.max() - n_sequences / n_threads < math.ceil(done.max() / per_slice)
+
+
+@pytest.mark.parametrize(("position", "token"), [(0, FIRST_SYMBOL), (3, BOS)])
+def test_a_sequence_that_the_tables_lack_is_refused(position, token):
+    training = TrainingOptions(**SMALL)
+    tokens, loss_weights = next(batches(training, range(1), CPU))
+    tokens[2, position] = token
+    with pytest.raises(AssertionError, match="no such row"):
+        by_device(Trainer(training, CPU).model, tokens, loss_weights)
 
 
 @pytest.mark.parametrize("threads", [2], indirect=True)
 def test_the_gradient_is_the_same_to_the_bit_whichever_thread_is_late(threads, monkeypatch):
-    monkeypatch.setattr(passes, "_SLICE", SMALL["context"])
+    monkeypatch.setattr(sharing, "_SLICE", SMALL["context"])
     training, on_time, gradients = TrainingOptions(**SMALL | {"batch_size": 32}), passes.Passes.gradient, []
     for late_part in 0, 1:
         started = itertools.count()

@@ -3,11 +3,10 @@
 A GPU uses autograd, whose kernels CUDA replays (`replay.py`). A CPU trains much faster, which `make bench` checks, by
 computing the same gradient with less work:
 1. Once a step, `folding.py` turns the parameters into tables for layer 0, and into fewer weights for the rest.
-2. Each thread takes a part of the batch through `passes.py`, for the gradients of those tables and folded weights.
+2. Threads take parts of the batch (`sharing.py`) through `passes.py`, for the gradients of those tables and weights.
 3. Autograd carries these back to the model's own parameters.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,11 +20,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from edgewise.formation.gradients.folding import Key, fold
-from edgewise.formation.gradients.passes import Passes, laid_out, slice_size
+from edgewise.formation.gradients.passes import Passes, laid_out
 from edgewise.formation.gradients.replay import Replay
+from edgewise.formation.gradients.sharing import part_sizes, slice_size
 from edgewise.models.attention_only import AttentionOnly
 
-_SHARE = 2 / 3  # of the sequences that are left, which the threads' next parts take
 # Training stops every few steps to measure the gap, so what is recorded for a model is kept while that lives.
 _PASSES = WeakKeyDictionary[AttentionOnly, tuple[dict[Key, Tensor], list[Passes]]]()
 _REPLAYS = WeakKeyDictionary[AttentionOnly, Replay]()
@@ -53,7 +52,10 @@ def _set_by_replay(model: AttentionOnly, *batch: Tensor) -> None:
 
 @contextmanager
 def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], None]]:
-    """Gives a function that does what `add_by_autograd` does, for batches of one shape and a model with no `grad`."""
+    """Gives a function that does what `add_by_autograd` does, for a model with no `grad`.
+
+    Each sequence must be BOS and then only symbols. On CUDA, all batches must have one shape.
+    """
     if model.device.type != "cpu":
         yield partial(_set_by_replay if model.device.type == "cuda" else add_by_autograd, model)
         return
@@ -68,10 +70,10 @@ def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], No
     for each in passes:
         idle.put(each)
 
-    def gradient_of_part(tokens: Tensor, loss_weights: Tensor) -> Tensor:
+    def gradient_of_part(per_slice: int, tokens: Tensor, loss_weights: Tensor) -> Tensor:
         own = idle.get()
         try:
-            return own.gradient(tokens.numpy(), loss_weights.numpy())
+            return own.gradient(tokens.numpy(), loss_weights.numpy(), per_slice)
         finally:
             idle.put(own)
 
@@ -79,8 +81,10 @@ def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], No
         folded = fold(model)
         for key, weight in folded.items():
             weights[key].copy_(weight.detach())
-        sizes = _part_sizes(len(tokens), slice_size(model.config), count)
-        total = reduce(Tensor.add_, threads.map(gradient_of_part, tokens.split(sizes), loss_weights.split(sizes)))
+        per_slice = slice_size(len(tokens), model.config.max_position_embeddings, count)
+        sizes = part_sizes(len(tokens), per_slice, count)
+        parts = threads.map(partial(gradient_of_part, per_slice), tokens.split(sizes), loss_weights.split(sizes))
+        total = reduce(Tensor.add_, parts)  # in one order whichever thread took each, so that a run repeats exactly
         torch.autograd.backward(list(folded.values()), list(laid_out(total, folded).values()))
 
     try:
@@ -89,17 +93,3 @@ def gradients_of(model: AttentionOnly) -> Iterator[Callable[[Tensor, Tensor], No
             yield add_gradient
     finally:
         torch.set_num_threads(count)
-
-
-def _part_sizes(n_sequences: int, per_slice: int, n_threads: int) -> list[int]:
-    """Large parts and then small ones, so that threads finish together even if their cores differ in speed.
-
-    The parts are added up in this order whichever thread took them, so a run repeats exactly.
-    """
-    unit, left, sizes = min(per_slice, math.ceil(n_sequences / n_threads)), n_sequences, list[int]()
-    while left:
-        size = unit * max(round(_SHARE * left / (n_threads * unit)), 1)
-        for _ in range(n_threads):
-            sizes.append(min(size, left))
-            left -= sizes[-1]
-    return [size for size in sizes if size]

@@ -26,7 +26,8 @@ _MOST_ROWS_WITH_SCORES = 384
 
 
 def table_rows(config: AttentionOnlyConfig, tokens: Array) -> Array:
-    """The row of each of `tokens` [sequence, position]. A sequence is BOS, and then only symbols."""
+    """The row of each of `tokens` [sequence, position]."""
+    assert (tokens[:, 0] == BOS).all() and (tokens[:, 1:] >= FIRST_SYMBOL).all(), "The tables have no such row."
     n_symbols = config.vocab_size - FIRST_SYMBOL
     return np.arange(tokens.shape[1]) * n_symbols + np.maximum(tokens - FIRST_SYMBOL, 0)
 

@@ -17,13 +17,6 @@ from edgewise.formation.gradients.folding import EPS, Key, table_rows
 from edgewise.formation.gradients.tape import Array, Tape
 from edgewise.models.attention_only import AttentionOnlyConfig
 
-_SLICE = 1024  # tokens that go through both passes together, and so stay in the cache
-
-
-def slice_size(config: AttentionOnlyConfig) -> int:
-    """How many sequences go through the passes together."""
-    return max(_SLICE // config.max_position_embeddings, 1)
-
 
 def laid_out(flat: Tensor, like: dict[Key, Tensor]) -> dict[Key, Tensor]:
     """Views of `flat`, one after another, with the shapes of `like`."""
@@ -39,13 +32,13 @@ class Passes:
         self._total = torch.cat([weight.flatten() for weight in weights.values()])
         self._slice_of = cache(partial(_Slice, config, weights, laid_out(self._total, weights)))
 
-    def gradient(self, tokens: Array, loss_weights: Array) -> Tensor:
-        """Of all the weights, flattened."""
+    def gradient(self, tokens: Array, loss_weights: Array, per_slice: int) -> Tensor:
+        """The gradient of all the weights, flattened."""
         self._total.zero_()
-        size, rows = slice_size(self._config), table_rows(self._config, tokens[:, :-1])
+        rows = table_rows(self._config, tokens[:, :-1])
         with np.errstate(all="ignore"):  # a run that diverges is caught by its gap
-            for start in range(0, len(tokens), size):
-                part, taken = self._slice_of(min(size, len(tokens) - start)), slice(start, start + size)
+            for start in range(0, len(tokens), per_slice):
+                part, taken = self._slice_of(min(per_slice, len(tokens) - start)), slice(start, start + per_slice)
                 part.rows[:], part.loss_weights[:] = rows[taken].ravel(), loss_weights[taken].ravel()
                 part.targets[:] = tokens[taken, 1:].ravel() == self._vocabulary
                 part.play()
@@ -138,6 +131,7 @@ class _Slice(Tape):
         return d_stream
 
     def _layer_back(self, i: int, layer: _Layer, d_stream: Array, spare: Array) -> None:
+        """`spare` has the shape of the stream, and is written over."""
         self._add_product(("out bias", i), self._ones, d_stream)
         d_qkv = self._attention_back(i, layer.attention, d_stream)
         self._add_product(("q bias", i), self._ones, d_qkv[:, : len(self._weights["q bias", i])])
