@@ -105,6 +105,7 @@ def edge_products(
         into_heads, into_gates = _products(sources[:n_sources], at_qkv, members).tensor_split([3 * sublayer.n_heads], 2)
         into_heads[:, :, : into_gates.shape[2]] += into_gates
         parts.append(into_heads.flatten(2))
+        del at_qkv, weights  # so that their buffers can be freed if the next layer needs larger ones
     return torch.cat([*parts, into_stream["logits"]], 2)
 
 

@@ -186,10 +186,13 @@ class SplitAttention(Sublayer):
     def input_weights(self, dtype: torch.dtype, buffers: Buffers) -> list[Float[Tensor, "_ d_head d_model"]]:
         """γ ⊙ W for q, k, v and any gate, centred if the norm is. Those of k and v have only the key-value heads."""
         matrices, n = [projection.weight() for projection in self.projections], self.n_heads
+        heights, gain = list(map(len, matrices)), self.pre_norm.gain.to(dtype)
+        height, d_model = sum(heights), len(gain)
         # The matrix keeps its layout, since GPT-2's is stored transposed and would be slow to rearrange.
-        heights, gain, is_transposed = list(map(len, matrices)), self.pre_norm.gain, matrices[0].stride(0) == 1
-        flat = buffers.empty("weights", (sum(heights) * len(gain),), dtype, self.device)
-        whole = flat.view(len(gain), -1).T if is_transposed else flat.view(-1, len(gain))
+        if matrices[0].stride(0) < matrices[0].stride(1):
+            whole = buffers.empty("weights", (d_model, height), dtype, self.device).T
+        else:
+            whole = buffers.empty("weights", (height, d_model), dtype, self.device)
         for matrix, into in zip(matrices, whole.split(heights), strict=True):
             torch.mul(matrix, gain, out=into)
         if self.pre_norm.centred:

@@ -44,9 +44,9 @@ class Buffers:
         self._memory: dict[tuple[str, torch.dtype, torch.device], Tensor] = {}
 
     def empty(self, use: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """It overwrites the last tensor that was given for this `use`."""
+        """The result may share its memory with the last one for this `use`, which must no longer be needed."""
         key, size = (use, dtype, device), math.prod(shape)
         if key not in self._memory or len(self._memory[key]) < size:
-            self._memory.pop(key, None)
+            self._memory.pop(key, None)  # so that it is freed before the larger one is made
             self._memory[key] = large_empty((size,), dtype, device)
         return self._memory[key][:size].view(shape)

@@ -116,8 +116,10 @@ class Transformer:
     def logits_of(self, final: FinalStream, tokens: Int[Tensor, "scored k"]) -> Float[Tensor, "... scored k"]:
         return self.unembedding.only(final, tokens)
 
-    def expand(self, outputs: Outputs, out: Tensor | None = None) -> Float[Tensor, "source token d_model"]:
-        """Each source's output as a vector in the stream, on `device`."""
+    def expand(
+        self, outputs: Outputs, out: Float[Tensor, "source token d_model"] | None = None
+    ) -> Float[Tensor, "source token d_model"]:
+        """Each source's output as a vector in the stream, on `device`. They are written into `out`, if it is given."""
         embedding = outputs.parts["input"]
         shape = len(self.graph.sources), *embedding.shape
         sources = large_empty(shape, embedding.dtype, embedding.device) if out is None else out
