@@ -88,7 +88,7 @@ def no_attention_patterns(monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def hidden_gpu():
-    """Tests expect the CPU's defaults, here and in the processes that they start. Those of CUDA undo this."""
+    """Tests expect the CPU's defaults, here and in the processes that they start. `visible_gpu` undoes this."""
     import torch
 
     if torch.cuda.is_available():
@@ -97,6 +97,14 @@ def hidden_gpu():
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setattr(torch.cuda, "is_available", lambda: False)
         yield
+
+
+@pytest.fixture
+def visible_gpu(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch.cuda, "is_available", torch.cuda.is_initialized)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")  # a device map counts the cards by it
 
 
 def pytest_generate_tests(metafunc):

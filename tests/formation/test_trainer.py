@@ -15,6 +15,8 @@ from edgewise.formation.trainer import Trainer, batches
 from edgewise.models.attention_only import BOS
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("visible_gpu")
+
 CPU = torch.device("cpu")
 DEVICES = [CPU, *[torch.device("cuda")] * torch.cuda.is_available()]
 SMALL = {"context": 12, "d_head": 4, "batch_size": 7}

@@ -9,22 +9,21 @@ from accelerate import dispatch_model
 import edgewise
 from edgewise.engine.responses import along_samples
 from edgewise.methods.experiment import Experiment
+from edgewise.methods.fisher import Probes
 from edgewise.models.generation import Request, generate
 from edgewise.models.loading import load_model
 from tests import tiny, twin
-from tests.computations import METHODS, attribute
+from tests.computations import METHODS, attribute, experiment, fisher
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
+    pytest.mark.usefixtures("visible_gpu"),
+]
 
-# On a CPU, the largest relative errors over all families and methods are 2e-6 in float32 and 0.06 in bfloat16.
 LIMITS = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 0.1}
-CHOOSING = ("generation", "joint-kl")  # in bfloat16 a near tie may go the other way, and change all that follows
-
-
-@pytest.fixture(autouse=True)
-def visible_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")  # a device map counts the cards by it
+# In bfloat16 a near tie may go the other way, and Fisher's random probes move with the logits. Either gives another
+# draw, which is no error. So in that dtype these methods have tests of their own, on the same draws.
+CHOOSING = ("generation", "joint-kl", "fisher")
 
 
 @cache
@@ -56,6 +55,18 @@ def test_bfloat16_chooses_a_likeliest_token_and_scores_its_samples(family):
         assert (logits.amax(-1) - logits[range(4), reply]).max() < LIMITS["bfloat16"] * logits.std()
     pairs = along_samples(model, tiny.pairs(), 2, "0", 512)
     assert error(*(attribute(Experiment(m, pairs, "joint-kl", 512), 2, 2) for m in (model, right))) < LIMITS["bfloat16"]
+
+
+def test_bfloat16_gives_the_fisher_scores_of_the_same_probes(family, monkeypatch):
+    def scores(model):
+        return fisher(experiment(model, "kl"), 2, 2)[0]
+
+    probes, draw = [], Probes.from_signs
+    monkeypatch.setattr(Probes, "from_signs", lambda *arguments: probes.append(draw(*arguments)) or probes[-1])
+    right = scores(tiny.model(family).transformer)
+    monkeypatch.setattr(Probes, "from_signs", lambda own, _: probes.pop(0).to(own.p))
+    assert error(scores(on_cuda(family, "bfloat16")), right) < LIMITS["bfloat16"]
+    assert not probes
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -138,6 +138,19 @@ class _Inputs:
     merged: bool = False
 
 
+def texts_to_encode(example: Example, metric: str) -> list[str]:
+    """What `_inputs` will encode, for the tokenizer to read ahead. A text that is left out only takes longer."""
+    if isinstance(example.answer, TokenId) or metric == "prob-diff":
+        return []
+    clean, corrupted, wrong_answer = example.clean, str(example.corrupted), _wrong_answer(example)
+    texts = [clean.rstrip(" "), corrupted.rstrip(" "), clean + example.answer, clean + wrong_answer]
+    return texts if metric == "logit-diff" else [*texts, corrupted + wrong_answer]
+
+
+def _wrong_answer(example: Example) -> str:
+    return example.wrong_answer or next(iter(example.rejected), example.answer)
+
+
 def _inputs(example: Example, tokenizer: Tokenizer, metric: str) -> _Inputs | None:
     """None if the metric compares two answers that no token tells apart."""
     assert example.corrupted is not None
@@ -148,7 +161,7 @@ def _inputs(example: Example, tokenizer: Tokenizer, metric: str) -> _Inputs | No
     if metric == "prob-diff":
         return _answer_sets(example, tokenizer)
 
-    wrong_answer = example.wrong_answer or next(iter(example.rejected), example.answer)
+    wrong_answer = _wrong_answer(example)
     clean, answer = tokenizer.split(example.clean, example.answer)
     if not answer:
         raise EdgewiseError(f"The answer {example.answer!r} has no tokens of its own.")

@@ -48,7 +48,8 @@ def respond(
         )
         return [Response(p.clean, (n,), name, Grade(name, 0, (n,) == p.answer)) for p, n, name in predictions]
     tokenizer, stop_strings = model.tokenizer, stops_of(prompting, chat)
-    requests = [_request(example, prompting, tokenizer, chat, limit) for example in examples]
+    read = tokenizer.reading_ahead(examples, lambda each: [] if prompting.forced else [each.clean.rstrip(" ")])
+    requests = [_request(example, prompting, tokenizer, chat, limit) for example in read]
     replies, responses = _generate(model.transformer, requests, batch_tokens, on_progress), []
     for example, asked, reply in zip(examples, requests, replies, strict=True):
         text = tokenizer.decode(reply, asked.prompt)

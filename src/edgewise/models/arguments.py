@@ -56,7 +56,7 @@ class Preamble:
         """
         self._notes.noted, self._notes.has_begun = {}, False
         self._run(self._skeleton, torch.full(like.shape[:2], self._any_token, device=like.device), positions)
-        noted, self._notes.noted = self._notes.noted, {}
+        noted, self._notes.noted, self._notes.zeros = self._notes.noted, {}, {}
         return noted
 
     def _run(self, model: Any, tokens: Tensor, positions: Tensor | None) -> Any:
@@ -76,6 +76,7 @@ class _ArgumentNotes:
         self._devices = {path: weight.device for path, weight in weights.items() if weight is not None}
         self._model, self._last = model, trace.module_calls[-1].number
         self.noted, self.has_begun = dict[int, Arguments](), False
+        self.zeros: dict[object, Tensor] = {}  # the stand-ins' results. Their values do not matter, so they are shared.
 
     def begin(self, *_: Any) -> None:
         self.has_begun = True
@@ -88,9 +89,16 @@ class _ArgumentNotes:
         # The stream's own tensors are left out, since a program supplies them and they would only take up memory.
         pairs = [*zip(args, traced_args, strict=False), *((x, traced_kwargs.get(name)) for name, x in kwargs.items())]
         from_stream = [x for x, traced in pairs if isinstance(traced, Value)]
-        kept = map_leaves(Tensor, lambda x: None if any(x is y for y in from_stream) else x, (args, kwargs))
-        self.noted[call.number] = map_leaves(Tensor, lambda x: x.to(self._devices.get(path, x.device)), kept)
+        device = self._devices.get(path)
+        self.noted[call.number] = map_leaves(
+            Tensor, lambda x: None if any(x is y for y in from_stream) else x.to(device), (args, kwargs)
+        )
         if call.number == self._last:
             raise Finished(None)
-        x = from_stream[0]
-        return map_leaves(Tensor, lambda traced: x.new_zeros(*x.shape[:-1], *traced.shape[1:]), call.result)
+        return map_leaves(Tensor, partial(self._zeros_for, from_stream[0]), call.result)
+
+    def _zeros_for(self, x: Tensor, traced: Tensor) -> Tensor:
+        shape = *x.shape[:-1], *traced.shape[1:]
+        if (key := (shape, x.dtype, x.device)) not in self.zeros:
+            self.zeros[key] = x.new_zeros(shape)
+        return self.zeros[key]

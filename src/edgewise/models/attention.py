@@ -71,13 +71,13 @@ def _attend(
     query = widen(query[:: call.copies]) * (scaling / (softcap or 1))
     # Each is [variant, row, key-value head, query head of its group, column, d_head].
     q = packed.to_rows(query.unflatten(1, (key.shape[1], -1)))
-    k, v = (packed.to_rows(x.unflatten(0, (-1, call.copies)).transpose(1, 2)) for x in (widen(key), value))
-    call.keys_and_values = k[0, :, :, 0], v[0, :, :, 0]
+    k, v = (packed.to_rows(x.unflatten(0, (-1, call.copies)).transpose(1, 2)) for x in (key, value))
+    call.keys_and_values = k[0, :, :, 0], v[0, :, :, 0]  # not widened, so that more prompts can stay cached
 
     # A long cache is read in place, since joining it to k and v would copy it, and take its gradient, in each run.
     if 0 < sum(keys.shape[-2] for keys, _ in cached) <= k.shape[-2]:
         k, v, cached = _joined([keys for keys, _ in cached], k), _joined([values for _, values in cached], v), []
-    scores = [*(torch.einsum("vrhgqd,rhkd->vrhgqk", q, keys) for keys, _ in cached), q @ k.mT]
+    scores = [*(torch.einsum("vrhgqd,rhkd->vrhgqk", q, widen(keys)) for keys, _ in cached), q @ widen(k).mT]
     joined = torch.cat(scores, -1) if cached else scores[0]
     joined = softcap * joined.tanh() if softcap else joined
     if attention_mask is None:  # the model makes no mask of its own

@@ -27,8 +27,9 @@ class Prefixes:
 
     def cache_of(self, rows: Sequence[Tokens]) -> KVCache:
         """The cache of `rows`. Whatever the trie lacks of them is run now."""
-        whole = self.with_rows(rows)
-        return whole._cache_at([whole._path(row) for row in rows])
+        paths = list(map(self._path, rows))
+        is_complete = sum(map(len, paths)) == sum(map(len, rows))
+        return self._cache_at(paths) if is_complete else self.with_rows(rows).cache_of(rows)
 
     def with_rows(self, rows: Sequence[Tokens]) -> "Prefixes":
         return self.with_start_of(rows)._extended(rows)

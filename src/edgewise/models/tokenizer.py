@@ -2,15 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from edgewise.errors import EdgewiseError
 
 Tokens = tuple[int, ...]
+T = TypeVar("T")
+
+_CHARACTERS_AT_ONCE = 100_000
+_ENCODING_STEPS = ("__call__", "encode", "_encode_plus")
 
 CHAT_DATE = datetime(2024, 7, 26)
 """What chat templates get in place of today's date. It is Llama 3's default, and stored runs depend on it."""
@@ -35,6 +39,7 @@ class Tokenizer:
     """The tokens that end a response."""
     vocab: int
     """How many tokens the model has embeddings for."""
+    _read_ahead: dict[str, Tokens] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def pad(self) -> int:
@@ -46,7 +51,7 @@ class Tokenizer:
 
     def bare(self, text: str) -> Tokens:
         """The tokens of `text`, with no BOS."""
-        tokens = self._cached_encode(text)
+        tokens = self._read_ahead.get(text) or self._cached_encode(text)
         if max(tokens, default=0) >= self.vocab:
             if max(tokens) == self.inner.unk_token_id:
                 known = " ".join(self.inner.convert_ids_to_tokens(range(min(self.vocab, 64))))
@@ -62,6 +67,32 @@ class Tokenizer:
         """Making a pair encodes the same few texts many times, which would take longer than a GPU takes to score it."""
         inner = self.inner
         return lru_cache(16)(lambda text: tuple(inner.encode(text, add_special_tokens=False, verbose=False)))
+
+    def reading_ahead(self, items: Iterable[T], texts_of: Callable[[T], Iterable[str]]) -> Iterator[T]:
+        """Yield `items`, once the texts that each will need have been encoded, many at a time and on every core."""
+        from transformers import PreTrainedTokenizerFast as Plain
+
+        # A tokenizer with steps of its own, such as Code Llama's, may read a list otherwise than a single text.
+        if any(getattr(type(self.inner), name, None) is not getattr(Plain, name) for name in _ENCODING_STEPS):
+            yield from items
+            return
+        waiting, texts, size = list[T](), list[str](), 0
+        for item in items:
+            waiting.append(item)
+            texts += (own := list(texts_of(item)))
+            if (size := size + 1 + sum(map(len, own))) >= _CHARACTERS_AT_ONCE:
+                yield from self._with_encoded(waiting, texts)
+                waiting, texts, size = [], [], 0
+        yield from self._with_encoded(waiting, texts)
+
+    def _with_encoded(self, items: list[T], texts: list[str]) -> Iterator[T]:
+        if texts:
+            encoded = self.inner(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+            self._read_ahead.update(zip(texts, map(tuple, encoded["input_ids"]), strict=True))
+        try:
+            yield from items
+        finally:
+            self._read_ahead.clear()
 
     def encode(self, text: str) -> Tokens:
         tokens = self.bare(text)

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from time import perf_counter
 
 from edgewise.engine.labelled import best_labelled_pair
-from edgewise.engine.pairs import Dropped, Pair, nearest_in_length, noisy_to_clean
+from edgewise.engine.pairs import Dropped, Pair, nearest_in_length, noisy_to_clean, texts_to_encode
 from edgewise.errors import EdgewiseError
 from edgewise.models.classifiers import Classifier
 from edgewise.models.images import ImageReader
@@ -56,15 +56,23 @@ def draw_examples(
         drawn = task.candidates(subtask, index, seed=options.seed, blocks=n_blocks, lone=no_partner)
         return (_in_chat(example, model.tokenizer, task.prompting) for example in drawn) if options.chat else drawn
 
-    examples, pairs, partners = {}, {}, {}
-    for index in to_score:
+    def begun(index: int) -> tuple[int, Example, Iterator[Example]]:
         with naming_example(subtask.name, index):
-            if no_partner or task.prompting.reasons:  # its pair has to wait for the model's response
-                tried = list(islice(candidates(index), 1 if no_partner else _REASONED_PARTNERS))
-                examples[index], partners[index] = tried[0], [] if no_partner else tried
-                model.transformer.require_room(len(model.tokenizer.prompt(tried[0].clean)))
+            return index, next(others := candidates(index)), others
+
+    waits_for_response = no_partner or task.prompting.reasons
+    drawn: Iterator[tuple[int, Example, Iterator[Example]]] = map(begun, to_score)
+    if not waits_for_response and not isinstance(model, Classifier):
+        drawn = model.tokenizer.reading_ahead(drawn, lambda each: texts_to_encode(each[1], options.metric_name))
+    examples, pairs, partners = {}, {}, {}
+    for index, first, others in drawn:
+        with naming_example(subtask.name, index):
+            if waits_for_response:
+                examples[index] = first
+                partners[index] = [] if no_partner else [first, *islice(others, _REASONED_PARTNERS - 1)]
+                model.transformer.require_room(len(model.tokenizer.prompt(first.clean)))
             else:
-                examples[index], pairs[index] = best_pair(scorer, index, candidates(index))
+                examples[index], pairs[index] = best_pair(scorer, index, chain([first], others))
     seconds = perf_counter() - started
     examples |= {index: next(candidates(index)) for index in to_grade if index not in examples}
     tokenised = _reading_digest(model, examples[to_score[0]].clean)
