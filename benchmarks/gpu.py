@@ -8,6 +8,7 @@ import argparse
 import re
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, product
 from statistics import fmean
@@ -57,35 +58,42 @@ def gemma_like_tokenizer(size: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=inner, **special)
 
 
-def _timed(task: str, shape: str, device: str, **options: Any) -> tuple[edgewise.Run, float]:
+def _timed(task: edgewise.Task, shape: str, device: str, **options: Any) -> tuple[edgewise.Run, float]:
     model, tokenizer = gemma(shape, device), gemma_like_tokenizer(SHAPES[shape]["vocab_size"])
     started = time.perf_counter()
     run = edgewise.circuit(task, model, tokenizer=tokenizer, progress=False, **options)
     return run, time.perf_counter() - started
 
 
-def addition_grid(method: str, limit: float, n: int | None, tiny: bool) -> list[Row]:
+def addition_grid(method: str, limit: float, n: int | None, tiny: bool, sample: bool) -> list[Row]:
     paper = RECIPES["addition"].paper
     n, digits = n or paper["n"], 2 if tiny else paper["digits"]
-    where = ("tiny", "cpu") if tiny else ("gemma-2-2b", "cuda")
-    run, seconds = _timed("addition", *where, digits=digits, n=n, method=method)
-    most = None if tiny or n < paper["n"] else limit
+    task = addition.addition(digits=digits)
+    if sample:  # each length comes once as the first operand and once as the second
+        names = [f"{a}+{3 * a % digits + 1}" for a in range(1, digits + 1)]
+        task = replace(task, subtasks=[each for each in task.subtasks if each.name in names])
+    run, seconds = _timed(task, *(("tiny", "cpu") if tiny else ("gemma-2-2b", "cuda")), n=n, method=method)
+    most = None if tiny or sample or n < paper["n"] else limit
     return [
-        Row(f"{method}: {run.summary['n']:,} pairs in {digits**2} subtasks, with accuracy", seconds, "s", most),
+        Row(
+            f"{method}: {run.summary['n']:,} pairs in {len(task.subtasks)} subtasks, with accuracy", seconds, "s", most
+        ),
         Row("  from tokenising to finished scores", run.summary["seconds"], "s"),
     ]
 
 
-def chain_of_thought(n: int | None, tiny: bool) -> list[Row]:
-    paper = RECIPES["chain-of-thought"].paper
-    options = {"prompting": "chain-of-thought", "patching": "clean-to-clean", "n": n or paper["n"]}
+def chain_of_thought(n: int | None, tiny: bool, sample: bool) -> list[Row]:
+    paper, task = RECIPES["chain-of-thought"].paper, sports.sports()
+    reasoning = replace(task.prompting, style="chain-of-thought")
+    task = replace(task, subtasks=task.subtasks[:1] if sample else task.subtasks, prompting=reasoning)
+    options = {"patching": "clean-to-clean", "n": n or paper["n"]}
     if tiny:
-        return _responses(*_timed("sports", "tiny", "cpu", max_new_tokens=4, **options))
+        return _responses(*_timed(task, "tiny", "cpu", max_new_tokens=4, **options))
     # Batches are sized to the room that is free, so all but 40 GB of the card is taken first.
     torch.cuda.empty_cache()
     ballast = torch.empty(max(torch.cuda.mem_get_info()[1] - CARD, 0), dtype=torch.uint8, device="cuda")
     torch.cuda.reset_peak_memory_stats()
-    rows = _responses(*_timed("sports", "gemma-2-9b", "cuda", max_new_tokens=paper["max_new_tokens"], **options))
+    rows = _responses(*_timed(task, "gemma-2-9b", "cuda", max_new_tokens=paper["max_new_tokens"], **options))
     free, total = torch.cuda.mem_get_info()
     outside = total - free - torch.cuda.memory_reserved()
     taken = torch.cuda.max_memory_reserved() + outside - len(ballast)
@@ -116,6 +124,7 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--only", choices=PARTS, help="Run the addition grid by one method, or the other study.")
     parser.add_argument("--n", type=int, help="Examples in each subtask. By default the paper's, 1,000 and 50.")
+    parser.add_argument("--sample", action="store_true", help="Run an eighth of the grid, and one subtask of sports.")
     parser.add_argument("--tiny", action="store_true", help="Check this script on the CPU, with a tiny model.")
     parser.add_argument("--count", action="store_true", help="Count the grid's work, which needs no GPU.")
     given = parser.parse_args(arguments)
@@ -128,7 +137,7 @@ def main(arguments: list[str]) -> int:
     print("CPU, tiny" if given.tiny else torch.cuda.get_device_name(), f"PyTorch {torch.__version__}", sep=", ")
     rows = []
     for name in [given.only] if given.only else PARTS:
-        rows += (measured := PARTS[name](given.n, given.tiny))
+        rows += (measured := PARTS[name](given.n, given.tiny, given.sample))
         print(*measured, sep="\n", flush=True)
     return int(not all(row.passes for row in rows))
 

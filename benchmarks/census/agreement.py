@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.census import hooks
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.fisher import Probes, probe_seed, random_signs
+from edgewise.methods.fisher import Probes, RandomSigns, probe_seed
 from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import method_sums
 from edgewise.models.heads import SplitAttention
@@ -34,7 +34,9 @@ def disagreements(model: Model) -> dict[str, float]:
 
     with torch.no_grad():
         clean, corrupted = (model.source(torch.tensor([row])).logits[0, -1:] for row in (pair.clean, pair.corrupted))
-    probe = Probes(clean, corrupted, [1]).from_signs(random_signs([probe_seed(pair, "", 0)], [1], 0, clean.shape[-1]))
+    probe = Probes(clean, corrupted, [1]).from_signs(
+        RandomSigns([probe_seed(pair, "", 0)], [1], 0, clean.shape[-1]).on("cpu")
+    )
     slopes = {edge: oracle.slopes(edge, [metric, lambda logits, _: (logits[-1:] * probe).sum()]) for edge in edges}
     by_hooks = {
         "exact": lambda edge: oracle.exact(edge, metric),

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 import torch
 
-from edgewise.engine.batches import batches, chunks
+from edgewise.engine.batches import batches, cached_cost, chunks
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading import load_model
 from edgewise.progress import ignore_progress
@@ -67,3 +67,14 @@ def test_a_model_that_lacks_an_mlp_is_refused():
     source.model.layers[1].mlp = None
     with pytest.raises(EdgewiseError, match="cannot be run on token ids alone"):
         load_model(source, tiny.tokenizer())
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 4), ("bfloat16", 2)])
+def test_a_cached_token_holds_its_id_and_its_keys_and_values_in_the_models_dtype(dtype, size):
+    layers, heads, d_head = 3, 2, 8
+    assert tiny.model("llama", dtype).transformer.cache_bytes == 8 + layers * 2 * heads * d_head * size
+
+
+def test_a_cached_token_costs_less_in_a_deep_model_unless_its_row_is_long():
+    deep, shallow = (tiny.model("llama3", layers=layers).transformer for layers in (12, 1))
+    assert cached_cost(deep, 10) < cached_cost(deep, 500) < cached_cost(deep, 5000) == cached_cost(shallow, 10) == 1 / 8

@@ -6,7 +6,7 @@ import torch
 
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.fisher import Probes, probe_seed, random_signs
+from edgewise.methods.fisher import Probes, RandomSigns, probe_seed
 from tests import computations, tiny, twin
 
 
@@ -22,7 +22,7 @@ def slow(model, pair, probes, edges, ablation="corrupted", pairs=()):
     fisher, root = (torch.block_diag(*map(matrix, p)) for matrix in (twin.fisher_matrix, twin.fisher_root))
     d, squares = (corrupted - clean).flatten(), []
     for number in range(probes):
-        u = root @ random_signs([probe_seed(pair, "", 0)], [len(p)], number, p.shape[1]).flatten().double()
+        u = root @ RandomSigns([probe_seed(pair, "", 0)], [len(p)], number, p.shape[1]).on("cpu").flatten().double()
         u += ((d @ fisher @ d).sqrt() - u @ d) * fisher @ d / (d @ fisher @ d)
         squares.append((changes.flatten(1) @ u) ** 2 / 2)
     return torch.stack(squares).mean(0)
@@ -117,4 +117,4 @@ def test_a_probe_ignores_a_shift_of_all_logits_even_if_the_probabilities_do_not_
     logits, corrupted = torch.randn(2, 3, 50, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     probes = Probes(logits, corrupted, [3])
     probes.p *= 1 + 1e-5  # as a softmax over a large vocabulary is rounded in float32
-    assert probes.from_signs(random_signs([0], [3], 0, 50)).sum(-1).abs().max() < 1e-8
+    assert probes.from_signs(RandomSigns([0], [3], 0, 50).on("cpu")).sum(-1).abs().max() < 1e-8

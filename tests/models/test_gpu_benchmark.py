@@ -24,6 +24,12 @@ def test_both_studies_run_at_a_tiny_size(capsys):
     assert "chain of thought: 10 responses" in printed
 
 
+def test_a_sample_has_fewer_subtasks(capsys):
+    assert gpu.main(["--tiny", "--n", "2", "--sample"]) == 0
+    printed = capsys.readouterr().out
+    assert "fisher: 4 pairs in 2 subtasks" in printed and "chain of thought: 2 responses" in printed
+
+
 def test_counted_products_grow_with_the_examples_and_operations_only_with_the_batches():
     model, tokenizer = gpu.gemma("tiny", "meta"), gpu.gemma_like_tokenizer(1000)
     few, many = ([row.value for row in grid_counts(model, tokenizer, n)[1:3]] for n in (40, 160))

@@ -25,8 +25,9 @@ from edgewise.progress import ProgressCallback, progress_share
 
 T = TypeVar("T")
 
-CACHED_PER_LIVE = 8
-"""A token that is only cached takes at most an eighth of the memory of one that gradients pass through."""
+_MOST_CACHED_COST = 1 / 8
+_KEYS_AS_LARGE_AS_THE_REST = 1000
+"""With so many keys, a token's attention patterns take as much memory as all its other activations."""
 _NETWORK_TOKEN = 1_500_000
 """A `Network`'s batches are counted in tokens of so many bytes, which is what one of GPT-2's takes."""
 
@@ -110,6 +111,17 @@ def scored_cost(model: Transformer | Network) -> float:
     return max(32 * model.vocab / bytes_per_token(model), 1.0)
 
 
+def cached_cost(model: Transformer, row_length: int) -> float:
+    """How many tokens of a batch a token counts as if it is only cached, and no gradient passes through it.
+
+    There are up to three copies of its cache. While that is made, it holds about half of one layer's activations.
+    """
+    if model.reruns_whole_rows:
+        return _MOST_CACHED_COST
+    one_layer = (1 + row_length / _KEYS_AS_LARGE_AS_THE_REST) / model.graph.n_layers
+    return min(3 * model.cache_bytes / bytes_per_token(model) + one_layer / 2, _MOST_CACHED_COST)
+
+
 def bytes_per_token(model: Transformer | Network) -> int:
     """A layer holds about 30 streams' worth in the model's dtype, and 10 in float32."""
     if isinstance(model, Network):
@@ -154,10 +166,10 @@ def batches(
         return
     starts = {pair: pair.start if cache else 0 for pair in pairs}
     shared, costs = common_length(*(pair.clean[:start] for pair, start in starts.items())), {}
+    per_cached = cached_cost(model, max(starts.values()))
     for pair, start in starts.items():
-        live = len(pair.clean) - start
-        attention = live * len(pair.clean) / 1000  # at 1,000 keys, its patterns weigh as much as all the rest
-        costs[pair] = live + attention + len(pair.answer) * scored_cost(model) + (start - shared) / CACHED_PER_LIVE
+        live = (len(pair.clean) - start) * (1 + len(pair.clean) / _KEYS_AS_LARGE_AS_THE_REST)
+        costs[pair] = live + len(pair.answer) * scored_cost(model) + (start - shared) * per_cached
     # What all the batches start with is run once. If the pairs have only a few short prefixes, that is all of them.
     rows, known = list(dict.fromkeys(pair.clean[:start] for pair, start in starts.items())), model.prefixes()
     known = known.with_rows(rows) if sum(map(len, rows)) <= batch_tokens / 4 else known.with_start_of(rows)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from edgewise.engine.batches import CACHED_PER_LIVE, chunks, scored_cost
+from edgewise.engine.batches import cached_cost, chunks, scored_cost
 from edgewise.engine.labelled import classify
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
@@ -142,8 +142,11 @@ def along_samples(model: Transformer, pairs: Sequence[Pair], samples: int, seed:
 def _generate(
     model: Transformer, requests: Sequence[Request], batch_tokens: int, on_progress: ProgressCallback
 ) -> list[Tokens]:
-    shared = common_length(*(request.prompt for request in requests)) if requests else 0
-    costs = [scored_cost(model) + (len(x.prompt) - shared + x.limit) / CACHED_PER_LIVE for x in requests]
+    if not requests:
+        return []
+    shared = common_length(*(request.prompt for request in requests))
+    per_cached = cached_cost(model, max(len(request.prompt) for request in requests))
+    costs = [scored_cost(model) + (len(x.prompt) - shared + x.limit) * per_cached for x in requests]
     replies: dict[int, Tokens] = {}
     for chunk in chunks(sorted(range(len(requests)), key=costs.__getitem__), costs.__getitem__, batch_tokens):
         replies.update(zip(chunk, generate(model, [requests[i] for i in chunk]), strict=True))

@@ -9,6 +9,7 @@ With p the clean distribution at a scored token, and δ the first-order change i
 """
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -55,13 +56,14 @@ def _probe_gradients(
 ) -> tuple[Outputs, list[Gradients]]:
     """The clean run's outputs, and for each probe u the gradient of Σ u·logits."""
     model, lengths = batch.model, [len(pair.answer) for pair in batch.pairs]
-    run = model.record(batch.clean.detach().requires_grad_(), batch.packed)
-    logits = model.logits(run.final_stream())
-    probes = Probes(logits.detach(), model.logits(corrupted_final), lengths)
+    with ThreadPoolExecutor(1) as thread:  # a GPU would stand idle while the host drew the signs
+        drawn = thread.map(lambda number: RandomSigns(seeds, lengths, number, model.vocab), numbers)
+        run = model.record(batch.clean.detach().requires_grad_(), batch.packed)
+        logits = model.logits(run.final_stream())
+        probes = Probes(logits.detach(), model.logits(corrupted_final), lengths)
     gradients = [Gradients() for _ in numbers]
-    for number, into in zip(numbers, gradients, strict=True):
-        signs = random_signs(seeds, lengths, number, model.vocab, logits.device)
-        objective = torch.dot(logits.flatten(), probes.from_signs(signs).flatten())
+    for number, signs, into in zip(numbers, drawn, gradients, strict=True):
+        objective = torch.dot(logits.flatten(), probes.from_signs(signs.on(logits.device)).flatten())
         into.add(objective, run, retain_graph=number != numbers[-1])
     return run.outputs(), gradients
 
@@ -72,19 +74,21 @@ def probe_seed(pair: Pair, subtask: str, seed: int) -> int:
     return int(digest([seed, subtask, draw, pair.clean, pair.corrupted]), 16)
 
 
-def random_signs(
-    seeds: Sequence[int], lengths: Sequence[int], probe: int, vocab: int, device: torch.device | None = None
-) -> Tensor:
-    """ε for one probe of each pair, as [scored, vocab]. NumPy draws the bits, so that they are the same on any device.
+class RandomSigns:
+    """ε for one probe of each pair. NumPy draws the bits, so that they are the same on any device."""
 
-    They are unpacked on the device, since a large vocabulary has too many for the host to keep up with a GPU.
-    """
-    words = [-(-n * vocab // 64) for n in lengths]
-    drawn = np.hstack([np.random.PCG64([seed, probe]).random_raw(n) for seed, n in zip(seeds, words, strict=True)])
-    masks = torch.tensor([128, 64, 32, 16, 8, 4, 2, 1], dtype=torch.uint8, device=device)
-    bits = (torch.as_tensor(drawn.view(np.uint8), device=device)[:, None] & masks).bool().view(-1, 64).split(words)
-    used = torch.cat([own.flatten()[: n * vocab] for own, n in zip(bits, lengths, strict=True)])
-    return used.view(torch.int8).mul_(2).sub_(1).view(-1, vocab)
+    def __init__(self, seeds: Sequence[int], lengths: Sequence[int], probe: int, vocab: int) -> None:
+        self._lengths, self._vocab, self._n_words = lengths, vocab, [-(-n * vocab // 64) for n in lengths]
+        by_pair = zip(seeds, self._n_words, strict=True)
+        self._words = np.hstack([np.random.PCG64([seed, probe]).random_raw(n) for seed, n in by_pair])
+
+    def on(self, device: torch.device | str) -> Tensor:
+        """As [scored, vocab]. The bits are unpacked on the device, since a large vocabulary has too many for a host."""
+        masks = torch.tensor([128, 64, 32, 16, 8, 4, 2, 1], dtype=torch.uint8, device=device)
+        bits = (torch.as_tensor(self._words.view(np.uint8), device=device)[:, None] & masks).bool()
+        by_pair = zip(bits.view(-1, 64).split(self._n_words), self._lengths, strict=True)
+        used = torch.cat([own.flatten()[: n * self._vocab] for own, n in by_pair])
+        return used.view(torch.int8).mul_(2).sub_(1).view(-1, self._vocab)
 
 
 class Probes:

@@ -46,8 +46,10 @@ class ExampleCollector:
         order = np.argsort(self._indices, kind="stable")
 
         def by_example(batches: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
-            sums = np.add.reduceat(np.concatenate(batches)[order], samples.cumsum() - samples)
-            return np.asarray(sums / samples[:, None], np.float32)
+            rows = np.concatenate(batches)[order]
+            if len(rows) == len(indices):
+                return rows
+            return np.asarray(np.add.reduceat(rows, samples.cumsum() - samples) / samples[:, None], np.float32)
 
         sketches = by_example(self._sketches).astype(np.float16) if self._sketches else None
         return ExampleScores(indices, by_example(self._totals), sketches)

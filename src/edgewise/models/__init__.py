@@ -5,6 +5,7 @@ discovery.py finds a model's sublayers by watching its own modules, and transfor
 engine/ and methods/ use this interface, which speaks of the graph's sources, destinations and edges:
 
     what the model is           `graph`, `device`, `devices`, `dtype`, `vocab`, `zeros`
+    what a cached token costs   `cache_bytes`, `reruns_whole_rows`
     from tokens to logits       `prefill`, `prefixes`, `embed`, `final_stream`, `logits`, `logits_of`, `generate`
     the sources' outputs        `run`, or `record` to keep a pass that will be differentiated or patched
     gradients at destinations   `Gradients`, `edge_products`

@@ -24,6 +24,7 @@ from edgewise.models.copies import full_precision
 from edgewise.models.norms import Norm
 from edgewise.models.packing import CachedState, PackedBatch
 from edgewise.models.programs import BatchArguments, Program
+from edgewise.models.selection import Selection
 from edgewise.models.sublayers import Activations, Sublayer
 from edgewise.models.tensors import QKV, Buffers, Heads, Stream, widen
 
@@ -124,7 +125,7 @@ class SplitAttention(Sublayer):
         normed = self.before.by_token(stream)
         outputs = [projection(normed) for projection in self.projections]
         blocks = (torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]).unflatten(-1, (-1, self.d_head))
-        return blocks if self._is_in_order else blocks.index_select(-2, self._block_of_input)
+        return blocks if self._is_in_order else self._to_inputs(blocks)
 
     def project_each(self, streams: Iterable[Stream], inputs: Sequence[Sequence[int]], into: Sequence[Tensor]) -> None:
         """Project each stream to some heads' q, k or v, in their places in the matching [token, qkv, d_head].
@@ -147,8 +148,7 @@ class SplitAttention(Sublayer):
         assert self.layout
         copies, x = self.group_size if per_head else 1, qkv.reshape(-1, *qkv.shape[-3:])
         if not self._is_in_order:
-            x = x.index_select(2, self._input_of_block[:copies].flatten()).unflatten(2, (copies, -1))
-            x = x.transpose(1, 2).flatten(0, 1)
+            x = self._to_blocks[copies](x).unflatten(2, (copies, -1)).transpose(1, 2).flatten(0, 1)
         heads, state = self.layout.run(self.core, x.flatten(2), packed, self.number, copies)
         if copies > 1:  # from [variant, copy, token, key-value head, member of its group, d_head]
             heads = heads.unflatten(0, (-1, copies)).unflatten(-1, (-1, copies, self.d_head))
@@ -214,15 +214,15 @@ class SplitAttention(Sublayer):
         return self.blocks[0] == 0 and _is_a_range(self.blocks)
 
     @cached_property
-    def _block_of_input(self) -> Tensor:
-        return torch.tensor(self.blocks, device=self.device)
+    def _to_inputs(self) -> Selection:
+        return Selection(self.blocks, self.device)
 
     @cached_property
-    def _input_of_block(self) -> Tensor:
-        """[copy, block]: the index along the qkv axis that fills each block, in each copy of the batch."""
+    def _to_blocks(self) -> dict[int, Selection]:
+        """By the number of copies of the batch. It fills each block of each copy from the qkv axis."""
         users = [[i for i, b in enumerate(self.blocks) if b == block] for block in range(max(self.blocks) + 1)]
-        copies = [[inputs[copy % len(inputs)] for inputs in users] for copy in range(self.group_size)]
-        return torch.tensor(copies, device=self.device)
+        by_copy = [inputs[copy % len(inputs)] for copy in range(self.group_size) for inputs in users]
+        return {copies: Selection(by_copy[: copies * len(users)], self.device) for copies in (1, self.group_size)}
 
 
 def _is_a_range(numbers: Sequence[int]) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
 from edgewise.models.heads import SplitAttention
-from edgewise.models.layouts import EMBEDDING, Layout
+from edgewise.models.layouts import EMBEDDING, Layout, Padded
 from edgewise.models.packing import CachedState, KVCache, KVSegment, PackedBatch
 from edgewise.models.prefixes import KeptPrefixes, Prefixes
 from edgewise.models.sublayers import Activations, Sublayer
@@ -79,6 +79,18 @@ class Transformer:
     def embeds_positions(self) -> bool:
         packed = PackedBatch([(0, 0)], [0], (), [0], self.device)
         return not torch.equal(*self.embed(packed.tokens, packed))
+
+    @property
+    def reruns_whole_rows(self) -> bool:
+        """Whether some sublayer runs over the cached tokens again, as a state-space mixer does."""
+        return any(isinstance(each.layout, Padded) for each in self.sublayers)
+
+    @cached_property
+    @torch.no_grad()
+    def cache_bytes(self) -> int:
+        """What the cache holds for one token."""
+        segment, _ = self.extend_cache(PackedBatch([(0,)], [0], (), [1], self.device))
+        return sum(x.nbytes for state in segment.states.values() for x in state)
 
     def zeros(self, *shape: int) -> Tensor:
         """A tensor to sum into: on `device`, in float32 or wider."""
