@@ -254,3 +254,11 @@ def test_the_planted_shortcut_is_found(tmp_path, monkeypatch, capsys):
     best = counts.loc[counts[True].idxmax()]
     assert best[True] >= 0.9 * counts[True].sum() and best[False] <= 0.1 * best[True]
     assert "last layer's activations" in capsys.readouterr().out
+
+
+def test_convolutions_are_precise_while_a_network_runs_and_the_setting_is_put_back():
+    (inputs, labels, _), model, seen = tensors(6), networks.cnn(), set()
+    model.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.conv.fp32_precision))
+    edgewise.evaluate(edgewise.circuit((inputs, labels), model, **QUIET), top=60, random=0, **QUIET)
+    edgewise.attribute(model, inputs, inputs.flip(0), "kl", method="eap-ig")
+    assert (seen, torch.backends.cudnn.conv.fp32_precision) == ({"ieee"}, "tf32")

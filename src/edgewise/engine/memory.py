@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.devices import is_out_of_memory
+from edgewise.models.devices import is_out_of_memory, precise_convolutions
 from edgewise.progress import ProgressCallback, ignore_progress
 
 T = TypeVar("T")
@@ -34,6 +34,7 @@ class HasBatchTokens(Protocol):
     batch_tokens: int
 
 
+@precise_convolutions()
 def within_memory(
     holder: HasBatchTokens,
     work: Work[T, R],

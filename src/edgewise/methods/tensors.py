@@ -21,7 +21,7 @@ from edgewise.methods.scoring import sum_blocks
 from edgewise.methods.table import score_function
 from edgewise.models.classifiers import EveryPosition, precision_of, require_class_logits
 from edgewise.models.custom import language_model_in, unwrapped
-from edgewise.models.devices import device_of
+from edgewise.models.devices import device_of, precise_convolutions
 from edgewise.models.discovery import discover
 from edgewise.models.kinds import classifier_kind
 from edgewise.models.networks.building import build_network, placed
@@ -37,6 +37,7 @@ _FIRST_ARGUMENTS = ("input_ids", "pixel_values")
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@precise_convolutions()
 def score_tensors(
     module: Any,
     clean: Mapping[str, Any],

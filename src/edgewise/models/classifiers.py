@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.custom import unwrapped
-from edgewise.models.devices import device_of
+from edgewise.models.devices import device_of, precise_convolutions
 from edgewise.models.digests import digest_of
 from edgewise.models.discovery import discover
 from edgewise.models.images import ImageReader, pillow
@@ -138,6 +138,7 @@ class EveryPosition(nn.Module):
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@precise_convolutions()
 def load_classifier(
     model: Any,
     kind: str,

@@ -63,6 +63,20 @@ def _fault(device: torch.device, trial: Trial) -> str | None:
     return None if errors.max() <= _TOLERANCE else f"its results are {errors.max():.0%} off the CPU's"
 
 
+@contextmanager
+def precise_convolutions() -> Iterator[None]:
+    """By default cuDNN rounds a float32 convolution's inputs to 10 bits, which is more than most edges change them."""
+    cudnn: Any = torch.backends.cudnn
+    is_new = hasattr(cudnn, "conv")  # PyTorch 2.9 renamed the setting
+    owner, name, precise = (cudnn.conv, "fp32_precision", "ieee") if is_new else (cudnn, "allow_tf32", False)
+    before = getattr(owner, name)
+    setattr(owner, name, precise)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     has_message = str(error) in _ONEDNN_OOM or any(words in str(error) for words in _OOM)
     return has_message or isinstance(error, MemoryError | torch.OutOfMemoryError)
