@@ -53,9 +53,8 @@ def track(model, **place):
 
 def intervene(model, **place):
     patchable = edgewise.PatchableModel(model, **place)
-    return patchable.logits("1 + 2 =", ablate=["a1.h2"]), list(
-        map(ord, patchable.generate("1 + 2 =", 4, ablate=["m0"]))
-    )
+    reply = patchable.generate("1 + 2 =", 4, ablate=["m0"])
+    return patchable.logits("1 + 2 =", ablate=["a1.h2"]).cpu(), list(map(ord, reply))
 
 
 def assert_alike(found, right, limit=1e-5):
