@@ -2,6 +2,7 @@
 
 import pytest
 
+import edgewise
 from edgewise.engine.pairs import noisy_to_clean, texts_to_encode
 from edgewise.models import tokenizer as tokenizer_module
 from edgewise.models.tokenizer import Tokenizer
@@ -45,3 +46,12 @@ def test_a_tokenizer_with_its_own_steps_reads_each_text_by_itself():
     right, inner.__class__ = tuple(inner.encode("xyz", add_special_tokens=False)[::-1]), Reversing
     tokenizer = tokenizer_of(inner)
     assert list(map(tokenizer.bare, tokenizer.reading_ahead(["xyz"], lambda text: [text]))) == [right]
+
+
+def test_a_study_encodes_few_of_its_prompts_by_themselves(monkeypatch):
+    inner, alone = tiny.tokenizer(), []
+    encode = inner.encode
+    monkeypatch.setattr(inner, "encode", lambda text, **options: alone.append(text) or encode(text, **options))
+    rows = [{"clean": f"Is {i} odd?", "corrupted": f"Is {i + 1} odd?", "answer": " no"} for i in range(20, 80, 2)]
+    edgewise.circuit(rows, tiny.hugging_face("llama", layers=1), tokenizer=inner, steps=1, progress=False)
+    assert 0 < sum("odd" in text for text in alone) < len(rows) / 2

@@ -258,7 +258,16 @@ def test_the_planted_shortcut_is_found(tmp_path, monkeypatch, capsys):
 
 def test_convolutions_are_precise_while_a_network_runs_and_the_setting_is_put_back():
     (inputs, labels, _), model, seen = tensors(6), networks.cnn(), set()
-    model.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.conv.fp32_precision))
+    model.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.allow_tf32))
     edgewise.evaluate(edgewise.circuit((inputs, labels), model, **QUIET), top=60, random=0, **QUIET)
     edgewise.attribute(model, inputs, inputs.flip(0), "kl", method="eap-ig")
-    assert (seen, torch.backends.cudnn.conv.fp32_precision) == ({"ieee"}, "tf32")
+    assert seen == {False} and torch.backends.cudnn.allow_tf32
+
+
+def test_a_precision_that_was_chosen_for_convolutions_stays():
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    try:
+        edgewise.circuit(tensors(6)[:2], networks.cnn(), **QUIET)
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    finally:
+        torch.backends.cudnn.conv.fp32_precision = "tf32"

@@ -26,8 +26,9 @@ from edgewise.progress import ProgressCallback, progress_share
 T = TypeVar("T")
 
 _MOST_CACHED_COST = 1 / 8
-_KEYS_AS_LARGE_AS_THE_REST = 1000
-"""With so many keys, a token's attention patterns take as much memory as all its other activations."""
+"""A token that is only cached takes at most an eighth of the memory of one that gradients pass through."""
+_LONG_ROW = 1000
+"""In a row of so many tokens, a token's attention patterns take as much memory as all its other activations."""
 _NETWORK_TOKEN = 1_500_000
 """A `Network`'s batches are counted in tokens of so many bytes, which is what one of GPT-2's takes."""
 
@@ -114,11 +115,12 @@ def scored_cost(model: Transformer | Network) -> float:
 def cached_cost(model: Transformer, row_length: int) -> float:
     """How many tokens of a batch a token counts as if it is only cached, and no gradient passes through it.
 
-    There are up to three copies of its cache. While that is made, it holds about half of one layer's activations.
+    Its keys and values are held up to three times: as they are computed, among the kept prefixes, and in the batch.
+    Computing them takes about half of one layer's activations.
     """
     if model.reruns_whole_rows:
         return _MOST_CACHED_COST
-    one_layer = (1 + row_length / _KEYS_AS_LARGE_AS_THE_REST) / model.graph.n_layers
+    one_layer = (1 + row_length / _LONG_ROW) / model.graph.n_layers
     return min(3 * model.cache_bytes / bytes_per_token(model) + one_layer / 2, _MOST_CACHED_COST)
 
 
@@ -168,7 +170,7 @@ def batches(
     shared, costs = common_length(*(pair.clean[:start] for pair, start in starts.items())), {}
     per_cached = cached_cost(model, max(starts.values()))
     for pair, start in starts.items():
-        live = (len(pair.clean) - start) * (1 + len(pair.clean) / _KEYS_AS_LARGE_AS_THE_REST)
+        live = (len(pair.clean) - start) * (1 + len(pair.clean) / _LONG_ROW)
         costs[pair] = live + len(pair.answer) * scored_cost(model) + (start - shared) * per_cached
     # What all the batches start with is run once. If the pairs have only a few short prefixes, that is all of them.
     rows, known = list(dict.fromkeys(pair.clean[:start] for pair, start in starts.items())), model.prefixes()

@@ -139,7 +139,7 @@ class _Inputs:
 
 
 def texts_to_encode(example: Example, metric: str) -> list[str]:
-    """What `_inputs` will encode, for the tokenizer to read ahead. A text that is left out only takes longer."""
+    """What `_inputs` will encode, for the tokenizer to read ahead. Any other text is encoded by itself."""
     if isinstance(example.answer, TokenId) or metric == "prob-diff":
         return []
     clean, corrupted, wrong_answer = example.clean, str(example.corrupted), _wrong_answer(example)

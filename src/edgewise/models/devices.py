@@ -66,15 +66,15 @@ def _fault(device: torch.device, trial: Trial) -> str | None:
 @contextmanager
 def precise_convolutions() -> Iterator[None]:
     """By default cuDNN rounds a float32 convolution's inputs to 10 bits, which is more than most edges change them."""
-    cudnn: Any = torch.backends.cudnn
-    is_new = hasattr(cudnn, "conv")  # PyTorch 2.9 renamed the setting
-    owner, name, precise = (cudnn.conv, "fp32_precision", "ieee") if is_new else (cudnn, "allow_tf32", False)
-    before = getattr(owner, name)
-    setattr(owner, name, precise)
     try:
+        is_rounding = torch.backends.cudnn.allow_tf32
+    except RuntimeError:  # the user has chosen a precision by PyTorch's newer settings, and that choice stands
+        is_rounding = False
+    with ExitStack() as stack:
+        if is_rounding:
+            torch.backends.cudnn.allow_tf32 = False
+            stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
         yield
-    finally:
-        setattr(owner, name, before)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

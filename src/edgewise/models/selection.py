@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 # On CUDA the gradient of `index_select` is slow, and is summed in no fixed order. A product with ones and zeros is
-# neither, and gives the same values. On a CPU it is the slower of the two.
+# neither, and gives the same values if all are finite. A CPU gains nothing by it.
 _BY_PRODUCT = ("cuda",)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from time import perf_counter
+from typing import NamedTuple
 
 from edgewise.engine.labelled import best_labelled_pair
 from edgewise.engine.pairs import Dropped, Pair, nearest_in_length, noisy_to_clean, texts_to_encode
@@ -26,6 +27,14 @@ from edgewise.tasks.task import Subtask, Task, rows_of, units_of
 
 _REASONED_PARTNERS = 3
 """Under chain of thought a corrupted prompt's length is known only once the model has reasoned, so few are tried."""
+
+
+class _Candidates(NamedTuple):
+    """An example with its first partner. Its other partners are drawn only if they are asked for."""
+
+    number: int
+    first: Example
+    others: Iterator[Example]
 
 
 def draw_all(plan: Plan, workers: ModelWorkers) -> list[SubtaskExamples]:
@@ -56,14 +65,14 @@ def draw_examples(
         drawn = task.candidates(subtask, index, seed=options.seed, blocks=n_blocks, lone=no_partner)
         return (_in_chat(example, model.tokenizer, task.prompting) for example in drawn) if options.chat else drawn
 
-    def begun(index: int) -> tuple[int, Example, Iterator[Example]]:
+    def draw_first(index: int) -> _Candidates:
         with naming_example(subtask.name, index):
-            return index, next(others := candidates(index)), others
+            return _Candidates(index, next(others := candidates(index)), others)
 
     waits_for_response = no_partner or task.prompting.reasons
-    drawn: Iterator[tuple[int, Example, Iterator[Example]]] = map(begun, to_score)
+    drawn: Iterator[_Candidates] = map(draw_first, to_score)
     if not waits_for_response and not isinstance(model, Classifier):
-        drawn = model.tokenizer.reading_ahead(drawn, lambda each: texts_to_encode(each[1], options.metric_name))
+        drawn = model.tokenizer.reading_ahead(drawn, lambda each: texts_to_encode(each.first, options.metric_name))
     examples, pairs, partners = {}, {}, {}
     for index, first, others in drawn:
         with naming_example(subtask.name, index):
