@@ -8,7 +8,6 @@ from torch import Tensor
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.copies import working_copy
-from edgewise.models.devices import precise_convolutions
 from edgewise.models.discovery import refusing
 from edgewise.models.networks.channels import ChannelNetwork
 from edgewise.models.networks.encoder import Encoder
@@ -20,7 +19,6 @@ TOLERANCE = 1e-3
 
 
 @torch.no_grad()
-@precise_convolutions()
 def build_network(
     module: Any, probes: Inputs, device: torch.device | None, dtype: torch.dtype, layer_nodes: int | None
 ) -> tuple[Network, dict[str, float]]:
