@@ -32,7 +32,7 @@ def scored(model: str, subtasks: Mapping[str, Sequence[Example]], **options: obj
 
 def examples(name: str, n: int) -> list[Example]:
     """Whole prompts of `addition` (two-digit numbers), `ioi` or `agreement`. No two examples share a prompt."""
-    task = {"addition": addition(digits=2), "ioi": ioi()}.get(name) or Task(name, [Subtask(name, _agreement)])
+    task = {"addition": addition(digits=2), "ioi": ioi()}.get(name) or Task(name, [Subtask(name, agreement)])
     subtasks = task.subtasks[-1:] if name == "addition" else task.subtasks
     drawn = (next(task.candidates(subtasks[i % len(subtasks)], i, seed=0, blocks=1)) for i in range(10 * n))
     return list({frozenset([each.clean, each.corrupted]): each for each in drawn}.values())[:n]
@@ -42,7 +42,7 @@ def behind_preamble(plain: Sequence[Example]) -> list[Example]:
     return [prefixed(PREAMBLE, example) for example in plain]
 
 
-def _agreement(rng: random.Random) -> Example:
+def agreement(rng: random.Random) -> Example:
     """Subject-verb agreement across another noun. The corrupted prompt has the subject in the other number."""
     (subject, other), link = rng.sample(NOUNS, 2), rng.choice(LINKS)
     rest = f"{link} {other}{rng.choice(['', 's'])}"

@@ -1,7 +1,8 @@
 import pytest
 
-from edgewise.stats.results import Estimate, Evidence
-from edgewise.stats.verdicts import judge
+from edgewise.stats.estimates import Estimate
+from edgewise.stats.results import Evidence
+from edgewise.stats.score_verdicts import judge
 
 
 def evidence(low, ceiling, p):

@@ -16,7 +16,7 @@ from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.formation.series_findings import _directions
 from edgewise.runs import scorer
 from edgewise.stats.changes import NodeChange
-from edgewise.stats.results import Interval
+from edgewise.stats.estimates import Interval
 from edgewise.studies import results
 from edgewise.studies.tracking_options import TrackKeywords
 from tests import tiny

@@ -16,7 +16,7 @@ from edgewise.options import parse_numbers
 from edgewise.runs.model_spec import DEFAULT_MODEL, HardwareOptions
 from edgewise.runs.terminal import Terminal
 from edgewise.runs.workers import ClusterOptions
-from edgewise.stats.settings import COMPARED, AnalysisOptions
+from edgewise.stats.settings import COMPARED, AnalysisOptions, ComparisonOptions
 from edgewise.studies.keywords import PatchKeywords, ReproduceKeywords, TrainKeywords
 from edgewise.tasks.registry import BUILT_INS, TaskOptions
 
@@ -47,14 +47,17 @@ def stability(
     task: TaskName,
     model: ModelName = None,
     out: Out = None,
+    knockouts: Annotated[
+        bool, Option(help="Test each verdict by knocking out edges. Without them, there is none.")
+    ] = True,
     verify: Verify = 0,
     transfer: Annotated[bool, Option("--transfer", help="Run each subtask's --top edges on every subtask.")] = False,
     positions: Positions = False,
     dry_run: DryRun = False,
     **options: Any,
 ) -> None:
-    """Find each subtask's circuit, and say how alike they are, given their noise."""
-    stages: dict[str, Any] = {"verify": verify, "transfer": transfer, "positions": positions}
+    """Say which subtasks a model solves with the same circuit, and prove it by knocking out edges."""
+    stages: dict[str, Any] = {"knockouts": knockouts, "verify": verify, "transfer": transfer, "positions": positions}
     if dry_run:
         show_preview("stability", task, model, options, **stages)
     else:
@@ -108,7 +111,7 @@ def analyze(
     show_result(run, *([differences_table(run._differences(*between))] if between else []))
 
 
-@with_flags(AnalysisOptions, only=COMPARED)
+@with_flags(ComparisonOptions, only=COMPARED)
 def compare(
     folders: Annotated[list[Path], Argument(help="Two or more runs' folders.")], out: Out = None, **options: Any
 ) -> None:

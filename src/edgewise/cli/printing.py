@@ -19,7 +19,7 @@ def show_result(result: "Result", *more_tables: "Table") -> None:
     for table in *closing_tables(summary), *more_tables:
         terminal.say("")
         terminal.tabulate(table.columns, table.rows, spaced=summary.command == "reproduce")
-    for sentence in *summary.findings, *(summary.notices or ()):
+    for sentence in *summary.shown_findings, *(summary.notices or ()):
         terminal.say(sentence, wrap=True)
     if result.path:
         terminal.say(f"\nReport: {result.path / 'report.html'}")
@@ -39,6 +39,7 @@ def show_preview(command: str, task: str, model: str | None, options: Mapping[st
 
     later = {
         "the floor": plan.ordinary_text,
+        "the knockouts": plan.knockouts,
         "--refine": plan.scoring.refine,
         "--positions": plan.positions,
         "--verify": plan.verify,

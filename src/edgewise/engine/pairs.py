@@ -1,12 +1,12 @@
 """From an example's text to two token inputs of one length."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
-from edgewise.records import IfPresent
+from edgewise.records import IfPresent, digest
 from edgewise.tasks.examples import Example, TokenId
 
 Dropped = Literal["identical", "unequal", "undecided"]
@@ -75,6 +75,11 @@ class SharedPair(Pair):
 
 def subtask_of(pair: Pair, otherwise: str) -> str:
     return pair.subtask if isinstance(pair, SharedPair) else otherwise
+
+
+def pairs_digest(pairs: Iterable[Pair]) -> str:
+    """For the name of stored work. An image is known by its one token, which is a digest of it, and not by its path."""
+    return digest([{name: value for name, value in asdict(pair).items() if name != "inputs"} for pair in pairs])
 
 
 def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metric: str) -> Example:

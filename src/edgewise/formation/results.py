@@ -12,7 +12,7 @@ from edgewise.methods.patching_result import PatchingResult
 from edgewise.records import IfPresent, Matrix, Number, Record, SparseRecord
 from edgewise.runs.claims import Reproduction
 from edgewise.runs.summaries import Summary
-from edgewise.stats.results import Estimate
+from edgewise.stats.estimates import Estimate
 
 Attention = list[list[list[list[int]]]]
 """[layer, head, query, key]: the attention patterns on one sample sequence, in percent."""

@@ -10,7 +10,7 @@ from edgewise.formation.series import FORMED
 from edgewise.formation.series_results import Series, TrackSummary
 from edgewise.sentences import and_list, counted, listed
 from edgewise.stats.changes import LARGEST_FACTOR, MARGIN, NodeChange
-from edgewise.stats.results import Interval
+from edgewise.stats.estimates import Interval
 from edgewise.stats.settings import LEVEL
 
 _NAMED = 3

@@ -7,8 +7,8 @@ from edgewise.circuits.shapes import StoredGraph
 from edgewise.records import IfPresent, Number, Record
 from edgewise.runs.summaries import ModelRecord, Summary
 from edgewise.stats.changes import Changes, NodeChange
+from edgewise.stats.estimates import Estimate, Interval
 from edgewise.stats.likeness import Likeness
-from edgewise.stats.results import Estimate, Interval
 
 
 class Stage(Record):

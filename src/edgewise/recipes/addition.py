@@ -77,7 +77,7 @@ def _drawn_subtasks(digits: int) -> tuple[str, str, str]:
 def _families(grid: StabilityRun) -> Iterator[Claim]:
     from sklearn.metrics import adjusted_rand_score
 
-    sweep, similarities = grid.summary.sweep, np.array(grid.summary.deciding_matrix, dtype=float)
+    sweep, similarities = grid.summary.sweep, np.array(grid.summary.likeness, dtype=float)
     # Above the noise ceiling, noise alone splits families, so a claim can fail only at an α below it.
     ceiling = grid.median_ceiling or 0
     if grid.summary.shared:  # families then go by `shared`, which is already corrected for noise

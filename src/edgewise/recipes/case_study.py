@@ -15,7 +15,7 @@ from edgewise.runs.folder import Folder
 from edgewise.runs.output import Out, PartOfRecipe, compare_arguments, open_output
 from edgewise.runs.progress_display import ProgressDisplay
 from edgewise.runs.summaries import StabilitySummary
-from edgewise.stats.results import Interval
+from edgewise.stats.estimates import Interval
 from edgewise.studies.results import Run
 from edgewise.studies.study import stability
 

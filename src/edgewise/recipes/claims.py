@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from edgewise.runs.claims import Claim, ClaimVerdict
 from edgewise.stats.accuracy import wilson
-from edgewise.stats.results import Interval
+from edgewise.stats.estimates import Interval
 
 HELD, FAILED, INCONCLUSIVE = VERDICTS = get_args(ClaimVerdict)
 

@@ -1,4 +1,4 @@
-"""Charts of accuracy: by subtask, against the similarity of circuits, and its decay within families."""
+"""Charts of accuracy: by subtask, against the similarity of scores, and its decay within families."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -70,13 +70,13 @@ def _against_similarity(stats: StabilityStatistics, test: Mantel) -> Figure:
     size, opacity = (45, 0.8) if len(rows) < 200 else (18, 0.55)
     points = alt.Chart(width=WIDTH - 80, height=280, title=title).mark_point(size=size, opacity=opacity)
     chart = points.encode(
-        alt.X("similarity:Q", title="similarity of circuits").scale(zero=False, padding=10).axis(tickCount=6),
+        alt.X("similarity:Q", title="similarity of scores").scale(zero=False, padding=10).axis(tickCount=6),
         alt.Y("gap:Q", title="gap in accuracy").scale(padding=8, nice=False).axis(format=SHARE, tickCount=5),
         alt.Color("verdict:N", title="circuits").scale(domain=verdicts, range=[_VERDICT_COLOURS[v] for v in verdicts]),
         alt.Shape("verdict:N", title="circuits").scale(domain=verdicts),
         tooltip("a", "b", "verdict", similarity=".2f", gap=SHARE),
     )
-    caption = "A dot is a pair of subtasks. If similar circuits have similar accuracy, the dots fall toward the right."
+    caption = "A dot is a pair of subtasks. If similar scores go with similar accuracy, the dots fall toward the right."
     return Figure("accuracy-gap", "Similarity against the gap in accuracy", caption, chart, {"pairs": rows})
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from edgewise.formation.results import DyckReproduction, SweepSummary, TrainingSummary
 from edgewise.formation.series_results import TrackSummary
-from edgewise.report import discovery_tables, run_tables, tables
+from edgewise.report import discovery_tables, knockout_tables, run_tables, tables
 from edgewise.report.figures import ALTAIR_LOCK, Figure
 from edgewise.report.series_contents import series_sections
 from edgewise.report.tables import Table
@@ -94,7 +94,10 @@ def _one_circuit(run: run_tables.ExploredRun, draw: bool) -> Iterator[Section]:
 
 def _stability(stats: StabilityStatistics, draw: bool) -> Iterator[Section]:
     if draw:
-        from edgewise.report import accuracy, comparison, families, pairs, similarity, tsne
+        from edgewise.report import accuracy, comparison, families, knockouts, pairs, similarity, tsne
+
+        yield from knockouts.knockout_figures(stats, dict(stats).get("graph"))
+    yield knockout_tables.verdicts_table(stats)
     if draw and stats.stability.value is not None:
         yield similarity.similarity_figure(stats)
         yield from pairs.pair_figures(stats.side_by_side, stats.differences)

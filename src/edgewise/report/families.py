@@ -31,7 +31,7 @@ def families_figure(stats: StabilityStatistics) -> Figure:
         "links": [
             {"a": names[i], "b": names[j], "from": order.index(i), "to": order.index(j), "similarity": value}
             for i, j in combinations(range(len(names)), 2)
-            if (value := stats.deciding_matrix[i][j]) is not None
+            if (value := stats.likeness[i][j]) is not None
         ],
         "families": spans,
     }

@@ -16,7 +16,7 @@ class ShownFamily(NamedTuple):
 
 def family_measure(stats: StabilityStatistics) -> str:
     """The name of the measure that α is a threshold on."""
-    return "share in common" if stats.shared else "similarity"
+    return "likeness of scores" if stats.shared else "similarity"
 
 
 def alpha_slider(stats: StabilityStatistics) -> Control:

@@ -41,18 +41,21 @@ class Grid:
         return layered(*layers, width=self.width, height=self.height)
 
 
-def node_map(nodes: Sequence[Node], field: str, limit: float | str, format: str, *, signed: bool = True) -> alt.Chart:
+def node_map(
+    nodes: Sequence[Node], field: str, limit: float | str, format: str, *, signed: bool = True, width: int = WIDTH
+) -> alt.Chart:
     """A cell for each node, from data with the fields of `Node`. A layer's cell is blank where it has no such node."""
     layers = range(max(node.layer for node in nodes) + 1)
     heads = sorted({node.head for node in nodes if isinstance(node.head, int)})
     rows: list[int | str] = [*heads, *sorted({node.head for node in nodes if isinstance(node.head, str)}, reverse=True)]
-    cell_height = min(WIDTH / len(layers), 40, 340 / len(rows))
-    cell_width = min(WIDTH / len(layers), 40, 1.2 * cell_height)
+    room = width / len(layers)
+    cell_height = min(room, 40, 340 / len(rows))
+    cell_width = min(room, 40, 1.2 * cell_height)
     width, height = round(cell_width * len(layers)), round(cell_height * len(rows))
     x = alt.X("layer:N").scale(domain=layers).axis(labelAngle=0, labelOverlap=True, labelSeparation=4)
     y = alt.Y("head:N").axis(labelFontSize=min(11, cell_height), labelOverlap=cell_height < 7)
     if heads and not any(map(is_head, nodes)):
-        cell_width = min(WIDTH / len(layers), 40)
+        cell_width = min(room, 40)
         width = round(cell_width * len(layers))
         y = alt.Y("head:N", title="neuron or channel").axis(values=heads[:: len(heads) // 12 + 1])
     colour = alt.Color(f"{field}:Q", scale=colour_scale(limit, signed=signed))

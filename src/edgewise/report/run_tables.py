@@ -117,13 +117,14 @@ def subtasks(stats: StabilityStatistics) -> Table:
     caption = "Read a subtask's mean similarity to the others against its ceiling, which is its similarity to itself."
     if stats.shared:
         matrices["shared"] = stats.shared
-        caption += " What it shares with them runs from 0, as for any input, to 1."
+        caption += " Shared is the likeness of their scores, from 0, as for any input, to 1."
+    has_verdicts = stats.pairs.untested < stats.pairs.total
     figures = [
         [
             *(subtask.name, format_number(subtask.n, ","), format_number(subtask.accuracy, ".0%")),
             format_number(subtask.ceiling),
             *(mean_of_others(matrix[i], i) for matrix in matrices.values()),
-            format_number(stats.verdicts[i].count("different"), "d"),
+            format_number(stats.verdicts[i].count("different") if has_verdicts else None, "d"),
         ]
         for i, subtask in enumerate(stats.subtasks)
     ]

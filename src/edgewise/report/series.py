@@ -30,7 +30,7 @@ from edgewise.report.style import (
     panelled,
     tooltip,
 )
-from edgewise.stats.results import Interval
+from edgewise.stats.estimates import Interval
 
 _CURVES = {
     "accuracy": {"accuracy": INK},

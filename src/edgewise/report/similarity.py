@@ -11,10 +11,11 @@ from edgewise.report.grids import Categories, Grid
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import FAINT, INK, ORANGE, panelled, tooltip
 from edgewise.runs.evaluations import Transfer
-from edgewise.stats.results import Interval, StabilityStatistics
+from edgewise.stats.estimates import Interval
+from edgewise.stats.results import StabilityStatistics
 
 _SCALES = {"raw": "raw", "corrected": "corrected for noise"}
-_FISHER_SCALES = {"shared": "shared beyond the floor", "raw": "raw"}
+_FISHER_SCALES = {"shared": "likeness beyond the floor", "raw": "raw"}
 _ENDS = {"low": "95% from", "high": "95% to"}
 _SMALLEST_DOTTED_CELL = 14
 
@@ -51,7 +52,7 @@ def similarity_figure(stats: StabilityStatistics) -> Figure:
         return {"cells": rows, "families": member_rows(stats)}
 
     return Figure(
-        *("similarity", "Similarity of circuits", caption, chart, {"cells": cells, "families": spans}, controls, paper),
+        *("similarity", "Likeness of scores", caption, chart, {"cells": cells, "families": spans}, controls, paper),
         clicks=["first", "second", "subtask"],
         paper_keeps=["alpha"],
         exported=exported,
@@ -88,20 +89,18 @@ def _matrix(grid: Grid, value: str, limit: float | str, signed: bool) -> alt.Lay
 def _caption(stats: StabilityStatistics, has_dots: bool) -> str:
     measure = f"similarity ({stats.analysis.similarity})"
     cells = (
-        f"A cell is the {measure} of two subtasks' circuits, and the diagonal is each one's noise ceiling. "
+        f"A cell is the {measure} of two subtasks' scores, and the diagonal is each one's noise ceiling. "
         "The corrected scale divides by the ceiling, unless that is too low."
     )
-    dots = " A dot marks a pair that differs by more than noise."
     if stats.floor:
         cells = (
-            "A cell is how much of their circuit two subtasks share: 0 is no more than the model uses for "
-            f"{stats.floor.name}, and 1 is as much as two samples of one subtask. The raw scale is the "
-            f"{measure} of their scores, with the noise ceiling on the diagonal."
+            f"A cell is the likeness of two subtasks' scores: 0 is that of {stats.floor.name}, and 1 that of two "
+            f"samples of one subtask. The raw scale is their {measure}, with the noise ceiling on the diagonal."
         )
-        dots = f" A dot marks a pair that surely shares less than {1 - stats.analysis.margin:g}."
+    dots = " A dot marks a pair whose verdict is different." if stats.pairs.different else ""
     rest = (
-        "Black boxes are the families at α. Click a cell to see below where that pair differs, or the diagonal to open "
-        "one subtask's circuit."
+        "Black boxes are the families at α. Click a cell to see below where that pair's scores differ, or the diagonal "
+        "to open one subtask's circuit."
     )
     return f"{cells}{dots if has_dots else ''} {rest}"
 

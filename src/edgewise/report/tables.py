@@ -11,7 +11,8 @@ from edgewise.report.figures import Control, Row, rounded
 from edgewise.report.nodes import heads
 from edgewise.runs.claims import Reproduction
 from edgewise.runs.summaries import RunSummary
-from edgewise.stats.results import Differences, Interval, RunRow
+from edgewise.stats.estimates import Interval
+from edgewise.stats.results import Differences, RunRow
 
 if TYPE_CHECKING:
     import pandas as pd

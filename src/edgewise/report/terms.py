@@ -23,19 +23,41 @@ class Term(NamedTuple):
 
 _FIXED = [
     Term(
+        "knockout",
+        r"\b[Kk]nock(outs?|(ed|ing) out)\b",
+        "Running the model with some edges ablated, on examples that played no part in choosing those edges.",
+    ),
+    Term(
+        "dissociation, D",
+        r"\b[Dd]issociation\b|\bD\b",
+        "The damage that knocking out a subtask's own edges does to it, minus the damage to the other subtask, "
+        "averaged over the two. It is 0 if no knockout tells them apart.",
+        "damage",
+    ),
+    Term(
+        "damage",
+        r"\b[Dd]amage\b",
+        "How far a knockout moves the model's prediction, where 1 is as far as corrupting the prompt does.",
+    ),
+    Term(
         "stability",
         r"\b[Ss]tability\b",
-        "The mean similarity of two subtasks' circuits. At 1, every subtask ranks the edges alike.",
+        "The mean similarity of two subtasks' scores. At 1, every subtask ranks the edges alike.",
+    ),
+    Term(
+        "likeness of scores",
+        r"\b[Ll]ikeness\b",
+        "A correlation over all edges' scores. Nearly all edges do nothing, so it can be high where circuits differ.",
     ),
     Term(
         "noise ceiling",
         r"\b([Nn]oise )?ceilings?\b",
-        "How similar two samples of the same subtask are. No two circuits can be expected to be more similar.",
+        "How similar two samples of the same subtask are. No two subtasks can be expected to be more similar.",
     ),
     Term(
         "family, α",
         r"\b[Ff]amil(y|ies)\b|α",
-        "Join every two subtasks whose circuits are at least α alike. Each connected group is a family, so a higher α "
+        "Join every two subtasks whose scores are at least α alike. Each connected group is a family, so a higher α "
         "gives more and smaller families.",
     ),
     Term("resample", r"\bresamples?\b", "A repeat of the analysis, with as much noise added as the examples show."),
@@ -43,7 +65,7 @@ _FIXED = [
     Term(
         "Mantel r",
         r"\bMantel\b",
-        "The correlation, over pairs of subtasks, between how far apart their circuits are and how far apart their "
+        "The correlation, over pairs of subtasks, between how far apart their scores are and how far apart their "
         "accuracies are. Its p-value comes from shuffling the subtasks.",
     ),
     Term(

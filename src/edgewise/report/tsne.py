@@ -47,7 +47,7 @@ def tsne_figure(stats: StabilityStatistics) -> Figure:
         alt.X("x:Q", title="t-SNE 1").scale(domain=[left, right]).axis(labels=False, ticks=False),
         alt.Y("y:Q", title="t-SNE 2").scale(domain=[bottom, top]).axis(labels=False, ticks=False),
     )
-    caption = "Subtasks with similar circuits lie close together. Long distances mean little."
+    caption = "Subtasks with like scores lie close together. Long distances mean little."
     lookups = {"alphas": control.values, "colourings": _colourings(stats)}
 
     def exported() -> dict[str, list[Row]]:
@@ -56,7 +56,7 @@ def tsne_figure(stats: StabilityStatistics) -> Figure:
         return {"subtasks": [row | {"alpha": control.start, "family": numbers[row["_number"]]} for row in rows]}
 
     return Figure(
-        *("map", "Map of circuits", caption, chart, {"subtasks": rows}, [control]), lookups=lookups, exported=exported
+        *("map", "Map of scores", caption, chart, {"subtasks": rows}, [control]), lookups=lookups, exported=exported
     )
 
 

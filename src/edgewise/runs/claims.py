@@ -8,7 +8,8 @@ from edgewise.circuits.shapes import StoredGraph
 from edgewise.records import IfPresent, Record
 from edgewise.runs.example_pairs import ExamplePair
 from edgewise.runs.summaries import ModelRecord, SampleResponse, Summary, TaskRecord
-from edgewise.stats.results import CircuitOutline, Contrast, GroupTests, Interval, RunPair, RunRow, StabilityStatistics
+from edgewise.stats.estimates import Interval
+from edgewise.stats.results import CircuitOutline, Contrast, GroupTests, RunPair, RunRow, StabilityStatistics
 
 ClaimVerdict = Literal["held", "did not hold", "could not be told"]
 

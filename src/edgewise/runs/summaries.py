@@ -13,8 +13,14 @@ from edgewise.records import IfPresent, Number, Record
 from edgewise.runs.evaluations import Curve, Transfer, Verification
 from edgewise.runs.example_pairs import ExamplePair
 from edgewise.runs.folder import FORMAT
+from edgewise.stats.dissociation import PairTest
 from edgewise.stats.positions import PositionStatistics
 from edgewise.stats.results import CircuitOutline, ComparisonStatistics, StabilityStatistics, SubtaskRow
+
+_NO_KNOCKOUTS = (
+    "An earlier release made this result, and its verdicts were not tested by knockouts. They go by the likeness of "
+    "scores, which can be high where the circuits differ. Repeat the command to test them."
+)
 
 
 @cache
@@ -32,6 +38,11 @@ class Summary(Record):
     versions: dict[str, str] = Field(default_factory=lambda: dict(_installed_versions()))
     findings: list[str] = Field(default_factory=list)
     notices: IfPresent[list[str]] = None
+
+    @property
+    def shown_findings(self) -> list[str]:
+        """A stored summary is never rewritten, so what a reader must know of an earlier release's is added here."""
+        return [_NO_KNOCKOUTS, *self.findings] if getattr(self, "predates_knockouts", False) else list(self.findings)
 
 
 class ModelRecord(Record):
@@ -121,6 +132,7 @@ class ScoringSummary(Summary):
     stored_floor: IfPresent[UnitReference] = None
     refined_edges: IfPresent[int] = None
     verification: IfPresent[list[Verification]] = None
+    knockouts: IfPresent[list[PairTest]] = None
     transfer: IfPresent[Transfer] = None
     positions: IfPresent[Positions] = None
     curves: IfPresent[list[Curve]] = None

@@ -1,4 +1,4 @@
 """Statistics of edge scores: arrays in, typed results out.
 
-`summary.py` computes every figure of a study. `verdicts.py` decides whether two circuits are alike or different.
+`summary.py` computes every figure of a study. `verdicts.py` decides from knockouts whether two circuits differ.
 """

@@ -28,7 +28,7 @@ from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
 from edgewise.records import Number, Record
-from edgewise.stats.results import Estimate
+from edgewise.stats.estimates import Estimate
 from edgewise.stats.settings import LEVEL
 from edgewise.stats.shared import shared_circuits
 from edgewise.stats.subtasks import Floats, SubtaskScores

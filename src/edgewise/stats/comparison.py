@@ -8,27 +8,30 @@ from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
 from edgewise.sentences import counted
+from edgewise.stats.estimates import Estimate
 from edgewise.stats.findings import interval_text, p_text, tests_text, unequal_lengths
 from edgewise.stats.groups import compare_stability
 from edgewise.stats.noise_ceiling import noise_ceiling
 from edgewise.stats.notes import REMEDY, measure_notes, sample_notes
 from edgewise.stats.overlap import disjoint_blocks, share_examples
 from edgewise.stats.permutation_test import same_circuit_p
-from edgewise.stats.results import ComparisonStatistics, Estimate, Evidence, Judgement, RunPair, RunRow
-from edgewise.stats.settings import DEFAULT, LEVEL, AnalysisOptions
+from edgewise.stats.results import ComparisonStatistics, Evidence, Judgement, RunPair, RunRow
+from edgewise.stats.score_verdicts import judge
+from edgewise.stats.settings import LEVEL, AnalysisOptions, ComparisonOptions
 from edgewise.stats.shared import shared_circuits
 from edgewise.stats.similarity import similarities
 from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, median_n, pool
 from edgewise.stats.summary import MeasuredRun, stored_settings
 from edgewise.stats.top_edges import differences, side_by_side
-from edgewise.stats.verdicts import judge
 
 MOST_LISTED = 6
+
+_DEFAULT = ComparisonOptions()
 
 
 def compare(
     runs: Mapping[str, tuple[Graph, Subtasks]],
-    analysis: AnalysisOptions = DEFAULT,
+    analysis: AnalysisOptions = _DEFAULT,
     floors: Mapping[str, SubtaskScores | None] | None = None,
     obstacle: Callable[[str, str], str | None] = lambda a, b: None,
 ) -> ComparisonStatistics:

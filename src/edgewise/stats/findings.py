@@ -1,36 +1,33 @@
 """What a stability study found, and what it could not tell, in a few plain sentences."""
 
-import math
 from collections.abc import Iterator
-from itertools import combinations
 from statistics import median
 
-import numpy as np
-
-from edgewise.sentences import MOST_NAMES, and_list, counted, listed
+from edgewise.sentences import counted, listed
+from edgewise.stats.estimates import Interval
 from edgewise.stats.notes import OVERLAP, ceilings_below, floor_notes, measure_notes
-from edgewise.stats.permutation_test import FEWEST_BLOCKS
-from edgewise.stats.results import Interval, Mantel, RunRow, StabilityStatistics, SubtaskRow
+from edgewise.stats.results import Mantel, RunRow, StabilityStatistics, SubtaskRow
 from edgewise.stats.settings import LEVEL
+from edgewise.stats.verdict_findings import headline, verdict_findings
 
 LENGTH_RATIO = 1.25
 """Where one subtask's prompts are this many times as long as another's, length could explain a difference."""
 
 
-def findings(stats: StabilityStatistics) -> list[str]:
+def findings(stats: StabilityStatistics, parts: str = "heads and MLPs") -> list[str]:
+    """The verdict comes first, and then the likeness of the scores. `parts` names the graph's nodes."""
     if stats.stability.value is None:
         return [*stats.notes, *_ceilings(stats)]
     return [
-        _headline(stats),
+        headline(stats, parts),
+        *verdict_findings(stats, parts),
         *(note for note in stats.notes if note.startswith(OVERLAP)),
-        *_prompt_lengths(stats),
         *floor_notes(stats),
         *_shared(stats),
         _stability(stats),
         *measure_notes(stats.analysis),
         *_ceilings(stats),
-        *_verdict_counts(stats),
-        *_extreme_subtasks(stats),
+        *_constant_subtasks(stats),
         *_families(stats),
         *_epsilon(stats),
         *_contrast(stats),
@@ -65,88 +62,23 @@ def unequal_lengths(a: SubtaskRow | RunRow, b: SubtaskRow | RunRow) -> str | Non
     )
 
 
-def _headline(stats: StabilityStatistics) -> str:
-    """Whether the model uses one circuit, in words that need no glossary."""
-    pairs, count, threshold = stats.pairs, len(stats.subtasks), f"{1 - stats.analysis.margin:.0%}"
-    fewest, most = min(row.n for row in stats.subtasks), max(row.n for row in stats.subtasks)
-    examples = counted(most, "example") if fewest == most else f"{fewest:,} to {most:,} examples"
-    confidence, basis = f"with {1 - LEVEL:.0%} confidence", f"from {examples} of each subtask"
-    alike = f"are at least {threshold} as similar as two samples of the same subtask"
-    differ, differs = "differ by more than noise", "differs by more than noise"
-    if stats.shared:
-        alike = f"have at least {threshold} of their circuit in common"
-        differ = f"have less than {threshold} of their circuit in common"
-        differs = f"has less than {threshold} of its circuit in common"
-    if pairs.alike == pairs.total:
-        which, they = ("both", "they") if count == 2 else (f"all {count}", "every two of them")
-        return f"The model uses one circuit for {which} subtasks: {they} {alike} ({confidence}, {basis})."
-    if pairs.different:
-        if pairs.total == 1:
-            how = f"{and_list(stats.names)} {differ}"
-        elif pairs.different == pairs.total:
-            how = f"every two of the {count} subtasks {differ}"
-        else:
-            how = f"{_outliers(stats)}, and {pairs.different:,} of the {pairs.total:,} pairs of subtasks "
-            how += differ if pairs.different > 1 else differs
-        return f"The model does not use one circuit: {how} ({confidence}, {basis})."
-    cannot_tell = f"It cannot yet be told whether the model uses one circuit, {basis}"
-    if not pairs.alike:
-        return f"{cannot_tell}: no two subtasks are clearly alike, and no two are clearly different."
-    return (
-        f"{cannot_tell}: no subtask stands apart, and {pairs.alike:,} of the {pairs.total:,} pairs "
-        f"{'are' if pairs.alike > 1 else 'is'} alike {confidence}, but the rest could go either way."
-    )
-
-
-def _outliers(stats: StabilityStatistics) -> str:
-    """A few subtasks without which no pair would differ. The one that differs from the most others is taken first."""
-    differs = np.array(stats.verdicts) == "different"
-    total_similarity = np.nansum(np.array(stats.deciding_matrix, dtype=float), axis=1)
-    names = []
-    while differs.any():
-        index = np.lexsort((total_similarity, -differs.sum(axis=1)))[0]
-        differs[index] = differs[:, index] = False
-        names.append(stats.subtasks[index].name)
-    if len(names) > MOST_NAMES:
-        return f"{and_list(names[:MOST_NAMES])} stand apart the most"
-    return f"{and_list(names)} {'stands' if len(names) == 1 else 'stand'} apart"
-
-
-def _prompt_lengths(stats: StabilityStatistics) -> Iterator[str]:
-    if not (stats.pairs.different or stats.shared):
-        return
-    verdict, kind = ("different", "pairs that differ") if stats.pairs.different else ("too noisy", "undecided pairs")
-    pairs = [
-        sorted((a, b), key=lambda row: row.prompt_tokens)
-        for (i, a), (j, b) in combinations(enumerate(stats.subtasks), 2)
-        if stats.verdicts[i][j] == verdict
-    ]
-    if unequal := [pair for pair in pairs if unequal_lengths(*pair)]:
-        widest = max(unequal, key=lambda pair: pair[1].prompt_tokens - pair[0].prompt_tokens)
-        where = "" if len(pairs) == 1 else f" in {len(unequal):,} of the {len(pairs):,} {kind}"
-        yield f"Prompt length could explain the difference{where}: {unequal_lengths(*widest)}."
-
-
 def _shared(stats: StabilityStatistics) -> Iterator[str]:
     if not (stats.floor and stats.mean_shared) or stats.mean_shared.value is None:
         return
     yield (
-        f"Two subtasks share {interval_text(stats.mean_shared)} of their circuit on average, where 0 is no more than "
-        f"the model uses for {stats.floor.name}, and 1 is as much as two samples of one subtask."
+        f"The likeness of two subtasks' scores is {interval_text(stats.mean_shared)} on average, where 0 is that of "
+        f"{stats.floor.name}, and 1 that of two samples of one subtask. It follows how the prompts look, and so is no "
+        "verdict."
     )
-    pairs = np.transpose(np.triu_indices(len(stats.subtasks), 1))
-    a, b = pairs[np.nanargmin(np.array(stats.shared, dtype=float)[*pairs.T])]
-    least = stats.shared_of(a, b)
-    if least and len(pairs) > 1:
-        yield f"{stats.names[a]} and {stats.names[b]} share the least: {interval_text(least)}."
 
 
 def _stability(stats: StabilityStatistics) -> str:
     text = f"Stability over {len(stats.subtasks)} subtasks is {interval_text(stats.stability)}."
     if stats.floor and any(value is not None for value in stats.floor.similarity):
         typical = median(value for value in stats.floor.similarity if value is not None)
-        text += f" That is the raw measure, by which even a subtask and {stats.floor.name} reach about {typical:.2f}."
-        text += " The share in common takes that floor out, so go by it."
+        text += (
+            f" That is the paper's measure, by which even a subtask and {stats.floor.name} reach about {typical:.2f}."
+        )
     return text
 
 
@@ -159,45 +91,19 @@ def _ceilings(stats: StabilityStatistics) -> Iterator[str]:
         )
 
 
-def _verdict_counts(stats: StabilityStatistics) -> Iterator[str]:
-    pairs = stats.pairs
-    untested = "untested" if stats.shared or stats.overlapping else "untested, for too few blocks or constant scores"
-    counts = {"different": pairs.different, "alike": pairs.alike, "too noisy to say": pairs.too_noisy}
-    parts = [f"{counted(n, 'is', 'are')} {text}" for text, n in (counts | {untested: pairs.untested}).items() if n]
-    yield f"Of {counted(pairs.total, 'pair')} of subtasks, {', '.join(parts)}."
-    blocks = min(row.blocks for row in stats.subtasks)
-    smallest_p = 2 / math.comb(2 * blocks, blocks)
-    if pairs.too_noisy and not stats.shared and smallest_p > LEVEL / pairs.total:
-        yield (
-            f"With only {counted(blocks, 'block')} in a subtask, even a large difference can be missed. "
-            "Use 10 or more examples, and as many blocks."
-        )
-    elif pairs.untested and blocks < FEWEST_BLOCKS:
-        yield f"A verdict takes {FEWEST_BLOCKS} independent blocks in each subtask. Use 10 or more examples."
-    elif pairs.n_needed:
-        yield f"Roughly {pairs.n_needed:,} examples per subtask would settle a typical pair that is too noisy."
-
-
-def _extreme_subtasks(stats: StabilityStatistics) -> Iterator[str]:
+def _constant_subtasks(stats: StabilityStatistics) -> Iterator[str]:
     if constant := [name for i, name in enumerate(stats.names) if stats.similarity[i][i] is None]:
         yield f"Stability leaves out {listed(constant)}, where the scores are constant."
-    if stats.pairs.different and stats.differences and stats.differences[0].edges:
-        pair = stats.differences[0]
-        similarity = stats.deciding_matrix[stats.names.index(pair.a)][stats.names.index(pair.b)]
-        yield (
-            f"Of the pairs that differ, {pair.a} and {pair.b} are the least similar ({similarity:.2f}). "
-            f"They differ most at the edge {pair.edges[0].name}."
-        )
 
 
 def _families(stats: StabilityStatistics) -> Iterator[str]:
-    alpha, threshold = stats.analysis.alpha, 1 - stats.analysis.margin
+    alpha = stats.analysis.alpha
     rows = [row for i, row in enumerate(stats.subtasks) if not stats.shared or stats.shared[i][i] is not None]
     if len(rows) < 2:
         return
     families = [family for family in stats.families if any(row.name in family.members for row in rows)]
     who = "the subtasks" if len(rows) == len(stats.subtasks) else f"the {len(rows)} subtasks that can be compared"
-    text = f"At α = {alpha:g} {who} form {counted(len(families), 'family', 'families')}"
+    text = f"By their scores, at α = {alpha:g} {who} form {counted(len(families), 'family', 'families')}"
     supports = [family.support for family in families if family.support is not None]
     noisy = ceilings_below(stats, alpha)
     if noisy and not stats.shared and len(families) > 1:
@@ -210,9 +116,6 @@ def _families(stats: StabilityStatistics) -> Iterator[str]:
         yield f"{text}; {which} recurs in {min(supports):.0%} of resamples."
     else:
         yield f"{text}; there are too few blocks to say how certain that is."
-    inside = (pair for family in families for pair in combinations(map(stats.names.index, family.members), 2))
-    if stats.shared and alpha < threshold and any(stats.verdicts[a][b] == "different" for a, b in inside):
-        yield f"Some subtasks of one family differ: a family must share {alpha:g}, but an alike pair {threshold:g}."
 
 
 def _epsilon(stats: StabilityStatistics) -> Iterator[str]:
@@ -225,14 +128,14 @@ def _epsilon(stats: StabilityStatistics) -> Iterator[str]:
             f"by Definition 4, the lowest stability over {partitions} is {interval_text(lowest)}."
         )
         size = next(len(partition.cells) for partition in stats.partitions if partition.by == lowest.by)
-        yield f"That also pairs each of {size} subtasks with itself, so unrelated circuits give {1 / size:.2f} or more."
+        yield f"That also pairs each of {size} subtasks with itself, so unrelated scores give {1 / size:.2f} or more."
 
 
 def _contrast(stats: StabilityStatistics) -> Iterator[str]:
     test = stats.contrast and (stats.contrast.shared or stats.contrast)
     if test is None or test.across.value is None:
         return
-    measure = "the share in common" if stats.shared else "similarity"
+    measure = "the likeness of scores" if stats.shared else "similarity"
     within = [f"{group.value:.2f}" for group in (test.within_a, test.within_b) if group.value is not None]
     against = f", against {' and '.join(within)} within a group" if within else ""
     tests = {"the paper's permutation test": test.permutation_p, "block-level": test.block_p, "pooled": test.pooled_p}
@@ -248,19 +151,22 @@ def _accuracy(stats: StabilityStatistics) -> Iterator[str]:
         return
     figures = f"Mantel r = {test.r:.2f}, {p_text(test.p_value)}"
     if not _is_significant(test):
-        yield f"No link between circuit distance and the gap in accuracy was found ({figures})."
+        yield f"No link between the similarity of scores and the gap in accuracy was found ({figures})."
         return
     rivals = " or ".join(accuracy_confounds(stats))
     caveat = f"but {rivals} could explain that" if rivals else "also with length or noise held fixed"
-    yield f"Subtasks with less similar circuits differ more in accuracy ({figures}), {caveat}."
+    yield f"Subtasks with less similar scores differ more in accuracy ({figures}), {caveat}."
 
 
 def accuracy_confounds(stats: StabilityStatistics) -> list[str]:
     """What, other than the circuits, could have made Mantel's test significant."""
     confounds = [] if _is_significant(stats.mantel.given_length) else ["prompt length"]
-    # Subtasks that are both noisier and less accurate give a link with no difference in circuit.
-    circuits_differ = stats.shared or stats.pairs.different  # Fisher scores tell even alike subtasks apart
-    if not (circuits_differ and _is_significant(stats.mantel.given_ceiling)):
+    # Subtasks that are both noisier and less accurate give a link with no difference in their scores.
+    from scipy.stats import false_discovery_control
+
+    p_values = [p for a, row in enumerate(stats.p_values) for p in row[:a] if p is not None]
+    scores_differ = stats.shared or (p_values and false_discovery_control(p_values).min() <= LEVEL)
+    if not (scores_differ and _is_significant(stats.mantel.given_ceiling)):
         confounds.append("unequal noise")
     return confounds
 

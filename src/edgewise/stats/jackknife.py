@@ -17,7 +17,7 @@ from scipy.special import stdtr, stdtrit
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
-from edgewise.stats.results import Estimate
+from edgewise.stats.estimates import Estimate
 from edgewise.stats.settings import LEVEL
 from edgewise.stats.subtasks import Floats
 

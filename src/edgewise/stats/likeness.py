@@ -12,9 +12,9 @@ three terms, so it largely cancels in `corrected`, which is exactly 1 between co
 
 import numpy as np
 
+from edgewise.stats.estimates import Estimate
 from edgewise.stats.jackknife import StandardError, deviations
 from edgewise.stats.paired import block_weights, independent
-from edgewise.stats.results import Estimate
 from edgewise.stats.settings import DEFAULT
 from edgewise.stats.similarity import Kernel, Scores
 from edgewise.stats.subtasks import Floats, Subtasks

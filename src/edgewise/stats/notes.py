@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from edgewise.sentences import listed
 from edgewise.stats.results import AnalysisSettings, StabilityStatistics
+from edgewise.stats.score_verdicts import LOW_CEILING
 from edgewise.stats.similarity import Similarities
 from edgewise.stats.subtasks import Subtasks, drop_constant_blocks
-from edgewise.stats.verdicts import LOW_CEILING
 
 OVERLAP = "Subtasks have prompts in common"
 """A note that starts with this is repeated among the findings."""
@@ -67,14 +67,10 @@ def _noise_notes(stats: StabilityStatistics) -> Iterator[str]:
             "such a subtask would fall outside its own family, so the families may be noise."
         )
     if low := ceilings_below(stats, LOW_CEILING):
-        never_alike = "" if stats.shared else " and it is never called alike"
         yield (
             f"The noise ceiling is under {LOW_CEILING} in {listed(low)}. Where a pair's ceiling is that low, "
-            f"its corrected similarity is withheld{never_alike}."
+            "its corrected similarity is withheld."
         )
-    if stats.pairs.too_noisy and stats.pairs.n_needed is None:
-        why = "lie too near the margin" if stats.shared else "show too little signal"
-        yield f"The pairs that are too noisy {why} to estimate how many examples would be enough."
 
 
 def floor_notes(stats: StabilityStatistics) -> Iterator[str]:
@@ -82,8 +78,8 @@ def floor_notes(stats: StabilityStatistics) -> Iterator[str]:
         return
     if names := [row.name for i, row in enumerate(stats.subtasks) if row.blocks > 1 and stats.shared[i][i] is None]:
         yield (
-            f"In {listed(names)}, the circuit cannot be told from that of {stats.floor.name}, so nothing is left to "
-            "compare. Use more examples, or give `--floor` a text that is less like the task."
+            f"In {listed(names)}, the scores cannot be told from those of {stats.floor.name}, so they have no "
+            "likeness to others. Use more examples, or give `--floor` a text that is less like the task."
         )
 
 

@@ -11,22 +11,12 @@ from pydantic import Field
 
 from edgewise.circuits.shapes import StoredGraph
 from edgewise.records import IfPresent, Matrix, Number, Record, SparseRecord
+from edgewise.stats.dissociation import PairTest
+from edgewise.stats.estimates import Estimate, Interval
 
 Verdict = Literal["different", "alike", "too noisy", "untested"]
 
 DECAY_BASE = 0.95
-
-
-class Interval(Record):
-    """A figure with its 95% confidence interval."""
-
-    value: Number = None
-    low: Number = None
-    high: Number = None
-
-
-class Estimate(Interval):
-    error: Number = None  # the standard error
 
 
 class Stability(Estimate):
@@ -270,6 +260,10 @@ class StabilityStatistics(Record):
     differences: list[Differences]
     side_by_side: SideBySide | None
     notes: list[str]
+    # Versions up to 0.2.0 stored none of these three. A run whose knockouts were turned off lacks only the second.
+    dissociation: IfPresent[Matrix] = None
+    knockouts: IfPresent[list[PairTest]] = None
+    groups: IfPresent[list[list[str]]] = None  # of subtasks that share a circuit, largest first
     # Only a study of Fisher scores has the rest.
     shared: IfPresent[Matrix] = None
     shared_low: IfPresent[Matrix] = None
@@ -284,9 +278,20 @@ class StabilityStatistics(Record):
         return [subtask.name for subtask in self.subtasks]
 
     @property
-    def deciding_matrix(self) -> Matrix:
-        """What verdicts and families go by: `shared` for Fisher scores, which are similar whatever the task."""
+    def likeness(self) -> Matrix:
+        """What families go by: `shared` for Fisher scores, which are similar whatever the task."""
         return self.shared or self.similarity
+
+    @property
+    def predates_knockouts(self) -> bool:
+        return self.dissociation is None and self.pairs.total > 0
+
+    def verdict_of(self, test: PairTest) -> Verdict:
+        a, b = map(self.names.index, test.names)
+        return self.verdicts[a][b] or "untested"
+
+    def tests_called(self, verdict: Verdict) -> list[PairTest]:
+        return [test for test in self.knockouts or () if self.verdict_of(test) == verdict]
 
     def similarity_of(self, a: int, b: int) -> Interval:
         return Interval(value=self.similarity[a][b], low=self.similarity_low[a][b], high=self.similarity_high[a][b])
@@ -298,7 +303,7 @@ class StabilityStatistics(Record):
 
 
 class Evidence(SparseRecord):
-    """What is measured of two circuits, before their verdict."""
+    """What is measured of two runs' scores, before the verdict on their likeness."""
 
     name: str | None = None  # in a comparison, that of the subtask which both runs have
     similarity: Estimate

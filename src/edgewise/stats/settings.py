@@ -23,16 +23,14 @@ COMPARED = ("similarity", "top", "margin", "seed")
 
 @dataclass(frozen=True)
 class AnalysisOptions(Options):
-    alpha: float = option(0.6, "Subtasks at least this similar belong to one family. Under fisher, it goes by shared.")
+    alpha: float = option(0.6, "Subtasks whose scores are at least this alike are one family. Under fisher, by shared.")
     similarity: str | Callable[[Any, Any], float] = option(
         "spearman", "How two circuits are compared.", choices=SIMILARITIES, or_function=True
     )
     top: int = option(
         DEFAULT_TOP, "How many edges, by absolute score, count for top-k and for the shared core.", least=1
     )
-    margin: float = option(
-        0.2, "The largest difference that counts as small, as a share of the noise ceiling or, under fisher, of shared."
-    )
+    margin: float = option(0.25, "Two subtasks are different if their dissociation D is surely above this.")
     epsilon: float | None = option(None, "Test whether stability exceeds this value on every partition.")
     pool_by: tuple[str, ...] = option((), "Labels that each give a coarser partition; by default every label does.")
     contrast: tuple[str, ...] = option(
@@ -82,6 +80,15 @@ class AnalysisOptions(Options):
         if isinstance(self.similarity, str):
             return self.similarity
         return f"function {getattr(self.similarity, '__name__', type(self.similarity).__name__)}"
+
+
+@dataclass(frozen=True)
+class ComparisonOptions(AnalysisOptions):
+    """A comparison of runs has no knockouts, so its margin is one of likeness."""
+
+    margin: float = option(
+        0.2, "The largest gap between scores that counts as small, as a share of the noise ceiling or of shared."
+    )
 
 
 def _contrast_keys(name: str, labels: Labels) -> set[str]:

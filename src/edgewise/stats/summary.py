@@ -1,16 +1,18 @@
 """Every statistic of a stability study. docs/statistics.md describes each."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import combinations, compress
 from statistics import median_high
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from edgewise.circuits.graph import Graph
+from edgewise.records import Matrix
 from edgewise.stats.accuracy import fit_family, mantel_tests
+from edgewise.stats.dissociation import PairTest
 from edgewise.stats.families import families, sweep_alpha, tsne
 from edgewise.stats.groups import compare_groups
 from edgewise.stats.noise_ceiling import noise_ceiling
@@ -21,22 +23,24 @@ from edgewise.stats.permutation_test import p_values
 from edgewise.stats.results import (
     AnalysisSettings,
     Contrast,
-    Evidence,
     Floor,
-    Judgement,
     Stability,
     StabilityStatistics,
     SubtaskRow,
+    Verdict,
     VerdictCounts,
 )
+from edgewise.stats.score_verdicts import corrected, pair_ceiling
 from edgewise.stats.settings import DEFAULT, AnalysisOptions
 from edgewise.stats.shared import shared_circuits
 from edgewise.stats.similarity import Kernel, similarities
-from edgewise.stats.subtasks import Floats, Subtasks, SubtaskScores, blocks_of, check_partition, pool
+from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, check_partition, pool
 from edgewise.stats.top_edges import differences, shared_core, side_by_side
-from edgewise.stats.verdicts import judge
+from edgewise.stats.verdict_findings import clearest
+from edgewise.stats.verdicts import circuit_groups, growth_needed, judge_pairs
 
-Judgements = Mapping[tuple[int, int], Judgement]
+T = TypeVar("T")
+Pair = tuple[int, int]
 
 MOST_DETAILED_PAIRS = 66  # every pair of twelve subtasks
 
@@ -61,9 +65,13 @@ class MeasuredRun:
 
 
 def summarise(
-    subtasks: Subtasks, graph: Graph, analysis: AnalysisOptions = DEFAULT, floor: SubtaskScores | None = None
+    subtasks: Subtasks,
+    graph: Graph,
+    analysis: AnalysisOptions = DEFAULT,
+    floor: SubtaskScores | None = None,
+    knockouts: Sequence[PairTest] | None = None,
 ) -> StabilityStatistics:
-    """With a `floor`, the verdicts, families and t-SNE map go by `shared`, and everything else by the raw K."""
+    """The verdicts go by the `knockouts`. With a `floor`, families and the t-SNE map go by `shared`, and the rest by K."""
     run = MeasuredRun(subtasks, graph, analysis, floor)
     low, high = run.similarity.intervals()
     all_partitions = partitions(subtasks, run.similarity, analysis)
@@ -81,7 +89,10 @@ def summarise(
         core=shared_core(list(compress(subtasks, run.similarity.defined)), graph, analysis.top),
         side_by_side=side_by_side(subtasks, graph, analysis.top),
         notes=list(sample_notes(subtasks, run.similarity)),
-        **_verdict_fields(run, analysis),
+        corrected=_corrected(run, analysis),
+        p_values=p_values(blocks_of(subtasks), seed=analysis.seed).tolist(),
+        knockouts=None if knockouts is None else list(knockouts),
+        **_verdict_fields(run, analysis, knockouts or ()),
         **_family_fields(run, analysis),
         **_fisher_fields(run, analysis),
     )
@@ -104,24 +115,32 @@ def describe(subtask: SubtaskScores, **more_fields: Any) -> SubtaskRow:
     )
 
 
-def _verdict_fields(run: MeasuredRun, analysis: AnalysisOptions) -> dict[str, Any]:
-    p = p_values(blocks_of(run.subtasks), seed=analysis.seed)
-    judged = _judge_pairs(run, p, analysis)
+def _verdict_fields(run: MeasuredRun, analysis: AnalysisOptions, tests: Sequence[PairTest]) -> dict[str, Any]:
+    judged, size = judge_pairs(tests, analysis.margin), len(run.names)
+    verdicts: dict[Pair, Verdict] = dict.fromkeys(combinations(range(size), 2), "untested")
+    dissociation, needed = dict[Pair, float | None](), dict[Pair, int]()
+    for test, verdict in zip(tests, judged, strict=True):
+        a, b = sorted(map(run.names.index, test.names))
+        verdicts[a, b], dissociation[a, b] = verdict, test.dissociation.value
+        if verdict == "too noisy" and (growth := growth_needed(test, analysis.margin)):
+            needed[a, b] = growth * min(run.subtasks[a].blocks.n, run.subtasks[b].blocks.n)
 
-    def matrix(field: str) -> list[list[Any]]:
-        indices = range(len(p))
-        return [[None if a == b else getattr(judged[min(a, b), max(a, b)], field) for b in indices] for a in indices]
-
-    # Pairs that are called different come first, since the least similar of all may only be the noisiest.
-    values = (run.shared or run.similarity).values
-    detailed = [pair for pair in judged if np.isfinite(values[pair])]
-    detailed.sort(key=lambda pair: (judged[pair].verdict != "different", values[pair]))
+    # The report opens on the first pair, which is the one that the findings tell of.
+    values, different = (run.shared or run.similarity).values, list(compress(tests, (v == "different" for v in judged)))
+    first = tuple(sorted(map(run.names.index, clearest(different).names))) if different else None
+    detailed = [pair for pair in verdicts if np.isfinite(values[pair])]
+    detailed.sort(
+        key=lambda pair: (pair != first, verdicts[pair] != "different", pair not in dissociation, values[pair])
+    )
+    counts = Counter(verdict.replace(" ", "_") for verdict in verdicts.values())
     return {
-        "corrected": matrix("corrected"),
-        "p_values": p.tolist(),
-        "verdicts": matrix("verdict"),
-        "n_needed": matrix("n_needed"),
-        "pairs": _count_verdicts(judged),
+        "dissociation": _symmetric(dissociation, size, 0.0 if tests else None),
+        "verdicts": _symmetric(verdicts, size),
+        "n_needed": _symmetric(needed, size),
+        "pairs": VerdictCounts(
+            total=len(verdicts), **counts, n_needed=median_high(needed.values()) if needed else None
+        ),
+        "groups": circuit_groups(run.names, tests, judged),
         "differences": [
             differences(run.subtasks[a], run.subtasks[b], run.graph, analysis)
             for a, b in detailed[:MOST_DETAILED_PAIRS]
@@ -129,31 +148,20 @@ def _verdict_fields(run: MeasuredRun, analysis: AnalysisOptions) -> dict[str, An
     }
 
 
-def _judge_pairs(run: MeasuredRun, p: Floats, analysis: AnalysisOptions) -> Judgements:
-    """Two subtasks that have examples in common are judged against the ceilings of the blocks that each kept."""
+def _corrected(run: MeasuredRun, analysis: AnalysisOptions) -> Matrix:
+    """Two subtasks that have examples in common go by the ceilings of the blocks that each kept."""
     samples = blocks_of(run.subtasks)
     ceilings = {(a, b): (run.ceilings[a], run.ceilings[b]) for a, b in combinations(range(len(samples)), 2)}
     for a, b, kept in overlapping_pairs(samples):
         if kept:
             x, y = samples[a].only(kept[0]), samples[b].only(kept[1])
             ceilings[a, b] = noise_ceiling(x, analysis), noise_ceiling(y, analysis)
-    evidence = [
-        Evidence(
-            similarity=run.similarity.pair(a, b),
-            ceilings=ceilings[a, b],
-            p_value=p[a, b],
-            n=min(samples[a].n, samples[b].n),
-            shared=run.shared.pair(a, b) if run.shared else None,
-        )
-        for a, b in ceilings
-    ]
-    return dict(zip(ceilings, judge(evidence, analysis.margin), strict=True))
+    values = {pair: corrected(run.similarity.pair(*pair).value, pair_ceiling(*own)) for pair, own in ceilings.items()}
+    return _symmetric(values, len(samples))
 
 
-def _count_verdicts(judged: Judgements) -> VerdictCounts:
-    counts = Counter(pair.verdict.replace(" ", "_") for pair in judged.values())
-    needed = [pair.n_needed for pair in judged.values() if pair.n_needed]
-    return VerdictCounts(total=len(judged), **counts, n_needed=median_high(needed) if needed else None)
+def _symmetric(values: Mapping[Pair, T], size: int, diagonal: T | None = None) -> list[list[T | None]]:
+    return [[diagonal if a == b else values.get((min(a, b), max(a, b))) for b in range(size)] for a in range(size)]
 
 
 def _family_fields(run: MeasuredRun, analysis: AnalysisOptions) -> dict[str, Any]:

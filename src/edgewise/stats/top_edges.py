@@ -14,6 +14,7 @@ import numpy as np
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph, Indices
+from edgewise.stats.estimates import Estimate
 from edgewise.stats.jackknife import StandardError, deviations, leave_one_out
 from edgewise.stats.results import (
     CircuitOutline,
@@ -21,7 +22,6 @@ from edgewise.stats.results import (
     Differences,
     EdgeScore,
     EdgeTable,
-    Estimate,
     Gap,
     NamedOutline,
     PairGaps,

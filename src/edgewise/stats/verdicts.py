@@ -1,117 +1,109 @@
-"""The verdict on two circuits: different, alike, too noisy (undecided) or untested.
+"""The verdict on two subtasks' circuits, from their knockouts, and the groups of subtasks that share a circuit.
 
-Most scores are judged by the permutation test, and against the pair's noise ceiling C = √(ceiling_A · ceiling_B):
-
-    different   the p-value passes Benjamini and Hochberg's procedure at 5%, over all the pairs judged
-    alike       not different, C ≥ LOW_CEILING, and the whole interval of K is above (1 − margin) · C
+    different   D is surely above the margin
+    alike       D is surely below the margin, and each one's circuit, run alone, does the other's job: it surely keeps
+                no less than the other's own circuit does, minus the margin, and that own circuit keeps at least half
     too noisy   neither
-    untested    there is no p-value: too few blocks, or constant scores
+    untested    there were no knockouts, or too few held-out examples for an interval
 
-Fisher scores have so little noise that the test tells nearly any two subtasks apart. They are judged by `shared`:
-
-    different   its whole interval is below 1 − margin, and that finding passes the same procedure
-    alike       its whole interval is at or above 1 − margin
-    too noisy   neither
-    untested    there is no interval: too few blocks, or a circuit that cannot be told from the floor
+Surely means that the 95% interval lies on that side, and that this holds under Benjamini and Hochberg's procedure at 5%
+over all the pairs that were tested. Finding no edges that tell two subtasks apart would not make them alike, since the
+ranking can miss such edges.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 import numpy as np
 from scipy.special import stdtr, stdtridf
 
-from edgewise.stats.results import Estimate, Evidence, Judgement, Verdict
+from edgewise.stats.dissociation import PairTest, Side
+from edgewise.stats.estimates import Estimate
+from edgewise.stats.results import Verdict
 from edgewise.stats.settings import LEVEL
 
-LOW_CEILING = 0.2
-"""Below this, dividing by the ceiling magnifies error more than fivefold."""
-
-_GROWTH_FACTORS: list[int] = [2**doublings for doublings in range(1, 13)]
-
-
-def verdict_by_test(pair: Evidence, margin: float, adjusted_p: float) -> Verdict:
-    if pair.p_value is None:
-        return "untested"
-    if adjusted_p <= LEVEL:
-        return "different"
-    low, ceiling = pair.similarity.low, _pair_ceiling(pair)
-    if low is not None and ceiling is not None and ceiling >= LOW_CEILING and low >= (1 - margin) * ceiling:
-        return "alike"
-    return "too noisy"
+LEAST_KEPT = 0.5
+"""A circuit that keeps less of its own subtask's prediction is no standard for another to be held to."""
+_GROWTH_FACTORS = (2, 4, 8, 16)
 
 
-def verdict_by_shared(shared: Estimate, margin: float, adjusted_p: float = 0.0) -> Verdict:
-    if shared.low is None or shared.high is None:
-        return "untested"
-    if shared.low >= 1 - margin:
-        return "alike"
-    return "different" if shared.high < 1 - margin and adjusted_p <= LEVEL else "too noisy"
-
-
-def judge(pairs: Sequence[Evidence], margin: float) -> list[Judgement]:
-    """Judge pairs together, since each p-value is adjusted for the number of tests."""
+def judge_pairs(tests: Sequence[PairTest], margin: float) -> list[Verdict]:
     from scipy.stats import false_discovery_control
 
-    p = np.array([_p_below(pair.shared, 1 - margin) if pair.shared else pair.p_value for pair in pairs], dtype=float)
-    tested = np.isfinite(p)
-    p[tested] = false_discovery_control(p[tested])
-    judgements = []
-    for pair, adjusted_p in zip(pairs, p, strict=True):
-        if pair.shared:
-            verdict = verdict_by_shared(pair.shared, margin, adjusted_p)
-        else:
-            verdict = verdict_by_test(pair, margin, adjusted_p)
-        judgements.append(
-            Judgement(
-                **pair.to_json(),
-                ceiling=_pair_ceiling(pair),
-                verdict=verdict,
-                corrected=corrected(pair.similarity.value, _pair_ceiling(pair)),
-                n_needed=_n_needed(pair, margin) if verdict == "too noisy" else None,
-            )
-        )
-    return judgements
+    p = np.array([_p_value(test, margin) for test in tests], dtype=float)
+    p[np.isfinite(p)] = false_discovery_control(p[np.isfinite(p)])
+
+    def verdict(test: PairTest, adjusted_p: float) -> Verdict:
+        if math.isnan(adjusted_p):
+            return "untested"
+        return "too noisy" if adjusted_p > LEVEL else "alike" if may_be_alike(test, margin) else "different"
+
+    return list(map(verdict, tests, p))
 
 
-def corrected(similarity: float | None, ceiling: float | None) -> float | None:
-    """K over the pair's noise ceiling. It is approximate, and withheld where the ceiling is low."""
-    if similarity is None or ceiling is None or ceiling < LOW_CEILING:
-        return None
-    return min(max(similarity / ceiling, -1.0), 1.0)
+def may_be_alike(test: PairTest, margin: float) -> bool:
+    return test.dissociation.high is not None and (test.dissociation.value or 0) < margin
 
 
-def _pair_ceiling(pair: Evidence) -> float | None:
-    a, b = pair.ceilings
-    return None if a is None or b is None else math.sqrt(a * b)
+def _p_value(test: PairTest, margin: float) -> float:
+    """That of the verdict which D points to. To be alike takes several findings, and so the largest of their p."""
+    if test.dissociation.high is None:
+        return math.nan
+    if not may_be_alike(test, margin):
+        return p_against(test.dissociation, margin)
+    if not all(map(does_the_job, test.sides, [margin] * 2)):
+        return 1.0
+    figures = [test.dissociation, *(side.alone.shortfall for side in test.sides if side.alone)]
+    return max(p_against(figure, margin) for figure in figures)
 
 
-def _p_below(shared: Estimate, threshold: float) -> float | None:
-    """The two-sided p-value against `threshold` if the whole interval lies below it, and otherwise 1."""
-    if shared.value is None or shared.high is None:
-        return None
-    if shared.high >= threshold or not shared.error:
-        return float(shared.high >= threshold)
-    df = stdtridf(1 - LEVEL / 2, (shared.high - shared.value) / shared.error)  # recovered from the interval's width
-    return float(2 * stdtr(df, (shared.value - threshold) / shared.error))
+def does_the_job(side: Side, margin: float) -> bool:
+    """Whether the other's circuit seems to do this subtask's job, leaving noise aside."""
+    alone = side.alone
+    return alone is not None and (alone.own.value or 0) >= LEAST_KEPT and (alone.shortfall.value or 0) < margin
 
 
-def _n_needed(pair: Evidence, margin: float) -> int | None:
-    """The first doubling of n that would settle the verdict, if the interval shrinks as 1/√n.
+def p_against(figure: Estimate, threshold: float) -> float:
+    """Two-sided, by Student's t, whose degrees of freedom are recovered from the interval's width."""
+    if figure.value is None or figure.high is None:
+        return 1.0
+    if not figure.error or figure.high == figure.value:
+        return float(figure.value == threshold)
+    df = stdtridf(1 - LEVEL / 2, (figure.high - figure.value) / figure.error)
+    return float(2 * stdtr(df, -abs(figure.value - threshold) / figure.error))
 
-    The interval of `shared` must lie on one side of 1 − margin. That of K must be narrower than the margin, so that
-    it cannot hold both the ceiling and the margin's end. The ceiling grows by Spearman and Brown's formula.
+
+def needs_own_edges(side: Side, margin: float) -> bool:
+    """In a pair that is different, whether this subtask needs edges that the other does not."""
+    return (side.specificity.value or 0) > margin and (side.specificity.low or 0) > 0
+
+
+def growth_needed(test: PairTest, margin: float) -> int | None:
+    """How many times the examples would settle a pair that is too noisy, if its intervals shrink as 1/√n.
+
+    It is None if D lies on the margin, or if the circuits do not do each other's job.
     """
-    estimate, ceiling = pair.shared or pair.similarity, _pair_ceiling(pair)
-    value, low, high = estimate.value, estimate.low, estimate.high
-    if value is None or low is None or high is None:
-        return None
-    for factor in _GROWTH_FACTORS:
-        if pair.shared:
-            if max(value - low, high - value) / math.sqrt(factor) < abs(value - (1 - margin)):
-                return factor * pair.n
-        elif ceiling:
-            grown = factor * ceiling / (1 + (factor - 1) * ceiling)
-            if grown >= LOW_CEILING and (value - low) / math.sqrt(factor) <= margin * grown / 2:
-                return factor * pair.n
-    return None
+    figures = [test.dissociation]
+    if may_be_alike(test, margin):
+        if not all(does_the_job(side, margin) for side in test.sides):
+            return None
+        figures += [side.alone.shortfall for side in test.sides if side.alone]
+    widths = [((each.high or 0) - (each.value or 0), abs((each.value or 0) - margin)) for each in figures]
+    return next((n for n in _GROWTH_FACTORS if all(width / math.sqrt(n) < room for width, room in widths)), None)
+
+
+def circuit_groups(names: Sequence[str], tests: Sequence[PairTest], verdicts: Sequence[Verdict]) -> list[list[str]]:
+    """Largest first. Pairs that are alike are joined, lowest D first, unless that would join two that are different."""
+    by_pair: Mapping[frozenset[str], Verdict] = {frozenset(t.names): v for t, v in zip(tests, verdicts, strict=True)}
+    group_of = {name: frozenset([name]) for name in names}
+    for test in sorted(_with_verdict(tests, verdicts, "alike"), key=lambda test: test.dissociation.value or 0):
+        a, b = map(group_of.__getitem__, test.names)
+        if all(by_pair.get(frozenset(pair)) != "different" for pair in product(a, b)):
+            group_of |= dict.fromkeys(a | b, a | b)
+    groups = [[name for name in names if name in group] for group in dict.fromkeys(group_of.values())]
+    return sorted(groups, key=lambda group: -len(group))
+
+
+def _with_verdict(tests: Sequence[PairTest], verdicts: Sequence[Verdict], wanted: Verdict) -> Iterator[PairTest]:
+    return (test for test, verdict in zip(tests, verdicts, strict=True) if verdict == wanted)

@@ -16,7 +16,7 @@ from edgewise.runs.summaries import ComparisonSummary
 from edgewise.stats import comparison
 from edgewise.stats.comparison import comparison_findings
 from edgewise.stats.results import RunRow
-from edgewise.stats.settings import COMPARED, AnalysisOptions
+from edgewise.stats.settings import COMPARED, ComparisonOptions
 from edgewise.studies.keywords import CompareKeywords
 from edgewise.studies.results import Result, Run, as_run, publish
 from edgewise.studies.stages.summary import effective_responses
@@ -24,10 +24,10 @@ from edgewise.studies.stages.summary import effective_responses
 Runs = Sequence[Result | str | Path] | Mapping[str, Result | str | Path]
 
 
-@documented_options(AnalysisOptions, only=COMPARED)
+@documented_options(ComparisonOptions, only=COMPARED)
 def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeywords]) -> Result:
     """Set runs side by side that differ in model, checkpoint, prompting or task. A mapping names them."""
-    (analysis,) = split_options(options, AnalysisOptions)
+    (analysis,) = split_options(options, ComparisonOptions)
     if refused := [name for name in options if name not in COMPARED]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to a comparison.")
     named = _open_runs(runs)

@@ -9,7 +9,7 @@ from edgewise.methods.options import ScoringOptions
 from edgewise.options import format_numbers, option_fields
 from edgewise.report.page import Invocation
 from edgewise.runs.summaries import ComparisonSummary, RunSummary, Summary
-from edgewise.stats.settings import AnalysisOptions
+from edgewise.stats.settings import AnalysisOptions, ComparisonOptions
 from edgewise.studies.discovery.options import DiscoveryOptions
 from edgewise.studies.tracking_options import TrackOptions
 
@@ -40,7 +40,7 @@ def invocation(summary: Summary) -> Invocation:
 
 def _commands(summary: Summary, arguments: Flags, analysis: Flags, model: Flags) -> list[list[str]]:
     if isinstance(summary, ComparisonSummary):
-        return [["compare", *(str(run.folder) for run in summary.runs), *_words(_changed(analysis, AnalysisOptions))]]
+        return [["compare", *(str(run.folder) for run in summary.runs), *_words(_changed(analysis, ComparisonOptions))]]
     command = [summary.command, *(arguments[key] for key in _POSITIONAL if key in arguments)]
     given = {name: value for name, value in arguments.items() if name not in _POSITIONAL}
     flags = _model_flags(model) | given | _model_flags(model)  # they come first, and pin what was given
@@ -66,6 +66,8 @@ def _run_commands(run: RunSummary, command: list[str], flags: dict[str, Any], an
     if run.command == "stability":  # one seed serves scores and statistics, and one `top` statistics and transfer
         first_analysis = {**analysis, "seed": run.arguments.seed, **({"top": run.transfer.top} if run.transfer else {})}
         flags |= _changed(first_analysis, AnalysisOptions) | {"transfer": bool(run.transfer) or None}
+        if run.knockouts is None and not getattr(run, "predates_knockouts", False):
+            flags["knockouts"] = False
     later = []
     if analysis != first_analysis:
         later.append(["analyze", _FOLDER, *_words({k: v for k, v in analysis.items() if v != first_analysis.get(k)})])

@@ -55,6 +55,9 @@ class Plan:
     positions: bool = False
     ordinary_text: Sequence[str] = ()
     """For a Fisher study, the lines that its floor is made of."""
+    knockouts: bool = False
+    tested_pairs: Sequence[tuple[str, str]] = ()
+    """Pairs of subtasks that the knockouts must test, however many subtasks there are."""
 
     @property
     def scoring(self) -> ScoringOptions:
@@ -90,6 +93,7 @@ def plan_study(
     verify: int = 0,
     transfer: bool = False,
     positions: bool = False,
+    knockouts: bool = False,
 ) -> Plan:
     kinds = (*STUDY_OPTIONS, AnalysisOptions) if command == "stability" else STUDY_OPTIONS
     task_options, scoring, hardware, cluster, *rest = split_options(options, *kinds)
@@ -124,6 +128,7 @@ def plan_study(
         transfer,
         positions,
         floor_lines(scoring, task._inputs) if scoring.has_floor else (),
+        knockouts,
     )
 
 

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+import numpy as np
 from pydantic import ValidationError
 
 from edgewise.circuits.hard import HardCircuit
@@ -15,11 +16,13 @@ from edgewise.errors import EdgewiseError
 from edgewise.records import Matrix
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
+from edgewise.report.knockout_tables import KNOCKOUT_COLUMNS, knockout_rows
 from edgewise.report.tables import Table
 from edgewise.runs.folder import Folder, locked, write_file
 from edgewise.runs.positions import position_table
 from edgewise.runs.scores import RunScores
 from edgewise.runs.summaries import RunSummary, StabilitySummary, Summary
+from edgewise.stats.dissociation import PairTest
 from edgewise.stats.results import Differences
 from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.top_edges import differences
@@ -48,7 +51,7 @@ class Result:
     @property
     def findings(self) -> list[str]:
         """What was found and what could not be told, in plain sentences."""
-        return list(self._record.findings)
+        return self._record.shown_findings
 
     @property
     def tables(self) -> "dict[str, pd.DataFrame]":
@@ -101,13 +104,38 @@ class Run(Result):
         return _frame([row.to_json() for row in self._record.subtasks]).set_index("name")
 
     @property
+    def dissociation(self) -> "pd.DataFrame":
+        """D for each two subtasks: 0 if no knockout tells them apart, and 1 if each needs edges of its own for all of
+        its job. It is NaN for a pair that was not tested."""
+        self._tests()
+        return self._by_subtask(self._statistics().dissociation)
+
+    @property
+    def knockouts(self) -> "pd.DataFrame":
+        """A row for each set of edges on each subtask that it was knocked out on, with random edges as a `control`.
+
+        The set is that which `edges_of` seems to need and `against` does not.
+        """
+        return _frame([row for test in self._tests() for row in knockout_rows(test)], columns=KNOCKOUT_COLUMNS)
+
+    def specific(self, a: str, b: str) -> HardCircuit:
+        """The edges that subtask `a` seems to need and `b` does not. `knockouts` says what losing them does to each."""
+        graph, scores = self._record.graph, self.circuit(a)._values
+        self._scores.scored(b)
+        for test in self._tests():
+            if {*test.names} == {a, b}:
+                edges = graph.edge_numbers(test.sides[test.names.index(a)].edges)
+                return HardCircuit(graph, np.isin(np.arange(graph.n_edges), edges), scores)
+        raise EdgewiseError(f"{a!r} was not tested against {b!r}. Run `stability` on a task of two such subtasks.")
+
+    @property
     def similarity(self) -> "pd.DataFrame":
-        """The similarity K of each two subtasks' circuits."""
+        """The paper's similarity K of each two subtasks' scores."""
         return self._by_subtask(self._statistics().similarity)
 
     @property
     def shared(self) -> "pd.DataFrame":
-        """For each two subtasks of a Fisher run: 0 at the floor that any text gives, and 1 at the noise ceiling."""
+        """The likeness of each two subtasks' Fisher scores: 0 at the floor of any text, and 1 at the noise ceiling."""
         if self._scores.floor is None:
             raise EdgewiseError('Only a run with method="fisher" has the floor that `shared` is measured from.')
         return self._by_subtask(self._statistics().shared)
@@ -140,6 +168,11 @@ class Run(Result):
             AnalysisOptions(top=record.analysis.top) if isinstance(record, StabilitySummary) else AnalysisOptions()
         )
         return differences(first.scores, second.scores, record.graph, analysis)
+
+    def _tests(self) -> list[PairTest]:
+        if self._record.knockouts is None:
+            raise EdgewiseError("This run has no knockouts. Run `stability`, and leave its knockouts on.")
+        return self._record.knockouts
 
     def _statistics(self) -> StabilitySummary:
         if not isinstance(self._record, StabilitySummary):

@@ -48,18 +48,20 @@ def stability(
     *,
     tokenizer: Any = None,
     out: Out | None = None,
+    knockouts: bool = True,
     verify: int = 0,
     transfer: bool = False,
     positions: bool = False,
     progress: bool = True,
     **options: Unpack[StabilityKeywords],
 ) -> Run:
-    """Find each subtask's circuit, and say how alike they are, given their noise.
+    """Say which subtasks the model solves with the same circuit, and prove it by knocking out edges.
 
-    The arguments are those of `circuit`, and `options` the flags of `edgewise stability`. `transfer` also runs
-    each subtask's hard circuit on fresh examples of every subtask.
+    The arguments are those of `circuit`, and `options` the flags of `edgewise stability`. Without `knockouts` there is
+    no verdict, only the likeness of the scores. `transfer` also runs each subtask's hard circuit on fresh examples of
+    every subtask.
     """
-    plan = plan_study("stability", task, model, tokenizer, options, verify, transfer, positions)
+    plan = plan_study("stability", task, model, tokenizer, options, verify, transfer, positions, knockouts)
     return run_study(plan, out, progress)
 
 
@@ -68,7 +70,7 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
     from edgewise.runs import growing, resume, stored_jobs
     from edgewise.studies.preview import first_pair
-    from edgewise.studies.stages import attention, circuits, exact, examples, floor, fresh, positions, scores
+    from edgewise.studies.stages import attention, circuits, exact, examples, floor, fresh, knockouts, positions, scores
 
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.cluster, progress)
@@ -91,6 +93,7 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
             # The floor, and the interventions that test the scores.
             jobs = stored_jobs.StoredJobs(workers, folder, identity, plan.scoring)
             run = floor.score_floor(run, floor_record, jobs) if floor_record else run
+            run = knockouts.dissociate_subtasks(run, plan, jobs) if plan.knockouts else run
             run = exact.refine(run, plan, jobs) if plan.scoring.refine else run
             run = positions.score_by_position(run, plan, drawn, jobs) if plan.positions else run
             run = exact.verify(run, plan, jobs) if plan.verify else run

@@ -14,6 +14,7 @@ from edgewise.tasks.builtin.dyck import dyck
 from edgewise.tasks.builtin.greater_than import greater_than
 from edgewise.tasks.builtin.induction import induction
 from edgewise.tasks.builtin.ioi import ioi
+from edgewise.tasks.builtin.look_alikes import look_alikes
 from edgewise.tasks.builtin.sports import sports
 from edgewise.tasks.files.bbh import read_worked
 from edgewise.tasks.files.known_headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
@@ -107,6 +108,7 @@ BUILT_INS: dict[str, tuple[Callable[..., Task], tuple[str, ...]]] = {
     "greater-than": (greater_than, ()),
     "induction": (induction, ("symbols", "periods", "context", "partition")),
     "ioi": (ioi, ("corruption", "forced")),
+    "look-alikes": (look_alikes, ("forced",)),
     "sports": (sports, ("random_cells", *PROMPT_OPTIONS)),
 }
 """Each built-in task's function, and the options that apply to it."""

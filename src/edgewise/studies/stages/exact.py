@@ -1,7 +1,7 @@
 """`--refine` and `--verify`: patching chosen edges exactly, to replace their estimated scores or to test them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,11 +12,10 @@ from edgewise.circuits.conventions import DIVERGENCES
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
 from edgewise.engine.batches import chunks
-from edgewise.engine.pairs import Pair
+from edgewise.engine.pairs import Pair, pairs_digest
 from edgewise.methods.exact import layers_to_run, patch_exactly
 from edgewise.methods.scoring import pairs_in_blocks
 from edgewise.progress import ProgressCallback
-from edgewise.records import digest
 from edgewise.runs.evaluations import Agreement, Verification, VerifiedEdge
 from edgewise.runs.folder import Unit
 from edgewise.runs.pieces import tokens_per_piece
@@ -72,9 +71,9 @@ def _exact_scores(
     pieces, costs, names = {}, {}, {result: list[str]() for result in edges}
     for result, chosen in edges.items():
         pairs, n_blocks = result.record.pairs, plan.blocks[result.name]
-        pairs_digest = digest([{k: v for k, v in asdict(pair).items() if k != "inputs"} for pair in pairs])
+        of_pairs = pairs_digest(pairs)
         for some, cost in _cut_edges(np.sort(chosen), pairs, jobs.workers.model):
-            name = jobs.unit_name("exact", result.name, pairs_digest, n_blocks, some.tolist())
+            name = jobs.unit_name("exact", result.name, of_pairs, n_blocks, some.tolist())
             pieces[name], costs[name] = partial(_patch, result.name, pairs, some, n_blocks), cost
             names[result].append(name)
     units = jobs.run(description, pieces, costs)

@@ -33,7 +33,7 @@ def summarise_run(run: RunScores, analysis: AnalysisOptions | None) -> RunSummar
     if circuit._edges is None:
         fields["node_edges"] = node_edges(circuit._values, run.graph)
     if analysis:
-        fields |= dict(summarise(subtasks, run.graph, analysis, run.floor_scores))
+        fields |= dict(summarise(subtasks, run.graph, analysis, run.floor_scores, run.summary.knockouts))
     if is_circuit:
         whole = pool(subtasks, "all")
         fields |= {"accuracy": whole.accuracy, "ceiling": None if run.arguments.edges else noise_ceiling(whole.blocks)}
@@ -44,7 +44,7 @@ def summarise_run(run: RunScores, analysis: AnalysisOptions | None) -> RunSummar
     summary: CircuitSummary | StabilitySummary
     if analysis:
         summary = (AnalysedCircuitSummary if is_circuit else StabilitySummary)(**fields)
-        headline, *details = findings(summary)
+        headline, *details = findings(summary, "neurons and channels" if run.graph.layers else "heads and MLPs")
     else:
         summary = CircuitSummary(**fields)
         headline, *details = _circuit_findings(run, subtasks, summary)

@@ -1,0 +1,93 @@
+"""Runs in which a few edges are ablated, and the rest of the model is kept.
+
+    input(d) = this run's stream + Σ (the ablated output of s − its output in this run),   over the ablated edges s → d
+
+`CircuitRunner` gives the same from the other end, by adding up every edge that is kept. Here only the ablated edges
+cost anything, and several sets of them share one pass over the weights.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from edgewise.circuits.graph import Indices
+from edgewise.models.heads import SplitAttention
+from edgewise.models.packing import PackedBatch
+from edgewise.models.sublayers import Activations, Sublayer
+from edgewise.models.tensors import FinalStream, Stream, widen
+from edgewise.models.transformer import Outputs, Transformer
+
+
+@torch.no_grad()
+def knock_out(
+    model: Transformer, packed: PackedBatch, embedding: Stream, ablated: Outputs, sets: Sequence[Indices]
+) -> FinalStream:
+    """The final stream without each set of edges, as [set, scored, d_model]."""
+    losses, stream = _Losses(model, sets), embedding.expand(len(sets), -1, -1)
+    losses.record_input(ablated.parts["input"] - widen(embedding))
+    for sublayer in model.sublayers:
+        if sublayer.n_read == sublayer.number:  # otherwise it reads what the sublayer before it read
+            read = stream.to(sublayer.device)
+        activations = _run_sublayer(sublayer, read.to(sublayer.device), packed, losses)
+        losses.record(sublayer, ablated.parts[sublayer.name] - sublayer.output(activations))
+        stream = stream.to(sublayer.device) + activations.write
+    return packed.at_scored(losses.whole_input(len(model.sublayers), stream))
+
+
+def _run_sublayer(sublayer: Sublayer, read: Stream, packed: PackedBatch, losses: "_Losses") -> Activations:
+    if not isinstance(sublayer, SplitAttention):
+        return sublayer(losses.whole_input(sublayer.number, read), packed)
+    qkv, changed = sublayer.project(read), list(losses.into[sublayer.number])
+    if changed:
+        streams = torch.stack([losses.input(sublayer.number, each, read) for each in changed])
+        sublayer.project_each([streams], [[place] for _, place in changed], [qkv[variant] for variant, _ in changed])
+    has_own_key_or_value = any(place >= sublayer.n_heads for _, place in changed)
+    return sublayer.from_qkv(read, qkv, packed, per_head=has_own_key_or_value)
+
+
+class _Losses:
+    """What each ablated edge takes from its destination's input. A variant is the run without one of the sets."""
+
+    def __init__(self, model: Transformer, sets: Sequence[Indices]) -> None:
+        graph, self._sources_of = model.graph, model.sources_of
+        firsts = [*(int(graph.first_destinations[own.start]) for own in model.sources_of), len(graph.reads) - 1]
+        owners = [number for number, first in enumerate(firsts[:-1]) for _ in range(first, firsts[number + 1])]
+        owners.append(len(model.sublayers))
+        self.into = [defaultdict[tuple[int, int], list[int]](list) for _ in firsts]
+        """For each sublayer and then the logits: the ablated sources, by the variant and the place of the input."""
+        self._variants_of = defaultdict[int, set[int]](set)
+        for variant, edges in enumerate(sets):
+            ends = zip(graph.edge_sources[edges].tolist(), graph.edge_destinations[edges].tolist(), strict=True)
+            for source, destination in ends:
+                owner = owners[destination]
+                self.into[owner][variant, destination - firsts[owner]].append(source)
+                self._variants_of[source].add(variant)
+        self._changes: dict[tuple[int, int], Tensor] = {}
+
+    def record_input(self, change: Stream) -> None:
+        self._changes |= {(variant, 0): change for variant in self._variants_of[0]}
+
+    def record(self, sublayer: Sublayer, changes: Tensor) -> None:
+        """`changes` are the sublayer's ablated outputs minus those of each variant."""
+        sources = self._sources_of[sublayer.number]
+        if not (needed := [source for source in sources if self._variants_of[source]]):
+            return
+        weights = sublayer.output_weights() if isinstance(sublayer, SplitAttention) else None
+        for source in needed:
+            variants, head = sorted(self._variants_of[source]), source - sources.start
+            in_stream = changes[variants] if weights is None else changes[variants, :, head] @ weights[head]
+            self._changes.update(zip([(variant, source) for variant in variants], in_stream, strict=True))
+
+    def input(self, number: int, place: tuple[int, int], streams: Stream) -> Stream:
+        """One variant's input at one destination of sublayer `number`."""
+        variant, total = place[0], widen(streams[place[0]]).clone()
+        for source in self.into[number][place]:
+            total += self._changes[variant, source].to(total.device)
+        return total.to(streams.dtype)
+
+    def whole_input(self, number: int, streams: Stream) -> Stream:
+        """Every variant's input, where a sublayer has only one."""
+        changed = {place[0]: self.input(number, place, streams) for place in self.into[number]}
+        return torch.stack([changed.get(variant, own) for variant, own in enumerate(streams)])

@@ -1,0 +1,191 @@
+"""The verdicts' evidence: D for every pair, and a chosen pair's 2 × 2 knockouts and its two sets of edges."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import ceil
+
+import altair as alt
+
+from edgewise.circuits.graph import Graph
+from edgewise.report.family_tree import family_tree
+from edgewise.report.figures import Figure, Row, rounded
+from edgewise.report.grids import Categories, Grid, node_map
+from edgewise.report.knockout_tables import knockout_rows
+from edgewise.report.nodes import inner_nodes
+from edgewise.report.pairs import pair_pickers
+from edgewise.report.style import FAINT, INK, ONE_ROW, ORANGE, SLATE, colour_scale, dataset, layered, panelled, tooltip
+from edgewise.report.tables import format_number
+from edgewise.stats.dissociation import PairTest, Side
+from edgewise.stats.results import StabilityStatistics
+
+_SIGNS = {"different": "≠", "alike": "=", "too noisy": "?", "untested": ""}
+_IS_CHOSEN = "datum.a == first && datum.b == second"
+_CELL_WIDTH, _CELL_HEIGHT, _SET_WIDTH, _LINE = 92, 52, 340, 12
+
+
+def knockout_figures(stats: StabilityStatistics, graph: Graph | None) -> Iterator[Figure]:
+    if not any(test.dissociation.value is not None for test in stats.knockouts or ()):
+        return
+    for figure in _verdicts(stats), *([_own_edges(stats, graph)] if graph else []):
+        yield replace(figure, controls=pair_pickers(stats.names, stats.differences), lookups={"names": stats.names})
+
+
+def _ordered_pairs(stats: StabilityStatistics) -> Iterator[tuple[Row, PairTest]]:
+    """Each test twice, once with each subtask first, and with their numbers as `a` and `b`."""
+    for test in stats.knockouts or ():
+        for each in test, test.model_copy(update={"sides": test.sides[::-1]}):
+            yield dict(zip("ab", map(stats.names.index, each.names), strict=True)), each
+
+
+def _verdicts(stats: StabilityStatistics) -> Figure:
+    cells, knockouts = [], list[Row]()
+    for pair, test in _ordered_pairs(stats):
+        figure, verdict = test.dissociation, stats.verdict_of(test)
+        cells.append(
+            {"row": test.names[0], "column": test.names[1], "verdict": verdict, "_sign": _SIGNS[verdict]}
+            | {"D": rounded(figure.value), "low": rounded(figure.low), "high": rounded(figure.high)}
+            | {"first": pair["a"], "second": pair["b"]}
+        )
+        knockouts.append(pair | _knockout_cells(test))
+
+    def exported() -> dict[str, list[Row]]:
+        pairs = [{key: cell[key] for key in ("row", "column", "verdict", "D", "low", "high")} for cell in cells]
+        return {"cells": pairs, "knockouts": [row for test in stats.knockouts or () for row in knockout_rows(test)]}
+
+    caption = (
+        f"A pair is different (≠) if its dissociation D is surely above {stats.analysis.margin:g}. It is alike (=) if "
+        "D is surely below that, and each one's circuit does the other's job when it runs alone. Subtasks with like "
+        "scores stand together. Click a pair for its knockouts' damage, and the accuracy before and after."
+    )
+    chart = panelled(_matrix(stats), _two_by_two(), spacing=20).resolve_scale(color="independent")
+    data = {"cells": cells, "knockouts": knockouts}
+    title = "Which subtasks share a circuit"
+    return Figure("dissociation", title, caption, chart, data, clicks=["first", "second"], exported=exported)
+
+
+def _matrix(stats: StabilityStatistics) -> alt.LayerChart:
+    names = [stats.names[i] for i in family_tree(stats)[0]]
+    details = tooltip("row", "column", "verdict", D=".2f", low=".2f", high=".2f")
+    grid = Grid(Categories("column", "", names), Categories("row", "", names), details, size=max(330, 7 * len(names)))
+    colour = alt.Color("D:Q", scale=colour_scale(1, signed=False), legend=None)
+    ink = alt.expr(f"datum.D > 0.55 ? 'white' : '{INK}'")
+    label = "datum._sign + (isValid(datum.D) ? ' ' + format(max(datum.D, 0), '.2f') : '')" if grid.cell >= 36 else None
+    chosen = grid.base.transform_filter("datum.first === first && datum.second === second")
+    layers = [
+        grid.base.mark_rect(stroke=FAINT, strokeWidth=0.5).encode(colour),
+        grid.base.transform_calculate(label=label or "datum._sign")
+        .mark_text(fontSize=min(11, grid.cell), color=ink)
+        .encode(alt.Text("label:N")),
+        chosen.mark_rect(fill=None, stroke=ORANGE, strokeWidth=3),
+    ]
+    return layered(*layers, width=grid.width, height=grid.height, title="dissociation D")
+
+
+def _knockout_cells(test: PairTest) -> Row:
+    """A list for each field, over the rows of the first's edges, the second's and random ones."""
+    first, second = test.sides
+    by_row = [(first.own, second.other), (first.other, second.own), (first.random, second.random)]
+    sizes = [(len(first.edges),) * 2, (len(second.edges),) * 2, (first.random_edges, second.random_edges)]
+    cells = [
+        {"set": row, "on": column, "edges": sizes[row][column], "examples": side.n}
+        | {"damage": rounded(each.damage.value), "low": rounded(each.damage.low), "high": rounded(each.damage.high)}
+        | {"accuracy": " → ".join(format_number(x, ".0%") for x in (side.accuracy, each.accuracy))}
+        for row, knockouts in enumerate(by_row)
+        for column, (side, each) in enumerate(zip(test.sides, knockouts, strict=True))
+    ]
+    return {field: [cell[field] for cell in cells] for field in cells[0]}
+
+
+def _two_by_two() -> alt.LayerChart:
+    fields = ["set", "on", "edges", "examples", "damage", "low", "high", "accuracy"]
+    cells = dataset("knockouts").transform_filter(_IS_CHOSEN).transform_flatten(fields)
+    cells = cells.transform_calculate(
+        subtask="names[datum.on ? second : first]",
+        knocked_out="datum.set == 2 ? 'random edges' : 'edges of ' + names[datum.set ? second : first]",
+    )
+    across = alt.X("on:O", title="tested on").scale(domain=[0, 1])
+    down = alt.Y("set:O", title="edges knocked out").scale(domain=[0, 1, 2])
+    cells = cells.encode(
+        across.axis(labelExpr="names[datum.value ? second : first]", labelAngle=0, labelLimit=_CELL_WIDTH - 4),
+        down.axis(labelExpr="datum.value == 2 ? 'random' : names[datum.value ? second : first]", labelLimit=90),
+        tooltip("knocked_out", "subtask", "accuracy", edges="d", examples="d", damage=".2f", low=".2f", high=".2f"),
+    )
+    ink = alt.expr(f"datum.damage > 0.55 ? 'white' : '{INK}'")
+    width, height = 2 * _CELL_WIDTH, 3 * _CELL_HEIGHT
+    layers = [
+        ONE_ROW.mark_text(x=width / 2, y=height / 2, text="Choose a pair that was tested.", color=SLATE, fontSize=11),
+        cells.mark_rect().encode(alt.Color("damage:Q", scale=colour_scale(1, signed=False), legend=None)),
+        cells.mark_text(dy=-7, fontSize=14, color=ink).encode(alt.Text("damage:Q", format=".2f")),
+        cells.mark_text(dy=10, color=ink).encode(alt.Text("accuracy:N")),
+    ]
+    return layered(*layers, width=width, height=height, title="damage, and accuracy")
+
+
+def _own_edges(stats: StabilityStatistics, graph: Graph) -> Figure:
+    sides = [(pair, test.sides[0]) for pair, test in _ordered_pairs(stats)]
+    edges = [pair | {"edge": side.edges, "rank": list(range(1, len(side.edges) + 1))} for pair, side in sides]
+    nodes = [pair | _node_counts(side, graph) for pair, side in sides]
+    longest = max((len(edge) for _, side in sides for edge in side.edges), default=1)
+    columns = max(_SET_WIDTH // (6 * longest + 4), 1)
+    lines = ceil(max(len(side.edges) for _, side in sides) / columns) or 1
+    panels = [_one_set(graph, own, other, columns, lines) for own, other in (("first", "second"), ("second", "first"))]
+
+    def exported() -> dict[str, list[Row]]:
+        return {"edges": _named(edges, stats.names), "nodes": _named(nodes, stats.names)}
+
+    parts = "neuron or channel" if graph.layers else "head and MLP"
+    caption = (
+        f"Each list has the edges that one subtask seems to need and the other does not, largest first. The map counts "
+        f"those that start or end at each {parts}. In Python, `run.specific(a, b)` gives them as a circuit."
+    )
+    chart = panelled(*panels, spacing=16)
+    return Figure(
+        "own-edges",
+        "The edges that were knocked out",
+        caption,
+        chart,
+        {"edges": edges, "nodes": nodes},
+        exported=exported,
+    )
+
+
+def _named(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
+    return [
+        {"edges_of": names[row["a"]], "against": names[row["b"]]}
+        | {k: v for k, v in row.items() if k not in ("a", "b")}
+        for row in rows
+    ]
+
+
+def _node_counts(side: Side, graph: Graph) -> Row:
+    counts = Counter(end.partition("<")[0] for edge in side.edges for end in edge.split("->"))
+    nodes = [node for node in inner_nodes(graph) if counts[node.node]]
+    places = {field: [getattr(node, field) for node in nodes] for field in ("node", "layer", "head")}
+    return places | {"edges": [counts[node.node] for node in nodes]}
+
+
+def _one_set(graph: Graph, own: str, other: str, columns: int, lines: int) -> alt.ConcatChart:
+    """`own` and `other` are the names of the two controls."""
+    is_chosen = f"datum.a == {own} && datum.b == {other}"
+    listed = (
+        dataset("edges")
+        .transform_filter(is_chosen)
+        .transform_flatten(["edge", "rank"])
+        .transform_calculate(
+            x=f"floor((datum.rank - 1) / {lines}) * {_SET_WIDTH // columns}",
+            y=f"((datum.rank - 1) % {lines}) * {_LINE}",
+        )
+        .mark_text(align="left", baseline="top", limit=_SET_WIDTH // columns - 4)
+        .encode(alt.X("x:Q", scale=None), alt.Y("y:Q", scale=None), alt.Text("edge:N"), tooltip("edge", rank="d"))
+        .properties(width=_SET_WIDTH, height=lines * _LINE)
+    )
+    panels = [listed]
+    if nodes := inner_nodes(graph):
+        counts = node_map(nodes, "edges", 10, "d", signed=False, width=_SET_WIDTH - 20).properties(
+            data=alt.NamedData("nodes")
+        )
+        counts = counts.transform_filter(is_chosen).transform_flatten(["node", "layer", "head", "edges"])
+        panels.insert(0, counts.encode(tooltip("node", edges="d")))
+    title = alt.Title(alt.expr(f"names[{own}] + ', against ' + names[{other}]"), limit=_SET_WIDTH, anchor="middle")
+    return panelled(*panels, columns=1, spacing=12, title=title)

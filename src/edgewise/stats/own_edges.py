@@ -1,0 +1,69 @@
+"""What the knockouts test: which pairs of subtasks, and the edges that one seems to need and the other does not.
+
+    share of an edge = its score over the sum of all, in each block
+    A's own edges    = the largest of (its median share in A − 3 · its mean share in B), where that is above 0
+
+The median passes over an edge that only one of A's examples uses, and the mean over one that any of B's does. This only
+chooses edges. Whether they matter is tested by knocking them out, on other examples.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse.csgraph import minimum_spanning_tree
+
+from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import top_edges
+
+OWN_EDGES = 100
+MOST_FOR_ALL_PAIRS = 12
+_TIMES_AS_LARGE = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Shares:
+    """Each edge's share of a subtask's scores."""
+
+    median: NDArray[np.floating]
+    mean: NDArray[np.floating]
+
+    @staticmethod
+    def of(scores: NDArray[np.floating], are_divergences: bool) -> "Shares":
+        """From [block, edge]. A divergence grows as the square of an edge's effect, so any other score is squared."""
+        sizes = np.abs(scores, dtype=np.float64) ** (1 if are_divergences else 2)
+        totals = sizes.sum(1, keepdims=True)
+        shares = (sizes / np.where(totals > 0, totals, 1)).astype(np.float32)
+        return Shares(np.median(shares, 0), shares.mean(0))
+
+    def excess_over(self, other: "Shares") -> NDArray[np.floating]:
+        return self.median - _TIMES_AS_LARGE * other.mean
+
+
+def own_edges(a: Shares, b: Shares, most: int = OWN_EDGES) -> Indices:
+    """Those of `a`, largest first."""
+    excess = a.excess_over(b)
+    chosen = np.flatnonzero(top_edges(excess, most) & (excess > 0))
+    return chosen[np.argsort(-excess[chosen], kind="stable")]
+
+
+def pairs_to_test(subtasks: Sequence[Shares]) -> list[tuple[int, int]]:
+    """Every pair of a few subtasks. For more, the number of pairs grows only as fast as that of the subtasks.
+
+    They are then joined into a tree by the likeness of their scores, and its joins are tested. A chain of joins could
+    drift from one circuit to another with no step that differs, so each is also tested against the one least like it.
+    """
+    if len(subtasks) <= MOST_FOR_ALL_PAIRS:
+        return list(combinations(range(len(subtasks)), 2))
+    profiles = np.array([each.mean for each in subtasks]) ** 0.25
+    profiles -= profiles.mean(1, keepdims=True)
+    profiles /= np.maximum(np.linalg.norm(profiles, axis=1, keepdims=True), np.finfo(np.float32).tiny)
+    costs = 2 - (profiles @ profiles.T).astype(np.float64)  # SciPy reads a cost of 0 as no link
+    np.fill_diagonal(costs, 0)
+    pairs = [
+        *np.transpose(minimum_spanning_tree(np.triu(costs)).nonzero()).tolist(),
+        *enumerate(costs.argmax(1).tolist()),
+    ]
+    return sorted({(min(pair), max(pair)) for pair in pairs})

@@ -1,0 +1,192 @@
+"""Which subtasks share a circuit, and the knockouts that show it, in plain sentences."""
+
+from collections.abc import Iterator, Sequence
+
+from edgewise.sentences import and_list, counted
+from edgewise.stats.dissociation import FEWEST_EXAMPLES, PairTest, Side
+from edgewise.stats.estimates import Estimate
+from edgewise.stats.own_edges import MOST_FOR_ALL_PAIRS
+from edgewise.stats.results import StabilityStatistics
+from edgewise.stats.verdicts import LEAST_KEPT, does_the_job, may_be_alike, needs_own_edges
+
+_MOST_GROUPS, _MOST_MEMBERS = 5, 6
+_ABLE, _CLEAR_FALL = 0.5, 0.2
+"""A knockout is told in accuracies if the model had at least this accuracy, and lost at least that."""
+
+
+def headline(stats: StabilityStatistics, parts: str) -> str:
+    """`parts` names the graph's nodes, as in "heads and MLPs"."""
+    count, different = len(stats.subtasks), stats.tests_called("different")
+    subtasks = "both subtasks" if count == 2 else f"all {count} subtasks"
+    if stats.knockouts is None:
+        return (
+            f"No edges were knocked out, so there is no verdict on whether the model uses one circuit for {subtasks}. "
+            "The figures here say only how alike the scores are."
+        )
+    if different:
+        answer = f"The model does not use one circuit for {subtasks}."
+        if count == 2:
+            answer = f"The model uses different circuits for {and_list(stats.names)}."
+        groups = _groups(stats) if count > 2 else ()
+        return " ".join([answer, *groups, knockout_text(clearest(different), stats.analysis.margin)])
+    if stats.groups and len(stats.groups) == 1:
+        return f"The model uses one circuit for {subtasks}, at the grain of {parts}. {_alike_text(stats)}"
+    cannot_tell = f"It cannot yet be told whether the model uses one circuit for {subtasks}"
+    if stats.pairs.untested == stats.pairs.total:
+        return f"{cannot_tell}, because no pair of them could be tested."
+    return " ".join([f"{cannot_tell}: no knockout surely tells two apart.", *(_groups(stats) if count > 2 else ())])
+
+
+def verdict_findings(stats: StabilityStatistics, parts: str) -> Iterator[str]:
+    if stats.knockouts is None:
+        return
+    pairs, margin = stats.pairs, stats.analysis.margin
+    counts = {"different": pairs.different, "alike": pairs.alike, "too noisy to say": pairs.too_noisy}
+    told = [f"{counted(n, 'is', 'are')} {text}" for text, n in (counts | {"untested": pairs.untested}).items() if n]
+    grain = f" Alike means so at the grain of {parts}." if pairs.alike and len(stats.groups or ()) > 1 else ""
+    yield f"Of {counted(pairs.total, 'pair')} of subtasks, {and_list(told)}.{grain}"
+    yield from _one_sided(stats.tests_called("different"), margin)
+    yield from _undecided(stats)
+    yield from _untested(stats)
+
+
+def clearest(tests: Sequence[PairTest]) -> PairTest:
+    """A knockout that accuracy shows comes before one that only moves the probabilities."""
+    return max(tests, key=lambda test: (_shows_in_accuracy(test), test.dissociation.low))
+
+
+def knockout_text(test: PairTest, margin: float) -> str:
+    """A pair that is different, in plain numbers."""
+    a, b = sorted(test.sides, key=lambda side: -(side.specificity.value or 0))
+    effect = _in_accuracy if _shows_in_accuracy(test) else _in_damage
+    if not needs_own_edges(b, margin):
+        opening = f"{a.subtask} needs edges that {b.subtask} does not: knocking out"
+        return f"{opening} {counted(len(a.edges), 'edge')} {effect(a, b)}."
+    return (
+        f"Knocking out {counted(len(a.edges), 'edge')} {effect(a, b)}. "
+        f"Knocking out another {len(b.edges):,} {effect(b, a)}."
+    )
+
+
+def dissociation_text(figure: Estimate) -> str:
+    return f"D = {figure.value:z.2f} (95% interval {figure.low:z.2f} to {figure.high:z.2f})"
+
+
+def _shows_in_accuracy(test: PairTest) -> bool:
+    a, b = sorted(test.sides, key=lambda side: -(side.specificity.value or 0))
+    if min(a.accuracy or 0, b.accuracy or 0) < _ABLE:
+        return False
+    own_fall, other_fall = (a.accuracy or 0) - (a.own.accuracy or 0), (b.accuracy or 0) - (b.other.accuracy or 0)
+    return own_fall - other_fall >= _CLEAR_FALL
+
+
+def _in_accuracy(own: Side, other: Side) -> str:
+    def change(side: Side, after: float | None) -> str:
+        if after == side.accuracy:
+            return f"leaves {side.subtask} at {after:.0%}"
+        return f"takes {side.subtask} from {side.accuracy:.0%} to {after:.0%}"
+
+    return f"{change(own, own.own.accuracy)}, and {change(other, other.other.accuracy)}"
+
+
+def _in_damage(own: Side, other: Side) -> str:
+    return (
+        f"moves the predictions of {own.subtask} {own.own.damage.value:.0%} as far as corrupting its prompts does, "
+        f"and those of {other.subtask} {other.other.damage.value:.0%}"
+    )
+
+
+def _groups(stats: StabilityStatistics) -> Iterator[str]:
+    shared = [group for group in stats.groups or () if len(group) > 1]
+    if shared:
+        first, *others = map(_names, shared[:_MOST_GROUPS])
+        more = f" There are {len(shared) - _MOST_GROUPS} more such groups." if len(shared) > _MOST_GROUPS else ""
+        yield f"One circuit serves {first}{''.join(f'; another {names}' for names in others)}.{more}"
+    single = [group[0] for group in stats.groups or () if len(group) == 1]
+    verdicts = {name: set(stats.verdicts[stats.names.index(name)]) - {None, "untested"} for name in single}
+    if own := [name for name in single if verdicts[name] == {"different"}]:
+        yield f"There is a circuit of its own for {'each of ' if len(own) > 1 else ''}{_names(own)}."
+    if unplaced := [name for name in single if name not in own]:
+        yield f"No group is certain for {_names(unplaced)}."
+
+
+def _names(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_MEMBERS + 1
+    return and_list([*names[: _MOST_MEMBERS - 1], f"{rest} more"] if rest > 1 else names)
+
+
+def _alike_text(stats: StabilityStatistics) -> str:
+    tests = stats.tests_called("alike")
+    closest = max(tests, key=lambda test: test.dissociation.value or 0)
+    kept = [side.alone for test in tests for side in test.sides if side.alone]
+    own, other = (sum(getattr(each, whose).value for each in kept) / len(kept) for whose in ("own", "other"))
+    at_most = "at most " if len(tests) > 1 else ""
+    return (
+        f"Knocking out the edges that seem to set one apart harms the other about as much (D is {at_most}"
+        f"{closest.dissociation.value:z.2f}). Run alone, one's circuit keeps {other:.0%} of another's prediction, "
+        f"where that one's own keeps {own:.0%}."
+    )
+
+
+def _one_sided(different: Sequence[PairTest], margin: float) -> Iterator[str]:
+    """The pair that the headline tells of is not repeated."""
+    told, needs = clearest(different) if different else None, list[str]()
+    for test in sorted(different, key=lambda test: -(test.dissociation.value or 0)):
+        a, b = sorted(test.sides, key=lambda side: -(side.specificity.value or 0))
+        if test is not told and not needs_own_edges(b, margin):
+            needs.append(f"{a.subtask} needs edges that {b.subtask} does not")
+    if needs:
+        rest = f", and so on for {counted(len(needs) - 3, 'more pair')}" if len(needs) > 3 else ""
+        yield f"{'One difference is' if len(needs) == 1 else 'Some differences are'} one-sided: {'; '.join(needs[:3])}{rest}."
+
+
+def _undecided(stats: StabilityStatistics) -> Iterator[str]:
+    margin, undecided = stats.analysis.margin, stats.tests_called("too noisy")
+    low = [test for test in undecided if may_be_alike(test, margin)]
+    if unmeasured := [test for test in low if test.sides[0].alone is None]:
+        yield (
+            f"For {_pairs(unmeasured)}, D is below this margin but not the run's own, so the circuits were not run "
+            f"alone. Repeat the run's command with `--margin {margin:g}`."
+        )
+    if unproved := [t for t in low if t not in unmeasured and not all(does_the_job(s, margin) for s in t.sides)]:
+        side = next(side for side in unproved[0].sides if not does_the_job(side, margin))
+        assert side.alone
+        why = f"its own circuit keeps only {side.alone.own.value:z.0%} of the prediction of {side.subtask}"
+        if (side.alone.own.value or 0) >= LEAST_KEPT:
+            why = (
+                f"the other's circuit keeps {side.alone.other.value:z.0%} of the prediction of {side.subtask}, "
+                f"and its own {side.alone.own.value:.0%}"
+            )
+        yield f"No knockout parts {_pairs(unproved)}, but that does not make them alike: run alone, {why}."
+    rest = [test for test in undecided if test not in (*unmeasured, *unproved)]
+    if stuck := [
+        t for t in rest if stats.n_needed[stats.names.index(t.names[0])][stats.names.index(t.names[1])] is None
+    ]:
+        yield f"The figures for {_pairs(stuck)} lie on the margin of {margin:g}, so more examples may not settle them."
+    if stats.pairs.n_needed:
+        which = (
+            _pairs(settled) if len(settled := [t for t in rest if t not in stuck]) == 1 else "a typical undecided pair"
+        )
+        yield f"About {stats.pairs.n_needed:,} examples of each subtask would settle {which}."
+
+
+def _untested(stats: StabilityStatistics) -> Iterator[str]:
+    tests, count = stats.tests_called("untested"), len(stats.subtasks)
+    if still := [test for test in tests if any(side.n and side.own.damage.value is None for side in test.sides)]:
+        name = next(side.subtask for side in still[0].sides if side.n and side.own.damage.value is None)
+        yield f"Corrupting the prompts of {name} does not change the model's prediction, so it has no circuit to test."
+    if len(tests) > len(still) or any(row.blocks == 1 for row in stats.subtasks):
+        yield (
+            f"A verdict takes {FEWEST_EXAMPLES} independent examples of each subtask beside those that chose the "
+            "edges, with no prompt in common. Use 20 or more examples, each with prompts of its own, in several blocks."
+        )
+    if count > MOST_FOR_ALL_PAIRS and stats.knockouts:
+        yield (
+            f"With more than {MOST_FOR_ALL_PAIRS} subtasks, each is tested against those whose scores are most and "
+            "least like its own, and a group is joined by a chain of alike pairs."
+        )
+
+
+def _pairs(tests: Sequence[PairTest]) -> str:
+    first = and_list(tests[0].names)
+    return first if len(tests) == 1 else f"{first} (and {counted(len(tests) - 1, 'more pair')})"

@@ -1,0 +1,239 @@
+"""Testing whether subtasks share a circuit. The figures are in stats/dissociation.py, and the rules in verdicts.py.
+
+1. Every other block of a subtask's examples chooses edges, and the rest are held out.
+2. For each pair, knock out each one's own edges on the held-out examples of both.
+3. Where that tells a pair too little apart, find how many edges each needs to do its own job, on examples that chose.
+4. Run both circuits alone, at the larger of those sizes, on the held-out examples of both.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from hashlib import sha256
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from edgewise.circuits.conventions import DIVERGENCES
+from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import top_edges
+from edgewise.engine.batches import chunks
+from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, pairs_digest
+from edgewise.methods.experiment import Experiment
+from edgewise.methods.knockouts import Intervention, intervene, knocked_out, run_alone
+from edgewise.methods.options import ScoringOptions
+from edgewise.progress import ProgressCallback
+from edgewise.records import digest
+from edgewise.runs.folder import Unit
+from edgewise.runs.pieces import tokens_per_piece
+from edgewise.runs.scorer import Scorer
+from edgewise.runs.scores import RunScores, SubtaskResult
+from edgewise.runs.stored_jobs import StoredJobs
+from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, PairTest, dissociate
+from edgewise.stats.own_edges import Shares, own_edges, pairs_to_test
+from edgewise.stats.subtasks import Floats
+from edgewise.stats.verdicts import may_be_alike
+from edgewise.studies.plan import Plan
+from edgewise.tasks.independence import connected_groups
+
+CIRCUIT_SIZES = (0.02, 0.04, 0.08, 0.16, 0.32, 0.5)
+"""The sizes that are tried for a subtask's circuit, as shares of all edges."""
+_ENOUGH = 0.7
+"""How much of its subtask's prediction a circuit must keep, to be large enough."""
+_SIZING_EXAMPLES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Halves:
+    """A subtask's pairs, and the scores of those that choose edges."""
+
+    name: str
+    shares: Shares
+    choosing: Sequence[Pair]
+    held_out: Sequence[Pair]
+    has_baseline: bool
+    """Whether the corrupted prompt is the same for all by design, so that it does not link two examples."""
+
+    @cached_property
+    def chosen_on(self) -> set[Hashable]:
+        return {prompt for pair in self.choosing for prompt in self.prompts_of(pair)}
+
+    def prompts_of(self, pair: Pair) -> list[Hashable]:
+        clean, corrupted = pair.prompt_tokens
+        return [clean, *([] if self.has_baseline else [corrupted]), *(pair.prompts or ())]
+
+    def circuit(self, size: int) -> Indices:
+        return np.flatnonzero(top_edges(self.shares.mean, size))
+
+
+SubtaskPair = tuple[Halves, Halves]
+
+
+def dissociate_subtasks(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
+    assert plan.analysis
+    halves = {
+        result.name: _halves(result, plan.blocks[result.name], plan.scoring)
+        for result in run.scored()
+        if len(result.blocks.counts) > 1
+    }
+    subtasks, numbers = list(halves.values()), {name: number for number, name in enumerate(halves)}
+    asked = [tuple(sorted(map(numbers.__getitem__, pair))) for pair in plan.tested_pairs if numbers.keys() >= {*pair}]
+    pairs = [(subtasks[a], subtasks[b]) for a, b in sorted({*pairs_to_test([s.shares for s in subtasks]), *asked})]
+    tests = dict(zip(pairs, knock_out_pairs(pairs, jobs, plan.task.prompting.forced), strict=True))
+    tests |= _with_circuits({p: test for p, test in tests.items() if may_be_alike(test, plan.analysis.margin)}, jobs)
+    return run.with_summary(knockouts=list(tests.values()))
+
+
+def _halves(result: SubtaskResult, n_blocks: int, options: ScoringOptions) -> Halves:
+    """A row's partner and shots are in its own block, so whole blocks go to one half."""
+    chooses, pairs = set(result.block_numbers[::2].tolist()), result.record.pairs
+    choosing, held_out = ([p for p in pairs if (p.block(n_blocks) in chooses) == side] for side in (True, False))
+    has_baseline = len({pair.prompt_tokens[1] for pair in pairs if not pair.resized}) <= 1
+    return Halves(result.name, shares_of(result.blocks.scores[::2], options), choosing, held_out, has_baseline)
+
+
+def shares_of(scores: np.ndarray, options: ScoringOptions) -> Shares:
+    return Shares.of(scores, options.has_floor or (options.is_exact and options.metric in DIVERGENCES))
+
+
+def knock_out_pairs(pairs: Sequence[SubtaskPair], jobs: StoredJobs, forced: bool) -> list[PairTest]:
+    graph, sets = jobs.workers.model.graph, defaultdict[Halves, dict[Hashable, Indices]](dict)
+    for a, b in pairs:
+        own = {(x, y): own_edges(x.shares, y.shares) for x, y in ((a, b), (b, a))}
+        sets[a] |= own
+        sets[b] |= own
+    for subtask, own_sets in sets.items():
+        rng = np.random.default_rng([jobs.options.seed, int(digest(subtask.name), 16)])
+        own_sets["random"] = rng.choice(graph.n_edges, max(map(len, own_sets.values())), replace=False)
+    runs = _run("Knocking out each subtask's own edges", knocked_out, sets, jobs, forced)
+
+    def side(x: Halves, y: Halves) -> KnockedOut:
+        kept = runs[x].unseen_by(y)
+        return KnockedOut(
+            name=x.name,
+            edges=list(map(graph.edge_name, sets[x][x, y].tolist())),
+            n=len({pair.index for pair in kept.pairs}),
+            examples=kept.examples(),
+            clean=kept.outcome("clean"),
+            own=kept.outcome((x, y)),
+            other=kept.outcome((y, x)),
+            random_edges=len(sets[x]["random"]),
+            random=kept.outcome("random"),
+        )
+
+    return [dissociate(side(a, b), side(b, a)) for a, b in pairs]
+
+
+def _with_circuits(tests: Mapping[SubtaskPair, PairTest], jobs: StoredJobs) -> dict[SubtaskPair, PairTest]:
+    own_sizes = _circuit_sizes(dict.fromkeys(subtask for pair in tests for subtask in pair), jobs)
+    sizes, sets = (
+        {pair: max(map(own_sizes.__getitem__, pair)) for pair in tests},
+        defaultdict[Halves, dict[Hashable, Indices]](dict),
+    )
+    for (a, b), size in sizes.items():
+        for subtask in a, b:
+            sets[subtask] |= {(each, size): each.circuit(size) for each in (a, b)}
+    runs = _run("Running circuits alone", run_alone, sets, jobs)
+
+    def completed(pair: SubtaskPair, test: PairTest) -> PairTest:
+        sides = []
+        for side, (x, y) in zip(test.sides, (pair, pair[::-1]), strict=True):
+            kept, size = runs[x].unseen_by(y), sizes[pair]
+            alone = kept.examples().alone(size, kept.outcome((x, size)), kept.outcome((y, size)))
+            sides.append(side.model_copy(update={"alone": alone}))
+        return test.model_copy(update={"sides": tuple(sides)})
+
+    return {pair: completed(pair, test) for pair, test in tests.items()}
+
+
+def _circuit_sizes(subtasks: Iterable[Halves], jobs: StoredJobs) -> dict[Halves, int]:
+    """The smallest size that is enough for each, or else the largest. Large circuits cost more, and are tried later."""
+    sizes, found = [ceil(share * jobs.workers.model.graph.n_edges) for share in CIRCUIT_SIZES], dict[Halves, int]()
+    trials = {replace(each, held_out=each.choosing[:_SIZING_EXAMPLES]): each for each in subtasks}
+    for some in sizes[:2], sizes[2:-1]:
+        left = [trial for trial, subtask in trials.items() if subtask not in found]
+        sets: _Sets = {trial: {size: trial.circuit(size) for size in some} for trial in left}
+        for trial, runs in _run("Finding the circuits' sizes", run_alone, sets, jobs).items():
+            lost = {size: runs.examples().share_of_corruption(runs.outcome(size).distances).value for size in some}
+            if enough := [size for size in some if 1 - lost[size] >= _ENOUGH]:
+                found[trials[trial]] = enough[0]
+    return {subtask: found.get(subtask, sizes[-1]) for subtask in trials.values()}
+
+
+_Sets = Mapping[Halves, Mapping[Hashable, Indices]]
+"""For each subtask, the sets of edges to try on its held-out pairs, each under some key."""
+
+
+class _Runs(NamedTuple):
+    """What some runs gave on a subtask's held-out pairs."""
+
+    subtask: Halves
+    pairs: Sequence[Pair]
+    values: Mapping[Hashable, Floats]
+    """By a set's key, or "clean" or "corrupted": the distances and the grades, as [2, pair]."""
+
+    def unseen_by(self, other: Halves) -> "_Runs":
+        """Without the pairs that have a prompt on which either subtask's edges were chosen."""
+        own = self.subtask
+        prompts = map(own.prompts_of, self.pairs)
+        kept = [
+            i for i, each in enumerate(prompts) if own.chosen_on.isdisjoint(each) and other.chosen_on.isdisjoint(each)
+        ]
+        return _Runs(own, [self.pairs[i] for i in kept], {key: each[:, kept] for key, each in self.values.items()})
+
+    def examples(self) -> HeldOut:
+        keys = ([pair.cluster, *self.subtask.prompts_of(pair)] for pair in self.pairs)
+        return HeldOut(self.values["corrupted"][0], np.array(connected_groups(keys), np.int64))
+
+    def outcome(self, key: Hashable) -> Outcome:
+        return Outcome(*self.values[key])
+
+
+def _run(
+    description: str, intervention: Intervention, sets: _Sets, jobs: StoredJobs, forced: bool = False
+) -> dict[Halves, _Runs]:
+    """A piece of work is all of a subtask's sets, on some of its pairs."""
+    pieces, costs, names = {}, {}, defaultdict[Halves, list[str]](list)
+    for subtask, by_key in sets.items():
+        edges = list(by_key.values())
+        mean_of = [*subtask.choosing, *subtask.held_out] if jobs.options.ablation == "mean" else []
+        about = [[sha256(each.tobytes()).hexdigest() for each in edges], forced, pairs_digest(mean_of)]
+        cost = partial(_cost, len(edges) + 2)
+        for some in chunks(subtask.held_out, cost, tokens_per_piece(jobs.workers.model, 0)):
+            name = jobs.unit_name(intervention.__name__.replace("_", "-"), about, pairs_digest(some))
+            pieces[name] = partial(_run_piece, subtask.name, some, mean_of, intervention, edges, forced)
+            costs[name] = sum(map(cost, some))
+            names[subtask].append(name)
+    units, runs = jobs.run(description, pieces, costs), {}
+    for subtask, by_key in sets.items():
+        parts = [np.zeros((len(by_key) + 2, 2, 0)), *(units[name].tensors["values"] for name in names[subtask])]
+        values = dict(zip(("clean", "corrupted", *by_key), np.concatenate(parts, -1), strict=True))
+        runs[subtask] = _Runs(subtask, subtask.held_out, values)
+    return runs
+
+
+def _cost(n_runs: int, pair: Pair) -> float:
+    return pair.start + n_runs * (len(pair.clean) - pair.start)
+
+
+def _run_piece(
+    subtask: str,
+    pairs: Sequence[Pair],
+    mean_of: Sequence[Pair],
+    intervention: Intervention,
+    sets: Sequence[Indices],
+    forced: bool,
+    scorer: Scorer,
+    on_progress: ProgressCallback,
+) -> Unit:
+    def run(experiment: Experiment, on_progress: ProgressCallback) -> Floats:
+        return intervene(experiment, intervention, sets, forced, on_progress).numpy()
+
+    mean = scorer.measure(subtask, mean_of, lambda experiment, _: experiment.constant) if mean_of else None
+    values = scorer.measure(subtask, pairs, run, on_progress, mean)
+    # Such a pair goes on with the model's own text, or has a label that is none of the classes, so nothing is right.
+    has_no_answer = scorer.options.metric == "joint-kl" or scorer.options.is_own_response
+    values[:, 1, [has_no_answer or UNKNOWN_CLASS in pair.answer for pair in pairs]] = np.nan
+    return Unit({"values": values}, {})
