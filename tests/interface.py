@@ -12,6 +12,7 @@ from edgewise.cli.main import app
 
 PROMISED = Path(__file__).with_name("interface.txt")
 INTERNAL = {"Prompting.reasons", "Prompting.stop", "Subtask.size", "Task.blocks_for", "Task.candidates"}
+OPERATORS = ("__sub__", "__and__", "__or__")
 
 
 def interface() -> list[str]:
@@ -26,6 +27,7 @@ def _python() -> Iterator[str]:
             yield from _parameters(name, value)
         if is_dataclass(value):
             members = {field.name: None for field in fields(value)} | dict(inspect.getmembers(value))
+            yield from (f"{name}.{each}" for each in OPERATORS if each in members)
             for member in (each for each in members if each[0] != "_" and f"{name}.{each}" not in INTERNAL):
                 yield f"{name}.{member}"
                 if inspect.isfunction(members[member]):

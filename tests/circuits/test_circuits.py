@@ -1,4 +1,5 @@
 import json
+import operator
 
 import numpy as np
 import pytest
@@ -171,3 +172,40 @@ def test_mib_refuses_an_irregular_graph():
     circuit = SoftCircuit(IRREGULAR, np.ones(IRREGULAR.n_edges), 1)
     with pytest.raises(EdgewiseError, match="only transformers whose layers are all alike"):
         to_mib(circuit, circuit.top(5))
+
+
+OPERATORS = [operator.sub, operator.and_, operator.or_]
+
+
+@pytest.mark.parametrize("combine", OPERATORS)
+def test_hard_circuits_combine_as_sets_and_are_not_pruned(combine):
+    rng = np.random.default_rng(0)
+    a, b = (SoftCircuit(GRAPH, rng.normal(size=GRAPH.n_edges), 1).top(40) for _ in range(2))
+    before = a.edges, b.edges
+    assert set(combine(a, b).edges) == combine(set(a.edges), set(b.edges)) != set()
+    assert set(combine(a, a).edges) == combine(set(a.edges), set(a.edges))
+    assert (a.edges, b.edges) == before
+
+
+@pytest.mark.parametrize("combine", OPERATORS)
+def test_only_hard_circuits_of_one_graph_combine(combine):
+    scores = soft({"input->logits": 1})
+    with pytest.raises(EdgewiseError, match="another model's graph"):
+        combine(scores.top(1), HardCircuit(IRREGULAR, np.ones(IRREGULAR.n_edges, bool)))
+    with pytest.raises(EdgewiseError, match="not a HardCircuit"):
+        combine(scores.top(1), scores)
+
+
+def test_combined_circuits_are_drawn_with_scores_only_where_those_have_one_scale():
+    first, second = soft({"input->logits": 3, "m0->logits": 2, "input->m0": 1}), soft({"input->logits": 7})
+
+    def drawn(circuit):
+        edges = circuit.draw().data["edges"]
+        return dict(zip(edges["edge"], edges["score"], strict=True)) if "score" in edges else sorted(edges["edge"])
+
+    a, b = first.top(3), second.top(1)
+    assert drawn(a - b) == {"m0->logits": 2, "input->m0": 1}
+    assert drawn(a & b) == {"input->logits": 3}
+    assert drawn((a - b) | first.top(1)) == drawn(a)
+    assert drawn(a | b) == sorted(a.edges)
+    assert (a - a).draw().data["edges"].empty

@@ -17,7 +17,7 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True, eq=False)
 class HardCircuit:
-    """A set of edges."""
+    """A set of edges. `a - b`, `a & b` and `a | b` are as for sets, and their results are not pruned."""
 
     _graph: Graph
     _mask: Mask
@@ -29,6 +29,18 @@ class HardCircuit:
 
     def __repr__(self) -> str:
         return f"<HardCircuit: {len(self)} edges, {len(self.nodes)} nodes>"
+
+    def __sub__(self, other: "HardCircuit") -> "HardCircuit":
+        return HardCircuit(self._graph, self._mask & ~mask_on(self._graph, other), self._scores)
+
+    def __and__(self, other: "HardCircuit") -> "HardCircuit":
+        return HardCircuit(self._graph, self._mask & mask_on(self._graph, other), self._scores)
+
+    def __or__(self, other: "HardCircuit") -> "HardCircuit":
+        """Two soft circuits' scores have no common scale, so a union of their edges is drawn without scores."""
+        mask, ours, theirs = self._mask | mask_on(self._graph, other), self._scores, other._scores
+        has_one_scale = ours is not None and theirs is not None and np.array_equal(ours, theirs)
+        return HardCircuit(self._graph, mask, ours if has_one_scale else None)
 
     @property
     def edges(self) -> list[str]:
