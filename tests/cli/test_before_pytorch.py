@@ -28,6 +28,7 @@ COMMANDS = {
     "train dyck --heads 0": "heads must be",
     "evaluate stored --circuit missing.json": "missing.json",
     "evaluate stored --top 5 --subtask other": "no subtask 'other'",
+    "evaluate stored --top 5 --metric accuracy": "Unknown metric",
     "analyze missing": "is not a run's folder",
 }
 CALLS = {

@@ -30,6 +30,7 @@ def only_footers(monkeypatch):
 
 def with_later_commands(run):
     library.evaluate(run, subtask=NAMES[0], random=1, save=True, progress=False)
+    library.evaluate(run, subtask=NAMES[0], metric="joint-kl", random=0, save=True, progress=False)
     return library.analyze(run, save=True, top=7, seed=5)
 
 

@@ -14,7 +14,7 @@ from edgewise.studies import keywords
     ("name", "others"),
     [
         *((name, set()) for name in ("circuit", "stability", "patch", "analyze", "compare", "train")),
-        ("evaluate", {"model", "tokenizer", "task", "metric"}),
+        ("evaluate", {"model", "tokenizer", "task"}),
         ("reproduce", {"data", "seeds", "training_steps"}),
     ],
 )

@@ -264,7 +264,7 @@ def test_a_misspelt_option_is_named():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"metric": "joint-kl"}, "its own metric, kl"),
+        ({"metric": "accuracy"}, "Unknown metric"),
         ({"top": 0.1}, "whole number"),
         ({"top": 3, "circuit": []}, "not both"),
         ({"rank": "signed"}, "both rankings"),

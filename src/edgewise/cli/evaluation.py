@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import edgewise
+from edgewise.circuits.conventions import METRICS
 from edgewise.cli.commands import Folder, SubtaskName
 from edgewise.cli.flags import with_flags
 from edgewise.errors import EdgewiseError
@@ -32,6 +33,9 @@ def evaluate(
     ] = None,
     knockout: Annotated[bool, Option("--knockout", help="Ablate the circuit, and keep the rest.")] = False,
     subtask: SubtaskName = None,
+    metric: Annotated[
+        str | None, Option(help=f"What to judge by, if not the run's own metric. One of: {', '.join(METRICS)}.")
+    ] = None,
     fresh: Annotated[bool, Option("--fresh", help="Run on examples that the scores have not seen.")] = False,
     random: Annotated[int, Option(help="Random circuits of the same size to run beside each.")] = 3,
     model: MovedModel = None,
@@ -46,7 +50,7 @@ def evaluate(
     from edgewise.studies.results import as_run
 
     run, options = as_run(folder), options | {"subtask": subtask, "fresh": fresh, "random": random, "model": model}
-    result = edgewise.evaluate(run, top, circuit=circuit, rank=rank, knockout=knockout, **options)
+    result = edgewise.evaluate(run, top, circuit=circuit, rank=rank, knockout=knockout, metric=metric, **options)
     print(json.dumps(result, indent=2, allow_nan=False), flush=True)
     if top is None and circuit is None:
         try:

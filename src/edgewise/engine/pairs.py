@@ -1,7 +1,7 @@
 """From an example's text to two token inputs of one length."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from edgewise.errors import EdgewiseError
@@ -122,6 +122,15 @@ def clean_to_clean(index: int, prompt: Tokens, response: Tokens, tokenizer: Toke
     """The model's own response against as many pad tokens. Its last token is predicted, but never read."""
     read, blank = response[:-1], (tokenizer.pad,) * (len(response) - 1)
     return "identical" if read == blank else Pair(index, prompt + read, prompt + blank, response)
+
+
+def cut_at_fork(pair: Pair) -> Pair | Dropped:
+    """A pair of kl as one of logit-diff: both prompts go on with the tokens that the two answers start with."""
+    fork = common_length(pair.answer, pair.wrong)
+    if fork in (len(pair.answer), len(pair.wrong)):
+        return "undecided"
+    clean, corrupted = (prompt + pair.answer[:fork] for prompt in pair.prompt_tokens)
+    return replace(pair, clean=clean, corrupted=corrupted, answer=(pair.answer[fork],), wrong=(pair.wrong[fork],))
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def compared_circuits(outlines: SideBySide | None) -> Iterator[Figure]:
 
 def evidence_figures(run: RunSummary) -> Iterator[Figure]:
     if curves := [curve for curve in run.curves or () if curve.cpr is not None]:
-        yield _faithfulness(curves)
+        yield _faithfulness(curves, run.arguments.metric)
     if run.verification:
         yield _verification(run.verification)
 
@@ -126,10 +126,11 @@ def _heads(outlines: Sequence[CircuitOutline], graph: Graph, picker: Control | N
     )
 
 
-def _faithfulness(curves: Sequence[Curve]) -> Figure:
+def _faithfulness(curves: Sequence[Curve], own_metric: str) -> Figure:
     rows = [{"curve": i, **row} for i, curve in enumerate(curves) for point in curve.curve for row in _points(point)]
     names = [
         f"{'whole task' if curve.subtask is None else curve.subtask}, {'fresh' if curve.fresh else 'scored'} examples"
+        + ("" if curve.metric_name == own_metric else f", under {curve.metric_name}")
         for curve in curves
     ]
     x = alt.X("share:Q", title="share of all edges, before pruning").scale(type="log")
@@ -149,6 +150,8 @@ def _faithfulness(curves: Sequence[Curve]) -> Figure:
         "Every edge outside the circuit is ablated. The whole model scores 1, and the empty circuit 0. A band is one "
         "standard error or, for random circuits as large as the pruned top ones, their range."
     )
+    if others := list(dict.fromkeys(curve.metric_name for curve in curves if curve.metric_name != own_metric)):
+        caption += f" A curve under {' or '.join(others)} still ranks the edges by the run's scores under {own_metric}."
     chart = layered(*layers, width=WIDTH - 60, height=260)
     figure = Figure("faithfulness", "Faithfulness", caption, chart, {"points": rows})
     return picked_figure(figure, choice("curve", "curve", names, len(names) - 1))

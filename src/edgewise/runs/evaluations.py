@@ -50,6 +50,15 @@ class Spread(Record):
     p95: float
 
 
+class SubtaskFaithfulness(Record):
+    n: int
+    faithfulness: Number
+    error: Number
+    random: IfPresent[list[Number]] = None
+    accuracy: IfPresent[float] = None
+    full_accuracy: IfPresent[float] = None
+
+
 class CircuitFaithfulness(Record):
     edges: int
     metric: float
@@ -63,6 +72,8 @@ class CircuitFaithfulness(Record):
     """The share of examples on which the circuit's likeliest tokens are the whole model's."""
     spread: IfPresent[Spread] = None
     by_subtask: IfPresent[dict[str, Number]] = None
+    """Each subtask's faithfulness alone."""
+    subtasks: IfPresent[dict[str, SubtaskFaithfulness]] = None
 
 
 class Evaluation(Record):

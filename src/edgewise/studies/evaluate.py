@@ -4,7 +4,8 @@ Over circuits of ⌊k · edges⌋ edges, MIB's CPR is the area under faithfulnes
 Its CMD is the area under |1 − faithfulness|, with edges ranked by the size of their scores.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -21,14 +22,16 @@ from edgewise.runs.folder import locked
 from edgewise.runs.model_spec import HardwareOptions
 from edgewise.runs.progress_display import ProgressDisplay
 from edgewise.runs.summaries import RunSummary
+from edgewise.stats.subtasks import probabilities
 from edgewise.studies.given_circuits import GivenCircuit, read_circuit
-from edgewise.studies.keywords import EvaluateKeywords
-from edgewise.studies.reloading import reload_scorer, reload_task, split_objects
+from edgewise.studies.keywords import EvaluateKeywords, Metric
+from edgewise.studies.reloading import options_under, own_options, reload_scorer, reload_task, split_objects
 from edgewise.studies.results import Result, Run, as_run, publish, read_summary
-from edgewise.studies.stages.findings import curve_findings
+from edgewise.studies.stages.findings import curve_findings, disagreement_finding
 from edgewise.tasks.task import Task
 
 if TYPE_CHECKING:
+    from edgewise.engine.pairs import Pair
     from edgewise.runs.scorer import Scorer
     from edgewise.studies.stages.circuits import CircuitMetrics
 
@@ -45,6 +48,7 @@ def evaluate(
     knockout: bool = False,
     rank: str = "absolute",
     subtask: str | None = None,
+    metric: Metric | None = None,
     fresh: bool = False,
     random: int = 3,
     save: bool = False,
@@ -56,9 +60,10 @@ def evaluate(
     `circuit` is a `HardCircuit`, the names of edges or of nodes, or a file of such names or of MIB's JSON. It is not
     pruned. With `knockout`, the circuit is ablated and the rest of the model is kept.
     The result is what `edgewise evaluate` prints. `random` circuits of the same size are run beside each.
+    `metric` is what the circuits are judged by, by default the run's own. The run's scores rank the edges under any.
     With `save`, the curve goes into the run's summary.json and report.html.
     `options` are `device`, `dtype` and `batch_tokens`, and for a run from disk that was given its `model`,
-    `tokenizer`, `task` or `metric` as an object, that object.
+    `tokenizer` or `task` as an object, that object.
     """
     run, is_curve = as_run(run), top is None and circuit is None
     objects, hardware = split_objects(run._python_objects, options, HardwareOptions)
@@ -67,21 +72,29 @@ def evaluate(
         raise EdgewiseError("Only the whole curve, of a run that has a folder, can be saved.")
     if knockout and is_curve:
         raise EdgewiseError("A knockout is of one circuit. Give `top` or `circuit`.")
+    is_own_metric = _is_own_metric(run, metric, save)
+    objects["metric"] = metric or objects.get("metric")
+    scoring = own_options(run._record, objects) if is_own_metric else options_under(run._record, objects["metric"])
     graph, chosen = run._record.graph, _choose_circuits(run, top, circuit, rank, subtask)
     circuits = [_edges_kept(each, knockout) for each in chosen]
     rivals = [  # a curve's signed circuits have none
         [_edges_kept(_random_like(each, rng), knockout) for _ in range(n_random)] for each in chosen[: len(PER_MILLE)]
     ]
 
-    task = reload_task(run._record, objects) if fresh else None
-    scorer = reload_scorer(run._record, objects, hardware)
-    metrics, notices = _run_circuits(
-        run, scorer, subtask, task, [*circuits, *chain(*rivals)], ProgressDisplay(progress)
-    )
+    read_task = partial(reload_task, run._record, objects)
+    fresh_from = read_task() if fresh else None
+    scorer = reload_scorer(run._record, objects, hardware, scoring)
+    pairs, notices = _pairs(run, scorer, subtask, fresh_from, read_task)
+    metrics = _run_circuits(run, scorer, pairs, [*circuits, *chain(*rivals)], ProgressDisplay(progress))
+    if not is_own_metric and (is_curve or rank == "signed"):
+        notices.append(
+            "The signed ranking is by how much an edge helps under the run's own metric, "
+            f"{run._record.arguments.metric}. To rank by {scoring.metric_name}, score a run under it."
+        )
+    notices += scorer.model.notices
     if not is_curve:
         evaluation = metrics.evaluation(fresh, [*_circuit_notices(chosen[0], knockout), *notices])
-        knocked_out = {"edges": int((~circuits[0]).sum()), "knockout": True} if knockout else {}
-        return metrics.in_detail(circuits[0], rivals[0]).to_json() | evaluation.to_json() | knocked_out
+        return _one_circuit(metrics, circuits[0], rivals[0], evaluation, knockout)
     results = [metrics.faithfulness(*each) for each in zip_longest(circuits, rivals)]
     curve = _curve(
         metrics.evaluation(fresh, notices), results, graph, subtask, list(_differences_from_mib(scorer, run._record))
@@ -92,7 +105,7 @@ def evaluate(
 
 
 def save_curve(run: Run, curve: Curve) -> None:
-    """It takes the place of an earlier curve of the same subtask and examples."""
+    """It takes the place of an earlier curve of the same subtask, examples and metric."""
     assert run.path is not None
     with locked(run.path) as folder:
         stored, ours = read_summary(folder), run._record
@@ -103,10 +116,23 @@ def save_curve(run: Run, curve: Curve) -> None:
         ):
             raise EdgewiseError(f"{run.path} no longer holds the scores that were evaluated.")
         outdated = set(curve_findings(stored))
-        curves = {(each.subtask, each.fresh): each for each in [*(stored.curves or ()), curve]}
+        curves = {(each.subtask, each.fresh, each.metric_name): each for each in [*(stored.curves or ()), curve]}
         stored = stored.model_copy(update={"curves": list(curves.values())})
         findings = [*(finding for finding in stored.findings if finding not in outdated), *curve_findings(stored)]
         publish(stored.model_copy(update={"findings": findings}), folder)
+
+
+def _is_own_metric(run: Run, metric: Metric | None, save: bool) -> bool:
+    """A folder knows a function only by its name, under which a curve of another function would pass for the run's."""
+    if metric is None:
+        return True
+    name, remembered = options_under(run._record, metric).metric_name, run._python_objects.get("metric")
+    if name != run._record.arguments.metric:
+        return False
+    is_another_function = callable(remembered) and metric != remembered
+    if is_another_function and save:
+        raise EdgewiseError(f"The run's own metric is another {name}. To save this one's curve, give it another name.")
+    return not is_another_function
 
 
 def _choose_circuits(run: Run, top: int | None, given: object, rank: str, subtask: str | None) -> list[Selection]:
@@ -150,25 +176,44 @@ def _sizes(graph: Graph) -> list[int]:
     return [graph.n_edges * share // 1000 for share in PER_MILLE]
 
 
-def _run_circuits(
-    run: Run,
-    scorer: "Scorer",
-    subtask: str | None,
-    fresh_from: Task | None,
-    circuits: Sequence[Mask],
-    progress: ProgressDisplay,
-) -> tuple["CircuitMetrics", list[str]]:
-    from edgewise.studies.stages.circuits import measure_circuits, pieces_for
+def _pairs(
+    run: Run, scorer: "Scorer", subtask: str | None, fresh_from: Task | None, read_task: Callable[[], Task]
+) -> tuple[dict[str, list["Pair"]], list[str]]:
+    """Each subtask's pairs under the metric of `scorer`, and notices about them."""
     from edgewise.studies.stages.fresh import fresh_pairs, stored_pairs
+    from edgewise.studies.stages.other_metric import pairs_under_metric, without_empty_subtasks
 
-    scores = run._scores
-    pairs, notices = stored_pairs(scores, subtask), list[str]()
+    metric = scorer.options.metric_name
     if fresh_from:
-        pairs, fresh = fresh_pairs(scorer, fresh_from, scores, subtask)
-        notices = fresh.notices
+        pairs, fresh = fresh_pairs(scorer, fresh_from, run._scores, subtask)
+        return without_empty_subtasks(pairs, metric, fresh.notices)
+    if metric == run._record.arguments.metric:
+        return stored_pairs(run._scores, subtask), []
+    return pairs_under_metric(scorer, read_task, run._scores, subtask)
+
+
+def _run_circuits(
+    run: Run, scorer: "Scorer", pairs: dict[str, list["Pair"]], circuits: Sequence[Mask], progress: ProgressDisplay
+) -> "CircuitMetrics":
+    from edgewise.studies.stages.circuits import measure_circuits, pieces_for
+
+    weights = probabilities([result.scores for result in run._scores.scored() if result.name in pairs])
     with progress.bar("Running circuits") as on_progress, pieces_for(scorer, run.path) as pieces:
-        metrics = measure_circuits(scorer, pairs, scores.weights(subtask), circuits, on_progress, pieces)
-    return metrics, [*notices, *scorer.model.notices]
+        return measure_circuits(scorer, pairs, weights, circuits, on_progress, pieces)
+
+
+def _one_circuit(
+    metrics: "CircuitMetrics", kept: Mask, rivals: Sequence[Mask], evaluation: Evaluation, knockout: bool
+) -> dict[str, Any]:
+    """Where subtasks disagree, their figures come first, since the mean then hides the answer."""
+    result = metrics.in_detail(kept, rivals)
+    printed = result.to_json() | evaluation.to_json()
+    if knockout:
+        printed |= {"edges": int((~kept).sum()), "knockout": True}
+    if not (pair := metrics.disagreeing(kept)):
+        return printed
+    sentence = disagreement_finding(result, *pair, knockout)
+    return {"by_subtask": printed["by_subtask"], "disagreement": sentence, "subtasks": printed["subtasks"]} | printed
 
 
 def _curve(

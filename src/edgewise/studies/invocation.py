@@ -24,11 +24,12 @@ def invocation(summary: Summary) -> Invocation:
     """The commands that repeat a result in a POSIX shell, or else the objects that only Python can give."""
     stored = summary.model_dump(mode="json", include={"arguments", "analysis", "model"})
     arguments, analysis, model = (stored.get(key, {}) for key in ("arguments", "analysis", "model"))
+    metrics = [arguments.get("metric"), *(curve.metric_name for curve in getattr(summary, "curves", None) or ())]
     is_object = {
         "task": arguments.get("task", "") is None,
         "model": model.get("source", "") is None,
         "tokenizer": model.get("own_tokenizer", False),
-        "metric": str(arguments.get("metric")).startswith("function "),
+        "metric": any(str(name).startswith("function ") for name in metrics),
         "similarity": str(analysis.get("similarity")).startswith("function "),
         "runs": isinstance(summary, ComparisonSummary) and not all(run.folder for run in summary.runs),
     }
@@ -71,7 +72,8 @@ def _run_commands(run: RunSummary, command: list[str], flags: dict[str, Any], an
         later.append(["analyze", _FOLDER, *_words({k: v for k, v in analysis.items() if v != first_analysis.get(k)})])
     for curve in run.curves or ():
         n_random = len(curve.curve[0].absolute.random or ())
-        chosen = {"subtask": curve.subtask, "fresh": curve.fresh or None, "random": n_random}
+        metric = None if curve.metric_name == run.arguments.metric else curve.metric_name
+        chosen = {"subtask": curve.subtask, "metric": metric, "fresh": curve.fresh or None, "random": n_random}
         later.append(["evaluate", _FOLDER, *_words(chosen)])
     return [[*command, *_words(flags | {"out": _FOLDER if later else None})], *later]
 

@@ -27,7 +27,6 @@ class EvaluateKeywords(HardwareKeywords, total=False):
     model: Any
     tokenizer: Any
     task: Any
-    metric: Metric | None
 
 
 class ClusterKeywords(TypedDict, total=False):

@@ -25,7 +25,7 @@ from edgewise.runs.progress_display import ProgressDisplay
 from edgewise.sentences import listed
 from edgewise.stats.subtasks import Floats
 from edgewise.studies.export import require_own_name, write_export
-from edgewise.studies.keywords import EvaluateKeywords
+from edgewise.studies.keywords import EvaluateKeywords, Metric
 from edgewise.studies.reloading import reload_scorer, split_objects
 from edgewise.studies.results import Result, Run, as_run
 
@@ -38,6 +38,7 @@ _SUBTASK_SLACK = 0.1  # a subtask has few of the unseen examples, so its faithfu
 
 
 class PruneKeywords(EvaluateKeywords, total=False):
+    metric: Metric | None
     steps: int
     seeds: int
     seed: int

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 from edgewise.circuits.conventions import METRICS
 from edgewise.errors import EdgewiseError
 from edgewise.methods.options import ScoringOptions
+from edgewise.methods.table import METHODS
 from edgewise.options import options_from, split_options
 from edgewise.runs.model_spec import HardwareOptions, ModelSpec
 from edgewise.runs.summaries import RunSummary
+from edgewise.studies.keywords import Metric
 from edgewise.studies.plan import read_task
 from edgewise.tasks.registry import TaskOptions
 from edgewise.tasks.task import Task
@@ -29,25 +31,37 @@ def split_objects(remembered: Mapping[str, Any], options: Mapping[str, Any], *ki
 def reload_task(run: RunSummary, objects: Mapping[str, Any]) -> Task:
     spec = run.arguments.task if objects.get("task") is None else objects["task"]
     if spec is None:
-        raise EdgewiseError("The run's task was made in Python. For fresh examples, give it again there, as `task=`.")
+        raise EdgewiseError("The run's task was made in Python. Give it again there, as `task=`.")
     options = options_from(TaskOptions, {} if isinstance(spec, Task) else run.arguments.to_json())
     return read_task(spec, options, run.arguments.seed, bool(run.model.classifier))
 
 
-def reload_scorer(run: RunSummary, objects: Mapping[str, Any], hardware: HardwareOptions) -> "Scorer":
-    metric, given_metric = run.arguments.metric, objects.get("metric")
-    is_right_metric = given_metric in (None, metric) if metric in METRICS else callable(given_metric)
-    if not is_right_metric:
-        raise EdgewiseError(
-            f"The run's pairs were made for its own metric, {metric}, and take no other. If that is a "
-            "function, give it again from Python, with `metric=`."
-        )
+def own_options(run: RunSummary, objects: Mapping[str, Any]) -> ScoringOptions:
+    metric, given = run.arguments.metric, objects.get("metric")
+    if metric in METRICS and given not in (None, metric):
+        raise EdgewiseError(f"This works under the run's own metric, {metric}. Only `evaluate` takes another.")
+    if metric not in METRICS and not callable(given):
+        raise EdgewiseError(f"The run's own metric is the {metric}. Give it again from Python, with `metric=`.")
+    return options_from(ScoringOptions, run.arguments.to_json() | {"metric": given or metric})
+
+
+def options_under(run: RunSummary, metric: Metric) -> ScoringOptions:
+    """For running circuits under another metric. No edge is scored, so the run's method must not limit the choice."""
+    of_methods = {"refine", "samples", *(name for method in METHODS.values() for name in method.options)}
+    kept = {name: value for name, value in run.arguments.to_json().items() if name not in of_methods}
+    return options_from(ScoringOptions, kept | {"method": "exact", "metric": metric})
+
+
+def reload_scorer(
+    run: RunSummary, objects: Mapping[str, Any], hardware: HardwareOptions, scoring: ScoringOptions | None = None
+) -> "Scorer":
+    """By default, `scoring` is the run's own."""
+    scoring = scoring or own_options(run, objects)
     source = run.model.source if objects.get("model") is None else objects["model"]
     if source is None:
         raise EdgewiseError("The run's model was one in memory. Give it again from Python, with `model=`.")
     if source == run.model.source and run.model.revision:
         source = f"{source.partition('@')[0]}@{run.model.revision}"
-    scoring = options_from(ScoringOptions, run.arguments.to_json() | {"metric": given_metric or metric})
     hardware = replace(hardware, dtype=hardware.dtype or run.model.dtype)
 
     from edgewise.runs.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first

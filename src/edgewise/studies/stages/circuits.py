@@ -5,8 +5,8 @@ faithfulness = (circuit − empty) / (full − empty), where each term is the me
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from hashlib import sha256
 from itertools import chain
 from pathlib import Path
@@ -20,13 +20,14 @@ from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.faithfulness import metric_and_grades, run_circuits
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import digest
-from edgewise.runs.evaluations import CircuitFaithfulness, Evaluation, SizeTried, Spread, Transfer
+from edgewise.runs.evaluations import CircuitFaithfulness, Evaluation, SizeTried, Spread, SubtaskFaithfulness, Transfer
 from edgewise.runs.examples import SubtaskExamples
 from edgewise.runs.folder import Folder, Unit
 from edgewise.runs.pieces import tokens_per_piece
 from edgewise.runs.scorer import Scorer, describe_model
 from edgewise.runs.scores import RunScores
 from edgewise.runs.stored_jobs import StoredJobs, TemporaryPieces, temporary_pieces
+from edgewise.stats.disagreement import Measured, widest_disagreement
 from edgewise.stats.subtasks import Floats
 from edgewise.studies.plan import Plan
 from edgewise.studies.stages.fresh import FreshExamples
@@ -74,19 +75,29 @@ class CircuitMetrics:
 
     def in_detail(self, circuit: Mask, rivals: Sequence[Mask] | None = None) -> CircuitFaithfulness:
         """With what a mean hides: the faithfulness of single examples, and of each subtask."""
-        values, names, spread = self.by_circuit[circuit.tobytes()], np.array(self.subtasks, object), None
+        values, spread = self.by_circuit[circuit.tobytes()], None
         gain, full_gain = values[0] - self.empty[0], self.full[0] - self.empty[0]
         if (has_ratio := full_gain != 0).any():
             ratios, weights = gain[has_ratio] / full_gain[has_ratio] + 0.0, self.weights[has_ratio]
             percentiles = np.percentile(ratios, (5, 25, 50, 75, 95), weights=weights, method="inverted_cdf")
             spread = Spread(**dict(zip(Spread.model_fields, percentiles, strict=True)))
-        sums = {name: (gain[names == name].sum(), full_gain[names == name].sum()) for name in dict.fromkeys(names)}
+        subtasks = {name: part._as_subtask(circuit, rivals) for name, part in self._parts.items()}
         details = {
             "agreement": float(np.average(values[2], weights=self.weights)),
             "spread": spread,
-            "by_subtask": {name: float(own / span) + 0.0 if span else None for name, (own, span) in sums.items()},
+            "by_subtask": {name: each.faithfulness for name, each in subtasks.items()},
+            "subtasks": subtasks,
         }
         return self.faithfulness(circuit, rivals).model_copy(update=details)
+
+    def disagreeing(self, circuit: Mask) -> tuple[str, str] | None:
+        """The two subtasks on which the circuit's faithfulness differs most, of those on which it surely does."""
+        measured = {}
+        for name, part in self._parts.items():
+            result = part.faithfulness(circuit)
+            if result.faithfulness is not None and result.error is not None:
+                measured[name] = Measured(result.faithfulness, result.error, int(part.clusters.max()) + 1)
+        return widest_disagreement(measured)
 
     def evaluation(self, fresh: bool, notices: Sequence[str]) -> Evaluation:
         return Evaluation(
@@ -98,6 +109,35 @@ class CircuitMetrics:
             full_accuracy=self._accuracy(self.full),
             empty_accuracy=self._accuracy(self.empty),
             notices=list(notices) or None,
+        )
+
+    @cached_property
+    def _parts(self) -> dict[str, "CircuitMetrics"]:
+        """Each subtask by itself."""
+        names = np.array(self.subtasks, object)
+        return {name: self._only(name, names == name) for name in dict.fromkeys(self.subtasks)}
+
+    def _only(self, name: str, examples: Mask) -> "CircuitMetrics":
+        n = int(examples.sum())
+        return replace(
+            self,
+            by_circuit={circuit: values[:, examples] for circuit, values in self.by_circuit.items()},
+            full=self.full[:, examples],
+            empty=self.empty[:, examples],
+            weights=np.full(n, 1 / n),
+            clusters=np.unique(self.clusters[examples], return_inverse=True)[1],
+            subtasks=[name] * n,
+        )
+
+    def _as_subtask(self, circuit: Mask, rivals: Sequence[Mask] | None) -> SubtaskFaithfulness:
+        result = self.faithfulness(circuit, rivals)
+        return SubtaskFaithfulness(
+            n=len(self.weights),
+            faithfulness=result.faithfulness,
+            error=result.error,
+            random=result.random,
+            accuracy=result.accuracy,
+            full_accuracy=self._accuracy(self.full),
         )
 
     def _accuracy(self, values: Floats) -> float | None:

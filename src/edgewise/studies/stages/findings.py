@@ -6,6 +6,7 @@ from statistics import fmean, median
 
 from edgewise.circuits.conventions import DIVERGENCES
 from edgewise.methods.options import ScoringOptions
+from edgewise.runs.evaluations import CircuitFaithfulness
 from edgewise.runs.scores import SubtaskResult
 from edgewise.runs.summaries import CircuitSummary, RunSummary, StabilitySummary
 from edgewise.sentences import counted, listed
@@ -73,6 +74,8 @@ def curve_findings(summary: RunSummary) -> Iterator[str]:
             continue
         whose = "" if curve.subtask is None else f" of {curve.subtask}"
         examples = f"On {'fresh' if curve.fresh else 'the scored'} examples{whose}"
+        if curve.metric_name != summary.arguments.metric:
+            examples += f", judged by {curve.metric_name} with edges scored under {summary.arguments.metric}"
         faithful = [
             (circuit, ranking, [x for x in point.absolute.random or () if x is not None])
             for point in curve.curve[:-1]
@@ -89,6 +92,16 @@ def curve_findings(summary: RunSummary) -> Iterator[str]:
             f"{examples}, the smallest circuit tried that reaches a faithfulness of {FAITHFUL} has "
             f"{smallest.edges:,} edges, chosen by {ranking}: {smallest.faithfulness:.2f}{error}{rivals}."
         )
+
+
+def disagreement_finding(result: CircuitFaithfulness, higher: str, lower: str, knockout: bool) -> str:
+    assert result.subtasks
+    high, low = (f"{result.subtasks[name].faithfulness:z.2f} on {name}" for name in (higher, lower))
+    subject = "Knocking the circuit out leaves" if knockout else "The circuit has"
+    return (
+        f"The subtasks disagree, so read each one's figure and not the whole task's. {subject} a faithfulness of "
+        f"{high}, but {low}."
+    )
 
 
 def example_notices(results: Sequence[SubtaskResult], options: ScoringOptions) -> Iterator[str]:

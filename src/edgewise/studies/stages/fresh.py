@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from edgewise.circuits.conventions import METRICS
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.records import digest
@@ -24,19 +25,22 @@ class FreshExamples:
     notices: list[str]
 
 
-def draw_fresh(scorer: Scorer, task: Task, n_scored: Mapping[str, int], count: int | None = None) -> FreshExamples:
+def draw_fresh(
+    scorer: Scorer, task: Task, n_scored: Mapping[str, int], count: int | None = None, scored_by: Scorer | None = None
+) -> FreshExamples:
     """For each named subtask, `count` examples, or as many again as were scored; or as many as are left.
 
     A row of a list is not fresh if it shares a prompt with a scored row of any of these subtasks, or if one borrowed
     it as its corrupted prompt. Fresh rows borrow their own corrupted prompts from each other, where there are enough.
+    `scored_by` drew the scored rows, if that was under another metric than the one of `scorer`.
     """
-    subtasks = {subtask.name: subtask for subtask in task.subtasks}
+    subtasks, own = {subtask.name: subtask for subtask in task.subtasks}, scored_by or scorer
     if missing := [name for name in n_scored if name not in subtasks]:
         raise EdgewiseError(f"The task has no subtask {missing[0]!r} any more.")
     lists = {name: rows_of(subtasks[name]) for name in n_scored if subtasks[name].size}
     scored = {name: range(len(rows))[: n_scored[name]] for name, rows in lists.items()}
     seen = {prompt for name, rows in lists.items() for index in scored[name] for prompt in rows.prompts(index)}
-    borrowed = {prompt for name in lists for prompt in _borrowed_prompts(scorer, task, subtasks[name], scored[name])}
+    borrowed = {prompt for name in lists for prompt in _borrowed_prompts(own, task, subtasks[name], scored[name])}
 
     fresh, not_held_out = {}, []
     for name, n in n_scored.items():
@@ -64,20 +68,31 @@ def stored_pairs(run: RunScores, subtask: str | None) -> dict[str, list[Pair]]:
 def fresh_pairs(
     scorer: Scorer, task: Task, run: RunScores, subtask: str | None, count: int | None = None
 ) -> tuple[dict[str, list[Pair]], FreshExamples]:
-    """Fresh pairs for the subtasks of a stored run, whose task has been read again; and what they were made of."""
-    results = run.scored(subtask)
+    """Fresh pairs for the subtasks of a stored run, whose task has been read again; and what they were made of.
+
+    Under another metric than the run's, a subtask may get no pairs.
+    """
+    results, own = run.scored(subtask), as_scored(scorer, run)
     # Version 0.1.0 drew such rows otherwise, so its digests cannot vouch for them. Its stored prompts do instead.
     was_drawn_otherwise = lacks_row_text(run) and has_dependent_rows(task)
     if not was_drawn_otherwise or draws_shots(run.arguments):
-        _require_unchanged(scorer, task, results, was_drawn_otherwise)
+        _require_unchanged(own, task, results, was_drawn_otherwise)
     scored = (pair for result in results for pair in result.record.pairs)
     seen = {prompt for pair in scored for prompt in pair.prompt_tokens} if was_drawn_otherwise else set()
-    fresh, pairs = draw_fresh(scorer, task, {result.name: result.record.drawn for result in results}, count), {}
+    fresh, pairs = draw_fresh(scorer, task, {result.name: result.record.drawn for result in results}, count, own), {}
     for name, drawn in fresh.subtasks.items():
         pairs[name] = _with_prompts(run, [p for p in make_pairs(scorer, drawn)[0] if p.prompt_tokens[0] not in seen])
-        if not pairs[name]:
+        if not pairs[name] and own is scorer:
             raise EdgewiseError(f"None of the fresh examples of subtask {name!r} can be scored.")
     return pairs, fresh
+
+
+def as_scored(scorer: Scorer, run: RunScores) -> Scorer:
+    """A scorer that draws examples as the run did, whatever the metric of `scorer`. A function has the pairs of kl."""
+    metric = run.arguments.metric
+    if scorer.options.metric_name == metric:
+        return scorer
+    return scorer.with_options(metric=metric if metric in METRICS else "kl")
 
 
 def _with_prompts(run: RunScores, pairs: list[Pair]) -> list[Pair]:
