@@ -77,7 +77,7 @@ def test_attention_has_legible_tokens_on_its_axes_and_in_its_tooltip(show, train
 def test_the_headline_names_the_costliest_head_and_the_page_has_one_gap_in_its_findings(trained):
     costs = np.array(trained.summary["checkpoints"][-1]["heads"]["ablation_cost"])
     layer, head = np.unravel_index(costs.argmax(), costs.shape)
-    assert trained.findings[0].startswith("The circuit ")
+    assert trained.findings[0].startswith("The scores ")
     assert f"matters most is a{layer}.h{head} " in trained.findings[0] and f"{costs.max():.3f}" in trained.findings[0]
     assert re.findall(r"\b0\.\d{4}\b(?! nats)", " ".join(trained.findings)) == [f"{trained.summary['gap']:.4f}"]
 

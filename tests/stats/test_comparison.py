@@ -27,7 +27,9 @@ def test_a_comparison_of_runs(graph, world):
     assert (different_graph.same_graph, different_graph.pooled) == (False, None)
     text = " ".join(comparison_findings(result))
     assert "base is more stable than larger" in text
-    assert "circuits of base and unrelated are different" in text
+    assert "scores of base and unrelated are different" in text
+    assert "the scores are different in 0, alike in 2, and too noisy or untested in 0" in text
+    assert text.count("circuit") == text.count("Only the knockouts of `stability` test whether the circuit is") == 1
     assert "base and larger have different graphs" in text
     assert "More examples alone raise stability" in text
 

@@ -64,5 +64,5 @@ def test_irregular_runs_are_compared():
     stats = compare(runs)
     assert [pair.same_graph for pair in stats.pairs] == [True, False, False]
     assert stats.pairs[0].differences.layers[0].name == "s2"
-    assert "circuits of a and b are different" in " ".join(comparison_findings(stats))
+    assert "scores of a and b are different" in " ".join(comparison_findings(stats))
     assert ComparisonStatistics.model_validate(stats.to_json()) == stats

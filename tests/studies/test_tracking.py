@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.formation.series_findings import _directions
+from edgewise.formation.series_findings import _directions, track_findings
 from edgewise.runs import scorer
 from edgewise.stats.changes import NodeChange
-from edgewise.stats.results import Interval
+from edgewise.stats.results import Estimate, Interval
 from edgewise.studies import results
 from edgewise.studies.tracking_options import TrackKeywords
 from tests import tiny
@@ -77,6 +77,7 @@ def test_the_summary_names_the_zeroed_heads_and_nothing_between_copies(tracked):
     assert tracked.summary["arguments"]["method"] == "fisher"
     assert "a1.h2" in tracked.findings[0] and "a0.h1" in tracked.findings[0]
     assert tracked.findings[1].startswith("checkpoint-50 and checkpoint-500 have identical weights.")
+    assert not any("circuit" in finding for finding in tracked.findings)
     corrected = [each["corrected"]["value"] for each in column(tracked, "likeness_to_first")]
     assert corrected[0] == corrected[1] == 1 > corrected[2] > corrected[3]
     faded = [each["node"] for each in tracked.summary["important"] if each["appears"] is None]
@@ -248,3 +249,9 @@ def test_the_lora_example(tmp_path, saved, monkeypatch, capsys):
 def test_the_keywords_are_options():
     written = {"task", "model", "checkpoints", "base", "tokenizer", "out", "progress", "options"}
     assert set(inspect.signature(edgewise.track).parameters) - written == TrackKeywords.__optional_keys__
+
+
+def test_shared_is_called_the_likeness_of_scores(tracked):
+    points = [each.model_copy(update={"shared": Estimate(value=0.93)}) for each in tracked._record.checkpoints]
+    text = " ".join(track_findings(tracked._record.model_copy(update={"checkpoints": points})))
+    assert "The likeness of scores between subtasks went from 0.93 to 0.93." in text and "circuit" not in text

@@ -112,7 +112,7 @@ def analyze(
 def compare(
     folders: Annotated[list[Path], Argument(help="Two or more runs' folders.")], out: Out = None, **options: Any
 ) -> None:
-    """Compare runs that differ in model, checkpoint, prompting or task. Loads no model."""
+    """Compare the scores of runs that differ in model, checkpoint, prompting or task. Loads no model."""
     show_result(edgewise.compare(folders, out=_folder_for(out), **options))
 
 

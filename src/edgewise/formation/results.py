@@ -70,7 +70,7 @@ class Withheld(Record):
     gap: Number
     other_accuracy: Number
     similarity: Estimate
-    """Between the circuits of those subtasks and the circuits of the others."""
+    """Between the scores of those subtasks and the scores of the others."""
 
 
 class Measurements(Diagnostics):
@@ -130,7 +130,7 @@ class CheckpointRecord(Measurements, SparseRecord):
 
 class BriefCheckpoint(Measurements):
     likeness: Number
-    """Spearman's ρ between this checkpoint's circuit and the last one's, from disjoint halves of the examples."""
+    """Spearman's ρ between this checkpoint's scores and the last one's, from disjoint halves of the examples."""
 
 
 class CheckpointSummary(BriefCheckpoint):

@@ -1,4 +1,4 @@
-"""Following a circuit along checkpoints that were all scored on the same examples. This needs no model."""
+"""Following the scores along checkpoints that were all scored on the same examples. This needs no model."""
 
 from collections.abc import Iterable, Sequence
 
@@ -12,8 +12,8 @@ from edgewise.stats.paired import NodeBlocks
 from edgewise.stats.subtasks import Floats, Subtasks
 
 FORMED = 0.8
-"""A circuit has formed once its corrected likeness to the last stays this far along the way from the first's to 1."""
-_UNLIKE = 0.999  # two circuits differ if their corrected likeness is surely below this
+"""Scores have settled once their corrected likeness to the last stays this far along the way from the first's to 1."""
+_UNLIKE = 0.999  # two checkpoints' scores differ if their corrected likeness is surely below this
 _MOST_IMPORTANT, _MOST_FADED = 15, 5
 
 

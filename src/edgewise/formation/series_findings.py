@@ -34,8 +34,8 @@ def track_findings(summary: TrackSummary) -> Iterator[str]:
         )
     if first.shared and last.shared and None not in (first.shared.value, last.shared.value):
         yield (
-            f"What the subtasks' circuits share went from {_estimate(first.shared)} to {_estimate(last.shared)}. At 1 "
-            "they are one circuit, and at 0 they have only what unrelated inputs use too."
+            f"The likeness of scores between subtasks went from {_estimate(first.shared)} to {_estimate(last.shared)}. "
+            "Two samples of one subtask have 1, and unrelated inputs have 0."
         )
     elif first.stability and last.stability and None not in (first.stability.value, last.stability.value):
         yield f"Stability over the subtasks went from {_estimate(first.stability)} to {_estimate(last.stability)}."
@@ -50,18 +50,16 @@ def track_findings(summary: TrackSummary) -> Iterator[str]:
 def when_it_formed(series: Series) -> str:
     points, formed = series.checkpoints, series.formed
     if len(points) == 1:
-        return "One checkpoint cannot show when the circuit formed."
+        return "One checkpoint cannot show when the scores settled."
     if points[0].likeness_to_last.corrected.high is None:
-        return "The circuits are too noisy to say when the last one formed. Give a larger `--n`."
+        return "The scores are too noisy to say when they settled. Give a larger `--n`."
     if formed is None:
-        return f"The circuit as a whole cannot be told from what it was at {points[0].label}."
+        return f"The scores as a whole cannot be told from what they were at {points[0].label}."
     if formed >= len(points) - 1:
-        return (
-            f"The circuit had not settled by {points[-2].label}: it still changed between there and {points[-1].label}."
-        )
+        return f"The scores had not settled by {points[-2].label}: they still changed from there to {points[-1].label}."
     return (
-        f"The circuit had formed by {points[formed].label}: from there on it is at least {FORMED:.0%} of the way from "
-        "the first circuit to the last."
+        f"The scores had settled by {points[formed].label}: from there on they are at least {FORMED:.0%} of the way "
+        "from the first checkpoint's to the last's."
     )
 
 
@@ -158,9 +156,9 @@ def _likeness(summary: TrackSummary) -> Iterator[str]:
         return
     floor = summary.floor_likeness
     yield (
-        f"Over all edges, the first circuit's likeness to the last is ρ = {_estimate(first.likeness_to_last)}. "
-        f"For scale, the last has {last.likeness_to_itself:z.2f} with itself on other examples"
-        + ("." if floor is None else f", and {floor:z.2f} with the circuit that it uses for unrelated inputs.")
+        f"Over all edges, the first scores' likeness to the last is ρ = {_estimate(first.likeness_to_last)}. "
+        f"For scale, the last checkpoint has {last.likeness_to_itself:z.2f} with itself on other examples"
+        + ("." if floor is None else f", and {floor:z.2f} with its scores for unrelated inputs.")
     )
 
 

@@ -24,10 +24,11 @@ class Stage(Record):
     subtask_accuracy: dict[str, Number]
     stability: Interval | None
     shared: IfPresent[Estimate] = None
+    """The mean likeness of scores between its subtasks."""
 
 
 class Point(Stage):
-    """A checkpoint, and how its circuit compares with the others'."""
+    """A checkpoint, and how its scores compare with the others'."""
 
     likeness_to_first: Likeness
     likeness_to_last: Likeness
@@ -58,7 +59,7 @@ class Series(Record):
     """From the first checkpoint to the last."""
     important: list[ImportantNode]
     formed: int | None
-    """The number of the checkpoint from which on the circuit is near the last. None if the first is like it too."""
+    """The number of the checkpoint from which on the scores are near the last. None if the first are too."""
 
 
 class ScoredCheckpoint(Record):
@@ -95,7 +96,7 @@ class TrackSummary(Series, Summary):
     checkpoints: Sequence[TrackedCheckpoint]
     accuracy_change: AccuracyChange | None
     floor_likeness: Number
-    """For Fisher scores: the likeness of the last checkpoint's circuit to its circuit for ordinary text."""
+    """For Fisher scores: the likeness of the last checkpoint's scores to its scores for ordinary text."""
 
 
 def interval_of(estimate: Estimate) -> Interval:

@@ -270,4 +270,4 @@ def _circuit_findings(checkpoints: Sequence[CheckpointSummary]) -> Iterator[str]
             f"{withheld.other_accuracy:.1%} of the others."
         )
         if withheld.similarity.value is not None:
-            yield f"The withheld subtasks' circuits are like the others' to ρ = {withheld.similarity.value:.2f}."
+            yield f"The withheld subtasks' scores are like the others' to ρ = {withheld.similarity.value:.2f}."

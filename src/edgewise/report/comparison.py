@@ -83,7 +83,7 @@ def contrasts(tests: Mapping[str, GroupTests], label_a: str, label_b: str) -> Fi
         title = alt.Title(group, limit=340, frame="group")
         panels.append(panel.transform_filter(f"datum._panel == {i}").properties(title=title))
     caption = (
-        "Two groups of subtasks use different circuits if stability across them is below that within each. "
+        "The scores of two groups of subtasks differ if stability across them is below that within each. "
         f"Lines are 95% intervals. {_STAR}"
     )
     chart = panelled(*panels, columns=1, spacing=14)
@@ -115,7 +115,7 @@ def _conditions(runs: Sequence[RunRow]) -> Figure:
         panels.append(panel.properties(data=alt.NamedData(name)))
     caption = "Lines are 95% intervals."
     if "stability" in data:
-        caption += " An orange tick is the noise ceiling: the stability that identical circuits would show."
+        caption += " An orange tick is the noise ceiling: the stability that samples of one subtask would show."
     return Figure("conditions", "Runs side by side", caption, panelled(*panels), data)
 
 
@@ -141,10 +141,10 @@ def _between_runs(pairs: Sequence[RunPair]) -> Figure:
             name = "(all subtasks)" if judged is pair.pooled else judged.name
             rows.append({"pair": i, **interval_row(name, value, ceiling=ceiling, note=judged.verdict)})
     measure = "similarity"
-    caption = "Two runs use similar circuits for a subtask if the 95% interval reaches the orange noise ceiling."
+    caption = "Two runs' scores for a subtask are alike if the 95% interval reaches the orange noise ceiling."
     if by_shared:
-        measure = "share in common"
-        caption = "At 0 two circuits share only what any text gives, and at 1 as much as two samples of one task."
+        measure = "likeness of scores"
+        caption = "At 0 the scores are only as alike as those of any two texts, and at 1 as two samples of one task."
     chart = intervals(rows, f"{measure} between the two runs", ".2f", line_at=0)
     figure = Figure("between-runs", "The same subtask in two runs", caption, chart, {"subtasks": rows})
     return picked_figure(figure, choice("pair", "runs", names), columns=1 if len(pairs) < 3 else 2)

@@ -29,7 +29,7 @@ _HEAD_MEANINGS = {
     "copying": "Copying is above zero where it raises the logit of the token that it attends to.",
     "ablation_cost": "The cost is the rise in loss when it is ablated.",
 }
-_MODEL_TITLES = {"readout_concentration": "readout concentration", "likeness": "likeness to last circuit"}
+_MODEL_TITLES = {"readout_concentration": "readout concentration", "likeness": "likeness to last scores"}
 _WIDE: dict[str, Any] = {"width": WIDTH, "height": 220}
 _BY_SEED = alt.Chart().encode(alt.Color("seed:N").legend(orient="top", columns=12))
 
@@ -185,7 +185,7 @@ def _withheld(points: Sequence[CheckpointSummary]) -> Figure:
         for name, value in (
             ("accuracy where withheld", point.withheld.accuracy),
             ("accuracy elsewhere", point.withheld.other_accuracy),
-            ("similarity of their circuits", point.withheld.similarity.value),
+            ("similarity of their scores", point.withheld.similarity.value),
         )
     ]
     chart = (
@@ -198,7 +198,7 @@ def _withheld(points: Sequence[CheckpointSummary]) -> Figure:
             tooltip("measure", step=",d", value=".3f"),
         )
     )
-    caption = "If a shared circuit is what generalises, accuracy where the loss was withheld rises with similarity."
+    caption = "The similarity is between the scores of the subtasks whose loss was withheld and those of the others."
     return Figure("withheld", "Generalisation", caption, chart, {"withheld": rows})
 
 

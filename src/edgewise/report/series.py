@@ -35,7 +35,7 @@ from edgewise.stats.results import Interval
 _CURVES = {
     "accuracy": {"accuracy": INK},
     "likeness": {"to the first": ORANGE, "to the last": BLUE, "to itself": GREY},
-    "stability": {"stability": PALETTE[2], "shared": PALETTE[5]},
+    "stability": {"stability": PALETTE[2], "likeness of scores": PALETTE[5]},
 }
 """Each panel's curves, with their colours."""
 _LARGEST_LOG_FACTOR = 3
@@ -68,13 +68,15 @@ def course_figure(series: Series) -> Figure:
     ]
     chart = panelled(*panels, columns=3).resolve_scale(color="independent").resolve_legend(color="independent")
     caption = (
-        "Bands are 95% intervals, and faint lines are single subtasks. Likeness is Spearman's ρ between two "
-        "checkpoints' circuits, each from a different half of the examples. So noise keeps even a circuit's likeness "
+        "Bands are 95% intervals, and faint lines are single subtasks. The likeness panel has Spearman's ρ between two "
+        "checkpoints' scores, each from a different half of the examples. So noise keeps even a checkpoint's likeness "
         "to itself below 1."
     )
+    if "likeness of scores" in present:
+        caption += " The likeness of scores, beside stability, is between the subtasks of one checkpoint."
     return Figure(
         "course",
-        "Accuracy and the circuit at each checkpoint",
+        "Accuracy and likeness at each checkpoint",
         caption,
         chart,
         {"course": rows, "subtasks": by_subtask},
@@ -92,7 +94,7 @@ def _measures(point: Point) -> dict[str, Interval | None]:
         "to the last": point.likeness_to_last,
         "to itself": Interval(value=point.likeness_to_itself),
         "stability": point.stability,
-        "shared": point.shared,
+        "likeness of scores": point.shared,
     }
 
 
@@ -193,7 +195,7 @@ def changes_figure(series: Series, graph: Graph) -> Figure:
     data = {"changes": rows, "nodes": list(nodes.values())}
     return Figure(
         "changes",
-        "Where the circuit changed",
+        "Where the scores changed",
         caption,
         chart,
         data,

@@ -1,4 +1,7 @@
-"""The statistics of runs that differ in their model, checkpoint, prompts or task, and the sentences that state them."""
+"""The statistics of runs that differ in their model, checkpoint, prompts or task, and the sentences that state them.
+
+A comparison knocks nothing out. Scores follow how prompts look, so its sentences speak of scores and never of circuits.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import combinations
@@ -24,6 +27,10 @@ from edgewise.stats.top_edges import differences, side_by_side
 from edgewise.stats.verdicts import judge
 
 MOST_LISTED = 6
+_ONLY_SCORES = (
+    "This compares scores, which also follow how the prompts look. Only the knockouts of `stability` test whether the "
+    "circuit is the same."
+)
 
 
 def compare(
@@ -69,7 +76,7 @@ def _describe(run: MeasuredRun) -> RunRow:
 
 def _compare_pair(a: MeasuredRun, b: MeasuredRun, analysis: AnalysisOptions, obstacle: str | None) -> RunPair:
     same_graph = a.graph == b.graph
-    judgements = _judge_circuits(a, b, analysis, obstacle) if same_graph else []
+    judgements = _judge_scores(a, b, analysis, obstacle) if same_graph else []
     return RunPair(
         a=a.name,
         b=b.name,
@@ -83,8 +90,8 @@ def _compare_pair(a: MeasuredRun, b: MeasuredRun, analysis: AnalysisOptions, obs
     )
 
 
-def _judge_circuits(a: MeasuredRun, b: MeasuredRun, analysis: AnalysisOptions, obstacle: str | None) -> list[Judgement]:
-    """The verdict on the two pooled circuits, and then on each subtask that both runs have."""
+def _judge_scores(a: MeasuredRun, b: MeasuredRun, analysis: AnalysisOptions, obstacle: str | None) -> list[Judgement]:
+    """The verdict on the two runs' pooled scores, and then on each subtask that both runs have."""
     floor = pool([a.floor, b.floor], "floor").blocks if a.floor and b.floor else None
     by_subtask = [
         _evidence([ours], [theirs], floor, analysis).model_copy(update={"name": ours.name})
@@ -120,16 +127,16 @@ def _evidence(ours: Subtasks, theirs: Subtasks, floor: Blocks | None, analysis: 
 def _pair_notes(a: MeasuredRun, b: MeasuredRun) -> Iterator[str]:
     both, ours, theirs = f"{a.name} and {b.name}", blocks_of(a.subtasks), blocks_of(b.subtasks)
     if a.graph != b.graph:
-        yield f"{both} have different graphs, so their circuits cannot be compared edge by edge."
+        yield f"{both} have different graphs, so their scores cannot be compared edge by edge."
     elif set(a.names) != set(b.names):
-        yield f"{both} do not have the same subtasks, so their pooled circuits mix different ones."
+        yield f"{both} do not have the same subtasks, so their pooled scores mix different ones."
     if a.graph == b.graph and share_examples(ours, theirs):
         yield (
             f"{both} have examples in common, whose noise would look like similarity. So they are compared on blocks "
             "that share none, such as opposite halves. On a generated task, different seeds would avoid this."
             if disjoint_blocks(ours, theirs)
             else f"{both} have examples in common, in blocks that cannot be separated, so there is no figure for how "
-            f"alike their pooled circuits are. {REMEDY}"
+            f"alike their pooled scores are. {REMEDY}"
         )
     fewest, n_a, n_b = min(len(ours), len(theirs)), median_n(a.subtasks), median_n(b.subtasks)
     if fewest == 2:
@@ -142,12 +149,12 @@ def comparison_findings(stats: ComparisonStatistics) -> list[str]:
     runs = [run for run in stats.runs if run.stability.value is not None]
     most_stable = {run.name for run in sorted(runs, key=lambda run: run.stability.value or 0)[-2:]}
     pairs = sorted(stats.pairs, key=lambda pair: {pair.a, pair.b} != most_stable)
-    lines = [*_pair_findings(pairs[0], stats), *measure_notes(stats.analysis)]
+    lines = [*_pair_findings(pairs[0], stats), _ONLY_SCORES, *measure_notes(stats.analysis)]
     for run in runs:
         ceiling = "" if run.ceiling is None else f", under a noise ceiling of about {run.ceiling:.2f}"
         lines.append(f"Stability of {run.name} is {interval_text(run.stability)}{ceiling}.")
         if run.mean_shared and run.mean_shared.value is not None:
-            lines[-1] += f" Beyond the floor, its subtasks share {interval_text(run.mean_shared)} of their circuit."
+            lines[-1] += f" The mean likeness of scores between its subtasks is {interval_text(run.mean_shared)}."
     for pair in pairs[1:MOST_LISTED]:
         lines += _pair_findings(pair, stats)
     if len(pairs) > MOST_LISTED:
@@ -159,21 +166,21 @@ def comparison_findings(stats: ComparisonStatistics) -> list[str]:
 
 
 def _pair_findings(pair: RunPair, stats: ComparisonStatistics) -> list[str]:
-    circuits, stability = list(_circuit_findings(pair)), list(_stability_findings(pair))
+    scores, stability = list(_score_findings(pair)), list(_stability_findings(pair))
     if pair.obstacle:
-        return [f"{pair.a} and {pair.b} get no verdict. {pair.obstacle}", *circuits[:1]]
-    if not (circuits and pair.pooled):
+        return [f"{pair.a} and {pair.b} get no verdict. {pair.obstacle}", *scores[:1]]
+    if not (scores and pair.pooled):
         return stability
     lengths = unequal_lengths(*(run for run in stats.runs if run.name in (pair.a, pair.b)))
     if lengths and pair.pooled.verdict in ("different", "too noisy"):
-        circuits.insert(1, f"Prompt length could explain a difference: {lengths}.")
-    return circuits + stability if pair.pooled.shared else stability + circuits
+        scores.insert(1, f"Prompt length could explain a difference: {lengths}.")
+    return scores + stability if pair.pooled.shared else stability + scores
 
 
 def _stability_findings(pair: RunPair) -> Iterator[str]:
     if pair.shared_difference and pair.shared_difference.value is not None:
         difference = interval_text(pair.shared_difference)
-        yield f"What the subtasks of {pair.a} share on average, minus what those of {pair.b} share, is {difference}."
+        yield f"The mean likeness of scores between subtasks in {pair.a}, minus that in {pair.b}, is {difference}."
     gap = pair.difference.value
     if gap is None:
         return
@@ -187,7 +194,7 @@ def _stability_findings(pair: RunPair) -> Iterator[str]:
         yield f"The gap of {abs(gap):.2f} in stability between {pair.a} and {pair.b} {why} noise{tests}."
 
 
-def _circuit_findings(pair: RunPair) -> Iterator[str]:
+def _score_findings(pair: RunPair) -> Iterator[str]:
     pooled = pair.pooled
     if pooled is None or pooled.similarity.value is None:
         return
@@ -197,15 +204,16 @@ def _circuit_findings(pair: RunPair) -> Iterator[str]:
     raw = f"{interval_text(pooled.similarity)}{ceiling}{test}"
     if pooled.shared and pooled.shared.value is not None:
         yield (
-            f"The pooled circuits of {pair.a} and {pair.b} are {verdict}: they share {interval_text(pooled.shared)}. "
-            f"Any two texts share 0, and two samples of one task share 1. Their raw similarity is {raw}."
+            f"The pooled scores of {pair.a} and {pair.b} are {verdict}: the likeness of scores is "
+            f"{interval_text(pooled.shared)}. Any two texts have 0, and two samples of one task have 1. The raw "
+            f"similarity is {raw}."
         )
     else:
-        yield f"The pooled circuits of {pair.a} and {pair.b} are {verdict}: similarity {raw}."
+        yield f"The pooled scores of {pair.a} and {pair.b} are {verdict}: similarity {raw}."
     if len(pair.subtasks) > 1:
         verdicts = [subtask.verdict for subtask in pair.subtasks]
         different, alike = verdicts.count("different"), verdicts.count("alike")
         yield (
-            f"Of the {len(verdicts)} subtasks in both, {counted(different, 'is', 'are')} different, "
-            f"{alike} alike and {len(verdicts) - different - alike} too noisy or untested."
+            f"Of the {len(verdicts)} subtasks in both, the scores are different in {different}, alike in {alike}, and "
+            f"too noisy or untested in {len(verdicts) - different - alike}."
         )

@@ -1,4 +1,4 @@
-"""How alike two checkpoints' circuits are, when both were scored on the same examples.
+"""How alike two checkpoints' scores are, when both were scored on the same examples.
 
 Scores from the same examples have their noise in common, which would pass for likeness. So the blocks of examples are
 split into two halves, and Spearman's ρ is only ever taken across the split:
@@ -6,8 +6,8 @@ split into two halves, and Spearman's ρ is only ever taken across the split:
     L(A, B)   = ½ (ρ(A₀, B₁) + ρ(A₁, B₀))
     corrected = L(A, B) / √(L(A, A) · L(B, B))
 
-L(A, A) is what noise alone leaves of a circuit's likeness to itself. The pairing still helps: the same noise lowers all
-three terms, so it largely cancels in `corrected`, which is exactly 1 between copies. Intervals are the jackknife's.
+L(A, A) is what noise alone leaves of a checkpoint's likeness to itself. The pairing still helps: the same noise lowers
+all three terms, so it largely cancels in `corrected`, which is exactly 1 between copies. Intervals are the jackknife's.
 """
 
 import numpy as np

@@ -26,7 +26,7 @@ Runs = Sequence[Result | str | Path] | Mapping[str, Result | str | Path]
 
 @documented_options(AnalysisOptions, only=COMPARED)
 def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeywords]) -> Result:
-    """Set runs side by side that differ in model, checkpoint, prompting or task. A mapping names them."""
+    """Compare the scores of runs that differ in model, checkpoint, prompting or task. A mapping names them."""
     (analysis,) = split_options(options, AnalysisOptions)
     if refused := [name for name in options if name not in COMPARED]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to a comparison.")
@@ -82,7 +82,7 @@ def _with_details(row: RunRow, run: Run) -> RunRow:
 def _obstacle(a: RunScores, b: RunScores) -> str | None:
     """Why a verdict between two runs would mislead, if it would."""
     if (a.floor is None) != (b.floor is None):
-        return "Methods give different circuits for the same task, so score both by one method."
+        return "Methods give different scores for the same task, so score both by one method."
     if a.floor is None and (a.arguments.refine or 0) != (b.arguments.refine or 0):
         return "Exact scores in only one would pass for a difference, so give both the same `--refine`."
     if common_corrupted_prompt(a) != common_corrupted_prompt(b):
@@ -95,7 +95,7 @@ def _obstacle(a: RunScores, b: RunScores) -> str | None:
 
 def _caveats(runs: Sequence[RunScores]) -> Iterator[str]:
     if len({run.arguments.refine or 0 for run in runs}) > 1:
-        yield "These runs differ in `--refine`, which moves the raw figures between them, but not what they share."
+        yield "These runs differ in `--refine`, which moves their raw similarity, but not the likeness of scores."
     if len({helping_sign(run.arguments.metric) for run in runs}) > 1:
         yield (
             "These runs' metrics give a helpful edge opposite signs, so signed similarities between them are reversed."

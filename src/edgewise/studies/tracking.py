@@ -1,4 +1,4 @@
-"""`track`: the same examples on each of a series of checkpoints, and how the circuit changes along them."""
+"""`track`: the same examples on each of a series of checkpoints, and how the scores change along them."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
