@@ -13,7 +13,7 @@ from edgewise.report.series_contents import series_sections
 from edgewise.report.tables import Table
 from edgewise.runs.claims import AdditionReproduction, BooleanReproduction, ChainOfThoughtReproduction, Reproduction
 from edgewise.runs.discovery import DiscoverySummary
-from edgewise.runs.summaries import ComparisonSummary, PatchSummary, RunSummary, Summary
+from edgewise.runs.summaries import ComparisonSummary, PatchSummary, RunSummary, StabilitySummary, Summary
 from edgewise.stats.results import StabilityStatistics
 
 Section = Figure | Table
@@ -30,10 +30,10 @@ def sections(summary: Summary, *, draw: bool = True) -> list[Section]:
 
 def closing_tables(summary: Summary) -> list[Table]:
     """The tables that a command prints before its findings."""
+    if isinstance(summary, StabilitySummary):
+        return [knockout_tables.groups_table(summary) if summary.knockouts else run_tables.subtasks(summary)]
     if isinstance(summary, RunSummary):
-        return [
-            run_tables.subtasks(summary) if isinstance(summary, StabilityStatistics) else run_tables.top_edges(summary)
-        ]
+        return [run_tables.top_edges(summary)]
     count = 2 if isinstance(summary, ChainOfThoughtReproduction) else 1  # its claims, and then its runs
     return [table for table in sections(summary, draw=False)[:count] if isinstance(table, Table)]
 
@@ -97,7 +97,7 @@ def _stability(stats: StabilityStatistics, draw: bool) -> Iterator[Section]:
         from edgewise.report import accuracy, comparison, families, knockouts, pairs, similarity, tsne
 
         yield from knockouts.knockout_figures(stats, dict(stats).get("graph"))
-    yield knockout_tables.verdicts_table(stats)
+    yield from (knockout_tables.groups_table(stats), knockout_tables.verdicts_table(stats))
     if draw and stats.stability.value is not None:
         yield similarity.similarity_figure(stats)
         yield from pairs.pair_figures(stats.side_by_side, stats.differences)

@@ -28,6 +28,18 @@ def _effect(side: Side, knockout: Knockout) -> Row:
     return {"subtask": side.subtask, "n": side.n} | damage | accuracies
 
 
+def groups_table(stats: StabilityStatistics) -> Table:
+    rows = [
+        [row.name, format_number(row.n, ","), format_number(row.accuracy, ".0%"), format_number(number, "d")]
+        + [format_number(verdicts.count(verdict), "d") for verdict in ("alike", "different", "too noisy")]
+        for number, group in enumerate(stats.groups or (), 1)
+        for row, verdicts in zip(stats.subtasks, stats.verdicts, strict=True)
+        if stats.knockouts and row.name in group
+    ]
+    caption = "The subtasks of one group share a circuit. The last columns count each one's verdicts."
+    return Table("Groups", caption, ["subtask", "n", "accuracy", "group", "alike", "different", "too noisy"], rows)
+
+
 def verdicts_table(stats: StabilityStatistics) -> Table:
     def kept(side: Side) -> str:
         if side.alone is None:

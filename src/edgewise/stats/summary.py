@@ -71,7 +71,7 @@ def summarise(
     floor: SubtaskScores | None = None,
     knockouts: Sequence[PairTest] | None = None,
 ) -> StabilityStatistics:
-    """The verdicts go by the `knockouts`. With a `floor`, families and the t-SNE map go by `shared`, and the rest by K."""
+    """The verdicts go by the `knockouts`. With a `floor`, families and the t-SNE map go by `shared`."""
     run = MeasuredRun(subtasks, graph, analysis, floor)
     low, high = run.similarity.intervals()
     all_partitions = partitions(subtasks, run.similarity, analysis)

@@ -137,7 +137,8 @@ def _one_sided(different: Sequence[PairTest], margin: float) -> Iterator[str]:
             needs.append(f"{a.subtask} needs edges that {b.subtask} does not")
     if needs:
         rest = f", and so on for {counted(len(needs) - 3, 'more pair')}" if len(needs) > 3 else ""
-        yield f"{'One difference is' if len(needs) == 1 else 'Some differences are'} one-sided: {'; '.join(needs[:3])}{rest}."
+        which = "One difference is" if len(needs) == 1 else "Some differences are"
+        yield f"{which} one-sided: {'; '.join(needs[:3])}{rest}."
 
 
 def _undecided(stats: StabilityStatistics) -> Iterator[str]:
@@ -159,14 +160,12 @@ def _undecided(stats: StabilityStatistics) -> Iterator[str]:
             )
         yield f"No knockout parts {_pairs(unproved)}, but that does not make them alike: run alone, {why}."
     rest = [test for test in undecided if test not in (*unmeasured, *unproved)]
-    if stuck := [
-        t for t in rest if stats.n_needed[stats.names.index(t.names[0])][stats.names.index(t.names[1])] is None
-    ]:
+    number = stats.names.index
+    stuck = [test for test in rest if stats.n_needed[number(test.names[0])][number(test.names[1])] is None]
+    if stuck:
         yield f"The figures for {_pairs(stuck)} lie on the margin of {margin:g}, so more examples may not settle them."
-    if stats.pairs.n_needed:
-        which = (
-            _pairs(settled) if len(settled := [t for t in rest if t not in stuck]) == 1 else "a typical undecided pair"
-        )
+    if settled := [test for test in rest if test not in stuck]:
+        which = _pairs(settled) if len(settled) == 1 else "a typical pair that is too noisy"
         yield f"About {stats.pairs.n_needed:,} examples of each subtask would settle {which}."
 
 
