@@ -72,7 +72,8 @@ def grid_counts(source: Any, inner: Any, n: int) -> list[Row]:
     transformer = discovery.transformer
     tokenizer = Tokenizer(inner, inner.bos_token_id, frozenset({inner.eos_token_id}), len(inner))
     batch_tokens, task = FREE // 2 // bytes_per_token(transformer), addition(digits=8)
-    scorer = Scorer(Model("", None, discovery, tokenizer, source), ScoringOptions(metric="kl"), batch_tokens)
+    options = ScoringOptions(method="eap-ig", metric="kl")
+    scorer = Scorer(Model("", None, discovery, tokenizer, source), options, batch_tokens)
     drawn = draw_examples(scorer, task, next(each for each in task.subtasks if each.name == MIDDLE), range(n), range(n))
     # PyTorch writes RMSNorm out on this device. On CUDA it is one operation each way, as this product is.
     with patch("torch.nn.functional.rms_norm", lambda x, _, gain, eps: x * gain), Counting() as counting:

@@ -66,7 +66,7 @@ def _in_turns(experiment: Experiment, circuits: list[Mask]) -> float:
 def _scoring(name: str, n: int, most: float) -> tuple[list[Row], edgewise.Run, float]:
     (model, tokenizer), task = gpt2(), pairs(name, n)
     before = plain_pass(model, tokenizer, task)
-    runs = [edgewise.circuit(task, model, tokenizer=tokenizer, **QUIET) for _ in range(2)]
+    runs = [edgewise.circuit(task, model, tokenizer=tokenizer, method="eap-ig", **QUIET) for _ in range(2)]
     run = min(runs, key=lambda run: run.summary["seconds"])  # as the unit is the best of several
     plain = min(before, plain_pass(model, tokenizer, task))
     rows = [
@@ -107,7 +107,7 @@ def memory() -> list[Row]:
     peaks = []
     for times in 1, 10:
         for name, n in ("ioi", 35), ("addition", 48):  # about one full batch of each
-            edgewise.circuit(pairs(name, n * times), GPT2, **QUIET)
+            edgewise.circuit(pairs(name, n * times), GPT2, method="eap-ig", **QUIET)
         peaks.append(peak_gib())
     return [
         Row("peak memory, GPT-2, 35 IOI and 48 addition pairs", peaks[0], "GiB", 2),
@@ -124,7 +124,7 @@ def long_response() -> list[Row]:
 
     shared = tokens(280)
     made = [clean_to_clean(i, shared + tokens(20), tokens(200), model.tokenizer) for i in range(4)]
-    method_sums(Experiment(model.transformer, made, "kl", 512), ScoringOptions(), 10)
+    method_sums(Experiment(model.transformer, made, "kl", 512), ScoringOptions(method="eap-ig"), 10)
     return [Row("peak memory, SmolLM2-135M, 200 tokens after 300", peak_gib(), "GiB", 3)]
 
 

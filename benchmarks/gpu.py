@@ -86,7 +86,7 @@ def chain_of_thought(n: int | None, tiny: bool, sample: bool) -> list[Row]:
     paper, task = RECIPES["chain-of-thought"].paper, sports.sports()
     reasoning = replace(task.prompting, style="chain-of-thought")
     task = replace(task, subtasks=task.subtasks[:1] if sample else task.subtasks, prompting=reasoning)
-    options = {"patching": "clean-to-clean", "n": n or paper["n"]}
+    options = {"method": "eap-ig", "patching": "clean-to-clean", "n": n or paper["n"]}
     if tiny:
         return _responses(*_timed(task, "tiny", "cpu", max_new_tokens=4, **options))
     # Batches are sized to the room that is free, so all but 40 GB of the card is taken first.

@@ -115,7 +115,8 @@ def main() -> None:
     for task in arguments.task or TASKS:
         folder = arguments.runs / f"{task}-kl"
         if not (folder / "summary.json").exists():
-            scoring = ["circuit", task, "--model", GPT2, "--metric", "kl", "--accuracy-n", "0", "--out", folder]
+            flags = ["--method", "eap-ig", "--metric", "kl", "--accuracy-n", "0"]
+            scoring = ["circuit", task, "--model", GPT2, *flags, "--out", folder]
             subprocess.run([sys.executable, "-m", "edgewise", *scoring], check=True, stdout=sys.stderr)
         for name in arguments.only or parts:
             rows = parts[name](folder)

@@ -24,7 +24,8 @@ REPEATS = 10
 
 
 def score(name: str, n: int, **options: object) -> edgewise.Run:
-    return edgewise.circuit(pairs(name, n), out=NewIn(Path("runs")), accuracy_n=0, device="cpu", **options)
+    fixed = {"method": "eap-ig", "accuracy_n": 0, "device": "cpu"}
+    return edgewise.circuit(pairs(name, n), out=NewIn(Path("runs")), **fixed, **options)
 
 
 def main() -> int:

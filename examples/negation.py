@@ -28,7 +28,7 @@ if __name__ == "__main__":
     model = sys.argv[1] if len(sys.argv) > 1 else "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     n = int(sys.argv[2]) if len(sys.argv) > 2 else 60
     task = [row for adverb in ADVERBS for row in rows(adverb, n)]
-    run = edgewise.stability(task, model, method="fisher", out="runs/negation")
+    run = edgewise.stability(task, model, out="runs/negation")
     print(run, run.shared.round(2), run.subtasks[["n", "accuracy"]], sep="\n\n")
     print(run.differences("really", "not").query("kind == 'head'").head(3))
     print(f"\nThe report is {run.path / 'report.html'}")

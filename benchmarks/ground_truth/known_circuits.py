@@ -81,7 +81,7 @@ def _on_gpt2(task: str, method: str, metric: str) -> edgewise.SoftCircuit:
     if method == "mask":  # the run of benchmarks.pruning, whose masks are kept
         folder = Path("runs", f"{task}-kl")
         if not (folder / "summary.json").exists():
-            edgewise.circuit(task, GPT2, metric="kl", accuracy_n=0, out=folder, **QUIET)
+            edgewise.circuit(task, GPT2, method="eap-ig", metric="kl", accuracy_n=0, out=folder, **QUIET)
         return edgewise.prune(folder, edges=200, **QUIET).mask
     return _run(task, method=method, metric=metric).circuit()
 
