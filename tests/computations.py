@@ -23,7 +23,8 @@ def experiment(model, metric, ablation="corrupted", batch_tokens=512):
 
 def attribute(experiment, steps, n_blocks):
     """The sums of `eap-ig`, or with no `steps`, of `eap`."""
-    return method_sums(experiment, ScoringOptions(steps=steps) if steps else ScoringOptions(method="eap"), n_blocks)[0]
+    options = ScoringOptions(method="eap-ig", steps=steps) if steps else ScoringOptions(method="eap")
+    return method_sums(experiment, options, n_blocks)[0]
 
 
 def fisher(experiment, probes, n_blocks):

@@ -62,9 +62,12 @@ def test_the_worked_example_of_the_docs_adds_a_method(tmp_path, saved):
         ),
         ({"method": "eap", "metric": "kl"}, "eap cannot score kl"),
         ({"ablation": "zero"}, "eap-ig integrates toward the corrupted run, so it has no zero ablation"),
-        ({"refine": 3, "metric": "kl"}, "Use `refine` with the method fisher"),
+        ({"method": "eap-ig", "refine": 3, "metric": "kl"}, "Use `refine` with the method fisher"),
         ({"refine": 3, "method": "exact"}, "The method exact gives no estimate to refine."),
-        ({"edges": "input->logits"}, "Only the method exact scores chosen edges; the others give all at once."),
+        (
+            {"method": "eap-ig", "edges": "input->logits"},
+            "Only the method exact scores chosen edges; the others give all at once.",
+        ),
         ({"method": "eap", "steps": 2}, "Only the method eap-ig takes steps."),
         ({"probes": 3}, "Only the method fisher takes probes."),
         ({"floor": "text.txt"}, "Only the method fisher has a floor."),
@@ -72,7 +75,7 @@ def test_the_worked_example_of_the_docs_adds_a_method(tmp_path, saved):
 )
 def test_options_that_do_not_fit_the_method_are_refused(options, message):
     with pytest.raises(EdgewiseError, match=re.escape(message)):
-        ScoringOptions(**options)
+        ScoringOptions(**options).resolved("logit-diff", options)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -200,9 +200,7 @@ def test_too_little_text_for_a_floor_is_refused_before_any_scoring(tmp_path, mon
         on_tiny(floor=tmp_path / "text.txt")
 
 
-def test_a_noisy_eap_ig_run_points_to_fisher():
-    noisy = on_tiny(method="eap-ig", steps=1)
-    assert any("Try `--method fisher`" in finding for finding in noisy.findings)
-    assert not any("fisher" in finding for finding in on_tiny(method="eap-ig", steps=1, metric="logit-diff").findings)
+def test_a_run_by_eap_ig_has_no_shared():
+    run = on_tiny(method="eap-ig", steps=1)
     with pytest.raises(EdgewiseError, match='method="fisher"'):
-        noisy.shared  # noqa: B018
+        run.shared  # noqa: B018

@@ -50,7 +50,8 @@ def show_preview(command: str, task: str, model: str | None, options: Mapping[st
     parts = ", ".join(f"{_bytes(size)} for {what}" for what, size in found.memory.items())
     for line in [
         *found.notices,
-        f"\nTime: {time} to score {n_edges:,} edges on one device ({device}), not counting {not_counted}.",
+        f"\nMethod: {plan.scoring.method}, under {plan.scoring.metric_name}.",
+        f"Time: {time} to score {n_edges:,} edges on one device ({device}), not counting {not_counted}.",
         f"Memory: about {_bytes(sum(found.memory.values()))} beyond PyTorch's own: {parts}.",
         "This was a dry run, so nothing was written.",
     ]:

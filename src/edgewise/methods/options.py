@@ -1,7 +1,7 @@
 """The options that decide the scores. `--help` reads this module, so it imports no PyTorch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from edgewise.circuits.conventions import DIVERGENCES, METRICS
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.errors import EdgewiseError
-from edgewise.methods.table import METHODS
+from edgewise.methods.table import METHODS, default_method
 from edgewise.options import Options, option
 
 DEFAULT_N = 32
@@ -22,9 +22,9 @@ class ScoringOptions(Options):
     """Everything, beside the task and the model, that decides the scores."""
 
     n: int | None = option(None, f"Examples per subtask. By default {DEFAULT_N}, or the whole of a file.", least=1)
-    method: str = option(
-        "eap-ig",
-        "How edges are scored. Under kl, fisher agrees with exact patching and needs far fewer examples.",
+    method: str | None = option(
+        None,
+        "How edges are scored. By default fisher under kl and joint-kl, and eap-ig under the others or with --steps.",
         choices=tuple(METHODS),
     )
     steps: int = option(5, "Integration steps of eap-ig.", least=1)
@@ -33,7 +33,7 @@ class ScoringOptions(Options):
     floor: str | None = option(None, "For fisher: a file of ordinary text for the floor, in place of the shipped one.")
     metric: str | Callable[..., Any] | None = option(
         None,
-        "By default the task's own, or kl; for fisher, kl; for `patch`, logit-diff in place of kl.",
+        "By default the task's own, or kl; for --method fisher, kl; for `patch`, logit-diff in place of kl.",
         choices=METRICS,
         or_function=True,
     )
@@ -73,38 +73,49 @@ class ScoringOptions(Options):
             if not isinstance(self.floor, str | PathLike):
                 raise EdgewiseError(f"floor is the path of a file of ordinary text, not {self.floor!r}.")
             object.__setattr__(self, "floor", str(Path(self.floor).expanduser().resolve()))
-        for message, applies in self._refusals().items():
+        of_method = self._refusals_of_method() if self.method else {}
+        for message, applies in (of_method | self._refusals()).items():
             if applies:
                 raise EdgewiseError(message)
 
     def _refusals(self) -> dict[str, bool]:
-        method, is_divergence = METHODS[self.method], self.metric in (None, *DIVERGENCES)
+        return {
+            f"Clean-to-clean patching scores the model's own response, which {self.metric} cannot. Use kl.": (
+                self.is_own_response and self.metric in METRICS and self.metric != "kl"
+            ),
+            "Only the metric joint-kl takes samples.": self.samples > 1 and self.metric not in (None, "joint-kl"),
+        }
+
+    def _refusals_of_method(self) -> dict[str, bool]:
+        method, is_divergence = METHODS[self.method_name], self.metric in (None, *DIVERGENCES)
         others = self._options_of_others
         return {
             f"The method {self.method} estimates a KL divergence, so it cannot score {self.metric_name}. Use the "
             "method eap-ig for that, or the metric kl.": method.needs_divergence and not is_divergence,
             **method.refusals(self),
-            f"Clean-to-clean patching scores the model's own response, which {self.metric} cannot. Use kl.": (
-                self.is_own_response and self.metric in METRICS and self.metric != "kl"
-            ),
             **{message: vars(self)[name] != getattr(ScoringOptions, name) for name, message in others.items()},
             f"The method {self.method} gives no estimate to refine.": self.refine > 0 and method.is_exact,
-            "Only the metric joint-kl takes samples.": self.samples > 1 and self.metric not in (None, "joint-kl"),
         }
 
     @property
     def _options_of_others(self) -> dict[str, str]:
         """The options that only other methods take, each with its error message."""
         return {
-            option: f"Only the method {name} {predicate}."
+            option: f"Only the method {name} {predicate}. This run's method is {self.method}, so leave `--{option}` "
+            f"out, or give `--method {name}`{', which scores a KL divergence' if method.needs_divergence else ''}."
             for name, method in METHODS.items()
             for option, predicate in method.options.items()
-            if option not in METHODS[self.method].options
+            if option not in METHODS[self.method_name].options
         }
 
     @property
     def is_own_response(self) -> bool:
         return self.patching == "clean-to-clean"
+
+    @property
+    def method_name(self) -> str:
+        assert self.method is not None, "`resolved` chooses the method, once the task's metric is known."
+        return self.method
 
     @property
     def metric_name(self) -> str:
@@ -119,21 +130,26 @@ class ScoringOptions(Options):
     @property
     def is_exact(self) -> bool:
         """Whether the method patches each edge, rather than estimating what that would do."""
-        return METHODS[self.method].is_exact
+        return METHODS[self.method_name].is_exact
 
     @property
     def has_floor(self) -> bool:
         """Whether the method's scores are compared with those of ordinary text, and keep profiles for that."""
-        return "floor" in METHODS[self.method].options
+        return "floor" in METHODS[self.method_name].options
 
-    def metric_for(self, task_metric: str | Callable[..., Any]) -> str | Callable[..., Any]:
-        """The metric that was asked for, or else the task's own if the method can score it, or else kl."""
-        is_refused = METHODS[self.method].needs_divergence and task_metric not in DIVERGENCES
-        return self.metric or ("kl" if is_refused else task_metric)
+    def resolved(self, task_metric: str | Callable[..., Any], given: Collection[str]) -> "ScoringOptions":
+        """These options with both a method and a metric. `given` names the options that the user set.
+
+        The metric is the one that was asked for, or else the task's own if the method can score it, or else kl.
+        """
+        chosen = [name for name in given if vars(self).get(name)]
+        method = self.method or default_method(self.metric or task_metric, chosen)
+        metric = self.metric or (task_metric if METHODS[method].can_score(task_metric) else "kl")
+        return replace(self, method=method, metric=metric)
 
     def passes(self, graph: Graph) -> float:
         """Roughly how many forward passes scoring one pair costs."""
-        return METHODS[self.method].passes(self, graph)
+        return METHODS[self.method_name].passes(self, graph)
 
     def edge_numbers(self, graph: Graph) -> Indices:
         """The edges that are scored."""

@@ -37,7 +37,7 @@ def score_positions(
     graph, pairs = experiment.model.graph, experiment.pairs
     first = {pair: pair.start if experiment.constant is None else 0 for pair in pairs}
     names = in_order((pair, token_names[pair], first[pair]) for pair in pairs)
-    score, edges = score_function(options.method), options.edge_numbers(graph)
+    score, edges = score_function(options.method_name), options.edge_numbers(graph)
     sources = torch.from_numpy(graph.edge_sources[edges])
     by_edge = torch.zeros(len(names), len(edges), dtype=torch.float64)
     by_node = torch.zeros(n_blocks, len(names), len(graph.sources), dtype=torch.float64)

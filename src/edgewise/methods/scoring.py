@@ -78,7 +78,7 @@ def score_blocks_together(
             rows = slice(None) if len(own) == len(pairs) else own
             collectors[name].add([pairs[i] for i in own], scores[rows], None if profiles is None else profiles[rows])
 
-    score, n_rows = partial(score_function(options.method), options=options), sum(n_blocks.values())
+    score, n_rows = partial(score_function(options.method_name), options=options), sum(n_blocks.values())
     sums = sum_blocks(experiment, score, n_rows, on_progress, False, options.has_floor, collect, row_of)
     counts, results = np.bincount(list(map(row_of, experiment.pairs)), minlength=n_rows), {}
     for name, examples in collectors.items():
@@ -103,7 +103,7 @@ def score_examples(
         options, columns = replace(options, edges=tuple(edges)), np.arange(len(edges))
     elif edges:
         columns = graph.edge_numbers(edges)
-    examples, score = ExampleCollector(graph, columns), partial(score_function(options.method), options=options)
+    examples, score = ExampleCollector(graph, columns), partial(score_function(options.method_name), options=options)
     sum_blocks(replace(experiment, subtask=subtask), score, 1, on_progress, profiles=not edges, on_batch=examples.add)
     return examples.result()
 
@@ -115,7 +115,7 @@ def method_sums(
     on_progress: ProgressCallback = ignore_progress,
 ) -> list[Tensor]:
     """`sum_blocks` for the method that the options name."""
-    score = partial(score_function(options.method), options=options)
+    score = partial(score_function(options.method_name), options=options)
     return sum_blocks(experiment, score, n_blocks, on_progress, profiles=options.has_floor)
 
 

@@ -1,6 +1,6 @@
 """The table of methods. `--help` reads it, so it imports no PyTorch: a method's file is imported when it first runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,9 @@ class Method:
     """Error messages, each with whether it applies to these options."""
     needs_divergence: bool = False
     is_exact: bool = False
+
+    def can_score(self, metric: str | Callable[..., Any]) -> bool:
+        return metric in DIVERGENCES or not self.needs_divergence
 
 
 METHODS = {
@@ -59,6 +62,14 @@ METHODS = {
         is_exact=True,
     ),
 }
+
+
+def default_method(metric: str | Callable[..., Any], given: Collection[str]) -> str:
+    """The method that takes one of the `given` options, if it can score the metric. Otherwise the metric decides."""
+    for name, method in METHODS.items():
+        if method.can_score(metric) and any(option in given for option in method.options):
+            return name
+    return "fisher" if metric in DIVERGENCES else "eap-ig"
 
 
 def score_function(method: str) -> Callable[..., Any]:

@@ -57,7 +57,7 @@ def score_tensors(
         MetricMaker(partial(_OutputMetric, options.metric, len(pairs), shape)) if callable(options.metric) else "kl"
     )
     experiment = Experiment(network, pairs, metric, batch_tokens or default_batch_tokens(network))
-    score = partial(score_function(options.method), options=options)
+    score = partial(score_function(options.method_name), options=options)
     (total,) = sum_blocks(experiment.ablating(options.ablation), score, 1, ignore_progress)
     return network.graph, total[0].double().numpy() / len(pairs)
 

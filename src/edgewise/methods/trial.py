@@ -38,7 +38,7 @@ def scoring_trial(device: torch.device) -> list[Tensor]:
 def _results(model: Transformer) -> Iterator[Tensor]:
     divergence, difference = (Experiment(model, _PAIRS, metric, 512) for metric in ("kl", "logit-diff"))
     edges = np.arange(model.graph.n_edges)
-    yield from method_sums(divergence, ScoringOptions(steps=2), 2)
+    yield from method_sums(divergence, ScoringOptions(method="eap-ig", steps=2), 2)
     yield from method_sums(difference.ablating("mean"), ScoringOptions(method="eap"), 2)
     yield patch_exactly(difference, edges[::5], 1)
     yield run_circuits(divergence, [edges % 4 > 0])

@@ -76,10 +76,9 @@ class CaseStudy:
         if model not in self.papers_models:
             studied = " and ".join(self.papers_models)
             opening.append(f"The paper studied {studied}, so these results neither confirm nor refute its own.")
-        method = f", by {self.arguments['method']}" if "method" in self.arguments else ""
         return {
             "command": "reproduce",
-            "title": f"The {recipe} study on {model}{method}",
+            "title": f"The {recipe} study on {model}, by {self.arguments['method']}",
             "arguments": self.arguments,
             "model": self.runs[0].summary.model,
             "claims": claims,

@@ -11,7 +11,7 @@ import numpy as np
 from edgewise.errors import EdgewiseError
 from edgewise.methods.options import ScoringOptions
 from edgewise.models.folders import short_name
-from edgewise.options import documented_options, option_fields, split_options
+from edgewise.options import documented_options, option_fields, options_from, split_options
 from edgewise.recipes.addition import addition
 from edgewise.recipes.boolean import boolean
 from edgewise.recipes.case_study import CaseStudy, claim_folder
@@ -58,6 +58,7 @@ RECIPES = {
         quick={"n": 10, "max_new_tokens": 64, "data": None, "worked": None},
     ),
 }
+_METRIC = "kl"  # the paper's, in every case study
 _CHANGEABLE = ReproduceKeywords.__optional_keys__  # every other option stays as in the paper
 _COMMON_KINDS = ScoringOptions, HardwareOptions, ClusterOptions
 _HARDWARE = {setting.name for _, setting in option_fields(HardwareOptions, ClusterOptions)}
@@ -90,7 +91,8 @@ def reproduce(
         model = DEFAULT_MODEL if quick else chosen.papers_models[0]
     settings = {"seed": 0, **(chosen.quick if quick else chosen.paper), **given}
     for_recipe, for_every_run = _split(recipe, settings)
-    for_every_run |= {"model": model, "tokenizer": tokenizer, "progress": progress}
+    settings["method"] = options_from(ScoringOptions, for_every_run).resolved(_METRIC, given).method
+    for_every_run |= {"method": settings["method"], "model": model, "tokenizer": tokenizer, "progress": progress}
 
     name = str(model) if isinstance(model, str | Path) else getattr(model, "name_or_path", "") or "a model in memory"
     arguments = {"recipe": recipe, "model": name} | {k: v for k, v in settings.items() if k not in _HARDWARE}

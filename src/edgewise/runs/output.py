@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, takewhile
 from pathlib import Path
+from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.records import digest
@@ -48,10 +49,17 @@ def differing(first: Mapping[str, object], second: Mapping[str, object], but: Co
     return [key for key in {**first, **second} if key not in but and first.get(key) != second.get(key)]
 
 
+def with_method(stored: Mapping[str, Any]) -> Settings:
+    """A stored run's settings. Up to version 0.2.0, a recipe recorded no method where it took the default, eap-ig."""
+    is_unrecorded = "method" not in stored and stored.get("recipe", "dyck") != "dyck"
+    return {**stored, "method": "eap-ig"} if is_unrecorded else dict(stored)
+
+
 def compare_arguments(arguments: Settings, but: Collection[str], folder: Folder) -> list[str] | None:
     """A `CompareFiles` that goes by the arguments in the folder's summary."""
-    summary = folder.summary()
-    return differing(summary.get("arguments", {}), json.loads(json.dumps(arguments)), but) if summary else None
+    if not (summary := folder.summary()):
+        return None
+    return differing(with_method(summary.get("arguments", {})), json.loads(json.dumps(arguments)), but)
 
 
 def _smaller_numbers(folder: Folder, stored: Settings | None, wanted: Settings) -> list[str]:
@@ -117,16 +125,17 @@ class _Request:
         if not is_occupied:
             return None
         may_differ = ["extent"] if folder.is_finished() else ["extent", *self.adjustable]
-        differences = differing(stored, self.marker, may_differ) if stored else self.compare_files(folder)
+        differences = differing(with_method(stored), self.marker, may_differ) if stored else self.compare_files(folder)
         if differences is None:
             return _unrecognised(folder)
         differences = differences or self.would_lose(folder, stored and stored.get("extent"), self.marker["extent"])
         if not differences:
             return None
-        return (
-            f"{path} holds a different run (it differs in: {', '.join(differences)}). "
-            "Choose another folder, or delete that one."
-        )
+        mend = "Choose another folder, or delete that one."
+        method = with_method(stored or folder.summary().get("arguments", {})).get("method")
+        if method and method != self.marker.get("method", method) and not {"command", "recipe"} & set(differences):
+            mend = f"To go on with that run, give `--method {method}`. Otherwise choose another folder."
+        return f"{path} holds a different run (it differs in: {', '.join(differences)}). {mend}"
 
 
 def _unrecognised(folder: Folder) -> str:
@@ -142,8 +151,11 @@ def _unrecognised(folder: Folder) -> str:
 def _default_path(parent: Path, title: str, identity: Settings, request: _Request) -> Path:
     """Among `name`, `name-2` and so on: this run's folder, or else one that it can go on in, or else a new one."""
     words = "".join(c if c.isascii() and c.isalnum() else " " for c in title.lower()).split()
-    name = "-".join([*words, digest(identity)[:6]])[-100:]
-    existing = sorted(parent.glob(f"{name}*"))
+    # A recipe that recorded no method has a folder whose name was made without one.
+    without_method = {key: value for key, value in identity.items() if key != "method"}
+    name, earlier_name = ("-".join([*words, digest(each)[:6]])[-100:] for each in (identity, without_method))
+    names = {name, earlier_name} if with_method(without_method) == identity else {name}
+    existing = sorted(path for each in names for path in parent.glob(f"{each}*"))
     same_run = (path for path in existing if read_marker(path) == request.marker)
     with_work_first = sorted(existing, key=lambda path: not _has_work(path))
     usable = (path for path in with_work_first if not request.refusal(path) and not is_locked(path))

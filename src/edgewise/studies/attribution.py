@@ -17,7 +17,7 @@ def attribute(
     clean: Any,
     corrupted: Any,
     metric: Callable[[Any], Any] | str,
-    method: str = "eap",
+    method: str | None = None,
     **options: Unpack[AttributeKeywords],
 ) -> SoftCircuit:
     """Score every edge of a PyTorch `model`: the mean change in the metric when that edge is ablated.
@@ -25,8 +25,9 @@ def attribute(
     `clean` and `corrupted` are tensors of one shape, with a row for each example: features, pixels or token ids. For
     an encoder they may also be a tokenizer's output, with its attention mask.
     `metric(output)` gives one number for each example, from that example's row of the model's output, which for a
-    Hugging Face model is its logits. Or `metric` is "kl", over the classes or a language model's last position, which
-    the method fisher needs. The model is run in evaluation mode, and is left as it was found.
+    Hugging Face model is its logits. Or `metric` is "kl", over the classes or a language model's last position. By
+    default `method` is fisher under "kl", and eap-ig under a function. The model is run in evaluation mode, and is left
+    as it was found.
     """
     if unknown := sorted(options.keys() - AttributeKeywords.__optional_keys__):
         known = ", ".join(sorted(AttributeKeywords.__optional_keys__))
@@ -34,6 +35,7 @@ def attribute(
     if not callable(metric) and metric != "kl":
         raise EdgewiseError(f"The metric is a function of the model's output, or 'kl', not {metric!r}.")
     scoring, hardware = split_options({**options, "method": method, "metric": metric}, ScoringOptions, HardwareOptions)
+    scoring = scoring.resolved(metric, options)
 
     from edgewise.methods.tensors import score_tensors  # it imports PyTorch
 

@@ -8,6 +8,7 @@ from edgewise.formation.settings import JudgingOptions, TrainingOptions
 from edgewise.methods.options import ScoringOptions
 from edgewise.options import format_numbers, option_fields
 from edgewise.report.page import Invocation
+from edgewise.runs.output import with_method
 from edgewise.runs.summaries import ComparisonSummary, RunSummary, Summary
 from edgewise.stats.settings import AnalysisOptions
 from edgewise.studies.discovery.options import DiscoveryOptions
@@ -42,7 +43,7 @@ def _commands(summary: Summary, arguments: Flags, analysis: Flags, model: Flags)
     if isinstance(summary, ComparisonSummary):
         return [["compare", *(str(run.folder) for run in summary.runs), *_words(_changed(analysis, AnalysisOptions))]]
     command = [summary.command, *(arguments[key] for key in _POSITIONAL if key in arguments)]
-    given = {name: value for name, value in arguments.items() if name not in _POSITIONAL}
+    given = {name: value for name, value in with_method(arguments).items() if name not in _POSITIONAL}
     flags = _model_flags(model) | given | _model_flags(model)  # they come first, and pin what was given
     if isinstance(summary, RunSummary):
         return _run_commands(summary, command, _changed(flags, ScoringOptions), analysis)

@@ -48,7 +48,7 @@ class _ModelKeywords(HardwareKeywords, total=False):
 
 
 class _MethodKeywords(ClusterKeywords, total=False):
-    method: str
+    method: str | None
     steps: int
     probes: int
     accuracy_n: int | None

@@ -99,7 +99,7 @@ def plan_study(
     if labelled and positions:
         raise EdgewiseError("`positions` needs a language model, and this is a classifier. Leave it out.")
     task = read_task(spec, task_options, scoring.seed, labelled)
-    scoring = replace(scoring, metric=scoring.metric_for(task.metric))
+    scoring = scoring.resolved(task.metric, options)
     _check_study(task, scoring, analysis, verify, positions)
     sizes = {subtask.name: _size_of(spec, subtask, scoring) for subtask in task.subtasks}
     return Plan(

@@ -10,7 +10,7 @@ from typing import Any
 from edgewise.errors import EdgewiseError
 from edgewise.models.folders import located
 from edgewise.models.series import Checkpoint, after_base, checkpoints_in, labels_of, listed_checkpoints
-from edgewise.options import option_fields
+from edgewise.options import option_fields, options_from
 from edgewise.records import digest
 from edgewise.runs.folder import Folder, Settings
 from edgewise.runs.output import Out, compare_arguments, open_output
@@ -76,7 +76,8 @@ def plan_tracking(
         mend = "Give another, or the model that training started from as `--base`."
         raise EdgewiseError(" ".join([f"`track` compares two or more checkpoints. {found}", *notices, mend]))
 
-    study = plan_study("stability", task, series[-1].source, tokenizer, {"method": TrackOptions.method, **options})
+    method = options_from(TrackOptions, options).method
+    study = plan_study("stability", task, series[-1].source, tokenizer, {**options, "method": method})
     _require_fixed_examples(study)
     if len(study.task.subtasks) == 1:
         study = replace(study, command="circuit", analysis=None)

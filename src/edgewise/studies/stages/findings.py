@@ -4,15 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 
-from edgewise.circuits.conventions import DIVERGENCES
 from edgewise.methods.options import ScoringOptions
 from edgewise.runs.scores import SubtaskResult
 from edgewise.runs.summaries import CircuitSummary, RunSummary, StabilitySummary
 from edgewise.sentences import counted, listed
 
 FAITHFUL = 0.9
-_LOW_CEILING = 0.8
-"""Under this, a run by eap-ig is told of Fisher scores, whose ceilings are above it from a few dozen examples."""
 _LOW_ACCURACY = 0.1
 _SHOWN = 30  # characters of a reply
 WHY_LEFT_OUT = {
@@ -24,14 +21,6 @@ WHY_LEFT_OUT = {
 
 
 def method_findings(summary: CircuitSummary | StabilitySummary) -> Iterator[str]:
-    method, metric = summary.arguments.method, summary.arguments.metric
-    ceilings = [row.ceiling for row in summary.subtasks] if isinstance(summary, StabilitySummary) else [summary.ceiling]
-    known = [ceiling for ceiling in ceilings if ceiling is not None]
-    if method == "eap-ig" and metric in DIVERGENCES and known and median(known) < _LOW_CEILING:
-        yield (
-            f"Under {metric}, much of an eap-ig score is noise at this number of examples. Try "
-            "`--method fisher`, which estimates the divergence itself and needs only a few dozen."
-        )
     if summary.refined_edges:
         edges = counted(summary.refined_edges, "edge")
         checked = ", and a check of the top edges includes them" if summary.verification else ""
