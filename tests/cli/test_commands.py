@@ -144,7 +144,7 @@ def test_a_folder_is_resumed_by_its_own_run_and_refused_to_any_other(edgewise, s
     pd.testing.assert_series_equal(library.load("run").circuit().scores, scores)
 
     files = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
-    assert "differs in: steps" in edgewise(*command, "--steps", 2, status=2).err
+    assert "differs in: probes" in edgewise(*command, "--probes", 3, status=2).err
     assert "differs in: model" in edgewise(*command, "--model", saved("gpt2", 1, layers=2), status=2).err
     assert "run's own files" in edgewise("export", "run", "--to", "run/summary.json", status=2).err
     Path(pairs).write_text(PAIRS.replace("m v o", "m u o"))

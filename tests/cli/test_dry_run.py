@@ -99,7 +99,8 @@ def test_the_estimates_follow_the_work(saved, monkeypatch):
     monkeypatch.setattr("edgewise.studies.preview.perf_counter", lambda: next(clock))
     rows = [{"clean": f"{i // 10}:{i % 10}", "corrupted": "xx=", "answer": " 1"} for i in range(80)]
     small, large = (
-        preview(plan_study("circuit", rows, saved("gpt2"), None, {"n": n, "batch_tokens": 150})) for n in (8, 80)
+        preview(plan_study("circuit", rows, saved("gpt2"), None, {"method": "eap-ig", "n": n, "batch_tokens": 150}))
+        for n in (8, 80)
     )
     assert (small.seconds, large.seconds) == pytest.approx((200, 2000), abs=5)
     assert small.memory["a batch"] < large.memory["a batch"] == 150 * 160 * 3 * 24

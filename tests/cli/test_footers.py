@@ -65,7 +65,7 @@ def reproduce(model, out):
 
 
 def discover(model, out):
-    """eap-ig is the default of other commands, but not of this one or the next."""
+    """The footers of this command and the next leave out their default, fisher, so they must name eap-ig."""
     return library.discover(PAIRS, model, method="eap-ig", groups=2, top=9, seed=1, out=out, **QUICK)
 
 
@@ -101,9 +101,9 @@ def test_the_footer_repeats_a_study_that_was_run_from_python(edgewise, saved, st
 
 def test_a_recipes_command_pins_its_model():
     model = {"name": "a/b@main", "source": "a/b@main", "revision": "f00", "device": "cuda:0", "dtype": "bfloat16"}
-    arguments = {"recipe": "addition", "model": "a/b@main", "n": 8, "data": None}
+    arguments = {"recipe": "addition", "model": "a/b@main", "n": 8, "data": None, "method": "fisher"}
     assert invocation(Summary(command="reproduce", title="", arguments=arguments, model=model)).commands == [
-        "edgewise reproduce addition --model a/b@f00 --dtype bfloat16 --n 8"
+        "edgewise reproduce addition --model a/b@f00 --dtype bfloat16 --n 8 --method fisher"
     ]
     dyck = Summary(command="reproduce", title="", arguments={"recipe": "dyck", "quick": False, "seeds": 2})
     assert invocation(dyck).commands == ["edgewise reproduce dyck --seeds 2"]

@@ -27,17 +27,21 @@ def stability(model, **place):
 
 
 def positions(model, **place):
-    return [numbers(edgewise.circuit("addition", model, positions=True, **SMALL, **place).position_scores())]
+    return [
+        numbers(
+            edgewise.circuit("addition", model, method="eap-ig", positions=True, **SMALL, **place).position_scores()
+        )
+    ]
 
 
 def evaluate(model, **place):
-    run = edgewise.circuit("addition", model, **SMALL, **place)
+    run = edgewise.circuit("addition", model, method="eap-ig", **SMALL, **place)
     circuits = {"top": 150}, {"top": 10, "knockout": True}
     return [edgewise.evaluate(run, random=1, progress=False, **each, **place)["faithfulness"] for each in circuits]
 
 
 def prune(model, **place):
-    run = edgewise.circuit("addition", model, **SMALL, **place)
+    run = edgewise.circuit("addition", model, method="eap-ig", **SMALL, **place)
     return [edgewise.prune(run, edges=100, steps=4, seeds=1, held_out=4, progress=False, **place).mask.scores]
 
 

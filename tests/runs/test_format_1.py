@@ -20,6 +20,7 @@ from tests.runs.rig import assert_same, files
 MEMBER = "sweep/k-2-m-2-heads-2-seed-1"
 CPU = torch.device("cpu")
 QUIET = {"progress": False, "device": "cpu"}
+AS_STORED = {"method": "eap-ig", **QUIET}
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_a_run_whose_blocks_share_prompts_opens_whole_and_counts_them_once(store
     again = edgewise.analyze(run)
     assert again.subtasks[["n", "blocks"]].to_numpy().tolist() == [[8, 4]]
     assert any("stored blocks have prompts in common" in finding for finding in again.findings)
-    fresh = edgewise.circuit(ROWS[::-1], "edgewise/dyck-2", **QUIET)
+    fresh = edgewise.circuit(ROWS[::-1], "edgewise/dyck-2", **AS_STORED)
     assert edgewise.compare([run, fresh]).summary["pairs"][0]["pooled"]["n"] <= 4
 
 
@@ -74,10 +75,10 @@ def test_a_run_that_counted_rows_twice_is_scored_again_and_kept(stored, tmp_path
     before, more = edgewise.load(stored / "repeats"), [*ROWS, {"clean": "[](", "corrupted": "[][", "answer": ")"}]
     pd.DataFrame(more).to_csv(tmp_path / "another.csv")
     with pytest.raises(edgewise.EdgewiseError, match="holds a different run"):
-        edgewise.circuit(tmp_path / "another.csv", "edgewise/dyck-2", out=stored / "repeats", **QUIET)
+        edgewise.circuit(tmp_path / "another.csv", "edgewise/dyck-2", out=stored / "repeats", **AS_STORED)
     for _ in range(2):
-        edgewise.circuit(more, "edgewise/dyck-2", out=stored / "repeats", shots=shots, **QUIET)
-    assert_same(edgewise.load(stored / "repeats"), edgewise.circuit(more, "edgewise/dyck-2", shots=shots, **QUIET))
+        edgewise.circuit(more, "edgewise/dyck-2", out=stored / "repeats", shots=shots, **AS_STORED)
+    assert_same(edgewise.load(stored / "repeats"), edgewise.circuit(more, "edgewise/dyck-2", shots=shots, **AS_STORED))
     assert_same(edgewise.load(stored / "repeats/version-0.1.0"), before, exactly=True)
 
 

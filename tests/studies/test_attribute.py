@@ -122,7 +122,8 @@ def test_a_weighted_run_and_its_gradient_equal_the_rewrite(twin):
 def test_a_blocks_eap_score_is_the_sum_of_its_channels(layer_nodes):
     model, _, _, clean, corrupted = networks.case("cnn")
     fine, blocks = (
-        edgewise.attribute(model, clean, corrupted, log_likelihood, layer_nodes=n).scores for n in (None, layer_nodes)
+        edgewise.attribute(model, clean, corrupted, log_likelihood, "eap", layer_nodes=n).scores
+        for n in (None, layer_nodes)
     )
     edge, among = ("stem->grouped", "[0-3]") if layer_nodes == 1 else ("stem.b1->grouped.b1", "[23]")
     assert blocks[edge] == pytest.approx(fine.filter(regex=rf"stem\.c{among}->grouped\.c{among}").sum())
@@ -133,7 +134,7 @@ def test_a_blocks_eap_score_is_the_sum_of_its_channels(layer_nodes):
 def test_a_language_model_scores_as_in_a_study():
     model, tokenizer, texts = tiny.hugging_face("gpt2"), tiny.tokenizer(), [("abcd", "abed"), ("wxyz", "wayz")]
     rows = [{"clean": a, "corrupted": b, "answer": "!", "wrong_answer": "?"} for a, b in texts]
-    options = {"tokenizer": tokenizer, "method": "eap", "metric": "logit-diff", "bos": False, "progress": False}
+    options = {"tokenizer": tokenizer, "metric": "logit-diff", "bos": False, "progress": False}
     expected = edgewise.circuit(rows, model, **options).circuit().scores
     clean, corrupted = (torch.tensor([tokenizer.encode(text) for text in side]) for side in zip(*texts, strict=True))
     right, wrong = tokenizer.encode("!?")

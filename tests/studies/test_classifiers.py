@@ -73,7 +73,7 @@ def test_a_study_of_tensors_scores_as_attribute_does():
     task = {"input": clean, "corrupted": corrupted, "label": labels, "wrong_answer": (labels + 1) % 3}
     run = edgewise.circuit(task, model, method="eap", metric="logit-diff", **QUIET)
     rows = torch.arange(6)
-    expected = edgewise.attribute(model, clean, corrupted, lambda z: z[rows, labels] - z[rows, (labels + 1) % 3])
+    expected = edgewise.attribute(model, clean, corrupted, lambda z: z[rows, labels] - z[rows, (labels + 1) % 3], "eap")
     np.testing.assert_allclose(run.circuit().scores, expected.scores, atol=1e-6)
     assert list(run.responses["correct"]) == (model(clean).argmax(1) == labels).tolist()
 
@@ -147,7 +147,7 @@ def test_a_masked_language_model_is_scored_at_its_mask(kind):
     (x, y), expected = tokenizer.encode("xy"), 0
     for row, at in zip(rows, (2, 1), strict=True):
         ids = (torch.tensor([tokenizer.encode(row[key].replace("[MASK]", "<mask>"))]) for key in ("text", "corrupted"))
-        expected += edgewise.attribute(model, *ids, lambda z, at=at: z[:, at, x] - z[:, at, y]).scores / 2
+        expected += edgewise.attribute(model, *ids, lambda z, at=at: z[:, at, x] - z[:, at, y], "eap").scores / 2
     np.testing.assert_allclose(run.circuit().scores, expected, atol=1e-4 * expected.abs().max())
 
 

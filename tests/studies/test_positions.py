@@ -167,7 +167,7 @@ def test_the_planted_mechanisms_are_found_at_their_positions(method):
 def test_two_samples_of_one_subtask_differ_nowhere():
     network, tokenizer = planted.model()
     task = Task("twice", [Subtask(name, planted.task().subtasks[0].source) for name in "abc"])
-    run = edgewise.stability(task, network, tokenizer=tokenizer, positions=True, **QUIET)
+    run = edgewise.stability(task, network, tokenizer=tokenizer, method="eap-ig", positions=True, **QUIET)
     assert run.summary["positions"]["largest_gap"] is None
 
 

@@ -157,7 +157,8 @@ def test_the_classic_tasks_run_with_their_own_metric(task):
 @pytest.mark.parametrize("metric", ["kl", "logit-diff"])
 def test_verification_and_chosen_edges_agree_with_patching_every_edge(metric):
     settings = {"digits": 2, "n": 2, "metric": metric}
-    exact, run = study("addition", method="exact", **settings).circuit().scores, study("addition", verify=4, **settings)
+    exact = study("addition", method="exact", **settings).circuit().scores
+    run = study("addition", method="eap-ig", verify=4, **settings)
     (check,), estimate = run.summary["verification"], run.circuit().scores
     names = [row["edge"] for row in check["edges"]]
     assert (set(names[:4]), len(set(names))) == (set(estimate.abs().nlargest(4).index), 8)
