@@ -8,7 +8,7 @@
 
 import json
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain, count, islice
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from scipy.stats import rankdata
 
+from benchmarks.ground_truth.tasks import MODELS
 from benchmarks.verdicts.pairs import SUBTASKS, Case
 from edgewise import Task
 from edgewise.circuits.hard import top_edges
@@ -26,7 +27,9 @@ from edgewise.methods.experiment import Experiment
 from edgewise.methods.faithfulness import runner_on
 from edgewise.methods.knockouts import intervene, knocked_out, total_variation
 from edgewise.methods.masks import TEMPERATURE, MaskState, soft_mask
-from edgewise.runs.scorer import Scorer
+from edgewise.methods.options import ScoringOptions
+from edgewise.runs.model_spec import HardwareOptions, ModelSpec
+from edgewise.runs.scorer import Scorer, load_scorer
 from edgewise.stats.own_edges import Shares
 from edgewise.studies.stages.examples import draw_examples
 
@@ -38,14 +41,20 @@ SEEN = 96
 EDGES, STEPS, LEARNING_RATE = 100, 24, 0.25
 
 
-def audit(scorer: Scorer, case: Case) -> dict[str, float]:
+def audit(case: Case) -> dict[str, float]:
     """D and its standard error, and the D of the ranking that the masks start from. They are kept under runs/."""
     path = FOLDER / f"{case.model}, {case.a}, {case.b}.json"
     if not path.exists():
-        result = _audited(scorer, case)
+        result = _audited(_scorer(case.model), case)
         FOLDER.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(result))
     return json.loads(path.read_text())
+
+
+@cache
+def _scorer(model: str) -> Scorer:
+    scoring = ScoringOptions(method="fisher", metric="kl", probes=1)
+    return load_scorer(ModelSpec(MODELS[model], None, scoring, HardwareOptions(device="cpu")))
 
 
 def _audited(scorer: Scorer, case: Case) -> dict[str, float]:

@@ -66,9 +66,9 @@ def test_a_dry_run_and_a_footer_name_the_method(edgewise, metric, method):
 
 @pytest.mark.parametrize(
     ("metric", "options", "method"),
-    [("kl", {}, "fisher"), ("kl", {"steps": 2}, "eap-ig"), (lambda output: output[:, 0], {}, "eap-ig")],
+    [("kl", {}, "fisher"), (lambda output: output[:, 0], {}, "eap")],
 )
-def test_attribute_follows_the_metric_too(metric, options, method):
+def test_attribute_takes_fisher_under_kl_and_otherwise_eap(metric, options, method):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         network = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))

@@ -53,17 +53,17 @@ def evidence_tables(summary: DiscoverySummary) -> Iterator[Table]:
     rows = [
         [
             "the best split in two" if summary.best_split else "{} and {}".format(*pair.groups),
+            format_interval(pair.dissociation),
+            "yes" if pair.distinct else "no",
             format_interval(pair.shared),
             format_p(pair.gap_p),
-            "yes" if pair.distinct else "no",
         ]
         for pair in ([summary.best_split] if summary.best_split else summary.separations)
     ]
-    caption = (
-        "On held-out examples. Two groups are distinct if there is a gap between them (p ≤ 0.05), and the whole 95% "
-        f"interval of their share in common is below α = {summary.arguments['alpha']:g}."
-    )
-    yield Table("How the groups differ", caption, ["groups", "share in common", "p of the gap", "distinct"], rows)
+    caption = "On held-out examples, with 95% intervals. The gap is one between the two groups' scores."
+    if margin := summary.arguments.get("margin"):
+        caption += f" Two groups are distinct if their dissociation D is surely above {margin:g}."
+    yield Table("How the groups differ", caption, ["groups", "D", "distinct", "likeness", "p of the gap"], rows)
 
     rows = [
         [group.name, each.node, format_number(each.share, ".1%"), format_number(each.share_elsewhere, ".1%")]

@@ -99,7 +99,7 @@ def _knockout_cells(test: PairTest) -> Row:
 
 def _two_by_two() -> alt.LayerChart:
     fields = ["set", "on", "edges", "examples", "damage", "low", "high", "accuracy"]
-    cells = dataset("knockouts").transform_filter(_IS_CHOSEN).transform_flatten(fields)
+    cells = dataset("knockouts").transform_filter(_IS_CHOSEN).transform_flatten([*fields])
     cells = cells.transform_calculate(
         subtask="names[datum.on ? second : first]",
         knocked_out="datum.set == 2 ? 'random edges' : 'edges of ' + names[datum.set ? second : first]",

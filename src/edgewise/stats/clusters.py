@@ -1,23 +1,20 @@
-"""Finding groups of examples whose circuits are alike, from the sketches of their profiles.
+"""Finding groups of examples that the model solves with one circuit. Sketches propose them, and knockouts decide.
 
 1. Half of the independent units are held out.
 2. k-means cuts the other half into small clusters. Every example belongs to the cluster whose centre is nearest.
-3. Clusters are merged, the most alike first, until the held-out examples show every two groups to be distinct.
+3. Clusters are merged, the most alike first, until the held-out examples show a gap between every two.
+4. Groups are merged until knockouts show every two to be different. There is a gap between any two wordings of a task.
+5. Each group is cut in two wherever knockouts show its halves to be different. Look-alikes can have no gap.
 
-Two groups are distinct if there is a gap between them, and if their circuits differ by enough to matter:
-
-    gap     Put each held-out unit on the line through the two centres, with one centre at 0 and the other at 1. Count
-            those in three windows, each a third wide: around 0, around 1, and between them where the other half of
-            the units is sparsest. If the units are one hump, of any shape, the middle window has at least as many as
-            one of the others. Two binomial tests must both show that it has fewer.
-    size    The whole interval of `shared` is below α, the level at which subtasks count as one family.
-
-Neither would do alone. Any cloud can be cut into halves whose means differ, and Fisher scores have so little noise that
-there is a gap between any two templates of one task.
+For the gap, put each held-out unit on the line through the two centres, with one centre at 0 and the other at 1. Count
+those in three windows, each a third wide: around 0, around 1, and between them where the other half of the units is
+sparsest. If the units are one hump, of any shape, the middle window has at least as many as one of the others. Two
+binomial tests must both show that it has fewer.
 """
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -27,7 +24,8 @@ from scipy.special import bdtr
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
-from edgewise.records import Number, Record
+from edgewise.records import IfPresent, Number, Record
+from edgewise.stats.dissociation import PairTest
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.settings import LEVEL
 from edgewise.stats.shared import shared_circuits
@@ -50,6 +48,15 @@ class Separation(Record):
     gap_p: Number
     """The p-value against their being one hump."""
     distinct: bool
+    knockouts: IfPresent[PairTest] = None  # version 0.2.0 had none
+
+    @property
+    def dissociation(self) -> Estimate:
+        return self.knockouts.dissociation if self.knockouts else Estimate()
+
+
+Separate = Callable[[Indices], Sequence[Separation]]
+"""Tests the groups that it is given, by each example's group. An example that has 0 is in none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,31 +80,96 @@ def hold_out(units: Indices, seed: int) -> Mask:
     return np.isin(units, np.random.default_rng(seed).permutation(distinct)[: len(distinct) // 2])
 
 
-def find_groups(sample: Sample, alpha: float, seed: int, count: int | None = None) -> Indices:
+def find_groups(sample: Sample, seed: int, separate: Separate, count: int | None = None) -> Indices:
     """Each example's group, from 1 for the largest. With a `count`, there are that many whether or not they differ."""
+    if count:
+        return largest_first(_nearest_clusters(_directions(sample), count, seed))
+    groups = _merged(clusters_with_gaps(sample, seed), separate)
+    uncut, was_cut = list(range(1, groups.max() + 1)), False
+    while uncut and groups.max() < MOST_GROUPS:
+        halves = cut_in_two(sample, groups == (number := uncut.pop()), seed)
+        if halves.max() == 2 and separate(halves)[0].distinct:
+            groups, was_cut = np.where(halves == 2, groups.max() + 1, groups), True
+            uncut += [number, int(groups.max())]
+    return _merged(largest_first(groups), separate) if was_cut else groups
+
+
+def clusters_with_gaps(sample: Sample, seed: int) -> Indices:
     n_units = len(np.unique(sample.units[~sample.held_out]))
-    labels = _nearest_clusters(sample, count or int(np.clip(n_units // 4, 1, MOST_GROUPS)), seed)
+    labels = _nearest_clusters(sample, int(np.clip(n_units // 4, 1, MOST_GROUPS)), seed)
     passed: set[tuple[int, int]] = set()
-    while count is None:
+    while True:
         for a, b in _most_alike_first(sample, labels):
-            if (a, b) not in passed and not _are_distinct(sample, labels == a, labels == b, alpha):
+            if (a, b) not in passed and gap_p_value(sample, labels == a, labels == b) > LEVEL:
                 labels = np.where((labels == a) | (labels == b), labels.max() + 1, labels)
                 break
             passed.add((a, b))
         else:
-            break
+            return largest_first(labels)
+
+
+def cut_in_two(sample: Sample, members: Mask, seed: int) -> Indices:
+    """1 or 2 for each of `members`, and 0 for the other examples."""
+    own = Sample(sample.sketches[members], sample.units[members], sample.held_out[members], sample.floor)
+    halves = np.zeros(len(members), np.int64)
+    halves[members] = largest_first(_nearest_clusters(_directions(own), 2, seed))
+    return halves
+
+
+def placed_by_knockouts(
+    sample: Sample,
+    groups: Indices,
+    separations: Sequence[Separation],
+    needs_first: Callable[[Mask, Separation], Floats],
+) -> Indices:
+    """Where two distinct groups have no gap between them, each example goes to the one whose edges it needs.
+
+    The groups must have been tested before this, since they now differ by construction.
+    """
+    placed = groups.copy()
+    for pair in sorted(separations, key=lambda pair: -(pair.gap_p or 0)):
+        (first, second), members = pair.groups, np.isin(placed, pair.groups)
+        if pair.distinct and (pair.gap_p or 0) > LEVEL:
+            needs, chose = needs_first(members, pair), ~sample.held_out[members]
+            threshold = np.mean([np.median(needs[placed[members] == number]) for number in pair.groups])
+            if 0 < (needs[chose] > threshold).mean() < 1:
+                placed[members] = np.where(needs > threshold, first, second)
+    return placed
+
+
+def separation(
+    sample: Sample, groups: Indices, numbers: tuple[int, int], test: PairTest, is_different: bool, alpha: float | None
+) -> Separation:
+    """With an `alpha`, the likeness of the two groups' scores must also be surely below it."""
+    first, second = (groups == number for number in numbers)
+    shared, gap_p = _shared(sample, first, second), gap_p_value(sample, first, second)
+    distinct = is_different and (alpha is None or (shared.high or 0) < alpha)
+    return Separation(groups=numbers, shared=shared, gap_p=gap_p, distinct=distinct, knockouts=test)
+
+
+def largest_first(labels: Indices) -> Indices:
+    """The same groups, numbered from 1."""
     _, firsts, numbers, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
     return np.asarray(np.argsort(np.lexsort([firsts, -sizes]))[numbers] + 1)
 
 
-def separations(sample: Sample, groups: Indices, alpha: float) -> list[Separation]:
-    found = []
-    for a, b in combinations(range(1, groups.max() + 1), 2):
-        first, second = groups == a, groups == b
-        shared, gap_p = _shared(sample, first, second)[0], gap_p_value(sample, first, second)
-        distinct = _are_distinct(sample, first, second, alpha)
-        found.append(Separation(groups=(a, b), shared=shared, gap_p=gap_p, distinct=distinct))
-    return found
+def _merged(groups: Indices, separate: Separate) -> Indices:
+    """A group is merged once in a round, with the one that it differs from least, and is then tested again."""
+    while groups.max() > 1 and (close := [pair for pair in separate(groups) if not pair.distinct]):
+        merged: set[int] = set()
+        for pair in sorted(close, key=lambda pair: pair.dissociation.value or 0):
+            if merged.isdisjoint(pair.groups):
+                groups = np.where(groups == pair.groups[1], pair.groups[0], groups)
+                merged.update(pair.groups)
+        groups = largest_first(groups)
+    return groups
+
+
+def _directions(sample: Sample) -> Sample:
+    """Only the direction in which each example lies from the centre, so that a few far ones do not get a cluster."""
+    centred = sample.sketches - sample.sketches[~sample.held_out].mean(0)
+    lengths = np.linalg.norm(centred, axis=1, keepdims=True)
+    return replace(sample, sketches=centred / np.where(lengths > 0, lengths, 1))
 
 
 def k_means(points: NDArray[np.floating], count: int, seed: int) -> Indices:
@@ -131,13 +203,6 @@ def _most_alike_first(sample: Sample, labels: Indices) -> list[tuple[int, int]]:
     return sorted(combinations(centres, 2), key=lambda pair: -directions[pair[0]] @ directions[pair[1]])
 
 
-def _are_distinct(sample: Sample, first: Mask, second: Mask, alpha: float) -> bool:
-    if gap_p_value(sample, first, second) > LEVEL:
-        return False
-    shared, only_one_is_ordinary = _shared(sample, first, second)
-    return only_one_is_ordinary or (shared.high is not None and shared.high < alpha)
-
-
 def gap_p_value(sample: Sample, first: Mask, second: Mask) -> float:
     """The ends of the line are where new examples of each group are expected, so each is left out of its own centre."""
     direction = sample.centre(second) - sample.centre(first)
@@ -167,14 +232,14 @@ def _sparsest_place(positions: Floats) -> float:
     return float(ordered[widest : widest + 2].mean().clip(_WINDOW, 1 - _WINDOW))
 
 
-def _shared(sample: Sample, first: Mask, second: Mask) -> tuple[Estimate, bool]:
-    """It does not exist for a group that cannot be told from ordinary text. The flag says that just one is such."""
+def _shared(sample: Sample, first: Mask, second: Mask) -> Estimate:
+    """It does not exist for a group that cannot be told from ordinary text."""
     tested = [members & sample.held_out for members in (first, second)]
     if not all(map(np.any, tested)):
-        return Estimate(), False
+        return Estimate()
     groups = [SubtaskScores("group", _in_blocks(sample.sketches[each], sample.units[each])) for each in tested]
     found = shared_circuits(groups, _in_blocks(sample.floor, np.arange(len(sample.floor))))
-    return found.pair(0, 1), int(found.defined.sum()) == 1
+    return found.pair(0, 1)
 
 
 def _in_blocks(sketches: Vectors, units: Indices) -> Blocks:

@@ -42,10 +42,10 @@ class Shares:
         return self.median - _TIMES_AS_LARGE * other.mean
 
 
-def own_edges(a: Shares, b: Shares, most: int = OWN_EDGES) -> Indices:
+def own_edges(a: Shares, b: Shares) -> Indices:
     """Those of `a`, largest first."""
     excess = a.excess_over(b)
-    chosen = np.flatnonzero(top_edges(excess, most) & (excess > 0))
+    chosen = np.flatnonzero(top_edges(excess, OWN_EDGES) & (excess > 0))
     return chosen[np.argsort(-excess[chosen], kind="stable")]
 
 

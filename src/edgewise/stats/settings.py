@@ -30,7 +30,7 @@ class AnalysisOptions(Options):
     top: int = option(
         DEFAULT_TOP, "How many edges, by absolute score, count for top-k and for the shared core.", least=1
     )
-    margin: float = option(0.25, "Two subtasks are different if their dissociation D is surely above this.")
+    margin: float = option(0.3, "Two subtasks are different if their dissociation D is surely above this.")
     epsilon: float | None = option(None, "Test whether stability exceeds this value on every partition.")
     pool_by: tuple[str, ...] = option((), "Labels that each give a coarser partition; by default every label does.")
     contrast: tuple[str, ...] = option(

@@ -7,7 +7,7 @@ from statistics import fmean
 from edgewise.runs.discovery import DiscoverySummary, Group
 from edgewise.sentences import and_list, counted, listed
 from edgewise.stats.clusters import FEWEST_UNITS, Separation
-from edgewise.stats.settings import LEVEL
+from edgewise.stats.verdict_findings import clearest, dissociation_text, knockout_text
 from edgewise.studies.discovery.grouping import Grouping
 
 _EXPLAINS, _MOST_DESCRIBED = 0.8, 6
@@ -38,21 +38,19 @@ def _one_group(summary: DiscoverySummary) -> Iterator[str]:
         yield f"A group needs {FEWEST_UNITS} independent examples in the held-out half. Give about 30 for each."
     else:
         yield f"The {examples} form one group: no way of splitting them held up on held-out examples."
-        yield f"The best split in two fails, because {_why_not_distinct(split, summary.arguments['alpha'])}."
+        yield f"The best split in two fails, because {_why_not_distinct(split, summary)}."
         yield "A group of fewer than about 20 examples could have been missed. `--groups K` splits them regardless."
     if accuracy is not None:
         yield f"The model's accuracy is {accuracy:.0%}."
 
 
-def _why_not_distinct(pair: Separation, alpha: float) -> str:
-    shared, reasons = pair.shared, []
-    if shared.value is not None and shared.value >= alpha:
-        reasons.append(f"their circuits have {shared.value:.2f} in common, which is not below α = {alpha:g}")
-    elif shared.high is not None and shared.high >= alpha:
-        reasons.append(f"their circuits could have as much as {shared.high:.2f} in common, and α is {alpha:g}")
-    if pair.gap_p is None or pair.gap_p > LEVEL:
-        reasons.append("the held-out examples show no gap between the two")
-    return ", and ".join(reasons) or "their circuits cannot be told from that of the floor"
+def _why_not_distinct(pair: Separation, summary: DiscoverySummary) -> str:
+    figure, margin, alpha = pair.dissociation, summary.arguments["margin"], summary.arguments["alpha"]
+    if figure.low is None:
+        return "too few held-out examples are left to test them by knockouts"
+    if alpha and (pair.shared.high or 0) >= alpha:
+        return f"the likeness of their scores could be as high as {pair.shared.high:.2f}, and α is {alpha:g}"
+    return f"knockouts do not surely tell them apart: {dissociation_text(figure)}, against a margin of {margin:g}"
 
 
 def _several_groups(summary: DiscoverySummary) -> Iterator[str]:
@@ -66,15 +64,20 @@ def _several_groups(summary: DiscoverySummary) -> Iterator[str]:
             else "no two differ"
         )
         yield f"The examples were split as asked into {groups}, but on held-out examples {held} enough to count."
-        closest = max(alike, key=lambda pair: pair.shared.value or 0)
-        why = _why_not_distinct(closest, summary.arguments["alpha"])
+        closest = min(alike, key=lambda pair: pair.dissociation.value or 0)
+        why = _why_not_distinct(closest, summary)
         yield f"Groups {closest.groups[0]} and {closest.groups[1]} are not distinct: {why}."
         return
     inputs = "inputs" if summary.model.classifier else "prompts"
-    yield f"The model uses different circuits for these {inputs}. They fall into {groups}."
-    shares = [pair.shared.value for pair in pairs if pair.shared.value is not None]
-    most = f", and their circuits have at most {max(shares):.2f} in common beyond the floor" if shares else ""
-    yield f"On held-out examples, which played no part in placing the groups, there is a gap between every two{most}."
+    tests = [pair.knockouts for pair in pairs if pair.knockouts]
+    proof = knockout_text(clearest(tests), summary.arguments["margin"])
+    yield f"The model uses different circuits for these {inputs}. They fall into {groups}. {proof}"
+    least = min(tests, key=lambda test: test.dissociation.value or 0)
+    which = "the two" if len(tests) == 1 else f"even the closest two, {and_list(least.names)},"
+    yield (
+        f"On held-out examples, which played no part in choosing the edges, knockouts tell {which} apart: "
+        f"{dissociation_text(least.dissociation)}."
+    )
 
 
 def _description(group: Group) -> str:

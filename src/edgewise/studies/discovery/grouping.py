@@ -13,7 +13,7 @@ from edgewise.circuits.graph import Graph, Indices
 from edgewise.engine.pairs import Pair
 from edgewise.report.figures import rounded
 from edgewise.runs.discovery import ExampleMap, Group, MapPoint
-from edgewise.stats.clusters import Sample, Vectors
+from edgewise.stats.clusters import Sample, Separation, Vectors
 from edgewise.stats.group_traits import Explanation, explanation, map_of, marking_nodes, text_clusters, typical_examples
 from edgewise.studies.discovery.rows import DistinctRows, group_name
 from edgewise.studies.discovery.scoring import ScoredRow
@@ -33,6 +33,8 @@ class Grouping:
     sample: Sample
     totals: Vectors
     groups: Indices
+    separations: Sequence[Separation]
+    """With one group, that of its best cut in two."""
 
     @cached_property
     def places(self) -> list[int]:

@@ -23,7 +23,8 @@ class DiscoveryOptions(Options):
     """`n`, `method` and `metric` stand in for those of `ScoringOptions`, since their defaults differ."""
 
     groups: int | None = option(None, "Find this many groups. By default, as many as are distinct.", least=1)
-    alpha: float = option(AnalysisOptions.alpha, "Groups whose share in common may be this large or more are merged.")
+    margin: float = option(AnalysisOptions.margin, "Groups are distinct if their dissociation D is surely above this.")
+    alpha: float | None = option(None, "Also merge groups whose scores may be at least this alike.")
     top: int | None = option(
         None, "The edges in each group's circuit. By default, enough for a faithfulness of 0.8.", least=1
     )
@@ -35,7 +36,9 @@ class DiscoveryOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.alpha, Real) or not 0 < self.alpha <= 1:
+        if not isinstance(self.margin, Real) or not 0 < self.margin < 1:
+            raise EdgewiseError(f"margin must lie strictly between 0 and 1, and is {self.margin!r}.")
+        if self.alpha is not None and (not isinstance(self.alpha, Real) or not 0 < self.alpha <= 1):
             raise EdgewiseError(f"alpha must be above 0 and at most 1, and is {self.alpha!r}.")
         if self.groups and self.groups > _MOST_GROUPS_ASKED:
             raise EdgewiseError(f"groups can be at most {_MOST_GROUPS_ASKED}, and is {self.groups}.")
@@ -43,7 +46,8 @@ class DiscoveryOptions(Options):
 
 class DiscoverKeywords(HardwareKeywords, ClusterKeywords, total=False):
     groups: int | None
-    alpha: float
+    margin: float
+    alpha: float | None
     top: int | None
     n: int | None
     method: str

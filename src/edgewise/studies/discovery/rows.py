@@ -116,6 +116,11 @@ class DistinctRows:
         units = np.unique(list(map(digest, names)), return_inverse=True)[1]
         return units, units.max() > max(linked)
 
+    @property
+    def holds_out_corrupted(self) -> bool:
+        """Whether the rows have corrupted prompts of their own, which stay in one half as their clean ones do."""
+        return self.are_paired and len({row.example.corrupted for row in self.rows}) > 1 and not self.units()[1]
+
     def _as_scored(self, row: PromptRow) -> PromptRow:
         return row if self.are_paired else replace(row, example=replace(row.example, corrupted=None))
 

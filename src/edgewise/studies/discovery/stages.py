@@ -15,9 +15,18 @@ from edgewise.runs.output import Out, open_output
 from edgewise.runs.progress_display import ProgressDisplay
 from edgewise.runs.scorer import ModelInfo
 from edgewise.runs.stored_jobs import StoredJobs
-from edgewise.stats.clusters import Sample, find_groups, hold_out, separations
+from edgewise.stats.clusters import (
+    Sample,
+    Separation,
+    cut_in_two,
+    find_groups,
+    hold_out,
+    largest_first,
+    placed_by_knockouts,
+)
 from edgewise.studies.discovery.findings import discovery_findings, discovery_notices
 from edgewise.studies.discovery.grouping import Grouping
+from edgewise.studies.discovery.knockouts import GroupKnockouts
 from edgewise.studies.discovery.plan import DiscoveryPlan, require_enough
 from edgewise.studies.discovery.rows import DistinctRows, draw_rows, write_rows
 from edgewise.studies.discovery.scoring import Question, score_floor, score_rows, tokenise
@@ -32,10 +41,10 @@ def run_discovery(plan: DiscoveryPlan, out: Out | None, progress: ProgressDispla
         rows, questions = prepare_rows(plan, workers)
         with _open_folder(out, rows, workers.model, plan.identity(workers.model)) as folder:
             jobs = StoredJobs(workers, folder, plan.identity(workers.model), plan.scoring)
-            grouping = score_and_group(plan, rows, questions, jobs)
+            grouping, knockouts = score_and_group(plan, rows, questions, jobs)
             summary = _summarise(plan, grouping, workers.model)
             if grouping.count > 1:
-                transfer = measure_transfer(grouping.pairs, grouping.sample, grouping.groups, plan.options.top, jobs)
+                transfer = measure_transfer(knockouts.halves(grouping.groups), plan.options.top, jobs)
                 summary = summary.model_copy(update={"transfer": transfer})
             answers = [outcome.answer for outcome in grouping.outcomes]
             rows_file = write_rows(folder, rows, summary.groups, answers) if folder else None
@@ -63,13 +72,27 @@ def _units(rows: DistinctRows, questions: Sequence[Question]) -> Indices:
 
 def score_and_group(
     plan: DiscoveryPlan, rows: DistinctRows, questions: Sequence[Question], jobs: StoredJobs
-) -> Grouping:
+) -> tuple[Grouping, GroupKnockouts]:
     floor, units = score_floor(plan.ordinary_text, questions, jobs), _units(rows, questions)
     outcomes, scores = score_rows(questions, rows.prompts.prompting, jobs)
     assert scores.sketches is not None
     sample = Sample(scores.sketches.astype(np.float32), units, hold_out(units, plan.scoring.seed), floor)
-    groups = find_groups(sample, plan.options.alpha, plan.scoring.seed, plan.options.groups)
-    return Grouping(rows, outcomes, sample, scores.totals, groups)
+    pairs, is_forced = [outcome.pair for outcome in outcomes if outcome.pair], rows.prompts.prompting.forced
+    knockouts = GroupKnockouts(pairs, sample, plan.options, jobs, not rows.holds_out_corrupted, is_forced)
+    groups, separations = tested_groups(knockouts, plan.scoring.seed)
+    return Grouping(rows, outcomes, sample, scores.totals, groups, separations), knockouts
+
+
+def tested_groups(knockouts: GroupKnockouts, seed: int) -> tuple[Indices, list[Separation]]:
+    sample = knockouts.sample
+    found = find_groups(sample, seed, knockouts.separations, knockouts.options.groups)
+    if found.max() == 1:
+        halves = cut_in_two(sample, found == 1, seed)
+        return found, knockouts.separations(halves) if halves.max() == 2 and not knockouts.options.groups else []
+    placed = placed_by_knockouts(sample, found, knockouts.separations(found), knockouts.needs_first)
+    groups, numbers = largest_first(placed), np.zeros(found.max() + 1, np.int64)
+    numbers[placed] = groups
+    return groups, knockouts.separations(numbers[found])
 
 
 def _open_folder(
@@ -89,8 +112,7 @@ def _open_folder(
 
 
 def _summarise(plan: DiscoveryPlan, grouping: Grouping, model: ModelInfo) -> DiscoverySummary:
-    sample, rows, alpha, seed = grouping.sample, grouping.distinct, plan.options.alpha, plan.scoring.seed
-    halves = separations(sample, find_groups(sample, alpha, seed, 2), alpha) if grouping.count == 1 else []
+    sample, rows, seed = grouping.sample, grouping.distinct, plan.scoring.seed
     notices = [*model.notices, *rows.prompts.notes, *discovery_notices(grouping)]
     if plan.options.groups and grouping.count < plan.options.groups:
         notices.append(f"The examples have too few distinct circuits to fill {plan.options.groups} groups.")
@@ -106,8 +128,8 @@ def _summarise(plan: DiscoveryPlan, grouping: Grouping, model: ModelInfo) -> Dis
         held_out_units=len(set(sample.units[sample.held_out])),
         corruption="given" if rows.are_paired else "blanked",
         details=list(grouping.details(model.graph)),
-        separations=separations(sample, grouping.groups, alpha),
-        best_split=next(iter(halves), None),
+        separations=list(grouping.separations) if grouping.count > 1 else [],
+        best_split=next(iter(grouping.separations), None) if grouping.count == 1 else None,
         explanations=grouping.explanations(seed),
         map=grouping.map(seed),
         extent=rows.extent(),

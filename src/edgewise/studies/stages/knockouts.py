@@ -8,65 +8,29 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from hashlib import sha256
+from dataclasses import replace
 from math import ceil
-from typing import NamedTuple
 
 import numpy as np
 
 from edgewise.circuits.conventions import DIVERGENCES
 from edgewise.circuits.graph import Indices
-from edgewise.circuits.hard import top_edges
-from edgewise.engine.batches import chunks
-from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, pairs_digest
-from edgewise.methods.experiment import Experiment
-from edgewise.methods.knockouts import Intervention, intervene, knocked_out, run_alone
+from edgewise.engine.pairs import pairs_digest
+from edgewise.methods.knockouts import knocked_out, run_alone
 from edgewise.methods.options import ScoringOptions
-from edgewise.progress import ProgressCallback
-from edgewise.records import digest
-from edgewise.runs.folder import Unit
-from edgewise.runs.pieces import tokens_per_piece
-from edgewise.runs.scorer import Scorer
 from edgewise.runs.scores import RunScores, SubtaskResult
 from edgewise.runs.stored_jobs import StoredJobs
-from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, PairTest, dissociate
+from edgewise.stats.dissociation import KnockedOut, PairTest, dissociate
 from edgewise.stats.own_edges import Shares, own_edges, pairs_to_test
-from edgewise.stats.subtasks import Floats
 from edgewise.stats.verdicts import may_be_alike
 from edgewise.studies.plan import Plan
-from edgewise.tasks.independence import connected_groups
+from edgewise.studies.stages.held_out import EdgeSets, Halves, run_on_held_out
 
 CIRCUIT_SIZES = (0.02, 0.04, 0.08, 0.16, 0.32, 0.5)
 """The sizes that are tried for a subtask's circuit, as shares of all edges."""
 _ENOUGH = 0.7
 """How much of its subtask's prediction a circuit must keep, to be large enough."""
 _SIZING_EXAMPLES = 8
-
-
-@dataclass(frozen=True, eq=False)
-class Halves:
-    """A subtask's pairs, and the scores of those that choose edges."""
-
-    name: str
-    shares: Shares
-    choosing: Sequence[Pair]
-    held_out: Sequence[Pair]
-    has_baseline: bool
-    """Whether the corrupted prompt is the same for all by design, so that it does not link two examples."""
-
-    @cached_property
-    def chosen_on(self) -> set[Hashable]:
-        return {prompt for pair in self.choosing for prompt in self.prompts_of(pair)}
-
-    def prompts_of(self, pair: Pair) -> list[Hashable]:
-        clean, corrupted = pair.prompt_tokens
-        return [clean, *([] if self.has_baseline else [corrupted]), *(pair.prompts or ())]
-
-    def circuit(self, size: int) -> Indices:
-        return np.flatnonzero(top_edges(self.shares.mean, size))
-
 
 SubtaskPair = tuple[Halves, Halves]
 
@@ -101,13 +65,13 @@ def shares_of(scores: np.ndarray, options: ScoringOptions) -> Shares:
 def knock_out_pairs(pairs: Sequence[SubtaskPair], jobs: StoredJobs, forced: bool) -> list[PairTest]:
     graph, sets = jobs.workers.model.graph, defaultdict[Halves, dict[Hashable, Indices]](dict)
     for a, b in pairs:
-        own = {(x, y): own_edges(x.shares, y.shares) for x, y in ((a, b), (b, a))}
+        own: dict[Hashable, Indices] = {(x, y): own_edges(x.shares, y.shares) for x, y in ((a, b), (b, a))}
         sets[a] |= own
         sets[b] |= own
     for subtask, own_sets in sets.items():
-        rng = np.random.default_rng([jobs.options.seed, int(digest(subtask.name), 16)])
+        rng = np.random.default_rng([jobs.options.seed, int(pairs_digest(subtask.held_out[:1]), 16)])
         own_sets["random"] = rng.choice(graph.n_edges, max(map(len, own_sets.values())), replace=False)
-    runs = _run("Knocking out each subtask's own edges", knocked_out, sets, jobs, forced)
+    runs = run_on_held_out("Knocking out each subtask's own edges", knocked_out, sets, jobs, forced)
 
     def side(x: Halves, y: Halves) -> KnockedOut:
         kept = runs[x].unseen_by(y)
@@ -128,14 +92,12 @@ def knock_out_pairs(pairs: Sequence[SubtaskPair], jobs: StoredJobs, forced: bool
 
 def _with_circuits(tests: Mapping[SubtaskPair, PairTest], jobs: StoredJobs) -> dict[SubtaskPair, PairTest]:
     own_sizes = _circuit_sizes(dict.fromkeys(subtask for pair in tests for subtask in pair), jobs)
-    sizes, sets = (
-        {pair: max(map(own_sizes.__getitem__, pair)) for pair in tests},
-        defaultdict[Halves, dict[Hashable, Indices]](dict),
-    )
+    sizes = {pair: max(map(own_sizes.__getitem__, pair)) for pair in tests}
+    sets = defaultdict[Halves, dict[Hashable, Indices]](dict)
     for (a, b), size in sizes.items():
         for subtask in a, b:
             sets[subtask] |= {(each, size): each.circuit(size) for each in (a, b)}
-    runs = _run("Running circuits alone", run_alone, sets, jobs)
+    runs = run_on_held_out("Running circuits alone", run_alone, sets, jobs)
 
     def completed(pair: SubtaskPair, test: PairTest) -> PairTest:
         sides = []
@@ -154,86 +116,9 @@ def _circuit_sizes(subtasks: Iterable[Halves], jobs: StoredJobs) -> dict[Halves,
     trials = {replace(each, held_out=each.choosing[:_SIZING_EXAMPLES]): each for each in subtasks}
     for some in sizes[:2], sizes[2:-1]:
         left = [trial for trial, subtask in trials.items() if subtask not in found]
-        sets: _Sets = {trial: {size: trial.circuit(size) for size in some} for trial in left}
-        for trial, runs in _run("Finding the circuits' sizes", run_alone, sets, jobs).items():
+        sets: EdgeSets = {trial: {size: trial.circuit(size) for size in some} for trial in left}
+        for trial, runs in run_on_held_out("Finding the circuits' sizes", run_alone, sets, jobs).items():
             lost = {size: runs.examples().share_of_corruption(runs.outcome(size).distances).value for size in some}
             if enough := [size for size in some if 1 - lost[size] >= _ENOUGH]:
                 found[trials[trial]] = enough[0]
     return {subtask: found.get(subtask, sizes[-1]) for subtask in trials.values()}
-
-
-_Sets = Mapping[Halves, Mapping[Hashable, Indices]]
-"""For each subtask, the sets of edges to try on its held-out pairs, each under some key."""
-
-
-class _Runs(NamedTuple):
-    """What some runs gave on a subtask's held-out pairs."""
-
-    subtask: Halves
-    pairs: Sequence[Pair]
-    values: Mapping[Hashable, Floats]
-    """By a set's key, or "clean" or "corrupted": the distances and the grades, as [2, pair]."""
-
-    def unseen_by(self, other: Halves) -> "_Runs":
-        """Without the pairs that have a prompt on which either subtask's edges were chosen."""
-        own = self.subtask
-        prompts = map(own.prompts_of, self.pairs)
-        kept = [
-            i for i, each in enumerate(prompts) if own.chosen_on.isdisjoint(each) and other.chosen_on.isdisjoint(each)
-        ]
-        return _Runs(own, [self.pairs[i] for i in kept], {key: each[:, kept] for key, each in self.values.items()})
-
-    def examples(self) -> HeldOut:
-        keys = ([pair.cluster, *self.subtask.prompts_of(pair)] for pair in self.pairs)
-        return HeldOut(self.values["corrupted"][0], np.array(connected_groups(keys), np.int64))
-
-    def outcome(self, key: Hashable) -> Outcome:
-        return Outcome(*self.values[key])
-
-
-def _run(
-    description: str, intervention: Intervention, sets: _Sets, jobs: StoredJobs, forced: bool = False
-) -> dict[Halves, _Runs]:
-    """A piece of work is all of a subtask's sets, on some of its pairs."""
-    pieces, costs, names = {}, {}, defaultdict[Halves, list[str]](list)
-    for subtask, by_key in sets.items():
-        edges = list(by_key.values())
-        mean_of = [*subtask.choosing, *subtask.held_out] if jobs.options.ablation == "mean" else []
-        about = [[sha256(each.tobytes()).hexdigest() for each in edges], forced, pairs_digest(mean_of)]
-        cost = partial(_cost, len(edges) + 2)
-        for some in chunks(subtask.held_out, cost, tokens_per_piece(jobs.workers.model, 0)):
-            name = jobs.unit_name(intervention.__name__.replace("_", "-"), about, pairs_digest(some))
-            pieces[name] = partial(_run_piece, subtask.name, some, mean_of, intervention, edges, forced)
-            costs[name] = sum(map(cost, some))
-            names[subtask].append(name)
-    units, runs = jobs.run(description, pieces, costs), {}
-    for subtask, by_key in sets.items():
-        parts = [np.zeros((len(by_key) + 2, 2, 0)), *(units[name].tensors["values"] for name in names[subtask])]
-        values = dict(zip(("clean", "corrupted", *by_key), np.concatenate(parts, -1), strict=True))
-        runs[subtask] = _Runs(subtask, subtask.held_out, values)
-    return runs
-
-
-def _cost(n_runs: int, pair: Pair) -> float:
-    return pair.start + n_runs * (len(pair.clean) - pair.start)
-
-
-def _run_piece(
-    subtask: str,
-    pairs: Sequence[Pair],
-    mean_of: Sequence[Pair],
-    intervention: Intervention,
-    sets: Sequence[Indices],
-    forced: bool,
-    scorer: Scorer,
-    on_progress: ProgressCallback,
-) -> Unit:
-    def run(experiment: Experiment, on_progress: ProgressCallback) -> Floats:
-        return intervene(experiment, intervention, sets, forced, on_progress).numpy()
-
-    mean = scorer.measure(subtask, mean_of, lambda experiment, _: experiment.constant) if mean_of else None
-    values = scorer.measure(subtask, pairs, run, on_progress, mean)
-    # Such a pair goes on with the model's own text, or has a label that is none of the classes, so nothing is right.
-    has_no_answer = scorer.options.metric == "joint-kl" or scorer.options.is_own_response
-    values[:, 1, [has_no_answer or UNKNOWN_CLASS in pair.answer for pair in pairs]] = np.nan
-    return Unit({"values": values}, {})

@@ -1,0 +1,130 @@
+"""`python -m benchmarks.verdicts [PART ...]`: the verdicts of `stability` on real models, against an audit.
+
+Audits and runs are kept under runs/, so a second call redoes little. It fails if a figure is past its limit.
+"""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+import edgewise
+from benchmarks.ground_truth.tasks import MODELS
+from benchmarks.measuring import Row, seconds
+from benchmarks.verdicts.audit import audit
+from benchmarks.verdicts.pairs import CASES, SUBTASKS, Case
+from edgewise import Subtask, Task
+from edgewise.runs.model_workers import sharing_workers
+from edgewise.runs.output import NewIn
+from edgewise.stats import own_edges
+from edgewise.stats.settings import DEFAULT
+from edgewise.stats.verdicts import judge_pairs
+from edgewise.studies.stages import knockouts, scores
+
+UNCOUNTED = 0.1
+"""A pair whose audit lies this near the margin has no clear truth."""
+SIZES, MARGINS = (30, 100, 500), (0.2, 0.25, 0.3, 0.35)
+
+
+def _run(model: str, subtasks: list[Subtask], **options: object) -> edgewise.Run:
+    task = Task(" ".join(subtask.name for subtask in subtasks[:2]), subtasks)
+    fixed = {"accuracy_n": 0, "device": "cpu", "progress": False}
+    return edgewise.stability(task, MODELS[model], out=NewIn(Path("runs/verdicts")), **fixed | options)
+
+
+def _pair(case: Case, **options: object) -> edgewise.Run:
+    return _run(case.model, [SUBTASKS[case.a], SUBTASKS[case.b]], **options)
+
+
+def _truth(case: Case, margin: float) -> str | None:
+    excess = audit(case)["value"] - margin
+    return None if abs(excess) < UNCOUNTED else "different" if excess > 0 else "alike"
+
+
+def _tally(verdicts: dict[Case, str], margin: float) -> tuple[int, int, int]:
+    """How many pairs count, how many of those are decided, and how many get the opposite of their audit."""
+    counted = {case: truth for case in verdicts if (truth := _truth(case, margin))}
+    decided = [case for case in counted if verdicts[case] in ("different", "alike")]
+    return len(counted), len(decided), sum(verdicts[case] != counted[case] for case in decided)
+
+
+def choosing() -> Iterator[Row]:
+    """The settings, on the half of the pairs that they were chosen on."""
+    print(f"| edges | mean D where the audit's is over 0.5 | counted, decided and opposite at the margins {MARGINS} |")
+    for size in SIZES:
+        with patch.object(own_edges, "OWN_EDGES", size):
+            runs = {case: _pair(case, margin=max(MARGINS)) for case in CASES if case.is_for_choosing}
+        tests = {case: run._record.knockouts for case, run in runs.items()}
+        clear = [test.dissociation.value for case, (test,) in tests.items() if audit(case)["value"] > 0.5]
+        tallies = [_tally({case: judge_pairs(own, m)[0] for case, own in tests.items()}, m) for m in MARGINS]
+        print(f"| {size} | {sum(clear) / len(clear):.2f} | {tallies} |", flush=True)
+    yield from _listed([case for case in CASES if case.is_for_choosing], "choosing half")
+
+
+def reporting() -> Iterator[Row]:
+    yield from _listed([case for case in CASES if not case.is_for_choosing], "reporting half")
+
+
+def _listed(cases: list[Case], half: str) -> Iterator[Row]:
+    print("| model | pair | kind | `shared` | audit | D | verdict |")
+    verdicts = {}
+    for case in sorted(cases, key=lambda case: (case.is_rewording, case.model)):
+        run, truth = _pair(case), audit(case)
+        figure, verdicts[case] = run._record.knockouts[0].dissociation, run.summary["verdicts"][0][1]
+        print(
+            f"| {case.model} | {case.a}; {case.b} | {'rewording' if case.is_rewording else 'look-alike'} "
+            f"| {run.shared.iloc[0, 1]:.2f} | {truth['value']:.2f}{'' if _truth(case, DEFAULT.margin) else ' *'} "
+            f"| {figure.value:z.2f} ± {figure.error:.2f} | {verdicts[case]} |",
+            flush=True,
+        )
+    counted, decided, opposite = _tally(verdicts, DEFAULT.margin)
+    yield Row(f"The {half}: pairs that count, of {len(cases)}", counted, "")
+    yield Row("  decided", 100 * decided / counted, "%", least=80)
+    yield Row("  given the opposite of their audit", opposite, "", 0)
+
+
+def random_splits() -> Iterator[Row]:
+    """Twelve samples of one subtask give 66 pairs. Each is judged by itself, with no correction to hide behind."""
+    for model, name in ("SmolLM2", "add"), ("GPT-2", "past"), ("GPT-2", "IOI left"):
+        samples = [replace(SUBTASKS[name], name=f"{name} {number}") for number in range(12)]
+        tests = _run(model, samples)._record.knockouts
+        verdicts = [judge_pairs([test], DEFAULT.margin)[0] for test in tests]
+        yield Row(f"{model}, {name}: splits called different", 100 * verdicts.count("different") / len(tests), "%", 5)
+        yield Row("  called alike", 100 * verdicts.count("alike") / len(tests), "%")
+        yield Row("  the largest D", max(test.dissociation.value for test in tests), "")
+
+
+def cost() -> Iterator[Row]:
+    """Nine subtasks that are mostly different, and nine that are alike, whose circuits must also be run alone."""
+    names = ("antonym", "antonym colon", "copy word", "capital", "copy country", "past", "add", "add in words")
+    mixed = Task("mixed", [SUBTASKS[name] for name in (*names, "first operand")])
+    for name, task in {"nine mixed subtasks": mixed, "addition": "addition"}.items():
+        taken: dict[str, float] = {}
+        with _timed(scores, "score_subtasks", taken), _timed(knockouts, "dissociate_subtasks", taken):
+            edgewise.stability(task, MODELS["SmolLM2"], device="cpu", progress=False)
+        yield Row(f"SmolLM2, {name}: scoring", taken["score_subtasks"], "s")
+        yield Row("  the knockouts, against that", taken["dissociate_subtasks"] / taken["score_subtasks"], "times", 2)
+
+
+def _timed(module: object, stage: str, taken: dict[str, float]):
+    run = getattr(module, stage)
+
+    def timed(*arguments: object, **keywords: object) -> object:
+        once = cache(lambda: run(*arguments, **keywords))
+        taken[stage] = seconds(once)
+        return once()
+
+    return patch.object(module, stage, timed)
+
+
+PARTS = {part.__name__: part for part in (choosing, reporting, random_splits, cost)}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"Unknown part {unknown.pop()}. Choose from {', '.join(PARTS)}.")
+    with sharing_workers():
+        rows = [row for name in sys.argv[1:] or PARTS for row in PARTS[name]()]
+    print("", *rows, sep="\n")
+    sys.exit(not all(row.passes for row in rows))
