@@ -39,6 +39,17 @@ LANGUAGES = _problems(
     "Poland Polish, Greece Greek, Sweden Swedish, Denmark Danish, Norway Norwegian, Finland Finnish, Turkey Turkish, "
     "Korea Korean, Brazil Portuguese, Egypt Arabic, England English, Hungary Hungarian, Vietnam Vietnamese"
 )
+COUNTRIES = [(city, country) for country, city in CAPITALS]
+COMPARATIVES = _problems(
+    "big bigger, small smaller, fast faster, slow slower, old older, young younger, long longer, short shorter, "
+    "high higher, low lower, warm warmer, cold colder, strong stronger, weak weaker, deep deeper, dark darker, "
+    "light lighter, hard harder, soft softer, rich richer, wide wider, safe safer"
+)
+FRENCH = _problems(
+    "dog chien, cat chat, house maison, water eau, book livre, bread pain, night nuit, day jour, red rouge, "
+    "white blanc, black noir, man homme, woman femme, world monde, hand main, sea mer, king roi, life vie, "
+    "time temps, city ville, wine vin, love amour"
+)
 _SEQUENCES = (
     "January February March April May June July August September October November December",
     "Monday Tuesday Wednesday Thursday Friday Saturday Sunday",
@@ -59,6 +70,13 @@ def _subtasks() -> dict[str, Subtask]:
         "past": PASTS,
         "plural": PLURALS,
         "successor": SUCCESSORS,
+        "predecessor": [both[::-1] for both in SUCCESSORS],
+        "country": COUNTRIES,
+        "comparative": COMPARATIVES,
+        "French": FRENCH,
+        "copy city": copied(COUNTRIES),
+        "copy adjective": copied(COMPARATIVES),
+        "copy English": copied(FRENCH),
         "copy word": copied(ANTONYMS),
         "copy country": copied(CAPITALS),
         "copy verb": copied(PASTS),
@@ -72,6 +90,10 @@ def _subtasks() -> dict[str, Subtask]:
         *look_alikes().subtasks,
         few_shot("antonym in words", "The opposite of {} is", ANTONYMS, shots=2),
         few_shot("capital in words", "The capital of {} is", CAPITALS, shots=2),
+        few_shot("country in words", "The city of {} is in", COUNTRIES, shots=2),
+        few_shot("language in words", "People in {} speak", LANGUAGES, shots=2),
+        few_shot("French in words", "The French word for {} is", FRENCH, shots=2),
+        few_shot("past in words", "The past tense of {} is", PASTS, shots=2),
         few_shot("second operand", "{} + {} =", [(a, b, b) for a, b, _ in SUMS], shots=6),
         few_shot("first operand in words", "{} plus {} equals", FIRST_OPERANDS, shots=6),
         Subtask("agreement", agreement),
@@ -96,42 +118,53 @@ class Case(NamedTuple):
     """Whether the verdict's settings were chosen on it. The other half is for reporting."""
 
 
-_LOOK_ALIKES = {
-    "SmolLM2": [
-        ("add", "first operand"), ("add", "second operand"),
-        ("capital", "copy country"), ("language", "copy country"),
-        ("antonym", "copy word"), ("successor", "copy item"),
-        ("past", "copy verb"), ("plural", "copy noun"),
+_CHOOSING = {
+    ("SmolLM2", False): [
+        ("add", "first operand"), ("add", "second operand"), ("capital", "copy country"), ("language", "copy country"),
+        ("antonym", "copy word"), ("successor", "copy item"), ("past", "copy verb"), ("plural", "copy noun"),
         ("capital", "language"), ("antonym", "past"),
     ],
-    "GPT-2": [
-        ("antonym", "copy word"), ("capital", "copy country"),
-        ("successor", "copy item"), ("past", "copy verb"),
-        ("antonym", "capital"), ("language", "copy country"),
-        ("plural", "successor"), ("past", "language"),
+    ("GPT-2", False): [
+        ("antonym", "copy word"), ("capital", "copy country"), ("successor", "copy item"), ("past", "copy verb"),
+        ("antonym", "capital"), ("language", "copy country"), ("plural", "successor"), ("past", "language"),
+    ],
+    ("SmolLM2", True): [
+        ("antonym", "antonym colon"), ("past", "past equals"), ("add", "add in words"),
+        ("first operand", "first operand in words"), ("capital", "capital colon"), ("language", "language in a list"),
+        ("capital", "capital in words"), ("antonym", "antonym in words"), ("copy word", "copy word in a list"),
+        ("plural", "plural colon"),
+    ],
+    ("GPT-2", True): [
+        ("IOI arrived", "IOI met"), ("IOI left", "IOI waited"), ("capital", "capital in a list"),
+        ("capital colon", "capital in words"), ("past", "past colon"), ("agreement", "agreement behind a preamble"),
+        ("copy country", "copy country equals"), ("copy noun", "copy noun colon"), ("language", "language equals"),
+        ("successor", "successor in a list"),
     ],
 }  # fmt: skip
-_REWORDINGS = {
-    "SmolLM2": [
-        ("antonym", "antonym colon"), ("past", "past equals"),
-        ("add", "add in words"), ("first operand", "first operand in words"),
-        ("capital", "capital colon"), ("language", "language in a list"),
-        ("capital", "capital in words"), ("antonym", "antonym in words"),
-        ("copy word", "copy word in a list"), ("plural", "plural colon"),
+_REPORTING = {
+    ("SmolLM2", False): [
+        ("add in words", "first operand in words"), ("first operand", "second operand"), ("country", "copy city"),
+        ("comparative", "copy adjective"), ("successor", "predecessor"), ("French", "copy English"),
+        ("antonym", "comparative"), ("capital colon", "country colon"),
     ],
-    "GPT-2": [
-        ("IOI arrived", "IOI met"), ("IOI left", "IOI waited"),
-        ("capital", "capital in a list"), ("capital colon", "capital in words"),
-        ("past", "past colon"), ("agreement", "agreement behind a preamble"),
-        ("copy country", "copy country equals"), ("copy noun", "copy noun colon"),
-        ("language", "language equals"), ("successor", "successor in a list"),
+    ("GPT-2", False): [
+        ("country", "copy city"), ("comparative", "copy adjective"), ("capital colon", "language colon"),
+        ("successor equals", "copy item equals"), ("past colon", "successor colon"), ("country", "plural"),
+    ],
+    ("SmolLM2", True): [
+        ("country", "country in words"), ("comparative", "comparative in a list"), ("French", "French in words"),
+        ("successor", "successor equals"), ("past colon", "past in words"), ("copy country", "copy country colon"),
+        ("language colon", "language in words"), ("antonym equals", "antonym in a list"),
+    ],
+    ("GPT-2", True): [
+        ("country", "country colon"), ("comparative", "comparative equals"), ("plural", "plural in a list"),
+        ("language", "language in words"), ("IOI arrived", "IOI waited"), ("copy word colon", "copy word in a list"),
     ],
 }  # fmt: skip
 
 CASES = [
-    Case(model, a, b, bool(is_rewording), is_for_choosing=number % 2 == 0)
-    for is_rewording, by_model in enumerate((_LOOK_ALIKES, _REWORDINGS))
-    for model, pairs in by_model.items()
-    for number, (a, b) in enumerate(pairs)
+    Case(model, a, b, is_rewording, is_for_choosing=half is _CHOOSING)
+    for half in (_CHOOSING, _REPORTING)
+    for (model, is_rewording), pairs in half.items()
+    for a, b in pairs
 ]
-"""Of each two on a line above, the first is for choosing."""

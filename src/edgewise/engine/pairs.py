@@ -123,6 +123,13 @@ def noisy_to_clean(index: int, example: Example, tokenizer: Tokenizer, metric: s
     return Pair(index, *rows, inputs.answer, inputs.wrong, inputs.right, resized, inputs.merged)
 
 
+def with_partner(pair: Pair, partner: Pair, tokenizer: Tokenizer) -> Pair:
+    """`pair`, with the clean prompt of `partner` as its corrupted one."""
+    own, other = pair.prompt_tokens[0], partner.prompt_tokens[0]
+    corrupted = _resize(other, own, tokenizer) + pair.clean[len(own) :]
+    return replace(pair, corrupted=corrupted, resized=len(own) != len(other), prompts=(digest(own), digest(other)))
+
+
 def clean_to_clean(index: int, prompt: Tokens, response: Tokens, tokenizer: Tokenizer) -> Pair | Dropped:
     """The model's own response against as many pad tokens. Its last token is predicted, but never read."""
     read, blank = response[:-1], (tokenizer.pad,) * (len(response) - 1)

@@ -120,7 +120,7 @@ def placed_by_knockouts(
     sample: Sample,
     groups: Indices,
     separations: Sequence[Separation],
-    needs_first: Callable[[Mask, Separation], Floats],
+    needs_first: Callable[[Indices, Separation], Floats],
 ) -> Indices:
     """Where two distinct groups have no gap between them, each example goes to the one whose edges it needs.
 
@@ -130,7 +130,7 @@ def placed_by_knockouts(
     for pair in sorted(separations, key=lambda pair: -(pair.gap_p or 0)):
         (first, second), members = pair.groups, np.isin(placed, pair.groups)
         if pair.distinct and (pair.gap_p or 0) > LEVEL:
-            needs, chose = needs_first(members, pair), ~sample.held_out[members]
+            needs, chose = needs_first(placed, pair), ~sample.held_out[members]
             threshold = np.mean([np.median(needs[placed[members] == number]) for number in pair.groups])
             if 0 < (needs[chose] > threshold).mean() < 1:
                 placed[members] = np.where(needs > threshold, first, second)

@@ -58,6 +58,7 @@ class Side(Record):
 class PairTest(Record):
     sides: tuple[Side, Side]
     dissociation: Estimate
+    weaker: IfPresent[Estimate] = None  # where two sets of edges were tried for each side, the D of the other two
 
     @property
     def names(self) -> tuple[str, str]:
@@ -126,6 +127,13 @@ class KnockedOut(NamedTuple):
     other: Outcome
     random_edges: int
     random: Outcome
+
+
+def stronger(first: PairTest, second: PairTest) -> PairTest:
+    kept, other = (
+        (second, first) if (second.dissociation.value or 0) > (first.dissociation.value or 0) else (first, second)
+    )
+    return kept.model_copy(update={"weaker": other.dissociation})
 
 
 def dissociate(a: KnockedOut, b: KnockedOut) -> PairTest:

@@ -1,10 +1,13 @@
 """What the knockouts test: which pairs of subtasks, and the edges that one seems to need and the other does not.
 
     share of an edge = its score over the sum of all, in each block
-    A's own edges    = the largest of (its median share in A − 3 · its mean share in B), where that is above 0
+    A's own edges    = the largest of (its median share in A − ratio · its mean share in B), where that is above 0
 
 The median passes over an edge that only one of A's examples uses, and the mean over one that any of B's does. This only
 chooses edges. Whether they matter is tested by knocking them out, on other examples.
+
+There are two searches. A high ratio finds edges that only A uses. A low one finds edges that both use, but that A leans
+on more, which tell some pairs apart that the first search does not, and blur others that it does.
 """
 
 from collections.abc import Sequence
@@ -20,7 +23,7 @@ from edgewise.circuits.hard import top_edges
 
 OWN_EDGES = 100
 MOST_FOR_ALL_PAIRS = 12
-_TIMES_AS_LARGE = 3
+RATIOS = (3, 1.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +41,13 @@ class Shares:
         shares = (sizes / np.where(totals > 0, totals, 1)).astype(np.float32)
         return Shares(np.median(shares, 0), shares.mean(0))
 
-    def excess_over(self, other: "Shares") -> NDArray[np.floating]:
-        return self.median - _TIMES_AS_LARGE * other.mean
+    def excess_over(self, other: "Shares", ratio: float) -> NDArray[np.floating]:
+        return self.median - ratio * other.mean
 
 
-def own_edges(a: Shares, b: Shares) -> Indices:
+def own_edges(a: Shares, b: Shares, ratio: float) -> Indices:
     """Those of `a`, largest first."""
-    excess = a.excess_over(b)
+    excess = a.excess_over(b, ratio)
     chosen = np.flatnonzero(top_edges(excess, OWN_EDGES) & (excess > 0))
     return chosen[np.argsort(-excess[chosen], kind="stable")]
 

@@ -7,8 +7,8 @@
     untested    there were no knockouts, or too few held-out examples for an interval
 
 Surely means that the 95% interval lies on that side, and that this holds under Benjamini and Hochberg's procedure at 5%
-over all the pairs that were tested. Finding no edges that tell two subtasks apart would not make them alike, since the
-ranking can miss such edges.
+over all the pairs that were tested. Where two searches for edges were tried, both must be below the margin, and the p-value
+of one that is above it is doubled. Finding no edges would not make two subtasks alike, since a search can miss them.
 """
 
 import math
@@ -51,10 +51,14 @@ def _p_value(test: PairTest, margin: float) -> float:
     if test.dissociation.high is None:
         return math.nan
     if not may_be_alike(test, margin):
-        return p_against(test.dissociation, margin)
+        return min(p_against(test.dissociation, margin) * (2 if test.weaker else 1), 1)
     if not all(map(does_the_job, test.sides, [margin] * 2)):
         return 1.0
-    figures = [test.dissociation, *(side.alone.shortfall for side in test.sides if side.alone)]
+    figures = [
+        test.dissociation,
+        test.weaker or test.dissociation,
+        *(side.alone.shortfall for side in test.sides if side.alone),
+    ]
     return max(p_against(figure, margin) for figure in figures)
 
 

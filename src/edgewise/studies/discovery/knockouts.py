@@ -8,8 +8,9 @@ import numpy as np
 
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
-from edgewise.engine.pairs import Pair, pairs_digest
+from edgewise.engine.pairs import Pair, pairs_digest, with_partner
 from edgewise.methods.knockouts import knocked_out
+from edgewise.models.classifiers import Classifier
 from edgewise.progress import ProgressCallback
 from edgewise.runs.folder import Unit
 from edgewise.runs.scorer import Scorer
@@ -17,6 +18,7 @@ from edgewise.runs.scores import SubtaskRecord
 from edgewise.runs.stored_jobs import StoredJobs
 from edgewise.stats.clusters import Sample, Separation, separation
 from edgewise.stats.own_edges import Shares, pairs_to_test
+from edgewise.stats.subtasks import Floats
 from edgewise.stats.verdicts import judge_pairs
 from edgewise.studies.discovery.options import DiscoveryOptions
 from edgewise.studies.discovery.rows import group_name
@@ -38,12 +40,15 @@ class GroupKnockouts:
     jobs: StoredJobs
     has_baseline: bool
     """Whether corrupted prompts may be in both halves, as they are if they are all blank."""
+    are_blanked: bool
     forced: bool
 
     def separations(self, groups: Indices) -> list[Separation]:
         halves = self.halves(groups)
         numbers = pairs_to_test([each.shares for each in halves])
-        tests = knock_out_pairs([(halves[a], halves[b]) for a, b in numbers], self.jobs, self.forced)
+        tests = knock_out_pairs(
+            [(halves[a], halves[b]) for a, b in numbers], self.options.margin, self.jobs, self.forced
+        )
         judged = zip(numbers, tests, judge_pairs(tests, self.options.margin), strict=True)
         return [
             separation(self.sample, groups, (a + 1, b + 1), test, verdict == "different", self.options.alpha)
@@ -67,20 +72,44 @@ class GroupKnockouts:
             for number, (name, own, each) in enumerate(zip(names, choosing, members, strict=True), 1)
         ]
 
-    def needs_first(self, members: Mask, pair: Separation) -> np.ndarray:
-        """For each of `members`: how much further the first group's edges move it than the second's do."""
+    def needs_first(self, groups: Indices, pair: Separation) -> Floats:
+        """For each example of two groups: how much further the first group's edges move it than the second's do."""
         assert pair.knockouts
-        graph, pairs = self.jobs.workers.model.graph, [self.pairs[i] for i in np.flatnonzero(members)]
+        first, second = (np.flatnonzero(groups == number) for number in pair.groups)
+        pairs = [*self._paired([self.pairs[i] for i in first]), *self._paired([self.pairs[i] for i in second])]
         everyone = Halves(SUBTASK, Shares(np.zeros(0), np.zeros(0)), [], pairs, self.has_baseline)
-        sets = {everyone: {i: graph.edge_numbers(side.edges) for i, side in enumerate(pair.knockouts.sides)}}
-        runs = run_on_held_out("Placing each example by the edges that it needs", knocked_out, sets, self.jobs)
-        return runs[everyone].outcome(0).distances - runs[everyone].outcome(1).distances
+        edges = (self.jobs.workers.model.graph.edge_numbers(side.edges) for side in pair.knockouts.sides)
+        description, sets = "Placing each example by the edges that it needs", {everyone: dict(enumerate(edges))}
+        runs = run_on_held_out(description, knocked_out, sets, self.jobs)[everyone]
+        return (runs.outcome(0).distances - runs.outcome(1).distances)[np.argsort([*first, *second])]
 
     def _some(self, members: Mask, most: int) -> list[Pair]:
         """The units' numbers are in no order, so their first few are a random sample."""
         chosen = sorted(np.flatnonzero(members).tolist(), key=lambda i: (self.sample.units[i], self.pairs[i].clean))
         units = np.unique(self.sample.units[chosen[:most]], return_inverse=True)[1].tolist()
-        return [replace(self.pairs[chosen[index]], index=index, unit=unit) for index, unit in enumerate(units)]
+        return self._paired([replace(self.pairs[chosen[i]], index=i, unit=unit) for i, unit in enumerate(units)])
+
+    def _paired(self, pairs: list[Pair]) -> list[Pair]:
+        return self.jobs.workers.call(_with_partners, pairs) if self.are_blanked else pairs
+
+
+def _with_partners(scorer: Scorer, pairs: list[Pair]) -> list[Pair]:
+    """The examples of a group, each set against the one nearest in length that has another answer, if there is one.
+
+    An edge from a blank prompt carries no rival answer, so knocking out a few tells not even unrelated tasks apart.
+    Partners are mutual where they can be, so that they link the examples only in twos.
+    """
+    if isinstance(scorer.model, Classifier):
+        return pairs
+    lengths, partners = np.array([pair.prompt_length for pair in pairs]), dict[int, int]()
+    answers, is_taken = np.unique([repr(pair.answer) for pair in pairs], return_inverse=True)[1], np.zeros(len(pairs))
+    for i in np.argsort(lengths, kind="stable").tolist():
+        if i not in partners and len(others := np.flatnonzero(answers != answers[i])):
+            partners[i] = j = int(others[np.lexsort([np.abs(lengths[others] - lengths[i]), is_taken[others]])[0]])
+            partners.setdefault(j, i)
+            is_taken[[i, j]] = 1
+    tokenizer = scorer.model.tokenizer
+    return [with_partner(pair, pairs[partners[i]], tokenizer) if partners else pair for i, pair in enumerate(pairs)]
 
 
 def _score(pairs: list[Pair], scorer: Scorer, on_progress: ProgressCallback) -> Unit:

@@ -78,7 +78,9 @@ def score_and_group(
     assert scores.sketches is not None
     sample = Sample(scores.sketches.astype(np.float32), units, hold_out(units, plan.scoring.seed), floor)
     pairs, is_forced = [outcome.pair for outcome in outcomes if outcome.pair], rows.prompts.prompting.forced
-    knockouts = GroupKnockouts(pairs, sample, plan.options, jobs, not rows.holds_out_corrupted, is_forced)
+    knockouts = GroupKnockouts(
+        pairs, sample, plan.options, jobs, not rows.holds_out_corrupted, not rows.are_paired, is_forced
+    )
     groups, separations = tested_groups(knockouts, plan.scoring.seed)
     return Grouping(rows, outcomes, sample, scores.totals, groups, separations), knockouts
 

@@ -1,8 +1,9 @@
 """Testing whether subtasks share a circuit. The figures are in stats/dissociation.py, and the rules in verdicts.py.
 
 1. Every other block of a subtask's examples chooses edges, and the rest are held out.
-2. For each pair, knock out each one's own edges on the held-out examples of both.
-3. Where that tells a pair too little apart, find how many edges each needs to do its own job, on examples that chose.
+2. For each pair, knock out each one's own edges on the held-out examples of both. Unless that surely tells them
+   apart, try the edges of a second search too.
+3. Where D is still below the margin, find how many edges each needs to do its own job, on examples that chose.
 4. Run both circuits alone, at the larger of those sizes, on the held-out examples of both.
 """
 
@@ -20,8 +21,8 @@ from edgewise.methods.knockouts import knocked_out, run_alone
 from edgewise.methods.options import ScoringOptions
 from edgewise.runs.scores import RunScores, SubtaskResult
 from edgewise.runs.stored_jobs import StoredJobs
-from edgewise.stats.dissociation import KnockedOut, PairTest, dissociate
-from edgewise.stats.own_edges import Shares, own_edges, pairs_to_test
+from edgewise.stats.dissociation import KnockedOut, PairTest, dissociate, stronger
+from edgewise.stats.own_edges import RATIOS, Shares, own_edges, pairs_to_test
 from edgewise.stats.verdicts import may_be_alike
 from edgewise.studies.plan import Plan
 from edgewise.studies.stages.held_out import EdgeSets, Halves, run_on_held_out
@@ -45,7 +46,9 @@ def dissociate_subtasks(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScor
     subtasks, numbers = list(halves.values()), {name: number for number, name in enumerate(halves)}
     asked = [tuple(sorted(map(numbers.__getitem__, pair))) for pair in plan.tested_pairs if numbers.keys() >= {*pair}]
     pairs = [(subtasks[a], subtasks[b]) for a, b in sorted({*pairs_to_test([s.shares for s in subtasks]), *asked})]
-    tests = dict(zip(pairs, knock_out_pairs(pairs, jobs, plan.task.prompting.forced), strict=True))
+    tests = dict(
+        zip(pairs, knock_out_pairs(pairs, plan.analysis.margin, jobs, plan.task.prompting.forced), strict=True)
+    )
     tests |= _with_circuits({p: test for p, test in tests.items() if may_be_alike(test, plan.analysis.margin)}, jobs)
     return run.with_summary(knockouts=list(tests.values()))
 
@@ -62,16 +65,25 @@ def shares_of(scores: np.ndarray, options: ScoringOptions) -> Shares:
     return Shares.of(scores, options.has_floor or (options.is_exact and options.metric in DIVERGENCES))
 
 
-def knock_out_pairs(pairs: Sequence[SubtaskPair], jobs: StoredJobs, forced: bool) -> list[PairTest]:
+def knock_out_pairs(pairs: Sequence[SubtaskPair], margin: float, jobs: StoredJobs, forced: bool) -> list[PairTest]:
+    tests = _search(pairs, RATIOS[0], "Knocking out the edges that only one subtask uses", jobs, forced)
+    left = [pair for pair, test in tests.items() if (low := test.dissociation.low) is not None and low <= margin]
+    again = _search(left, RATIOS[1], "Knocking out the edges that one subtask uses more", jobs, forced)
+    return [stronger(test, again[pair]) if pair in again else test for pair, test in tests.items()]
+
+
+def _search(
+    pairs: Sequence[SubtaskPair], ratio: float, description: str, jobs: StoredJobs, forced: bool
+) -> dict[SubtaskPair, PairTest]:
     graph, sets = jobs.workers.model.graph, defaultdict[Halves, dict[Hashable, Indices]](dict)
     for a, b in pairs:
-        own: dict[Hashable, Indices] = {(x, y): own_edges(x.shares, y.shares) for x, y in ((a, b), (b, a))}
+        own: dict[Hashable, Indices] = {(x, y): own_edges(x.shares, y.shares, ratio) for x, y in ((a, b), (b, a))}
         sets[a] |= own
         sets[b] |= own
     for subtask, own_sets in sets.items():
         rng = np.random.default_rng([jobs.options.seed, int(pairs_digest(subtask.held_out[:1]), 16)])
         own_sets["random"] = rng.choice(graph.n_edges, max(map(len, own_sets.values())), replace=False)
-    runs = run_on_held_out("Knocking out each subtask's own edges", knocked_out, sets, jobs, forced)
+    runs = run_on_held_out(description, knocked_out, sets, jobs, forced)
 
     def side(x: Halves, y: Halves) -> KnockedOut:
         kept = runs[x].unseen_by(y)
@@ -87,7 +99,7 @@ def knock_out_pairs(pairs: Sequence[SubtaskPair], jobs: StoredJobs, forced: bool
             random=kept.outcome("random"),
         )
 
-    return [dissociate(side(a, b), side(b, a)) for a, b in pairs]
+    return {(a, b): dissociate(side(a, b), side(b, a)) for a, b in pairs}
 
 
 def _with_circuits(tests: Mapping[SubtaskPair, PairTest], jobs: StoredJobs) -> dict[SubtaskPair, PairTest]:
