@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test docs bench bench-peers bench-gpu
 
 demo: .venv/installed
-	$(BIN)/edgewise stability addition --method fisher
+	$(BIN)/edgewise stability look-alikes
 
 test: .venv/installed
 	$(BIN)/ruff check .

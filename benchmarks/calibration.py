@@ -21,7 +21,7 @@ from edgewise.stats.noise_ceiling import noise_ceiling
 from edgewise.stats.permutation_test import same_circuit_p
 from edgewise.stats.results import Evidence, Judgement
 from edgewise.stats.score_verdicts import judge
-from edgewise.stats.settings import DEFAULT, LEVEL
+from edgewise.stats.settings import LEVEL, ComparisonOptions
 from edgewise.stats.similarity import similarities
 from edgewise.stats.subtasks import Floats, SubtaskScores
 
@@ -220,7 +220,7 @@ def settled(correlation: float, trials: int, edges: int, seed: int = 0) -> tuple
         ceilings = noise_ceiling(a.blocks), noise_ceiling(b.blocks)
         p = same_circuit_p(a.blocks, b.blocks)
         pair = Evidence(similarity=similarities(subtasks).pair(0, 1), ceilings=ceilings, p_value=p, n=n)
-        return judge([pair], DEFAULT.margin)[0]
+        return judge([pair], ComparisonOptions.margin)[0]
 
     first = [judged(USUAL.n) for _ in range(trials)]
     second = [judged(judgement.n_needed) for judgement in first if judgement.n_needed]

@@ -7,8 +7,8 @@ import sys
 
 from benchmarks.ground_truth.exact import agreement
 from benchmarks.ground_truth.known_circuits import known_positions, planted_edges, published_nodes
+from benchmarks.ground_truth.likeness import known_relations, random_splits
 from benchmarks.ground_truth.mib import mib_areas
-from benchmarks.ground_truth.verdicts import known_relations, random_splits
 
 PARTS = {
     part.__name__: part

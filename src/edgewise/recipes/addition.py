@@ -1,6 +1,5 @@
 """Section 4 and appendix C of the paper: two-operand addition, with a subtask for each pair of digit counts."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from statistics import fmean
@@ -8,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from edgewise.errors import EdgewiseError
-from edgewise.recipes.case_study import CaseStudy, StabilityRun
+from edgewise.recipes.case_study import CaseStudy, StabilityRun, SubtaskPairs
 from edgewise.recipes.claims import NEGLIGIBLE, gain, in_points, judge, judge_rise, lies_above
 from edgewise.report.tables import format_interval, format_number, format_p
 from edgewise.runs.claims import AdditionReproduction, Claim, StoredTable
@@ -16,8 +15,6 @@ from edgewise.stats.accuracy import DECAY_PARAMETERS, fit_decay
 from edgewise.stats.families import components
 from edgewise.stats.findings import accuracy_confounds
 from edgewise.stats.settings import LEVEL
-
-SubtaskPairs = Sequence[tuple[str, str]]
 
 PAPER_ALPHA = 0.6
 GOOD_AGREEMENT = 0.5
@@ -27,8 +24,10 @@ GOOD_AGREEMENT = 0.5
 def addition(study: CaseStudy, digits: int) -> AdditionReproduction:
     if digits < 3:
         raise EdgewiseError("The paper's five families need operands of up to 3 digits or more.")
-    grid = study.run("digits", "addition", digits=digits, alpha=PAPER_ALPHA)
-    carry = study.run("carry", "addition", digits=min(digits, 3), partition="carry")
+    first, near, far = _drawn_subtasks(digits)
+    tested = [*_swapped(digits), *_neighbours(digits), (first, near), (first, far)]
+    grid = study.run("digits", "addition", tested, digits=digits, alpha=PAPER_ALPHA)
+    carry = study.run("carry", "addition", (), digits=min(digits, 3), partition="carry")
 
     of_grid = {name: value for name, value in grid.summary if name in AdditionReproduction.model_fields}
     return AdditionReproduction(
@@ -42,9 +41,9 @@ def claims(grid: StabilityRun, digits: int) -> Iterator[Claim]:
     sizes, swapped = range(1, digits + 1), _swapped(digits)
     off_diagonal = [(f"{a}+{a + 1}", f"{a}+{a}") for a in sizes[:-1]]
     yield from _families(grid)
-    yield _circuits_differ(grid, "Not commutative in circuit: (a, b) and (b, a) differ.", swapped)
+    yield grid.judge_different("Not commutative in circuit: (a, b) and (b, a) differ.", swapped)
     yield _second_is_easier(grid, "Not commutative in accuracy: it is higher with the longer operand first.", swapped)
-    yield _circuits_differ(grid, "Not associative in circuit: neighbouring cells differ.", _neighbours(digits))
+    yield grid.judge_different("Not associative in circuit: neighbouring cells differ.", _neighbours(digits))
     claim = "Not associative in accuracy: it is higher at (a, a) than at (a, a + 1)."
     yield _second_is_easier(grid, claim, off_diagonal)
     yield _decay(grid, "along the diagonal", [f"{a}+{a}" for a in sizes], [2 * a for a in sizes])
@@ -104,19 +103,6 @@ def _families(grid: StabilityRun) -> Iterator[Claim]:
     )
 
 
-def _circuits_differ(grid: StabilityRun, claim: str, pairs: SubtaskPairs) -> Claim:
-    verdicts = Counter(grid.verdict(*pair) for pair in pairs)
-    values = [value for pair in pairs if (value := grid.similarity(*pair).value) is not None]
-    measured = (
-        f"Of {len(pairs)} pairs, {verdicts['different']} different and {verdicts['alike']} alike; mean "
-        f"{grid.measure} {format_number(fmean(values) if values else None)}, with "
-        f"{sum(value >= PAPER_ALPHA for value in values)} at 0.6 or more."
-    )
-    return judge(
-        claim, measured, holds=2 * verdicts["different"] > len(pairs), fails=2 * verdicts["alike"] > len(pairs)
-    )
-
-
 def _second_is_easier(grid: StabilityRun, claim: str, pairs: SubtaskPairs) -> Claim:
     first, second = (grid.correct(*names) for names in zip(*pairs, strict=True))
     change, is_able = gain(first, second), max(fmean(first), fmean(second)) >= NEGLIGIBLE
@@ -137,13 +123,13 @@ def _decay(grid: StabilityRun, where: str, subtasks: Sequence[str], x: Sequence[
 
 def _subcircuits(grid: StabilityRun, first: str, near: str, far: str) -> Claim:
     top = {name: grid.run.circuit(name).top() for name in (first, near, far)}
-    within, across = grid.similarity(first, near), grid.similarity(first, far)
+    within, across = grid.dissociation(first, near), grid.dissociation(first, far)
     return judge(
         f"The circuit of {first} shares more with {near}, of its own family, than with {far}.",
         f"Top-200 overlap {top[first].overlap(top[near]):.2f} against {top[first].overlap(top[far]):.2f}; "
-        f"{grid.measure} {format_interval(within)} against {format_interval(across)}.",
-        holds=lies_above(within, across),
-        fails=lies_above(across, within),
+        f"D {format_interval(within)} against {format_interval(across)}.",
+        holds=lies_above(across, within),
+        fails=lies_above(within, across),
     )
 
 
@@ -164,8 +150,8 @@ def _generalisation(grid: StabilityRun) -> Claim:
 def _carry_finding(run: StabilityRun) -> str:
     without, with_carry = run.summary.names
     return (
-        f"Carry against no carry: {run.measure} is {format_interval(run.similarity(without, with_carry))}, the "
-        f"ceiling {format_number(run.median_ceiling)} (verdict: {run.verdict(without, with_carry)}), and "
+        f"Carry against no carry: D is {format_interval(run.dissociation(without, with_carry))} (verdict: "
+        f"{run.verdict(without, with_carry)}), and "
         f"a carry changes accuracy by {in_points(gain(run.correct(without), run.correct(with_carry)))}."
     )
 
@@ -173,9 +159,12 @@ def _carry_finding(run: StabilityRun) -> str:
 def _table(title: str, grid: StabilityRun, pairs: SubtaskPairs) -> StoredTable:
     accuracy = {subtask.name: f"{subtask.accuracy:.0%}" for subtask in grid.summary.subtasks}
     rows = [
-        [f"{a} and {b}", format_interval(grid.similarity(a, b)), grid.verdict(a, b), f"{accuracy[a]} and {accuracy[b]}"]
+        [
+            *(f"{a} and {b}", format_interval(grid.dissociation(a, b)), grid.verdict(a, b)),
+            *(format_interval(grid.similarity(a, b)), f"{accuracy[a]} and {accuracy[b]}"),
+        ]
         for a, b in pairs
     ]
-    columns = ["cells", f"{grid.measure} (95%)", "verdict", "accuracy"]
+    columns = ["cells", "D (95%)", "verdict", f"{grid.measure} (95%)", "accuracy"]
     caption = "Each pair of cells, in circuit and in accuracy."
     return StoredTable(title=title, caption=caption, columns=columns, rows=rows)

@@ -28,10 +28,11 @@ def boolean(study: CaseStudy, max_length: int, max_depth: int, accuracy_n: int, 
     options = {"max_length": max_length, "max_depth": max_depth, "contrast": ["depth=0"], "accuracy_n": None}
     grids, paired, claims = {}, {}, list[Claim]()
     for operators in OPERATORS:
-        grids[operators] = study.run(operators, "boolean", operators=operators, **options)
+        grids[operators] = study.run(operators, "boolean", None, operators=operators, **options)
         task = boolean_consistency(operators=operators, lengths=lengths, depths=depths, n=accuracy_n, seed=seed)
-        paired[operators] = study.run(f"{operators} paired", task)
-        claims += [circuit_claim(operators, grids[operators]), *behaviour_claims(operators, paired[operators])]
+        paired[operators] = study.run(f"{operators} paired", task, ())
+        claims += [stability_claim(operators, grids[operators]), circuit_claim(operators, paired[operators])]
+        claims += behaviour_claims(operators, paired[operators])
 
     return BooleanReproduction(
         **study.conclusions(claims),
@@ -45,7 +46,12 @@ def boolean(study: CaseStudy, max_length: int, max_depth: int, accuracy_n: int, 
     )
 
 
-def circuit_claim(operators: str, grid: StabilityRun) -> Claim:
+def circuit_claim(operators: str, paired: StabilityRun) -> Claim:
+    without, with_parentheses = paired.summary.names
+    return paired.judge_different(f"{operators}: parentheses change the circuit.", [(without, with_parentheses)])
+
+
+def stability_claim(operators: str, grid: StabilityRun) -> Claim:
     test = _contrast(grid)
     groups = test.within_a, test.within_b
     return judge(
@@ -102,7 +108,7 @@ def _consistency(paired: StabilityRun) -> Share:
 
 
 def _stability_table(grids: Mapping[str, StabilityRun]) -> StoredTable:
-    rows, measure = [], "share in common" if any(grid.summary.shared for grid in grids.values()) else "ρ"
+    rows, measure = [], "likeness of scores" if any(grid.summary.shared for grid in grids.values()) else "ρ"
     for operators, grid in grids.items():
         test = _contrast(grid)
         means = map(format_interval, (test.within_a, test.within_b, test.across))
@@ -124,7 +130,7 @@ def _behaviour_table(paired: Mapping[str, StabilityRun]) -> StoredTable:
         names, answers = run.summary.names, run.run.responses["extracted"].fillna("none")
         answer, count = Counter(answers).most_common(1)[0]
         shares = [format_interval(x, ".0%") for x in (*(share(run.correct(name)) for name in names), _consistency(run))]
-        circuits = f"{run.measure} {format_number(run.similarity(*names).value)}, {run.verdict(*names)}"
+        circuits = f"D {format_number(run.dissociation(*names).value)}, {run.verdict(*names)}"
         rows.append([operators, *shares, f"{answer} ({count / len(answers):.0%})", circuits])
     return StoredTable(
         title="The same expressions, without and with parentheses",

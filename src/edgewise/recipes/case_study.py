@@ -1,23 +1,28 @@
 """What a recipe works with: its folder, the runs of `stability` that it makes, and the figures that it reads."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import pandas as pd
 
-from edgewise.recipes.claims import share, tally
+from edgewise.recipes.claims import judge, share, tally
+from edgewise.report.tables import format_number
 from edgewise.runs.claims import Claim
 from edgewise.runs.folder import Folder
 from edgewise.runs.output import Out, PartOfRecipe, compare_arguments, open_output
 from edgewise.runs.progress_display import ProgressDisplay
 from edgewise.runs.summaries import StabilitySummary
 from edgewise.stats.estimates import Interval
+from edgewise.studies.plan import plan_study
 from edgewise.studies.results import Run
-from edgewise.studies.study import stability
+from edgewise.studies.study import run_study
+
+SubtaskPairs = Sequence[tuple[str, str]]
 
 
 class StabilityRun:
@@ -30,13 +35,26 @@ class StabilityRun:
         self.median_ceiling = median(ceilings) if ceilings else None
 
     def similarity(self, a: str, b: str) -> Interval:
-        """Of two subtasks' circuits: `shared` for Fisher scores, and otherwise ρ."""
+        """Of two subtasks' scores: `shared` for Fisher scores, and otherwise ρ."""
         i, j = map(self.summary.names.index, (a, b))
         return self.summary.shared_of(i, j) or self.summary.similarity_of(i, j)
 
     def verdict(self, a: str, b: str) -> str:
         i, j = map(self.summary.names.index, (a, b))
         return str(self.summary.verdicts[i][j])
+
+    def dissociation(self, a: str, b: str) -> Interval:
+        return next((test.dissociation for test in self.summary.knockouts or () if {*test.names} == {a, b}), Interval())
+
+    def judge_different(self, claim: str, pairs: SubtaskPairs) -> Claim:
+        """A claim that these pairs' circuits differ holds if most are different, and fails if most are alike."""
+        verdicts = Counter(self.verdict(*pair) for pair in pairs)
+        holds, fails = (2 * verdicts[verdict] > len(pairs) for verdict in ("different", "alike"))
+        values = [value for pair in pairs if (value := self.dissociation(*pair).value) is not None]
+        counts = f"Of {len(pairs)} pairs, {verdicts['different']} different and {verdicts['alike']} alike"
+        return judge(
+            claim, f"{counts}; mean D {format_number(fmean(values) if values else None)}.", holds=holds, fails=fails
+        )
 
     def correct(self, *subtasks: str) -> list[bool]:
         """Whether each response was right, in these subtasks or by default in all."""
@@ -63,11 +81,17 @@ class CaseStudy:
     folder: Folder | None
     runs: list[StabilityRun] = field(default_factory=list)
 
-    def run(self, name: str, task: Any, **options: Any) -> StabilityRun:
-        """Runs `stability`, in a folder of this name within the recipe's."""
+    def run(self, name: str, task: Any, tested: SubtaskPairs | None, **options: Any) -> StabilityRun:
+        """Runs `stability`, in a folder of this name within the recipe's.
+
+        The knockouts include the pairs that are `tested`, however many subtasks there are. With None, there are none.
+        """
         ProgressDisplay(self.common["progress"]).say(f"{self.arguments['recipe']}: {name}")
         out = PartOfRecipe(self.folder.path / name.replace(" ", "-")) if self.folder else None
-        self.runs.append(StabilityRun(stability(task, out=out, **self.common | options)))
+        keywords = self.common | options
+        model, tokenizer, progress = map(keywords.pop, ("model", "tokenizer", "progress"))
+        plan = plan_study("stability", task, model, tokenizer, keywords, knockouts=tested is not None)
+        self.runs.append(StabilityRun(run_study(replace(plan, tested_pairs=tested or ()), out, progress)))
         return self.runs[-1]
 
     def conclusions(self, claims: Sequence[Claim], *findings: str) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def chain_of_thought(
     for patching, style in product(PATCHINGS, STYLES):
         limit = max_new_tokens if style == "chain-of-thought" else min(max_new_tokens, DIRECT_RESPONSE)
         options = {"random_cells": CELLS, "worked": worked, "prompting": style, "patching": patching}
-        runs[f"{style}, {patching}"] = study.run(f"{style} {patching}", task, max_new_tokens=limit, **options)
+        runs[f"{style}, {patching}"] = study.run(f"{style} {patching}", task, None, max_new_tokens=limit, **options)
 
     claims = [_accuracy_claim(runs["few-shot, clean-to-clean"], runs["chain-of-thought, clean-to-clean"])]
     rows, tests = [], []
@@ -64,7 +64,7 @@ def _accuracy_claim(direct: StabilityRun, reasoned: StabilityRun) -> Claim:
 def _stability_claim(patching: str, comparison: ComparisonSummary) -> Claim:
     (reasoned, direct, _), test = comparison.runs, comparison.pairs[0]
     shared = [format_interval(run.mean_shared) for run in (reasoned, direct) if run.mean_shared]
-    beyond_floor = f" Beyond the floor and the noise, the cells share {' against '.join(shared)}." if shared else ""
+    beyond_floor = f" Beyond the floor and the noise, the likeness is {' against '.join(shared)}." if shared else ""
     return judge_rise(
         f"Chain of thought raises stability over few-shot prompting ({patching}, {PATCHINGS[patching]}).",
         f"{format_interval(reasoned.stability)} against {format_interval(direct.stability)}, under ceilings of "

@@ -52,7 +52,7 @@ class Side(Record):
     random_edges: int
     random: Knockout
     specificity: Estimate  # the damage that its edges do to it, minus that which they do to the other
-    alone: IfPresent[Alone] = None  # measured only where D is below the margin
+    alone: IfPresent[Alone] = None  # measured only where the interval of D is below the margin
 
 
 class PairTest(Record):
@@ -129,10 +129,8 @@ class KnockedOut(NamedTuple):
     random: Outcome
 
 
-def stronger(first: PairTest, second: PairTest) -> PairTest:
-    kept, other = (
-        (second, first) if (second.dissociation.value or 0) > (first.dissociation.value or 0) else (first, second)
-    )
+def stronger(*searches: PairTest) -> PairTest:
+    other, kept = sorted(searches, key=lambda test: test.dissociation.value or 0)
     return kept.model_copy(update={"weaker": other.dissociation})
 
 

@@ -7,8 +7,8 @@
     untested    there were no knockouts, or too few held-out examples for an interval
 
 Surely means that the 95% interval lies on that side, and that this holds under Benjamini and Hochberg's procedure at 5%
-over all the pairs that were tested. Where two searches for edges were tried, both must be below the margin, and the p-value
-of one that is above it is doubled. Finding no edges would not make two subtasks alike, since a search can miss them.
+over all the pairs that were tested. Where two searches for edges were tried, both must be below the margin, and the
+p-value of one that is above it is doubled. To find no edges is not enough for alike, since a search can miss them.
 """
 
 import math
@@ -43,23 +43,19 @@ def judge_pairs(tests: Sequence[PairTest], margin: float) -> list[Verdict]:
 
 
 def may_be_alike(test: PairTest, margin: float) -> bool:
-    return test.dissociation.high is not None and (test.dissociation.value or 0) < margin
+    return test.dissociation.high is not None and test.dissociation.high < margin
 
 
 def _p_value(test: PairTest, margin: float) -> float:
     """That of the verdict which D points to. To be alike takes several findings, and so the largest of their p."""
     if test.dissociation.high is None:
         return math.nan
-    if not may_be_alike(test, margin):
+    if (test.dissociation.value or 0) > margin:
         return min(p_against(test.dissociation, margin) * (2 if test.weaker else 1), 1)
-    if not all(map(does_the_job, test.sides, [margin] * 2)):
+    if not all(does_the_job(side, margin) for side in test.sides):
         return 1.0
-    figures = [
-        test.dissociation,
-        test.weaker or test.dissociation,
-        *(side.alone.shortfall for side in test.sides if side.alone),
-    ]
-    return max(p_against(figure, margin) for figure in figures)
+    shortfalls = [side.alone.shortfall for side in test.sides if side.alone]
+    return max(p_against(figure, margin) for figure in (test.dissociation, test.weaker, *shortfalls) if figure)
 
 
 def does_the_job(side: Side, margin: float) -> bool:

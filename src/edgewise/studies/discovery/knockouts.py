@@ -23,7 +23,7 @@ from edgewise.stats.verdicts import judge_pairs
 from edgewise.studies.discovery.options import DiscoveryOptions
 from edgewise.studies.discovery.rows import group_name
 from edgewise.studies.discovery.scoring import SUBTASK
-from edgewise.studies.stages.held_out import Halves, run_on_held_out
+from edgewise.studies.stages.held_out import EdgeSets, Halves, run_on_held_out
 from edgewise.studies.stages.knockouts import knock_out_pairs, shares_of
 from edgewise.studies.stages.pieces import score_pairs
 
@@ -75,12 +75,14 @@ class GroupKnockouts:
     def needs_first(self, groups: Indices, pair: Separation) -> Floats:
         """For each example of two groups: how much further the first group's edges move it than the second's do."""
         assert pair.knockouts
-        first, second = (np.flatnonzero(groups == number) for number in pair.groups)
+        first, second = (np.flatnonzero(groups == number).tolist() for number in pair.groups)
         pairs = [*self._paired([self.pairs[i] for i in first]), *self._paired([self.pairs[i] for i in second])]
         everyone = Halves(SUBTASK, Shares(np.zeros(0), np.zeros(0)), [], pairs, self.has_baseline)
         edges = (self.jobs.workers.model.graph.edge_numbers(side.edges) for side in pair.knockouts.sides)
-        description, sets = "Placing each example by the edges that it needs", {everyone: dict(enumerate(edges))}
-        runs = run_on_held_out(description, knocked_out, sets, self.jobs)[everyone]
+        sets: EdgeSets = {everyone: dict(enumerate(edges))}
+        runs = run_on_held_out("Placing each example by the edges that it needs", knocked_out, sets, self.jobs)[
+            everyone
+        ]
         return (runs.outcome(0).distances - runs.outcome(1).distances)[np.argsort([*first, *second])]
 
     def _some(self, members: Mask, most: int) -> list[Pair]:

@@ -1,9 +1,9 @@
 """Testing whether subtasks share a circuit. The figures are in stats/dissociation.py, and the rules in verdicts.py.
 
 1. Every other block of a subtask's examples chooses edges, and the rest are held out.
-2. For each pair, knock out each one's own edges on the held-out examples of both. Unless that surely tells them
-   apart, try the edges of a second search too.
-3. Where D is still below the margin, find how many edges each needs to do its own job, on examples that chose.
+2. For each pair, knock out each one's own edges on the held-out examples of both. If that does little damage and
+   does not tell them apart, try the edges of a second search too.
+3. Where D is surely below the margin, find how many edges each needs to do its own job, on examples that chose.
 4. Run both circuits alone, at the larger of those sizes, on the held-out examples of both.
 """
 
@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import ceil
+from statistics import fmean
 
 import numpy as np
 
@@ -25,12 +26,11 @@ from edgewise.stats.dissociation import KnockedOut, PairTest, dissociate, strong
 from edgewise.stats.own_edges import RATIOS, Shares, own_edges, pairs_to_test
 from edgewise.stats.verdicts import may_be_alike
 from edgewise.studies.plan import Plan
-from edgewise.studies.stages.held_out import EdgeSets, Halves, run_on_held_out
+from edgewise.studies.stages.held_out import EdgeSets, Halves, HeldOutRuns, run_on_held_out
 
-CIRCUIT_SIZES = (0.02, 0.04, 0.08, 0.16, 0.32, 0.5)
-"""The sizes that are tried for a subtask's circuit, as shares of all edges."""
-_ENOUGH = 0.7
-"""How much of its subtask's prediction a circuit must keep, to be large enough."""
+_LITTLE_DAMAGE = 0.5
+_SMALL_CIRCUITS = {0.02: 0.7, 0.06: 0.7, 0.18: 0.6}
+"""Sizes as shares of all edges, each with how much of its subtask's prediction such a circuit must keep to be taken."""
 _SIZING_EXAMPLES = 8
 
 SubtaskPair = tuple[Halves, Halves]
@@ -67,9 +67,14 @@ def shares_of(scores: np.ndarray, options: ScoringOptions) -> Shares:
 
 def knock_out_pairs(pairs: Sequence[SubtaskPair], margin: float, jobs: StoredJobs, forced: bool) -> list[PairTest]:
     tests = _search(pairs, RATIOS[0], "Knocking out the edges that only one subtask uses", jobs, forced)
-    left = [pair for pair, test in tests.items() if (low := test.dissociation.low) is not None and low <= margin]
+    left = [pair for pair, test in tests.items() if _found_little(test, margin)]
     again = _search(left, RATIOS[1], "Knocking out the edges that one subtask uses more", jobs, forced)
     return [stronger(test, again[pair]) if pair in again else test for pair, test in tests.items()]
+
+
+def _found_little(test: PairTest, margin: float) -> bool:
+    low, damage = test.dissociation.low, fmean(side.own.damage.value or 0 for side in test.sides)
+    return low is not None and low <= margin and damage < _LITTLE_DAMAGE
 
 
 def _search(
@@ -123,14 +128,17 @@ def _with_circuits(tests: Mapping[SubtaskPair, PairTest], jobs: StoredJobs) -> d
 
 
 def _circuit_sizes(subtasks: Iterable[Halves], jobs: StoredJobs) -> dict[Halves, int]:
-    """The smallest size that is enough for each, or else the largest. Large circuits cost more, and are tried later."""
-    sizes, found = [ceil(share * jobs.workers.model.graph.n_edges) for share in CIRCUIT_SIZES], dict[Halves, int]()
-    trials = {replace(each, held_out=each.choosing[:_SIZING_EXAMPLES]): each for each in subtasks}
-    for some in sizes[:2], sizes[2:-1]:
-        left = [trial for trial, subtask in trials.items() if subtask not in found]
-        sets: EdgeSets = {trial: {size: trial.circuit(size) for size in some} for trial in left}
-        for trial, runs in run_on_held_out("Finding the circuits' sizes", run_alone, sets, jobs).items():
-            lost = {size: runs.examples().share_of_corruption(runs.outcome(size).distances).value for size in some}
-            if enough := [size for size in some if 1 - lost[size] >= _ENOUGH]:
-                found[trials[trial]] = enough[0]
-    return {subtask: found.get(subtask, sizes[-1]) for subtask in trials.values()}
+    """The smallest size that keeps enough of each one's prediction. A small or dense graph may need half its edges."""
+    n_edges = jobs.workers.model.graph.n_edges
+    needed = {ceil(share * n_edges): kept for share, kept in _SMALL_CIRCUITS.items()}
+    trials = {each: replace(each, held_out=each.choosing[:_SIZING_EXAMPLES]) for each in subtasks}
+    sets: EdgeSets = {trial: {size: trial.circuit(size) for size in needed} for trial in trials.values()}
+    runs = run_on_held_out("Finding the circuits' sizes", run_alone, sets, jobs)
+
+    def is_enough(trial: HeldOutRuns, size: int) -> bool:
+        return 1 - trial.examples().share_of_corruption(trial.outcome(size).distances).value >= needed[size]
+
+    return {
+        subtask: next((size for size in needed if is_enough(runs[trial], size)), ceil(n_edges / 2))
+        for subtask, trial in trials.items()
+    }

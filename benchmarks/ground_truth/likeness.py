@@ -1,4 +1,4 @@
-"""`shared` and its verdicts on subtasks whose relation is known, and the same under other powers of the scores."""
+"""`shared`, and the verdicts that `compare` gives by it, on subtasks whose relation is known; also under other powers."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from edgewise.methods.floor import FLOOR_PAIRS
 from edgewise.methods.scoring import profile_of
 from edgewise.stats.jackknife import Estimate
 from edgewise.stats.score_verdicts import verdict_by_shared
-from edgewise.stats.settings import DEFAULT
+from edgewise.stats.settings import ComparisonOptions
 from edgewise.stats.shared import shared_circuits
 from edgewise.stats.subtasks import SubtaskScores, merge_blocks
 from edgewise.studies.stages import floor
@@ -54,7 +54,7 @@ def _splits(pool: Blocks, of_floor: Blocks, sizes: Sequence[int], times: int) ->
     rng, counts = np.random.default_rng(0), Counter[str]()
     for _ in range(times):
         a, b, _ = np.split(rng.permutation(len(pool.counts)), np.cumsum(sizes))
-        counts[verdict_by_shared(_shared(pool.only(a), pool.only(b), of_floor), DEFAULT.margin)] += 1
+        counts[verdict_by_shared(_shared(pool.only(a), pool.only(b), of_floor), ComparisonOptions.margin)] += 1
     return {verdict: 100 * counts[verdict] / times for verdict in ("alike", "different")}
 
 
@@ -83,16 +83,12 @@ def known_relations() -> Iterator[Row]:
         run = edgewise.analyze(_by_example(model, {name: examples(name, N) for name in TASKS}))
         missed = sum(verdict != "different" for verdict in _shown(model, run))
         yield Row(f"{model}: unrelated tasks that are not called different", missed, "", 0)
-        unexplained = 0
         for name in TASKS:
             both = {name: examples(name, N), "behind a preamble": behind_preamble(examples(name, N))}
-            run = edgewise.analyze(_by_example(model, both))
-            is_explained = any("length could explain" in finding for finding in run.findings)
-            unexplained += not (_shown(model, run) == ["alike"] or is_explained)
-        yield Row("  preambles that are neither alike nor put down to length", unexplained, "", 0)
+            _shown(model, edgewise.analyze(_by_example(model, both)))
     (model, tokenizer), options = planted.model(), {"method": "fisher", "n": N, "blocks": N, "progress": False}
     with single_floor:
-        run = edgewise.stability(planted.task(), model, tokenizer=tokenizer, **options)
+        run = edgewise.stability(planted.task(), model, tokenizer=tokenizer, knockouts=False, **options)
     wrong = sum(map(str.__ne__, _shown("planted", run), ("alike", "different", "different")))
     yield Row("the planted model: wrong verdicts", wrong, "", 0)
 
@@ -104,14 +100,16 @@ def _shown(model: str, run: edgewise.Run) -> list[str]:
         run.summary,
         list(combinations(range(len(run.subtasks)), 2)),
     )
+    verdicts = []
     for a, b in pairs:
         samples = cells[a].blocks, cells[b].blocks, run._scores.floor.scores.blocks
         others = [_shared(*(_with_power(each, power) for each in samples)).value for power in POWERS]
         value, low, high = (summary[key][a][b] for key in ("shared", "shared_low", "shared_high"))
+        verdicts.append(verdict_by_shared(Estimate(value=value, low=low, high=high), ComparisonOptions.margin))
         print(
             f"| {model} | {cells[a].name}, {cells[b].name} | {summary['similarity'][a][b]:.2f} "
-            f"| {value:.2f} ({low:.2f} to {high:.2f}) | {summary['verdicts'][a][b]} "
+            f"| {value:.2f} ({low:.2f} to {high:.2f}) | {verdicts[-1]} "
             f"| {', '.join('–' if each is None else f'{each:.2f}' for each in others)} |",
             flush=True,
         )
-    return [summary["verdicts"][a][b] for a, b in pairs]
+    return verdicts
