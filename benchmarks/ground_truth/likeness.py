@@ -1,4 +1,4 @@
-"""`shared`, and the verdicts that `compare` gives by it, on subtasks whose relation is known; also under other powers."""
+"""`shared`, and the verdicts that `compare` gives by it, on known pairs of subtasks. Also under other powers."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

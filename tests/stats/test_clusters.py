@@ -1,13 +1,23 @@
 """Groups among simulated sketches. Column 0 is the floor that all text has."""
 
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
 from scipy.stats import binomtest
 from sklearn.metrics import adjusted_rand_score
 
-from edgewise.stats.clusters import Sample, find_groups, gap_p_value, hold_out, separations
+from edgewise.stats.clusters import (
+    Sample,
+    Separation,
+    clusters_with_gaps,
+    find_groups,
+    gap_p_value,
+    hold_out,
+    placed_by_knockouts,
+)
+from edgewise.stats.estimates import Estimate
 from edgewise.stats.group_traits import explanation, map_of, marking_nodes, typical_examples
 
 
@@ -21,47 +31,68 @@ def sample_of(own, seed=0, units=None):
     return Sample(sketches, units, hold_out(units, seed), floor)
 
 
+def knockouts_on(mechanisms):
+    """Stands for the model. Two groups are distinct if one mechanism is most of each, and it is not the same."""
+
+    def separate(groups):
+        counts = [np.bincount(mechanisms[groups == number], minlength=9) for number in range(1, groups.max() + 1)]
+        main = [each.argmax() if each.max() > 0.7 * each.sum() else None for each in counts]
+        return [
+            Separation(groups=(a, b), shared=Estimate(), gap_p=None, distinct=len({x, y} - {None}) == 2)
+            for (a, x), (b, y) in combinations(enumerate(main, 1), 2)
+        ]
+
+    return separate
+
+
 @pytest.mark.parametrize("sizes", [(30, 30), (150, 40, 24), (30,) * 7])
 def test_the_number_of_groups_is_found_and_the_largest_comes_first(sizes):
     truth = np.repeat(np.arange(len(sizes)), sizes)
-    sample = sample_of(np.eye(len(sizes))[truth])
-    groups = find_groups(sample, 0.6, 0)
-    assert groups.tolist() == (truth + 1).tolist()
-    assert all(pair.distinct and pair.shared.value < 0.1 for pair in separations(sample, groups, 0.6))
+    assert find_groups(sample_of(np.eye(len(sizes))[truth]), 0, knockouts_on(truth)).tolist() == (truth + 1).tolist()
 
 
-def test_a_gap_between_circuits_that_are_mostly_the_same_counts_only_under_a_higher_alpha():
-    truth = np.repeat([0, 1], 40)
-    sample = sample_of(np.column_stack([np.ones(80), 0.5 * np.eye(2)[truth]]))
-    assert find_groups(sample, 0.6, 0).max() == 1
-    (pair,) = separations(sample, find_groups(sample, 0.6, 0, count=2), 0.6)
-    assert (pair.shared.value, pair.distinct) == (pytest.approx(1 / 1.25, abs=0.02), False) and pair.gap_p < 1e-4
-    assert adjusted_rand_score(truth, find_groups(sample, 0.9, 0)) == 1
+def test_wordings_that_have_a_gap_are_merged_if_knockouts_do_not_part_them():
+    wordings = np.repeat(np.arange(4), 30)
+    sample = sample_of(np.eye(4)[wordings])
+    assert clusters_with_gaps(sample, 0).max() == 4
+    assert adjusted_rand_score(wordings // 2, find_groups(sample, 0, knockouts_on(wordings // 2))) == 1
+    assert find_groups(sample, 0, knockouts_on(0 * wordings)).max() == 1
 
 
-def test_one_wide_cloud_is_seldom_split_although_its_halves_share_nothing():
+def test_a_cloud_with_no_gap_is_cut_only_if_knockouts_part_its_halves():
+    places = np.linspace(-1, 1, 80)
+    sample, truth = sample_of(places[:, None]), (places > 0).astype(int)
+    assert clusters_with_gaps(sample, 0).max() == find_groups(sample, 0, knockouts_on(0 * truth)).max() == 1
+    assert adjusted_rand_score(truth, find_groups(sample, 0, knockouts_on(truth))) > 0.7
+
+
+@pytest.mark.parametrize(("gap_p", "distinct", "moves"), [(0.5, True, True), (0.01, True, False), (0.5, False, False)])
+def test_without_a_gap_each_example_goes_to_the_group_whose_edges_it_needs(gap_p, distinct, moves):
+    truth, sample = np.repeat([1, 2, 3], 20), sample_of(np.zeros((60, 1)))
+    found = truth.copy()
+    found[[0, 1, 20]] = 2, 2, 1
+    pair = Separation(groups=(1, 2), shared=Estimate(), gap_p=gap_p, distinct=distinct)
+    placed = placed_by_knockouts(sample, found, [pair], lambda groups, _: np.where(truth == 1, 0.9, 0.3)[groups < 3])
+    assert placed.tolist() == (truth if moves else found).tolist()
+
+
+def test_one_wide_cloud_seldom_shows_a_gap():
     samples = [sample_of(np.random.default_rng(seed).uniform(-1, 1, (80, 1)), seed) for seed in range(40)]
-    assert sum(find_groups(sample, 0.6, 0).max() > 1 for sample in samples) <= 2
-    assert separations(samples[0], find_groups(samples[0], 0.6, 0, count=2), 0.6)[0].shared.value < 0.1
+    assert sum(clusters_with_gaps(sample, 0).max() > 1 for sample in samples) <= 2
 
 
-def test_ordinary_text_is_a_group_beside_a_task():
-    truth = np.repeat([0, 1], 30)
-    assert adjusted_rand_score(truth, find_groups(sample_of(truth[:, None]), 0.6, 0)) == 1
-
-
-def test_groups_that_only_one_half_has_are_not_found():
+def test_groups_that_only_one_half_has_show_no_gap():
     sample, truth = sample_of(np.full((80, 3), [1, 0, 0])), np.arange(80) % 2
     sample.sketches[~sample.held_out, 2:4] += 3 * np.eye(2)[truth[~sample.held_out]]
-    assert find_groups(sample, 0.6, 0).max() == 1
+    assert clusters_with_gaps(sample, 0).max() == 1
 
 
 def test_rows_of_one_unit_are_held_out_together_and_count_once():
     truth, units = np.repeat([0, 1], 60), np.arange(120) // 15
     sample = sample_of(np.eye(2)[truth], units=units)
     assert not set(units[sample.held_out]) & set(units[~sample.held_out]) and sample.held_out.sum() == 60
-    assert find_groups(sample, 0.6, 0).max() == 1
-    assert find_groups(replace(sample, units=np.arange(120)), 0.6, 0).max() == 2
+    assert clusters_with_gaps(sample, 0).max() == 1
+    assert clusters_with_gaps(replace(sample, units=np.arange(120)), 0).max() == 2
 
 
 def test_the_gap_is_two_binomial_tests():
@@ -80,7 +111,8 @@ def test_the_tail_of_a_large_group_does_not_hide_the_gap_to_a_small_one():
 
 def test_identical_examples_are_one_group_whatever_is_asked():
     sample = replace(sample_of(np.zeros((12, 1))), sketches=np.ones((12, 40), np.float32))
-    assert find_groups(sample, 0.6, 0).max() == find_groups(sample, 0.6, 0, count=3).max() == 1
+    separate = knockouts_on(np.arange(12) % 2)
+    assert find_groups(sample, 0, separate).max() == find_groups(sample, 0, separate, count=3).max() == 1
     assert np.isfinite(map_of(sample.sketches, 1, 0)[1]).all()
 
 
