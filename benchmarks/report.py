@@ -1,9 +1,11 @@
 """The report of the paper's addition study, on a graph of Gemma-2-9B's size."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 from playwright.sync_api import Browser, Playwright, sync_playwright
 
 from benchmarks.measuring import Row, seconds
@@ -14,7 +16,9 @@ from edgewise.report.nodes import heads
 from edgewise.report.page import render
 from edgewise.runs.example_pairs import ATTENDED_TOKENS, MOST_PATTERNS, PAIRS_OF_A_SUBTASK, ExamplePair
 from edgewise.runs.summaries import StabilitySummary
+from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, PairTest, dissociate
 from edgewise.stats.findings import findings
+from edgewise.stats.own_edges import OWN_EDGES, Shares, pairs_to_test
 from edgewise.stats.settings import DEFAULT, AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
@@ -24,11 +28,49 @@ GEMMA_2_9B = transformer_graph(n_layers=42, n_heads=16, d_model=3584)
 SMALL = transformer_graph(n_layers=4, n_heads=4, d_model=8)
 
 
+def simulated_knockouts(
+    a: str,
+    b: str,
+    damage: Sequence[float],
+    graph: Graph = SMALL,
+    kept: tuple[float, float] | None = (0.9, 0.9),
+    n: int = 16,
+    seed: int = 0,
+) -> PairTest:
+    """`damage` is that of a's edges to a and to b, and then of b's edges to a and to b.
+
+    `kept` is how much of each one's prediction its own circuit keeps, and the other's.
+    """
+    rng = np.random.default_rng(seed)
+    examples, right = HeldOut(np.ones(n), np.arange(n)), Outcome(np.zeros(n), np.ones(n))
+
+    def outcome(mean: float) -> Outcome:
+        distances = mean + min(mean, 1 - mean) * rng.uniform(-1, 1, n)
+        return Outcome(distances, (distances < 0.5).astype(float))
+
+    def side(name: str, own: float, other: float) -> KnockedOut:
+        edges = list(
+            map(graph.edge_name, rng.permutation(graph.n_edges)[: 5 if graph is SMALL else OWN_EDGES].tolist())
+        )
+        return KnockedOut(name, edges, n, examples, right, outcome(own), outcome(other), len(edges), right)
+
+    test = dissociate(side(a, damage[0], damage[2]), side(b, damage[3], damage[1]))
+    alone = kept and examples.alone(10, *(outcome(1 - each) for each in kept))
+    return test.model_copy(update={"sides": tuple(each.model_copy(update={"alone": alone}) for each in test.sides)})
+
+
 def simulated_summary(
     subtasks: list[SubtaskScores], graph: Graph = SMALL, analysis: AnalysisOptions = DEFAULT
 ) -> StabilitySummary:
     """A stability run of these scores, with no model behind it."""
-    stats = summarise(subtasks, graph, analysis)
+    pairs = pairs_to_test([Shares.of(each.blocks.scores, False) for each in subtasks])
+    tests = [
+        simulated_knockouts(
+            subtasks[a].name, subtasks[b].name, (0.9, *[0.1 + 0.8 * ((a + b) % 2 == 0)] * 2, 0.9), graph
+        )
+        for a, b in pairs
+    ]
+    stats = summarise(subtasks, graph, analysis, knockouts=tests)
     arguments = dict.fromkeys(["task", "method", "metric", "ablation", "patching"], "simulated")
     arguments |= dict.fromkeys(["shots", "prompting", "worked"]) | {"edges": [], "samples": 1, "blocks": 10, "seed": 0}
     return StabilitySummary(

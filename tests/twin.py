@@ -262,3 +262,12 @@ def patched(model, pair, metric, edge_sets, ablation="corrupted", pairs=()):
     return torch.stack(
         [measure(metric, pair, run(model, clean, ablated, edges.__contains__)[0], clean_logits) for edges in edge_sets]
     )
+
+
+@torch.no_grad()
+def distances(model, pair, edge_sets, ablation="corrupted", pairs=()):
+    """The total variation distance of one pair from its clean run, with each set of edges ablated."""
+    clean, scored = embed(model, pair.clean), slice(-len(pair.answer), None)
+    p, ablated = run(model, clean)[0][scored].softmax(-1), ablated_outputs(model, pair, ablation, pairs)
+    qs = (run(model, clean, ablated, edges.__contains__)[0][scored].softmax(-1) for edges in edge_sets)
+    return torch.stack([1 - torch.minimum(p, q).sum(-1).prod() for q in qs])

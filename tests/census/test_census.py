@@ -14,6 +14,7 @@ from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.faithfulness import run_circuits
+from edgewise.methods.knockouts import intervene, knocked_out, run_alone
 from edgewise.models.generation import Request, generate
 from edgewise.models.heads import SplitAttention
 from edgewise.models.loading import load_model
@@ -82,6 +83,19 @@ def test_the_full_circuit_is_the_clean_run_and_the_empty_one_the_corrupted_run(m
         logits = [their_logits(model, getattr(pair, side)) for pair in agreement.PAIRS]
         expected = [x[pair.answer[0]] - x[pair.wrong[0]] for x, pair in zip(logits, agreement.PAIRS, strict=True)]
         torch.testing.assert_close(found.float(), torch.stack(expected), atol=1e-4, rtol=0)
+
+
+def test_a_knockout_equals_the_circuit_of_all_other_edges(model):
+    edges, experiment = (
+        np.arange(model.transformer.graph.n_edges),
+        Experiment(model.transformer, agreement.PAIRS, "kl", 512),
+    )
+    sets = [edges[first::7] for first in range(3)]
+    fast = intervene(experiment, knocked_out, sets)
+    assert fast[2:, 0].min() > 1e-3
+    torch.testing.assert_close(
+        fast, intervene(experiment, run_alone, [np.delete(edges, each) for each in sets]), atol=1e-5, rtol=0
+    )
 
 
 def test_generation_equals_one_token_at_a_time(model):

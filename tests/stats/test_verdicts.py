@@ -1,38 +1,133 @@
+"""D, its interval, the verdicts and the sentences, on simulated knockouts."""
+
+import numpy as np
 import pytest
 
-from edgewise.stats.estimates import Estimate
-from edgewise.stats.results import Evidence
-from edgewise.stats.score_verdicts import judge
+from benchmarks.report import SMALL, simulated_knockouts
+from benchmarks.stats import addition_study
+from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, dissociate, stronger
+from edgewise.stats.findings import findings
+from edgewise.stats.own_edges import Shares, own_edges, pairs_to_test
+from edgewise.stats.summary import summarise
+from edgewise.stats.verdicts import circuit_groups, judge_pairs
+
+MARGIN = 0.3
+SUBTASKS = addition_study(SMALL, digits=2)
+A, B, C, D = NAMES = [subtask.name for subtask in SUBTASKS]
 
 
-def evidence(low, ceiling, p):
-    similarity = Estimate(value=low + 0.02, low=low, high=low + 0.04, error=0.01)
-    return Evidence(similarity=similarity, ceilings=(ceiling, ceiling), p_value=p, n=32)
+def pair(a=A, b=B, damage=(0.1, 0.1, 0.1, 0.1), **options):
+    return simulated_knockouts(a, b, damage, **options)
+
+
+DIFFERENT = (0.9, 0.1, 0.1, 0.9)
+
+
+def test_d_is_the_double_difference_of_ratios_of_means():
+    def side(name, corrupted, own, other):
+        runs = [Outcome(np.array(distances), np.ones(3)) for distances in ([0, 0, 0], own, other)]
+        return KnockedOut(name, [], 3, HeldOut(np.array(corrupted), np.arange(3)), *runs, 0, runs[0])
+
+    test = dissociate(
+        side("a", [1, 0.5, 0.5], [0.9, 0.2, 0.3], [0.1, 0.1, 0]), side("b", [0.2] * 3, [0.1] * 3, [0.04] * 3)
+    )
+    assert test.dissociation.value == pytest.approx((0.7 - 0.2 + 0.5 - 0.1) / 2)
+    assert [each.specificity.value for each in test.sides] == pytest.approx([0.7 - 0.2, 0.5 - 0.1])
+    residuals = (np.array([0.8, 0.1, 0.3]) - 0.6 * np.array([1, 0.5, 0.5])) / 2
+    assert test.dissociation.error == pytest.approx(residuals.std(ddof=1) / np.sqrt(3) / (2 / 3))
+
+
+def test_the_interval_covers_the_truth_and_a_pair_on_the_margin_is_seldom_decided():
+    tests = [pair(damage=(0.6, 0.3, 0.3, 0.6), seed=seed) for seed in range(400)]
+    assert 0.92 < np.mean([test.dissociation.low < MARGIN < test.dissociation.high for test in tests]) < 0.98
+    assert np.mean([judge_pairs([test], MARGIN) != ["too noisy"] for test in tests]) < 0.08
+    assert sum(verdict != "too noisy" for verdict in judge_pairs(tests, MARGIN)) <= 1
+
+
+def test_examples_that_share_a_prompt_count_once():
+    distances = np.random.default_rng(0).random(8)
+    once, twice = (HeldOut(np.ones(8 * n), np.repeat(np.arange(8), n)) for n in (1, 2))
+    assert twice.knockout(Outcome(distances.repeat(2), np.ones(16))).damage.to_json() == pytest.approx(
+        once.knockout(Outcome(distances, np.ones(8))).damage.to_json()
+    )
 
 
 @pytest.mark.parametrize(
-    ("pair", "verdict"),
+    ("options", "verdict"),
     [
-        (evidence(0.3, 0.8, 0.01), "different"),
-        (evidence(0.75, 0.8, 0.01), "different"),
-        (evidence(0.73, 0.8, 0.4), "alike"),
-        (evidence(0.71, 0.8, 0.4), "too noisy"),
-        (evidence(0.1, 0.1, 0.4), "too noisy"),
-        (evidence(0.75, 0.8, None), "untested"),
+        ({"damage": DIFFERENT}, "different"),
+        ({}, "alike"),
+        ({"damage": (0.9, 0.1, 0.9, 0.1)}, "alike"),  # the first subtask is merely more fragile
+        ({"damage": (0.9, 0.9, 0.1, 0.1)}, "alike"),  # its edges merely matter more
+        ({"kept": (0.9, 0.4)}, "too noisy"),  # the other's circuit does not do the job
+        ({"kept": (0.2, 0.2)}, "too noisy"),  # nor does its own
+        ({"kept": None}, "too noisy"),
+        ({"damage": DIFFERENT, "n": 2}, "untested"),
     ],
 )
-def test_verdicts(pair, verdict):
-    (judgement,) = judge([pair], margin=0.1)
-    assert judgement.verdict == verdict
-    assert (judgement.n_needed is not None) == (verdict == "too noisy")
+def test_the_verdicts(options, verdict):
+    assert judge_pairs([pair(**options)], MARGIN) == [verdict]
 
 
-def test_verdicts_are_corrected_for_the_number_of_pairs():
-    pairs = [evidence(0.3, 0.8, p) for p in (0.001, 0.04, 0.5, 0.6)]
-    assert [j.verdict == "different" for j in judge(pairs, 0.1)] == [True, False, False, False]
+def test_a_pair_is_alike_only_if_both_searches_say_so():
+    low, on_the_margin, high = pair(), pair(damage=(0.4, 0.1, 0.1, 0.4)), pair(damage=DIFFERENT)
+    tests = [stronger(low, second) for second in (pair(seed=1), on_the_margin, high)]
+    assert judge_pairs(tests, MARGIN) == ["alike", "too noisy", "different"]
+    assert (tests[2].dissociation, tests[2].weaker) == (high.dissociation, low.dissociation)
 
 
-def test_lower_ceilings_need_more_examples():
-    high, low, none = judge([evidence(c / 2, c, 0.5) for c in (0.6, 0.02, 0.0)], 0.1)
-    assert 32 < high.n_needed < low.n_needed
-    assert none.n_needed is None
+def test_a_corruption_that_changes_nothing_gives_no_figure():
+    assert HeldOut(np.full(9, 1e-8), np.arange(9)).knockout(Outcome(np.full(9, 1e-8), np.ones(9))).damage.value is None
+
+
+def test_a_group_never_holds_two_subtasks_that_are_different():
+    tests = [pair(A, B), pair(B, C, (0.2, 0.1, 0.1, 0.2)), pair(A, C, DIFFERENT), pair(C, D)]
+    assert circuit_groups(NAMES, tests, judge_pairs(tests, MARGIN)) == [[A, B], [C, D]]
+
+
+def test_own_edges_pass_over_those_of_one_block_and_those_that_the_other_uses_in_any():
+    a = Shares.of(np.array([[4, 3, 0, 3], [4, 3, 0, 3], [0.4, 0.3, 9, 0.3]]), True)
+    b = Shares.of(np.array([[0, 0, 0, 9], [0, 0, 0, 9], [0, 9, 0, 0]]), True)
+    assert own_edges(a, b, 3).tolist() == [0] and own_edges(a, b, 0.5).tolist() == [0, 1]
+    assert Shares.of(np.array([[-3.0, 4]]), False).mean == pytest.approx([0.36, 0.64])
+
+
+@pytest.mark.parametrize("count", [2, 12, 13, 60])
+def test_past_a_dozen_subtasks_the_pairs_grow_linearly_and_still_join_them_all(count):
+    rng = np.random.default_rng(0)
+    kinds = rng.random((2, 50)) ** 8
+    pairs = pairs_to_test([Shares.of(kinds[i % 2] + 0.01 * rng.random((3, 50)), True) for i in range(count)])
+    assert len(pairs) == count * (count - 1) // 2 if count <= 12 else count - 1 <= len(pairs) < 2 * count
+    tests = [pair(str(a), str(b), DIFFERENT if (a - b) % 2 else (0.1,) * 4) for a, b in pairs]
+    groups = circuit_groups(list(map(str, range(count))), tests, judge_pairs(tests, MARGIN))
+    assert groups == [list(map(str, range(first, count, 2))) for first in (0, 1)]
+
+
+def sentences(*tests, count=4):
+    return findings(summarise(SUBTASKS[:count], SMALL, knockouts=tests))
+
+
+def test_the_first_finding_names_the_groups_and_the_clearest_knockout():
+    across = [pair(a, b, (0.7, 0.1, 0.1, 0.7)) for a, b in ((A, C), (A, D), (B, C), (C, D))]
+    assert sentences(pair(A, B), *across, pair(B, D, (1, 0, 0, 1)))[0] == (
+        f"The model does not use one circuit for all 4 subtasks. One circuit serves {A} and {B}. There is a circuit of "
+        f"its own for each of {C} and {D}. Knocking out 5 edges takes {B} from 100% to 0%, and leaves {D} at 100%. "
+        f"Knocking out another 5 takes {D} from 100% to 0%, and leaves {B} at 100%."
+    )
+
+
+def test_a_one_sided_difference_is_named_as_one():
+    assert f"{B} needs edges that {A} does not: knocking" in sentences(pair(damage=(0, 0, 0, 1)), count=2)[0]
+
+
+def test_alike_names_its_grain_and_finding_nothing_is_not_alike():
+    assert sentences(pair(), count=2)[0].startswith(
+        "The model uses one circuit for both subtasks, at the grain of heads"
+    )
+    first, *others = sentences(pair(kept=(0.9, 0.4)), count=2)
+    assert first.startswith("It cannot yet be told") and any("does not make them alike" in each for each in others)
+
+
+def test_without_knockouts_there_is_no_verdict():
+    stats = summarise(SUBTASKS, SMALL)
+    assert stats.pairs.untested == 6 and "there is no verdict" in findings(stats)[0]

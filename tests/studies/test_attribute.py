@@ -10,8 +10,11 @@ from torch import nn
 
 import edgewise
 from edgewise import EdgewiseError
+from edgewise.engine.batches import Batch
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
+from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import Probes, RandomSigns, probe_seed
+from edgewise.methods.knockouts import knocked_out
 from edgewise.models.networks.building import build_network
 from edgewise.models.networks.network import Inputs, NetworkRunner
 from tests import networks, tiny
@@ -99,6 +102,18 @@ def test_other_ablations_equal_their_twins(twin, ablation):
     changed, axes = copy.copy(twin), (0, 1) if "a0.h0->n0a" in twin.intact or "a0.h0->m0" in twin.intact else 0
     changed.ablated = {edge: x.mean(axes, keepdim=True) * (ablation == "mean") for edge, x in twin.intact.items()}
     changed.require(changed.slopes(log_likelihood).mean(), log_likelihood, "eap", ablation=ablation)
+
+
+def test_knockouts_equal_the_rewrite(twin):
+    network, _ = build_network(
+        twin.model, Inputs(torch.cat([twin.clean, twin.corrupted])[:4]), None, torch.float64, None
+    )
+    clean, names = Inputs(twin.clean), np.array(network.graph.edge_names())
+    edges, ones = np.arange(len(names))[::3], np.ones(3, np.int64)
+    batch = Batch(network, [], clean, twin.start, twin.other, ones, np.arange(3), 1, 3, lambda _: None)
+    with torch.no_grad():
+        fast = torch.cat(list(knocked_out(Experiment(network, [], "kl", 512), batch, [edges])))
+        torch.testing.assert_close(fast, torch.stack([twin.patched(set(names)), twin.patched(set(names[edges]))]))
 
 
 def test_a_weighted_run_and_its_gradient_equal_the_rewrite(twin):
