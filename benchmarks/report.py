@@ -16,9 +16,10 @@ from edgewise.report.nodes import heads
 from edgewise.report.page import render
 from edgewise.runs.example_pairs import ATTENDED_TOKENS, MOST_PATTERNS, PAIRS_OF_A_SUBTASK, ExamplePair
 from edgewise.runs.summaries import StabilitySummary
-from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, PairTest, dissociate
+from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, dissociate
 from edgewise.stats.findings import findings
 from edgewise.stats.own_edges import OWN_EDGES, Shares, pairs_to_test
+from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.settings import DEFAULT, AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise

@@ -5,11 +5,11 @@ Scores are kept under runs/, so a second call redoes only the statistics. It fai
 
 import sys
 
-from benchmarks.discovery.groups import addition, mixes, planted, simulated
+from benchmarks.discovery.groups import addition, look_alikes, mixes, planted, simulated
 from benchmarks.discovery.storage import storage
 from benchmarks.discovery.thesis import thesis
 
-PARTS = {part.__name__: part for part in (storage, simulated, planted, mixes, addition, thesis)}
+PARTS = {part.__name__: part for part in (storage, simulated, planted, mixes, look_alikes, addition, thesis)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

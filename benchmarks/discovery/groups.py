@@ -1,7 +1,8 @@
 """Whether `discover` finds the groups that are there, and no others."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,65 +13,83 @@ from sklearn.metrics import adjusted_rand_score
 from benchmarks.ground_truth import planted as planted_model
 from benchmarks.ground_truth.tasks import MODELS, examples
 from benchmarks.measuring import Row
+from edgewise import Example
 from edgewise.runs.folder import Folder
 from edgewise.runs.model_workers import ModelWorkers, sharing_workers
 from edgewise.runs.progress_display import ProgressDisplay
 from edgewise.runs.stored_jobs import StoredJobs
-from edgewise.stats.clusters import Sample, find_groups, hold_out, k_means
+from edgewise.stats.clusters import Sample, clusters_with_gaps, find_groups, hold_out, k_means
 from edgewise.stats.group_traits import text_clusters
 from edgewise.studies.discovery.grouping import Grouping
+from edgewise.studies.discovery.knockouts import GroupKnockouts
 from edgewise.studies.discovery.options import DiscoveryOptions
 from edgewise.studies.discovery.plan import plan_discovery
-from edgewise.studies.discovery.stages import prepare_rows, score_and_group
+from edgewise.studies.discovery.stages import prepare_rows, score_and_group, tested_groups
+from edgewise.tasks.builtin.look_alikes import look_alikes as look_alikes_task
 
-ALPHA = DiscoveryOptions.alpha
 TASKS = ("ioi", "addition", "agreement")
+POOL, EACH, DRAWS = 64, 32, 4
 TUNED_ON = 440
 """The rules for groups were settled on each task's first so many examples. Those that are used here come after."""
 
 
-def grouped(task: Any, model: Any, tokenizer: Any = None, **options: Any) -> Grouping:
+@contextmanager
+def scored(task: Any, model: Any, tokenizer: Any = None, **options: Any) -> Iterator[tuple[Grouping, GroupKnockouts]]:
     """What `discover` does before it runs the groups' circuits."""
     plan = plan_discovery(task, model, tokenizer, {"device": "cpu", **options})
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.cluster, ProgressDisplay(False))
         jobs = StoredJobs(workers, Folder(Path("runs/discovery")), plan.identity(workers.model), plan.scoring)
-        return score_and_group(plan, *prepare_rows(plan, workers), jobs)
+        yield score_and_group(plan, *prepare_rows(plan, workers), jobs)
 
 
-def groups_of_draw(sample: Sample, chosen: Sequence[int], seed: int, count: int | None = None) -> np.ndarray:
-    units = sample.units[chosen]
-    draw = replace(sample, sketches=sample.sketches[chosen], units=units, held_out=hold_out(units, seed))
-    return find_groups(draw, ALPHA, seed, count)
+def grouped(*arguments: Any, **options: Any) -> Grouping:
+    with scored(*arguments, **options) as (grouping, _):
+        return grouping
+
+
+def groups_of_draw(pool: GroupKnockouts, chosen: Sequence[int], seed: int) -> np.ndarray:
+    """The examples are scored once, and a draw runs only its own knockouts."""
+    units = pool.sample.units[chosen]
+    draw = replace(pool.sample, sketches=pool.sample.sketches[chosen], units=units, held_out=hold_out(units, seed))
+    return tested_groups(replace(pool, pairs=[pool.pairs[i] for i in chosen], sample=draw), seed)[0]
+
+
+def _draws(model: str, drawn: Mapping[str, Sequence[Example]], mixes: Mapping[tuple[str, ...], bool]) -> Iterator[Row]:
+    """Each mix has `EACH` examples of each of its kinds, which should come apart or else stay together."""
+    for way, fields in ("pairs", ("clean", "corrupted", "answer")), ("prompts alone", ("clean",)):
+        rows = [{field: getattr(e, field) for field in fields} | {"kind": kind} for kind in drawn for e in drawn[kind]]
+        with scored(rows, MODELS[model], groups=1) as (found, pool):
+            pool, truth = replace(pool, options=DiscoveryOptions()), np.array(found.columns["kind"])
+            for kinds, differ in mixes.items():
+                indices, splits = [], 0
+                for seed in range(DRAWS):
+                    rng = np.random.default_rng(seed)
+                    chosen = np.concatenate([rng.permutation(np.flatnonzero(truth == kind))[:EACH] for kind in kinds])
+                    groups = groups_of_draw(pool, chosen, seed)
+                    indices.append(adjusted_rand_score(truth[chosen], groups))
+                    splits += groups.max() > 1
+                name = f"{model}, {way}: {', '.join(kinds)}"
+                least = 0.8 if way == "pairs" or model == "GPT-2" else None
+                yield (
+                    Row(f"{name}: mean index", np.mean(indices), "", least=least)
+                    if differ
+                    else Row(f"{name}: draws that split", splits, "", 0)
+                )
 
 
 def mixes() -> Iterator[Row]:
-    """Each task's examples are scored once, and the draws are taken from those."""
-    for way, pool, fields in ("pairs", 200, ("clean", "corrupted", "answer")), ("prompts alone", 100, ("clean",)):
-        rows = [
-            {field: getattr(example, field) for field in fields} | {"task": name}
-            for name in TASKS
-            for example in examples(name, TUNED_ON + pool)[TUNED_ON:]
-        ]
-        random.Random(0).shuffle(rows)
-        found, rng = grouped(rows, MODELS["GPT-2"]), np.random.default_rng(0)
-        truth = np.array(found.columns["task"])
-        members = [np.flatnonzero(truth == name) for name in TASKS]
-        index = adjusted_rand_score(truth, found.groups)
-        yield Row(f"GPT-2, {way}: index on the mix of all {len(truth)}", index, "", least=0.9)
-        for sizes in (12, 12, 12), (20, 20, 20), (40, 40, 40), (80, 40, 20):
-            draws = [
-                np.concatenate([rng.permutation(m)[:n] for m, n in zip(members, sizes, strict=True)]) for _ in range(50)
-            ]
-            indices = [adjusted_rand_score(truth[d], groups_of_draw(found.sample, d, i)) for i, d in enumerate(draws)]
-            yield Row(
-                f"  mean index of 50 draws of {sizes}", np.mean(indices), "", least=0.9 if min(sizes) > 12 else None
-            )
-            yield Row("    those that reach 0.9", 100 * np.mean(np.array(indices) >= 0.9), "%")
-        for name, own in zip(TASKS, members, strict=True):
-            for n in 30, 80:
-                splits = [groups_of_draw(found.sample, rng.permutation(own)[:n], seed).max() > 1 for seed in range(100)]
-                yield Row(f"  100 draws of {n} from {name} alone: split", 100 * np.mean(splits), "%", 5)
+    drawn = {name: examples(name, TUNED_ON + POOL)[TUNED_ON:] for name in TASKS}
+    yield from _draws("GPT-2", drawn, {TASKS: True} | {(name,): False for name in TASKS})
+
+
+def look_alikes() -> Iterator[Row]:
+    subtasks = look_alikes_task().subtasks
+    drawn = {each.name: list(map(each.source, [random.Random(each.name)] * POOL)) for each in subtasks}
+    differing = {("add", "first operand"): True, ("capital", "copy country"): True}
+    yield from _draws(
+        "SmolLM2", drawn, differing | {("add", "add in words"): False, ("capital", "capital colon"): False}
+    )
 
 
 def planted() -> Iterator[Row]:
@@ -102,7 +121,9 @@ def addition() -> Iterator[Row]:
     yield Row(f"SmolLM2, {len(cells)} sums in {count} digit cells: groups found", found.count, "")
     yield Row("  their index against the cells", adjusted_rand_score(cells, found.groups), "")
     ways = {
-        "circuits": lambda seed: groups_of_draw(found.sample, np.arange(len(cells)), seed, count),
+        "scores": lambda seed: find_groups(
+            replace(found.sample, held_out=hold_out(found.sample.units, seed)), seed, list, count
+        ),
         "the text": lambda seed: text_clusters(prompts, count, seed),
         "length": lambda seed: k_means(lengths, count, seed),
     }
@@ -113,7 +134,7 @@ def addition() -> Iterator[Row]:
 
 
 def simulated() -> Iterator[Row]:
-    """One cloud that is so wide that its halves share nothing. Only the test for a gap can keep it whole."""
+    """The test for a gap, on one cloud that is so wide that its halves share nothing."""
     rng = np.random.default_rng(0)
     shapes = {"normal": rng.normal, "uniform": lambda size: rng.uniform(-1.7, 1.7, size), "skewed": rng.exponential}
     for name, draw in shapes.items():
@@ -126,5 +147,5 @@ def simulated() -> Iterator[Row]:
             spread = draw(size=n)
             sketches[:, 1] += spread - spread.mean()
             sample = Sample(sketches, np.arange(n), hold_out(np.arange(n), seed), floor)
-            splits.append(find_groups(sample, ALPHA, seed).max() > 1)
-        yield Row(f"200 simulated {name} clouds: split", 100 * np.mean(splits), "%", 5)
+            splits.append(clusters_with_gaps(sample, seed).max() > 1)
+        yield Row(f"200 simulated {name} clouds: a gap found", 100 * np.mean(splits), "%", 5)

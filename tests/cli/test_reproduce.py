@@ -29,7 +29,8 @@ def test_addition(edgewise, saved):
     assert len({frozenset(edges) for edges in found["circuits"].values()}) == 3
     swapped, neighbours = found["tables"]
     assert [row[0] for row in swapped["rows"]] == ["1+2 and 2+1", "1+3 and 3+1", "2+3 and 3+2"]
-    assert swapped["rows"][1][1].startswith(f"{grid.similarity.loc['1+3', '3+1']:.2f}")
+    assert swapped["rows"][1][1].startswith(f"{grid.dissociation.loc['1+3', '3+1']:z.2f}")
+    assert swapped["rows"][1][3].startswith(f"{grid.similarity.loc['1+3', '3+1']:.2f}")
     assert len(neighbours["rows"]) == 12
     assert list(library.load("run/carry").subtasks.index) == ["no-carry", "carry"]
     # A model that gets nothing right can bear out no claim about accuracy.
@@ -40,12 +41,12 @@ def test_addition(edgewise, saved):
 @pytest.mark.parametrize(
     ("recipe", "sizes", "said"),
     [
-        ("addition", ["--digits", 3], "mean shared"),
+        ("addition", ["--digits", 3], "mean D"),
         ("boolean", ["--max-length", 3, "--max-depth", 1], "across"),
-        ("chain-of-thought", ["--max-new-tokens", 2], "Beyond the floor and the noise, the cells share"),
+        ("chain-of-thought", ["--max-new-tokens", 2], "Beyond the floor and the noise, the likeness is"),
     ],
 )
-def test_a_recipe_by_fisher_scores_goes_by_shared(edgewise, saved, recipe, sizes, said):
+def test_a_recipe_by_fisher_scores(edgewise, saved, recipe, sizes, said):
     flags = ["--quick", "--method", "fisher", "--n", 4, "--accuracy-n", 2, "--out", "run"]
     edgewise("reproduce", recipe, "--model", saved("llama", layers=1), *sizes, *flags)
     found = result()

@@ -1,6 +1,7 @@
 """The rules by which the recipes judge, on runs whose truth is planted."""
 
 from collections import Counter
+from itertools import combinations
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 
 from benchmarks.calibration import Sampling, World
+from benchmarks.report import simulated_knockouts
 from edgewise.circuits.shapes import transformer_graph
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.recipes import addition, boolean
@@ -43,7 +45,12 @@ def planted(cells, noise, **analysis):
         blocks = world.blocks(signals[key], Sampling(n=40, noise=noise(accuracy) if callable(noise) else noise))
         subtasks[name] = SubtaskScores(name, blocks, labels=labels, accuracy=correct.mean(), prompt_tokens=2)
         responses += [{"subtask": name, "correct": outcome} for outcome in correct]
-    statistics = summarise([*subtasks.values()], GRAPH, AnalysisOptions(**analysis))
+    tests = [
+        simulated_knockouts(a, b, (0.8, *[0.8 if key == other else 0.1] * 2, 0.8), n=64)
+        for (a, _, key, _), (b, _, other, _) in combinations(cells, 2)
+        if noise != 100
+    ]
+    statistics = summarise([*subtasks.values()], GRAPH, AnalysisOptions(**analysis), knockouts=tests)
     return stand_in(responses, lambda name: SoftCircuit(GRAPH, subtasks[name].blocks.mean(), 1), **dict(statistics))
 
 
@@ -76,9 +83,15 @@ def test_the_five_families_cover_the_grid():
 
 
 @pytest.mark.parametrize(("differs", "verdict"), [(True, HELD), (False, INCONCLUSIVE)])
-def test_parentheses_change_the_circuit_only_where_that_is_planted(differs, verdict):
+def test_parentheses_lower_stability_only_where_that_is_planted(differs, verdict):
     cells = [(f"{n}, {d}", {"length": n, "depth": d}, d * differs, 0.5) for n in range(5) for d in (0, 1)]
-    assert boolean.circuit_claim("not", planted(cells, 1, contrast="depth=0")).verdict == verdict
+    assert boolean.stability_claim("not", planted(cells, 1, contrast="depth=0")).verdict == verdict
+
+
+@pytest.mark.parametrize(("differs", "verdict"), [(True, HELD), (False, FAILED)])
+def test_parentheses_change_the_circuit_only_where_knockouts_say_so(differs, verdict):
+    cells = [("without", {}, False, 0.5), ("with", {}, differs, 0.5)]
+    assert boolean.circuit_claim("not", planted(cells, 1)).verdict == verdict
 
 
 @pytest.mark.parametrize(

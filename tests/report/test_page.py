@@ -64,7 +64,7 @@ def test_a_fisher_page_and_its_slider_go_by_shared(show):
     run = edgewise.stability(planted_model.task(), model, tokenizer=tokenizer, method="fisher", n=12, progress=False)
     shown = show(run.summary)
     assert shown.faults_of_layout() == []
-    assert shown.page.locator(".lead").inner_text().startswith("The model does not use one circuit: C stands apart")
+    assert shown.page.locator(".lead").inner_text().startswith("The model does not use one circuit for all 3")
 
     def cell(a, b):
         rows = shown.marks("similarity", "rect")
@@ -82,6 +82,7 @@ def test_the_switch_and_the_slider_redraw_the_matrix_and_the_network(show, plant
     shown, summary = show(planted), planted.to_json()
     names = [subtask["name"] for subtask in summary["subtasks"]]
     assert shown.figures == [
+        *("dissociation", "own-edges"),
         *("similarity", "edge-differences", "head-differences", "overlay", "circuit", "heads"),
         *("families", "map", "contrast", "accuracy", "accuracy-gap", "decay"),
     ]

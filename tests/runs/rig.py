@@ -16,7 +16,7 @@ from edgewise.methods import activations
 from edgewise.runs import locks, resume
 from edgewise.runs.output import NewIn
 from edgewise.studies import results
-from edgewise.studies.stages import circuits, exact, floor, scores
+from edgewise.studies.stages import circuits, exact, floor, held_out, scores
 from tests import tiny
 
 PATIENCE = 120
@@ -156,6 +156,7 @@ def victim(out, act, moment, count, pipe=None, work=study):
     around(Path, "replace", "written", "renamed")
     around(scores, "score_piece", "scoring", "scored")
     around(floor, "score_pairs", "floor", "floor scored")
+    around(held_out, "intervene", "knocking out", "knocked out")
     around(exact, "patch_exactly", "patching", "patched")
     around(circuits, "measure_circuits", "transferring", "transferred")
     around(circuits, "run_circuits", "evaluating", "evaluated")

@@ -15,7 +15,7 @@ from edgewise.methods import activations
 from edgewise.records import digest
 from edgewise.runs import cluster, model_workers
 from edgewise.runs.folder import Folder
-from edgewise.studies.stages import circuits, exact, floor
+from edgewise.studies.stages import circuits, exact, floor, held_out
 from tests.runs import rig
 from tests.runs.rig import assert_same, checked, curve, ended, files, patched, study
 
@@ -32,6 +32,7 @@ def jobs(monkeypatch, scored, whole):
         monkeypatch.setattr(owner, name, lambda *each: counts.update([moment]) or function(*each))
 
     count(floor, "score_pairs", "floor")
+    count(held_out, "intervene", "knocking out")
     count(exact, "patch_exactly", "patching")
     count(circuits, "measure_circuits", "transferring")
     return counts
@@ -41,6 +42,7 @@ def jobs(monkeypatch, scored, whole):
     ("act", "moment", "count"),
     [
         (signal.SIGKILL, "floor", 1),
+        (signal.SIGKILL, "knocking out", 2),
         (signal.SIGKILL, "patching", 2),
         (signal.SIGKILL, "patching", 8),
         (signal.SIGINT, "patching", 8),
@@ -59,7 +61,7 @@ def test_a_killed_stage_does_only_what_is_left(tmp_path, scored, jobs, start, ac
     assert (jobs, scored) == (+Counter(left), [])
     run = edgewise.load(tmp_path / "run")
     assert_same(run, expected, exactly=True)
-    for key in "verification", "transfer", "shared", "refined_edges":
+    for key in "knockouts", "verification", "transfer", "shared", "refined_edges":
         assert run.summary[key] == expected.summary[key]
     assert Folder(run.path).units("stages/*") == Folder(expected.path).units("stages/*")
 
@@ -82,7 +84,7 @@ def test_workers_go_on_from_a_killed_process_and_from_each_other(tmp_path, saved
     rig.in_small_pieces(monkeypatch)
     model, folder = saved("gpt2", layers=1), Folder(tmp_path / "run")
     expected = checked(tmp_path / "whole", model=model)
-    ended(start(signal.SIGKILL, "patching", 3, partial(checked, model=model))[0])
+    ended(start(signal.SIGKILL, "knocking out", 2, partial(checked, model=model))[0])
     before, written, write = folder.units("stages/*"), [], Folder.write_unit
 
     def interrupted(self, name, *contents):
@@ -99,7 +101,7 @@ def test_workers_go_on_from_a_killed_process_and_from_each_other(tmp_path, saved
         with pytest.raises(KeyboardInterrupt):
             checked(folder.path, model=model, workers=2)
         checked(folder.path, model=model, workers=2)
-    assert len(before) == 3 and sorted(before + written) == Folder(expected.path).units("stages/*")
+    assert len(before) == 2 and sorted(before + written) == Folder(expected.path).units("stages/*")
     assert_close(edgewise.load(folder.path), expected)
 
 

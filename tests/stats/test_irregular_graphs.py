@@ -6,7 +6,6 @@ import pytest
 from benchmarks.calibration import Sampling, World
 from edgewise.circuits.graph import Graph
 from edgewise.stats.comparison import compare, comparison_findings
-from edgewise.stats.findings import findings
 from edgewise.stats.results import ComparisonStatistics, StabilityStatistics
 from edgewise.stats.summary import summarise
 
@@ -45,12 +44,11 @@ def planted(graph, node):
 def test_a_changed_node_is_found(graph, node, layer):
     subtasks = planted(graph, node)
     stats = summarise(subtasks, graph)
-    assert stats.verdicts[0] == [None, "alike", "different"]
+    assert stats.p_values[0][1] > 0.05 > stats.p_values[0][2]
     gaps = stats.differences[0]
     assert gaps.edges[0].name.startswith(f"{node}->") and gaps.layers[0].name == layer
     assert all("." in gap.name for gap in gaps.heads) and bool(gaps.heads) == (graph is MIXED)
     assert "." not in node or gaps.heads[0].name == node
-    assert f"at the edge {node}->" in " ".join(findings(stats))
 
     sources = np.array([name.partition("->")[0] for name in graph.edge_names()])
     by_name = [subtasks[2].blocks.mean()[sources == source].sum() for source in graph.sources]

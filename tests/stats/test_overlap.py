@@ -76,12 +76,3 @@ def test_separated_sides_share_nothing_and_give_up_no_block_needlessly(samples):
         sides = [set().union(*held[1:]), *[held[0]] * len(held[1:])]
         for each, mask, others in zip(samples, kept, sides, strict=True):
             assert [prompts.isdisjoint(others) for prompts in each] == mask.tolist()
-
-
-def test_too_few_blocks_are_named_rather_than_too_few_examples():
-    subtasks = [
-        subtask(str(i), i, np.random.default_rng(9 + i).normal(scale=0.1, size=(3, GRAPH.n_edges))) for i in (1, 2)
-    ]
-    said = " ".join(findings(summarise(subtasks, GRAPH)))
-    assert "With only 3 blocks" in said
-    assert "would settle" not in said

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -166,19 +165,10 @@ def test_families_go_by_shared_and_the_raw_ones_stand_beside_them():
     summary, sentences = checked(world, subtasks, contrast=["a", "b"])
     assert [family.members for family in summary.families] == [["a", "b", "d"], ["c"]]
     assert [family.members for family in summary.raw_families] == [["a", "b", "c", "d"]]
-    assert summary.p_values[0][1] < 0.05 and summary.verdicts[0][1] == "alike"
+    assert summary.p_values[0][1] < 0.05 and summary.shared_low[0][1] > 0.8
     assert summary.sweep.counts[50] == 2 and np.diagonal(summary.shared).tolist() == [1] * 4
     assert summary.contrast.shared.within_b.value == summary.shared[2][3]
-    assert sentences[0].startswith("The model does not use one circuit: c stands apart, and 3 of the 6 pairs")
-
-
-@pytest.mark.parametrize(("alpha", "n_families"), [(0.1, 1), (0.79, 2)])
-def test_a_finding_says_so_if_a_family_holds_subtasks_that_differ(alpha, n_families):
-    world = Simulation()
-    subtasks = [world.subtask("a", world.own(1)), world.subtask("b", world.own(0.5))]
-    summary, sentences = checked(world, subtasks, alpha=alpha)
-    assert (summary.verdicts[0][1], len(summary.families)) == ("different", n_families)
-    assert any("of one family differ" in each for each in sentences) == (n_families == 1)
+    assert summary.pairs.untested == 6 and not any("one circuit" in each for each in sentences[1:])
 
 
 def test_a_subtask_that_is_only_the_floor_gets_no_figure():
@@ -187,10 +177,9 @@ def test_a_subtask_that_is_only_the_floor_gets_no_figure():
         world, [world.subtask("a", world.common), world.subtask("plain", 0), world.subtask("b", world.common)]
     )
     assert summary.shared[1] == [None] * 3
-    assert summary.verdicts[0] == [None, "untested", "alike"]
-    assert sentences[0].startswith("It cannot yet be told")
+    assert summary.shared_low[0][2] > 0.8
     assert any("the 2 subtasks that can be compared form 1 family" in each for each in sentences)
-    assert sentences[1].startswith("In plain, the circuit cannot be told from that of ordinary text")
+    assert sentences[1].startswith("In plain, the scores cannot be told from those of ordinary text")
 
 
 @pytest.mark.parametrize("blocks", [1, 2, 3, 40])
@@ -198,7 +187,7 @@ def test_few_blocks_and_many(blocks):
     world = Simulation()
     summary, _ = checked(world, [world.subtask(name, world.common, 0.1, counts=[1] * blocks) for name in "ab"])
     assert (summary.shared[0][1] is None) == (blocks == 1)
-    assert summary.verdicts[0][1] == ("untested" if blocks < 3 else "alike")
+    assert summary.shared_low[0][1] is None if blocks < 3 else summary.shared_low[0][1] > 0.8
 
 
 def test_constant_scores_get_no_figure():
@@ -207,15 +196,4 @@ def test_constant_scores_get_no_figure():
         "flat", Blocks(zeros := np.zeros((4, GRAPH.n_edges), np.float32), np.full(4, 2), profiles=zeros)
     )
     summary, _ = checked(world, [flat, world.subtask("a", world.common), world.subtask("b", world.common)])
-    assert summary.verdicts[1] == ["untested", None, "alike"]
-
-
-@pytest.mark.parametrize(("tokens", "is_named"), [(12, False), (60, True)])
-def test_length_is_named_where_it_could_explain_a_difference(tokens, is_named):
-    world = Simulation()
-    short, long = world.subtask("short", world.common, prompt_tokens=11), world.subtask("long", world.own(0.6))
-    _, sentences = checked(world, [short, replace(long, prompt_tokens=tokens)])
-    assert sentences[0].startswith("The model does not use one circuit: short and long have less than 80%")
-    assert (
-        sentences[1].startswith("Prompt length could explain the difference: the prompts of short have 11") == is_named
-    )
+    assert summary.shared[1][0] is None and summary.shared_low[1][2] > 0.8

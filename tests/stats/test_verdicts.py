@@ -80,8 +80,9 @@ def test_a_corruption_that_changes_nothing_gives_no_figure():
     assert HeldOut(np.full(9, 1e-8), np.arange(9)).knockout(Outcome(np.full(9, 1e-8), np.ones(9))).damage.value is None
 
 
-def test_a_group_never_holds_two_subtasks_that_are_different():
-    tests = [pair(A, B), pair(B, C, (0.2, 0.1, 0.1, 0.2)), pair(A, C, DIFFERENT), pair(C, D)]
+@pytest.mark.parametrize("damage", [DIFFERENT, (0.4, 0.1, 0.1, 0.4)])
+def test_a_group_never_holds_two_subtasks_that_are_different_or_undecided(damage):
+    tests = [pair(A, B), pair(B, C, (0.2, 0.1, 0.1, 0.2)), pair(A, C, damage), pair(C, D)]
     assert circuit_groups(NAMES, tests, judge_pairs(tests, MARGIN)) == [[A, B], [C, D]]
 
 

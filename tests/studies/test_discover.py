@@ -78,7 +78,7 @@ def test_one_mechanism_stays_one_group_unless_more_are_asked_for():
     assert "transfer" not in found.summary and found.summary["best_split"]["shared"]["value"] > 0.9
     asked = discover(rows("AB"), groups=3)
     assert set(asked.summary["groups"]) == {1, 2, 3} and "no two differ enough to count" in asked.findings[0]
-    assert "too few to show two" in discover(rows(n=4)).findings[0]
+    assert "too few to show two" in discover(rows("AB", n=6)).findings[0]
 
 
 def test_every_row_has_its_place_in_the_groups_and_in_the_file(tmp_path):

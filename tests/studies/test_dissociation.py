@@ -63,13 +63,19 @@ def test_the_same_heads_on_other_tokens_are_alike_and_other_heads_on_the_same_to
         {"method": "eap-ig"},
         {"method": "exact"},
         {"metric": "joint-kl", "samples": 2},
-        {"ablation": "mean"},
         {"refine": 3},
     ],
     ids=str,
 )
 def test_every_method_gives_those_verdicts(options):
     assert study(**options).summary["verdicts"] == VERDICTS
+
+
+@pytest.mark.parametrize("ablation", ["mean", "zero"])
+def test_circuits_that_the_search_fails_to_part_are_not_alike_if_they_fail_at_each_others_job(ablation):
+    run = study(ablation=ablation)
+    assert run.summary["verdicts"][0] == VERDICTS[0] and run.dissociation.loc["B", "C"] < 0.2
+    assert run.summary["verdicts"][1][2] == "too noisy"
 
 
 def test_every_figure_equals_the_slow_twins_on_the_odd_blocks(run):
@@ -157,7 +163,7 @@ def test_only_a_lost_piece_is_run_again_and_the_folder_opens_with_the_evidence(t
 def test_another_margin_needs_no_model_but_cannot_make_alike_what_was_never_run_alone(run):
     assert edgewise.analyze(run).summary["verdicts"] == VERDICTS
     test = run._record.knockouts[0].model_copy(
-        update={"sides": [s.model_copy(update={"alone": None}) for s in run._record.knockouts[0].sides]}
+        update={"sides": tuple(s.model_copy(update={"alone": None}) for s in run._record.knockouts[0].sides)}
     )
     unproved = replace(run, _scores=run._scores.with_summary(knockouts=[test]))
     again = edgewise.analyze(unproved, margin=0.6)

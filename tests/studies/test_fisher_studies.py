@@ -42,10 +42,7 @@ def test_verdicts_follow_the_mechanism_and_not_the_look_of_the_prompts(noise, we
     ]
     assert run.shared.loc["A", "B"] > 0.9 and run.shared.loc["B", "C"] < 0.2
     assert [family["members"] for family in run.summary["families"]] == [["A", "B"], ["C"]]
-    assert run.findings[0] == (
-        "The model does not use one circuit: C stands apart, and 2 of the 3 pairs of subtasks have less than 80% of "
-        "their circuit in common (with 95% confidence, from 24 examples of each subtask)."
-    )
+    assert "One circuit serves A and B. There is a circuit of its own for C." in run.findings[0]
     assert run.summary["floor"]["name"] == "random strings"
 
 
@@ -155,7 +152,7 @@ def test_refining_and_the_floor_can_change_in_one_folder_without_scoring_again(t
     own = on_tiny(out=out, floor=text)
     rig.assert_same(edgewise.load(out), plain, exactly=True)
     assert own.summary["floor"]["similarity"] != plain.summary["floor"]["similarity"]
-    assert sorted(path.name.partition("-")[0] for path in out.glob("stages/*")) == ["attention", "floor"]
+    assert len(list(out.glob("stages/floor-*"))) == 1 and not list(out.glob("stages/exact-*"))
 
 
 def test_a_task_with_another_metric_of_its_own_is_scored_under_kl():

@@ -320,7 +320,7 @@ def test_any_two_subtasks_give_their_differences_and_any_function_a_similarity()
     assert table[table["kind"] == "head"].drop(columns="kind").to_dict("records") == stored["heads"]
     pearson = edgewise.analyze(run, similarity=lambda x, y: np.corrcoef(x, y)[0, 1])
     np.testing.assert_allclose(pearson.similarity, edgewise.analyze(run, similarity="pearson").similarity, atol=1e-6)
-    assert "not the paper's Spearman" in pearson.findings[2]
+    assert any("not the paper's Spearman" in finding for finding in pearson.findings)
     with pytest.raises(EdgewiseError, match="one number"):
         edgewise.analyze(run, similarity=lambda x, y: (1, 2))
 

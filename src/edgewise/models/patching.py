@@ -187,7 +187,7 @@ class CircuitRunner:
         assert ablated.qkv is not None
         first, changed = self._changed_inputs(attention, changes)
         qkv, groups = ablated.qkv.clone(), changes.with_equal_inputs(changed)
-        stacks = self._in_stacks(np.array([group[0] for group in groups]), attention, changes)
+        stacks = self._in_stacks(np.array([group[0] for group in groups], np.int64), attention, changes)
         streams = (changes.inputs(destinations, ablated.read) for destinations in stacks)
         attention.project_each(streams, [[each - first for each in group] for group in groups], [qkv] * len(groups))
         return qkv

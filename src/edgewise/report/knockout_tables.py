@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from edgewise.report.figures import Row
 from edgewise.report.tables import MISSING, Table, format_interval, format_number
-from edgewise.stats.dissociation import Knockout, PairTest, Side
+from edgewise.stats.pair_tests import Knockout, PairTest, Side
 from edgewise.stats.results import StabilityStatistics
 
 KNOCKOUT_COLUMNS = (

@@ -16,7 +16,7 @@ from edgewise.report.nodes import inner_nodes
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import FAINT, INK, ONE_ROW, ORANGE, SLATE, colour_scale, dataset, layered, panelled, tooltip
 from edgewise.report.tables import format_number
-from edgewise.stats.dissociation import PairTest, Side
+from edgewise.stats.pair_tests import PairTest, Side
 from edgewise.stats.results import StabilityStatistics
 
 _SIGNS = {"different": "≠", "alike": "=", "too noisy": "?", "untested": ""}
@@ -27,8 +27,12 @@ _CELL_WIDTH, _CELL_HEIGHT, _SET_WIDTH, _LINE = 92, 52, 340, 12
 def knockout_figures(stats: StabilityStatistics, graph: Graph | None) -> Iterator[Figure]:
     if not any(test.dissociation.value is not None for test in stats.knockouts or ()):
         return
+    partners: list[list[int]] = [[] for _ in stats.names]
+    for pair, _ in _ordered_pairs(stats):
+        partners[pair["a"]].append(pair["b"])
+    lookups = {"names": stats.names, "partners": partners}
     for figure in _verdicts(stats), *([_own_edges(stats, graph)] if graph else []):
-        yield replace(figure, controls=pair_pickers(stats.names, stats.differences), lookups={"names": stats.names})
+        yield replace(figure, controls=pair_pickers(stats.names, stats.differences), lookups=lookups)
 
 
 def _ordered_pairs(stats: StabilityStatistics) -> Iterator[tuple[Row, PairTest]]:
@@ -112,9 +116,10 @@ def _two_by_two() -> alt.LayerChart:
         tooltip("knocked_out", "subtask", "accuracy", edges="d", examples="d", damage=".2f", low=".2f", high=".2f"),
     )
     ink = alt.expr(f"datum.damage > 0.55 ? 'white' : '{INK}'")
+    prompt = alt.expr("indexof(partners[first], second) < 0 ? 'Choose a pair that was tested.' : ''")
     width, height = 2 * _CELL_WIDTH, 3 * _CELL_HEIGHT
     layers = [
-        ONE_ROW.mark_text(x=width / 2, y=height / 2, text="Choose a pair that was tested.", color=SLATE, fontSize=11),
+        ONE_ROW.mark_text(x=width / 2, y=height / 2, text=prompt, color=SLATE, fontSize=11),
         cells.mark_rect().encode(alt.Color("damage:Q", scale=colour_scale(1, signed=False), legend=None)),
         cells.mark_text(dy=-7, fontSize=14, color=ink).encode(alt.Text("damage:Q", format=".2f")),
         cells.mark_text(dy=10, color=ink).encode(alt.Text("accuracy:N")),
@@ -137,7 +142,7 @@ def _own_edges(stats: StabilityStatistics, graph: Graph) -> Figure:
     parts = "neuron or channel" if graph.layers else "head and MLP"
     caption = (
         f"Each list has the edges that one subtask seems to need and the other does not, largest first. The map counts "
-        f"those that start or end at each {parts}. In Python, `run.specific(a, b)` gives them as a circuit."
+        f"those that start or end at each {parts}. In Python, `run.specific` gives them as a circuit."
     )
     chart = panelled(*panels, spacing=16)
     return Figure(

@@ -13,7 +13,7 @@ from edgewise.records import IfPresent, Number, Record
 from edgewise.runs.evaluations import Curve, Transfer, Verification
 from edgewise.runs.example_pairs import ExamplePair
 from edgewise.runs.folder import FORMAT
-from edgewise.stats.dissociation import PairTest
+from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.positions import PositionStatistics
 from edgewise.stats.results import CircuitOutline, ComparisonStatistics, StabilityStatistics, SubtaskRow
 

@@ -13,56 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from edgewise.circuits.graph import Indices
-from edgewise.records import IfPresent, Number, Record
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.jackknife import StandardError
+from edgewise.stats.pair_tests import Alone, Knockout, PairTest, Side
 from edgewise.stats.subtasks import Floats
 
 FEWEST_EXAMPLES = 3
 """With fewer independent examples to test on, a figure gets no interval."""
 _LEAST_DISTANCE = 1e-5
 """A corruption that moves the prediction by less than this gives only rounding error to divide by."""
-
-
-class Knockout(Record):
-    """What knocking out one set of edges does to one subtask."""
-
-    damage: Estimate
-    accuracy: Number
-
-
-class Alone(Record):
-    """How much of one subtask's prediction is kept by each subtask's top `edges`, run alone."""
-
-    edges: int
-    own: Estimate
-    other: Estimate
-    shortfall: Estimate  # own − other
-
-
-class Side(Record):
-    """One subtask of a pair, and what the knockouts did to its held-out examples."""
-
-    subtask: str
-    edges: list[str]  # those that it seems to need and the other does not, largest first
-    n: int
-    accuracy: Number  # before any knockout
-    own: Knockout
-    other: Knockout
-    random_edges: int
-    random: Knockout
-    specificity: Estimate  # the damage that its edges do to it, minus that which they do to the other
-    alone: IfPresent[Alone] = None  # measured only where the interval of D is below the margin
-
-
-class PairTest(Record):
-    sides: tuple[Side, Side]
-    dissociation: Estimate
-    weaker: IfPresent[Estimate] = None  # where two sets of edges were tried for each side, the D of the other two
-
-    @property
-    def names(self) -> tuple[str, str]:
-        return self.sides[0].subtask, self.sides[1].subtask
 
 
 class Outcome(NamedTuple):

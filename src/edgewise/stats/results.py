@@ -11,8 +11,8 @@ from pydantic import Field
 
 from edgewise.circuits.shapes import StoredGraph
 from edgewise.records import IfPresent, Matrix, Number, Record, SparseRecord
-from edgewise.stats.dissociation import PairTest
 from edgewise.stats.estimates import Estimate, Interval
+from edgewise.stats.pair_tests import PairTest
 
 Verdict = Literal["different", "alike", "too noisy", "untested"]
 

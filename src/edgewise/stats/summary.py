@@ -12,12 +12,12 @@ import numpy as np
 from edgewise.circuits.graph import Graph
 from edgewise.records import Matrix
 from edgewise.stats.accuracy import fit_family, mantel_tests
-from edgewise.stats.dissociation import PairTest
 from edgewise.stats.families import families, sweep_alpha, tsne
 from edgewise.stats.groups import compare_groups
 from edgewise.stats.noise_ceiling import noise_ceiling
 from edgewise.stats.notes import figure_notes, sample_notes
 from edgewise.stats.overlap import overlapping_pairs
+from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.partitions import infimum, partitions
 from edgewise.stats.permutation_test import p_values
 from edgewise.stats.results import (

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from edgewise.sentences import and_list, counted
-from edgewise.stats.dissociation import FEWEST_EXAMPLES, PairTest, Side
+from edgewise.stats.dissociation import FEWEST_EXAMPLES
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.own_edges import MOST_FOR_ALL_PAIRS
+from edgewise.stats.pair_tests import PairTest, Side
 from edgewise.stats.results import StabilityStatistics
 from edgewise.stats.verdicts import LEAST_KEPT, does_the_job, may_be_alike, needs_own_edges
 
@@ -43,7 +44,7 @@ def verdict_findings(stats: StabilityStatistics, parts: str) -> Iterator[str]:
     pairs, margin = stats.pairs, stats.analysis.margin
     counts = {"different": pairs.different, "alike": pairs.alike, "too noisy to say": pairs.too_noisy}
     told = [f"{counted(n, 'is', 'are')} {text}" for text, n in (counts | {"untested": pairs.untested}).items() if n]
-    grain = f" Alike means so at the grain of {parts}." if pairs.alike and len(stats.groups or ()) > 1 else ""
+    grain = f" Alike holds at the grain of {parts}." if pairs.alike and len(stats.groups or ()) > 1 else ""
     yield f"Of {counted(pairs.total, 'pair')} of subtasks, {and_list(told)}.{grain}"
     yield from _one_sided(stats.tests_called("different"), margin)
     yield from _undecided(stats)
@@ -98,10 +99,11 @@ def _in_damage(own: Side, other: Side) -> str:
 
 def _groups(stats: StabilityStatistics) -> Iterator[str]:
     shared = [group for group in stats.groups or () if len(group) > 1]
-    if shared:
-        first, *others = map(_names, shared[:_MOST_GROUPS])
-        more = f" There are {len(shared) - _MOST_GROUPS} more such groups." if len(shared) > _MOST_GROUPS else ""
-        yield f"One circuit serves {first}{''.join(f'; another {names}' for names in others)}.{more}"
+    if len(shared) == 1:
+        yield f"One circuit serves {_names(shared[0])}."
+    elif shared:
+        more = f"; and {counted(len(shared) - _MOST_GROUPS, 'more group')}" if len(shared) > _MOST_GROUPS else ""
+        yield f"Each of these groups shares a circuit: {'; '.join(map(_names, shared[:_MOST_GROUPS]))}{more}."
     single = [group[0] for group in stats.groups or () if len(group) == 1]
     verdicts = {name: set(stats.verdicts[stats.names.index(name)]) - {None, "untested"} for name in single}
     if own := [name for name in single if verdicts[name] == {"different"}]:

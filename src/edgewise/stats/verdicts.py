@@ -12,14 +12,14 @@ p-value of one that is above it is doubled. To find no edges is not enough for a
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 from scipy.special import stdtr, stdtridf
 
-from edgewise.stats.dissociation import PairTest, Side
 from edgewise.stats.estimates import Estimate
+from edgewise.stats.pair_tests import PairTest, Side
 from edgewise.stats.results import Verdict
 from edgewise.stats.settings import LEVEL
 
@@ -94,16 +94,14 @@ def growth_needed(test: PairTest, margin: float) -> int | None:
 
 
 def circuit_groups(names: Sequence[str], tests: Sequence[PairTest], verdicts: Sequence[Verdict]) -> list[list[str]]:
-    """Largest first. Pairs that are alike are joined, lowest D first, unless that would join two that are different."""
-    by_pair: Mapping[frozenset[str], Verdict] = {frozenset(t.names): v for t, v in zip(tests, verdicts, strict=True)}
+    """Largest first. Alike pairs are joined, lowest D first, so long as every tested pair within a group is alike."""
+    judged = list(zip(tests, verdicts, strict=True))
+    apart = {frozenset(test.names) for test, verdict in judged if verdict in ("different", "too noisy")}
+    alike = [test for test, verdict in judged if verdict == "alike"]
     group_of = {name: frozenset([name]) for name in names}
-    for test in sorted(_with_verdict(tests, verdicts, "alike"), key=lambda test: test.dissociation.value or 0):
+    for test in sorted(alike, key=lambda test: test.dissociation.value or 0):
         a, b = map(group_of.__getitem__, test.names)
-        if all(by_pair.get(frozenset(pair)) != "different" for pair in product(a, b)):
+        if apart.isdisjoint(map(frozenset, product(a, b))):
             group_of |= dict.fromkeys(a | b, a | b)
     groups = [[name for name in names if name in group] for group in dict.fromkeys(group_of.values())]
     return sorted(groups, key=lambda group: -len(group))
-
-
-def _with_verdict(tests: Sequence[PairTest], verdicts: Sequence[Verdict], wanted: Verdict) -> Iterator[PairTest]:
-    return (test for test, verdict in zip(tests, verdicts, strict=True) if verdict == wanted)

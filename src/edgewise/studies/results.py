@@ -22,7 +22,7 @@ from edgewise.runs.folder import Folder, locked, write_file
 from edgewise.runs.positions import position_table
 from edgewise.runs.scores import RunScores
 from edgewise.runs.summaries import RunSummary, StabilitySummary, Summary
-from edgewise.stats.dissociation import PairTest
+from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.results import Differences
 from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.top_edges import differences

@@ -8,6 +8,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.tasks.builtin.addition import addition
 from edgewise.tasks.builtin.greater_than import greater_than
 from edgewise.tasks.builtin.ioi import NAMES, ioi
+from edgewise.tasks.builtin.look_alikes import CAPITALS, look_alikes
 from edgewise.tasks.builtin.sports import ACTIONS, ATHLETES, WORKED, sports
 from edgewise.tasks.grading import grade
 from edgewise.tasks.registry import BUILT_INS, TaskOptions, resolve_task
@@ -53,6 +54,17 @@ def test_column_reasoning_writes_the_sum():
             steps, total = shot.split(" So the answer is ")
             written = "".join(re.findall(r"write (\d)", steps))[::-1]
             assert "1" * steps.endswith("carry 1.") + written + "." == total
+
+
+def test_look_alikes_differ_only_in_their_answers_and_never_show_the_question():
+    capitals = dict(CAPITALS)
+    rules = {"add": lambda a, b: int(a) + int(b), "first": lambda a, _: a, "capital": capitals.get, "copy": str}
+    for subtask, example in examples(look_alikes(), 20):
+        for text in example.clean + example.answer, example.corrupted + example.wrong_answer:
+            lines = [re.findall(r"\d|[A-Z]\w+", line) for line in text.split("\n")]
+            assert all(str(rules[subtask.name.split()[0]](*question)) == answer for *question, answer in lines)
+            assert lines[-1] not in lines[:-1]
+        assert example.answer != example.wrong_answer
 
 
 def test_ioi():
@@ -130,7 +142,7 @@ def test_options_reach_the_task():
 @pytest.mark.parametrize(
     ("spec", "options", "message"),
     [
-        ("adition", {}, "addition, boolean, dyck, greater-than, induction, ioi, sports"),
+        ("adition", {}, "addition, boolean, dyck, greater-than, induction, ioi, look-alikes, sports"),
         ("ioi", {"shots": 0}, "--shots does not apply to ioi"),
         ("addition", {"max_depth": 1}, "--max-depth does not apply to addition, which takes --digits"),
         ("addition", {"digits": 9}, "1 to 8"),

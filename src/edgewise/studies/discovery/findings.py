@@ -35,7 +35,7 @@ def _one_group(summary: DiscoverySummary) -> Iterator[str]:
         yield f"All {examples} are in one group."
     elif summary.held_out_units < 2 * FEWEST_UNITS:
         yield f"The {examples} stay in one group, because they are too few to show two."
-        yield f"A group needs {FEWEST_UNITS} independent examples in the held-out half. Give about 30 for each."
+        yield "Knockouts are tested on the held-out half alone. Give about 30 independent examples for each group."
     else:
         yield f"The {examples} form one group: no way of splitting them held up on held-out examples."
         yield f"The best split in two fails, because {_why_not_distinct(split, summary)}."

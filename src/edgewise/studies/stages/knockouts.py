@@ -22,8 +22,9 @@ from edgewise.methods.knockouts import knocked_out, run_alone
 from edgewise.methods.options import ScoringOptions
 from edgewise.runs.scores import RunScores, SubtaskResult
 from edgewise.runs.stored_jobs import StoredJobs
-from edgewise.stats.dissociation import KnockedOut, PairTest, dissociate, stronger
+from edgewise.stats.dissociation import KnockedOut, dissociate, stronger
 from edgewise.stats.own_edges import RATIOS, Shares, own_edges, pairs_to_test
+from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.verdicts import may_be_alike
 from edgewise.studies.plan import Plan
 from edgewise.studies.stages.held_out import EdgeSets, Halves, HeldOutRuns, run_on_held_out
