@@ -97,13 +97,19 @@ def _embedded(model, tokens):
     return seen[0]
 
 
-def run(model, embedding, ablated=None, is_ablated=lambda edge: False, amount=1):
+def run(model, embedding, ablated=None, is_ablated=lambda edge: False, amount=1, unmatched=None):
     """The logits, each source's output by name, and each destination's input with the names of its sources.
 
     An ablated edge is moved by `amount` of the way to its ablated value. A dict gives each edge its own.
+    `unmatched` is added to the heads' outputs. By default it is that of `ablated`, where input->head<v> is ablated.
     """
     model = _in_float64(model)
     stream = _Stream(embedding, ablated, is_ablated, amount)
+    stream.unmatched = unmatched or {
+        head: x * (amount[edge] if isinstance(amount, dict) else amount)
+        for head, x in (ablated or {}).get("unmatched", {}).items()
+        if is_ablated(edge := f"input->{head}<v>")
+    }
     with ExitStack() as hooks, _NoFloat32():
         for number, layer in enumerate(model.get_submodule(_paths(model)["layers"])):
             for hook in _Layer(model.config, layer, number, _paths(model), stream).hooks():
@@ -180,7 +186,8 @@ class _Layer:
         if norm := self.modules.get("attention_post_norm"):  # each head's share of the normed sum
             total = outputs.sum(0)
             outputs = outputs * (1 + norm.weight) * (total.pow(2).mean(-1, keepdim=True) + norm.eps).rsqrt()
-        self.stream.outputs.update(zip(self.heads, outputs, strict=True))
+        for head, output in zip(self.heads, outputs, strict=True):
+            self.stream.outputs[head] = output + self.stream.unmatched.get(head, 0)
         self.stream.bias = self.stream.bias + bias
 
     def read_mlp(self, module, args):
@@ -206,7 +213,12 @@ def measure(metric, pair, logits, clean_logits):
 
 def ablated_outputs(model, pair, ablation, pairs):
     if ablation == "corrupted":
-        return run(model, embed(model, pair.corrupted))[1]
+        outputs = run(model, embed(model, pair.corrupted))[1]
+        if len(pair.clean) == len(pair.corrupted):
+            return outputs
+        outputs = {name: x[list(pair.counterparts)] for name, x in outputs.items()}
+        from_inputs = run(model, outputs["input"], outputs, lambda edge: True)[1]
+        return outputs | {"unmatched": {name: outputs[name] - x for name, x in from_inputs.items() if ".h" in name}}
     runs = [run(model, embed(model, other.clean))[1] for other in pairs]
     means = {name: torch.cat([outputs[name] for outputs in runs]).mean(0) for name in runs[0]}
     return {name: mean.expand(len(pair.clean), -1) * (ablation == "mean") for name, mean in means.items()}
@@ -214,15 +226,19 @@ def ablated_outputs(model, pair, ablation, pairs):
 
 def attribution(model, pair, metric, steps, ablation="corrupted", pairs=()):
     """One pair's scores by name: `eap-ig`, or with no steps, `eap`."""
-    clean, corrupted = embed(model, pair.clean), embed(model, pair.corrupted)
+    clean, corrupted = embed(model, pair.clean), embed(model, pair.corrupted)[list(pair.counterparts)]
     clean_logits, clean_outputs, _ = run(model, clean)
     ablated = ablated_outputs(model, pair, ablation, pairs)
     path = [corrupted + k / steps * (clean - corrupted) for k in range(steps)] if steps else [clean]
-    scores = {}
-    for embedding in path:
-        logits, _, inputs = run(model, embedding.requires_grad_())
-        gradients = torch.autograd.grad(measure(metric, pair, logits, clean_logits), [x for x, _ in inputs.values()])
-        for (destination, (_, sources)), gradient in zip(inputs.items(), gradients, strict=True):
+    scores, unmatched = {}, ablated.get("unmatched", {})
+    for k, embedding in enumerate(path):
+        added = {head: (x * (1 - k / steps if steps else 0)).requires_grad_() for head, x in unmatched.items()}
+        logits, _, inputs = run(model, embedding.requires_grad_(), unmatched=added)
+        taps = [*(x for x, _ in inputs.values()), *added.values()]
+        gradients = torch.autograd.grad(measure(metric, pair, logits, clean_logits), taps)
+        for (head, x), gradient in zip(unmatched.items(), gradients[len(inputs) :], strict=True):
+            scores[f"input->{head}<v>"] = scores.get(f"input->{head}<v>", 0) + float((x * gradient).sum()) / len(path)
+        for (destination, (_, sources)), gradient in zip(inputs.items(), gradients[: len(inputs)], strict=True):
             for source in sources:
                 score = float(((ablated[source] - clean_outputs[source]) * gradient).sum().detach()) / len(path)
                 scores[f"{source}->{destination}"] = scores.get(f"{source}->{destination}", 0) + score

@@ -98,7 +98,7 @@ class _MixedBatch:
         self._sides = torch.tensor([pair.unit for pair in batch.pairs])
         clean = model.logits(model.final_stream(batch.clean, batch.packed)).softmax(-1)
         self._distance = partial(total_variation, clean, lengths=[len(pair.answer) for pair in batch.pairs])
-        corrupted = self._distance(model.logits(model.final_stream(batch.corrupted, batch.packed)))
+        corrupted = self._distance(model.logits(batch.run_corrupted()[1]))
         self._scales = torch.stack([corrupted[self._sides == side].sum() for side in (0, 1)])[self._sides]
 
     def mean_scores(self, scorer: Scorer) -> list[np.ndarray]:

@@ -1,12 +1,14 @@
-"""`patch` on prompts that differ in length or structure. Each letter is one token, and `_` is padding."""
+"""`patch` on prompts that differ in length or structure. Each letter is one token."""
 
 from random import Random
 
 import numpy as np
 import pytest
+import torch
 
 import edgewise
-from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise import Example, Subtask, Task
+from edgewise.engine.alignment import swapped_positions
 from edgewise.studies import patching as study
 from tests import tiny
 from tests.methods.test_activations import by_hooks
@@ -33,7 +35,7 @@ def patch(monkeypatch):
 
 
 def spelt(tokens):
-    return MODEL.tokenizer.inner.decode(tokens[1:]).replace("</s>", "_")
+    return MODEL.tokenizer.inner.decode(tokens[1:])
 
 
 def said(result, words):
@@ -41,41 +43,46 @@ def said(result, words):
 
 
 @pytest.mark.parametrize(
-    ("clean", "corrupted", "patched"),
+    ("clean", "corrupted", "against"),
     [
         ("abcQdefg", "abcRSTdefg", "abcTdefg"),
-        ("abcQRdefg", "abcSdefg", "abc_Sdefg"),
-        ("abQcdeRRfg", "abScdeTfg", "abScde_Tfg"),
+        ("abcQRdefg", "abcSdefg", "abcSSdefg"),
+        ("abQcdeRRfg", "abScdeTfg", "abScdeTTfg"),
         ("abQcdeRfg", "abSUcdeTVWfg", "abUcdeWfg"),
+        ("aQQQbcdRe", "aSbcdTUe", "aSSSbcdUe"),
         ("Qabc", "RSabc", "Sabc"),
         ("abcQ", "abcRS", "abcS"),
-        ("abQcd", "abcd", "ab_cd"),
+        ("abQcd", "abcd", "abccd"),
+        ("abcd", "abNOTcd", "abcd"),
+        ("abQR", "ab", "abbb"),
         ("aQRb", "aSQTUb", "aTUb"),
     ],
 )
-def test_shared_text_stands_at_the_same_positions(patch, clean, corrupted, patched):
+def test_shared_text_lines_up_and_neither_prompt_changes(patch, clean, corrupted, against):
     result, (pair,) = patch((clean, corrupted))
-    assert (spelt(pair.clean), spelt(pair.corrupted)) == (clean, patched)
-    assert said(result, "padded or cut") and not said(result, "other positions")
+    assert (spelt(pair.clean), spelt(pair.corrupted)) == (clean, corrupted)
+    assert spelt([pair.corrupted[place] for place in pair.counterparts]) == against
+    assert not said(result, "other positions")
     found = result.summary["patching"]
-    recovering = [
-        token for token, share in zip(found["tokens"], found["stream"]["recovery"][0], strict=True) if abs(share) > 1e-4
-    ]
-    assert recovering == [letter for letter in clean if letter.isupper()]
+    for side in "clean", "corrupted":
+        logits = MODEL.source(torch.tensor([getattr(pair, side)])).logits[0, -1].detach()
+        assert found[side] == pytest.approx(float(logits[pair.answer[0]] - logits[pair.wrong[0]]), abs=1e-5)
+    at_first_layer = zip(found["tokens"], found["stream"]["recovery"][0], strict=True)
+    assert all(token.isupper() for token, share in at_first_layer if abs(share) > 1e-4)
 
 
 def test_an_answer_that_takes_the_prompts_last_token_or_has_several_is_kept_whole(patch):
     _, (merged,) = patch(("abQc17", "abRSc17"), answers=("50", "45"))
-    assert (spelt(merged.clean), spelt(merged.corrupted)) == ("abQc", "abSc")
+    assert (spelt(merged.clean), spelt(merged.corrupted)) == ("abQc", "abRSc")
     _, (long,) = patch(("abQc", "abRSc"), answers=("xyz", "uvw"), metric="kl")
-    assert (spelt(long.clean), spelt(long.corrupted)) == ("abQcxy", "abScuv")
+    assert (spelt(long.clean), spelt(long.corrupted)) == ("abQcxy", "abRScuv")
 
 
-def test_a_span_that_only_the_corrupted_prompt_has_cannot_be_lined_up(patch):
-    result, pairs = patch(("abcd", "abNOTcd"), ("aQcd", "aRcd"))
-    assert len(pairs) == 1 and said(result, "Left out 1 of 2 pairs, since the corrupted prompt adds tokens")
-    with pytest.raises(EdgewiseError, match=r"A note of the task's\..*adds tokens"):
-        patch(("abcd", "abNOTcd"))
+def test_a_span_that_only_the_corrupted_prompt_has_is_patched_at_the_token_after_it(patch):
+    result, (pair,) = patch(("abcd", "abNOTcd"))
+    assert (
+        swapped_positions(pair) == [3] and np.abs(result.summary["patching"]["heads"]["swap"]["recovery"]).max() > 1e-3
+    )
 
 
 def test_shifted_text_in_prompts_of_one_length_is_named(patch):

@@ -5,7 +5,7 @@ from tokenizers import processors
 
 from edgewise import EdgewiseError, Example
 from edgewise.engine.batches import chunks
-from edgewise.engine.pairs import clean_to_clean, nearest_in_length, noisy_to_clean
+from edgewise.engine.pairs import Pair, clean_to_clean, nearest_in_length, noisy_to_clean, with_partner
 from edgewise.models.loading import load_model
 from tests import tiny
 
@@ -56,17 +56,21 @@ def test_prob_diff_keeps_the_prompt_and_drops_tokens_that_start_both_kinds_of_an
     assert (shown(made.clean), set(shown(made.right).split("|")), shown(made.wrong)) == ("<s>|a|17", {"50", "6"}, "3")
 
 
-def test_unequal_prompts_line_up_at_their_ends():
-    assert pair("abcde", "z", "axe")[:2] == ("<s>|a|b|c|d|e", "<s>|a|</s>|</s>|x|e")
-    assert pair("axe", "z", "abcde")[:2] == ("<s>|a|x|e", "<s>|c|d|e")
-    assert pair("axe", "z", "abcde", tokenizer=replace(TOKENIZER, bos=None))[1] == "c|d|e"
+def test_unequal_prompts_stay_as_they_were_written():
+    assert pair("abcde", "z", "axe")[:2] == ("<s>|a|b|c|d|e", "<s>|a|x|e")
+    assert pair("axe", "yz", "abcde", "uv")[:2] == ("<s>|a|x|e|y", "<s>|a|b|c|d|e|u")
+    assert pair("cd", "z", "abcd")[:2] == ("<s>|c|d", "<s>|a|b|c|d")
+    own, partner = Pair(0, (0, 5, 6, 7), (0, 1, 1, 7), (7, 8)), Pair(1, (0, 9, 10, 11), (0, 1, 1, 1), (12,))
+    assert with_partner(own, partner).corrupted == (0, 9, 10, 11, 7)
+    with pytest.raises(EdgewiseError, match="corrupted prompt has no token"):
+        pair("axe", "z", " ", tokenizer=replace(TOKENIZER, bos=None))
     assert pair("axe", "z", "abcde", unequal="skip") == "unequal"
     with pytest.raises(EdgewiseError, match="4 tokens and the corrupted one 6"):
         pair("axe", "z", "abcde", unequal="error")
 
 
 def test_identical_pairs_are_dropped():
-    assert pair("a", "xy", "a", "uv") == pair("a ", "2", "a", " 1") == pair("cd", "z", "abcd") == "identical"
+    assert pair("a", "xy", "a", "uv") == pair("a ", "2", "a", " 1") == "identical"
 
 
 def test_the_partner_is_as_long_or_else_the_nearest_shorter_one():

@@ -17,7 +17,6 @@ from torch import nn
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.models.texts import TextReader
 from edgewise.tasks.files.read import read_task
 from tests import networks, tiny
 
@@ -156,20 +155,6 @@ def test_every_command_on_a_masked_language_model(tmp_path):
     tokenizer, rows = networks.tokenizer(), texts("[MASK]")
     run = edgewise.stability(rows, model, tokenizer=tokenizer, method="fisher", out=tmp_path / "run", **QUIET)
     require_every_command(run, rows, model, second, tmp_path, tokenizer=tokenizer)
-
-
-@pytest.mark.parametrize(
-    ("scores", "clean", "corrupted", "expected"),
-    [
-        ("first", "<s>abc</s>", "<s>x</s>", "<s>x<pad><pad></s>"),
-        ("first", "<s>a</s>", "<s>xyz</s>", "<s>x</s>"),
-        ("last", "<s>abc", "<s>xy", "<s><pad>xy"),
-        ("mask", "<s>ab<mask>c</s>", "<s>x<mask>yz</s>", "<s><pad>x<mask>y</s>"),
-    ],
-)
-def test_texts_line_up_at_the_scored_token(scores, clean, corrupted, expected):
-    reader = TextReader(networks.tokenizer(), 80, tiny.VOCAB + 2, scores)
-    assert reader.resized(reader.tokens(corrupted), reader.tokens(clean)) == reader.tokens(expected)
 
 
 @pytest.mark.parametrize("kind", ["vit", "resnet"])

@@ -119,7 +119,7 @@ def test_generation_stops_at_the_context():
         ({"ablate": [1.1]}, "is not text"),
         ({"patch": "m0"}, "needs a `source`"),
         ({"ablate": "m0", "source": SOURCE}, "used only by"),
-        ({"patch": "m0", "source": "abc"}, "7 tokens and the source 4"),
+        ({"patch": "m0", "source": "a" * 3000}, "past the model's context"),
         ({"patch": "m0", "source": [SOURCE]}, "one string"),
         ({"scale": ["m0"]}, "maps names to factors"),
         ({"scale": {"m0": float("inf")}}, "finite number"),

@@ -53,7 +53,7 @@ words = st.tuples(texts, st.sampled_from(["a", "17", "50", "="])).map("".join)
 
 @settings(seeded, max_examples=300)
 @given(clean=words, corrupted=words, answer=words, wrong=words, metric=st.sampled_from(["kl", "logit-diff"]))
-def test_a_pair_has_one_length_and_leaves_the_clean_text_alone(clean, corrupted, answer, wrong, metric):
+def test_a_pair_leaves_both_texts_alone(clean, corrupted, answer, wrong, metric):
     tokenizer = tiny.model("gpt2").tokenizer
     example = Example(clean, answer, corrupted=corrupted, wrong_answer=wrong)
     pair, skipped = (noisy_to_clean(0, example, tokenizer, metric, unequal) for unequal in ("align", "skip"))
@@ -62,7 +62,8 @@ def test_a_pair_has_one_length_and_leaves_the_clean_text_alone(clean, corrupted,
         is_prefix = whole[: len(other)] == other[: len(whole)]
         assert pair == ("undecided" if metric == "logit-diff" and is_prefix else "identical")
         return
-    assert len(pair.clean) == len(pair.corrupted) and pair.clean != pair.corrupted
+    assert pair.resized == (len(pair.clean) != len(pair.corrupted)) and pair.clean != pair.corrupted
+    assert pair.merged or tokenizer.decode(pair.corrupted).startswith(corrupted)
     assert pair.clean[0] == pair.corrupted[0] == tokenizer.bos
     assert skipped == ("unequal" if pair.resized else pair)
     if metric == "kl":

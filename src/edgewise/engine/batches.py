@@ -1,10 +1,10 @@
 """Pairs in batches. Before a pair's first difference Δ is zero, so those tokens are only cached."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,12 +12,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from edgewise.circuits.graph import Indices
+from edgewise.engine.counterparts import counterparts_around
 from edgewise.engine.memory import ProgressTally
 from edgewise.engine.pairs import Pair
+from edgewise.errors import EdgewiseError
 from edgewise.models.gradients import Gradients, edge_products
-from edgewise.models.networks.network import Network, Pass
+from edgewise.models.networks.encoder import Encoder
+from edgewise.models.networks.network import Inputs, Network, Pass
 from edgewise.models.packing import PackedBatch
 from edgewise.models.patching import patch_edges
+from edgewise.models.prefixes import Prefixes
 from edgewise.models.tensors import Buffers, FinalStream, Stream
 from edgewise.models.tokenizer import common_length
 from edgewise.models.transformer import Outputs, Recording, Transformer
@@ -33,13 +37,29 @@ _NETWORK_TOKEN = 1_500_000
 """A `Network`'s batches are counted in tokens of so many bytes, which is what one of GPT-2's takes."""
 
 
+class Unaligned(NamedTuple):
+    """A batch's corrupted inputs as they were written, where their tokens do not stand at the clean ones' places."""
+
+    packed: Any
+    embedding: Stream
+    places: Tensor
+    """Each clean token's counterpart among these tokens: as [token], or for an encoder as [example, token]."""
+
+    def lined_up(self, x: Tensor) -> Tensor:
+        """From a value at each corrupted token, to one at each clean token."""
+        places = self.places.to(x.device)
+        if places.ndim == 1:
+            return x[places]
+        return x.take_along_dim(places.view(len(places), *[1] * (x.ndim - 3), -1, 1), -2)
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     model: Transformer | Network
     pairs: Sequence[Pair]
     packed: Any  # a Transformer's `PackedBatch`, or a Network's `Inputs`
     clean: Stream  # the embeddings
-    corrupted: Stream
+    corrupted: Stream  # at each clean token, the embedding of its counterpart
     lengths: Indices
     """How many of the batch's tokens each pair has."""
     groups: Indices
@@ -53,17 +73,33 @@ class Batch:
     positions: Indices | None = None
     """For scores by position, each token's position. A row of scores then has every edge at each position in turn."""
     n_positions: int = 1
+    unaligned: Unaligned | None = None
 
     def run(self, embedding: Stream) -> tuple[Outputs, FinalStream]:
         return self.model.run(embedding, self.packed)
 
+    def run_corrupted(self) -> tuple[Outputs, FinalStream]:
+        """The model's own run on the corrupted inputs. The outputs are those at each clean token's counterpart."""
+        if self.unaligned is None:
+            return self.run(self.corrupted)
+        return self.model.run_lined_up(
+            self.unaligned.embedding, self.unaligned.packed, self.unaligned.lined_up, self.packed
+        )
+
     @torch.enable_grad()
     def backward(
-        self, embedding: Stream, objective: Callable[[FinalStream], Tensor], into: Gradients
+        self,
+        embedding: Stream,
+        objective: Callable[[FinalStream], Tensor],
+        into: Gradients,
+        added: Mapping[str, Tensor] = {},
     ) -> Recording | Pass:
-        """Run from `embedding`, and add the objective's gradient at every destination `into` the sum."""
-        run = self.model.record(embedding.detach().requires_grad_(), self.packed)
-        into.add(objective(run.final_stream()), run)
+        """Run from `embedding`, and add the objective's gradient at every destination `into` the sum.
+
+        What is `added` under a sublayer's name goes into the stream with that sublayer's output.
+        """
+        run = self.model.record(embedding.detach().requires_grad_(), self.packed, added=added)
+        into.add(objective(run.final_stream()), run, at_writes=self.unaligned is not None)
         return run
 
     def contract(
@@ -170,7 +206,7 @@ def batches(
     shared, costs = common_length(*(pair.clean[:start] for pair, start in starts.items())), {}
     per_cached = cached_cost(model, max(starts.values()))
     for pair, start in starts.items():
-        live = (len(pair.clean) - start) * (1 + len(pair.clean) / _LONG_ROW)
+        live = (pair.longest - start) * (1 + pair.longest / _LONG_ROW)
         costs[pair] = live + len(pair.answer) * scored_cost(model) + (start - shared) * per_cached
     # What all the batches start with is run once. If the pairs have only a few short prefixes, that is all of them.
     rows, known = list(dict.fromkeys(pair.clean[:start] for pair, start in starts.items())), model.prefixes()
@@ -181,32 +217,72 @@ def batches(
         rows = [pair.clean[starts[pair] :] for pair in chunk]
         kv_cache = known.cache_of([pair.clean[: starts[pair]] for pair in chunk])
         packed = PackedBatch(rows, [starts[p] for p in chunk], kv_cache, [len(p.answer) for p in chunk], model.device)
-        corrupted = packed.tokens.new_tensor([token for pair in chunk for token in pair.corrupted[starts[pair] :]])
+        corrupted, unaligned = _corrupted(model, chunk, [starts[pair] for pair in chunk], packed, known)
         tally = ProgressTally(progress_share(on_progress, len(chunk) / len(pairs)))
         yield Batch(
             model=model,
             pairs=chunk,
             packed=packed,
             clean=model.embed(packed.tokens, packed),
-            corrupted=model.embed(corrupted, packed),
+            corrupted=corrupted,
             lengths=np.array(list(map(len, rows))),
             groups=np.arange(len(chunk)),
             variants=max(int(2 * batch_tokens / sum(costs[pair] for pair in chunk)), 1),  # no gradients are kept
             tokens_at_once=max(batch_tokens // 3, 1),
             on_progress=tally,
+            unaligned=unaligned,
         )
         tally(1 - tally.done)
-        del kv_cache, packed  # so that two batches' caches are never held at once
+        del kv_cache, packed, unaligned  # so that two batches' caches are never held at once
+
+
+def _corrupted(
+    model: Transformer, pairs: Sequence[Pair], starts: Sequence[int], clean: PackedBatch, known: Prefixes
+) -> tuple[Stream, Unaligned | None]:
+    """A batch's `corrupted` and `unaligned`. The clean rows begin at `starts`."""
+    if all(len(pair.clean) == len(pair.corrupted) for pair in pairs):
+        tokens = [token for pair, start in zip(pairs, starts, strict=True) for token in pair.corrupted[start:]]
+        return model.embed(clean.tokens.new_tensor(tokens), clean), None
+    rows, firsts, places, n_before = [], [], list[int](), 0
+    for pair, start in zip(pairs, starts, strict=True):
+        first = min(start, len(pair.corrupted) - len(pair.answer))  # the clean prompt may start with all of this one
+        places += [n_before + place - first for place in pair.counterparts[start:]]
+        rows.append(pair.corrupted[first:])
+        firsts.append(first)
+        n_before += len(rows[-1])
+    prefixes = [pair.corrupted[:first] for pair, first in zip(pairs, firsts, strict=True)]
+    cache = clean.cache if firsts == starts else known.cache_of(prefixes)
+    packed = PackedBatch(rows, firsts, cache, [len(pair.answer) for pair in pairs], model.device)
+    unaligned = Unaligned(packed, model.embed(packed.tokens, packed), packed.tokens.new_tensor(places))
+    return unaligned.lined_up(unaligned.embedding), unaligned
 
 
 def _whole_inputs(
     network: Network, pairs: Sequence[Pair], batch_tokens: int, on_progress: ProgressCallback
 ) -> Iterator[Batch]:
     by_length = sorted(pairs, key=lambda pair: len(pair.clean))
-    for chunk in chunks(by_length, lambda pair: input_cost(network, len(pair.clean)), batch_tokens):
+    for chunk in chunks(by_length, lambda pair: input_cost(network, pair.longest), batch_tokens):
         clean = network.feed([(pair.clean, pair.inputs and pair.inputs[0]) for pair in chunk])
         corrupted = network.feed([(pair.corrupted, pair.inputs and pair.inputs[1]) for pair in chunk])
         tally, n = ProgressTally(progress_share(on_progress, len(chunk) / len(pairs))), len(chunk)
-        embeddings = network.embed(clean), network.embed(corrupted)
-        yield Batch(network, chunk, clean, *embeddings, np.ones(n, np.int64), np.arange(n), 1, n, tally)
+        embedding, places = network.embed(corrupted), _places_in_texts(network, chunk, clean, corrupted)
+        unaligned = None if places is None else Unaligned(corrupted, embedding, places)
+        embeddings = network.embed(clean), unaligned.lined_up(embedding) if unaligned else embedding
+        yield Batch(
+            network, chunk, clean, *embeddings, np.ones(n, np.int64), np.arange(n), 1, n, tally, unaligned=unaligned
+        )
         tally(1 - tally.done)
+
+
+def _places_in_texts(network: Network, pairs: Sequence[Pair], clean: Inputs, corrupted: Inputs) -> Tensor | None:
+    """None if every pair has one length, and any mask at one position."""
+    ours, theirs = ([0] * len(pairs) if each.scored is None else each.scored.tolist() for each in (clean, corrupted))
+    if ours == theirs and all(len(pair.clean) == len(pair.corrupted) for pair in pairs):
+        return None
+    if not (isinstance(network, Encoder) and network.is_read_at_one_token):
+        raise EdgewiseError(
+            "This model pools all of a text's tokens, so patching cannot turn a text into one of another length. Give "
+            "each text a corrupted one with as many tokens, or leave the other pairs out with `--unequal skip`."
+        )
+    rows = [counterparts_around(p.clean, p.corrupted, *at) for p, *at in zip(pairs, ours, theirs, strict=True)]
+    return torch.tensor([row + (0,) * (clean.values.shape[1] - len(row)) for row in rows])

@@ -10,7 +10,8 @@ from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair
 from edgewise.errors import EdgewiseError
 from edgewise.models.classifiers import Classifier
 from edgewise.models.images import BLANK, SHUFFLED, ImageReader
-from edgewise.models.texts import MASK
+from edgewise.models.networks.encoder import Encoder
+from edgewise.models.texts import MASK, TextReader
 from edgewise.progress import ProgressCallback
 from edgewise.sentences import listed
 from edgewise.tasks.examples import Example
@@ -29,18 +30,22 @@ def best_labelled_pair(
     for example in candidates:
         pair = labelled_pair(model, index, example, metric, needs_class)
         is_alike = isinstance(pair, str) or (pair.answer == pair.wrong and UNKNOWN_CLASS not in pair.answer)
-        if isinstance(pair, Pair) and not pair.resized and not is_alike:
+        if isinstance(pair, Pair) and _lines_up(model, pair) and not is_alike:
             return example, pair
         gap = abs(
             len(model.reader.tokens(example.corrupted or example.clean)) - len(model.reader.tokens(example.clean))
         )
         tried.append(((isinstance(pair, str), is_alike, gap), example, pair))
     _, example, pair = min(tried, key=lambda entry: entry[0])
-    if isinstance(pair, str) or not pair.resized or unequal == "align":
+    if isinstance(pair, str) or _lines_up(model, pair) or unequal == "align":
         return example, pair
     if unequal == "error":
         raise EdgewiseError("The two texts do not line up. Make them equally long, or set `unequal` to align or skip.")
     return example, "unequal"
+
+
+def _lines_up(model: Classifier, pair: Pair) -> bool:
+    return isinstance(model.reader, ImageReader) or model.reader.line_up(pair.clean, pair.corrupted)
 
 
 def labelled_pair(model: Classifier, index: int, example: Example, metric: str, needs_class: bool) -> Pair | Dropped:
@@ -52,16 +57,14 @@ def labelled_pair(model: Classifier, index: int, example: Example, metric: str, 
     wrong = _class_of(model, example.wrong_answer or example.answer, example.clean, metric != "kl")
     if is_difference and answer == wrong:
         return "undecided"
-    clean, names, resized = reader.tokens(example.clean), None, False
+    clean, names = reader.tokens(example.clean), None
     if isinstance(reader, ImageReader):
         names = example.clean, example.corrupted or BLANK + example.clean
         corrupted = reader.tokens(names[1])
     else:
-        own = reader.tokens(example.corrupted) if example.corrupted else reader.blanked(clean)
-        corrupted = reader.resized(own, clean)
-        resized = corrupted != own
+        corrupted = reader.tokens(example.corrupted) if example.corrupted else reader.blanked(clean)
     right = (answer,) if metric == "prob-diff" else ()
-    pair = Pair(index, clean, corrupted, (answer,), (wrong,), right, resized, inputs=names)
+    pair = Pair(index, clean, corrupted, (answer,), (wrong,), right, len(clean) != len(corrupted), inputs=names)
     return "identical" if clean == corrupted else pair
 
 
@@ -101,9 +104,28 @@ def labelled_floor(model: Classifier, lines: Sequence[str], count: int, blanked:
         starts = (line.split()[:_FLOOR_WORDS] for line in lines)
         inputs = [" ".join([*words[:-3], MASK, *words[-2:]] if model.fills_masks else words) for words in starts]
     # With few inputs there are fewer pairs, since no two may share one.
-    distinct = list(dict.fromkeys(inputs))[: 2 * count]
+    distinct = list(dict.fromkeys(inputs))
+    if not blanked and _pools_text(model):
+        distinct = _in_twos_of_one_length(model, distinct)
+    distinct = distinct[: 2 * count]
     for index, (clean, other) in enumerate(zip(distinct[::2], distinct[1::2], strict=False)):
         blank = BLANK + clean.removeprefix(SHUFFLED) if isinstance(model.reader, ImageReader) else None
         pair = labelled_pair(model, index, Example(clean, "?", corrupted=blank if blanked else other), "kl", False)
         if isinstance(pair, Pair):
             yield replace(pair, prompts=())
+
+
+def _pools_text(model: Classifier) -> bool:
+    """Such a model takes only pairs of one length."""
+    network = model.network
+    return isinstance(model.reader, TextReader) and isinstance(network, Encoder) and not network.is_read_at_one_token
+
+
+def _in_twos_of_one_length(model: Classifier, texts: Sequence[str]) -> list[str]:
+    waiting, paired = dict[int, str](), []
+    for text in texts:
+        if (length := len(model.reader.tokens(text))) in waiting:
+            paired += [waiting.pop(length), text]
+        else:
+            waiting[length] = text
+    return paired

@@ -1,9 +1,10 @@
-"""From an example's text to two token inputs of one length."""
+"""From an example's text to two token inputs, each as it was written."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
+from edgewise.engine.counterparts import Positions, counterparts
 from edgewise.errors import EdgewiseError
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.records import IfPresent, digest
@@ -29,7 +30,7 @@ class Pair:
     right: Tokens = ()
     """For `prob-diff`, every token that counts in favour."""
     resized: bool = False
-    """Whether the corrupted prompt was padded or cut to the clean one's length."""
+    """Whether the two prompts were written with different numbers of tokens."""
     merged: bool = False
     """Whether the prompt's end shares a token with an answer, and so is scored as part of it."""
     # Stored runs hold a digest of the repr, so the fields below must stay out of it.
@@ -58,12 +59,27 @@ class Pair:
     @property
     def prompt_tokens(self) -> tuple[Tokens, Tokens]:
         """The clean and the corrupted input, without the answer that each goes on with."""
-        return self.clean[: self.prompt_length], self.corrupted[: self.prompt_length]
+        return self.clean[: self.prompt_length], self.corrupted[: len(self.corrupted) - len(self.answer) + 1]
+
+    @property
+    def counterparts(self) -> Positions:
+        """For each clean token, the position of the corrupted token that it stands against."""
+        clean, corrupted = self.prompt_tokens
+        return (*counterparts(clean, corrupted), *range(len(corrupted), len(self.corrupted)))
+
+    @property
+    def was_rewritten(self) -> bool:
+        """Whether an earlier version stored this pair, with the corrupted prompt padded or cut to the clean one."""
+        return self.resized and len(self.clean) == len(self.corrupted)
+
+    @property
+    def longest(self) -> int:
+        return max(len(self.clean), len(self.corrupted))
 
     @property
     def start(self) -> int:
         """The first position that differs or is scored. Before it, no source's output differs."""
-        return min(common_length(self.clean, self.corrupted), self.prompt_length - 1)
+        return min(common_length(*self.prompt_tokens), self.prompt_length - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +101,7 @@ def pairs_digest(pairs: Iterable[Pair]) -> str:
 def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metric: str) -> Example:
     """The first candidate whose two prompts are equally long, or else the nearest in length.
 
-    A shorter corrupted prompt is preferred, since padding keeps the shared prefix in place and cutting shifts it.
+    A shorter corrupted prompt is preferred, since each of its tokens can then have a clean token against it.
     """
     ranked = []
     for example in candidates:
@@ -107,6 +123,8 @@ def noisy_to_clean(index: int, example: Example, tokenizer: Tokenizer, metric: s
     clean, corrupted = inputs.clean, inputs.corrupted
     if not clean:
         raise EdgewiseError("The prompt is empty, and there is no BOS to predict the answer from.")
+    if not corrupted:
+        raise EdgewiseError("The corrupted prompt has no token to predict the answer from. Give it some text.")
     if len(clean) != len(corrupted):
         if unequal == "error":
             raise EdgewiseError(
@@ -115,18 +133,17 @@ def noisy_to_clean(index: int, example: Example, tokenizer: Tokenizer, metric: s
             )
         if unequal == "skip":
             return "unequal"
-        corrupted = _resize(corrupted, clean, tokenizer)
     if clean == corrupted:
         return "identical"
     rows = clean + inputs.clean_tail, corrupted + inputs.corrupted_tail
-    resized = len(clean) != len(inputs.corrupted)
+    resized = len(clean) != len(corrupted)
     return Pair(index, *rows, inputs.answer, inputs.wrong, inputs.right, resized, inputs.merged)
 
 
-def with_partner(pair: Pair, partner: Pair, tokenizer: Tokenizer) -> Pair:
+def with_partner(pair: Pair, partner: Pair) -> Pair:
     """`pair`, with the clean prompt of `partner` as its corrupted one."""
     own, other = pair.prompt_tokens[0], partner.prompt_tokens[0]
-    corrupted = _resize(other, own, tokenizer) + pair.clean[len(own) :]
+    corrupted = other + pair.clean[len(own) :]
     return replace(pair, corrupted=corrupted, resized=len(own) != len(other), prompts=(digest(own), digest(other)))
 
 
@@ -147,7 +164,7 @@ def cut_at_fork(pair: Pair) -> Pair | Dropped:
 
 @dataclass(frozen=True)
 class _Inputs:
-    """The two prompts, before they are made equally long, and the answer's tokens that follow each (its tail)."""
+    """The two prompts, and the answer's tokens that follow each (its tail)."""
 
     clean: Tokens
     corrupted: Tokens
@@ -243,13 +260,3 @@ def _answer_sets(example: Example, tokenizer: Tokenizer) -> _Inputs | None:
     if not right and not wrong:
         return None
     return _Inputs(prompt, tokenizer.prompt(str(example.corrupted)), (min(right or accepted),), wrong, right)
-
-
-def _resize(corrupted: Tokens, clean: Tokens, tokenizer: Tokenizer) -> Tokens:
-    """`corrupted` at the length of `clean`, so that their ends line up."""
-    missing = len(clean) - len(corrupted)
-    if missing > 0:
-        fork = common_length(clean, corrupted)
-        return corrupted[:fork] + (tokenizer.pad,) * missing + corrupted[fork:]
-    first = int(tokenizer.bos is not None)
-    return corrupted[:first] + corrupted[first - missing :]

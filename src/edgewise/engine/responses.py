@@ -134,7 +134,7 @@ def along_samples(model: Transformer, pairs: Sequence[Pair], samples: int, seed:
     ]
     sampled = []
     for pair, reply in zip(copies, _generate(model, requests, batch_tokens, ignore_progress), strict=True):
-        clean, corrupted = (row[: pair.prompt_length] + reply[:-1] for row in (pair.clean, pair.corrupted))
+        clean, corrupted = (prompt + reply[:-1] for prompt in pair.prompt_tokens)
         sampled.append(replace(pair, clean=clean, corrupted=corrupted, answer=reply))
     return sampled
 

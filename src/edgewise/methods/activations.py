@@ -6,6 +6,9 @@ The stream is patched where each layer reads it, one column at a time. A column 
 on. If the pairs differ in structure, it is one of the task's named spans, or else a part of the prompt (see
 engine/alignment.py). A head's output, or that of a sublayer which looks across tokens and is not split, is patched at
 the swap, which is every position where the two prompts differ, and at the prediction.
+
+The corrupted prompt runs as it was written, and each clean token's activation goes to its counterpart there. Where
+several clean tokens stand against one corrupted token, only the last has a place, and the others are not patched.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +26,7 @@ from edgewise.engine.positions import TokenNames, share_spans, span_columns
 from edgewise.methods.experiment import Experiment, require_finite
 from edgewise.methods.patching_example import example_of
 from edgewise.methods.patching_result import PatchingResult, Recovery
-from edgewise.models.patching import TokenMasks, patch_mixers, patch_stream
+from edgewise.models.patching import Donations, patch_mixers, patch_stream
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.models.transformer import Transformer
 from edgewise.progress import ProgressCallback, ignore_progress
@@ -100,10 +103,11 @@ def _patch_batch(
     """The metric [run, pair] of the clean run, the corrupted run, and each layer's patched streams and heads."""
     model = batch.model
     assert isinstance(model, Transformer)
-    clean, corrupted = (model.record(embedding, batch.packed) for embedding in (batch.clean, batch.corrupted))
+    clean, other = model.record(batch.clean, batch.packed), batch.unaligned
+    corrupted = model.record(other.embedding, other.packed) if other else model.record(batch.corrupted, batch.packed)
     metric, n_layers = experiment.metric_on(batch, clean.final_stream()), batch.model.graph.n_layers
-    columns = _masks(batch, patched_at.__getitem__)
-    places = _masks(batch, lambda p: [swapped_positions(p), list(range(p.prompt_length - 1, len(p.clean)))])
+    columns = _donations(batch, patched_at.__getitem__)
+    places = _donations(batch, lambda p: [swapped_positions(p), list(range(p.prompt_length - 1, len(p.clean)))])
     values = [metric(torch.stack([clean.final_stream(), corrupted.final_stream()]))]
     for layer in range(n_layers):
         streams = patch_stream(corrupted, clean, layer, columns, batch.variants)
@@ -113,13 +117,18 @@ def _patch_batch(
     return require_finite(torch.cat(values), "values of the metric").cpu().double().numpy()
 
 
-def _masks(batch: Batch, positions_of: Callable[[Pair], list[list[int]]]) -> TokenMasks:
-    """A mask over the batch's tokens for each list of positions that `positions_of` gives."""
+def _donations(batch: Batch, positions_of: Callable[[Pair], list[list[int]]]) -> Donations:
+    """A patch of the batch's corrupted tokens for each list of clean positions that `positions_of` gives."""
     by_pair = [
         [[at in positions for at in range(pair.start, len(pair.clean))] for positions in positions_of(pair)]
         for pair in batch.pairs
     ]
-    return torch.from_numpy(np.hstack(by_pair))
+    masks = np.hstack(by_pair)
+    n_tokens, donors = masks.shape[1], np.arange(masks.shape[1])
+    if batch.unaligned:
+        donors = np.full(len(batch.unaligned.embedding), -1)
+        np.maximum.at(donors, batch.unaligned.places.cpu().numpy(), np.arange(n_tokens))
+    return torch.from_numpy(np.where(masks[:, donors], donors, -1))
 
 
 def _recovery(gains: Sequence[np.ndarray], whole: np.ndarray, clusters: np.ndarray) -> Recovery:

@@ -2,6 +2,9 @@
 
 Δ is the source's corrupted output minus its clean one, the path runs between the two inputs' embeddings, and ∇L is
 taken at the destination's input. The score is linear in ∇L, so the steps' gradients are summed before the product.
+
+A corrupted input of another length has tokens that no embedding on that path stands for. What they add to the heads'
+outputs (`Outputs.unmatched`) fades along the path too, so that it still leads from the corrupted run to the clean one.
 """
 
 import torch
@@ -18,14 +21,17 @@ _STEPS_AT_ONCE = 8  # more steps are taken in turns, so that memory does not gro
 def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scores:
     clean, final = batch.run(batch.clean)
     metric, m, turns = experiment.metric_on(batch, final), options.steps, []
+    delta = batch.run_corrupted()[0] - clean if batch.unaligned else None
     for first in range(0, m, _STEPS_AT_ONCE):
         gradients = Gradients()
         for k in range(m)[first : first + _STEPS_AT_ONCE]:
             embedding = torch.lerp(widen(batch.corrupted), widen(batch.clean), k / m).to(batch.clean.dtype)
-            run = batch.backward(embedding, metric.objective, gradients)
+            added = {name: x * (1 - k / m) for name, x in delta.unmatched.items()} if delta else {}
+            run = batch.backward(embedding, metric.objective, gradients, added)
             if k == 0:  # the corrupted run
-                delta = run.outputs() - clean
+                delta = delta or run.outputs() - clean
                 del clean
             del run
+        assert delta
         turns.append(batch.contract(delta, [gradients])[0])
     return sum(turns[1:], turns[0]).div_(m)

@@ -54,7 +54,7 @@ class Experiment:
     def ablated(self, batch: Batch) -> Outputs:
         """What each source gives to an ablated edge."""
         if self.constant is None:
-            return batch.run(batch.corrupted)[0]
+            return batch.run_corrupted()[0]
         return self.constant.map(lambda x: x.expand(len(batch.clean), *x.shape[1:]))
 
     def _mean_outputs(self, pairs: Sequence[Pair]) -> Outputs:

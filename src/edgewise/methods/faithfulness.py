@@ -43,7 +43,7 @@ def run_circuits(
 def runner_on(experiment: Experiment, batch: Batch, once: bool = False) -> CircuitRunner | NetworkRunner:
     if isinstance(batch.model, Network):
         return NetworkRunner(batch.model, batch.packed, experiment.ablated(batch))
-    ablated = batch.corrupted if experiment.constant is None else experiment.ablated(batch)
+    ablated = batch.corrupted if experiment.constant is None and not batch.unaligned else experiment.ablated(batch)
     return CircuitRunner(batch.model, batch.packed, ablated, once)
 
 

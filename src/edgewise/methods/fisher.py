@@ -31,7 +31,7 @@ _PROBES_AT_ONCE = 4  # more probes are taken in turns, so that memory does not g
 
 def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scores:
     seeds = [probe_seed(pair, subtask_of(pair, experiment.subtask), options.seed) for pair in batch.pairs]
-    ablated, corrupted_final = batch.run(batch.corrupted)
+    ablated, corrupted_final = batch.run_corrupted()
     if experiment.constant is not None:
         ablated = experiment.ablated(batch)
     squares = batch.model.zeros(len(batch.pairs), batch.n_positions * batch.model.graph.n_edges)
@@ -64,7 +64,7 @@ def _probe_gradients(
     gradients = [Gradients() for _ in numbers]
     for number, signs, into in zip(numbers, drawn, gradients, strict=True):
         objective = torch.dot(logits.flatten(), probes.from_signs(signs.on(logits.device)).flatten())
-        into.add(objective, run, retain_graph=number != numbers[-1])
+        into.add(objective, run, retain_graph=number != numbers[-1], at_writes=batch.unaligned is not None)
     return run.outputs(), gradients
 
 

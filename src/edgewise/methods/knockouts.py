@@ -35,7 +35,7 @@ def knocked_out(experiment: Experiment, batch: Batch, sets: Sequence[Indices]) -
         yield from _circuits(experiment, batch, [~_mask(batch, edges) for edges in sets])
         return
     if experiment.constant is None:
-        ablated, final = batch.run(batch.corrupted)
+        ablated, final = batch.run_corrupted()
         yield final[None]
     else:
         ablated = experiment.ablated(batch)

@@ -128,12 +128,22 @@ def _names(letters: Sequence[str], programs: Sequence[Program]) -> Iterator[str]
 def _ways_to_run(
     whole: Sublayer, model: Any, read: Tensor, layouts: Sequence[Layout]
 ) -> Iterator[Callable[[], Sublayer]]:
+    if any(map(_counts_tokens, whole.program.modules.values())):
+        layouts = [layouts[-1]] * len(layouts)
     if whole.name.startswith("a"):
         yield from (partial(split_into_heads, whole, model, read, layout) for layout in layouts)
     if whole.name.startswith("m"):
         yield lambda: whole
     for layout in layouts if whole.name.startswith("a") else layouts[1:]:
         yield partial(replace, whole, layout=layout, program=whole.program.on(layout.model))
+
+
+def _counts_tokens(module: Any) -> bool:
+    """Whether attention scales its queries by their places in the tensor, which are positions only in whole rows.
+
+    That starts thousands of tokens in, so no trial batch would show it.
+    """
+    return any(getattr(each, "attn_temperature_tuning", False) and not each.use_rope for each in module.modules())
 
 
 def _first_that_passes(

@@ -68,22 +68,30 @@ class Intervention:
     own: EdgeWeights
     donated: EdgeWeights
     other: Tokens
+    places: Sequence[int]
+    """For each token of the prompt, its counterpart's position in the other prompt."""
 
     @torch.no_grad()
     def logits(self, model: Transformer, tokens: Tokens, n_scored: int) -> Logits:
-        """Of the last `n_scored` tokens. Where `tokens` go on past the other prompt's end, that goes on with them."""
+        """Of the last `n_scored` tokens. Where `tokens` go on past the prompt's end, the other goes on with them."""
         packed, donor = PackedBatch([tokens], [0], (), [n_scored], model.device), None
-        other = model.embed(packed.tokens.new_tensor(self.other + tokens[len(self.other) :]), packed)
-        outputs = model.run(other, packed)[0]
+        row = self.other + tokens[len(self.places) :]
+        places = [*self.places, *range(len(self.other), len(row))]
+        other = PackedBatch([row], [0], (), [len(row) - places[-n_scored]], model.device)
+        embedding = model.embed(other.tokens, other)
+        if len(row) == len(tokens):
+            outputs = model.run(embedding, other)[0]
+        else:
+            outputs = model.run_lined_up(embedding, other, lambda x: x[places], packed)[0]
         if self.donated.any():
-            donor = Donor(self.donated, model.expand(outputs))
+            donor = Donor(self.donated, model.expand(outputs), outputs.unmatched)
         runner = CircuitRunner(model, packed, outputs.map(torch.zeros_like))
         return _finite(model.logits(runner.run(self.own, model.embed(packed.tokens, packed), donor)))
 
     def generate(self, model: Transformer, prompt: Tokens, limit: int, ends: Collection[int]) -> Tokens:
         """Greedily. The whole row runs again for each token, since a cache has no room for each head's own k and v."""
-        row = prompt
-        while len(row) - len(prompt) < limit and len(row) <= model.context:
+        row, room = prompt, model.context - max(len(self.other) - len(prompt), 0)
+        while len(row) - len(prompt) < limit and len(row) <= room:
             row += (int(self.logits(model, row, 1)[0].argmax()),)
             if row[-1] in ends:
                 break

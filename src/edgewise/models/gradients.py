@@ -31,18 +31,33 @@ class Gradients:
         self.at_qkv: dict[str, Tensor] = {}  # Σ δ/σ as [token, qkv, d_head]
         self.radial: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)  # each run's [token, qkv], and stream
         self.at_streams: dict[str, Tensor] = {}  # at each whole sublayer's input and the logits', as [token, d_model]
+        self.at_writes: dict[str, Tensor] = {}  # at what each sublayer that looks across tokens adds to the stream
 
     @torch.no_grad()
-    def add(self, objective: Float[Tensor, ""], run: Recording | Pass, *, retain_graph: bool = False) -> None:
-        """Add the gradient of `objective`. With `retain_graph`, the same run can be differentiated again."""
+    def add(
+        self,
+        objective: Float[Tensor, ""],
+        run: Recording | Pass,
+        *,
+        retain_graph: bool = False,
+        at_writes: bool = False,
+    ) -> None:
+        """Add the gradient of `objective`. With `retain_graph`, the same run can be differentiated again.
+
+        A Δ that has `unmatched` parts needs the gradient `at_writes` too.
+        """
         if isinstance(run, Pass):  # the two terms of a sum share their gradient, so none is added to in place
             at_taps = torch.autograd.grad(objective, list(run.taps.values()), retain_graph=retain_graph)
             for name, gradient in zip(run.taps, at_taps, strict=True):
                 self.at_streams[name] = self.at_streams[name] + gradient if name in self.at_streams else gradient
             return
         inputs = [own.read if own.qkv is None else own.qkv for own in run.activations]
+        mixers = [each for each in run.model.sublayers if at_writes and each.layout]
+        inputs += [run.activations[each.number].write for each in mixers]
         *gradients, at_logits = torch.autograd.grad(objective, [*inputs, run.last_stream], retain_graph=retain_graph)
-        for sublayer, own, gradient in zip(run.model.sublayers, run.activations, gradients, strict=True):
+        for sublayer, gradient in zip(mixers, gradients[len(run.activations) :], strict=True):
+            _accumulate(self.at_writes, sublayer.name, widen(gradient).clone())  # the terms of a sum share a gradient
+        for sublayer, own, gradient in zip(run.model.sublayers, run.activations, gradients, strict=False):
             if not isinstance(sublayer, SplitAttention) or own.qkv is None:
                 _accumulate(self.at_streams, sublayer.name, widen(gradient))
                 continue
@@ -106,7 +121,14 @@ def edge_products(
         into_heads[:, :, : into_gates.shape[2]] += into_gates
         parts.append(into_heads.flatten(2))
         del at_qkv, weights  # so that their buffers can be freed if the next layer needs larger ones
-    return torch.cat([*parts, into_stream["logits"]], 2)
+    scores = torch.cat([*parts, into_stream["logits"]], 2)
+    for sublayer in (each for each in model.sublayers if each.name in delta.unmatched):
+        unmatched = delta.unmatched[sublayer.name][tokens]
+        by_token = torch.stack(
+            [sublayer.products(unmatched, each.at_writes[sublayer.name][tokens]) for each in gradients]
+        )
+        scores[..., model.unmatched_edges(sublayer).tolist()] += members @ by_token.to(members)
+    return scores
 
 
 def _products(

@@ -176,8 +176,16 @@ class SplitAttention(Sublayer):
 
     def write_of(self, output: Tensor) -> Stream:
         """The biases belong to no head, and are the same in every run."""
-        added = output.flatten(-2) @ self.output_weights().flatten(0, 1)
-        return added + self.out.bias * self.post_norm.gain + self.post_norm.bias
+        return self.in_stream(output) + self.out.bias * self.post_norm.gain + self.post_norm.bias
+
+    def share_of(self, output: Tensor, amounts: Tensor) -> Tensor:
+        return amounts.to(output)[..., None, :, None] * output
+
+    def in_stream(self, output: Tensor) -> Stream:
+        return output.flatten(-2) @ self.output_weights().flatten(0, 1)
+
+    def products(self, output: Tensor, gradient: Stream) -> Tensor:
+        return (output * (gradient @ self.output_weights().flatten(0, 1).T).view_as(output)).sum(-1)
 
     def output_weights(self) -> Float[Tensor, "head d_head d_model"]:
         weights = widen(self.out.weight().T.unflatten(0, (self.n_heads, self.d_head)))

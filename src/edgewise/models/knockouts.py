@@ -9,6 +9,7 @@ cost anything, and several sets of them share one pass over the weights.
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,8 +32,13 @@ def knock_out(
         if sublayer.n_read == sublayer.number:  # otherwise it reads what the sublayer before it read
             read = stream.to(sublayer.device)
         activations = _run_sublayer(sublayer, read.to(sublayer.device), packed, losses)
-        losses.record(sublayer, ablated.parts[sublayer.name] - sublayer.output(activations))
-        stream = stream.to(sublayer.device) + activations.write
+        change, write = ablated.parts[sublayer.name] - sublayer.output(activations), activations.write
+        if sublayer.name in ablated.unmatched:
+            carries = np.stack([np.isin(model.unmatched_edges(sublayer), edges) for edges in sets])
+            added = sublayer.share_of(ablated.unmatched[sublayer.name], torch.from_numpy(carries))
+            change, write = change - added, write + sublayer.in_stream(added).to(write.dtype)
+        losses.record(sublayer, change)
+        stream = stream.to(sublayer.device) + write
     return packed.at_scored(losses.whole_input(len(model.sublayers), stream))
 
 

@@ -9,6 +9,7 @@ So an edge of weight 1 is kept, and one of weight 0 is ablated. With g(d) the gr
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -35,13 +36,14 @@ class Donor(NamedTuple):
 
     weights: EdgeWeights
     outputs: Float[Tensor, "source token d_model"]
+    unmatched: Mapping[str, Tensor] = {}
 
 
 class Changes:
     """How far each live source's output is from its ablated one. A live source has a weighted path to the logits."""
 
     def __init__(self, model: Transformer, weights: EdgeWeights, like: Stream, donor: Donor | None = None) -> None:
-        self._graph, self._weights, self._dtype, self._donor = model.graph, weights, model.dtype, donor
+        self._graph, self.weights, self._dtype, self.donor = model.graph, weights, model.dtype, donor
         # Under a norm over all of a layer's heads, a head acts on the others even if it has no edge out.
         coupled = [model.sources_of[each.number] for each in model.sublayers if each.is_coupled]
         self.is_live = reaching_logits(model.graph, weights != 0, coupled)[:-1]
@@ -59,18 +61,18 @@ class Changes:
         """The inputs of `destinations`, which all read the same `ablated` stream."""
         sources = self._graph.reads[destinations[0]]
         changes = self.of(sources)
-        weights = self._weights[self._edges_into(destinations)]
+        weights = self.weights[self._edges_into(destinations)]
         inputs = changes.new_empty(len(destinations), *ablated.shape)
         _add_weighted(inputs, weights, changes, ablated.to(changes), self.is_sparse)
-        if self._donor:
+        if self.donor:
             edges = self._graph.first_edge[destinations, None] + np.arange(len(sources))
-            _add_weighted(inputs, self._donor.weights[edges], self._donor.outputs[: len(sources)].to(changes))
+            _add_weighted(inputs, self.donor.weights[edges], self.donor.outputs[: len(sources)].to(changes))
         return inputs.to(ablated.device, self._dtype)
 
     def with_equal_inputs(self, destinations: Indices) -> list[list[int]]:
         """`destinations`, which read the same stream, in groups whose edges have the same weights."""
         groups = defaultdict[bytes, list[int]](list)
-        all_weights = [self._weights, self._donor.weights] if self._donor else [self._weights]
+        all_weights = [self.weights, self.donor.weights] if self.donor else [self.weights]
         for destination in destinations.tolist():
             edges = slice(*self._graph.first_edge[destination : destination + 2])
             groups[b"".join(weights[edges].tobytes() for weights in all_weights)].append(destination)
@@ -79,7 +81,7 @@ class Changes:
     def backward(self, destinations: Indices, at_inputs: Inputs) -> None:
         """Pass the gradient at the inputs of `destinations` on to their edges' weights, and to their sources."""
         sources, edges = self._graph.reads[destinations[0]], self._edges_into(destinations)
-        weights, at_inputs, changes = self._weights[edges], at_inputs.to(self._values).flatten(1), self.of(sources)
+        weights, at_inputs, changes = self.weights[edges], at_inputs.to(self._values).flatten(1), self.of(sources)
         _add_weighted(self.gradient_at(sources), weights.T, at_inputs.view(-1, *changes.shape[1:]))
         if _is_sparse(weights, changes):
             for destination, source in zip(*weights.nonzero(), strict=True):
@@ -95,7 +97,7 @@ class Changes:
 
     def weight_gradient(self) -> NDArray[np.float64]:
         """An edge of weight 0 is left out of the run, and so gets no gradient."""
-        return np.where(self._weights != 0, self._at_weights.cpu().double().numpy(), 0.0)
+        return np.where(self.weights != 0, self._at_weights.cpu().double().numpy(), 0.0)
 
     @cached_property
     def _at_values(self) -> Tensor:

@@ -1,11 +1,11 @@
 """Patched runs: with single edges changed, with a weight on every edge, or with another run's activations."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool
+from jaxtyping import Int
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -17,7 +17,8 @@ from edgewise.models.sublayers import Sublayer
 from edgewise.models.tensors import QKV, FinalStream, Heads, Stream, widen
 from edgewise.models.transformer import Outputs, Recording, Transformer
 
-TokenMasks = Bool[Tensor, "mask token"]
+Donations = Int[Tensor, "patch token"]
+"""For each token of a run, the donor's token whose activation it is given, or −1 if it keeps its own."""
 
 _TOKENS_AT_ONCE = 512  # with fewer in a batch, more of a layer's heads are given their own stream at once
 
@@ -29,16 +30,19 @@ def patch_edges(run: Recording, delta: Outputs, edges: Indices, variants: int) -
     once. Yields their indices in `edges`, and their final streams.
     """
     model, graph = run.model, run.model.graph
-    deltas = model.expand(delta)
+    deltas, unmatched = model.expand(delta), delta.unmatched
     del delta
     into = np.searchsorted([sources.stop for sources in model.sources_of], graph.edge_targets[edges], side="right")
     for number in np.unique(into).tolist():
         members = np.flatnonzero(into == number)
         for chosen in np.split(members, range(variants, len(members), variants)):
-            yield chosen, _patch_sublayer(run, number, deltas[graph.edge_sources[edges[chosen]]], edges[chosen])
+            some = edges[chosen]
+            yield chosen, _patch_sublayer(run, number, deltas[graph.edge_sources[some]], some, unmatched)
 
 
-def _patch_sublayer(run: Recording, number: int, deltas: Stream, edges: Indices) -> FinalStream:
+def _patch_sublayer(
+    run: Recording, number: int, deltas: Stream, edges: Indices, unmatched: Mapping[str, Tensor]
+) -> FinalStream:
     """Each of `deltas` is added to its edge's destination, which is in sublayer `number` or else is the logits."""
     model = run.model
     if number == len(model.sublayers):
@@ -46,41 +50,52 @@ def _patch_sublayer(run: Recording, number: int, deltas: Stream, edges: Indices)
     sublayer, clean = model.sublayers[number], run.activations[number]
     streams = (clean.read + deltas.to(sublayer.device)).to(model.dtype)
     if not isinstance(sublayer, SplitAttention) or clean.qkv is None:
-        return run.with_write(sublayer, sublayer(streams, run.packed).write)
-    first = model.graph.first_destinations[model.sources_of[number].start]
-    inputs, qkv = (model.graph.edge_destinations[edges, None] - first).tolist(), clean.qkv.repeat(len(edges), 1, 1, 1)
-    sublayer.project_each([streams], inputs, qkv.unbind())
-    return run.with_write(sublayer, sublayer.from_qkv(clean.read, qkv, run.packed).write)
+        write = sublayer(streams, run.packed).write
+    else:
+        first = model.graph.first_destinations[model.sources_of[number].start]
+        inputs = (model.graph.edge_destinations[edges, None] - first).tolist()
+        qkv = clean.qkv.repeat(len(edges), 1, 1, 1)
+        sublayer.project_each([streams], inputs, qkv.unbind())
+        write = sublayer.from_qkv(clean.read, qkv, run.packed).write
+    if sublayer.name in unmatched and (carries := edges[:, None] == model.unmatched_edges(sublayer)).any():
+        added = sublayer.share_of(unmatched[sublayer.name], torch.from_numpy(carries))
+        write = write + sublayer.in_stream(added).to(write.dtype)
+    return run.with_write(sublayer, write)
 
 
 def patch_stream(
-    run: Recording, donor: Recording, layer: int, masks: TokenMasks, variants: int
+    run: Recording, donor: Recording, layer: int, patches: Donations, variants: int
 ) -> Iterator[FinalStream]:
-    """Repeat `run` for each mask, with the `donor`'s stream at those tokens where `layer` reads it."""
+    """Repeat `run` for each patch, with the `donor`'s stream at those tokens where `layer` reads it."""
     first = _sublayers_in(run.model, layer)[0].n_read
     original, donated = run.activations[first].read, donor.activations[first].read
-    for some in masks[..., None].split(variants):
-        yield run.model.final_stream(torch.where(some.to(original.device), donated, original), run.packed, first)
+    for some in patches.to(original.device).split(variants):
+        yield run.model.final_stream(donated[some].where(some[..., None] >= 0, original), run.packed, first)
 
 
 def patch_mixers(
-    run: Recording, donor: Recording, layer: int, mask: Bool[Tensor, " token"], variants: int
+    run: Recording, donor: Recording, layer: int, patch: Int[Tensor, " token"], variants: int
 ) -> Iterator[FinalStream]:
-    """Repeat `run` for each head or other node of `layer` but its MLP, with the `donor`'s output of it at `mask`."""
+    """Repeat `run` for each head or other node of `layer` but its MLP, with the `donor`'s output of it at `patch`."""
     for sublayer in (each for each in _sublayers_in(run.model, layer) if each.layout):
         original, donated = run.activations[sublayer.number], donor.activations[sublayer.number]
-        mask = mask.to(sublayer.device)
+        patch = patch.to(sublayer.device)
+        mask = patch >= 0
         if not isinstance(sublayer, SplitAttention) or original.heads is None or donated.heads is None:
-            yield run.with_write(sublayer, donated.write.where(mask[:, None], original.write)[None])
+            yield run.with_write(sublayer, donated.write[patch].where(mask[:, None], original.write)[None])
             continue
         each_head = torch.eye(sublayer.n_heads, dtype=torch.bool, device=sublayer.device)[:, None, :, None]
         for some in (each_head & mask[:, None, None]).split(variants):
-            attn_out = sublayer.sum_heads(donated.heads.where(some, original.heads), run.packed)
+            attn_out = sublayer.sum_heads(donated.heads[patch].where(some, original.heads), run.packed)
             yield run.with_write(sublayer, sublayer.after.by_token(attn_out))
 
 
 def _sublayers_in(model: Transformer, layer: int) -> list[Sublayer]:
     return [each for each in model.sublayers if model.graph.node_layers[model.sources_of[each.number].start] == layer]
+
+
+_Carried = list[tuple[Mapping[str, Tensor], NDArray[np.floating]]]
+"""The unmatched parts of some runs' outputs, each with how much of that run every edge carries."""
 
 
 class _Step(NamedTuple):
@@ -129,6 +144,7 @@ class CircuitRunner:
         A runner that will `run` only `once` makes the ablated run in step with that, and so need not hold it.
         """
         self._model, self._packed = model, packed
+        self._unmatched = ablated.unmatched if isinstance(ablated, Outputs) else {}
         self._ablated_input = ablated.parts["input"] if isinstance(ablated, Outputs) else widen(ablated)
         steps = _added_up(model, ablated) if isinstance(ablated, Outputs) else _run_ablated(model, ablated, packed)
         self._ablated: Iterable[_Ablated] = steps if once else list(steps)
@@ -150,35 +166,60 @@ class CircuitRunner:
         last, first_destinations = self._forward(changes, embedding, steps), model.graph.first_destinations
         (at_last,) = torch.autograd.grad(objective(self._packed.at_scored(last.requires_grad_())), last)
         changes.backward(first_destinations[-1:], at_last[None])
+        through_unmatched = np.zeros(len(weights))
         while steps:
             sublayer, stream, given, output = steps.pop()
             sources = model.sources_of[sublayer.number]
+            if sublayer.name in self._unmatched:
+                through_unmatched[model.unmatched_edges(sublayer)] = self._unmatched_gradient(sublayer, changes)
             if isinstance(sublayer, SplitAttention):
                 self._backward_heads(sublayer, stream, given, output, changes)
             else:
                 (at_input,) = torch.autograd.grad(output, given, changes.gradient_at(sources)[0].to(output))
                 changes.backward(first_destinations[sources], at_input[None])
-        return changes.weight_gradient()
+        return changes.weight_gradient() + through_unmatched * (weights != 0)
+
+    @torch.no_grad()
+    def _unmatched_gradient(self, sublayer: Sublayer, changes: Changes) -> NDArray[np.float64]:
+        """In the weight of each node's edge that carries what is unmatched. A weight w adds 1 − w times that."""
+        sources, gradient = self._model.sources_of[sublayer.number], np.zeros(len(sublayer.nodes))
+        at_outputs, is_live = changes.gradient_at(sources), changes.is_live[sources]
+        each_node = at_outputs.new_empty(len(sources), *at_outputs.shape[1:])
+        sublayer.expand(self._unmatched[sublayer.name], each_node)
+        gradient[is_live] = -(each_node[torch.from_numpy(is_live)] * at_outputs).sum((1, 2)).cpu().numpy()
+        return gradient
+
+    def _less_unmatched(self, sublayer: Sublayer, output: Tensor, carried: _Carried) -> Tensor:
+        """The ablated `output`, less the unmatched part that this run's weights add to what the sublayer computes."""
+        for unmatched, amounts in carried:
+            if sublayer.name in unmatched:
+                own = torch.from_numpy(amounts[self._model.unmatched_edges(sublayer)])
+                output = output - sublayer.share_of(unmatched[sublayer.name], own)
+        return output
 
     def _forward(self, changes: Changes, embedding: Stream, steps: list[_Step] | None) -> Stream:
         """The input of the logits. For a backward pass, each sublayer that runs is added to `steps`."""
         model, first_destinations = self._model, self._model.graph.first_destinations
+        carried: _Carried = [(self._unmatched, 1.0 - changes.weights)] if self._unmatched else []
+        if changes.donor:
+            carried.append((changes.donor.unmatched, 1.0 * changes.donor.weights))
         if changes.is_live[0]:
             changes.of(range(1))[0] = embedding - self._ablated_input
         for sublayer, sources, ablated in zip(model.sublayers, model.sources_of, self._ablated, strict=True):
             if not changes.is_live[sources].any():
                 continue
+            baseline = self._less_unmatched(sublayer, ablated.output, carried)
             if isinstance(sublayer, SplitAttention):
                 given = self._qkv(sublayer, ablated, changes).requires_grad_(steps is not None)
                 output = self._heads(sublayer, given)
-                change = (output.detach() - ablated.output).to(model.device)
+                change = (output.detach() - baseline).to(model.device)
                 weights = sublayer.output_weights().to(model.device)
                 for head, into in zip(np.flatnonzero(changes.is_live[sources]), changes.of(sources), strict=True):
                     torch.mm(change[:, head], weights[head], out=into)
             else:
                 given = changes.inputs(first_destinations[sources], ablated.read)[0]
                 output = sublayer(given.requires_grad_(steps is not None), self._packed).write
-                changes.of(sources)[0].copy_(output.detach() - ablated.output)
+                changes.of(sources)[0].copy_(output.detach() - baseline)
             if steps is not None:
                 steps.append(_Step(sublayer, ablated.read, given, output))
         return changes.inputs(first_destinations[-1:], ablated.stream_after)[0]

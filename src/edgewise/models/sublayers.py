@@ -77,6 +77,18 @@ class Sublayer:
         """All that the sublayer adds to the stream when its nodes give `output`."""
         return output
 
+    def share_of(self, output: Tensor, amounts: Tensor) -> Tensor:
+        """`output`, with each node's part times its number in `amounts` [..., node]."""
+        return amounts.to(output)[..., None] * output
+
+    def in_stream(self, output: Tensor) -> Stream:
+        """What a change of the nodes' outputs by `output` adds to the stream."""
+        return output
+
+    def products(self, output: Tensor, gradient: Stream) -> Tensor:
+        """Each node's part of `output` times a `gradient` in the stream, as [token, node]."""
+        return (output * gradient).sum(-1, keepdim=True)
+
     def _where_needed(self, function: Callable[[Tensor], Tensor], x: Tensor, packed: PackedBatch, width: int) -> Stream:
         if not self.is_last:
             return function(x)

@@ -50,11 +50,9 @@ class TextReader:
         token = filled[self._scored(masked)] if len(filled) == len(masked) else None
         return None if token == self.tokenizer.unk_token_id else token
 
-    def resized(self, corrupted: Tokens, clean: Tokens) -> Tokens:
-        """Padded or cut so that the scored tokens line up. A special token at either end stays there."""
-        ours, theirs = self._scored(corrupted), self._scored(clean)
-        before = self._fitted(corrupted[:ours][::-1], theirs)[::-1]
-        return (*before, corrupted[ours], *self._fitted(corrupted[ours + 1 :], len(clean) - theirs - 1))
+    def line_up(self, clean: Tokens, corrupted: Tokens) -> bool:
+        """Whether the two have one length, and are read at the same position."""
+        return len(clean) == len(corrupted) and self._scored(clean) == self._scored(corrupted)
 
     def blanked(self, tokens: Tokens) -> Tokens:
         special = set(self.tokenizer.all_special_ids) - {self.tokenizer.unk_token_id}
@@ -75,9 +73,3 @@ class TextReader:
         if self.scores == "mask":
             return tokens.index(self.tokenizer.mask_token_id)
         return 0 if self.scores == "first" else len(tokens) - 1
-
-    def _fitted(self, tokens: Tokens, length: int) -> Tokens:
-        """`tokens` run away from the scored one."""
-        end = tokens[-1:] if length and tokens and tokens[-1] in self.tokenizer.all_special_ids else ()
-        inner = tokens[: len(tokens) - len(end)][: length - len(end)]
-        return inner + tuple(self.pad for _ in range(length - len(end) - len(inner))) + end

@@ -4,7 +4,7 @@ Every number is computed by the model's own modules, which discovery.py found. T
 sublayer moves the stream to its own, and what it computes stays there.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from edgewise.circuits.graph import Graph
+from edgewise.circuits.graph import Graph, Indices
 from edgewise.errors import EdgewiseError
 from edgewise.models.heads import SplitAttention
 from edgewise.models.layouts import EMBEDDING, Layout, Padded
@@ -31,12 +31,22 @@ class Outputs:
 
     parts: dict[str, Tensor]
     """By name, such as `input` or `m3`. `a3` has a layer's heads in head space, which is `n_heads` times smaller."""
+    unmatched: dict[str, Tensor] = field(default_factory=dict)
+    """For the outputs of an input of another length, which were taken at each clean token's counterpart.
+
+    A head there also read tokens that are no counterpart, and read the others at other distances. So it gave more than
+    it gives here with all of its inputs ablated, and this is the difference. It came from the input, and so is added to
+    the head's output when the edge from `input` to its v is ablated. A head with no edge in then gives its corrupted
+    output, and a run with no edge from `input` is the corrupted run. A mixer that is one node has one too.
+    """
 
     def map(self, function: Callable[..., Tensor], *others: "Outputs") -> "Outputs":
-        return Outputs({name: function(x, *(other.parts[name] for other in others)) for name, x in self.parts.items()})
+        """With `others`, the function is of their parts too, and the result has nothing `unmatched`."""
+        parts = {name: function(x, *(other.parts[name] for other in others)) for name, x in self.parts.items()}
+        return Outputs(parts, {} if others else {name: function(x) for name, x in self.unmatched.items()})
 
     def __sub__(self, other: "Outputs") -> "Outputs":
-        return self.map(torch.sub, other)
+        return Outputs(self.map(torch.sub, other).parts, self.unmatched)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,9 +122,31 @@ class Transformer:
             parts[sublayer.name] = sublayer.output(activations)
         return Outputs(parts), packed.at_scored(stream)
 
-    def record(self, embedding: Stream, packed: PackedBatch) -> "Recording":
-        _, activations, streams = zip(*self._steps(embedding, packed), strict=True)
+    def record(self, embedding: Stream, packed: PackedBatch, *, added: Mapping[str, Tensor] = {}) -> "Recording":
+        """What is `added` under a sublayer's name, in the form of its output, goes into the stream with that."""
+        _, activations, streams = zip(*self._steps(embedding, packed, added=added), strict=True)
         return Recording(self, packed, embedding, activations, streams[-1])
+
+    def run_lined_up(
+        self, embedding: Stream, own: PackedBatch, line_up: Callable[[Tensor], Tensor], packed: PackedBatch
+    ) -> tuple[Outputs, FinalStream]:
+        """`run` on the batch `own`, with the outputs brought by `line_up` to the tokens of `packed`."""
+        parts, unmatched = {"input": line_up(widen(embedding))}, {}
+        for sublayer, activations, stream in self._steps(embedding, own):  # noqa: B007  (the last stream is used)
+            parts[sublayer.name], read = line_up(sublayer.output(activations)), line_up(activations.read)
+            if isinstance(sublayer, SplitAttention) and activations.qkv is not None:
+                here = sublayer.from_qkv(read, line_up(activations.qkv), packed, per_head=False)
+            elif sublayer.layout:
+                here = sublayer(read, packed)
+            else:
+                continue
+            unmatched[sublayer.name] = parts[sublayer.name] - sublayer.output(here)
+        return Outputs(parts, unmatched), own.at_scored(stream)
+
+    def unmatched_edges(self, sublayer: Sublayer) -> Indices:
+        """For each of the sublayer's nodes, the edge that carries what is `unmatched` of its output."""
+        stop = self.graph.first_destinations[self.sources_of[sublayer.number].start] + len(sublayer.destinations)
+        return self.graph.first_edge[stop - len(sublayer.nodes) : stop]
 
     def final_stream(self, stream: Stream, packed: PackedBatch, start: int = 0) -> FinalStream:
         """Run the model from the `stream` that sublayer `start` reads."""
@@ -156,7 +188,7 @@ class Transformer:
         return self.prefixes().cache_of(rows)
 
     def _steps(
-        self, stream: Stream, packed: PackedBatch, start: int = 0
+        self, stream: Stream, packed: PackedBatch, start: int = 0, added: Mapping[str, Tensor] = {}
     ) -> Iterator[tuple[Sublayer, Activations, Stream]]:
         """Each sublayer, what it computed, and the stream after it."""
         for sublayer in self.sublayers[start:]:
@@ -164,6 +196,8 @@ class Transformer:
                 read = stream
             activations = sublayer(read, packed)
             stream = stream.to(sublayer.device) + activations.write
+            if sublayer.name in added:
+                stream = stream + sublayer.in_stream(added[sublayer.name]).to(stream.dtype)
             yield sublayer, activations, stream
 
 

@@ -46,6 +46,9 @@ def open_run_folder(
     }
 
     def would_lose(folder: Folder, stored_extents: dict[str, Any] | None, _: dict[str, Any]) -> list[str]:
+        # Other pairs are in the extents' digests. Those that follow the model's reasoning are known only once stored.
+        if task.prompting.reasons and any(record.has_rewritten_pairs for record in stored_records(folder).values()):
+            return ["corrupted prompts, which an earlier version padded or cut"]
         conflict = _first_conflict(folder, stored_extents or {}, wanted, isinstance(out, PartOfRecipe))
         return [conflict] if conflict and not _counted_rows_twice(folder, task, wanted) else []
 

@@ -40,10 +40,11 @@ def scores_with_origins(run: RunScores, by_position: bool = False) -> list[Subta
 
 
 def common_corrupted_prompt(run: RunScores) -> tuple[int, ...] | None:
-    """A corrupted prompt that all rows of a list have. It is part of the design, however it was padded for each."""
+    """A corrupted prompt that all rows of a list have. It is part of the design, and links no two of them."""
     if not run.summary.task.listed or run.arguments.patching == "clean-to-clean":
         return None
-    unpadded = [pair.prompt_tokens[1] for result in run.subtasks for pair in result.record.pairs if not pair.resized]
+    pairs = (pair for result in run.subtasks for pair in result.record.pairs)
+    unpadded = [pair.prompt_tokens[1] for pair in pairs if not pair.was_rewritten]
     return unpadded[0] if len(set(unpadded)) == 1 and len(unpadded) > run.arguments.samples else None
 
 

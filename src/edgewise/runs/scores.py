@@ -60,6 +60,10 @@ class SubtaskRecord(Record):
     def accuracy(self) -> float | None:
         return fmean(response.correct for response in self.responses) if self.responses else None
 
+    @property
+    def has_rewritten_pairs(self) -> bool:
+        return any(pair.was_rewritten for pair in self.pairs)
+
     def count_examples(self, flag: str) -> int:
         """How many examples have a pair that is `resized`, or that is `merged`."""
         return len({pair.index for pair in self.pairs if getattr(pair, flag)})
@@ -199,6 +203,14 @@ class RunScores:
         values = self.weights(subtask) @ [result.blocks.mean() for result in self.scored(subtask)]
         edges = self.graph.edge_numbers(self.arguments.edges) if self.arguments.edges else None
         return SoftCircuit(self.graph, values, helping_sign(self.arguments.metric), edges)
+
+    def require_pairs_as_written(self, subtask: str | None = None) -> None:
+        """Before the stored pairs are run again, or their scores are set against another run's."""
+        if rewritten := [each.name for each in self.scored(subtask) if each.record.has_rewritten_pairs]:
+            raise EdgewiseError(
+                f"An earlier version padded or cut corrupted prompts of subtask {rewritten[0]!r}, so its scores are "
+                "of text that nobody wrote. Score the task again, in a new folder."
+            )
 
     def require_every_edge(self) -> None:
         if self.arguments.edges:

@@ -34,6 +34,7 @@ def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeyw
     scores = {name: run._scores for name, run in named.items()}
     for run in scores.values():
         run.require_every_edge()
+        run.require_pairs_as_written()
 
     by_position = any(map(lacks_row_text, scores.values()))
     statistics = comparison.compare(

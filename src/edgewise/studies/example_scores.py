@@ -57,6 +57,7 @@ class ExampleSource:
 
         found = {result: self.kept(result) for result in results}
         if missing := [result for result in results if not (is_kept and _is_whole(found[result], result))]:
+            self.scores.require_pairs_as_written(subtask)
             scorer = self._load(objects, hardware, is_kept)
             with ProgressDisplay(progress).bar("Scoring the examples again") as on_progress:
                 for result in missing:

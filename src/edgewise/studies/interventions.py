@@ -36,7 +36,7 @@ class PatchableModel:
 
         ablate   edges or nodes that carry nothing
         scale    a factor for each edge or node, by name
-        patch    edges or nodes that carry what they do on the prompt `source`, which has as many tokens
+        patch    edges or nodes that carry what they do on the prompt `source`, which may have any length
         keep     a circuit to run alone: every other edge is patched if there is a `source`, and otherwise ablated
     """
 
@@ -75,11 +75,13 @@ class PatchableModel:
         source: str | None = None,
     ) -> "Tensor":
         """As [token, vocab], where the first token is any BOS. The last row predicts what follows the prompt."""
+        from edgewise.engine.counterparts import counterparts
         from edgewise.models.generation import Intervention
 
         own, donated = _weights(self._model.transformer.graph, ablate, scale, patch, keep, source)
         tokens, other = self._tokens(prompt, source)
-        return Intervention(own, donated, other).logits(self._model.transformer, tokens, len(tokens))
+        intervention = Intervention(own, donated, other, counterparts(tokens, other))
+        return intervention.logits(self._model.transformer, tokens, len(tokens))
 
     def generate(
         self,
@@ -93,12 +95,14 @@ class PatchableModel:
         source: str | None = None,
     ) -> str:
         """The greedy continuation, up to an end token. `source` goes on with the same tokens as they are chosen."""
+        from edgewise.engine.counterparts import counterparts
         from edgewise.models.generation import Intervention
 
         model, limit = self._model, whole_number("max_new_tokens", max_new_tokens, 1)
         own, donated = _weights(model.transformer.graph, ablate, scale, patch, keep, source)
         tokens, other = self._tokens(prompt, source)
-        reply = Intervention(own, donated, other).generate(model.transformer, tokens, limit, model.tokenizer.ends)
+        intervention = Intervention(own, donated, other, counterparts(tokens, other))
+        reply = intervention.generate(model.transformer, tokens, limit, model.tokenizer.ends)
         return model.tokenizer.decode(reply, tokens)
 
     def _tokens(self, prompt: str, source: str | None) -> tuple["Tokens", "Tokens"]:
@@ -107,12 +111,7 @@ class PatchableModel:
             if not isinstance(text, str):
                 raise EdgewiseError(f"A prompt is one string, not a {type(text).__name__}.")
             rows.append(tokenizer.encode(tokenizer.chat(text) if self._chat else text))
-        self._model.transformer.require_room(len(rows[0]))
-        if len(rows[0]) != len(rows[-1]):
-            raise EdgewiseError(
-                f"The prompt has {len(rows[0]):,} tokens and the source {len(rows[-1]):,}. A patch goes token by "
-                "token, so make them equally long."
-            )
+            self._model.transformer.require_room(len(rows[-1]))
         return rows[0], rows[-1]
 
 

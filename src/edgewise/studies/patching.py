@@ -1,15 +1,14 @@
-"""The stages of `patch`: pairs that line up token by token, their patched runs, and the report."""
+"""The stages of `patch`: its pairs, their patched runs, and the report."""
 
 from collections.abc import Iterator, Sequence
 
-from edgewise.engine.alignment import is_shifted, lined_up, share_positions
+from edgewise.engine.alignment import is_shifted, share_positions
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.patching_findings import patching_findings
 from edgewise.methods.patching_result import PatchingResult
-from edgewise.models.tokenizer import Tokenizer
 from edgewise.progress import ProgressCallback
 from edgewise.records import digest
 from edgewise.runs.examples import SubtaskExamples
@@ -27,7 +26,6 @@ from edgewise.studies.stages.examples import draw_examples
 from edgewise.studies.stages.findings import pair_notices
 from edgewise.studies.stages.pairs import make_pairs
 from edgewise.studies.stages.positions import Named, has_spans, name_tokens
-from edgewise.tasks.examples import TokenId
 
 
 def run_patching(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Result:
@@ -35,7 +33,7 @@ def run_patching(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Resu
     model = describe_model(True, scorer).named_as_in(plan.model)
     (chosen,) = (each for each in task.subtasks if each.name == subtask)
     drawn = draw_examples(scorer, task, chosen, range(plan.sizes[subtask]))
-    pairs, pairs_digest, notices = _aligned_pairs(plan, scorer, drawn)
+    pairs, pairs_digest, notices = _pairs_to_patch(plan, scorer, drawn)
     spans = _named_spans(scorer, drawn, pairs, notices)
     if plan.is_table:
         progress.say(describe_first_pair(subtask, pairs[0].index, list(stretches_of(pairs[0], scorer))))
@@ -80,39 +78,28 @@ def _named_spans(scorer: Scorer, drawn: SubtaskExamples, pairs: Sequence[Pair], 
         return None
 
 
-def _aligned_pairs(plan: Plan, scorer: Scorer, drawn: SubtaskExamples) -> tuple[list[Pair], str, list[str]]:
-    """The pairs to patch, a digest of the pairs as they were drawn, and the notices on them."""
-    unaligned, left_out = make_pairs(scorer, drawn)
-    pairs = list(filter(None, (_align(pair, drawn, scorer.model.tokenizer) for pair in unaligned)))
+def _pairs_to_patch(plan: Plan, scorer: Scorer, drawn: SubtaskExamples) -> tuple[list[Pair], str, list[str]]:
+    """The pairs to patch, a digest of them, and the notices on them."""
+    pairs, left_out = make_pairs(scorer, drawn)
     resized, merged = sum(pair.resized for pair in pairs), sum(pair.merged for pair in pairs)
     notices = [*plan.task.notes, *pair_notices(len(drawn.to_score), left_out, resized, merged)]
-    notices += _alignment_notices(len(unaligned), pairs)
+    notices += _alignment_notices(pairs)
     if not pairs:
         nothing = f"No example of {drawn.name!r} gives two different prompts and answers to patch between."
         raise EdgewiseError(" ".join([nothing, *notices]))
-    return pairs, digest(repr(unaligned)), notices
+    return pairs, digest(repr(pairs)), notices
 
 
-def _align(pair: Pair, drawn: SubtaskExamples, tokenizer: Tokenizer) -> Pair | None:
-    """Edge scores line up only the ends of two unequal prompts. A map by position must line up all shared text."""
-    if not pair.resized or not drawn.pairs:  # under chain of thought, an example's text is not its pair's
-        return pair
-    example = drawn.examples[pair.index]
-    encode = tokenizer.encode if isinstance(example.answer, TokenId) else tokenizer.prompt
-    clean, corrupted = encode(example.clean), encode(str(example.corrupted))
-    return lined_up(pair, clean, corrupted, tokenizer.pad if len(corrupted) < len(clean) else 0)
-
-
-def _alignment_notices(n_drawn: int, pairs: Sequence[Pair]) -> Iterator[str]:
-    if lost := n_drawn - len(pairs):
+def _alignment_notices(pairs: Sequence[Pair]) -> Iterator[str]:
+    if spare := sum(len(set(pair.counterparts)) < len(pair.clean) for pair in pairs):
         yield (
-            f"Left out {lost:,} of {counted(n_drawn, 'pair')}, since the corrupted prompt adds tokens that no "
-            "clean token stands against. Put as many tokens of filler in the clean prompt, or exchange the two."
+            f"In {spare:,} of {counted(len(pairs), 'pair')}, the corrupted prompt has no place for some of the clean "
+            "one's tokens. Those are not patched, and their effect shows at the later tokens that read them."
         )
     if shifted := sum(map(is_shifted, pairs)):
         yield (
             f"In {shifted:,} of {counted(len(pairs), 'pair')}, text that both prompts have stands at other "
-            "positions in one than in the other, and cannot be lined up without rewriting a prompt. A patch there "
+            "positions in one than in the other, and prompts of one length line up by position. A patch there "
             "gives one word's activation to another, and counts as part of the swap. Replace each span with one of "
             "equally many tokens."
         )

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain, groupby, islice, zip_longest
 from time import perf_counter
 
+from edgewise.engine.alignment import differing_positions
 from edgewise.engine.batches import bytes_per_token, input_cost, scored_cost
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.errors import EdgewiseError
@@ -96,7 +97,7 @@ def _notices(plan: Plan, subtasks: Sequence[SubtaskExamples]) -> Iterator[str]:
                 affected[f"dropped, since {WHY_LEFT_OUT[pair]}"].append(name)
                 continue
             if pair.resized:
-                affected["with the corrupted prompt padded or cut to the clean one's length"].append(name)
+                affected["with prompts of different lengths, which line up by the text that they share"].append(name)
             if pair.merged:
                 affected["with an answer that shares a token with the end of the prompt"].append(name)
     total = counted(sum(plan.sizes.values()), "example")
@@ -179,13 +180,14 @@ def stretches_of(pair: Pair, scorer: Scorer) -> Iterator[list[TokenRow]]:
         yield [("all", "DIFFERS: clean", clean), ("", "     corrupted", corrupted), *label]
         return
     spell, first_scored = partial(_spell, scorer.model.tokenizer), pair.prompt_length - 1
-    kinds = groupby(range(len(pair.clean)), lambda i: (pair.clean[i] != pair.corrupted[i], i >= first_scored))
+    differing, ends = set(differing_positions(pair)), [0, *(place + 1 for place in pair.counterparts)]
+    kinds = groupby(range(len(pair.clean)), lambda i: (i in differing, i >= first_scored))
     for (differs, is_scored), group in kinds:
         start, *rest = group
         stop = start + len(rest) + 1
         rows = [(span(start, stop - 1), "DIFFERS: clean" if differs else "same", spell(pair.clean[start:stop]))]
         if differs:
-            rows.append(("", "     corrupted", spell(pair.corrupted[start:stop])))
+            rows.append(("", "     corrupted", spell(pair.corrupted[ends[start] : ends[stop]])))
         if is_scored:
             answer = spell(pair.right or pair.answer[start - first_scored : stop - first_scored])
             rival = f" against {spell(pair.wrong)}" if scorer.options.metric in ("logit-diff", "prob-diff") else ""

@@ -30,7 +30,9 @@ class ChannelNetwork(Network):
     def embed(self, inputs: Inputs) -> Tensor:
         return inputs.values
 
-    def record(self, embedding: Tensor, inputs: Inputs, patch: Patch | None = None) -> Pass:
+    def record(
+        self, embedding: Tensor, inputs: Inputs, patch: Patch | None = None, *, added: Mapping[str, Tensor] = {}
+    ) -> Pass:
         with _Watcher(self._connections, patch) as watcher:
             logits = self.own_logits(Inputs(embedding.clone(), inputs.keywords))
         if watcher.waiting:

@@ -78,8 +78,13 @@ class Network(ABC):
         """What the sources named `input` give. EAP-IG's path runs between two of these."""
 
     @abstractmethod
-    def record(self, embedding: Tensor, inputs: Inputs, patch: Patch | None = None) -> Pass:
-        """Run from `embedding`. The `inputs` give everything else, such as the attention mask."""
+    def record(
+        self, embedding: Tensor, inputs: Inputs, patch: Patch | None = None, *, added: Mapping[str, Tensor] = {}
+    ) -> Pass:
+        """Run from `embedding`. The `inputs` give everything else, such as the attention mask.
+
+        What is `added` under a part's name, in the form of its output, goes into the stream with that.
+        """
 
     @abstractmethod
     def edge_products(self, delta: Outputs, gradients: Mapping[str, Tensor]) -> Tensor:
@@ -92,6 +97,13 @@ class Network(ABC):
     def run(self, embedding: Tensor, inputs: Inputs) -> tuple[Outputs, Tensor]:
         run = self.record(embedding, inputs)
         return run.outputs(), run.logits
+
+    def run_lined_up(
+        self, embedding: Tensor, own: Inputs, line_up: Callable[[Tensor], Tensor], inputs: Inputs
+    ) -> tuple[Outputs, Tensor]:
+        """`run` on the inputs `own`, with the outputs brought by `line_up` to the tokens of `inputs`."""
+        outputs, logits = self.run(embedding, own)
+        return outputs.map(line_up), logits
 
     def final_stream(self, embedding: Tensor, inputs: Inputs) -> Tensor:
         return self.record(embedding, inputs).logits
@@ -116,7 +128,7 @@ class Network(ABC):
 
     def patch_edges(self, run: Pass, delta: Outputs, edges: Indices) -> Iterator[tuple[Indices, Tensor]]:
         """Repeat `run` for each edge, with `delta` added to what it carries. Yields as `patching.patch_edges` does."""
-        ablated = run.outputs().map(torch.add, delta)
+        ablated = Outputs(run.outputs().map(torch.add, delta).parts, delta.unmatched)
         for number, edge in enumerate(edges.tolist()):
             weights = self.zeros(self.graph.n_edges) + 1
             weights[edge] = 0

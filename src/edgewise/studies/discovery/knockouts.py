@@ -110,8 +110,7 @@ def _with_partners(scorer: Scorer, pairs: list[Pair]) -> list[Pair]:
             partners[i] = j = int(others[np.lexsort([np.abs(lengths[others] - lengths[i]), is_taken[others]])[0]])
             partners.setdefault(j, i)
             is_taken[[i, j]] = 1
-    tokenizer = scorer.model.tokenizer
-    return [with_partner(pair, pairs[partners[i]], tokenizer) if partners else pair for i, pair in enumerate(pairs)]
+    return [with_partner(pair, pairs[partners[i]]) if partners else pair for i, pair in enumerate(pairs)]
 
 
 def _score(pairs: list[Pair], scorer: Scorer, on_progress: ProgressCallback) -> Unit:

@@ -75,7 +75,7 @@ def tokenise(scorer: Scorer, rows: Sequence[PromptRow], prompting: Prompting) ->
             example = replace(example, corrupted=row.example.corrupted and example.corrupted)
             pair = _pair(example if row.has_answer else _ending_at_prompt(example), tokenizer, options)
             if isinstance(pair, Pair):
-                scorer.model.transformer.require_room(len(pair.clean))
+                scorer.model.transformer.require_room(pair.longest)
         except EdgewiseError as error:
             raise EdgewiseError(f"{row.location}: {error}") from None
         questions.append(Question(example, row.has_answer, row.location, pair))

@@ -101,7 +101,7 @@ def best_pair(scorer: Scorer, index: int, candidates: Iterable[Example]) -> tupl
     example = nearest_in_length(candidates, tokenizer, options.metric_name)
     pair = noisy_to_clean(index, example, tokenizer, options.metric_name, options.unequal)
     if isinstance(pair, Pair):
-        scorer.model.transformer.require_room(len(pair.clean))
+        scorer.model.transformer.require_room(pair.longest)
     return example, pair
 
 

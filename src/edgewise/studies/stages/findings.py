@@ -137,8 +137,8 @@ def pair_notices(drawn: int, left_out: Mapping[str, int], resized: int, merged: 
         yield f"Left out {count:,} of {counted(drawn, 'example')}, since {WHY_LEFT_OUT[reason]}."
     if resized:
         yield (
-            f"In {resized:,} of {counted(drawn, 'pair')} the corrupted prompt was padded or cut to the "
-            "clean one's length; `--unequal skip` leaves such pairs out."
+            f"In {resized:,} of {counted(drawn, 'pair')} the prompts differ in length. Each runs as it was "
+            "written, and their tokens line up by the text that they share."
         )
     if merged:
         yield (

@@ -62,6 +62,7 @@ def draw_fresh(
 
 def stored_pairs(run: RunScores, subtask: str | None) -> dict[str, list[Pair]]:
     """The pairs that were scored, by subtask."""
+    run.require_pairs_as_written(subtask)
     return {result.name: _with_prompts(run, result.record.pairs) for result in run.scored(subtask)}
 
 
@@ -72,6 +73,7 @@ def fresh_pairs(
 
     Under another metric than the run's, a subtask may get no pairs.
     """
+    run.require_pairs_as_written(subtask)
     results, own = run.scored(subtask), as_scored(scorer, run)
     # Version 0.1.0 drew such rows otherwise, so its digests cannot vouch for them. Its stored prompts do instead.
     was_drawn_otherwise = lacks_row_text(run) and has_dependent_rows(task)

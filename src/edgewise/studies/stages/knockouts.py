@@ -58,7 +58,7 @@ def _halves(result: SubtaskResult, n_blocks: int, options: ScoringOptions) -> Ha
     """A row's partner and shots are in its own block, so whole blocks go to one half."""
     chooses, pairs = set(result.block_numbers[::2].tolist()), result.record.pairs
     choosing, held_out = ([p for p in pairs if (p.block(n_blocks) in chooses) == side] for side in (True, False))
-    has_baseline = len({pair.prompt_tokens[1] for pair in pairs if not pair.resized}) <= 1
+    has_baseline = len({pair.prompt_tokens[1] for pair in pairs}) <= 1
     return Halves(result.name, shares_of(result.blocks.scores[::2], options), choosing, held_out, has_baseline)
 
 

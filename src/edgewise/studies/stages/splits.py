@@ -58,6 +58,7 @@ class _SubtaskSplit(NamedTuple):
 
 def split_examples(scorer: Scorer, run: Run, objects: Mapping[str, Any], subtask: str | None, held_out: int) -> Split:
     scores, weights = run._scores, run._scores.weights(subtask)
+    scores.require_pairs_as_written(subtask)
     each, notices = max(ceil(held_out / len(weights)), 2), [_OWN]
     try:
         parts = _with_fresh(scorer, reload_task(run._record, objects), scores, subtask, each)
