@@ -50,11 +50,11 @@ def test_pairs_are_marked_and_the_rest_is_counted(dry):
         "corrupted ' 2'",
         "SCORED: next is ' 2'",
     )
-    assert holds(lines, "2 DIFFERS: clean 'd'", "corrupted '</s>'")
+    assert holds(lines, "2 DIFFERS: clean 'd'", "corrupted (nothing)", "3 same '='")
     assert holds(lines, "[red]first 2 1 1 7", "é:smile: 2 2 2 4")
     text = "\n".join(lines)
     assert "1 of 4 examples dropped, since the two inputs are the same tokens. The first is example 1 of" in text
-    assert re.search("1 of 4 examples with the corrupted prompt padded.* example 1 of subtask 'é:smile:'", text)
+    assert re.search("1 of 4 examples with prompts of different lengths.* example 1 of subtask 'é:smile:'", text)
     assert "\x1b" not in text and "Time: " in text and "Memory: about" in text
 
 

@@ -15,6 +15,7 @@ from edgewise.methods.faithfulness import runner_on
 from edgewise.models.classifiers import load_classifier
 from edgewise.models.kinds import classifier_kind
 from edgewise.studies.stages import examples
+from edgewise.studies.stages import floor as floor_stage
 from tests import networks, tiny
 from tests.computations import attribute
 
@@ -50,7 +51,7 @@ def test_a_patchable_model_takes_a_source_of_any_length(prompt, source):
     torch.testing.assert_close(model.logits(prompt, patch=[], source=source), model.logits(prompt))
 
 
-@pytest.mark.parametrize("prompting", ["zero-shot", "cot"])
+@pytest.mark.parametrize("prompting", ["zero-shot", "chain-of-thought"])
 def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(prompting, tmp_path, monkeypatch):
     def as_once_stored(*arguments):
         pair = noisy_to_clean(*arguments)
@@ -58,7 +59,7 @@ def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(pr
 
     def score(out):
         rows = [{"clean": a, "answer": "x", "corrupted": b, "wrong_answer": "y"} for a, b in PROMPTS]
-        options = {"prompting": "cot", "max_new_tokens": 2} if prompting == "cot" else {}
+        options = {"prompting": "chain-of-thought", "max_new_tokens": 2} if prompting == "chain-of-thought" else {}
         return edgewise.circuit(rows, MODEL.source, out=tmp_path / out, **options, **GIVEN)
 
     noisy_to_clean = examples.noisy_to_clean
@@ -73,8 +74,26 @@ def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(pr
         lambda: edgewise.prune(old, 0.8, **objects),
         lambda: edgewise.compare([old, score("new")]),
     ):
-        with pytest.raises(EdgewiseError, match="padded or cut corrupted prompts of subtask 's'"):
+        with pytest.raises(EdgewiseError, match="padded or cut corrupted prompts of subtask 'all'"):
             command()
+
+
+def test_a_classifiers_padded_floor_is_scored_again_before_it_is_compared(tmp_path, monkeypatch):
+    def as_once_stored(*arguments):
+        return [replace(p, corrupted=(p.corrupted * 9)[: len(p.clean)]) for p in labelled_floor(*arguments)]
+
+    def score():
+        rows = [{"text": text, "label": "012"[i % 3]} for i, text in enumerate(["ab", "cd", "ef", "gh", "ij", "kl"])]
+        return edgewise.circuit(rows, source, tokenizer=networks.tokenizer(), out=tmp_path, progress=False)
+
+    source = networks.hugging_face("bert")
+    with monkeypatch.context() as patch:
+        patch.setattr(floor_stage, "labelled_floor", as_once_stored)
+        old = score()
+    with pytest.raises(EdgewiseError, match="padded or cut the texts of a run's floor"):
+        edgewise.compare([old, old])
+    new = score()
+    assert len(edgewise.compare([new, new]).summary["runs"]) == 2
 
 
 def classifier_and_pairs(source, mask=""):

@@ -61,12 +61,8 @@ def parts_of(pairs: Sequence[Pair]) -> dict[str, Column]:
 
 
 def swapped_positions(pair: Pair) -> list[int]:
-    return [at for at in differing_positions(pair) if at < pair.prompt_length]
-
-
-def differing_positions(pair: Pair) -> list[int]:
     """The clean tokens that stand against another token, or that follow text which only one of the prompts has."""
-    steps = enumerate(pairwise((-1, *pair.counterparts)))
+    steps = enumerate(pairwise((-1, *pair.counterparts[: pair.prompt_length])))
     return [at for at, (before, place) in steps if pair.clean[at] != pair.corrupted[place] or place != before + 1]
 
 

@@ -8,6 +8,7 @@ engine/ and methods/ use this interface, which speaks of the graph's sources, de
     what a cached token costs   `cache_bytes`, `reruns_whole_rows`
     from tokens to logits       `prefill`, `prefixes`, `embed`, `final_stream`, `logits`, `logits_of`, `generate`
     the sources' outputs        `run`, or `record` to keep a pass that will be differentiated or patched
+    those of another length     `run_lined_up`, which gives them at the clean tokens
     gradients at destinations   `Gradients`, `edge_products`
     patched runs                `patch_edges`, `CircuitRunner`, `patch_stream`, `patch_mixers`
 

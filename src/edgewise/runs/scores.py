@@ -212,6 +212,14 @@ class RunScores:
                 "of text that nobody wrote. Score the task again, in a new folder."
             )
 
+    def require_floor_as_written(self) -> None:
+        """Only a text classifier's floor has pairs of different lengths."""
+        if self.floor and self.floor.record.has_rewritten_pairs:
+            raise EdgewiseError(
+                "An earlier version padded or cut the texts of a run's floor. Repeat that run's command, which scores "
+                "only the floor again."
+            )
+
     def require_every_edge(self) -> None:
         if self.arguments.edges:
             raise EdgewiseError("Statistics need every edge's score, and this run patched only chosen edges.")

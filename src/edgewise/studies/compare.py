@@ -35,6 +35,7 @@ def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeyw
     for run in scores.values():
         run.require_every_edge()
         run.require_pairs_as_written()
+        run.require_floor_as_written()
 
     by_position = any(map(lacks_row_text, scores.values()))
     statistics = comparison.compare(

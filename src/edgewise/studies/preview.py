@@ -7,7 +7,6 @@ from functools import partial
 from itertools import chain, groupby, islice, zip_longest
 from time import perf_counter
 
-from edgewise.engine.alignment import differing_positions
 from edgewise.engine.batches import bytes_per_token, input_cost, scored_cost
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.errors import EdgewiseError
@@ -180,19 +179,29 @@ def stretches_of(pair: Pair, scorer: Scorer) -> Iterator[list[TokenRow]]:
         yield [("all", "DIFFERS: clean", clean), ("", "     corrupted", corrupted), *label]
         return
     spell, first_scored = partial(_spell, scorer.model.tokenizer), pair.prompt_length - 1
-    differing, ends = set(differing_positions(pair)), [0, *(place + 1 for place in pair.counterparts)]
-    kinds = groupby(range(len(pair.clean)), lambda i: (i in differing, i >= first_scored))
+    against = _corrupted_by_token(pair)
+    kinds = groupby(range(len(pair.clean)), lambda i: (against[i] != pair.clean[i : i + 1], i >= first_scored))
     for (differs, is_scored), group in kinds:
         start, *rest = group
         stop = start + len(rest) + 1
         rows = [(span(start, stop - 1), "DIFFERS: clean" if differs else "same", spell(pair.clean[start:stop]))]
         if differs:
-            rows.append(("", "     corrupted", spell(pair.corrupted[ends[start] : ends[stop]])))
+            rows.append(("", "     corrupted", spell(sum(against[start:stop], ())) or "(nothing)"))
         if is_scored:
             answer = spell(pair.right or pair.answer[start - first_scored : stop - first_scored])
             rival = f" against {spell(pair.wrong)}" if scorer.options.metric in ("logit-diff", "prob-diff") else ""
             rows.append(("", "SCORED: next is", answer + rival))
         yield rows
+
+
+def _corrupted_by_token(pair: Pair) -> list[Tokens]:
+    """The corrupted input, cut into a piece for each clean token. A shared counterpart goes to the last one's."""
+    places, pieces, taken = pair.counterparts, [], 0
+    for place, following in zip(places, (*places[1:], None), strict=True):
+        stop = place + (place != following)
+        pieces.append(pair.corrupted[taken:stop])
+        taken = stop
+    return pieces
 
 
 def span(low: int, high: int) -> str:
