@@ -69,7 +69,7 @@ def simulated_summary(
         simulated_knockouts(
             subtasks[a].name, subtasks[b].name, (0.9, *[0.1 + 0.8 * ((a + b) % 2 == 0)] * 2, 0.9), graph
         )
-        for a, b in pairs
+        for a, b in sorted(pairs)
     ]
     stats = summarise(subtasks, graph, analysis, knockouts=tests)
     arguments = dict.fromkeys(["task", "method", "metric", "ablation", "patching"], "simulated")

@@ -25,6 +25,8 @@ from edgewise.studies.stages import knockouts, scores
 
 UNCOUNTED = 0.1
 """A pair whose audit lies this near the margin has no clear truth."""
+WORDINGS_MARGIN = 0.5
+"""The least round margin at which the audit parts no two wordings of one task in the choosing half."""
 SIZES, MARGINS = (30, 100, 500), (0.2, 0.25, 0.3, 0.35)
 
 
@@ -83,6 +85,10 @@ def _listed(cases: list[Case], half: str) -> Iterator[Row]:
     yield Row(f"The {half}: pairs that count, of {len(cases)}", counted, "")
     yield Row("  decided", 100 * decided / counted, "%", least=80)
     yield Row("  given the opposite of their audit", opposite, "", 0)
+    counted, decided, opposite = _tally(verdicts, WORDINGS_MARGIN)
+    yield Row(f"  pairs that count if the audit's own margin is {WORDINGS_MARGIN}", counted, "")
+    yield Row("    decided", 100 * decided / counted, "%")
+    yield Row("    given the opposite of their audit", opposite, "")
 
 
 def random_splits() -> Iterator[Row]:

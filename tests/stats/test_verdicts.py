@@ -7,7 +7,7 @@ from benchmarks.report import SMALL, simulated_knockouts
 from benchmarks.stats import addition_study
 from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, dissociate, stronger
 from edgewise.stats.findings import findings
-from edgewise.stats.own_edges import Shares, own_edges, pairs_to_test
+from edgewise.stats.own_edges import Shares, least_alike, own_edges, pairs_to_test
 from edgewise.stats.summary import summarise
 from edgewise.stats.verdicts import circuit_groups, judge_pairs
 
@@ -98,10 +98,18 @@ def test_past_a_dozen_subtasks_the_pairs_grow_linearly_and_still_join_them_all(c
     rng = np.random.default_rng(0)
     kinds = rng.random((2, 50)) ** 8
     pairs = pairs_to_test([Shares.of(kinds[i % 2] + 0.01 * rng.random((3, 50)), True) for i in range(count)])
-    assert len(pairs) == count * (count - 1) // 2 if count <= 12 else count - 1 <= len(pairs) < 2 * count
+    assert len(pairs) == count * (count - 1) // 2 if count <= 12 else len(pairs) == count - 1
     tests = [pair(str(a), str(b), DIFFERENT if (a - b) % 2 else (0.1,) * 4) for a, b in pairs]
     groups = circuit_groups(list(map(str, range(count))), tests, judge_pairs(tests, MARGIN))
     assert groups == [list(map(str, range(first, count, 2))) for first in (0, 1)]
+
+
+def test_a_chain_is_checked_on_its_ends():
+    start, end = np.random.default_rng(0).random((2, 1, 50)) ** 8
+    chain = [Shares.of(start * (1 - x) + end * x, True) for x in np.linspace(0, 1, 14)]
+    assert pairs_to_test(chain) == {(i, i + 1) for i in range(13)}
+    checks = least_alike(chain, [range(12), [12], [13]])
+    assert (0, 11) in checks and len(checks) < 12 and all(a == 0 or b == 11 for a, b in checks)
 
 
 def sentences(*tests, count=4):

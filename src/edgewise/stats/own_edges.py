@@ -10,7 +10,7 @@ There are two searches. A high ratio finds edges that only A uses. A low one fin
 on more, which tell some pairs apart that the first search does not, and blur others that it does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -52,21 +52,24 @@ def own_edges(a: Shares, b: Shares, ratio: float) -> Indices:
     return chosen[np.argsort(-excess[chosen], kind="stable")]
 
 
-def pairs_to_test(subtasks: Sequence[Shares]) -> list[tuple[int, int]]:
-    """Every pair of a few subtasks. For more, the number of pairs grows only as fast as that of the subtasks.
-
-    They are then joined into a tree by the likeness of their scores, and its joins are tested. A chain of joins could
-    drift from one circuit to another with no step that differs, so each is also tested against the one least like it.
-    """
+def pairs_to_test(subtasks: Sequence[Shares]) -> set[tuple[int, int]]:
+    """Every pair of a few subtasks. For more, the joins of a tree that goes by the likeness of their scores."""
     if len(subtasks) <= MOST_FOR_ALL_PAIRS:
-        return list(combinations(range(len(subtasks)), 2))
+        return set(combinations(range(len(subtasks)), 2))
+    joins = np.transpose(minimum_spanning_tree(np.triu(_distances(subtasks))).nonzero())
+    return {(min(pair), max(pair)) for pair in joins.tolist()}
+
+
+def least_alike(subtasks: Sequence[Shares], groups: Iterable[Sequence[int]]) -> set[tuple[int, int]]:
+    """Each subtask, with the one of its group whose scores are least like its own."""
+    distances = _distances(subtasks)
+    pairs = ((a, max(group, key=distances[a].__getitem__)) for group in groups if len(group) > 1 for a in group)
+    return {(min(pair), max(pair)) for pair in pairs}
+
+
+def _distances(subtasks: Sequence[Shares]) -> NDArray[np.float64]:
+    """2 minus the correlation of the shares' fourth roots, since SciPy reads a distance of 0 as no link."""
     profiles = np.array([each.mean for each in subtasks]) ** 0.25
     profiles -= profiles.mean(1, keepdims=True)
     profiles /= np.maximum(np.linalg.norm(profiles, axis=1, keepdims=True), np.finfo(np.float32).tiny)
-    costs = 2 - (profiles @ profiles.T).astype(np.float64)  # SciPy reads a cost of 0 as no link
-    np.fill_diagonal(costs, 0)
-    pairs = [
-        *np.transpose(minimum_spanning_tree(np.triu(costs)).nonzero()).tolist(),
-        *enumerate(costs.argmax(1).tolist()),
-    ]
-    return sorted({(min(pair), max(pair)) for pair in pairs})
+    return (2 - (profiles @ profiles.T).astype(np.float64)) * (1 - np.eye(len(profiles)))

@@ -183,8 +183,8 @@ def _untested(stats: StabilityStatistics) -> Iterator[str]:
         )
     if count > MOST_FOR_ALL_PAIRS and stats.knockouts:
         yield (
-            f"With more than {MOST_FOR_ALL_PAIRS} subtasks, each is tested against those whose scores are most and "
-            "least like its own, and a group is joined by a chain of alike pairs."
+            f"With more than {MOST_FOR_ALL_PAIRS} subtasks, not every pair is tested. A group is joined by a chain of "
+            "alike pairs, and checked on the pairs in it whose scores are least alike."
         )
 
 

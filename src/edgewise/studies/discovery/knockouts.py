@@ -45,7 +45,7 @@ class GroupKnockouts:
 
     def separations(self, groups: Indices) -> list[Separation]:
         halves = self.halves(groups)
-        numbers = pairs_to_test([each.shares for each in halves])
+        numbers = sorted(pairs_to_test([each.shares for each in halves]))
         tests = knock_out_pairs(
             [(halves[a], halves[b]) for a, b in numbers], self.options.margin, self.jobs, self.forced
         )

@@ -5,6 +5,8 @@
    does not tell them apart, try the edges of a second search too.
 3. Where D is surely below the margin, find how many edges each needs to do its own job, on examples that chose.
 4. Run both circuits alone, at the larger of those sizes, on the held-out examples of both.
+5. With many subtasks, only a tree of pairs was tested, and a chain of alike pairs can drift from one circuit to
+   another. So test each subtask against the least like it in its group, and do so again in the groups that result.
 """
 
 from collections import defaultdict
@@ -23,12 +25,13 @@ from edgewise.methods.options import ScoringOptions
 from edgewise.runs.scores import RunScores, SubtaskResult
 from edgewise.runs.stored_jobs import StoredJobs
 from edgewise.stats.dissociation import KnockedOut, dissociate, stronger
-from edgewise.stats.own_edges import RATIOS, Shares, own_edges, pairs_to_test
+from edgewise.stats.own_edges import RATIOS, Shares, least_alike, own_edges, pairs_to_test
 from edgewise.stats.pair_tests import PairTest
-from edgewise.stats.verdicts import may_be_alike
+from edgewise.stats.verdicts import circuit_groups, judge_pairs, may_be_alike
 from edgewise.studies.plan import Plan
 from edgewise.studies.stages.held_out import EdgeSets, Halves, HeldOutRuns, run_on_held_out
 
+_MOST_ROUNDS = 4
 _LITTLE_DAMAGE = 0.5
 _SMALL_CIRCUITS = {0.02: 0.7, 0.06: 0.7, 0.18: 0.6}
 """Sizes as shares of all edges, each with how much of its subtask's prediction such a circuit must keep to be taken."""
@@ -39,19 +42,24 @@ SubtaskPair = tuple[Halves, Halves]
 
 def dissociate_subtasks(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
     assert plan.analysis
-    halves = {
-        result.name: _halves(result, plan.blocks[result.name], plan.scoring)
-        for result in run.scored()
-        if len(result.blocks.counts) > 1
-    }
-    subtasks, numbers = list(halves.values()), {name: number for number, name in enumerate(halves)}
-    asked = [tuple(sorted(map(numbers.__getitem__, pair))) for pair in plan.tested_pairs if numbers.keys() >= {*pair}]
-    pairs = [(subtasks[a], subtasks[b]) for a, b in sorted({*pairs_to_test([s.shares for s in subtasks]), *asked})]
-    tests = dict(
-        zip(pairs, knock_out_pairs(pairs, plan.analysis.margin, jobs, plan.task.prompting.forced), strict=True)
-    )
-    tests |= _with_circuits({p: test for p, test in tests.items() if may_be_alike(test, plan.analysis.margin)}, jobs)
-    return run.with_summary(knockouts=list(tests.values()))
+    margin, scored = plan.analysis.margin, [result for result in run.scored() if len(result.blocks.counts) > 1]
+    subtasks = [_halves(result, plan.blocks[result.name], plan.scoring) for result in scored]
+    names, shares = [each.name for each in subtasks], [each.shares for each in subtasks]
+    asked = (sorted(map(names.index, pair)) for pair in plan.tested_pairs if {*pair} <= {*names})
+    numbers, tests = pairs_to_test(shares) | {(a, b) for a, b in asked}, dict[tuple[int, int], PairTest]()
+    for _ in range(_MOST_ROUNDS):
+        if not (new := sorted(numbers - tests.keys())):
+            break
+        tests.update(zip(new, _test([(subtasks[a], subtasks[b]) for a, b in new], margin, plan, jobs), strict=True))
+        groups = circuit_groups(names, [*tests.values()], judge_pairs([*tests.values()], margin))
+        numbers = least_alike(shares, [list(map(names.index, group)) for group in groups])
+    return run.with_summary(knockouts=[tests[pair] for pair in sorted(tests)])
+
+
+def _test(pairs: Sequence[SubtaskPair], margin: float, plan: Plan, jobs: StoredJobs) -> list[PairTest]:
+    tests = dict(zip(pairs, knock_out_pairs(pairs, margin, jobs, plan.task.prompting.forced), strict=True))
+    tests |= _with_circuits({pair: test for pair, test in tests.items() if may_be_alike(test, margin)}, jobs)
+    return list(tests.values())
 
 
 def _halves(result: SubtaskResult, n_blocks: int, options: ScoringOptions) -> Halves:
