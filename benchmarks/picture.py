@@ -13,9 +13,9 @@ from benchmarks.report import launch
 TWO_COLUMNS = """
 body { columns: 2; column-gap: 3rem; max-width: none; margin: 0; padding: 1.5rem; }
 section, section.explorer, footer, button { display: none; }
-#similarity, #edge-differences, #overlay { display: block; margin-top: 1rem; padding-top: 1rem; }
-#edge-differences { break-before: column; margin: 0; padding: 0.3rem 0 0; border: 0; }
-#edge-differences .controls, #edge-differences .caption, #overlay .caption { display: none; }
+header > :not(h1, .lead), .terms, #own-edges .controls, .caption { display: none; }
+#dissociation, #own-edges { display: block; margin-top: 1rem; padding-top: 1rem; }
+#own-edges { break-before: column; margin: 0; padding: 0.3rem 0 0; border: 0; }
 """
 
 if __name__ == "__main__":

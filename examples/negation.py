@@ -29,6 +29,6 @@ if __name__ == "__main__":
     n = int(sys.argv[2]) if len(sys.argv) > 2 else 60
     task = [row for adverb in ADVERBS for row in rows(adverb, n)]
     run = edgewise.stability(task, model, out="runs/negation")
-    print(run, run.shared.round(2), run.subtasks[["n", "accuracy"]], sep="\n\n")
+    print(run, run.dissociation.round(2), run.subtasks[["n", "accuracy"]], sep="\n\n")
     print(run.differences("really", "not").query("kind == 'head'").head(3))
     print(f"\nThe report is {run.path / 'report.html'}")
