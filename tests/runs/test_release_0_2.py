@@ -36,7 +36,8 @@ def test_its_verdicts_are_marked_as_untested_until_the_command_is_repeated_on_th
     folder = stored / command.__name__
     first, *written = edgewise.load(folder).findings
     assert "not tested by knockouts" in first and written == edgewise.load(folder).summary["findings"]
-    assert first in report_again(folder).path.joinpath("report.html").read_text("utf-8")
+    page = report_again(folder).path.joinpath("report.html").read_text("utf-8")
+    assert first in page and "--margin" not in page
     scores = {path: time for path, time in units(folder).items() if not path.name.startswith(("circuit", "transfer"))}
     assert first not in command(folder).findings and scores.items() <= units(folder).items()
 

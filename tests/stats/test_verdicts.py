@@ -59,6 +59,7 @@ def test_examples_that_share_a_prompt_count_once():
         ({}, "alike"),
         ({"damage": (0.9, 0.1, 0.9, 0.1)}, "alike"),  # the first subtask is merely more fragile
         ({"damage": (0.9, 0.9, 0.1, 0.1)}, "alike"),  # its edges merely matter more
+        ({"damage": (0.42, 0, 0, 0), "n": 200}, "too noisy"),  # D halves what is one-sided
         ({"kept": (0.9, 0.4)}, "too noisy"),  # the other's circuit does not do the job
         ({"kept": (0.2, 0.2)}, "too noisy"),  # nor does its own
         ({"kept": None}, "too noisy"),
@@ -76,8 +77,8 @@ def test_a_pair_is_alike_only_if_both_searches_say_so():
     assert (tests[2].dissociation, tests[2].weaker) == (high.dissociation, low.dissociation)
 
 
-def test_a_corruption_that_changes_nothing_gives_no_figure():
-    assert HeldOut(np.full(9, 1e-8), np.arange(9)).knockout(Outcome(np.full(9, 1e-8), np.ones(9))).damage.value is None
+def test_a_corruption_that_keeps_the_answer_gives_no_figure():
+    assert HeldOut(np.full(9, 1e-3), np.arange(9)).knockout(Outcome(np.full(9, 1e-3), np.ones(9))).damage.value is None
 
 
 @pytest.mark.parametrize("damage", [DIFFERENT, (0.4, 0.1, 0.1, 0.4)])
@@ -127,6 +128,25 @@ def test_the_first_finding_names_the_groups_and_the_clearest_knockout():
 
 def test_a_one_sided_difference_is_named_as_one():
     assert f"{B} needs edges that {A} does not: knocking" in sentences(pair(damage=(0, 0, 0, 1)), count=2)[0]
+
+
+def test_a_one_sided_need_below_the_margin_is_named_too():
+    assert f"since {A} needs edges that {B} does not" in " ".join(
+        sentences(pair(damage=(0.42, 0, 0, 0), n=200), count=2)
+    )
+
+
+def test_a_subtask_has_no_circuit_of_its_own_while_it_is_untested_against_another():
+    first = sentences(pair(A, B, n=2), pair(A, C, DIFFERENT), pair(B, C, DIFFERENT), count=3)[0]
+    assert f"of its own for {C}. No group is certain for {A} and {B}." in first
+
+
+def test_a_knockout_that_accuracy_does_not_show_is_told_by_its_damage():
+    first = sentences(pair(damage=(1, 0, 0, 0.5)), count=2)[0]
+    test = pair(damage=(1, 0, 0, 0.5))
+    unmoved = test.sides[1].model_copy(update={"own": test.sides[1].own.model_copy(update={"accuracy": 1.0})})
+    second = sentences(test.model_copy(update={"sides": (test.sides[0], unmoved)}), count=2)[0]
+    assert f"another 5 takes {B} from" in first and f"another 5 moves the predictions of {B}" in second
 
 
 def test_alike_names_its_grain_and_finding_nothing_is_not_alike():

@@ -107,6 +107,21 @@ def test_a_prompt_that_chose_either_subtasks_edges_is_never_tested_on():
     assert any("with no prompt in common" in finding for finding in swapped.findings)
 
 
+def test_more_draws_from_few_prompts_do_not_use_them_all_up():
+    pools = {each.name: rows_of(each, 40) for each in planted.task().subtasks[1:]}
+    task = Task("t", [Subtask(name, partial(random.Random.choice, seq=pool)) for name, pool in pools.items()])
+    assert study(task, n=200).summary["verdicts"][0][1] == "different"
+
+
+def test_a_corruption_that_keeps_the_answer_gives_no_verdict():
+    b = planted.task().subtasks[1]
+    rows = [replace(row, corrupted=row.clean[0] + row.corrupted[1:]) for row in rows_of(b, 32)]
+    run = study(Task("t", [b, Subtask("kept", rows)]))
+    assert run.summary["verdicts"][0][1] == "untested" and any(
+        "of kept hardly changes" in each for each in run.findings
+    )
+
+
 def test_one_corrupted_prompt_for_all_does_not_link_the_examples():
     def with_baseline(draw, rng):
         example = draw(rng)

@@ -17,6 +17,7 @@ from edgewise.runs.folder import Folder
 from edgewise.runs.output import Out, PartOfRecipe, compare_arguments, open_output
 from edgewise.runs.progress_display import ProgressDisplay
 from edgewise.runs.summaries import StabilitySummary
+from edgewise.sentences import counted
 from edgewise.stats.estimates import Interval
 from edgewise.studies.plan import plan_study
 from edgewise.studies.results import Run
@@ -51,7 +52,7 @@ class StabilityRun:
         verdicts = Counter(self.verdict(*pair) for pair in pairs)
         holds, fails = (2 * verdicts[verdict] > len(pairs) for verdict in ("different", "alike"))
         values = [value for pair in pairs if (value := self.dissociation(*pair).value) is not None]
-        counts = f"Of {len(pairs)} pairs, {verdicts['different']} different and {verdicts['alike']} alike"
+        counts = f"Of {counted(len(pairs), 'pair')}, {verdicts['different']} different and {verdicts['alike']} alike"
         return judge(
             claim, f"{counts}; mean D {format_number(fmean(values) if values else None)}.", holds=holds, fails=fails
         )

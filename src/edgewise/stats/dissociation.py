@@ -20,8 +20,8 @@ from edgewise.stats.subtasks import Floats
 
 FEWEST_EXAMPLES = 3
 """With fewer independent examples to test on, a figure gets no interval."""
-_LEAST_DISTANCE = 1e-5
-"""A corruption that moves the prediction by less than this gives only rounding error to divide by."""
+_LEAST_DISTANCE = 0.01
+"""A corruption that moves the prediction by less than this leaves the answer as it was, and so shows no circuit."""
 
 
 class Outcome(NamedTuple):

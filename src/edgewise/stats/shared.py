@@ -1,4 +1,4 @@
-"""`shared`: how much two Fisher circuits have in common, beyond what the model uses for any text.
+"""`shared`: the likeness of two subtasks' Fisher scores, beyond that of any two texts.
 
 Some edges matter whatever the task, so the Fisher scores of unrelated tasks still correlate. The floor F is the circuit
 of ordinary text. Let r(X, Y) be the mean correlation between an example of X and one of Y, in the fourth roots of

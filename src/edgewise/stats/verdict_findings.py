@@ -8,7 +8,7 @@ from edgewise.stats.estimates import Estimate
 from edgewise.stats.own_edges import MOST_FOR_ALL_PAIRS
 from edgewise.stats.pair_tests import PairTest, Side
 from edgewise.stats.results import StabilityStatistics
-from edgewise.stats.verdicts import LEAST_KEPT, does_the_job, may_be_alike, needs_own_edges
+from edgewise.stats.verdicts import LEAST_KEPT, does_the_job, has_own_need, may_be_alike, needs_own_edges
 
 _MOST_GROUPS, _MOST_MEMBERS = 5, 6
 _ABLE, _CLEAR_FALL = 0.5, 0.2
@@ -53,19 +53,20 @@ def verdict_findings(stats: StabilityStatistics, parts: str) -> Iterator[str]:
 
 def clearest(tests: Sequence[PairTest]) -> PairTest:
     """A knockout that accuracy shows comes before one that only moves the probabilities."""
-    return max(tests, key=lambda test: (_shows_in_accuracy(test), test.dissociation.low))
+    return max(
+        tests, key=lambda test: (sum(map(_shows_in_accuracy, test.sides, test.sides[::-1])), test.dissociation.low)
+    )
 
 
 def knockout_text(test: PairTest, margin: float) -> str:
     """A pair that is different, in plain numbers."""
     a, b = sorted(test.sides, key=lambda side: -(side.specificity.value or 0))
-    effect = _in_accuracy if _shows_in_accuracy(test) else _in_damage
     if not needs_own_edges(b, margin):
         opening = f"{a.subtask} needs edges that {b.subtask} does not: knocking out"
-        return f"{opening} {counted(len(a.edges), 'edge')} {effect(a, b)}."
+        return f"{opening} {counted(len(a.edges), 'edge')} {_effect(a, b)}."
     return (
-        f"Knocking out {counted(len(a.edges), 'edge')} {effect(a, b)}. "
-        f"Knocking out another {len(b.edges):,} {effect(b, a)}."
+        f"Knocking out {counted(len(a.edges), 'edge')} {_effect(a, b)}. "
+        f"Knocking out another {len(b.edges):,} {_effect(b, a)}."
     )
 
 
@@ -73,8 +74,12 @@ def dissociation_text(figure: Estimate) -> str:
     return f"D = {figure.value:z.2f} (95% interval {figure.low:z.2f} to {figure.high:z.2f})"
 
 
-def _shows_in_accuracy(test: PairTest) -> bool:
-    a, b = sorted(test.sides, key=lambda side: -(side.specificity.value or 0))
+def _effect(own: Side, other: Side) -> str:
+    return (_in_accuracy if _shows_in_accuracy(own, other) else _in_damage)(own, other)
+
+
+def _shows_in_accuracy(a: Side, b: Side) -> bool:
+    """Whether it tells that the edges of `a` harm `a` more than `b`."""
     if min(a.accuracy or 0, b.accuracy or 0) < _ABLE:
         return False
     own_fall, other_fall = (a.accuracy or 0) - (a.own.accuracy or 0), (b.accuracy or 0) - (b.other.accuracy or 0)
@@ -105,7 +110,9 @@ def _groups(stats: StabilityStatistics) -> Iterator[str]:
         more = f"; and {counted(len(shared) - _MOST_GROUPS, 'more group')}" if len(shared) > _MOST_GROUPS else ""
         yield f"Each of these groups shares a circuit: {'; '.join(map(_names, shared[:_MOST_GROUPS]))}{more}."
     single = [group[0] for group in stats.groups or () if len(group) == 1]
-    verdicts = {name: set(stats.verdicts[stats.names.index(name)]) - {None, "untested"} for name in single}
+    verdicts = {name: set(stats.verdicts[stats.names.index(name)]) - {None} for name in single}
+    if len(stats.subtasks) > MOST_FOR_ALL_PAIRS:  # most pairs are then left out by design
+        verdicts = {name: {stats.verdict_of(t) for t in stats.knockouts or () if name in t.names} for name in single}
     if own := [name for name in single if verdicts[name] == {"different"}]:
         yield f"There is a circuit of its own for {'each of ' if len(own) > 1 else ''}{_names(own)}."
     if unplaced := [name for name in single if name not in own]:
@@ -146,6 +153,12 @@ def _one_sided(different: Sequence[PairTest], margin: float) -> Iterator[str]:
 def _undecided(stats: StabilityStatistics) -> Iterator[str]:
     margin, undecided = stats.analysis.margin, stats.tests_called("too noisy")
     low = [test for test in undecided if may_be_alike(test, margin)]
+    if one_sided := [test for test in low if any(has_own_need(side, margin) for side in test.sides)]:
+        yield (
+            f"D is below the margin for {_pairs(one_sided)}, but that does not make them alike, since "
+            f"{knockout_text(one_sided[0], margin)}"
+        )
+    low, undecided = ([test for test in each if test not in one_sided] for each in (low, undecided))
     if unmeasured := [test for test in low if test.sides[0].alone is None]:
         yield (
             f"For {_pairs(unmeasured)}, D is below this margin but not the run's own, so the circuits were not run "
@@ -175,11 +188,11 @@ def _untested(stats: StabilityStatistics) -> Iterator[str]:
     tests, count = stats.tests_called("untested"), len(stats.subtasks)
     if still := [test for test in tests if any(side.n and side.own.damage.value is None for side in test.sides)]:
         name = next(side.subtask for side in still[0].sides if side.n and side.own.damage.value is None)
-        yield f"Corrupting the prompts of {name} does not change the model's prediction, so it has no circuit to test."
+        yield f"Corrupting the prompts of {name} hardly changes the model's prediction, so no circuit can be tested."
     if len(tests) > len(still) or any(row.blocks == 1 for row in stats.subtasks):
         yield (
             f"A verdict takes {FEWEST_EXAMPLES} independent examples of each subtask beside those that chose the "
-            "edges, with no prompt in common. Use 20 or more examples, each with prompts of its own, in several blocks."
+            "edges, with no prompt in common. Give each subtask 20 or more different prompts, in several blocks."
         )
     if count > MOST_FOR_ALL_PAIRS and stats.knockouts:
         yield (

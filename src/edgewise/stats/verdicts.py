@@ -2,7 +2,8 @@
 
     different   D is surely above the margin
     alike       D is surely below the margin, and each one's circuit, run alone, does the other's job: it surely keeps
-                no less than the other's own circuit does, minus the margin, and that own circuit keeps at least half
+                no less than the other's own circuit does, minus the margin, and that own circuit keeps at least half;
+                and neither has a one-sided need, of which D would show only half
     too noisy   neither
     untested    there were no knockouts, or too few held-out examples for an interval
 
@@ -52,10 +53,19 @@ def _p_value(test: PairTest, margin: float) -> float:
         return math.nan
     if (test.dissociation.value or 0) > margin:
         return min(p_against(test.dissociation, margin) * (2 if test.weaker else 1), 1)
-    if not all(does_the_job(side, margin) for side in test.sides):
+    if not _could_be_proved_alike(test, margin):
         return 1.0
     shortfalls = [side.alone.shortfall for side in test.sides if side.alone]
     return max(p_against(figure, margin) for figure in (test.dissociation, test.weaker, *shortfalls) if figure)
+
+
+def _could_be_proved_alike(test: PairTest, margin: float) -> bool:
+    return all(does_the_job(side, margin) and not has_own_need(side, margin) for side in test.sides)
+
+
+def has_own_need(side: Side, margin: float) -> bool:
+    """Whether its own edges harm it more than they harm the other subtask, and more than the other's edges harm it."""
+    return needs_own_edges(side, margin) and (side.own.damage.value or 0) - (side.other.damage.value or 0) > margin
 
 
 def does_the_job(side: Side, margin: float) -> bool:
@@ -82,11 +92,11 @@ def needs_own_edges(side: Side, margin: float) -> bool:
 def growth_needed(test: PairTest, margin: float) -> int | None:
     """How many times the examples would settle a pair that is too noisy, if its intervals shrink as 1/√n.
 
-    It is None if D lies on the margin, or if the circuits do not do each other's job.
+    It is None if D lies on the margin, or if something other than noise keeps the two from being alike.
     """
     figures = [test.dissociation]
     if may_be_alike(test, margin):
-        if not all(does_the_job(side, margin) for side in test.sides):
+        if not _could_be_proved_alike(test, margin):
             return None
         figures += [side.alone.shortfall for side in test.sides if side.alone]
     widths = [((each.high or 0) - (each.value or 0), abs((each.value or 0) - margin)) for each in figures]

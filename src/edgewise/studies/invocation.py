@@ -64,11 +64,13 @@ def _run_commands(run: RunSummary, command: list[str], flags: dict[str, Any], an
     """The scoring command, and then any `analyze` and `evaluate` that the folder has had since."""
     if run.verification:
         flags["verify"] = run.verification[0].top.edges
-    first_analysis = {}
+    first_analysis, predates_knockouts = {}, getattr(run, "predates_knockouts", False)
+    if predates_knockouts:  # its margin was one of likeness
+        analysis = {name: value for name, value in analysis.items() if name != "margin"}
     if run.command == "stability":  # one seed serves scores and statistics, and one `top` statistics and transfer
         first_analysis = {**analysis, "seed": run.arguments.seed, **({"top": run.transfer.top} if run.transfer else {})}
         flags |= _changed(first_analysis, AnalysisOptions) | {"transfer": bool(run.transfer) or None}
-        if run.knockouts is None and not getattr(run, "predates_knockouts", False):
+        if run.knockouts is None and not predates_knockouts:
             flags["knockouts"] = False
     later = []
     if analysis != first_analysis:

@@ -69,7 +69,8 @@ class HeldOutRuns(NamedTuple):
         return HeldOutRuns(self.subtask, [self.pairs[i] for i in kept], values)
 
     def examples(self) -> HeldOut:
-        keys = ([pair.cluster, *self.subtask.prompts_of(pair)] for pair in self.pairs)
+        """Rows of a list that share a prompt count once. A function's draws are independent even if they repeat."""
+        keys = ([p.cluster, *(() if p.unit is None else self.subtask.prompts_of(p))] for p in self.pairs)
         return HeldOut(self.values["corrupted"][0], np.array(connected_groups(keys), np.int64))
 
     def outcome(self, key: Hashable) -> Outcome:

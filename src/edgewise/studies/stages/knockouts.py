@@ -32,6 +32,7 @@ from edgewise.studies.plan import Plan
 from edgewise.studies.stages.held_out import EdgeSets, Halves, HeldOutRuns, run_on_held_out
 
 _MOST_ROUNDS = 4
+_LEAST_UNSEEN = 1 / 3
 _LITTLE_DAMAGE = 0.5
 _SMALL_CIRCUITS = {0.02: 0.7, 0.06: 0.7, 0.18: 0.6}
 """Sizes as shares of all edges, each with how much of its subtask's prediction such a circuit must keep to be taken."""
@@ -63,11 +64,20 @@ def _test(pairs: Sequence[SubtaskPair], margin: float, plan: Plan, jobs: StoredJ
 
 
 def _halves(result: SubtaskResult, n_blocks: int, options: ScoringOptions) -> Halves:
-    """A row's partner and shots are in its own block, so whole blocks go to one half."""
-    chooses, pairs = set(result.block_numbers[::2].tolist()), result.record.pairs
-    choosing, held_out = ([p for p in pairs if (p.block(n_blocks) in chooses) == side] for side in (True, False))
+    """A row's partner and shots are in its own block, so whole blocks go to one half.
+
+    Where a function draws from few prompts, fewer blocks choose, so that they leave some of the prompts unseen.
+    """
+    pairs, even = result.record.pairs, result.block_numbers[::2].tolist()
+    held_out = [pair for pair in pairs if pair.block(n_blocks) not in even]
     has_baseline = len({pair.prompt_tokens[1] for pair in pairs if not pair.resized}) <= 1
-    return Halves(result.name, shares_of(result.blocks.scores[::2], options), choosing, held_out, has_baseline)
+    for count in range(len(even), 0, -1):
+        choosing = [pair for pair in pairs if pair.block(n_blocks) in even[:count]]
+        shares = shares_of(result.blocks.scores[::2][:count], options)
+        halves = Halves(result.name, shares, choosing, held_out, has_baseline)
+        if fmean(halves.chosen_on.isdisjoint(halves.prompts_of(pair)) for pair in held_out) >= _LEAST_UNSEEN:
+            break
+    return halves
 
 
 def shares_of(scores: np.ndarray, options: ScoringOptions) -> Shares:
