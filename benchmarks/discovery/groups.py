@@ -28,6 +28,7 @@ from edgewise.studies.discovery.stages import prepare_rows, score_and_group, tes
 from edgewise.tasks.builtin.look_alikes import look_alikes as look_alikes_task
 
 TASKS = ("ioi", "addition", "agreement")
+WAYS = {"pairs": ("clean", "corrupted", "answer"), "prompts alone": ("clean",)}
 POOL, EACH, DRAWS = 64, 32, 4
 TUNED_ON = 440
 """The rules for groups were settled on each task's first so many examples. Those that are used here come after."""
@@ -55,47 +56,42 @@ def groups_of_draw(pool: GroupKnockouts, chosen: Sequence[int], seed: int) -> np
     return tested_groups(replace(pool, pairs=[pool.pairs[i] for i in chosen], sample=draw), seed)[0]
 
 
-def _draws(model: str, drawn: Mapping[str, Sequence[Example]], mixes: Mapping[tuple[str, ...], bool]) -> Iterator[Row]:
-    """Each mix has `EACH` examples of each of its kinds, which should come apart or else stay together."""
-    for way, fields in ("pairs", ("clean", "corrupted", "answer")), ("prompts alone", ("clean",)):
-        rows = [{field: getattr(e, field) for field in fields} | {"kind": kind} for kind in drawn for e in drawn[kind]]
-        with scored(rows, MODELS[model], groups=1) as (found, pool):
-            pool, truth = replace(pool, options=DiscoveryOptions()), np.array(found.columns["kind"])
-            for kinds, differ in mixes.items():
-                indices, splits = [], 0
-                for seed in range(DRAWS):
-                    rng = np.random.default_rng(seed)
-                    chosen = np.concatenate([rng.permutation(np.flatnonzero(truth == kind))[:EACH] for kind in kinds])
-                    groups = groups_of_draw(pool, chosen, seed)
-                    indices.append(adjusted_rand_score(truth[chosen], groups))
-                    splits += groups.max() > 1
-                name = f"{model}, {way}: {', '.join(kinds)}"
-                least = 0.8 if way == "pairs" or model == "GPT-2" else None
-                yield (
-                    Row(f"{name}: mean index", np.mean(indices), "", least=least)
-                    if differ
-                    else Row(f"{name}: draws that split", splits, "", 0)
-                )
+def _draws(model: str, way: str, drawn: Mapping[str, Sequence[Example]], *mixes: Sequence[str]) -> Iterator[Row]:
+    """Each mix has `EACH` examples of each of its kinds. A rewording's name goes on from its task's."""
+    rows = [{field: getattr(e, field) for field in WAYS[way]} | {"kind": kind} for kind in drawn for e in drawn[kind]]
+    with scored(rows, MODELS[model], groups=1) as (found, pool):
+        pool, truth = replace(pool, options=DiscoveryOptions()), np.array(found.columns["kind"])
+        for kinds in mixes:
+            indices, splits = [], 0
+            for seed in range(DRAWS):
+                rng = np.random.default_rng(seed)
+                chosen = np.concatenate([rng.permutation(np.flatnonzero(truth == kind))[:EACH] for kind in kinds])
+                groups = groups_of_draw(pool, chosen, seed)
+                indices.append(adjusted_rand_score(truth[chosen], groups))
+                splits += groups.max() > 1
+            name = f"{model}, {way}: {', '.join(kinds)}"
+            if all(kind.startswith(kinds[0]) for kind in kinds):
+                yield Row(f"{name}: draws that split", splits, "", 0)
+            else:
+                yield Row(f"{name}: mean index", np.mean(indices), "", least=0.8)
 
 
 def mixes() -> Iterator[Row]:
     drawn = {name: examples(name, TUNED_ON + POOL)[TUNED_ON:] for name in TASKS}
-    yield from _draws("GPT-2", drawn, {TASKS: True} | {(name,): False for name in TASKS})
+    for way in WAYS:
+        yield from _draws("GPT-2", way, drawn, TASKS, *([name] for name in TASKS))
 
 
 def look_alikes() -> Iterator[Row]:
-    subtasks = look_alikes_task().subtasks
-    drawn = {each.name: list(map(each.source, [random.Random(each.name)] * POOL)) for each in subtasks}
-    differing = {("add", "first operand"): True, ("capital", "copy country"): True}
-    yield from _draws(
-        "SmolLM2", drawn, differing | {("add", "add in words"): False, ("capital", "capital colon"): False}
-    )
+    drawn = {s.name: list(map(s.source, [random.Random(s.name)] * POOL)) for s in look_alikes_task().subtasks}
+    differing = ("add", "first operand"), ("capital", "copy country")
+    yield from _draws("SmolLM2", "pairs", drawn, *differing, ("add", "add in words"), ("capital", "capital colon"))
 
 
 def planted() -> Iterator[Row]:
     """A and B share a mechanism and no token. B and C share all but one token, and no head."""
     task = planted_model.task()
-    for way, fields in ("pairs", ("clean", "corrupted", "answer")), ("prompts alone", ("clean",)):
+    for way, fields in WAYS.items():
         by_circuit, by_text = [], []
         for seed in range(1, 11):
             drawn = [
