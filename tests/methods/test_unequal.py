@@ -194,11 +194,11 @@ def test_samples_follow_the_whole_of_each_prompt():
 
 
 def test_llama_4s_scores_do_not_depend_on_the_batch():
-    """It scales some layers' queries by their position, here from the 20th token on, which the trial does not reach."""
+    """It scales some layers' queries by their position, here from the 50th token on, past any trial batch."""
     source = tiny_model("llama4_text")
     for layer in source.model.layers:
-        vars(layer.self_attn).update(floor_scale=20, attn_scale=1.0, attn_temperature_tuning=True, use_rope=False)
-    model, start = load_model(source, tiny.tokenizer(), dtype="float64"), tuple(range(30, 48))
+        vars(layer.self_attn).update(floor_scale=50, attn_scale=1.0, attn_temperature_tuning=True, use_rope=False)
+    model, start = load_model(source, tiny.tokenizer(), dtype="float64"), tuple(range(30, 80))
     pairs = [
         *tiny.pairs(),
         replace(PAIRS[4], index=5, clean=start + PAIRS[4].clean, corrupted=start + PAIRS[4].corrupted),

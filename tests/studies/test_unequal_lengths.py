@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import edgewise
-from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.engine.labelled import labelled_floor, labelled_pair
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
@@ -58,9 +58,11 @@ def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(pr
         return replace(pair, corrupted=((1,) * 200 + pair.corrupted)[-len(pair.clean) :])
 
     def score(out):
-        rows = [{"clean": a, "answer": "x", "corrupted": b, "wrong_answer": "y"} for a, b in PROMPTS]
-        options = {"prompting": "chain-of-thought", "max_new_tokens": 2} if prompting == "chain-of-thought" else {}
-        return edgewise.circuit(rows, MODEL.source, out=tmp_path / out, **options, **GIVEN)
+        task, options = TASK, {}
+        if prompting == "chain-of-thought":
+            worked = [Problem("k", "z", reasoning="So z.")]
+            task, options = replace(TASK, prompting=Prompting(style=prompting, worked=worked)), {"max_new_tokens": 2}
+        return edgewise.circuit(task, MODEL.source, out=tmp_path / out, **options, **GIVEN)
 
     noisy_to_clean = examples.noisy_to_clean
     with monkeypatch.context() as patch:
@@ -74,7 +76,7 @@ def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(pr
         lambda: edgewise.prune(old, 0.8, **objects),
         lambda: edgewise.compare([old, score("new")]),
     ):
-        with pytest.raises(EdgewiseError, match="padded or cut corrupted prompts of subtask 'all'"):
+        with pytest.raises(EdgewiseError, match="padded or cut corrupted prompts of subtask 's'"):
             command()
 
 
