@@ -18,7 +18,6 @@ from benchmarks.verdicts.pairs import CASES, SUBTASKS, Case
 from edgewise import Subtask, Task
 from edgewise.runs.model_workers import sharing_workers
 from edgewise.runs.output import NewIn
-from edgewise.stats import own_edges
 from edgewise.stats.settings import DEFAULT
 from edgewise.stats.verdicts import judge_pairs
 from edgewise.studies.stages import knockouts, scores
@@ -27,17 +26,16 @@ UNCOUNTED = 0.1
 """A pair whose audit lies this near the margin has no clear truth."""
 WORDINGS_MARGIN = 0.5
 """The least round margin at which the audit parts no two wordings of one task in the choosing half."""
-SIZES, MARGINS = (30, 100, 500), (0.2, 0.25, 0.3, 0.35)
 
 
-def _run(model: str, subtasks: list[Subtask], **options: object) -> edgewise.Run:
+def _run(model: str, subtasks: list[Subtask]) -> edgewise.Run:
     task = Task(" ".join(subtask.name for subtask in subtasks[:2]), subtasks)
     fixed = {"accuracy_n": 0, "device": "cpu", "progress": False}
-    return edgewise.stability(task, MODELS[model], out=NewIn(Path("runs/verdicts")), **fixed | options)
+    return edgewise.stability(task, MODELS[model], out=NewIn(Path("runs/verdicts")), **fixed)
 
 
-def _pair(case: Case, **options: object) -> edgewise.Run:
-    return _run(case.model, [SUBTASKS[case.a], SUBTASKS[case.b]], **options)
+def _pair(case: Case) -> edgewise.Run:
+    return _run(case.model, [SUBTASKS[case.a], SUBTASKS[case.b]])
 
 
 def _truth(case: Case, margin: float) -> str | None:
@@ -53,15 +51,6 @@ def _tally(verdicts: dict[Case, str], margin: float) -> tuple[int, int, int]:
 
 
 def choosing() -> Iterator[Row]:
-    """The settings, on the half of the pairs that they were chosen on."""
-    print(f"| edges | mean D where the audit's is over 0.5 | counted, decided and opposite at the margins {MARGINS} |")
-    for size in SIZES:
-        with patch.object(own_edges, "OWN_EDGES", size):
-            runs = {case: _pair(case, margin=max(MARGINS)) for case in CASES if case.is_for_choosing}
-        tests = {case: run._record.knockouts for case, run in runs.items()}
-        clear = [test.dissociation.value for case, (test,) in tests.items() if audit(case)["value"] > 0.5]
-        tallies = [_tally({case: judge_pairs(own, m)[0] for case, own in tests.items()}, m) for m in MARGINS]
-        print(f"| {size} | {sum(clear) / len(clear):.2f} | {tallies} |", flush=True)
     yield from _listed([case for case in CASES if case.is_for_choosing], "choosing half")
 
 
