@@ -6,8 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import Field, field, fields
 from difflib import get_close_matches
 from numbers import Integral
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
+from edgewise.arguments import checked, checked_value
 from edgewise.errors import EdgewiseError
 
 T = TypeVar("T")
@@ -17,11 +19,23 @@ _MOST_LISTED = 100_000
 
 
 def option(
-    default: Any, help: str, *, choices: tuple[str, ...] = (), or_function: bool = False, least: int | None = None
+    default: Any,
+    help: str,
+    *,
+    choices: tuple[str, ...] = (),
+    or_function: bool = False,
+    least: int | None = None,
+    is_path: bool = False,
 ) -> Any:
     """A field that is one of `choices` (or a function, with `or_function`), or a whole number of at `least` that."""
     listed = f" One of: {', '.join(choices)}." if choices else ""
-    metadata = {"help": help + listed, "choices": choices, "or_function": or_function, "least": least}
+    metadata = {
+        "help": help + listed,
+        "choices": choices,
+        "or_function": or_function,
+        "least": least,
+        "is_path": is_path,
+    }
     return field(default=default, metadata=metadata)
 
 
@@ -34,10 +48,23 @@ class Options:
             choices, least = setting.metadata["choices"], setting.metadata["least"]
             if value is None and setting.default is None:
                 continue
-            if choices and value not in choices and not (setting.metadata["or_function"] and callable(value)):
+            is_listed = isinstance(value, str) and value in choices
+            if choices and not is_listed and not (setting.metadata["or_function"] and callable(value)):
                 raise EdgewiseError(f"Unknown {name} {value!r}. Choose from {', '.join(choices)}.")
             if least is not None:
                 object.__setattr__(self, name, whole_number(name, value, least))
+            elif setting.type == tuple[str, ...]:
+                object.__setattr__(self, name, _names(name, value))
+            else:
+                value = checked_value(name, value, Path | str if setting.metadata["is_path"] else setting.type)
+                object.__setattr__(self, name, str(value) if isinstance(value, Path) else value)
+
+
+def _names(name: str, value: Any) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(each, str) for each in names):
+        raise EdgewiseError(f"{name} must be a string or a list of strings, not {value!r}.")
+    return names
 
 
 def whole_number(name: str, value: object, least: int = 0) -> int:
@@ -93,14 +120,14 @@ def split_options(keywords: Mapping[str, Any], *kinds: type) -> list[Any]:
 
 
 def documented_options(*kinds: type, only: Collection[str] | None = None, defaults: bool = True) -> Callable[[F], F]:
-    """Lists the fields of `kinds` in the signature of a function that takes them as `**options`.
+    """Checks a function's arguments, and lists in its signature the fields of `kinds` that it takes as `**options`.
 
-    That is for `help` and for notebooks. Editors and mypy read the TypedDicts in `studies/keywords.py` instead.
+    The list is for `help` and for notebooks. Editors and mypy read the TypedDicts in `studies/keywords.py` instead.
     Without `defaults`, each default is shown as `...`, for a function that takes its defaults from elsewhere.
     """
 
     def decorate(function: F) -> F:
-        signature = inspect.signature(function)
+        signature, function = inspect.signature(function), cast("F", checked(function))
         *named, options = signature.parameters.values()
         added = [
             inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default if defaults else ...)

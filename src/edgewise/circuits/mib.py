@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from edgewise.arguments import checked
 from edgewise.circuits.conventions import METRICS
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit, mask_on
@@ -42,6 +43,7 @@ def _cfg(shape: TransformerShape) -> dict[str, int]:
     }
 
 
+@checked
 def read_mib(path: str | Path, *, metric: str = "logit-diff") -> tuple[SoftCircuit, HardCircuit]:
     """A file's scores, with the sign that they have under `metric`, and the edges that it marks `in_graph`."""
     if metric not in METRICS:

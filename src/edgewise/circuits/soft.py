@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise.arguments import checked
 from edgewise.circuits.conventions import DEFAULT_TOP, DIVERGENCES
 from edgewise.circuits.display import Drawing, draw_soft
 from edgewise.circuits.graph import Graph, Indices
@@ -51,6 +52,7 @@ class SoftCircuit:
         sums = np.bincount(graph.edge_sources, helpfulness(self) * self._sign)
         return pd.Series(sums, index=pd.Index(graph.sources, name="node"), name="score")
 
+    @checked
     def top(self, k: int = DEFAULT_TOP, *, rank: str = "absolute", pruned: bool = True) -> HardCircuit:
         """The `k` edges of largest `absolute` score, or (`signed`) those that help most. Dead ends are pruned."""
         if rank not in ("absolute", "signed"):

@@ -93,7 +93,7 @@ def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metri
         faults: tuple[int, ...] = (True,)
         if inputs and inputs.clean != inputs.corrupted:
             excess = len(inputs.corrupted) - len(inputs.clean)
-            faults = (False, inputs.merged, excess > 0, abs(excess))
+            faults = (False, inputs.merged and not inputs.right, excess > 0, abs(excess))
         if not any(faults):
             return example
         ranked.append((faults, example))
@@ -229,20 +229,23 @@ def _token_ids(example: Example, tokenizer: Tokenizer, metric: str) -> _Inputs |
 
 def _answer_sets(example: Example, tokenizer: Tokenizer) -> _Inputs | None:
     """The first token of each accepted and each rejected answer. One that starts both counts for neither."""
-    prompt = tokenizer.prompt(example.clean)
+    answers = example.accepted or [example.answer], example.rejected or [str(example.wrong_answer)]
+    prompt = tokenizer.stem(example.clean, [*answers[0], *answers[1]])
+    merged = len(tokenizer.prompt(example.clean)) - len(prompt)
     space = example.clean[len(example.clean.rstrip(" ")) :]
 
     def first_tokens(answers: Sequence[str]) -> set[int]:
-        # Where an answer would merge with the prompt (" 17" and "50"), the prompt stands as it was given.
-        splits = ((answer, *tokenizer.split(example.clean, answer)) for answer in answers)
-        return {(rest if start == prompt else tokenizer.bare(space + text))[0] for text, start, rest in splits}
+        # Where only a few answers merge with the prompt (" 17" and "00"), the prompt stands as it was given.
+        rows = ((answer, tokenizer.encode(example.clean + answer)) for answer in answers)
+        follows = ((text, row[len(prompt) :] if row[: len(prompt)] == prompt else ()) for text, row in rows)
+        return {(rest or tokenizer.bare(space + text))[0] for text, rest in follows}
 
-    accepted = first_tokens(example.accepted or [example.answer])
-    rejected = first_tokens(example.rejected or [str(example.wrong_answer)])
+    accepted, rejected = map(first_tokens, answers)
     right, wrong = tuple(sorted(accepted - rejected)), tuple(sorted(rejected - accepted))
     if not right and not wrong:
         return None
-    return _Inputs(prompt, tokenizer.prompt(str(example.corrupted)), (min(right or accepted),), wrong, right)
+    corrupted = tokenizer.prompt(str(example.corrupted))[: -merged or None]
+    return _Inputs(prompt, corrupted, (min(right or accepted),), wrong, right, merged=merged > 0)
 
 
 def _resize(corrupted: Tokens, clean: Tokens, tokenizer: Tokenizer) -> Tokens:

@@ -48,19 +48,26 @@ def respond(
         )
         return [Response(p.clean, (n,), name, Grade(name, 0, (n,) == p.answer)) for p, n, name in predictions]
     tokenizer, stop_strings = model.tokenizer, stops_of(prompting, chat)
-    read = tokenizer.reading_ahead(examples, lambda each: [] if prompting.forced else [each.clean.rstrip(" ")])
+    read = tokenizer.reading_ahead(examples, lambda each: [] if prompting.forced else _texts_to_encode(each))
     requests = [_request(example, prompting, tokenizer, chat, limit) for example in read]
     replies, responses = _generate(model.transformer, requests, batch_tokens, on_progress), []
     for example, asked, reply in zip(examples, requests, replies, strict=True):
         text = tokenizer.decode(reply, asked.prompt)
-        if asked.allowed:
+        if prompting.forced:
             text = _options(example, prompting)[asked.allowed.index(reply[0])]
+        elif asked.allowed:  # the reply has written the prompt's end again
+            text = text.removeprefix(tokenizer.decode(tokens_to_complete(example, prompting, tokenizer), asked.prompt))
         if isinstance(example.answer, TokenId):
             graded = Grade(TokenId.of(reply[0]), 0, reply[0] == example.answer.number)
         else:
             graded = grade(text, example, prompting, chat)
         responses.append(Response(asked.prompt, reply, before_stop(text, stop_strings), graded))
     return responses
+
+
+def _texts_to_encode(example: Example) -> list[str]:
+    may_merge = not isinstance(example.answer, TokenId) and not example.answer.startswith(" ")
+    return [example.clean.rstrip(" "), *([example.clean + example.answer] if may_merge else [])]
 
 
 def _request(example: Example, prompting: Prompting, tokenizer: Tokenizer, chat: bool, limit: int | None) -> Request:
@@ -76,7 +83,19 @@ def _request(example: Example, prompting: Prompting, tokenizer: Tokenizer, chat:
         text = tokenizer.decode(reply, prompt).lstrip()
         return reply[-1] in tokenizer.ends or any(stop in text for stop in stops_of(prompting, chat))
 
+    if cut := tokens_to_complete(example, prompting, tokenizer):
+        prompt = prompt[: -len(cut)]
+        own = tokenizer.encode(example.clean + example.answer)[len(prompt) :][:1]
+        return Request(prompt, limit + len(cut), stops, allowed=tuple(sorted({*own, *tokenizer.extensions(cut[0])})))
     return Request(prompt, limit, stops)
+
+
+def tokens_to_complete(example: Example, prompting: Prompting, tokenizer: Tokenizer) -> Tokens:
+    """The prompt's last tokens, if the answers merge with them. The reply has to write them again."""
+    if prompting.forced or prompting.reasons or isinstance(example.answer, TokenId):
+        return ()
+    answers = (*(example.accepted or [example.answer]), *example.rejected)
+    return tokenizer.prompt(example.clean)[len(tokenizer.stem(example.clean, answers)) :]
 
 
 def _options(example: Example, prompting: Prompting) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from itertools import chain, count, product, takewhile
+from numbers import Integral
 from typing import Any
 
 from edgewise.errors import EdgewiseError
@@ -54,7 +55,7 @@ class TrainingOptions(Options):
             object.__setattr__(self, name, tuple(sorted(_whole_numbers(name, getattr(self, name)))))
         for name in "p_open", "learning_rate", "weight_decay":
             value = getattr(self, name)
-            if not isinstance(value, int | float) or not 0 <= value < math.inf:
+            if not 0 <= value < math.inf:
                 raise EdgewiseError(f"{name} must be a number, 0 or more, not {value!r}.")
         if self.language == "induction" and not self.periods:
             object.__setattr__(self, "periods", (self.context // 2,))
@@ -101,7 +102,8 @@ class JudgingOptions(Options):
     target_gap: float = option(0.01, "The gap at which a model counts as having learnt its language.")
 
     def __post_init__(self) -> None:
-        if not isinstance(self.target_gap, int | float) or not 0 < self.target_gap < math.inf:
+        super().__post_init__()
+        if not 0 < self.target_gap < math.inf:
             raise EdgewiseError(f"target_gap must be a number above 0, not {self.target_gap!r}.")
 
 
@@ -141,6 +143,6 @@ def _inapplicable(language: str) -> list[str]:
 
 def _whole_numbers(name: str, given: Any) -> list[int]:
     values = list(given) if isinstance(given, Iterable) else [given]
-    if not all(hasattr(value, "__index__") and value >= 0 for value in values):
+    if not all(isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0 for value in values):
         raise EdgewiseError(f"{name} must be a whole number, 0 or more, or a list of them, not {given!r}.")
     return list(dict.fromkeys(map(int, values)))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,9 @@ class ScoringOptions(Options):
     steps: int = option(5, "Integration steps of eap-ig.", least=1)
     probes: int = option(2, "Random probes of fisher for each example. Each costs a backward pass.", least=1)
     refine: int = option(0, "Replace this many of the largest scores with exact ones.", least=0)
-    floor: str | None = option(None, "For fisher: a file of ordinary text for the floor, in place of the shipped one.")
+    floor: str | None = option(
+        None, "For fisher: a file of ordinary text for the floor, in place of the shipped one.", is_path=True
+    )
     metric: str | Callable[..., Any] | None = option(
         None,
         "By default the task's own, or kl; for --method fisher, kl; for `patch`, logit-diff in place of kl.",
@@ -55,7 +56,7 @@ class ScoringOptions(Options):
         None, "The longest response. By default 128 for reasoning, chat or clean-to-clean, else the answer's.", least=1
     )
     unequal: str = option("align", "What to do with a pair of unequal lengths.", choices=("align", "skip", "error"))
-    bos: bool = option(True, "Put the tokenizer's BOS first, if it has one.")
+    bos: bool = option(True, "Start with the token that the tokenizer puts first, or else with its BOS.")
     chat: bool = option(False, "Send each prompt as a user's turn, in the model's chat template.")
     random_weights: bool = option(False, "Use untrained weights, to see what the architecture alone gives.")
     layer_nodes: int | None = option(
@@ -67,11 +68,8 @@ class ScoringOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        edges = [self.edges] if isinstance(self.edges, str) else self.edges
-        object.__setattr__(self, "edges", tuple(dict.fromkeys(edges)))
+        object.__setattr__(self, "edges", tuple(dict.fromkeys(self.edges)))
         if self.floor is not None:
-            if not isinstance(self.floor, str | PathLike):
-                raise EdgewiseError(f"floor is the path of a file of ordinary text, not {self.floor!r}.")
             object.__setattr__(self, "floor", str(Path(self.floor).expanduser().resolve()))
         of_method = self._refusals_of_method() if self.method else {}
         for message, applies in (of_method | self._refusals()).items():

@@ -1,7 +1,7 @@
 """Batched generation, greedy or sampled, over a cache of what the prompts share; and generation under a patch."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 import torch
@@ -24,7 +24,7 @@ class Request:
     rng: Random | None = None
     """Samples the tokens, whatever else is in the batch. Without it, decoding is greedy."""
     allowed: Tokens = ()
-    """If there are any, the only tokens that can be chosen."""
+    """If there are any, the only tokens that the reply can start with."""
 
 
 @torch.no_grad()
@@ -43,7 +43,10 @@ def generate(model: Transformer, requests: Sequence[Request]) -> list[Tokens]:
         segment, final = model.extend_cache(packed)
         cache = (*cache[:prefilled], cache[-1].followed_by(segment) if len(cache) > prefilled else segment)
         logits, unfinished = _finite(model.logits(final)), []
-        for row, (i, token) in enumerate(zip(active, _choose(logits, [requests[i] for i in active]), strict=True)):
+        asking = [
+            replace(requests[i], allowed=()) if replies[i] and requests[i].allowed else requests[i] for i in active
+        ]
+        for row, (i, token) in enumerate(zip(active, _choose(logits, asking), strict=True)):
             replies[i] += (token,)
             is_full = len(replies[i]) == requests[i].limit or len(rows[row]) == model.context
             if not is_full and not requests[i].stops(replies[i]):
@@ -52,6 +55,14 @@ def generate(model: Transformer, requests: Sequence[Request]) -> list[Tokens]:
             cache = tuple(part.select(torch.tensor(unfinished, device=model.device)) for part in cache)
         active = [active[row] for row in unfinished]
     return replies
+
+
+@torch.no_grad()
+def log_probabilities(model: Transformer, row: Tokens) -> list[float]:
+    """Of each token of `row` but the first, after those before it."""
+    packed = PackedBatch([row[:-1]], [0], (), [len(row) - 1], model.device)
+    logits = _finite(model.logits(model.extend_cache(packed)[1])).float().log_softmax(-1)
+    return logits[range(len(row) - 1), list(row[1:])].tolist()
 
 
 def _prefill_and_keep(model: Transformer, rows: Sequence[Tokens]) -> KVCache:

@@ -21,7 +21,7 @@ from edgewise.models.digests import digest_of
 from edgewise.models.discovery import Discovery, discover
 from edgewise.models.pretrained import Pretrained
 from edgewise.models.quantised import check_quantised_layers, is_quantised
-from edgewise.models.tokenizer import Tokenizer
+from edgewise.models.tokenizer import Tokenizer, first_tokens
 from edgewise.models.transformer import Transformer
 
 
@@ -78,12 +78,13 @@ def load_model(
     dtype: str | None = None,
     precise: bool = False,
     bos: bool = True,
+    chat: bool = False,
     random_seed: int | None = None,
 ) -> Model:
     """`model` is a hub name, `name@revision`, a folder, or a model in memory, which is never changed.
 
     A model in memory keeps its devices and dtype unless they are given. `precise` makes float32 the default on CUDA
-    too. With `random_seed`, the weights are initialised afresh.
+    too. With `random_seed`, the weights are initialised afresh. With `chat`, the template decides on a BOS.
     """
     if device and device_map:
         raise EdgewiseError("`device` puts the model on one device and `device_map` on several. Give only one of them.")
@@ -114,8 +115,9 @@ def load_model(
         kernel_error = check_quantised_layers(model, _dtype_of(model))
         # An adapter may be in float32 on a model in 16 bits, and stays so unless another dtype is asked for.
         discovery = discover(model, place, None if precision == _dtype_of(model) else precision)
-    bos_token = tokenizer.bos_token_id if bos else None
-    rules = Tokenizer(tokenizer, bos_token, _end_tokens(model, tokenizer), discovery.transformer.vocab)
+    first = first_tokens(tokenizer, chat) if bos else ()
+    ends, vocab = _end_tokens(model, tokenizer), discovery.transformer.vocab
+    rules = Tokenizer(tokenizer, next(iter(first), None), ends, vocab, first[1:])
     return Model(name, files.commit, discovery, rules, model, tuple(_notices(adapter, kernel_error)), kernel_error)
 
 

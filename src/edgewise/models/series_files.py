@@ -11,6 +11,7 @@ from edgewise.models.folders import folder_of
 from edgewise.models.loading import load_tokenizer
 from edgewise.models.pretrained import Pretrained
 from edgewise.models.series import Checkpoint
+from edgewise.models.tokenizer import first_tokens
 from edgewise.records import digest
 from edgewise.sentences import listed
 
@@ -129,6 +130,7 @@ def _behaviour(tokenizer: Any, chat: bool) -> list[object]:
     return [
         rules,
         tokenizer.bos_token_id,
+        first_tokens(tokenizer),
         tokenizer.eos_token_id,
         tokenizer.pad_token_id,
         chat and tokenizer.chat_template,

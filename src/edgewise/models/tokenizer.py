@@ -1,14 +1,12 @@
 """The rules by which text becomes tokens."""
 
-import json
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 from edgewise.errors import EdgewiseError
+from edgewise.models.chat import ChatTemplate, chat_date
 
 Tokens = tuple[int, ...]
 T = TypeVar("T")
@@ -16,18 +14,24 @@ T = TypeVar("T")
 _CHARACTERS_AT_ONCE = 100_000
 _ENCODING_STEPS = ("__call__", "encode", "_encode_plus")
 
-CHAT_DATE = datetime(2024, 7, 26)
-"""What chat templates get in place of today's date. It is Llama 3's default, and stored runs depend on it."""
-
-# transformers gives templates the clock as `strftime_now`, and lets no function be passed in to replace it.
-_CLOCK = re.compile(r"\bstrftime_now\s*\(")
-_CLOCK_WITH_FORMAT = re.compile(r"""\bstrftime_now\s*\(\s*(["'])((?:(?!\1).)*)\1\s*\)""")
-
 
 def common_length(*rows: Tokens) -> int:
     """How many tokens all `rows` start with."""
     first, last = min(rows), max(rows)
     return next((i for i, token in enumerate(first) if token != last[i]), len(first))
+
+
+def first_tokens(inner: Any, chat: bool = False) -> Tokens:
+    """What a tokenizer puts before a text by itself, or else its BOS. With `chat`, only what the template does too."""
+    special = set(inner.all_special_ids)
+    texts = (inner.decode([token]) for token in range(len(inner)) if token not in special)
+    text = next((text for text in texts if text.strip() and text.isprintable()), "")
+    whole, bare = inner.encode(text), inner.encode(text, add_special_tokens=False)
+    added = next((whole[:i] for i in range(len(whole)) if whole[i : i + len(bare)] == bare), [])
+    first = added or ([] if inner.bos_token_id is None else [inner.bos_token_id])
+    if chat and inner.encode(ChatTemplate(inner).head, add_special_tokens=False)[: len(first)] != first:
+        return ()
+    return tuple(first)
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,13 @@ class Tokenizer:
     """The tokens that end a response."""
     vocab: int
     """How many tokens the model has embeddings for."""
+    after_bos: Tokens = ()
+    """Any further tokens that go before every text, as GLM's `<sop>` follows its `[gMASK]`."""
     _read_ahead: dict[str, Tokens] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @property
+    def start(self) -> Tokens:
+        return () if self.bos is None else (self.bos, *self.after_bos)
 
     @property
     def pad(self) -> int:
@@ -95,10 +105,10 @@ class Tokenizer:
             self._read_ahead.clear()
 
     def encode(self, text: str) -> Tokens:
-        tokens = self.bare(text)
-        while tokens and tokens[0] == self.bos:
+        tokens, start = self.bare(text), self.start
+        while tokens and tokens[0] in start:
             tokens = tokens[1:]
-        return tokens if self.bos is None else (self.bos, *tokens)
+        return start + tokens
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """The characters of `text` that each of its `bare` tokens stands for, as `(start, stop)`."""
@@ -117,6 +127,33 @@ class Tokenizer:
         boundary = common_length(tokens, self.prompt(prompt))
         return tokens[:boundary], tokens[boundary:]
 
+    def stem(self, prompt: str, answers: Sequence[str]) -> Tokens:
+        """The prompt's tokens, without any at its end that half or more of the answers merge with.
+
+        A tokenizer that groups digits in threes never follows "17" with "32": it writes "173" and "2".
+        """
+        whole = self.prompt(prompt)
+        if prompt.rstrip(" ")[-1:].isspace() or all(answer.startswith(" ") for answer in answers):
+            return whole
+        lengths = [common_length(whole, self.encode(prompt + answer)) for answer in answers]
+        return whole[: min(lengths)] if 2 * lengths.count(len(whole)) <= len(lengths) and min(lengths) else whole
+
+    def extensions(self, token: int) -> Tokens:
+        """The tokens whose text starts with that of `token`."""
+        return self._cached_extensions(token)
+
+    @cached_property
+    def _cached_extensions(self) -> Callable[[int], Tokens]:
+        pieces = self.inner.convert_ids_to_tokens(range(min(len(self.inner), self.vocab)))
+        return lru_cache(256)(lambda token: tuple(i for i, x in enumerate(pieces) if x and x.startswith(pieces[token])))
+
+    def spelling(self, token: int) -> str:
+        """One token's text, with its space. For a special token or a part of a character, it is the token's name."""
+        text = self.decode((token,), after=(token,))
+        if not text or "\N{REPLACEMENT CHARACTER}" in text:
+            return self.inner.convert_ids_to_tokens(token) or f"<token {token}>"
+        return text
+
     def decode(self, tokens: Tokens, after: Tokens = ()) -> str:
         """The text of `tokens`. SentencePiece drops a leading space unless it is told what came before."""
         return self._cached_decode(after[-4:] + tokens)[len(self._cached_decode(after[-4:])) :]
@@ -129,41 +166,12 @@ class Tokenizer:
 
     def chat(self, prompt: str) -> str:
         """`prompt` as a user's turn, up to where the assistant's reply starts."""
-        return self._conversation(user=prompt)
+        return self.template.opening(prompt)
 
     @cached_property
-    def reply_gap(self) -> str:
-        """The space, if any, that the chat template puts before a reply, as in "[/INST] Yes"."""
-        return " " if self._conversation(user="?", assistant="Yes").startswith(self.chat("?") + " Yes") else ""
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.inner)
 
     @property
     def chat_date(self) -> str | None:
-        """The date that the chat template is given in place of today's, if it asks for one."""
-        is_dated = self.inner.chat_template and _CLOCK.search(self.inner.get_chat_template())
-        return CHAT_DATE.date().isoformat() if is_dated else None
-
-    @cached_property
-    def _template(self) -> str:
-        if not self.inner.chat_template:
-            raise EdgewiseError("This model's tokenizer has no chat template. Leave out `chat`.")
-        return _with_fixed_date(self.inner.get_chat_template())
-
-    def _conversation(self, **turns: str) -> str:
-        return self.inner.apply_chat_template(
-            [{"role": role, "content": content} for role, content in turns.items()],
-            chat_template=self._template,
-            tokenize=False,
-            add_generation_prompt="assistant" not in turns,
-            enable_thinking=False,
-        )
-
-
-def _with_fixed_date(template: str) -> str:
-    """`template`, with each reading of the clock replaced by the text that it would give on `CHAT_DATE`."""
-    fixed = _CLOCK_WITH_FORMAT.sub(lambda call: json.dumps(CHAT_DATE.strftime(call[2]), ensure_ascii=False), template)
-    if _CLOCK.search(fixed):
-        raise EdgewiseError(
-            "The chat template calls `strftime_now` with a computed format, so edgewise cannot fix its date, and the "
-            "prompts would change from day to day. Write a date in place of that call in the tokenizer's template."
-        )
-    return fixed
+        return chat_date(self.inner)

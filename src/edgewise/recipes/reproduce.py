@@ -81,6 +81,7 @@ def reproduce(
     `options` are the flags of `edgewise reproduce`. Each run behind the result is saved in a folder within `out`.
     """
     given = {key: _storable(value) for key, value in options.items() if value is not None}
+    options_from(TaskOptions, given)  # refuses a value of the wrong type
     if recipe == "dyck":
         models = {name: value for name, value in (("model", model), ("tokenizer", tokenizer)) if value is not None}
         return reproduce_dyck(quick, out, ProgressDisplay(progress), given | models)

@@ -29,6 +29,8 @@ class SubtaskExamples:
     """For the rows of a list, what their pairs hold as `unit` and `prompts`."""
     tokenizer_digest: str
     seconds: float
+    completed: frozenset[int] = frozenset()
+    """The examples whose response starts by completing the prompt's last token, which their answers merge with."""
 
     def subset(self, to_score: Sequence[int], to_grade: range = range(0)) -> "SubtaskExamples":
         return replace(
@@ -77,4 +79,5 @@ class SubtaskExamples:
 
     @cached_property
     def _example_digests(self) -> list[str]:
-        return [digest(repr([self.examples[i], self.pairs.get(i), self.partners.get(i)])) for i in self.to_score]
+        parts = {i: [self.examples[i], self.pairs.get(i), self.partners.get(i)] for i in self.to_score}
+        return [digest(repr([*parts[i], "completed"] if i in self.completed else parts[i])) for i in self.to_score]

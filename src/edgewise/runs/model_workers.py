@@ -57,6 +57,7 @@ class _ModelCache:
             spec.hardware,
             spec.precise,
             scoring.bos,
+            scoring.chat,
             seed,
         )
         key += (spec.sample, scoring.layer_nodes)

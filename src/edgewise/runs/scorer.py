@@ -114,6 +114,7 @@ def load_scorer(spec: ModelSpec) -> Scorer:
         dtype=hardware.dtype,
         precise=spec.precise,
         bos=scoring.bos,
+        chat=scoring.chat,
         random_seed=scoring.seed if scoring.random_weights else None,
     )
     if fallback_notices:

@@ -48,9 +48,6 @@ class AnalysisOptions(Options):
             raise EdgewiseError(f"epsilon must be a number above 0, and is {self.epsilon}.")
         if self.seed >= 2**32:
             raise EdgewiseError(f"seed must be below 2**32, and is {self.seed}.")
-        for name in ("pool_by", "contrast"):
-            value = getattr(self, name)
-            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
 
     def pooling_labels(self, labels: Labels) -> list[str]:
         """The labels to pool these subtasks by."""

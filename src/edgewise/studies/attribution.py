@@ -34,7 +34,7 @@ def attribute(
         raise EdgewiseError(f"`attribute` has no option {unknown[0]!r}. There are: {known}.")
     if not callable(metric) and metric != "kl":
         raise EdgewiseError(f"The metric is a function of the model's output, or 'kl', not {metric!r}.")
-    method = method or ("eap" if callable(metric) else "fisher")
+    method = ("eap" if callable(metric) else "fisher") if method is None else method
     scoring, hardware = split_options({**options, "method": method, "metric": metric}, ScoringOptions, HardwareOptions)
 
     from edgewise.methods.tensors import score_tensors  # it imports PyTorch

@@ -1,6 +1,6 @@
 """`compare`: runs side by side, with no model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Unpack
@@ -54,7 +54,7 @@ def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeyw
 
 def _open_runs(runs: Runs) -> dict[str, Run]:
     """Unless it is given a name, a run goes by its folder or else its title, numbered where that is not enough."""
-    if isinstance(runs, str | Path | Result):
+    if isinstance(runs, str | Path | Result) or not isinstance(runs, Iterable):
         raise EdgewiseError("A comparison takes a list of two or more runs.")
     if isinstance(runs, Mapping):
         return {name: as_run(run) for name, run in runs.items()}

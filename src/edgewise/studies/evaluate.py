@@ -83,7 +83,7 @@ def evaluate(
 
     read_task = partial(reload_task, run._record, objects)
     fresh_from = read_task() if fresh else None
-    scorer = reload_scorer(run._record, objects, hardware, scoring)
+    scorer = reload_scorer(run._record, run._scores, objects, hardware, scoring)
     pairs, notices = _pairs(run, scorer, subtask, fresh_from, read_task)
     metrics = _run_circuits(run, scorer, pairs, [*circuits, *chain(*rivals)], ProgressDisplay(progress))
     if not is_own_metric and (is_curve or rank == "signed"):

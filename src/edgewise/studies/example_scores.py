@@ -94,7 +94,7 @@ class ExampleSource:
         if objects.get("model") is None and self.summary.model.source is None:
             raise EdgewiseError(f"{why} They must be scored again, and its model was one in memory. Give `model=`.")
         try:
-            return reload_scorer(self.summary, objects, hardware)
+            return reload_scorer(self.summary, self.scores, objects, hardware)
         except EdgewiseError as error:
             raise EdgewiseError(f"{why} They must be scored again, which needs the model. {error}") from None
 

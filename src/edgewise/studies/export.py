@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from edgewise.arguments import checked
 from edgewise.circuits.conventions import DEFAULT_TOP
 from edgewise.circuits.mib import to_mib
 from edgewise.errors import EdgewiseError
@@ -11,6 +12,7 @@ from edgewise.studies.results import Result, Run, as_run
 from edgewise.text import to_csv
 
 
+@checked
 def export(
     run: Result | str | Path,
     to: str | Path,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import numpy as np
 
+from edgewise.arguments import checked
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask
 from edgewise.circuits.named import Selection
@@ -56,7 +57,7 @@ class PatchableModel:
         (hardware,) = split_options(options, HardwareOptions)
         from edgewise.runs.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
 
-        spec = ModelSpec(pinned(model), tokenizer, ScoringOptions(bos=bos), hardware, precise=True)
+        spec = ModelSpec(pinned(model), tokenizer, ScoringOptions(bos=bos, chat=chat), hardware, precise=True)
         if is_classifier(spec.source):
             raise EdgewiseError("`PatchableModel` takes a language model. For a classifier, use `evaluate`.")
         self._model, self._chat = cast("Model", load_scorer(spec).model), chat
@@ -64,6 +65,7 @@ class PatchableModel:
     def __repr__(self) -> str:
         return f"<PatchableModel: {self._model.name}, {self._model.transformer.graph.n_edges:,} edges>"
 
+    @checked
     def logits(
         self,
         prompt: str,
@@ -81,6 +83,7 @@ class PatchableModel:
         tokens, other = self._tokens(prompt, source)
         return Intervention(own, donated, other).logits(self._model.transformer, tokens, len(tokens))
 
+    @checked
     def generate(
         self,
         prompt: str,

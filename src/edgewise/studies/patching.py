@@ -27,6 +27,7 @@ from edgewise.studies.stages.examples import draw_examples
 from edgewise.studies.stages.findings import pair_notices
 from edgewise.studies.stages.pairs import make_pairs
 from edgewise.studies.stages.positions import Named, has_spans, name_tokens
+from edgewise.studies.stages.token_ids import check_token_ids, examples_with_ids
 from edgewise.tasks.examples import TokenId
 
 
@@ -35,6 +36,7 @@ def run_patching(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Resu
     model = describe_model(True, scorer).named_as_in(plan.model)
     (chosen,) = (each for each in task.subtasks if each.name == subtask)
     drawn = draw_examples(scorer, task, chosen, range(plan.sizes[subtask]))
+    plan = plan.with_notes(check_token_ids(scorer, examples_with_ids([drawn])), progress)
     pairs, pairs_digest, notices = _aligned_pairs(plan, scorer, drawn)
     spans = _named_spans(scorer, drawn, pairs, notices)
     if plan.is_table:

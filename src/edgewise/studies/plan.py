@@ -58,6 +58,8 @@ class Plan:
     knockouts: bool = False
     tested_pairs: Sequence[tuple[str, str]] = ()
     """Pairs of subtasks that the knockouts must test, however many subtasks there are."""
+    is_early_checkpoint: bool = False
+    """Whether a later checkpoint follows. This one may not know yet which answers are plausible."""
 
     @property
     def scoring(self) -> ScoringOptions:
@@ -70,6 +72,12 @@ class Plan:
         for note in self.task.notes if self.is_table else ():
             progress.say(note)
         return progress
+
+    def with_notes(self, notes: Sequence[str], progress: ProgressDisplay) -> "Plan":
+        """For what is known of a table only once the model is loaded."""
+        for note in notes if self.is_table else ():
+            progress.say(note)
+        return replace(self, task=replace(self.task, notes=[*self.task.notes, *notes]))
 
     def identity(self, model: "ModelInfo") -> dict[str, Any]:
         """What makes this run differ from others, however many examples and subtasks it has."""

@@ -29,6 +29,7 @@ from edgewise.studies.stages.pairs import make_pairs
 from edgewise.studies.stages.pieces import score_piece
 from edgewise.studies.stages.positions import check_spans
 from edgewise.studies.stages.scores import time_exact_patching
+from edgewise.studies.stages.token_ids import check_token_ids, examples_with_ids
 
 TokenRow = tuple[str, str, str]
 """Positions, a mark and tokens. The marks are words, so they need no colour."""
@@ -57,7 +58,8 @@ def preview(plan: Plan) -> Preview:
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.cluster, ProgressDisplay(True))
         subtasks, model, options = draw_all(plan, workers), workers.model, plan.scoring
-        notices = [*model.notices, *plan.task.notes, *_notices(plan, subtasks)]
+        read_ids = workers.call(check_token_ids, examples_with_ids(subtasks))
+        notices = [*model.notices, *plan.task.notes, *read_ids, *_notices(plan, subtasks)]
         usable = [drawn for drawn in subtasks if drawn.usable()]
         if not usable:
             raise EdgewiseError(" ".join(["There is nothing to score.", *notices]))
@@ -201,11 +203,4 @@ def _spell(tokenizer: Tokenizer, tokens: Tokens) -> str:
     """Each token in quotes, with its spaces and escapes."""
     if len(tokens) > _MOST_TOKENS:
         return f"{_spell(tokenizer, tokens[: _MOST_TOKENS // 3])} ... {_spell(tokenizer, tokens[-_MOST_TOKENS // 2 :])}"
-
-    def text_of(token: int) -> str:
-        text = tokenizer.decode((token,), after=(token,))
-        if not text or "\N{REPLACEMENT CHARACTER}" in text:  # a special token, or a part of a character
-            return tokenizer.inner.convert_ids_to_tokens(token) or f"<token {token}>"
-        return text
-
-    return " ".join(repr(text_of(token)) for token in tokens)
+    return " ".join(repr(tokenizer.spelling(token)) for token in tokens)

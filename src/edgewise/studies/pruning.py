@@ -76,7 +76,7 @@ def prune(
     objects, pruning, hardware = split_objects(run._python_objects, options, PruningOptions, HardwareOptions)
     helpfulness(run.circuit(subtask))  # refuses an unknown subtask, and a run that scored only some edges
     path = None if to is None else _writable(run, Path(to).expanduser())
-    scorer, display = reload_scorer(run._record, objects, hardware), ProgressDisplay(progress)
+    scorer, display = reload_scorer(run._record, run._scores, objects, hardware), ProgressDisplay(progress)
 
     from edgewise.studies.stages.masks import train_masks
     from edgewise.studies.stages.splits import split_examples

@@ -10,6 +10,7 @@ from edgewise.methods.options import ScoringOptions
 from edgewise.methods.table import METHODS
 from edgewise.options import options_from, split_options
 from edgewise.runs.model_spec import HardwareOptions, ModelSpec
+from edgewise.runs.scores import RunScores
 from edgewise.runs.summaries import RunSummary
 from edgewise.studies.keywords import Metric
 from edgewise.studies.plan import read_task
@@ -53,7 +54,11 @@ def options_under(run: RunSummary, metric: Metric) -> ScoringOptions:
 
 
 def reload_scorer(
-    run: RunSummary, objects: Mapping[str, Any], hardware: HardwareOptions, scoring: ScoringOptions | None = None
+    run: RunSummary,
+    scores: RunScores,
+    objects: Mapping[str, Any],
+    hardware: HardwareOptions,
+    scoring: ScoringOptions | None = None,
 ) -> "Scorer":
     """By default, `scoring` is the run's own."""
     scoring = scoring or own_options(run, objects)
@@ -65,6 +70,7 @@ def reload_scorer(
     hardware = replace(hardware, dtype=hardware.dtype or run.model.dtype)
 
     from edgewise.runs.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
+    from edgewise.studies.stages.stored_tokens import require_own_tokens
 
     # Inputs in memory can be found by their names only while a task holds them.
     task = reload_task(run, objects) if run.model.classifier and objects.get("task") is not None else None
@@ -75,4 +81,5 @@ def reload_scorer(
             f"The weights or settings of {scorer.model.name} are not those that the run scored, or are now rounded to "
             "float16. To try a circuit on another model, give it to `evaluate` with a run of that model."
         )
+    require_own_tokens(scorer, scores)
     return scorer

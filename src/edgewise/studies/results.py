@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 from pydantic import ValidationError
 
+from edgewise.arguments import checked
 from edgewise.circuits.hard import HardCircuit
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.errors import EdgewiseError
@@ -83,15 +84,18 @@ class Run(Result):
     _python_objects: Mapping[str, Any] = field(default_factory=dict)
     """The caller's own task, model, tokenizer or metric, which a folder cannot hold."""
 
+    @checked
     def circuit(self, subtask: str | None = None) -> SoftCircuit:
         """One subtask's soft circuit, or the whole task's, which is their weighted mean."""
         return self._scores.circuit(subtask)
 
+    @checked
     def position_scores(self, subtask: str | None = None, *, edges: bool = False) -> "pd.DataFrame":
         """For a run with `positions=True`: a column for each position, and a row for each node, or for each edge."""
         folder = Folder.open(self.path) if self.path and not self._scores.positions else None
         return position_table(self._scores, folder, subtask, edges)
 
+    @checked
     def differences(self, a: str, b: str) -> "pd.DataFrame":
         """The edges, heads and layers in which two subtasks' circuits differ most, with standard errors."""
         gaps = self._differences(a, b)
@@ -118,6 +122,7 @@ class Run(Result):
         """
         return _frame([row for test in self._tests() for row in knockout_rows(test)], columns=KNOCKOUT_COLUMNS)
 
+    @checked
     def specific(self, a: str, b: str) -> HardCircuit:
         """The edges that subtask `a` seems to need and `b` does not. `knockouts` says what losing them does to each."""
         graph, scores = self._record.graph, self.circuit(a)._values
@@ -145,6 +150,7 @@ class Run(Result):
         """Each prompt that accuracy was measured on, with the model's response and its grade."""
         return _frame([{"subtask": s.name, **dict(r)} for s in self._scores.subtasks for r in s.record.responses])
 
+    @checked
     def example_scores(
         self,
         edges: HardCircuit | Iterable[str] | str | None = None,
@@ -184,6 +190,7 @@ class Run(Result):
         return _frame(matrix, index=names, columns=names, dtype=float)
 
 
+@checked
 def load(path: str | Path) -> Result:
     """Open a saved result, with no model. That of `circuit` or `stability` is a `Run`."""
     folder = Folder.open(path)

@@ -70,13 +70,28 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
     from edgewise.runs import growing, resume, stored_jobs
     from edgewise.studies.preview import first_pair
-    from edgewise.studies.stages import attention, circuits, exact, examples, floor, fresh, knockouts, positions, scores
+    from edgewise.studies.stages import (
+        attention,
+        circuits,
+        exact,
+        examples,
+        floor,
+        fresh,
+        knockouts,
+        positions,
+        scores,
+        token_ids,
+    )
 
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.cluster, progress)
 
         # Examples. All are drawn and tokenised before any is scored, so that a fault in the last one costs no work.
         drawn = examples.draw_all(plan, workers)
+        if with_ids := token_ids.examples_with_ids(drawn):
+            plan = plan.with_notes(
+                workers.call(token_ids.check_token_ids, with_ids, not plan.is_early_checkpoint), progress
+            )
         if plan.is_table:
             progress.say(first_pair(drawn, workers))
         if plan.positions:

@@ -34,7 +34,7 @@ def train(
     kept only in `out`, whose path then serves as a `model` for the other functions.
     """
     given: dict[str, Any] = dict(options)
-    device = given.pop("device", None)
+    device = HardwareOptions(device=given.pop("device", None)).device
     others = {f.name: given.pop(f.name) for _, f in option_fields(JudgingOptions, ClusterOptions, only=options)}
     judging, cluster = split_options(others, JudgingOptions, ClusterOptions)
     sweep, shown = Sweep(language, given), ProgressDisplay(progress)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from edgewise.arguments import checked_value
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example, Item, Problem, question_of, text_tuple, with_answers
 
@@ -48,6 +49,7 @@ class Prompting:
             raise EdgewiseError("The worked examples must be a list of Problems.")
         object.__setattr__(self, "worked", tuple(self.worked))
         object.__setattr__(self, "choices", text_tuple("The choices", self.choices))
+        object.__setattr__(self, "forced", checked_value("forced", self.forced, bool))
         if self.forced and self.reasons:
             raise EdgewiseError("A forced reply leaves no room for a chain of thought.")
         if self.shots is not None:
@@ -55,7 +57,7 @@ class Prompting:
         preamble(self, self.worked[: shot_count(self)])  # refuses worked examples that lack their reasoning
 
     def _check_shots(self, shots: int) -> None:
-        if not isinstance(shots, int) or shots < 0:
+        if not isinstance(shots, int) or isinstance(shots, bool) or shots < 0:
             raise EdgewiseError(f"shots must be a whole number, 0 or more, not {shots!r}.")
         if self.style == "zero-shot" and shots:
             raise EdgewiseError(f"A zero-shot prompt cannot have {shots} shots. Set the style to few-shot.")

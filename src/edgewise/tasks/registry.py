@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.options import format_numbers, option, parse_numbers
+from edgewise.options import Options, format_numbers, option, parse_numbers
 from edgewise.tasks.builtin.addition import addition
 from edgewise.tasks.builtin.boolean import boolean
 from edgewise.tasks.builtin.dyck import dyck
@@ -24,7 +24,7 @@ from edgewise.tasks.task import Task, split_at_random
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskOptions:
+class TaskOptions(Options):
     """What the command line can change about a task. None leaves the task's default."""
 
     column: tuple[str, ...] | None = option(
@@ -40,7 +40,9 @@ class TaskOptions:
     )
     shots: int | None = option(None, "How many solved problems go before each question.")
     prompting: str | None = option(None, "The prompt's style: zero-shot, few-shot or chain-of-thought.")
-    worked: str | None = option(None, "A BIG-Bench Hard chain-of-thought prompt file, to take the shots from.")
+    worked: str | None = option(
+        None, "A BIG-Bench Hard chain-of-thought prompt file, to take the shots from.", is_path=True
+    )
     forced: bool | None = option(None, "Count an example as right if its answer is likelier than its wrong answer.")
     operators: str | None = option(None, "Boolean: not, not-and or not-and-or (default).")
     max_length: int | None = option(None, "Boolean: the most words, parentheses aside (default 5, at most 9).")
@@ -55,14 +57,15 @@ class TaskOptions:
     periods: str | None = option(None, "Induction: as in 16 or 8-32. By default the checkpoint's, or half the context.")
 
     def __post_init__(self) -> None:
+        if self.periods is not None:
+            object.__setattr__(self, "periods", _periods(self.periods))
+        super().__post_init__()
         if self.column is not None:
             object.__setattr__(self, "column", _column_choices(self.column) or None)
         if self.worked is not None:
             object.__setattr__(self, "worked", str(Path(self.worked).expanduser().resolve()))
         if self.by is not None:
             object.__setattr__(self, "by", _strings("by", self.by) or None)
-        if self.periods is not None:
-            object.__setattr__(self, "periods", _periods(self.periods))
         ways = {"--by": self.by, "--random-cells": self.random_cells}
         ways["--column subtask"] = tuple(c for c in self.column or () if c.startswith("subtask=")) or None
         if len(given := [flag for flag, value in ways.items() if value is not None]) > 1:

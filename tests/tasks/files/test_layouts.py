@@ -242,6 +242,9 @@ def test_an_answer_that_could_be_the_text_of_a_list_stays_text(header, answer):
         ('He said, "Go."', "Then"),
         ("1, 2, 3,", "4"),
         ("The war ended in", "1945"),
+        ("Her third play (staged in 1998)", "won"),
+        ("She flew to the U.K.", "last"),
+        ("The flood of 1953", "was"),
         ("Столица Франции это", "Париж"),
     ],
 )
@@ -251,29 +254,58 @@ def test_a_new_word_gets_its_space(prompt, answer):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "answer", "is_noted"),
+    ("prompt", "answer"),
     [
-        ("a,b,", "c", False),
-        ("Next come a,b,", "c", True),
-        ("Well, it cost 1,", "000", True),
-        ("Note: we met at 12:", "30", True),
-        ("import os\nos.", "path", True),
-        ("using std::", "vector", True),
-        ("The gas is CO", "2", True),
-        ("She came 4", "th", True),
-        ("The angle is 2π", "r", True),
-        ("from 1732 to 17", "33", False),
-        ("1 + 1 =", "2", False),
-        ('He said, "', "Go", False),
-        ("It ends, ", "here", False),
-        ("It ends", ".", False),
-        ("日本 の首都は", "東京", False),
+        ("a,b,", "c"),
+        ("Next come a,b,", "c"),
+        ("Well, it cost 1,", "000"),
+        ("Note: we met at 12:", "30"),
+        ("import os\nos.", "path"),
+        ("using std::", "vector"),
+        ("The gas is CO", "2"),
+        ("She came 4", "th"),
+        ("The angle is 2π", "r"),
+        ("from 1732 to 17", "33"),
+        ("1 + 1 =", "2"),
+        ('He said, "', "Go"),
+        ("It ends, ", "here"),
+        ("It ends", "."),
+        ("日本 の首都は", "東京"),
     ],
 )
-def test_what_may_belong_together_is_left_as_written(prompt, answer, is_noted):
+def test_what_may_belong_together_is_left_as_written(prompt, answer):
     task = in_memory({"clean": prompt, "corrupted": "x", "answer": answer})
     assert rows_of(task)[0].answer == answer
-    assert any("no space before the answer" in note for note in task.notes) == is_noted
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "space"),
+    [
+        ("Her third play (staged in 1998)", "won", " "),
+        ("She flew to the U.K.", "in", " "),
+        ("Prices rose by 5%", "in", " "),
+        ("The price was", "$5", " "),
+        ("She whispered", '"now"', " "),
+        ("It rained.", "then", " "),
+        ("1 + 1 =", "2", " "),
+        ("1+1=", "2", ""),
+        ("from 1732 to 17", "33", ""),
+        ("We met at 12:", "30", ""),
+        ("Next come a,b,", "c", ""),
+        ('He said, "', "Go", ""),
+        ("It costs $", "5", ""),
+        ("It is well-", "known", ""),
+        ("It ends", ".", ""),
+        ("That is Ann", "'s", ""),
+        ("It ends,\n", "here", ""),
+        ("日本 の首都は", "東京", ""),
+    ],
+)
+def test_one_trimmed_answer_shows_that_the_whole_table_was_trimmed(prompt, answer, space):
+    rows = [{"clean": "The bus leaves at", "answer": "dawn"}, {"clean": prompt, "answer": answer}]
+    for order in rows, rows[::-1]:
+        read = {row.clean: row.answer for row in rows_of(resolve_task(order, TaskOptions()))}
+        assert read == {"The bus leaves at": " dawn", prompt: space + answer}
 
 
 def test_a_space_that_may_be_padding_is_kept_and_noted(tmp_path):

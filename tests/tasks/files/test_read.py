@@ -52,7 +52,7 @@ def test_a_space_that_is_put_back_is_counted(write):
     assert [e.answer for e in task.subtasks[0].source] == [" Évry", " au", " Nice", "x", "32", "東京"]
     assert first(task).wrong_answer == " Lyon"
     assert task.notes[1:3] == (
-        "A space was put between the prompt and its answer in 2 of 6 rows.",
+        "The answers were trimmed, so a space was put between the prompt and its answer in 2 of 6 rows.",
         "5 of 6 rows have no wrong answer.",
     )
 

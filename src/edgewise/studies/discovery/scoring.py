@@ -15,7 +15,7 @@ from edgewise.circuits.example_scores import ExampleScores
 from edgewise.engine.labelled import best_labelled_pair
 from edgewise.engine.memory import within_memory
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, noisy_to_clean
-from edgewise.engine.responses import Response, respond
+from edgewise.engine.responses import Response, respond, tokens_to_complete
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.options import ScoringOptions
@@ -51,6 +51,8 @@ class Question:
     location: str
     pair: Pair | Dropped
     """Without an answer, it ends at the prompt for now."""
+    is_completed: bool = False
+    """Whether its response starts by completing the prompt's last token."""
 
 
 class ScoredRow(Record):
@@ -78,7 +80,8 @@ def tokenise(scorer: Scorer, rows: Sequence[PromptRow], prompting: Prompting) ->
                 scorer.model.transformer.require_room(len(pair.clean))
         except EdgewiseError as error:
             raise EdgewiseError(f"{row.location}: {error}") from None
-        questions.append(Question(example, row.has_answer, row.location, pair))
+        is_completed = row.has_answer and bool(tokens_to_complete(example, prompting, tokenizer))
+        questions.append(Question(example, row.has_answer, row.location, pair, is_completed))
     return questions if rows[0].example.corrupted else list(_blanked(questions, tokenizer))
 
 
@@ -132,7 +135,7 @@ def score_rows(
     """What became of each question, and the scores of those that gave a pair."""
     pieces, costs = {}, {}
     for piece, cost in _cut(questions, jobs):
-        inputs = [repr([question.example, question.has_answer, question.pair]) for question in piece]
+        inputs = [repr([q.example, q.has_answer, q.pair]) + "completed" * q.is_completed for q in piece]
         name = jobs.unit_name("rows", repr(prompting), inputs)
         pieces[name], costs[name] = partial(_score_piece, piece, prompting), cost
     stored = jobs.run(f"Scoring {len(questions):,} examples", pieces, costs).values()
@@ -182,7 +185,8 @@ def _responses(
         ways = {True: (prompting, response_limit(options, prompting)), False: (Prompting(), _OWN_ANSWER_TOKENS)}
         for has_answer, (asking, limit) in ways.items():
             asked = [question for question in some if question.has_answer == has_answer]
-            examples, step = [each.example for each in asked], progress_share(on_progress, len(asked) / len(some))
+            examples = [each.example if has_answer else _ending_at_prompt(each.example) for each in asked]
+            step = progress_share(on_progress, len(asked) / len(some))
             replies = respond(scorer.model, examples, asking, options.chat, limit, scorer.batch_tokens, step)
             found.update(zip(asked, replies, strict=True))
         return [found[question] for question in some]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,6 +33,8 @@ from edgewise.studies.discovery.rows import DistinctRows, draw_rows, write_rows
 from edgewise.studies.discovery.scoring import Question, score_floor, score_rows, tokenise
 from edgewise.studies.discovery.transfer import measure_transfer
 from edgewise.studies.results import Result, publish
+from edgewise.studies.stages.token_ids import check_token_ids
+from edgewise.tasks.examples import TokenId
 from edgewise.tasks.task import Task
 
 
@@ -61,6 +64,9 @@ def prepare_rows(plan: DiscoveryPlan, workers: ModelWorkers) -> tuple[DistinctRo
     else:
         rows = DistinctRows(plan.source, plan.options.n)
     questions = workers.call(tokenise, rows.rows, rows.prompts.prompting)
+    if with_ids := [question.example for question in questions if isinstance(question.example.answer, TokenId)]:
+        notes = [*rows.prompts.notes, *workers.call(check_token_ids, with_ids)]
+        rows = replace(rows, prompts=replace(rows.prompts, notes=notes))
     require_enough(len(set(_units(rows, questions))), plan.options, "are independent and can be scored")
     return rows, questions
 

@@ -100,7 +100,8 @@ class CheckpointRuns:
         out = PartOfRecipe(self._folder.path / name) if self._folder else None
         try:
             # How a table was read is said once, with the run that comes first.
-            run = run_study(replace(study, model=spec, is_table=study.is_table and not last), out, self._shown)
+            plan = replace(study, model=spec, is_table=study.is_table and not last, is_early_checkpoint=bool(last))
+            run = run_study(plan, out, self._shown)
         except EdgewiseError as error:
             raise EdgewiseError(f"At {checkpoint.name}: {error}") from error
         if last and _pairs_of(run) != _pairs_of(last.run):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from edgewise.engine.labelled import best_labelled_pair
 from edgewise.engine.pairs import Dropped, Pair, nearest_in_length, noisy_to_clean, texts_to_encode
+from edgewise.engine.responses import tokens_to_complete
 from edgewise.errors import EdgewiseError
 from edgewise.models.classifiers import Classifier
 from edgewise.models.images import ImageReader
@@ -22,7 +23,7 @@ from edgewise.runs.model_workers import ModelWorkers
 from edgewise.runs.scorer import Scorer
 from edgewise.studies.plan import Plan
 from edgewise.tasks.examples import Example, with_answers
-from edgewise.tasks.prompting import Prompting
+from edgewise.tasks.prompting import Prompting, shot_count
 from edgewise.tasks.task import Subtask, Task, rows_of, units_of
 
 _REASONED_PARTNERS = 3
@@ -73,7 +74,7 @@ def draw_examples(
     drawn: Iterator[_Candidates] = map(draw_first, to_score)
     if not waits_for_response and not isinstance(model, Classifier):
         drawn = model.tokenizer.reading_ahead(drawn, lambda each: texts_to_encode(each.first, options.metric_name))
-    examples, pairs, partners = {}, {}, {}
+    examples, pairs, partners, completed = {}, {}, {}, set()
     for index, first, others in drawn:
         with naming_example(subtask.name, index):
             if waits_for_response:
@@ -82,13 +83,16 @@ def draw_examples(
                 model.transformer.require_room(len(model.tokenizer.prompt(first.clean)))
             else:
                 examples[index], pairs[index] = best_pair(scorer, index, chain([first], others))
+            if not isinstance(model, Classifier) and tokens_to_complete(
+                examples[index], task.prompting, model.tokenizer
+            ):
+                completed.add(index)
     seconds = perf_counter() - started
     examples |= {index: next(candidates(index)) for index in to_grade if index not in examples}
     tokenised = _reading_digest(model, examples[to_score[0]].clean)
     rows = _rows(task, subtask, to_score) if subtask.size else {}
-    return SubtaskExamples(
-        subtask.name, task.prompting, n_blocks, to_score, to_grade, examples, pairs, partners, rows, tokenised, seconds
-    )
+    made = examples, pairs, partners, rows, tokenised, seconds, frozenset(completed)
+    return SubtaskExamples(subtask.name, task.prompting, n_blocks, to_score, to_grade, *made)
 
 
 def best_pair(scorer: Scorer, index: int, candidates: Iterable[Example]) -> tuple[Example, Pair | Dropped]:
@@ -130,5 +134,11 @@ def _rows(task: Task, subtask: Subtask, indices: Sequence[int]) -> dict[int, tup
 
 def _in_chat(example: Example, tokenizer: Tokenizer, prompting: Prompting) -> Example:
     """With each prompt as a user's turn. Unless reasoning comes first, the answer then opens the assistant's turn."""
+    if shot_count(prompting) and not prompting.worked and tokenizer.template.is_applied_to(example.clean):
+        raise EdgewiseError(
+            "The prompts have the chat template already, so shots cannot go inside the user's turn. Give only the "
+            "user's text, or leave out the shots."
+        )
     example = replace(example, clean=tokenizer.chat(example.clean), corrupted=tokenizer.chat(str(example.corrupted)))
-    return example if prompting.reasons else with_answers(example, lambda text: tokenizer.reply_gap + text.lstrip(" "))
+    gap = tokenizer.template.gap
+    return example if prompting.reasons else with_answers(example, lambda text: gap + text.lstrip(" "))

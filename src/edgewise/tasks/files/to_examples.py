@@ -9,7 +9,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.tasks.builtin.greater_than import YEARS
 from edgewise.tasks.examples import Example, Item, TokenId
 from edgewise.tasks.files import bbh
-from edgewise.tasks.files.answer_spacing import may_lack_a_space, with_leading_spaces
+from edgewise.tasks.files.answer_spacing import with_leading_spaces
 from edgewise.tasks.files.column_roles import Roles
 from edgewise.tasks.files.known_headers import TEXT_ANSWERS, TOKEN_ID_ANSWERS, normalize
 from edgewise.tasks.files.nested_cells import parse_answer_lists
@@ -65,7 +65,7 @@ def read_examples(table: Table, roles: Roles) -> Examples:
             f"correct_idx={title}; if it holds the answers' text, --column answer={title}."
         )
     written = [_example(table, columns, row) for row in table.rows]
-    examples = list(map(with_leading_spaces, written))
+    examples = with_leading_spaces(written)
     notes = [roles.describe(), *_pair_notes(table, columns, written, examples), *table.notes, *list_notes]
     return Examples(examples, notes, typo_notes(table, written))
 
@@ -153,10 +153,7 @@ def _pair_notes(
         return f"{count:,} of {len(examples):,} rows"
 
     if count := sum(before != after for before, after in zip(written, examples, strict=True)):
-        yield f"A space was put between the prompt and its answer in {rows(count)}."
-    if touching := list(filter(may_lack_a_space, examples)):
-        text = touching[0].clean[-20:] + touching[0].answer[:20]
-        yield f"In {rows(len(touching))} there is no space before the answer, as in {text!r}. Add one if needed."
+        yield f"The answers were trimmed, so a space was put between the prompt and its answer in {rows(count)}."
     is_padded = table.header_location and "answer" in columns and columns["answer"].header.startswith(" ")
     if is_padded and (count := sum(e.answer.startswith(" ") for e in written)):
         yield f"The space after the separator is read as the start of the answer in {rows(count)}."
@@ -175,5 +172,3 @@ def _pair_notes(
             f"{rows(count)} have several right or wrong answers. prob-diff sets them all against each other; the "
             "other metrics read only the first of each."
         )
-    if "correct_idx" in columns:
-        yield "The answers are token ids, which fit only the tokenizer that they came from. --dry-run shows their text."
