@@ -27,7 +27,7 @@ def first_tokens(inner: Any, chat: bool = False) -> Tokens:
     texts = (inner.decode([token]) for token in range(len(inner)) if token not in special)
     text = next((text for text in texts if text.strip() and text.isprintable()), "")
     whole, bare = inner.encode(text), inner.encode(text, add_special_tokens=False)
-    added = next((whole[:i] for i in range(len(whole)) if whole[i : i + len(bare)] == bare), [])
+    added: list[int] = next((whole[:i] for i in range(len(whole)) if whole[i : i + len(bare)] == bare), [])
     first = added or ([] if inner.bos_token_id is None else [inner.bos_token_id])
     if chat and inner.encode(ChatTemplate(inner).head, add_special_tokens=False)[: len(first)] != first:
         return ()
