@@ -7,7 +7,7 @@ from functools import wraps
 from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
-from types import NoneType, UnionType
+from types import UnionType
 from typing import Any, ParamSpec, TypeVar, Union, get_args, get_origin
 
 from edgewise.errors import EdgewiseError
@@ -19,9 +19,9 @@ _WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: 
 
 
 def checked_value(name: str, value: Any, annotation: Any) -> Any:
-    """`value`, with NumPy's scalars as Python's. An annotation that allows a collection is left to its reader."""
+    """`value`, with NumPy's scalars as Python's. A collection, or an object such as a run, is left to its reader."""
     kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-    if not all(isinstance(kind, type) and kind not in (Any, inspect.Parameter.empty) for kind in kinds):
+    if kinds[0] not in _WORDS or any(map(get_origin, kinds)):
         return value
     plain = value.item() if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () else value
     if Path in kinds and isinstance(plain, PathLike):
@@ -29,7 +29,6 @@ def checked_value(name: str, value: Any, annotation: Any) -> Any:
     if any(_is_of(kind, plain) for kind in kinds):
         return plain
     wanted = [_WORDS[kind] for kind in kinds if kind in _WORDS and not (kind is str and Path in kinds)]
-    wanted += [f"a {kind.__name__}" for kind in kinds[:1] if kind not in (*_WORDS, NoneType)]
     raise EdgewiseError(f"{name} must be {' or '.join(wanted)}, not {reprlib.repr(value)}.")
 
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import numpy as np
 
-from edgewise.arguments import checked
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask
 from edgewise.circuits.named import Selection
@@ -65,7 +64,6 @@ class PatchableModel:
     def __repr__(self) -> str:
         return f"<PatchableModel: {self._model.name}, {self._model.transformer.graph.n_edges:,} edges>"
 
-    @checked
     def logits(
         self,
         prompt: str,
@@ -83,7 +81,6 @@ class PatchableModel:
         tokens, other = self._tokens(prompt, source)
         return Intervention(own, donated, other).logits(self._model.transformer, tokens, len(tokens))
 
-    @checked
     def generate(
         self,
         prompt: str,

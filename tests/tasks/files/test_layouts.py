@@ -287,6 +287,7 @@ def test_what_may_belong_together_is_left_as_written(prompt, answer):
         ("The price was", "$5", " "),
         ("She whispered", '"now"', " "),
         ("It rained.", "then", " "),
+        ("**The word is**", "yes", " "),
         ("1 + 1 =", "2", " "),
         ("1+1=", "2", ""),
         ("from 1732 to 17", "33", ""),

@@ -39,7 +39,7 @@ def _is_attached(prompt: str, answer: str) -> bool:
         return True
     if unicodedata.category(last) in ("Ps", "Pi") or re.search(r"""(^|\s)["'$£€#@]$""", prompt):
         return True
-    if unicodedata.category(last)[0] in "LMN":
+    if unicodedata.category(last)[0] in "LMN" or re.search(r"\*\*[^*]+\*\*$", prompt):  # a word, perhaps in bold
         return False
     if last in ",;:":  # the prompt's own use of the mark decides, as in "a,b,"
         return re.search(rf"{last}[^\s\d]*{last}$", prompt) is not None
