@@ -20,7 +20,8 @@ from edgewise.studies import keywords
 )
 def test_a_functions_keywords_are_the_fields_of_its_options(name, others):
     function = getattr(edgewise, name)
-    written = function.__code__.co_varnames[: function.__code__.co_argcount + function.__code__.co_kwonlyargcount]
+    code = inspect.unwrap(function).__code__
+    written = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     from_fields = set(inspect.signature(function).parameters) - {*written, "options"}
     assert getattr(keywords, f"{name.title()}Keywords").__optional_keys__ == from_fields | others
 

@@ -56,7 +56,7 @@ class PatchableModel:
         (hardware,) = split_options(options, HardwareOptions)
         from edgewise.runs.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
 
-        spec = ModelSpec(pinned(model), tokenizer, ScoringOptions(bos=bos), hardware, precise=True)
+        spec = ModelSpec(pinned(model), tokenizer, ScoringOptions(bos=bos, chat=chat), hardware, precise=True)
         if is_classifier(spec.source):
             raise EdgewiseError("`PatchableModel` takes a language model. For a classifier, use `evaluate`.")
         self._model, self._chat = cast("Model", load_scorer(spec).model), chat
