@@ -9,11 +9,13 @@ import pandas as pd
 import pytest
 
 import edgewise
-from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.methods.options import ScoringOptions
+from edgewise.runs.origins import pairs_by_block
 from edgewise.runs.scorer import Scorer
 from edgewise.studies.stages.examples import draw_examples
 from edgewise.studies.stages.fresh import draw_fresh
+from edgewise.studies.stages.splits import split_examples
 from edgewise.tasks.independence import connected_groups
 from edgewise.tasks.registry import TaskOptions, resolve_task
 from tests import tiny
@@ -204,12 +206,59 @@ def test_fresh_rows_neither_were_nor_borrow_a_scored_rows_partner(options):
     assert questions(fresh).isdisjoint(questions(draw_examples(scorer, task, task.subtasks[0], range(20))))
 
 
-@pytest.mark.parametrize(("rows", "is_said"), [(6, True), (60, False)])
-def test_too_few_fresh_rows_to_be_each_others_partners_are_named(rows, is_said):
-    unpaired = [{"clean": row["clean"], "answer": row["answer"]} for row in population(rows)]
-    run = study(unpaired, n=5, transfer=True)
-    assert any("not wholly held out" in each for each in run.findings) == is_said
-    assert ("notices" in edgewise.evaluate(run, 50, fresh=True, random=0, progress=False)) == is_said
+def test_a_subtask_with_too_few_fresh_rows_to_be_each_others_partners_gets_no_figure():
+    rows = [Problem(row["clean"], row["answer"]) for row in population(66)]
+    run = study(Task("t", [Subtask("few", rows[:6]), Subtask("many", rows[6:])]), n=5, transfer=True)
+    assert [[each is None for each in row] for row in run.summary["transfer"]["faithfulness"]] == [[True, False]] * 2
+    found = edgewise.evaluate(run, 50, fresh=True, random=0, progress=False)
+    assert list(found["subtasks"]) == ["many"] and "no figure on fresh examples for few" in found["notices"][0]
+    with pytest.raises(EdgewiseError, match="no figure on fresh examples for few"):
+        edgewise.evaluate(run, 50, subtask="few", fresh=True, random=0, progress=False)
+
+
+def cell(size, offset=100, paired=False):
+    def draw(rng):
+        number = offset + rng.randrange(size)
+        corrupted = f"{rng.randrange(500, 900)}=" if paired else None
+        return Example(f"{number}=", str(number % 10), corrupted=corrupted)
+
+    return Subtask(f"of {size}", draw)
+
+
+@pytest.mark.parametrize(("shots", "paired"), [(0, False), (2, False), (0, True)])
+def test_a_fresh_draw_is_no_scored_problem(shots, paired):
+    task = Task(
+        "t",
+        [cell(30, paired=paired), cell(3, 200, paired)],
+        prompting=Prompting(style="few-shot" if shots else "zero-shot", shots=shots),
+    )
+    scorer = Scorer(tiny.model("gpt2"), ScoringOptions(metric="kl"), 512)
+    fresh = draw_fresh(scorer, task, {"of 30": 20, "of 3": 20})
+    samples = fresh.subtasks["of 30"], draw_examples(scorer, task, task.subtasks[0], range(20))
+    new, scored = ([re.findall(r"\d{3}=", each.clean)[-1] for each in sample.examples.values()] for sample in samples)
+    assert len(new) == 20 and set(new).isdisjoint(scored) and list(fresh.subtasks) == ["of 30"]
+
+
+def test_prune_reports_on_no_problem_that_it_trained_or_chose_on():
+    run = study(Task("t", [cell(40), cell(3, 200)]), edgewise.circuit, n=12)
+    scorer = Scorer(tiny.model("gpt2", "float32"), ScoringOptions(metric="kl"), 512)
+    split = split_examples(scorer, run, run._python_objects, None, 32)
+    sets = [split.training, split.choosing, split.reporting]
+    prompts = [{pair.clean for pairs in each.pairs.values() for pair in pairs} for each in sets]
+    assert all(prompts) and len(set.union(*prompts)) == sum(map(len, prompts))
+    assert list(split.reporting.pairs) == ["of 40"]
+
+
+def test_the_blocks_are_not_guessed_from_their_sizes_once_rows_were_dropped():
+    """Dealt into three blocks, the rows 0, 1, 3 and 5 that are left fill 2, 1 and 1. So they do if dealt into five."""
+    rows = population(6)
+    rows = [row | {"corrupted": row["clean"]} if i in (2, 4) else row for i, row in enumerate(rows)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Task, "blocks_for", lambda *_: 3)  # as where each block must hold its rows' partners
+        scores = study(rows, edgewise.circuit, blocks=5)._scores
+    for summary in scores.summary, scores.summary.model_copy(update={"subtask_blocks": None}):
+        blocks = pairs_by_block(scores.subtasks[0], summary)
+        assert [[pair.index for pair in block] for block in blocks] == [[0, 3], [1], [5]]
 
 
 def test_rows_that_are_not_scored_join_none_until_a_run_grows_to_them(tmp_path):

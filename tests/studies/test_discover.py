@@ -5,6 +5,7 @@ import random
 import runpy
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ from edgewise.studies import results
 from edgewise.studies.discovery import scoring
 from edgewise.studies.discovery.findings import _transfer as transfer_findings
 from edgewise.studies.discovery.options import DiscoverKeywords
+from edgewise.studies.stages.held_out import HeldOutRuns
 from tests import tiny
 from tests.runs.rig import assert_refused
 
@@ -107,7 +109,20 @@ def test_the_held_out_half_goes_by_prompts_and_not_by_order():
 def test_a_kind_of_row_with_one_corrupted_prompt_is_still_in_both_halves():
     table = [row | {"corrupted": "7777#"} if row["kind"] == "C" else row for row in rows()]
     found = discover(table)
-    assert found.summary["groups"] == mechanisms(table) and "too lenient" in found.summary["notices"][-1]
+    assert found.summary["groups"] == mechanisms(table) and "part of the design" in found.summary["notices"][-1]
+
+
+def test_in_a_chain_of_rows_no_held_out_example_has_a_prompt_that_chose_the_edges(monkeypatch):
+    kinds = [list({row["clean"]: row for row in rows(kind, n=120)}.values()) for kind in "BC"]
+    table = [row | {"corrupted": after["clean"]} for own in kinds for row, after in pairwise(own)]
+    tested, unseen_by = [], HeldOutRuns.unseen_by
+    monkeypatch.setattr(HeldOutRuns, "unseen_by", lambda *both: tested.append(unseen_by(*both)) or tested[-1])
+    assert discover(table).summary["groups"] == mechanisms(table) and tested
+    for runs in tested:
+        held_out, chose = (
+            {p for pair in own for p in pair.prompt_tokens} for own in (runs.pairs, runs.subtask.choosing)
+        )
+        assert held_out and held_out.isdisjoint(chose)
 
 
 def test_corrupted_prompts_are_used_only_if_every_row_has_one():

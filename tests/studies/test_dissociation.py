@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 from functools import cache, partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -184,3 +185,12 @@ def test_a_classifier_that_routes_two_kinds_of_input_apart_is_told_from_one_that
     )
     run = edgewise.stability((inputs, labels, subtasks), network, progress=False)
     assert run.summary["verdicts"] == VERDICTS and any("neurons and channels" in each for each in run.findings)
+
+
+def test_no_circuit_of_its_own_is_claimed_against_a_subtask_that_a_chain_of_rows_left_untested():
+    a, b, c = planted.task().subtasks
+    rows = list({row.clean: row for row in rows_of(a, 32)}.values())
+    chained = [replace(row, corrupted=after.clean) for row, after in pairwise(rows)]
+    run = study(Task("t", [Subtask("A", chained), b, c]))
+    assert run.summary["verdicts"][1] == ["untested", None, "different"]
+    assert "of its own" not in run.findings[0] and "No group is certain for A, B and C." in run.findings[0]

@@ -10,6 +10,7 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Subtask, Task
+from edgewise.circuits.mib import to_mib
 from edgewise.engine.pairs import cut_at_fork
 from edgewise.studies.invocation import invocation
 from edgewise.studies.stages import circuits
@@ -239,7 +240,8 @@ def test_each_subtask_has_the_figures_that_it_has_alone(knockout):
     assert result["by_subtask"] == {name: each["faithfulness"] for name, each in result["subtasks"].items()}
     for name in "ab":
         alone, among = evaluate(run, subtask=name, **options), result["subtasks"][name]
-        assert list(among) == ["n", "faithfulness", "error", "random", "accuracy", "full_accuracy"]
+        accuracies = ["accuracy", "full_accuracy", "forced_accuracy", "full_forced_accuracy"]
+        assert list(among) == ["n", "faithfulness", "error", "random", *accuracies]
         assert all(among[key] == pytest.approx(alone[key], abs=1e-12) for key in among)
         assert len(among["random"]) == 2 and "disagreement" not in alone
 
@@ -260,3 +262,16 @@ def test_subtasks_that_disagree_come_first():
         assert result["disagreement"].endswith(ending)
     agreeing = evaluate(run, circuit=everything | mlps)
     assert next(iter(agreeing)) == "edges" and "disagreement" not in agreeing
+
+
+def test_a_file_of_scores_with_no_edge_chosen_is_not_run_as_an_empty_circuit(tmp_path):
+    run, path = run_of("rows", "logit-diff"), tmp_path / "importances.json"
+    other = run.circuit("b")
+    path.write_text(to_mib(other, other.top(50) - other.top(50)))
+    with pytest.raises(EdgewiseError, match=r"marks no edge as in_graph.*`top`"):
+        edgewise.evaluate(run, circuit=path, progress=False)
+    found, expected = (
+        edgewise.evaluate(run, top, circuit=circuit, random=0, progress=False)
+        for top, circuit in ((50, path), (None, other.top(50)))
+    )
+    assert found == expected and found["edges"] > 0

@@ -1,6 +1,5 @@
 """`edgewise discover`."""
 
-import shlex
 from typing import Annotated, Any
 
 from typer import Argument
@@ -27,5 +26,6 @@ def discover(task: Prompts, model: ModelName = None, out: Out = None, **options:
     rows, terminal = str(result.path / result.summary["rows_file"]), Terminal()
     terminal.say(f"Rows with their subtasks: {rows}")
     if result.summary["n_groups"] > 1:
-        flags = ["--model", result.summary["model"]["name"], "--method", "fisher", *["--chat"] * options.get("chat", 0)]
-        terminal.say(f"Next: {shlex.join(['edgewise', 'stability', rows, *flags])}")
+        from edgewise.studies.invocation import stability_of_groups
+
+        terminal.say(f"Next: {stability_of_groups(rows, result.summary, options)}")

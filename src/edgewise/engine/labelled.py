@@ -79,17 +79,29 @@ def _class_of(model: Classifier, label: str, text: str, is_needed: bool) -> int:
 
 @torch.no_grad()
 def classify(
-    model: Classifier, examples: Sequence[Example], batch_tokens: int, on_progress: ProgressCallback
+    model: Classifier,
+    examples: Sequence[Example],
+    batch_tokens: int,
+    on_progress: ProgressCallback,
+    forced: bool = False,
 ) -> list[tuple[Pair, int]]:
-    """For each example, its input as a pair with itself, and the likeliest class."""
+    """For each example, its input as a pair with itself, and the likeliest class.
+
+    If `forced`, that is the likelier of its own and its wrong one, where it has two. The wrong one wins a tie.
+    """
     pairs, predicted = [], dict[int, int]()
     for index, example in enumerate(examples):
         tokens, answer = model.reader.tokens(example.clean), _class_of(model, example.answer, example.clean, False)
         names = (example.clean, example.clean) if isinstance(model.reader, ImageReader) else None
-        pairs.append(Pair(index, tokens, tokens, (answer,), inputs=names))
+        rival = example.wrong_answer if forced else None
+        wrong = answer if rival is None else _class_of(model, rival, example.clean, False)
+        rivals = (wrong,) if wrong != answer and UNKNOWN_CLASS not in (answer, wrong) else ()
+        pairs.append(Pair(index, tokens, tokens, (answer,), rivals, inputs=names))
     for batch in batches(model.network, pairs, batch_tokens, on_progress, cache=True) if pairs else ():
-        likeliest = batch.model.logits(batch.model.final_stream(batch.clean, batch.packed)).argmax(-1)
-        predicted.update(zip((pair.index for pair in batch.pairs), likeliest.tolist(), strict=True))
+        logits = batch.model.logits(batch.model.final_stream(batch.clean, batch.packed))
+        for pair, row, likeliest in zip(batch.pairs, logits, logits.argmax(-1).tolist(), strict=True):
+            both = pair.wrong + pair.answer
+            predicted[pair.index] = both[int(row[list(both)].argmax())] if pair.wrong else likeliest
     return [(pair, predicted[pair.index]) for pair in pairs]
 
 

@@ -1,6 +1,7 @@
 """What the model answers, greedily, and whether that is right."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from random import Random
 
@@ -27,6 +28,8 @@ class Response:
     text: str
     """Up to the stop string."""
     grade: Grade
+    prefers_answer: bool | None = None
+    """Whether the answer is likelier than the wrong answer, if the two were compared."""
 
 
 def respond(
@@ -43,9 +46,8 @@ def respond(
     With no limit, a reply gets two tokens more than the answer, so that "91.5" is not graded as "91".
     """
     if isinstance(model, Classifier):
-        predictions = (
-            (*both, model.class_name(both[1])) for both in classify(model, examples, batch_tokens, on_progress)
-        )
+        classes = classify(model, examples, batch_tokens, on_progress, prompting.forced)
+        predictions = ((pair, number, model.class_name(number)) for pair, number in classes)
         return [Response(p.clean, (n,), name, Grade(name, 0, (n,) == p.answer)) for p, n, name in predictions]
     tokenizer, stop_strings = model.tokenizer, stops_of(prompting, chat)
     read = tokenizer.reading_ahead(examples, lambda each: [] if prompting.forced else [each.clean.rstrip(" ")])
@@ -61,6 +63,21 @@ def respond(
             graded = grade(text, example, prompting, chat)
         responses.append(Response(asked.prompt, reply, before_stop(text, stop_strings), graded))
     return responses
+
+
+def prefers_answers(model: Model | Classifier, examples: Sequence[Example], batch_tokens: int) -> list[bool | None]:
+    """The grades of forced replies. An example has none if no token tells its answer from a wrong one."""
+    if isinstance(model, Classifier):
+        classes = classify(model, examples, batch_tokens, ignore_progress, forced=True)
+        return [(number,) == pair.answer if pair.wrong else None for pair, number in classes]
+    requests = {}
+    for number, example in enumerate(examples):
+        with suppress(EdgewiseError):
+            requests[number] = _forced(example, Prompting(), model.tokenizer, chat=False)
+    requests = {number: asked for number, asked in requests.items() if asked.prompt}
+    replies = _generate(model.transformer, list(requests.values()), batch_tokens, ignore_progress)
+    prefers = {n: reply[0] == asked.allowed[1] for (n, asked), reply in zip(requests.items(), replies, strict=True)}
+    return [prefers.get(number) for number in range(len(examples))]
 
 
 def _request(example: Example, prompting: Prompting, tokenizer: Tokenizer, chat: bool, limit: int | None) -> Request:

@@ -10,9 +10,11 @@ from torch import Tensor
 from edgewise.circuits.hard import Mask
 from edgewise.engine.batches import Batch
 from edgewise.methods.experiment import Experiment, require_finite
+from edgewise.methods.grades import are_right
 from edgewise.models.networks.network import Network, NetworkRunner
 from edgewise.models.patching import CircuitRunner
-from edgewise.models.tensors import FinalStream
+from edgewise.models.tensors import FinalStream, Logits
+from edgewise.models.tokenizer import Tokens
 from edgewise.progress import ProgressCallback, ignore_progress
 
 Measure = Callable[[FinalStream], Tensor]
@@ -47,22 +49,24 @@ def runner_on(experiment: Experiment, batch: Batch, once: bool = False) -> Circu
     return CircuitRunner(batch.model, batch.packed, ablated, once)
 
 
-def metric_and_grades(experiment: Experiment, batch: Batch) -> Measure:
-    """For each pair: the metric, whether its likeliest tokens are the answer, and whether they are the model's own."""
+def metric_and_grades(experiment: Experiment, batch: Batch, forced: Sequence[Tokens] | None = None) -> Measure:
+    """For each pair: the metric; and whether it is right, agrees with the model, and beats the wrong answer.
+
+    If replies are forced, `forced` has the tokens of any choices.
+    """
     model, clean = batch.model, batch.model.final_stream(batch.clean, batch.packed)
     metric = experiment.metric_on(batch, clean)
 
-    def likeliest(final: FinalStream) -> list[tuple[int, ...]]:
-        return [tuple(row.tolist()) for row in model.logits(final).argmax(-1).cpu().split(metric.lengths)]
+    def likeliest(logits: Logits) -> list[tuple[int, ...]]:
+        return [tuple(row.tolist()) for row in logits.argmax(-1).cpu().split(metric.lengths)]
 
-    models_own = likeliest(clean)
+    models_own = likeliest(model.logits(clean))
 
     def measure(final: FinalStream) -> Tensor:
-        values, by_pair = metric(final), zip(batch.pairs, likeliest(final), models_own, strict=True)
-        grades = [
-            (said[0] in pair.right if experiment.metric == "prob-diff" else said == pair.answer, said == own)
-            for pair, said, own in by_pair
-        ]
-        return torch.cat([values[:, None], values.new_tensor(grades)], 1)
+        values, logits = metric(final), model.logits(final)
+        agrees = values.new_tensor([said == own for said, own in zip(likeliest(logits), models_own, strict=True)])
+        right = are_right(batch.pairs, logits[None], forced is not None, forced or ())[0]
+        beats_wrong = are_right(batch.pairs, logits[None], forced=True)[0]
+        return torch.stack([values, right.to(values), agrees, beats_wrong.to(values)], 1)
 
     return measure

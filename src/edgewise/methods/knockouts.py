@@ -16,9 +16,9 @@ from torch import Tensor
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
 from edgewise.engine.batches import Batch, chunks
-from edgewise.engine.pairs import Pair
 from edgewise.methods.experiment import Experiment, require_finite
 from edgewise.methods.faithfulness import runner_on
+from edgewise.methods.grades import are_right
 from edgewise.models.knockouts import knock_out
 from edgewise.models.networks.network import Network
 from edgewise.models.tensors import FinalStream, Logits
@@ -66,11 +66,11 @@ def intervene(
     for batch in experiment.batches(on_progress):
         model, lengths = batch.model, [len(pair.answer) for pair in batch.pairs]
         logits = model.logits(model.final_stream(batch.clean, batch.packed))
-        clean, are_right = logits.softmax(-1), _are_right(batch.pairs, logits[None], forced)
-        results = [torch.stack([torch.zeros_like(are_right), are_right], 1)]
+        clean, grades = logits.softmax(-1), are_right(batch.pairs, logits[None], forced)
+        results = [torch.stack([torch.zeros_like(grades), grades], 1)]
         for logits in map(model.logits, intervention(experiment, batch, sets)):
             distances = total_variation(clean, logits, lengths)
-            results.append(torch.stack([distances, _are_right(batch.pairs, logits, forced)], 1))
+            results.append(torch.stack([distances, are_right(batch.pairs, logits, forced)], 1))
             batch.on_progress(len(logits) / (len(sets) + 1))
         values.append(require_finite(torch.cat(results), "probabilities").cpu().double())
         order += [numbers[id(pair)] for pair in batch.pairs]
@@ -90,17 +90,3 @@ def _circuits(experiment: Experiment, batch: Batch, circuits: Sequence[Mask]) ->
 
 def _mask(batch: Batch, edges: Indices) -> Mask:
     return np.bincount(edges, minlength=batch.model.graph.n_edges) > 0
-
-
-def _are_right(pairs: Sequence[Pair], logits: Logits, forced: bool) -> Float[Tensor, "run pair"]:
-    """Each token of the answer must be the likeliest, given those before it."""
-    grades, lengths = [], [len(pair.answer) for pair in pairs]
-    for pair, own, likeliest in zip(pairs, logits.split(lengths, 1), logits.argmax(-1).split(lengths, 1), strict=True):
-        forks = [i for i, tokens in enumerate(zip(pair.answer, pair.wrong, strict=False)) if tokens[0] != tokens[1]]
-        if pair.right:
-            grades.append(torch.isin(likeliest[:, 0], likeliest.new_tensor(pair.right)))
-        elif forced and forks:
-            grades.append(own[:, forks[0], pair.answer[forks[0]]] > own[:, forks[0], pair.wrong[forks[0]]])
-        else:
-            grades.append((likeliest == likeliest.new_tensor(pair.answer)).all(1))
-    return torch.stack(grades, 1).to(logits.dtype)

@@ -19,7 +19,7 @@ from edgewise.methods.metrics import ROUNDING, Metric, MetricMaker
 from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import sum_blocks
 from edgewise.methods.table import score_function
-from edgewise.models.classifiers import EveryPosition, precision_of, require_class_logits
+from edgewise.models.classifiers import EveryPosition, precision_of, require_class_logits, require_one_class
 from edgewise.models.custom import language_model_in, unwrapped
 from edgewise.models.devices import device_of, precise_convolutions
 from edgewise.models.discovery import discover
@@ -50,6 +50,8 @@ def score_tensors(
     if not isinstance(module, nn.Module):
         raise EdgewiseError(f"`attribute` takes a PyTorch module, not a {type(module).__name__}. Load the model first.")
     both, module, place = _joined(clean, corrupted), unwrapped(module), device_of(device) if device else None
+    if not callable(options.metric):
+        require_one_class(module)
     is_encoder = classifier_kind(module) and not EveryPosition.fits(module)
     prepare = _network if both.values.is_floating_point() or is_encoder else _decoder
     network, pairs, shape = prepare(module, both, options, place, dtype)

@@ -156,6 +156,7 @@ def load_classifier(
     else:
         model = unwrapped(model)
         files, precision = Pretrained(getattr(model, "name_or_path", "")), precision_of(model, dtype)
+    require_one_class(model)
     name, reader = files.name or type(model).__name__, _reader(model, kind, tokenizer or files, sample)
     if EveryPosition.fits(model) and isinstance(reader, TextReader):
         if layer_nodes or model.config.num_labels < 2:
@@ -179,6 +180,18 @@ def precision_of(model: Any, dtype: str | None) -> torch.dtype:
         raise EdgewiseError(f"Only language models are scored in {dtype}. Use float32 or float64.")
     is_wide = model is not None and any(weight.dtype == torch.float64 for weight in model.parameters())
     return getattr(torch, dtype or ("float64" if is_wide else "float32"))
+
+
+def require_one_class(model: Any) -> None:
+    """Every metric and grade takes the outputs for the logits of classes of which exactly one is right."""
+    config = getattr(model, "config", None)
+    problem = getattr(config, "problem_type", None)
+    if problem == "regression" or (problem == "multi_label_classification" and getattr(config, "num_labels", 2) > 1):
+        raise EdgewiseError(
+            f"The model's config has the problem_type {problem!r}, so its outputs are not the logits of one choice "
+            "among classes, and a softmax over them means nothing. `edgewise.attribute` takes a function of any "
+            "output, such as one label's logit."
+        )
 
 
 def require_class_logits(network: Network) -> None:

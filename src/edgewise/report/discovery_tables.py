@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from edgewise.report.run_tables import pictured
+from edgewise.report.run_tables import accuracy_cells, accuracy_columns, pictured
 from edgewise.report.tables import MISSING, Table, format_interval, format_number, format_p
 from edgewise.runs.discovery import DiscoverySummary
 
@@ -12,13 +12,13 @@ def groups_table(summary: DiscoverySummary) -> Table:
         [
             group.name,
             format_number(group.rows, ",d"),
-            format_number(group.accuracy, ".0%"),
+            *accuracy_cells(summary.details, group),
             ", ".join(each.node for each in group.nodes) or MISSING,
         ]
         for group in summary.details
     ]
     caption = "Accuracy is over the distinct examples that have an answer."
-    return Table("Groups", caption, ["group", "rows", "accuracy", "leans on"], rows)
+    return Table("Groups", caption, ["group", "rows", *accuracy_columns(summary.details), "leans on"], rows)
 
 
 def typical_table(summary: DiscoverySummary) -> Table:

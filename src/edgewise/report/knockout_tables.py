@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from edgewise.report.figures import Row
+from edgewise.report.run_tables import accuracy_cells, accuracy_columns
 from edgewise.report.tables import MISSING, Table, format_interval, format_number
 from edgewise.stats.pair_tests import Knockout, PairTest, Side
 from edgewise.stats.results import StabilityStatistics
 
 KNOCKOUT_COLUMNS = (
     *("edges_of", "against", "control", "edges", "subtask", "n"),
-    *("damage", "low", "high", "accuracy_before", "accuracy_after"),
+    *("damage", "low", "high", "accuracy_before", "accuracy_after", "forced"),
 )
 
 
@@ -24,20 +25,25 @@ def knockout_rows(test: PairTest) -> Iterator[Row]:
 
 def _effect(side: Side, knockout: Knockout) -> Row:
     damage = {"damage": knockout.damage.value, "low": knockout.damage.low, "high": knockout.damage.high}
-    accuracies = {"accuracy_before": side.accuracy, "accuracy_after": knockout.accuracy}
+    accuracies = {"accuracy_before": side.accuracy, "accuracy_after": knockout.accuracy, "forced": bool(side.forced)}
     return {"subtask": side.subtask, "n": side.n} | damage | accuracies
 
 
 def groups_table(stats: StabilityStatistics) -> Table:
     rows = [
-        [row.name, format_number(row.n, ","), format_number(row.accuracy, ".0%"), format_number(number, "d")]
+        [row.name, format_number(row.n, ","), *accuracy_cells(stats.subtasks, row), format_number(number, "d")]
         + [format_number(verdicts.count(verdict), "d") for verdict in ("alike", "different", "too noisy")]
         for number, group in enumerate(stats.groups or (), 1)
         for row, verdicts in zip(stats.subtasks, stats.verdicts, strict=True)
         if stats.knockouts and row.name in group
     ]
     caption = "The subtasks of one group share a circuit. The last columns count each one's verdicts."
-    return Table("Groups", caption, ["subtask", "n", "accuracy", "group", "alike", "different", "too noisy"], rows)
+    return Table(
+        "Groups",
+        caption,
+        ["subtask", "n", *accuracy_columns(stats.subtasks), "group", "alike", "different", "too noisy"],
+        rows,
+    )
 
 
 def verdicts_table(stats: StabilityStatistics) -> Table:

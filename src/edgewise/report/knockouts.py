@@ -16,7 +16,7 @@ from edgewise.report.nodes import inner_nodes
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import FAINT, INK, ONE_ROW, ORANGE, SLATE, colour_scale, dataset, layered, panelled, tooltip
 from edgewise.report.tables import format_number
-from edgewise.stats.pair_tests import PairTest, Side
+from edgewise.stats.pair_tests import Knockout, PairTest, Side
 from edgewise.stats.results import StabilityStatistics
 
 _SIGNS = {"different": "≠", "alike": "=", "too noisy": "?", "untested": ""}
@@ -94,7 +94,7 @@ def _knockout_cells(test: PairTest) -> Row:
     cells = [
         {"set": row, "on": column, "edges": sizes[row][column], "examples": side.n}
         | {"damage": rounded(each.damage.value), "low": rounded(each.damage.low), "high": rounded(each.damage.high)}
-        | {"accuracy": " → ".join(format_number(x, ".0%") for x in (side.accuracy, each.accuracy))}
+        | {"accuracy": _accuracy_change(side, each)}
         for row, knockouts in enumerate(by_row)
         for column, (side, each) in enumerate(zip(test.sides, knockouts, strict=True))
     ]
@@ -194,3 +194,8 @@ def _one_set(graph: Graph, own: str, other: str, columns: int, lines: int) -> al
         panels.insert(0, counts.encode(tooltip("node", edges="d")))
     title = alt.Title(alt.expr(f"names[{own}] + ', against ' + names[{other}]"), limit=_SET_WIDTH, anchor="middle")
     return panelled(*panels, columns=1, spacing=12, title=title)
+
+
+def _accuracy_change(side: Side, knockout: Knockout) -> str:
+    change = " → ".join(format_number(each, ".0%") for each in (side.accuracy, knockout.accuracy))
+    return f"{change}, forced" if side.forced else change

@@ -9,9 +9,10 @@ from edgewise.report.family_tree import ShownFamily, alpha_slider, families_by_a
 from edgewise.report.figures import Control, choice
 from edgewise.report.tables import MISSING, FormattedNumber, Table, format_interval, format_number
 from edgewise.runs.claims import AdditionReproduction
+from edgewise.runs.discovery import Group
 from edgewise.runs.example_pairs import ExamplePair
 from edgewise.runs.summaries import RunSummary
-from edgewise.stats.results import CircuitOutline, StabilityStatistics
+from edgewise.stats.results import CircuitOutline, StabilityStatistics, SubtaskRow
 
 ExploredRun = RunSummary | AdditionReproduction
 
@@ -108,6 +109,14 @@ def _marked(pair: ExamplePair) -> list[str]:
     return list(cells)
 
 
+def accuracy_columns(rows: Sequence[SubtaskRow | Group]) -> list[str]:
+    return ["accuracy", *["answer beats wrong one"] * any(row.forced_accuracy is not None for row in rows)]
+
+
+def accuracy_cells(rows: Sequence[SubtaskRow | Group], row: SubtaskRow | Group) -> list[str]:
+    return [format_number(each, ".0%") for each in (row.accuracy, row.forced_accuracy)][: len(accuracy_columns(rows))]
+
+
 def subtasks(stats: StabilityStatistics) -> Table:
     def mean_of_others(row: Sequence[float | None], subtask: int) -> str:
         others = [value for other, value in enumerate(row) if other != subtask and value is not None]
@@ -121,7 +130,7 @@ def subtasks(stats: StabilityStatistics) -> Table:
     has_verdicts = stats.pairs.untested < stats.pairs.total
     figures = [
         [
-            *(subtask.name, format_number(subtask.n, ","), format_number(subtask.accuracy, ".0%")),
+            *(subtask.name, format_number(subtask.n, ","), *accuracy_cells(stats.subtasks, subtask)),
             format_number(subtask.ceiling),
             *(mean_of_others(matrix[i], i) for matrix in matrices.values()),
             format_number(stats.verdicts[i].count("different") if has_verdicts else None, "d"),
@@ -133,7 +142,7 @@ def subtasks(stats: StabilityStatistics) -> Table:
         numbers = {i: _numbered(n, family) for n, family in enumerate(by_alpha[alpha], 1) for i in family.members}
         return [[*row, numbers[i]] for i, row in enumerate(figures)]
 
-    columns = ["subtask", "n", "accuracy", "ceiling", *matrices, "differs from", "family"]
+    columns = ["subtask", "n", *accuracy_columns(stats.subtasks), "ceiling", *matrices, "differs from", "family"]
     control = alpha_slider(stats) if stats.sweep.links else None
     return Table("Subtasks", caption, columns, rows_at(stats.analysis.alpha), control, rows_at)
 

@@ -18,6 +18,9 @@ class Group(Record):
     """How many distinct examples those rows are."""
     held_out: int
     accuracy: Number
+    graded: IfPresent[int] = None
+    """How many of the examples have an answer, and so count in `accuracy`."""
+    forced_accuracy: IfPresent[float] = None
     typical: list[str]
     images: IfPresent[list[str]] = None
     """Thumbnails of the `typical` inputs, as data URLs."""

@@ -57,6 +57,8 @@ class SubtaskFaithfulness(Record):
     random: IfPresent[list[Number]] = None
     accuracy: IfPresent[float] = None
     full_accuracy: IfPresent[float] = None
+    forced_accuracy: IfPresent[float] = None
+    full_forced_accuracy: IfPresent[float] = None
 
 
 class CircuitFaithfulness(Record):
@@ -68,6 +70,8 @@ class CircuitFaithfulness(Record):
     random: IfPresent[list[Number]] = None
     """The faithfulness of random circuits of the same size."""
     accuracy: IfPresent[float] = None
+    forced_accuracy: IfPresent[float] = None
+    """The share of examples on which the answer is likelier than the wrong answer, of those that have one."""
     agreement: IfPresent[float] = None
     """The share of examples on which the circuit's likeliest tokens are the whole model's."""
     spread: IfPresent[Spread] = None
@@ -86,6 +90,8 @@ class Evaluation(Record):
     empty: float
     full_accuracy: IfPresent[float] = None
     empty_accuracy: IfPresent[float] = None
+    full_forced_accuracy: IfPresent[float] = None
+    empty_forced_accuracy: IfPresent[float] = None
     notices: IfPresent[list[str]] = None
 
 

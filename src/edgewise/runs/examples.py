@@ -29,6 +29,8 @@ class SubtaskExamples:
     """For the rows of a list, what their pairs hold as `unit` and `prompts`."""
     tokenizer_digest: str
     seconds: float
+    compares_answers: bool = False
+    """Whether grading sets each answer against the wrong one: beside the model's own reply, or as a forced class."""
 
     def subset(self, to_score: Sequence[int], to_grade: range = range(0)) -> "SubtaskExamples":
         return replace(
@@ -72,7 +74,7 @@ class SubtaskExamples:
 
     def question_of(self, example: Example) -> Example:
         """The part of an example that its response and its grade depend on."""
-        rival = example.wrong_answer if self.prompting.forced else None
+        rival = example.wrong_answer if self.prompting.forced or self.compares_answers else None
         return Example(example.clean, example.answer, wrong_answer=rival, accepted=example.accepted)
 
     @cached_property

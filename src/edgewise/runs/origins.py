@@ -7,8 +7,9 @@ import numpy as np
 
 from edgewise.circuits.blocks import Origin
 from edgewise.engine.pairs import Pair
+from edgewise.errors import EdgewiseError
 from edgewise.runs.scores import RunScores, SubtaskResult
-from edgewise.runs.summaries import RunArguments
+from edgewise.runs.summaries import RunArguments, ScoringSummary
 from edgewise.stats.overlap import join_overlapping
 from edgewise.stats.subtasks import SubtaskScores
 
@@ -33,7 +34,7 @@ def scores_with_origins(run: RunScores, by_position: bool = False) -> list[Subta
 
     subtasks = []
     for result in run.scored():
-        blocks = pairs_by_block(result, run.arguments)
+        blocks = pairs_by_block(result, run.summary)
         origins = [Origin.of_all(origin(result.name, pair) for pair in pairs) for pairs in blocks]
         subtasks.append(replace(result.scores, blocks=join_overlapping(replace(result.blocks, origins=origins))))
     return subtasks
@@ -58,12 +59,17 @@ def lacks_row_text(run: RunScores) -> bool:
     return run.summary.task.listed and any(pair.prompts is None for pair in pairs)
 
 
-def pairs_by_block(result: SubtaskResult, arguments: RunArguments) -> list[Sequence[Pair]]:
-    """A list is put into fewer blocks than were asked for where it must be, and the blocks' sizes show how many."""
-    pairs = result.record.pairs
-    clusters = np.array([pair.cluster for pair in pairs])
-    for n_blocks in range(min(arguments.blocks, clusters.max() + 1), 0, -1):
+def pairs_by_block(result: SubtaskResult, summary: ScoringSummary) -> list[Sequence[Pair]]:
+    """Version 0.2.0 did not record the number of blocks, so there it is any that gives the stored blocks."""
+    pairs, arguments = result.record.pairs, summary.arguments
+    clusters, ways = np.array([pair.cluster for pair in pairs]), []
+    for n_blocks in [summary.subtask_blocks[result.name]] if summary.subtask_blocks else range(1, arguments.blocks + 1):
         numbers, sizes = np.unique(clusters % n_blocks, return_counts=True)
-        if np.array_equal(sizes, result.blocks.counts * arguments.samples):
-            return [[pairs[i] for i in np.flatnonzero(clusters % n_blocks == number).tolist()] for number in numbers]
-    raise AssertionError("The stored pairs do not fill the stored blocks.")
+        is_as_large = np.array_equal(sizes, result.blocks.counts * arguments.samples)
+        if is_as_large and np.array_equal(numbers, result.block_numbers):
+            ways.append(clusters % n_blocks)
+    if len({way.tobytes() for way in ways}) != 1:
+        raise EdgewiseError(
+            f"The run does not record which examples of {result.name!r} are in which block. Repeat its command."
+        )
+    return [[pairs[i] for i in np.flatnonzero(ways[0] == number).tolist()] for number in result.block_numbers]

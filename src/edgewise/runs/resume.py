@@ -109,7 +109,8 @@ class ResumableSubtask:
     def result(self) -> SubtaskResult:
         spaced_choices = True if self._forces_choices() else None
         digests = self._digests(*self._total.record.size)
-        return self._total.with_record(**self._about, digests=digests, spaced_choices=spaced_choices)
+        marks = {"spaced_choices": spaced_choices, "compared_answers": self.drawn.compares_answers or None}
+        return self._total.with_record(**self._about, digests=digests, **marks)
 
     def reference(self) -> UnitReference:
         return UnitReference(unit=self._unit, checksum=self._checksum)
@@ -135,6 +136,9 @@ class ResumableSubtask:
             return None
         if self._forces_choices() and not record.spaced_choices:  # version 0.1.0 got these replies wrong
             replies_chose_examples = self._options.examples != "all"
+            return None if replies_chose_examples else stored.with_record(responses=[])
+        if self.drawn.compares_answers and not record.compared_answers:
+            replies_chose_examples = self.drawn.prompting.forced and self._options.examples != "all"
             return None if replies_chose_examples else stored.with_record(responses=[])
         if theirs.asked != ours.asked:
             # An example that was only graded before may have been drawn again now, for a partner of its own length.

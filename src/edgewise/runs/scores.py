@@ -21,6 +21,7 @@ from edgewise.records import IfPresent, Record
 from edgewise.runs.folder import Folder, Tensors, Unit
 from edgewise.runs.summaries import GradedResponse, RunArguments, ScoringSummary, UnitReference
 from edgewise.sentences import listed
+from edgewise.stats.grades import share_true
 from edgewise.stats.subtasks import Floats, SubtaskScores, probabilities
 
 _NO_BLOCKS = Blocks(np.zeros((0, 0), np.float32), np.zeros(0, np.int64))
@@ -48,6 +49,8 @@ class SubtaskRecord(Record):
     digests: IfPresent[Digests] = None
     spaced_choices: IfPresent[bool] = None
     """Says that forced replies compared the choices with the space before them, which version 0.1.0 did not."""
+    compared_answers: IfPresent[bool] = None
+    """Says that grading also set each answer against the wrong one, which version 0.2.0 did not."""
     example_units: IfPresent[list[UnitReference]] = None
     """The units that hold single examples' scores. Examples that version 0.1.0 scored are in none."""
 
@@ -59,6 +62,10 @@ class SubtaskRecord(Record):
     @property
     def accuracy(self) -> float | None:
         return fmean(response.correct for response in self.responses) if self.responses else None
+
+    @property
+    def forced_accuracy(self) -> float | None:
+        return share_true(response.prefers_answer for response in self.responses)
 
     def count_examples(self, flag: str) -> int:
         """How many examples have a pair that is `resized`, or that is `merged`."""

@@ -65,6 +65,8 @@ class TaskRecord(Record):
     """Whether any subtask is a list of rows, rather than a function that draws examples."""
     sample: IfPresent[str] = None
     """The name of one of its images or tensors, if it has any."""
+    forced: IfPresent[list[str]] = None
+    """If replies were forced, their choices. With none, the answer was set against the wrong answer."""
 
 
 class RunArguments(Record):
@@ -103,6 +105,8 @@ class GradedResponse(Record):
     extracted: str | None
     """The answer that was found in the response."""
     correct: bool
+    prefers_answer: IfPresent[bool] = None
+    """Whether the answer is likelier than the wrong answer, where the task gives one."""
 
 
 class SampleResponse(GradedResponse):
@@ -128,6 +132,8 @@ class ScoringSummary(Summary):
     n: int
     seconds: float
     subtask_names: IfPresent[list[str]] = None
+    subtask_blocks: IfPresent[dict[str, int]] = None
+    """How many blocks each subtask's examples were dealt into, with any that stayed empty."""
     stored_subtasks: list[UnitReference]
     stored_floor: IfPresent[UnitReference] = None
     refined_edges: IfPresent[int] = None
@@ -148,6 +154,7 @@ class RunSummary(ScoringSummary, CircuitOutline):
 
 class CircuitSummary(RunSummary):
     accuracy: Number
+    forced_accuracy: IfPresent[float] = None
     ceiling: Number
 
 

@@ -27,6 +27,7 @@ class Side(Record):
     edges: list[str]  # those that it seems to need and the other does not, largest first
     n: int
     accuracy: Number  # before any knockout
+    forced: IfPresent[bool] = None  # unlike the run's own, these accuracies are of the answer against the wrong one
     own: Knockout
     other: Knockout
     random_edges: int

@@ -49,6 +49,7 @@ class SubtaskRow(SparseRecord):
     family: int | None = None
     # A study adds the rest, from its examples and responses.
     accuracy_n: int = 0
+    forced_accuracy: Number = None
     no_answer: int = 0
     response_tokens: Number = None
     scored_tokens: Number = None

@@ -60,12 +60,14 @@ def knockout_text(test: PairTest, margin: float) -> str:
     """A pair that is different, in plain numbers."""
     a, b = sorted(test.sides, key=lambda side: -(side.specificity.value or 0))
     effect = _in_accuracy if _shows_in_accuracy(test) else _in_damage
+    forced = [side.subtask for side in (a, b) if side.forced and effect is _in_accuracy]
+    graded = f" For {and_list(forced)}, that is how often the answer beats the wrong answer." if forced else ""
     if not needs_own_edges(b, margin):
         opening = f"{a.subtask} needs edges that {b.subtask} does not: knocking out"
-        return f"{opening} {counted(len(a.edges), 'edge')} {effect(a, b)}."
+        return f"{opening} {counted(len(a.edges), 'edge')} {effect(a, b)}.{graded}"
     return (
         f"Knocking out {counted(len(a.edges), 'edge')} {effect(a, b)}. "
-        f"Knocking out another {len(b.edges):,} {effect(b, a)}."
+        f"Knocking out another {len(b.edges):,} {effect(b, a)}.{graded}"
     )
 
 
@@ -105,11 +107,19 @@ def _groups(stats: StabilityStatistics) -> Iterator[str]:
         more = f"; and {counted(len(shared) - _MOST_GROUPS, 'more group')}" if len(shared) > _MOST_GROUPS else ""
         yield f"Each of these groups shares a circuit: {'; '.join(map(_names, shared[:_MOST_GROUPS]))}{more}."
     single = [group[0] for group in stats.groups or () if len(group) == 1]
-    verdicts = {name: set(stats.verdicts[stats.names.index(name)]) - {None, "untested"} for name in single}
-    if own := [name for name in single if verdicts[name] == {"different"}]:
+    if own := [name for name in single if _differs_from_all(stats, name)]:
         yield f"There is a circuit of its own for {'each of ' if len(own) > 1 else ''}{_names(own)}."
     if unplaced := [name for name in single if name not in own]:
         yield f"No group is certain for {_names(unplaced)}."
+
+
+def _differs_from_all(stats: StabilityStatistics, name: str) -> bool:
+    """Among many subtasks only the likeliest pairs are tried. A pair that could not be tested may still be alike."""
+    verdicts = dict(zip(stats.names, stats.verdicts[stats.names.index(name)], strict=True))
+    tried = {other for test in stats.knockouts or () if name in test.names for other in test.names}
+    if len(stats.names) <= MOST_FOR_ALL_PAIRS or any(row.blocks == 1 for row in stats.subtasks):
+        tried = set(stats.names)
+    return {verdicts[other] for other in tried - {name}} == {"different"}
 
 
 def _names(names: Sequence[str]) -> str:

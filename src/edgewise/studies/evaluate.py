@@ -23,9 +23,16 @@ from edgewise.runs.model_spec import HardwareOptions
 from edgewise.runs.progress_display import ProgressDisplay
 from edgewise.runs.summaries import RunSummary
 from edgewise.stats.subtasks import probabilities
-from edgewise.studies.given_circuits import GivenCircuit, read_circuit
+from edgewise.studies.given_circuits import GivenCircuit, read_circuit, unchosen_scores
 from edgewise.studies.keywords import EvaluateKeywords, Metric
-from edgewise.studies.reloading import options_under, own_options, reload_scorer, reload_task, split_objects
+from edgewise.studies.reloading import (
+    forced_choices,
+    options_under,
+    own_options,
+    reload_scorer,
+    reload_task,
+    split_objects,
+)
 from edgewise.studies.results import Result, Run, as_run, publish, read_summary
 from edgewise.studies.stages.findings import curve_findings, disagreement_finding
 from edgewise.tasks.task import Task
@@ -58,7 +65,8 @@ def evaluate(
     """Run the `top` edges of a run's circuit, pruned, or a given `circuit`; with neither, the whole curve.
 
     `circuit` is a `HardCircuit`, the names of edges or of nodes, or a file of such names or of MIB's JSON. It is not
-    pruned. With `knockout`, the circuit is ablated and the rest of the model is kept.
+    pruned. If MIB's JSON has scores and no edge chosen, `top` chooses among them.
+    With `knockout`, the circuit is ablated and the rest of the model is kept.
     The result is what `edgewise evaluate` prints. `random` circuits of the same size are run beside each.
     `metric` is what the circuits are judged by, by default the run's own. The run's scores rank the edges under any.
     With `save`, the curve goes into the run's summary.json and report.html.
@@ -139,6 +147,8 @@ def _choose_circuits(run: Run, top: int | None, given: object, rank: str, subtas
     """One circuit; or for the curve, one of each size by absolute score, and then one of each size by signed score."""
     if isinstance(top, HardCircuit):
         raise EdgewiseError("`top` is a number of edges. Give a HardCircuit as `circuit=`.")
+    if top is not None and given is not None and (scores := unchosen_scores(given)) is not None:
+        return [read_circuit(run._record.graph, scores.top(top, rank=rank))]
     if top is not None and given is not None:
         raise EdgewiseError("Give `top` or `circuit`, not both.")
     if top is None and rank != "absolute":
@@ -199,7 +209,7 @@ def _run_circuits(
 
     weights = probabilities([result.scores for result in run._scores.scored() if result.name in pairs])
     with progress.bar("Running circuits") as on_progress, pieces_for(scorer, run.path) as pieces:
-        return measure_circuits(scorer, pairs, weights, circuits, on_progress, pieces)
+        return measure_circuits(scorer, pairs, weights, circuits, on_progress, pieces, forced_choices(run._record))
 
 
 def _one_circuit(

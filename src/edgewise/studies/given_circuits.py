@@ -9,6 +9,7 @@ from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit, mask_on
 from edgewise.circuits.mib import read_mib
 from edgewise.circuits.named import Selection
+from edgewise.circuits.soft import SoftCircuit
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.contents import read_bytes, read_unfenced
 
@@ -29,6 +30,15 @@ def read_circuit(graph: Graph, given: object) -> Selection:
     return Selection.named(graph, _names_in(given, "The circuit") if isinstance(given, str) else given)
 
 
+def unchosen_scores(given: object) -> SoftCircuit | None:
+    """Those of a file of MIB's in which no edge is chosen yet, as in its importances.json."""
+    path = Path(given).expanduser() if isinstance(given, str | Path) else None
+    if not (path and os.path.isfile(path) and _JSON_OBJECT.match(read_bytes(path).getvalue())):  # noqa: PTH113
+        return None
+    soft, hard = read_mib(path)
+    return None if hard.edges else soft
+
+
 def _is_file_name(text: str) -> bool:
     return bool(_FILE_NAME.fullmatch(text)) or os.path.isfile(text)  # noqa: PTH113  (Path fails on a long list)
 
@@ -36,7 +46,12 @@ def _is_file_name(text: str) -> bool:
 def _read_file(graph: Graph, path: Path) -> Selection:
     """MIB's JSON, or names as plain text or as a JSON list."""
     if _JSON_OBJECT.match(read_bytes(path).getvalue()):
-        return read_circuit(graph, read_mib(path)[1])
+        if not (hard := read_mib(path)[1]).edges:
+            raise EdgewiseError(
+                f"{path} marks no edge as in_graph, so it holds scores and no circuit. Give `top` beside it to "
+                "`evaluate`, which then takes that many edges by those scores, or use `read_mib(path)[0].top(k)`."
+            )
+        return read_circuit(graph, hard)
     text = read_unfenced(path)
     try:
         return Selection.named(graph, _names_in(text, "it"))

@@ -13,6 +13,7 @@ from edgewise.runs.summaries import ComparisonSummary, RunSummary, Summary
 from edgewise.stats.settings import AnalysisOptions, ComparisonOptions
 from edgewise.studies.discovery.options import DiscoveryOptions
 from edgewise.studies.tracking_options import TrackOptions
+from edgewise.tasks.registry import TaskOptions
 
 Flags = Mapping[str, Any]
 
@@ -38,6 +39,15 @@ def invocation(summary: Summary) -> Invocation:
     objects = list(dict.fromkeys([*objects, *getattr(summary, "given_in_python", ())]))
     commands = [] if objects else _commands(summary, arguments, analysis, model)
     return Invocation(commands=[shlex.join(["edgewise", *words]) for words in commands], objects=objects)
+
+
+def stability_of_groups(rows: str, discovery: Flags, given: Flags) -> str:
+    """The command that tests a discovery's groups in the same experiment. `given` are the flags that it was given."""
+    # The file of rows already has the effect of the options that drew them, and of those that grouped them.
+    spent = {setting.name for _, setting in option_fields(DiscoveryOptions, TaskOptions)} - {"forced", "margin"}
+    flags = {"model": discovery["model"]["name"]} | {key: discovery["arguments"][key] for key in ("method", "metric")}
+    flags |= {name: value for name, value in given.items() if name not in spent}
+    return shlex.join(["edgewise", "stability", rows, *_words(flags)])
 
 
 def _commands(summary: Summary, arguments: Flags, analysis: Flags, model: Flags) -> list[list[str]]:

@@ -26,7 +26,7 @@ from edgewise.sentences import listed
 from edgewise.stats.subtasks import Floats
 from edgewise.studies.export import require_own_name, write_export
 from edgewise.studies.keywords import EvaluateKeywords, Metric
-from edgewise.studies.reloading import reload_scorer, split_objects
+from edgewise.studies.reloading import forced_choices, reload_scorer, split_objects
 from edgewise.studies.results import Result, Run, as_run
 
 if TYPE_CHECKING:
@@ -140,6 +140,7 @@ def _choose_and_measure(
     from edgewise.studies.stages.sizes import smallest_faithful
 
     graph, scores, choosing, reporting = run._record.graph, np.mean(masks, axis=0), split.choosing, split.reporting
+    forced = forced_choices(run._record)
     with pieces_for(scorer, run.path) as pieces:
 
         def on_choosing(circuits: Sequence[Mask], on_progress: ProgressCallback) -> "CircuitMetrics":
@@ -153,7 +154,7 @@ def _choose_and_measure(
         others = [pruned_to_size(graph, values, int(circuit.sum())) for values in (np.abs(split.scores), *masks)]
         with display.bar(f"Testing the circuit on {reporting.n:,} unseen examples") as on_progress:
             metrics = measure_circuits(
-                scorer, reporting.pairs, reporting.weights, [circuit, *others], on_progress, pieces
+                scorer, reporting.pairs, reporting.weights, [circuit, *others], on_progress, pieces, forced
             )
     return circuit, sizes, others, metrics
 

@@ -13,7 +13,7 @@ from edgewise.runs.model_spec import HardwareOptions, ModelSpec
 from edgewise.runs.summaries import RunSummary
 from edgewise.studies.keywords import Metric
 from edgewise.studies.plan import read_task
-from edgewise.tasks.registry import TaskOptions
+from edgewise.tasks.registry import BUILT_INS, TaskOptions
 from edgewise.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -34,6 +34,16 @@ def reload_task(run: RunSummary, objects: Mapping[str, Any]) -> Task:
         raise EdgewiseError("The run's task was made in Python. Give it again there, as `task=`.")
     options = options_from(TaskOptions, {} if isinstance(spec, Task) else run.arguments.to_json())
     return read_task(spec, options, run.arguments.seed, bool(run.model.classifier))
+
+
+def forced_choices(run: RunSummary) -> list[str] | None:
+    """None unless the run's replies were forced. Version 0.2.0 recorded that only among the arguments."""
+    if run.task.forced is not None or run.subtask_blocks:
+        return run.task.forced
+    if run.arguments.task in BUILT_INS and not run.task.listed:
+        prompting = reload_task(run, {}).prompting
+        return list(prompting.choices) if prompting.forced else None
+    return [] if dict(run.arguments).get("forced") else None
 
 
 def own_options(run: RunSummary, objects: Mapping[str, Any]) -> ScoringOptions:

@@ -143,7 +143,7 @@ class Run(Result):
     @property
     def responses(self) -> "pd.DataFrame":
         """Each prompt that accuracy was measured on, with the model's response and its grade."""
-        return _frame([{"subtask": s.name, **dict(r)} for s in self._scores.subtasks for r in s.record.responses])
+        return _frame([{"subtask": s.name, **r.to_json()} for s in self._scores.subtasks for r in s.record.responses])
 
     def example_scores(
         self,

@@ -100,7 +100,7 @@ class Task:
         """
         if blocks < 1 or not 0 <= index < (subtask.size or math.inf):
             raise EdgewiseError(f"Subtask {subtask.name!r} has no example {index} in {blocks} blocks.")
-        rng = random.Random(f"{seed}/{subtask.name}/{index}")
+        rng = _generator(subtask, index, seed)
         source = subtask.source
         pair_up = partial(with_partners, prompting=self.prompting, subtask=subtask.name, lone=lone)
         if not callable(source):
@@ -151,6 +151,22 @@ def units_of(task: Task, subtask: Subtask, indices: Sequence[int]) -> list[int]:
     if _rows_borrow(task, rows):
         return [rows.units[i] for i in indices]
     return connected_groups(map(rows.prompts, indices))
+
+
+def first_draw(subtask: Subtask, index: int, seed: int) -> Item:
+    """The problem that a function draws for example `index`, before it gets shots or a partner."""
+    assert callable(subtask.source)
+    return _checked(subtask.source(_generator(subtask, index, seed)), subtask.name)
+
+
+def _generator(subtask: Subtask, index: int, seed: int) -> random.Random:
+    return random.Random(f"{seed}/{subtask.name}/{index}")
+
+
+def gives_wrong_answers(subtask: Subtask, seed: int) -> bool:
+    """Whether the problems have wrong answers of their own. A partner's answer is too easy to beat to show much."""
+    items = [first_draw(subtask, 0, seed)] if callable(subtask.source) else subtask.source
+    return any(isinstance(item, Example) and item.wrong_answer is not None for item in items)
 
 
 def has_dependent_rows(task: Task) -> bool:

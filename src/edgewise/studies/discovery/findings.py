@@ -30,7 +30,7 @@ def discovery_findings(summary: DiscoverySummary) -> Iterator[str]:
 
 
 def _one_group(summary: DiscoverySummary) -> Iterator[str]:
-    examples, split, accuracy = f"{summary.n:,} examples", summary.best_split, summary.details[0].accuracy
+    examples, split = f"{summary.n:,} examples", summary.best_split
     if summary.arguments["groups"] or split is None:
         yield f"All {examples} are in one group."
     elif summary.held_out_units < 2 * FEWEST_UNITS:
@@ -40,8 +40,17 @@ def _one_group(summary: DiscoverySummary) -> Iterator[str]:
         yield f"The {examples} form one group: no way of splitting them held up on held-out examples."
         yield f"The best split in two fails, because {_why_not_distinct(split, summary)}."
         yield "A group of fewer than about 20 examples could have been missed. `--groups K` splits them regardless."
-    if accuracy is not None:
-        yield f"The model's accuracy is {accuracy:.0%}."
+    if summary.details[0].accuracy is not None:
+        yield f"The model's accuracy is {_accuracy(summary.details[0])}."
+
+
+def _accuracy(group: Group) -> str:
+    text = f"{group.accuracy:.0%}"
+    if group.graded not in (None, group.n):
+        text += f" on the {group.graded:,} of {group.n:,} examples that could be graded"
+    if group.forced_accuracy is not None:
+        text += f", and the answer beats the wrong answer in {group.forced_accuracy:.0%} of those that have one"
+    return text
 
 
 def _why_not_distinct(pair: Separation, summary: DiscoverySummary) -> str:
@@ -82,7 +91,7 @@ def _several_groups(summary: DiscoverySummary) -> Iterator[str]:
 
 def _description(group: Group) -> str:
     prompt = group.typical[0] if len(group.typical[0]) <= 80 else "…" + group.typical[0][-80:]
-    accuracy = "" if group.accuracy is None else f" Its accuracy is {group.accuracy:.0%}."
+    accuracy = "" if group.accuracy is None else f" Its accuracy is {_accuracy(group)}."
     nodes = [each.node for each in group.nodes[:3]]
     leaning = f" It leans on {and_list(nodes)} more than the others do." if nodes else ""
     examples = f"{group.n:,} images" if group.images else f"prompts such as {prompt!r}"
@@ -149,11 +158,13 @@ def discovery_notices(grouping: Grouping) -> Iterator[str]:
         yield f"{counted(len(unknown), 'row is', 'rows are')} not graded, since the model has no class {unknown[0]!r}."
     for reason, count in Counter(outcome.left_out for outcome in grouping.outcomes if outcome.left_out).items():
         yield f"{counted(count, 'example has', 'examples have')} no group, because {_WHY_LEFT_OUT[reason]}."
-    if distinct.units()[1]:
+    if distinct.are_chained:
         yield (
-            "So many rows are linked by corrupted prompts that they could not be held out together. Only rows with "
-            "the same clean prompt are, so the tests are somewhat too lenient."
+            "Many rows are each other's corrupted prompts, which leaves fewer independent examples to test the groups "
+            "on. For more power, give each row prompts of its own."
         )
+    elif distinct.units()[1]:
+        yield "A corrupted prompt that many rows have is taken as part of the design, and so is in both halves."
     for number in range(1, grouping.count + 1) if not distinct.are_paired else ():
         places = (place for place, group in zip(grouping.places, grouping.groups, strict=True) if group == number)
         if len({grouping.outcomes[place].answer.strip() for place in places}) == 1:

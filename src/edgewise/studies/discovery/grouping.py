@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from edgewise.engine.pairs import Pair
 from edgewise.report.figures import rounded
 from edgewise.runs.discovery import ExampleMap, Group, MapPoint
 from edgewise.stats.clusters import Sample, Separation, Vectors
+from edgewise.stats.grades import share_true
 from edgewise.stats.group_traits import Explanation, explanation, map_of, marking_nodes, text_clusters, typical_examples
 from edgewise.studies.discovery.rows import DistinctRows, group_name
 from edgewise.studies.discovery.scoring import ScoredRow
@@ -58,8 +58,7 @@ class Grouping:
         n_rows = Counter(self.of_rows)
         for number in range(1, self.count + 1):
             members = self.groups == number
-            grades = [self.outcomes[place].correct for place in np.array(self.places)[members].tolist()]
-            known = [grade for grade in grades if grade is not None]
+            outcomes = [self.outcomes[place] for place in np.array(self.places)[members].tolist()]
             typical = typical_examples(self.sample, members).tolist()
             yield Group(
                 number=number,
@@ -67,7 +66,9 @@ class Grouping:
                 rows=n_rows[number],
                 n=int(members.sum()),
                 held_out=int((members & self.sample.held_out).sum()),
-                accuracy=fmean(known) if known else None,
+                accuracy=share_true(each.correct for each in outcomes),
+                graded=sum(each.correct is not None for each in outcomes),
+                forced_accuracy=share_true(each.prefers_answer for each in outcomes),
                 typical=list(map(self._prompt, typical)),
                 images=list(filter(None, (self.outcomes[self.places[example]].image for example in typical))) or None,
                 nodes=marking_nodes(self.sample, self.totals, graph.sources, members),

@@ -17,12 +17,13 @@ from edgewise.runs.scorer import Scorer
 from edgewise.runs.scores import SubtaskRecord
 from edgewise.runs.stored_jobs import StoredJobs
 from edgewise.stats.clusters import Sample, Separation, separation
+from edgewise.stats.grades import only_forced_shows_skill, share_true
 from edgewise.stats.own_edges import Shares, pairs_to_test
 from edgewise.stats.subtasks import Floats
 from edgewise.stats.verdicts import judge_pairs
 from edgewise.studies.discovery.options import DiscoveryOptions
 from edgewise.studies.discovery.rows import group_name
-from edgewise.studies.discovery.scoring import SUBTASK
+from edgewise.studies.discovery.scoring import SUBTASK, ScoredRow
 from edgewise.studies.stages.held_out import EdgeSets, Halves, run_on_held_out
 from edgewise.studies.stages.knockouts import knock_out_pairs, shares_of
 from edgewise.studies.stages.pieces import score_pairs
@@ -42,6 +43,7 @@ class GroupKnockouts:
     """Whether corrupted prompts may be in both halves, as they are if they are all blank."""
     are_blanked: bool
     forced: bool
+    outcomes: Sequence[ScoredRow]
 
     def separations(self, groups: Indices) -> list[Separation]:
         halves = self.halves(groups)
@@ -68,6 +70,7 @@ class GroupKnockouts:
                 own,
                 self._some(each & held_out, _HELD_OUT),
                 self.has_baseline,
+                self._needs_forcing(each),
             )
             for number, (name, own, each) in enumerate(zip(names, choosing, members, strict=True), 1)
         ]
@@ -84,6 +87,10 @@ class GroupKnockouts:
             everyone
         ]
         return (runs.outcome(0).distances - runs.outcome(1).distances)[np.argsort([*first, *second])]
+
+    def _needs_forcing(self, members: Mask) -> bool:
+        rows = [self.outcomes[i] for i in np.flatnonzero(members).tolist()]
+        return only_forced_shows_skill(share_true(r.correct for r in rows), share_true(r.prefers_answer for r in rows))
 
     def _some(self, members: Mask, most: int) -> list[Pair]:
         """The units' numbers are in no order, so their first few are a random sample."""

@@ -116,6 +116,18 @@ class DistinctRows:
         units = np.unique(list(map(digest, names)), return_inverse=True)[1]
         return units, units.max() > max(linked)
 
+    @cached_property
+    def links(self) -> list[tuple[str, ...]]:
+        """For each example, digests of those of its prompts that are some row's clean one."""
+        prompts = [(row.example.clean.strip(), (row.example.corrupted or "").strip()) for row in self.rows]
+        clean = {own for own, _ in prompts}
+        return [tuple(digest(each)[:16] for each in both if each in clean) for both in prompts]
+
+    @property
+    def are_chained(self) -> bool:
+        """Whether rows that serve as each other's corrupted prompts may lie in different halves."""
+        return self.units()[1] and any(len(each) > 1 for each in self.links)
+
     @property
     def holds_out_corrupted(self) -> bool:
         """Whether the rows have corrupted prompts of their own, which stay in one half as their clean ones do."""

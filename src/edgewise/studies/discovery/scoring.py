@@ -15,7 +15,7 @@ from edgewise.circuits.example_scores import ExampleScores
 from edgewise.engine.labelled import best_labelled_pair
 from edgewise.engine.memory import within_memory
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, noisy_to_clean
-from edgewise.engine.responses import Response, respond
+from edgewise.engine.responses import Response, prefers_answers, respond
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.options import ScoringOptions
@@ -62,6 +62,8 @@ class ScoredRow(Record):
     """That of the answer, passing over any that is only a space."""
     correct: bool | None
     image: IfPresent[str] = None
+    prefers_answer: IfPresent[bool] = None
+    """Whether the answer is likelier than the row's wrong answer."""
 
 
 def tokenise(scorer: Scorer, rows: Sequence[PromptRow], prompting: Prompting) -> list[Question]:
@@ -131,14 +133,34 @@ def score_rows(
 ) -> tuple[list[ScoredRow], ExampleScores]:
     """What became of each question, and the scores of those that gave a pair."""
     pieces, costs = {}, {}
+    # Version 0.2.0 stored a classifier's likeliest class under the same prompting.
+    forces_classes = ["forced classes"] if prompting.forced and jobs.workers.model.record.classifier else []
     for piece, cost in _cut(questions, jobs):
         inputs = [repr([question.example, question.has_answer, question.pair]) for question in piece]
-        name = jobs.unit_name("rows", repr(prompting), inputs)
+        name = jobs.unit_name("rows", repr(prompting), inputs, *forces_classes)
         pieces[name], costs[name] = partial(_score_piece, piece, prompting), cost
     stored = jobs.run(f"Scoring {len(questions):,} examples", pieces, costs).values()
     rows = [ScoredRow.model_validate(row) for unit in stored for row in unit.record["rows"]]
     parts = [ExampleScores.from_tensors(unit.tensors) for unit in stored if unit.tensors]
+    if not prompting.forced and any(question.example.wrong_answer for question in questions):
+        compared = zip(rows, _compare_answers(questions, jobs), strict=True)
+        rows = [row.model_copy(update={"prefers_answer": prefers}) for row, prefers in compared]
     return rows, ExampleScores.joined(parts)
+
+
+def _compare_answers(questions: Sequence[Question], jobs: StoredJobs) -> list[bool | None]:
+    parts = [[question.example for question in piece] for piece, _ in _cut(questions, jobs)]
+    pieces = {jobs.unit_name("forced", repr(part)): partial(_compare_piece, part) for part in parts}
+    done = jobs.run("Setting each answer against the wrong one", pieces)
+    return [prefers for name in pieces for prefers in done[name].record["prefers"]]
+
+
+def _compare_piece(examples: Sequence[Example], scorer: Scorer, on_progress: ProgressCallback) -> Unit:
+    def compare(some: Sequence[Example], _: ProgressCallback) -> list[bool | None]:
+        return prefers_answers(scorer.model, some, scorer.batch_tokens)
+
+    prefers = within_memory(scorer, compare, examples, lambda each: len(each.clean), lambda _: "A row", on_progress)
+    return Unit({}, {"prefers": prefers})
 
 
 def _cut(questions: Sequence[Question], jobs: StoredJobs) -> Iterator[tuple[Sequence[Question], float]]:

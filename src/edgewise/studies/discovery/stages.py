@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import numpy as np
 
@@ -78,8 +79,12 @@ def score_and_group(
     assert scores.sketches is not None
     sample = Sample(scores.sketches.astype(np.float32), units, hold_out(units, plan.scoring.seed), floor)
     pairs, is_forced = [outcome.pair for outcome in outcomes if outcome.pair], rows.prompts.prompting.forced
+    if rows.are_chained and not isinstance(plan.source, Task):  # a task's draws are independent even if they repeat
+        linked = (prompts for prompts, outcome in zip(rows.links, outcomes, strict=True) if outcome.pair)
+        pairs = [replace(pair, prompts=prompts) for pair, prompts in zip(pairs, linked, strict=True)]
+    scored = [outcome for outcome in outcomes if outcome.pair]
     knockouts = GroupKnockouts(
-        pairs, sample, plan.options, jobs, not rows.holds_out_corrupted, not rows.are_paired, is_forced
+        pairs, sample, plan.options, jobs, not rows.holds_out_corrupted, not rows.are_paired, is_forced, scored
     )
     groups, separations = tested_groups(knockouts, plan.scoring.seed)
     return Grouping(rows, outcomes, sample, scores.totals, groups, separations), knockouts

@@ -18,6 +18,9 @@ from edgewise.circuits.hard import Mask, mask_on
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.faithfulness import metric_and_grades, run_circuits
+from edgewise.methods.grades import against_wrong
+from edgewise.models.classifiers import Classifier
+from edgewise.models.tokenizer import Tokens
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import digest
 from edgewise.runs.evaluations import CircuitFaithfulness, Evaluation, SizeTried, Spread, SubtaskFaithfulness, Transfer
@@ -40,7 +43,7 @@ _LEAST_CIRCUITS_IN_PIECE = 16  # each piece makes the clean and the ablated run 
 @dataclass(frozen=True)
 class CircuitMetrics:
     by_circuit: Mapping[bytes, Floats]
-    """By the bytes of the circuit's mask: the metric, whether it is right and whether it agrees, as [3, example]."""
+    """By the bytes of the circuit's mask: what `metric_and_grades` gives, as [4, example]."""
     full: Floats
     empty: Floats
     weights: Floats
@@ -49,6 +52,8 @@ class CircuitMetrics:
     subtasks: Sequence[str]
     """Each example's."""
     metric_name: str
+    has_wrong: Mask
+    """For each example, whether a token tells its answer from a wrong one."""
     is_graded: bool = True
     """Under joint-kl a pair goes on with a sample of the model's, and a label may be none of a classifier's classes."""
 
@@ -67,6 +72,7 @@ class CircuitMetrics:
             error=error,
             random=None if rivals is None else [self.faithfulness(rival).faithfulness for rival in rivals],
             accuracy=self._accuracy(values),
+            forced_accuracy=self._forced_accuracy(values),
         )
 
     def briefly(self, circuit: Mask) -> SizeTried:
@@ -108,6 +114,8 @@ class CircuitMetrics:
             empty=float(self.weights @ self.empty[0]),
             full_accuracy=self._accuracy(self.full),
             empty_accuracy=self._accuracy(self.empty),
+            full_forced_accuracy=self._forced_accuracy(self.full),
+            empty_forced_accuracy=self._forced_accuracy(self.empty),
             notices=list(notices) or None,
         )
 
@@ -127,6 +135,7 @@ class CircuitMetrics:
             weights=np.full(n, 1 / n),
             clusters=np.unique(self.clusters[examples], return_inverse=True)[1],
             subtasks=[name] * n,
+            has_wrong=self.has_wrong[examples],
         )
 
     def _as_subtask(self, circuit: Mask, rivals: Sequence[Mask] | None) -> SubtaskFaithfulness:
@@ -138,10 +147,17 @@ class CircuitMetrics:
             random=result.random,
             accuracy=result.accuracy,
             full_accuracy=self._accuracy(self.full),
+            forced_accuracy=result.forced_accuracy,
+            full_forced_accuracy=self._forced_accuracy(self.full),
         )
 
     def _accuracy(self, values: Floats) -> float | None:
         return float(np.average(values[1], weights=self.weights)) if self.is_graded else None
+
+    def _forced_accuracy(self, values: Floats) -> float | None:
+        if not (self.is_graded and self.has_wrong.any()):
+            return None
+        return float(np.average(values[3, self.has_wrong], weights=self.weights[self.has_wrong]))
 
 
 def measure_circuits(
@@ -151,30 +167,52 @@ def measure_circuits(
     circuits: Sequence[Mask],
     on_progress: ProgressCallback,
     pieces: TemporaryPieces | None = None,
+    forced: Sequence[str] | None = None,
 ) -> CircuitMetrics:
+    """If replies are forced, `forced` has any choices."""
+    choices = None if forced is None else _choice_tokens(scorer, forced)
     everything = np.ones_like(circuits[0])
     distinct = {circuit.tobytes(): circuit for circuit in (everything, ~everything, *circuits)}
-    columns, weights, keys, names = [], [], [], []
+    columns, weights, keys, names, has_wrong = [], [], [], [], []
     for (name, pairs), weight in zip(subtasks.items(), subtask_weights, strict=True):
         step = progress_share(on_progress, 1 / len(subtasks))
-        values = _run_in_pieces(scorer, name, pairs, list(distinct.values()), pieces or TemporaryPieces(), step)
+        masks = list(distinct.values())
+        values = _run_in_pieces(scorer, name, pairs, masks, pieces or TemporaryPieces(), choices, step)
         examples = dict(sorted({pair.index: pair for pair in pairs}.items()))  # joint-kl has several pairs for each
-        columns.append(values.reshape(len(distinct), len(examples), -1, 3).mean(2))
+        columns.append(values.reshape(len(distinct), len(examples), -1, 4).mean(2))
         weights += [weight / len(examples)] * len(examples)
         keys += [[(name, pair.cluster), *(pair.prompts or ())] for pair in examples.values()]
         names += [name] * len(examples)
+        has_wrong += [against_wrong(pair) is not None for pair in examples.values()]
     metrics, clusters = np.hstack(columns).transpose(0, 2, 1).copy(), np.array(connected_groups(keys))
     by_circuit, metric_name = dict(zip(distinct, metrics, strict=True)), scorer.options.metric_name
     is_graded = metric_name != "joint-kl" and all(UNKNOWN_CLASS not in p.answer for p in chain(*subtasks.values()))
     return CircuitMetrics(
-        by_circuit, metrics[0], metrics[1], np.array(weights), clusters, names, metric_name, is_graded
+        by_circuit,
+        metrics[0],
+        metrics[1],
+        np.array(weights),
+        clusters,
+        names,
+        metric_name,
+        np.array(has_wrong),
+        is_graded,
     )
+
+
+def _choice_tokens(scorer: Scorer, choices: Sequence[str]) -> list[Tokens]:
+    """The choices' first tokens after a space and after none, where they all differ."""
+    if not choices or isinstance(scorer.model, Classifier):
+        return []
+    bare = scorer.model.tokenizer.bare
+    spellings = (tuple(bare(space + choice.lstrip(" "))[0] for choice in choices) for space in (" ", ""))
+    return [tokens for tokens in spellings if len(set(tokens)) == len(choices)]
 
 
 def pieces_for(scorer: Scorer, path: Path | None) -> AbstractContextManager[TemporaryPieces]:
     """Where `measure_circuits` keeps its work in a run's folder, until the command is done."""
     model, options = scorer.model, scorer.options
-    identity = [model.checksum, model.dtype, options.metric_name, options.ablation, "with grades"]
+    identity = [model.checksum, model.dtype, options.metric_name, options.ablation, "with forced grades"]
     return temporary_pieces(Folder(path) if path and options.is_reusable else None, identity)
 
 
@@ -184,13 +222,15 @@ def _run_in_pieces(
     pairs: Sequence[Pair],
     circuits: Sequence[Mask],
     pieces: TemporaryPieces,
+    choices: Sequence[Tokens] | None,
     on_progress: ProgressCallback,
 ) -> Floats:
-    """As [circuit, pair, 3]. A piece is some circuits on every pair, since mean ablation needs all pairs."""
+    """As [circuit, pair, 4]. A piece is some circuits on every pair, since mean ablation needs all pairs."""
+    measure_on = partial(metric_and_grades, forced=choices)
 
     def run(some: Sequence[Mask], on_progress: ProgressCallback) -> Floats:
         return scorer.measure(
-            subtask, pairs, lambda each, step: run_circuits(each, some, step, metric_and_grades), on_progress
+            subtask, pairs, lambda each, step: run_circuits(each, some, step, measure_on), on_progress
         ).numpy()
 
     if pieces.folder is None:
@@ -198,7 +238,7 @@ def _run_in_pieces(
     tokens, pairs_digest, values = sum(len(pair.clean) - pair.start for pair in pairs), digest(repr(pairs)), []
     size = tokens_per_piece(describe_model(False, scorer), _LEAST_CIRCUITS_IN_PIECE * tokens)
     for some in chunks(circuits, lambda _: tokens, size):
-        inputs = [pairs_digest, sha256(np.packbits(some).tobytes()).hexdigest()]
+        inputs = [pairs_digest, sha256(np.packbits(some).tobytes()).hexdigest(), repr(choices)]
         values.append(pieces.get(inputs, partial(run, some), progress_share(on_progress, len(some) / len(circuits))))
     return np.vstack(values)
 
@@ -209,13 +249,11 @@ def measure_transfer(run: RunScores, plan: Plan, fresh: FreshExamples, jobs: Sto
     names, top = [result.name for result in run.scored()], plan.analysis.top
     circuits = [np.flatnonzero(mask_on(run.graph, run.circuit(name).top(top))) for name in names]
     circuits_digest = digest([edges.tolist() for edges in circuits])
-    column_jobs = {
-        jobs.unit_name("transfer", circuits_digest, drawn.name, drawn.pairs_digest()): partial(
-            _transfer_column, drawn, circuits
-        )
-        for drawn in map(fresh.subtasks.__getitem__, names)
-    }
-    columns = [unit.record for unit in jobs.run("Running each circuit on each subtask", column_jobs).values()]
+    drawn = {name: fresh.subtasks[name] for name in names if name in fresh.subtasks}
+    units = {name: jobs.unit_name("transfer", circuits_digest, name, drawn[name].pairs_digest()) for name in drawn}
+    column_jobs = {units[name]: partial(_transfer_column, drawn[name], circuits) for name in drawn}
+    done = jobs.run("Running each circuit on each subtask", column_jobs)
+    columns = [(done[units[name]] if name in drawn else _no_column(len(names))).record for name in names]
     transfer = Transfer(
         top=top,
         edges=list(map(len, circuits)),
@@ -226,12 +264,16 @@ def measure_transfer(run: RunScores, plan: Plan, fresh: FreshExamples, jobs: Sto
     return run.with_summary(transfer=transfer)
 
 
+def _no_column(n_circuits: int) -> Unit:
+    return Unit({}, {"faithfulness": [None] * n_circuits, "error": [None] * n_circuits})
+
+
 def _transfer_column(
     drawn: SubtaskExamples, circuits: Sequence[Indices], scorer: Scorer, on_progress: ProgressCallback
 ) -> Unit:
     pairs = make_pairs(scorer, drawn)[0]
     if not pairs:
-        return Unit({}, {"faithfulness": [None] * len(circuits), "error": [None] * len(circuits)})
+        return _no_column(len(circuits))
     masks = [np.isin(np.arange(scorer.model.network.graph.n_edges), edges) for edges in circuits]
     results = list(map(measure_circuits(scorer, {drawn.name: pairs}, [1.0], masks, on_progress).faithfulness, masks))
     return Unit({}, {"faithfulness": [r.faithfulness for r in results], "error": [r.error for r in results]})

@@ -23,7 +23,7 @@ from edgewise.runs.scorer import Scorer
 from edgewise.studies.plan import Plan
 from edgewise.tasks.examples import Example, with_answers
 from edgewise.tasks.prompting import Prompting
-from edgewise.tasks.task import Subtask, Task, rows_of, units_of
+from edgewise.tasks.task import Subtask, Task, gives_wrong_answers, rows_of, units_of
 
 _REASONED_PARTNERS = 3
 """Under chain of thought a corrupted prompt's length is known only once the model has reasoned, so few are tried."""
@@ -86,8 +86,23 @@ def draw_examples(
     examples |= {index: next(candidates(index)) for index in to_grade if index not in examples}
     tokenised = _reading_digest(model, examples[to_score[0]].clean)
     rows = _rows(task, subtask, to_score) if subtask.size else {}
+    if task.prompting.forced:
+        compares = isinstance(model, Classifier)
+    else:
+        compares = bool(to_grade) and not task.prompting.reasons and gives_wrong_answers(subtask, options.seed)
     return SubtaskExamples(
-        subtask.name, task.prompting, n_blocks, to_score, to_grade, examples, pairs, partners, rows, tokenised, seconds
+        subtask.name,
+        task.prompting,
+        n_blocks,
+        to_score,
+        to_grade,
+        examples,
+        pairs,
+        partners,
+        rows,
+        tokenised,
+        seconds,
+        compares_answers=compares,
     )
 
 

@@ -9,6 +9,7 @@ from edgewise.runs.evaluations import CircuitFaithfulness
 from edgewise.runs.scores import SubtaskResult
 from edgewise.runs.summaries import CircuitSummary, RunSummary, StabilitySummary
 from edgewise.sentences import counted, listed
+from edgewise.stats.grades import only_forced_shows_skill
 
 FAITHFUL = 0.9
 _LOW_ACCURACY = 0.1
@@ -119,12 +120,16 @@ def low_accuracy_notices(results: Sequence[SubtaskResult], can_force: bool) -> I
     """A circuit is found whether or not the model does the task, which a reader of the findings would not guess."""
     records = [result.record for result in results]
     failed = [record for record in records if record.accuracy is not None and record.accuracy < _LOW_ACCURACY]
+    failed = [record for record in failed if not only_forced_shows_skill(record.accuracy, record.forced_accuracy)]
     if not failed:
         return
     wrong = next(each for each in failed[0].responses if not each.correct)
     names = listed([record.name for record in failed])
     reply, answer = (text[:_SHOWN] + "…" * (len(text) > _SHOWN) for text in (wrong.response, str(wrong.answer)))
-    hint = " If the answer need only be likelier than a wrong one, give `--forced`." if can_force else ""
+    forced = failed[0].forced_accuracy
+    hint = "" if forced is None else f" In {failed[0].name}, it prefers the answer to the wrong one in {forced:.0%}."
+    if forced is None and can_force:
+        hint = " If the answer need only be likelier than a wrong one, give `--forced`."
     yield (
         f"Accuracy is under {_LOW_ACCURACY:.0%} in {names}, so the circuit there may not be one that does the "
         f"task. For example, the model replies {reply!r} where the answer is {answer!r}.{hint}"

@@ -14,14 +14,18 @@ from edgewise.runs.scores import RunScores, SubtaskResult
 from edgewise.sentences import listed
 from edgewise.studies.stages.examples import draw_examples
 from edgewise.studies.stages.pairs import make_pairs
+from edgewise.tasks.examples import corrupted_of, question_of
 from edgewise.tasks.independence import Rows
 from edgewise.tasks.prompting import apply_template
-from edgewise.tasks.task import Subtask, Task, has_dependent_rows, rows_of
+from edgewise.tasks.task import Subtask, Task, first_draw, has_dependent_rows, rows_of
+
+_DRAWS_PER_FRESH = 10  # how far a function's draws are searched for problems that were not scored
 
 
 @dataclass(frozen=True)
 class FreshExamples:
     subtasks: dict[str, SubtaskExamples]
+    """Without those that have too few fresh examples, which the notices name."""
     notices: list[str]
 
 
@@ -31,7 +35,8 @@ def draw_fresh(
     """For each named subtask, `count` examples, or as many again as were scored; or as many as are left.
 
     A row of a list is not fresh if it shares a prompt with a scored row of any of these subtasks, or if one borrowed
-    it as its corrupted prompt. Fresh rows borrow their own corrupted prompts from each other, where there are enough.
+    it as its corrupted prompt. Fresh rows borrow their own corrupted prompts from each other.
+    A function's draw is not fresh if it is a scored problem, whatever its shots and its partner.
     `scored_by` drew the scored rows, if that was under another metric than the one of `scorer`.
     """
     subtasks, own = {subtask.name: subtask for subtask in task.subtasks}, scored_by or scorer
@@ -42,22 +47,51 @@ def draw_fresh(
     seen = {prompt for name, rows in lists.items() for index in scored[name] for prompt in rows.prompts(index)}
     borrowed = {prompt for name in lists for prompt in _borrowed_prompts(own, task, subtasks[name], scored[name])}
 
-    fresh, not_held_out = {}, []
+    for name in n_scored.keys() - lists.keys():
+        seen.update(drawn_problems(own, task, subtasks[name], range(n_scored[name])).values())
+
+    fresh = {}
     for name, n in n_scored.items():
         subtask, rows = subtasks[name], lists.get(name)
-        indices = _unseen_rows(name, rows, n, seen) if rows else range(n, n + (count or n))
+        if rows:
+            indices = _unseen_rows(name, rows, n, seen)
+        else:
+            indices = unseen_draws(scorer, task, subtask, n, count or n, seen)
         if rows and rows.need_partners:
             unused = [rows[i] for i in indices if apply_template(task.prompting, rows[i]).clean.strip() not in borrowed]
             if len({row.answer.strip() for row in unused}) > 1:
                 subtask, indices = replace(subtask, source=Rows.of(unused, None)), range(len(unused))
             else:
-                not_held_out.append(name)
-        fresh[name] = draw_examples(scorer, task, subtask, indices[: count or n])
+                indices = []
+        if indices:
+            fresh[name] = draw_examples(scorer, task, subtask, indices[: count or n])
+    lacking = [name for name in n_scored if name not in fresh]
     notice = (
-        f"In {listed(not_held_out)}, too few fresh rows are left to be each other's corrupted prompts. They borrow "
-        "from scored rows too, and so are not wholly held out. Lower `n`, or add rows."
+        f"There is no figure on fresh examples for {listed(lacking)}, where the scored examples use nearly all of the "
+        "problems. Lower `n`, or add problems."
     )
-    return FreshExamples(fresh, [notice] if not_held_out else [])
+    if not fresh:
+        raise EdgewiseError(notice)
+    return FreshExamples(fresh, [notice] if lacking else [])
+
+
+def drawn_problems(scorer: Scorer, task: Task, subtask: Subtask, indices: Sequence[int]) -> dict[int, str]:
+    """The question of each of a function's examples. One with its own corrupted prompt is drawn until the two fit."""
+    items = {index: first_draw(subtask, index, scorer.options.seed) for index in indices}
+    redrawn = [index for index, item in items.items() if corrupted_of(item) is not None]
+    examples = draw_examples(scorer, task, subtask, redrawn).examples if redrawn else {}
+    return {i: (examples[i].clean if i in examples else question_of(item)).strip() for i, item in items.items()}
+
+
+def unseen_draws(scorer: Scorer, task: Task, subtask: Subtask, first: int, count: int, seen: set[str]) -> list[int]:
+    """There are none if they would all be one problem, whose figure would seem to have no error."""
+    unseen: dict[int, str] = {}
+    for start in range(first, first + _DRAWS_PER_FRESH * count, count):
+        drawn = drawn_problems(scorer, task, subtask, range(start, start + count))
+        unseen |= {index: problem for index, problem in drawn.items() if problem not in seen}
+        if len(unseen) >= count:
+            break
+    return list(unseen) if len(set(unseen.values())) >= min(count, 2) else []
 
 
 def stored_pairs(run: RunScores, subtask: str | None) -> dict[str, list[Pair]]:

@@ -36,6 +36,8 @@ class Halves:
     held_out: Sequence[Pair]
     has_baseline: bool
     """Whether the corrupted prompt is the same for all by design, so that it does not link two examples."""
+    forced: bool = False
+    """Whether it is graded by the answer against the wrong one, since only that shows the model doing it."""
 
     @cached_property
     def chosen_on(self) -> set[Hashable]:
@@ -84,11 +86,12 @@ def run_on_held_out(
     for subtask, by_key in sets.items():
         edges = list(by_key.values())
         mean_of = [*subtask.choosing, *subtask.held_out] if jobs.options.ablation == "mean" else []
-        about = [[sha256(each.tobytes()).hexdigest() for each in edges], forced, pairs_digest(mean_of)]
+        is_forced = forced or subtask.forced
+        about = [[sha256(each.tobytes()).hexdigest() for each in edges], is_forced, pairs_digest(mean_of)]
         cost = partial(_cost, len(edges) + 2)
         for some in chunks(subtask.held_out, cost, tokens_per_piece(jobs.workers.model, 0)):
             name = jobs.unit_name(intervention.__name__.replace("_", "-"), about, pairs_digest(some))
-            pieces[name] = partial(_run_piece, subtask.name, some, mean_of, intervention, edges, forced)
+            pieces[name] = partial(_run_piece, subtask.name, some, mean_of, intervention, edges, is_forced)
             costs[name] = sum(map(cost, some))
             names[subtask].append(name)
     units, runs = jobs.run(description, pieces, costs), {}

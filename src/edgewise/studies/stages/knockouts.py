@@ -23,6 +23,7 @@ from edgewise.methods.options import ScoringOptions
 from edgewise.runs.scores import RunScores, SubtaskResult
 from edgewise.runs.stored_jobs import StoredJobs
 from edgewise.stats.dissociation import KnockedOut, dissociate, stronger
+from edgewise.stats.grades import only_forced_shows_skill
 from edgewise.stats.own_edges import RATIOS, Shares, own_edges, pairs_to_test
 from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.verdicts import may_be_alike
@@ -59,7 +60,8 @@ def _halves(result: SubtaskResult, n_blocks: int, options: ScoringOptions) -> Ha
     chooses, pairs = set(result.block_numbers[::2].tolist()), result.record.pairs
     choosing, held_out = ([p for p in pairs if (p.block(n_blocks) in chooses) == side] for side in (True, False))
     has_baseline = len({pair.prompt_tokens[1] for pair in pairs if not pair.resized}) <= 1
-    return Halves(result.name, shares_of(result.blocks.scores[::2], options), choosing, held_out, has_baseline)
+    forced = only_forced_shows_skill(result.record.accuracy, result.record.forced_accuracy)
+    return Halves(result.name, shares_of(result.blocks.scores[::2], options), choosing, held_out, has_baseline, forced)
 
 
 def shares_of(scores: np.ndarray, options: ScoringOptions) -> Shares:
@@ -105,7 +107,13 @@ def _search(
             random=kept.outcome("random"),
         )
 
-    return {(a, b): dissociate(side(a, b), side(b, a)) for a, b in pairs}
+    def test(a: Halves, b: Halves) -> PairTest:
+        found = dissociate(side(a, b), side(b, a))
+        both = zip(found.sides, (a, b), strict=True)
+        sides = (each.model_copy(update={"forced": subtask.forced or None}) for each, subtask in both)
+        return found.model_copy(update={"sides": tuple(sides)})
+
+    return {(a, b): test(a, b) for a, b in pairs}
 
 
 def _with_circuits(tests: Mapping[SubtaskPair, PairTest], jobs: StoredJobs) -> dict[SubtaskPair, PairTest]:

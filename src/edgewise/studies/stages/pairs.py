@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from edgewise.engine.memory import within_memory
 from edgewise.engine.pairs import Dropped, Pair, clean_to_clean
-from edgewise.engine.responses import Response, along_samples, respond
+from edgewise.engine.responses import Response, along_samples, prefers_answers, respond
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.runs.examples import SubtaskExamples
 from edgewise.runs.pieces import response_limit
@@ -37,7 +37,12 @@ class ResponseCache:
         limit = response_limit(scorer.options, prompting)
 
         def answer(some: Sequence[Example], on_progress: ProgressCallback) -> list[Response]:
-            return respond(scorer.model, some, prompting, scorer.options.chat, limit, scorer.batch_tokens, on_progress)
+            model, batch_tokens = scorer.model, scorer.batch_tokens
+            replies = respond(model, some, prompting, scorer.options.chat, limit, batch_tokens, on_progress)
+            if prompting.forced or all(each.wrong_answer is None for each in some):
+                return replies
+            compared = zip(replies, prefers_answers(model, some, batch_tokens), strict=True)
+            return [replace(reply, prefers_answer=prefers) for reply, prefers in compared]
 
         responses = within_memory(scorer, answer, new, lambda each: len(each.clean), questions.__getitem__, on_progress)
         self._responses.update(zip(new, responses, strict=True))

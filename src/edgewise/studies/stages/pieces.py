@@ -84,6 +84,7 @@ def _record(scorer: Scorer, drawn: SubtaskExamples, responses: ResponseCache) ->
             tokens=len(response.tokens),
             extracted=response.grade.answer,
             correct=response.grade.correct,
+            prefers_answer=response.prefers_answer,
         )
         for index, response in zip(drawn.to_grade, responses.at(drawn.to_grade), strict=True)
     ]

@@ -129,7 +129,10 @@ def _collect(plan: Plan, model: ModelInfo, subtasks: Sequence[ResumableSubtask],
         title=f"{task.name} on {model.record.name}{weights}",
         arguments=RunArguments(**plan.arguments),
         task=TaskRecord(
-            name=task.name, listed=any(subtask.size for subtask in task.subtasks), sample=plan.model.sample
+            name=task.name,
+            listed=any(subtask.size for subtask in task.subtasks),
+            sample=plan.model.sample,
+            forced=list(task.prompting.choices) if task.prompting.forced else None,
         ),
         model=model.record.model_copy(update={"own_tokenizer": plan.model.tokenizer is not None or None}),
         graph=model.graph,
@@ -137,6 +140,7 @@ def _collect(plan: Plan, model: ModelInfo, subtasks: Sequence[ResumableSubtask],
         n=sum(result.blocks.n for result in results),
         seconds=sum(subtask.drawn.seconds for subtask in subtasks) + sum(result.record.seconds for result in results),
         subtask_names=[result.name for result in results],
+        subtask_blocks={subtask.drawn.name: subtask.drawn.n_blocks for subtask in subtasks},
         notices=[*model.notices, *task.notes, *notices],
     )
     return RunScores(summary, results)

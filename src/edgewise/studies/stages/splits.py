@@ -17,15 +17,15 @@ from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.runs.origins import common_corrupted_prompt, pairs_by_block
 from edgewise.runs.scorer import Scorer
-from edgewise.runs.scores import RunScores, SubtaskResult
+from edgewise.runs.scores import RunScores, SubtaskRecord, SubtaskResult
 from edgewise.sentences import counted, listed
 from edgewise.stats.subtasks import Floats
 from edgewise.studies.reloading import reload_task
 from edgewise.studies.results import Run
 from edgewise.studies.stages.examples import draw_examples
-from edgewise.studies.stages.fresh import fresh_pairs
+from edgewise.studies.stages.fresh import drawn_problems, fresh_pairs, unseen_draws
 from edgewise.studies.stages.pairs import make_pairs
-from edgewise.tasks.task import Task
+from edgewise.tasks.task import Subtask, Task
 
 _OWN = "The run's own examples were split three ways, and the mask starts from the training ones' scores alone."
 
@@ -91,21 +91,38 @@ def _with_fresh(
         return None
     (pairs, fresh), parts = fresh_pairs(scorer, task, run, subtask, 2 * each), {}
     for result in results:
-        drawn, n, training = fresh.subtasks[result.name], result.record.drawn, result.record.pairs
-        n_blocks = drawn.n_blocks if drawn.rows else 2  # a row's partner and shots are in its own block
-        halves = [[pair for pair in pairs[result.name] if pair.block(n_blocks) % 2 == half] for half in (0, 1)]
-        if fresh.notices or not all(halves) or len(drawn.to_score) < least[result.name]:
+        own, held_out = subtasks[result.name], pairs.get(result.name, [])
+        if not own.size:
+            sets = _split_draws(scorer, task, own, result.record, held_out, each)
+        elif (drawn := fresh.subtasks.get(result.name)) and len(drawn.to_score) >= least[result.name]:
+            # A row's partner and shots are in its own block.
+            halves = [[pair for pair in held_out if pair.block(drawn.n_blocks) % 2 == half] for half in (0, 1)]
+            if not all(halves):
+                return None
+            sets = [result.record.pairs, *halves]
+        else:
             return None
-        if not drawn.rows and n < 2 * each:  # further ones, beyond all that `evaluate --fresh` would draw
-            more = draw_examples(scorer, task, subtasks[result.name], range(n + 2 * each, 4 * each))
-            training = training + make_pairs(scorer, more)[0]
-        parts[result.name] = _SubtaskSplit([training, *halves], result.blocks.mean())
+        parts[result.name] = _SubtaskSplit(sets, result.blocks.mean())
     return parts
+
+
+def _split_draws(
+    scorer: Scorer, task: Task, subtask: Subtask, record: SubtaskRecord, held_out: Sequence[Pair], each: int
+) -> list[list[Pair]]:
+    """All the draws of one problem go into one set."""
+    problems = drawn_problems(scorer, task, subtask, sorted({pair.index for pair in held_out}))
+    half_of = {problem: index % 2 for index, problem in reversed(problems.items())}  # that of its first draw
+    halves = [[pair for pair in held_out if half_of[problems[pair.index]] == half] for half in (0, 1)]
+    first = max(problems, default=record.drawn) + 1  # beyond all that `evaluate --fresh` would draw
+    wanted = 2 * each - record.drawn
+    unseen = unseen_draws(scorer, task, subtask, first, wanted, set(half_of))[:wanted] if wanted > 0 else []
+    more = make_pairs(scorer, draw_examples(scorer, task, subtask, unseen))[0] if unseen else []
+    return [record.pairs + more, *halves]
 
 
 def _by_blocks(result: SubtaskResult, run: RunScores, each: int) -> _SubtaskSplit:
     """About a quarter of the blocks go to each held-out set, which takes at most `each` of their examples."""
-    blocks = pairs_by_block(result, run.arguments)
+    blocks = pairs_by_block(result, run.summary)
     quarter = round(len(blocks) / 4) if len(blocks) >= 3 else 0
     first = len(blocks) - 2 * quarter
     sets = [list(chain(*blocks[:first]))]
@@ -118,7 +135,7 @@ def _by_blocks(result: SubtaskResult, run: RunScores, each: int) -> _SubtaskSpli
 
 
 def _leave_out_shared(sets: Sequence[dict[str, list[Pair]]], run: RunScores) -> Iterator[str]:
-    """Take from each set what an earlier one has: a row's prompts, in any subtask, or the whole of a drawn pair."""
+    """Take from each set what an earlier one has: a row's prompts, in any subtask, or a drawn pair's clean one."""
     has_baseline, seen, n_shared = bool(common_corrupted_prompt(run)), set[Hashable](), 0
 
     def is_row(pair: Pair) -> bool:
@@ -126,22 +143,16 @@ def _leave_out_shared(sets: Sequence[dict[str, list[Pair]]], run: RunScores) -> 
 
     def keys(pair: Pair) -> list[Hashable]:
         tokens = pair.prompt_tokens
-        return [*tokens[: 1 if has_baseline else 2], *(pair.prompts or ())] if is_row(pair) else [tokens]
+        return [*tokens[: 1 if has_baseline else 2], *(pair.prompts or ())] if is_row(pair) else [tokens[0]]
 
-    exhausted = {}
     for by_subtask in sets:
         for name, pairs in by_subtask.items():
             unseen = [pair for pair in pairs if seen.isdisjoint(keys(pair))]
-            if pairs and not unseen and not is_row(pairs[0]):
-                exhausted[name] = True
-                continue
             n_shared += len({pair.index for pair in pairs}) - len({pair.index for pair in unseen})
             by_subtask[name] = unseen
         seen.update(key for pair in chain(*by_subtask.values()) for key in keys(pair))
     if n_shared:
         yield f"Left out {counted(n_shared, 'held-out example', 'held-out examples')} that another set has too."
-    if exhausted:
-        yield f"In {listed(list(exhausted))}, there are so few different examples that the held-out ones are repeats."
 
 
 def _example_set(pairs: Mapping[str, list[Pair]], weights: Floats) -> ExampleSet:

@@ -14,6 +14,7 @@ from edgewise.runs.summaries import AnalysedCircuitSummary, CircuitSummary, RunS
 from edgewise.sentences import counted, listed
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.findings import findings
+from edgewise.stats.grades import only_forced_shows_skill
 from edgewise.stats.noise_ceiling import noise_ceiling
 from edgewise.stats.position_findings import position_findings
 from edgewise.stats.results import SubtaskRow
@@ -37,6 +38,8 @@ def summarise_run(run: RunScores, analysis: AnalysisOptions | None) -> RunSummar
     if is_circuit:
         whole = pool(subtasks, "all")
         fields |= {"accuracy": whole.accuracy, "ceiling": None if run.arguments.edges else noise_ceiling(whole.blocks)}
+        forced = [result.record.forced_accuracy for result in run.scored()]
+        fields["forced_accuracy"] = None if None in forced else float(run.weights() @ np.array(forced))
     rows = fields["subtasks"] if analysis else map(describe, subtasks)
     fields["subtasks"] = [_with_counts(run, row, result) for row, result in zip(rows, run.scored(), strict=True)]
     fields["samples"] = _sample_responses(run)
@@ -48,6 +51,7 @@ def summarise_run(run: RunScores, analysis: AnalysisOptions | None) -> RunSummar
     else:
         summary = CircuitSummary(**fields)
         headline, *details = _circuit_findings(run, subtasks, summary)
+    details += _forced_findings(summary)
     details = [*_upgrade_findings(run, subtasks), *details, *method_findings(summary), *verification_findings(summary)]
     details += position_findings(summary.positions, summary.arguments.metric)
     details += [*transfer_findings(summary), *curve_findings(summary)]
@@ -83,7 +87,8 @@ def _with_counts(run: RunScores, row: SubtaskRow, result: SubtaskResult) -> Subt
         "left_out": record.left_out,
         "distinct_responses": len(_distinct_responses(run, result)),
     }
-    return row.model_copy(update=counts)
+    forced = {} if record.forced_accuracy is None else {"forced_accuracy": record.forced_accuracy}
+    return row.model_copy(update=counts | forced)
 
 
 def _sample_responses(run: RunScores) -> list[SampleResponse]:
@@ -104,9 +109,23 @@ def _circuit_findings(run: RunScores, subtasks: Sequence[SubtaskScores], summary
     )
     if summary.accuracy is not None:
         accuracy = wilson(summary.accuracy, effective_responses(run))
-        yield f"The model's accuracy is {accuracy.value:.0%} (95% interval {accuracy.low:.0%} to {accuracy.high:.0%})."
+        figure = f"{accuracy.value:.0%} (95% interval {accuracy.low:.0%} to {accuracy.high:.0%})"
+        forced = summary.forced_accuracy
+        prefers = "" if forced is None else f" It prefers the answer to the wrong answer in {forced:.0%} of examples."
+        yield f"The model's accuracy is {figure}.{prefers}"
     if summary.ceiling is not None:
         yield f"Scores from as many fresh examples would rank the edges alike to about ρ = {summary.ceiling:.2f}."
+
+
+def _forced_findings(summary: RunSummary) -> Iterator[str]:
+    """Where accuracy alone would say that the model cannot do a subtask, and no figure of the whole task mends that."""
+    rows = [row for row in summary.subtasks if only_forced_shows_skill(row.accuracy, row.forced_accuracy)]
+    if rows and (len(summary.subtasks) > 1 or isinstance(summary, StabilitySummary)):
+        least, most = min(row.forced_accuracy or 0 for row in rows), max(row.accuracy or 0 for row in rows)
+        yield (
+            f"In {listed([row.name for row in rows])}, the model prefers the answer to the wrong answer in at least "
+            f"{least:.0%} of examples, though its own reply is the answer in at most {most:.0%}."
+        )
 
 
 def _upgrade_findings(run: RunScores, subtasks: Sequence[SubtaskScores]) -> Iterator[str]:
