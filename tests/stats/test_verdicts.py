@@ -7,7 +7,7 @@ from benchmarks.report import SMALL, simulated_knockouts
 from benchmarks.stats import addition_study
 from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, dissociate, stronger
 from edgewise.stats.findings import findings
-from edgewise.stats.own_edges import Shares, own_edges, pairs_to_test
+from edgewise.stats.own_edges import Shares, least_alike, own_edges, pairs_to_test
 from edgewise.stats.summary import summarise
 from edgewise.stats.verdicts import circuit_groups, judge_pairs
 
@@ -59,6 +59,7 @@ def test_examples_that_share_a_prompt_count_once():
         ({}, "alike"),
         ({"damage": (0.9, 0.1, 0.9, 0.1)}, "alike"),  # the first subtask is merely more fragile
         ({"damage": (0.9, 0.9, 0.1, 0.1)}, "alike"),  # its edges merely matter more
+        ({"damage": (0.42, 0, 0, 0), "n": 200}, "too noisy"),  # D halves what is one-sided
         ({"kept": (0.9, 0.4)}, "too noisy"),  # the other's circuit does not do the job
         ({"kept": (0.2, 0.2)}, "too noisy"),  # nor does its own
         ({"kept": None}, "too noisy"),
@@ -76,8 +77,8 @@ def test_a_pair_is_alike_only_if_both_searches_say_so():
     assert (tests[2].dissociation, tests[2].weaker) == (high.dissociation, low.dissociation)
 
 
-def test_a_corruption_that_changes_nothing_gives_no_figure():
-    assert HeldOut(np.full(9, 1e-8), np.arange(9)).knockout(Outcome(np.full(9, 1e-8), np.ones(9))).damage.value is None
+def test_a_corruption_that_keeps_the_answer_gives_no_figure():
+    assert HeldOut(np.full(9, 1e-3), np.arange(9)).knockout(Outcome(np.full(9, 1e-3), np.ones(9))).damage.value is None
 
 
 @pytest.mark.parametrize("damage", [DIFFERENT, (0.4, 0.1, 0.1, 0.4)])
@@ -98,10 +99,18 @@ def test_past_a_dozen_subtasks_the_pairs_grow_linearly_and_still_join_them_all(c
     rng = np.random.default_rng(0)
     kinds = rng.random((2, 50)) ** 8
     pairs = pairs_to_test([Shares.of(kinds[i % 2] + 0.01 * rng.random((3, 50)), True) for i in range(count)])
-    assert len(pairs) == count * (count - 1) // 2 if count <= 12 else count - 1 <= len(pairs) < 2 * count
+    assert len(pairs) == count * (count - 1) // 2 if count <= 12 else len(pairs) == count - 1
     tests = [pair(str(a), str(b), DIFFERENT if (a - b) % 2 else (0.1,) * 4) for a, b in pairs]
     groups = circuit_groups(list(map(str, range(count))), tests, judge_pairs(tests, MARGIN))
     assert groups == [list(map(str, range(first, count, 2))) for first in (0, 1)]
+
+
+def test_a_chain_is_checked_on_its_ends():
+    start, end = np.random.default_rng(0).random((2, 1, 50)) ** 8
+    chain = [Shares.of(start * (1 - x) + end * x, True) for x in np.linspace(0, 1, 14)]
+    assert pairs_to_test(chain) == {(i, i + 1) for i in range(13)}
+    checks = least_alike(chain, [range(12), [12], [13]])
+    assert (0, 11) in checks and len(checks) < 12 and all(a == 0 or b == 11 for a, b in checks)
 
 
 def sentences(*tests, count=4):
@@ -119,6 +128,25 @@ def test_the_first_finding_names_the_groups_and_the_clearest_knockout():
 
 def test_a_one_sided_difference_is_named_as_one():
     assert f"{B} needs edges that {A} does not: knocking" in sentences(pair(damage=(0, 0, 0, 1)), count=2)[0]
+
+
+def test_a_one_sided_need_below_the_margin_is_named_too():
+    assert f"since {A} needs edges that {B} does not" in " ".join(
+        sentences(pair(damage=(0.42, 0, 0, 0), n=200), count=2)
+    )
+
+
+def test_a_subtask_has_no_circuit_of_its_own_while_it_is_untested_against_another():
+    first = sentences(pair(A, B, n=2), pair(A, C, DIFFERENT), pair(B, C, DIFFERENT), count=3)[0]
+    assert f"of its own for {C}. No group is certain for {A} and {B}." in first
+
+
+def test_a_knockout_that_accuracy_does_not_show_is_told_by_its_damage():
+    first = sentences(pair(damage=(1, 0, 0, 0.5)), count=2)[0]
+    test = pair(damage=(1, 0, 0, 0.5))
+    unmoved = test.sides[1].model_copy(update={"own": test.sides[1].own.model_copy(update={"accuracy": 1.0})})
+    second = sentences(test.model_copy(update={"sides": (test.sides[0], unmoved)}), count=2)[0]
+    assert f"another 5 takes {B} from" in first and f"another 5 moves the predictions of {B}" in second
 
 
 def test_alike_names_its_grain_and_finding_nothing_is_not_alike():

@@ -98,6 +98,7 @@ def test_knockouts_are_told_by_the_accuracy_that_shows_the_task_done():
     run = edgewise.stability(task, network, tokenizer=tokenizer, progress=False)
     assert {(row["accuracy"], row["forced_accuracy"]) for row in run.summary["subtasks"]} == {(0, 1)}
     assert run.knockouts["forced"].all() and (run.knockouts["accuracy_before"] == 1).all()
+    assert "accuracy here is how often the answer beats the wrong answer" in run.findings[0]
     assert "the model prefers the answer to the wrong answer in at least 100% of examples" in " ".join(run.findings)
 
 

@@ -108,6 +108,21 @@ def test_a_prompt_that_chose_either_subtasks_edges_is_never_tested_on():
     assert any("with no prompt in common" in finding for finding in swapped.findings)
 
 
+def test_more_draws_from_few_prompts_do_not_use_them_all_up():
+    pools = {each.name: rows_of(each, 40) for each in planted.task().subtasks[1:]}
+    task = Task("t", [Subtask(name, partial(random.Random.choice, seq=pool)) for name, pool in pools.items()])
+    assert study(task, n=200).summary["verdicts"][0][1] == "different"
+
+
+def test_a_corruption_that_keeps_the_answer_gives_no_verdict():
+    b = planted.task().subtasks[1]
+    rows = [replace(row, corrupted=row.clean[0] + row.corrupted[1:]) for row in rows_of(b, 32)]
+    run = study(Task("t", [b, Subtask("kept", rows)]))
+    assert run.summary["verdicts"][0][1] == "untested" and any(
+        "of kept hardly changes" in each for each in run.findings
+    )
+
+
 def test_one_corrupted_prompt_for_all_does_not_link_the_examples():
     def with_baseline(draw, rng):
         example = draw(rng)
@@ -187,7 +202,9 @@ def test_a_classifier_that_routes_two_kinds_of_input_apart_is_told_from_one_that
     assert run.summary["verdicts"] == VERDICTS and any("neurons and channels" in each for each in run.findings)
 
 
-def test_no_circuit_of_its_own_is_claimed_against_a_subtask_that_a_chain_of_rows_left_untested():
+@pytest.mark.parametrize("most", [2, 12])
+def test_no_circuit_of_its_own_is_claimed_against_a_subtask_that_a_chain_of_rows_left_untested(most, monkeypatch):
+    monkeypatch.setattr("edgewise.stats.verdict_findings.MOST_FOR_ALL_PAIRS", most)
     a, b, c = planted.task().subtasks
     rows = list({row.clean: row for row in rows_of(a, 32)}.values())
     chained = [replace(row, corrupted=after.clean) for row, after in pairwise(rows)]
