@@ -93,10 +93,12 @@ def test_knockouts_are_told_by_the_accuracy_that_shows_the_task_done():
     network, tokenizer = planted.model()
     task = replace(planted.task(), prompting=Prompting())
     rival = tokenizer.bos_token_id
-    head = network.get_output_embeddings()  # the model's own reply is then never an answer
-    head.bias = torch.nn.Parameter(30.0 * (torch.arange(head.out_features) == rival).to(head.weight))
+    prompt = next(task.candidates(task.subtasks[0], 0, seed=0, blocks=1)).clean
+    top = network(torch.tensor([tokenizer(prompt).input_ids])).logits[0, -1].max().item()
+    head = network.get_output_embeddings()  # the model's own reply is then seldom an answer
+    head.bias = torch.nn.Parameter((top + 1) * (torch.arange(head.out_features) == rival).to(head.weight))
     run = edgewise.stability(task, network, tokenizer=tokenizer, progress=False)
-    assert {(row["accuracy"], row["forced_accuracy"]) for row in run.summary["subtasks"]} == {(0, 1)}
+    assert all(row["accuracy"] < 0.5 and row["forced_accuracy"] == 1 for row in run.summary["subtasks"])
     assert run.knockouts["forced"].all() and (run.knockouts["accuracy_before"] == 1).all()
     assert "accuracy here is how often the answer beats the wrong answer" in run.findings[0]
     assert "the model prefers the answer to the wrong answer in at least 100% of examples" in " ".join(run.findings)

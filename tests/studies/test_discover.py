@@ -117,7 +117,8 @@ def test_in_a_chain_of_rows_no_held_out_example_has_a_prompt_that_chose_the_edge
     table = [row | {"corrupted": after["clean"]} for own in kinds for row, after in pairwise(own)]
     tested, unseen_by = [], HeldOutRuns.unseen_by
     monkeypatch.setattr(HeldOutRuns, "unseen_by", lambda *both: tested.append(unseen_by(*both)) or tested[-1])
-    assert discover(table).summary["groups"] == mechanisms(table) and tested
+    found = discover(table, groups=2).summary
+    assert found["separations"][0]["distinct"] and "each other's corrupted prompts" in found["notices"][-1] and tested
     for runs in tested:
         held_out, chose = (
             {p for pair in own for p in pair.prompt_tokens} for own in (runs.pairs, runs.subtask.choosing)

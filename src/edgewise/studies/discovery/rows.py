@@ -108,7 +108,7 @@ class DistinctRows:
         prompts = [(row.example.clean.strip(), (row.example.corrupted or "").strip()) for row in self.rows]
         has_one_baseline = len({corrupted for _, corrupted in prompts}) == 1
         linked = connected_groups(both[:1] if has_one_baseline else both for both in prompts)
-        too_large = {unit for unit, size in Counter(linked).items() if size > max(_LARGEST_UNIT * len(linked), 4)}
+        too_large = _too_large(linked)
         first_prompt: dict[int, str] = {}
         for (clean, _), unit in sorted(zip(prompts, linked, strict=True)):
             first_prompt.setdefault(unit, clean)
@@ -125,8 +125,8 @@ class DistinctRows:
 
     @property
     def are_chained(self) -> bool:
-        """Whether rows that serve as each other's corrupted prompts may lie in different halves."""
-        return self.units()[1] and any(len(each) > 1 for each in self.links)
+        """Whether so many rows serve as each other's corrupted prompts that they cannot lie in one half."""
+        return self.units()[1] and bool(_too_large(connected_groups(self.links)))
 
     @property
     def holds_out_corrupted(self) -> bool:
@@ -135,6 +135,10 @@ class DistinctRows:
 
     def _as_scored(self, row: PromptRow) -> PromptRow:
         return row if self.are_paired else replace(row, example=replace(row.example, corrupted=None))
+
+
+def _too_large(units: Sequence[int]) -> set[int]:
+    return {unit for unit, size in Counter(units).items() if size > max(_LARGEST_UNIT * len(units), 4)}
 
 
 def group_name(number: int | None) -> str:

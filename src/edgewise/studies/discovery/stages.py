@@ -79,7 +79,7 @@ def score_and_group(
     assert scores.sketches is not None
     sample = Sample(scores.sketches.astype(np.float32), units, hold_out(units, plan.scoring.seed), floor)
     pairs, is_forced = [outcome.pair for outcome in outcomes if outcome.pair], rows.prompts.prompting.forced
-    if rows.are_chained and not isinstance(plan.source, Task):  # a task's draws are independent even if they repeat
+    if rows.units()[1] and not isinstance(plan.source, Task):  # a task's draws are independent even if they repeat
         linked = (prompts for prompts, outcome in zip(rows.links, outcomes, strict=True) if outcome.pair)
         pairs = [replace(pair, prompts=prompts) for pair, prompts in zip(pairs, linked, strict=True)]
     scored = [outcome for outcome in outcomes if outcome.pair]
