@@ -49,7 +49,7 @@ def test_a_file_and_rows_in_memory_give_the_same_scores(edgewise, saved):
 
     # Fresh examples come from the stored options, on the file or on the rows given again.
     fresh = json.loads(edgewise("evaluate", "run", "--top", 50, "--fresh").out)
-    assert fresh["n"] == 8
+    assert fresh["n"] == 4 and "no figure on fresh examples" in fresh["notices"][0]  # two lent their other rows
     assert library.evaluate("run", 50, fresh=True, task=ROWS, progress=False) == fresh
 
 
