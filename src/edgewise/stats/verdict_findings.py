@@ -61,12 +61,17 @@ def clearest(tests: Sequence[PairTest]) -> PairTest:
 def knockout_text(test: PairTest, margin: float) -> str:
     """A pair that is different, in plain numbers."""
     a, b = sorted(test.sides, key=lambda side: -(side.specificity.value or 0))
+    forced = [side.subtask for side in (a, b) if side.forced]
+    is_in_accuracy = _shows_in_accuracy(a, b) or (needs_own_edges(b, margin) and _shows_in_accuracy(b, a))
+    graded = ""
+    if forced and is_in_accuracy:
+        graded = f" For {and_list(forced)}, accuracy here is how often the answer beats the wrong answer."
     if not needs_own_edges(b, margin):
         opening = f"{a.subtask} needs edges that {b.subtask} does not: knocking out"
-        return f"{opening} {counted(len(a.edges), 'edge')} {_effect(a, b)}."
+        return f"{opening} {counted(len(a.edges), 'edge')} {_effect(a, b)}.{graded}"
     return (
         f"Knocking out {counted(len(a.edges), 'edge')} {_effect(a, b)}. "
-        f"Knocking out another {len(b.edges):,} {_effect(b, a)}."
+        f"Knocking out another {len(b.edges):,} {_effect(b, a)}.{graded}"
     )
 
 
@@ -111,7 +116,8 @@ def _groups(stats: StabilityStatistics) -> Iterator[str]:
         yield f"Each of these groups shares a circuit: {'; '.join(map(_names, shared[:_MOST_GROUPS]))}{more}."
     single = [group[0] for group in stats.groups or () if len(group) == 1]
     verdicts = {name: set(stats.verdicts[stats.names.index(name)]) - {None} for name in single}
-    if len(stats.subtasks) > MOST_FOR_ALL_PAIRS:  # most pairs are then left out by design
+    can_all_be_tested = all(row.blocks > 1 for row in stats.subtasks)
+    if len(stats.subtasks) > MOST_FOR_ALL_PAIRS and can_all_be_tested:  # most pairs are then left out by design
         verdicts = {name: {stats.verdict_of(t) for t in stats.knockouts or () if name in t.names} for name in single}
     if own := [name for name in single if verdicts[name] == {"different"}]:
         yield f"There is a circuit of its own for {'each of ' if len(own) > 1 else ''}{_names(own)}."

@@ -108,13 +108,25 @@ class DistinctRows:
         prompts = [(row.example.clean.strip(), (row.example.corrupted or "").strip()) for row in self.rows]
         has_one_baseline = len({corrupted for _, corrupted in prompts}) == 1
         linked = connected_groups(both[:1] if has_one_baseline else both for both in prompts)
-        too_large = {unit for unit, size in Counter(linked).items() if size > max(_LARGEST_UNIT * len(linked), 4)}
+        too_large = _too_large(linked)
         first_prompt: dict[int, str] = {}
         for (clean, _), unit in sorted(zip(prompts, linked, strict=True)):
             first_prompt.setdefault(unit, clean)
         names = [own[0] if unit in too_large else first_prompt[unit] for own, unit in zip(prompts, linked, strict=True)]
         units = np.unique(list(map(digest, names)), return_inverse=True)[1]
         return units, units.max() > max(linked)
+
+    @cached_property
+    def links(self) -> list[tuple[str, ...]]:
+        """For each example, digests of those of its prompts that are some row's clean one."""
+        prompts = [(row.example.clean.strip(), (row.example.corrupted or "").strip()) for row in self.rows]
+        clean = {own for own, _ in prompts}
+        return [tuple(digest(each)[:16] for each in both if each in clean) for both in prompts]
+
+    @property
+    def are_chained(self) -> bool:
+        """Whether so many rows serve as each other's corrupted prompts that they cannot lie in one half."""
+        return self.units()[1] and bool(_too_large(connected_groups(self.links)))
 
     @property
     def holds_out_corrupted(self) -> bool:
@@ -123,6 +135,10 @@ class DistinctRows:
 
     def _as_scored(self, row: PromptRow) -> PromptRow:
         return row if self.are_paired else replace(row, example=replace(row.example, corrupted=None))
+
+
+def _too_large(units: Sequence[int]) -> set[int]:
+    return {unit for unit, size in Counter(units).items() if size > max(_LARGEST_UNIT * len(units), 4)}
 
 
 def group_name(number: int | None) -> str:

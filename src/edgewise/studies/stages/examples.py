@@ -24,7 +24,7 @@ from edgewise.runs.scorer import Scorer
 from edgewise.studies.plan import Plan
 from edgewise.tasks.examples import Example, with_answers
 from edgewise.tasks.prompting import Prompting, shot_count
-from edgewise.tasks.task import Subtask, Task, rows_of, units_of
+from edgewise.tasks.task import Subtask, Task, gives_wrong_answers, rows_of, units_of
 
 _REASONED_PARTNERS = 3
 """Under chain of thought a corrupted prompt's length is known only once the model has reasoned, so few are tried."""
@@ -91,7 +91,11 @@ def draw_examples(
     examples |= {index: next(candidates(index)) for index in to_grade if index not in examples}
     tokenised = _reading_digest(model, examples[to_score[0]].clean)
     rows = _rows(task, subtask, to_score) if subtask.size else {}
-    made = examples, pairs, partners, rows, tokenised, seconds, frozenset(completed)
+    if task.prompting.forced:
+        compares = isinstance(model, Classifier)
+    else:
+        compares = bool(to_grade) and not task.prompting.reasons and gives_wrong_answers(subtask, options.seed)
+    made = examples, pairs, partners, rows, tokenised, seconds, frozenset(completed), compares
     return SubtaskExamples(subtask.name, task.prompting, n_blocks, to_score, to_grade, *made)
 
 

@@ -25,6 +25,7 @@ from edgewise.methods.options import ScoringOptions
 from edgewise.runs.scores import RunScores, SubtaskResult
 from edgewise.runs.stored_jobs import StoredJobs
 from edgewise.stats.dissociation import KnockedOut, dissociate, stronger
+from edgewise.stats.grades import only_forced_shows_skill
 from edgewise.stats.own_edges import RATIOS, Shares, least_alike, own_edges, pairs_to_test
 from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.verdicts import circuit_groups, judge_pairs, may_be_alike
@@ -71,10 +72,11 @@ def _halves(result: SubtaskResult, n_blocks: int, options: ScoringOptions) -> Ha
     pairs, even = result.record.pairs, result.block_numbers[::2].tolist()
     held_out = [pair for pair in pairs if pair.block(n_blocks) not in even]
     has_baseline = len({pair.prompt_tokens[1] for pair in pairs}) <= 1
+    forced = only_forced_shows_skill(result.record.accuracy, result.record.forced_accuracy)
     for count in range(len(even), 0, -1):
         choosing = [pair for pair in pairs if pair.block(n_blocks) in even[:count]]
         shares = shares_of(result.blocks.scores[::2][:count], options)
-        halves = Halves(result.name, shares, choosing, held_out, has_baseline)
+        halves = Halves(result.name, shares, choosing, held_out, has_baseline, forced)
         if fmean(halves.chosen_on.isdisjoint(halves.prompts_of(pair)) for pair in held_out) >= _LEAST_UNSEEN:
             break
     return halves
@@ -123,7 +125,13 @@ def _search(
             random=kept.outcome("random"),
         )
 
-    return {(a, b): dissociate(side(a, b), side(b, a)) for a, b in pairs}
+    def test(a: Halves, b: Halves) -> PairTest:
+        found = dissociate(side(a, b), side(b, a))
+        both = zip(found.sides, (a, b), strict=True)
+        sides = (each.model_copy(update={"forced": subtask.forced or None}) for each, subtask in both)
+        return found.model_copy(update={"sides": tuple(sides)})
+
+    return {(a, b): test(a, b) for a, b in pairs}
 
 
 def _with_circuits(tests: Mapping[SubtaskPair, PairTest], jobs: StoredJobs) -> dict[SubtaskPair, PairTest]:
