@@ -67,7 +67,7 @@ def ranking(folder: Path) -> list[Row]:
         return sum(float(metric(runner.run(circuit, batch.clean)).sum()) for batch, runner, metric in batches)
 
     most, needed = (1 - TARGET) * divergence(mask_on(graph, soft.top(0))), {}
-    for rank in "absolute", "signed":
+    for rank in ["absolute"] if (soft.scores >= 0).all() else ["absolute", "signed"]:
         failing, passing = 32, min(needed.values(), default=graph.n_edges)
         if needed and divergence(mask_on(graph, soft.top(passing, rank=rank))) > most:
             continue

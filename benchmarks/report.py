@@ -23,7 +23,7 @@ from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.settings import DEFAULT, AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
-from edgewise.stats.top_edges import node_edges, outline, side_by_side
+from edgewise.stats.top_edges import node_edges, outline_of, side_by_side
 
 GEMMA_2_9B = transformer_graph(n_layers=42, n_heads=16, d_model=3584)
 SMALL = transformer_graph(n_layers=4, n_heads=4, d_model=8)
@@ -76,7 +76,7 @@ def simulated_summary(
     arguments |= dict.fromkeys(["shots", "prompting", "worked"]) | {"edges": [], "samples": 1, "blocks": 10, "seed": 0}
     return StabilitySummary(
         **dict(stats) | {"subtasks": [row.model_copy(update={"accuracy_n": row.n}) for row in stats.subtasks]},
-        **dict(outline(subtasks[0].blocks.mean(), graph)),
+        **dict(outline_of(subtasks[0].blocks, graph)),
         command="stability",
         title=f"A simulated study of {len(subtasks)} subtasks",
         findings=findings(stats),
@@ -94,7 +94,7 @@ def simulated_summary(
 def large_summary() -> StabilitySummary:
     """The circuits are of the large graph. The statistics, whose size does not depend on it, are of a small one."""
     subtasks = addition_study(GEMMA_2_9B, digits=8)
-    circuits = dict(outline(subtasks[0].blocks.mean(), GEMMA_2_9B))
+    circuits = dict(outline_of(subtasks[0].blocks, GEMMA_2_9B))
     circuits |= {"graph": GEMMA_2_9B, "side_by_side": side_by_side(subtasks, GEMMA_2_9B, DEFAULT.top)}
     circuits["node_edges"] = node_edges(subtasks[0].blocks.mean(), GEMMA_2_9B)
     circuits["examples"] = [pair for subtask in subtasks for pair in example_pairs(subtask.name, len(subtasks))]

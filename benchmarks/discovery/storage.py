@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import edgewise
 from benchmarks.measuring import Row, peak_gib
 from edgewise.methods import fisher
+from edgewise.methods.experiment import WithNodes
 from edgewise.models.attention_only import symbol_tokenizer
 
 EXAMPLES = 10_000
@@ -33,7 +34,8 @@ def storage() -> list[Row]:
     def simulated(experiment, batch, options):
         if next(batches) == 0:
             return score(experiment, batch, options)
-        return torch.rand(len(batch.pairs), batch.model.graph.n_edges)
+        graph = batch.model.graph
+        return WithNodes(*(torch.rand(len(batch.pairs), n) for n in (graph.n_edges, len(graph.sources))))
 
     with TemporaryDirectory() as folder, patch.object(fisher, "score", simulated):
         options = {"method": "fisher", "accuracy_n": 0, "device": "cpu", "progress": False}

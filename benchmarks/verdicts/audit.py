@@ -102,7 +102,7 @@ class _MixedBatch:
         self._scales = torch.stack([corrupted[self._sides == side].sum() for side in (0, 1)])[self._sides]
 
     def mean_scores(self, scorer: Scorer) -> list[np.ndarray]:
-        scores = fisher.score(self._experiment, self._batch, scorer.options)
+        scores = fisher.score(self._experiment, self._batch, scorer.options).edges
         return [scores[self._sides == side].mean(0).numpy() for side in (0, 1)]
 
     def gradient(self, mask: np.ndarray, side: int) -> np.ndarray:

@@ -197,7 +197,7 @@ def test_only_hard_circuits_of_one_graph_combine(combine):
 
 
 def test_combined_circuits_are_drawn_with_scores_only_where_those_have_one_scale():
-    first, second = soft({"input->logits": 3, "m0->logits": 2, "input->m0": 1}), soft({"input->logits": 7})
+    first, second = soft({"input->logits": 3, "m0->logits": 2, "input->m0": 1}, 1), soft({"input->logits": 7}, 1)
 
     def drawn(circuit):
         edges = circuit.draw().data["edges"]

@@ -1,4 +1,7 @@
-"""The explorer, and the terms that a page explains, on a real run of a tiny model, against its summary.json."""
+"""The explorer, and the terms that a page explains, on a real run of a tiny model, against its summary.json.
+
+The metric is logit-diff, so the page shows the negatives of the stored scores.
+"""
 
 import json
 import re
@@ -44,7 +47,7 @@ def test_an_edge_answers_all_along_its_curve(show, run, stored):
         assert all(answers)  # near its ends, its nodes answer
         on_edge = [answer for answer in answers if "node" not in answer]
         assert len(on_edge) >= 3 and {answer["edge"] for answer in on_edge} == {top["edge"]}
-        assert number(on_edge[0]["score"]) == pytest.approx(top["score"], rel=1e-3)
+        assert number(on_edge[0]["score"]) == pytest.approx(-top["score"], rel=1e-3)
     shown.page.mouse.move(1, 1)
     assert shown.tooltip() == {}
 
@@ -55,11 +58,11 @@ def test_the_diagonal_opens_a_subtasks_signed_circuit_and_its_pairs(show, run, s
         name = outline["name"]
         shown.click("similarity", "rect", {"row": name, "column": name})
         assert abs(shown.page.locator("#circuit").bounding_box()["y"]) < 2
-        signs = {top["edge"]: "positive" if top["score"] > 0 else "negative" for top in outline["top_edges"][:50]}
+        signs = {top["edge"]: "positive" if top["score"] < 0 else "negative" for top in outline["top_edges"][:50]}
         assert {row["edge"]: row["sign"] for row in shown.marks("circuit", "line")} == signs
         assert len(set(signs.values())) == 2
         heads = [cell["score"] for cell in shown.marks("heads", "rect")]
-        assert heads == pytest.approx(outline["node_scores"][1:], rel=1e-3)
+        assert heads == pytest.approx([-score for score in outline["node_scores"][1:]], rel=1e-3)
         assert [row[0] for row in shown.table("Top edges")] == list(signs)[:20]
         responses = run.responses.query("subtask == @name")[:3]
         pairs = shown.table("Sample responses")
@@ -77,12 +80,12 @@ def test_a_click_on_a_node_shows_its_edges_scores_and_attention(show, run, store
     shown.choose("circuit", "subtask", "2+1")
     head = next(row["node"] for row in shown.marks("circuit", "symbol") if row["node"].startswith("a1"))
     shown.click("circuit", "symbol", {"node": head})
-    scores, circuits = run.circuit("2+1").scores, {"whole task": None} | {name: name for name in run.subtasks.index}
+    scores, circuits = -run.circuit("2+1").scores, {"whole task": None} | {name: name for name in run.subtasks.index}
     for kind, pattern in ("in", f"->{head}<"), ("out", f"^{head}->"):
         edges, expected = listed(shown, kind), scores[scores.index.str.contains(pattern)].sort_values(key=abs)[::-1]
         assert list(edges)[:3] == list(expected.index[:3])
         assert edges == pytest.approx(expected[list(edges)].to_dict(), rel=6e-3)
-    expected = {text: run.circuit(name).node_scores[head] for text, name in circuits.items()}
+    expected = {text: -run.circuit(name).node_scores[head] for text, name in circuits.items()}
     assert listed(shown, "scores") == pytest.approx(expected, rel=6e-3)
     lit = {row["edge"] for row in shown.marks("circuit", "line") if row["is_focused"]}
     assert lit == {edge for edge in run.circuit("2+1").top(200, pruned=False).edges if head in edge}
@@ -115,7 +118,9 @@ def test_a_search_finds_a_node_or_an_edge_or_says_that_there_is_none(show, run, 
     shown, edge = show(run.path / "report.html", only="circuit heads"), stored["top_edges"][70]["edge"]
     shown.choose("circuit", "focus", edge)
     assert [row["edge"] for row in shown.marks("circuit", "line") if row["is_focused"]][:1] == [edge]
-    expected = {"whole task": run.circuit().scores[edge]} | {s: run.circuit(s).scores[edge] for s in run.subtasks.index}
+    expected = {"whole task": -run.circuit().scores[edge]} | {
+        s: -run.circuit(s).scores[edge] for s in run.subtasks.index
+    }
     assert listed(shown, "scores") == pytest.approx(expected, rel=6e-3)
     shown.choose("circuit", "focus", " A2.H3 ")
     assert shown.page.inner_text("#circuit h3") == "a2.h3 head 3 of layer 2"
@@ -155,7 +160,7 @@ def test_terms_are_explained_once_where_they_first_appear(show, run, stored):
     assert name[0] == a_digits and run.responses.query("subtask == @name")["prompt"].iloc[0].strip().endswith(asked)
     (head,) = (term for term in explained if re.fullmatch(r"a\d\.h\d", term))
     assert meanings[head].startswith(f"Attention head {head[-1]} of layer {head[1]}")
-    assert "logit-diff" in meanings["score"] and "below zero" in meanings["score"]
+    assert "logit-diff" in meanings["score"] and "above zero" in meanings["score"]
     shown.page.locator(".lead .term", has_text="subtask").hover()
     assert shown.page.inner_text("#tooltip") == meanings["subtask"]
 
@@ -191,5 +196,5 @@ def test_a_circuit_in_a_notebook_draws_what_the_report_does(show, run, tmp_path)
     soft.top(30).draw().save(tmp_path / "hard.svg")
     assert "logits" in (tmp_path / "hard.svg").read_text()
     assert soft.top(30).draw().data["edges"].set_index("edge")["score"].to_dict() == pytest.approx(
-        soft.scores[soft.top(30).edges].to_dict(), rel=1e-3
+        (-soft.scores[soft.top(30).edges]).to_dict(), rel=1e-3
     )

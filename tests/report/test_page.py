@@ -156,10 +156,10 @@ def test_a_circuit_shows_as_many_edges_as_are_chosen(show, saved):
     for count in 10, 75:
         shown.choose("circuit", "shown", str(count))
         top = soft.scores[soft.top(count, pruned=False).edges]
-        signs = {edge: "positive" if score > 0 else "negative" for edge, score in top.items()}
+        signs = {edge: "positive" if score < 0 else "negative" for edge, score in top.items()}
         assert {row["edge"]: row["sign"] for row in shown.marks("circuit", "line")} == signs
     heads = {row["node"]: row["score"] for row in shown.marks("heads", "rect")}
-    assert heads == pytest.approx(soft.node_scores.drop("input").to_dict(), rel=1e-3)
+    assert heads == pytest.approx((-soft.node_scores).drop("input").to_dict(), rel=1e-3)
     assert shown.faults_of_layout() == []
 
 

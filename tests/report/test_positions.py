@@ -20,7 +20,7 @@ def test_the_page_shows_each_subtasks_nodes_by_position(run, show):
     assert shown.faults_of_layout() == []
     shown.choose("positions", "subtask", "C")
     assert shown.chosen("circuit", "subtask") == "C"
-    expected = run.position_scores("C")
+    expected = -run.position_scores("C")  # under logit-diff, a node that helps is stored below zero
     cells = shown.marks("positions", "rect")
     assert len(cells) == expected.size
     for cell in cells:
@@ -33,7 +33,7 @@ def test_the_page_shows_where_two_subtasks_differ(run, show):
     shown = show(run.summary)
     shown.choose("position-differences", "first", "C")
     shown.choose("position-differences", "second", "B")
-    c, b = (scores / scores.abs().sum().sum() for scores in map(run.position_scores, "CB"))
+    c, b = (-scores / scores.abs().sum().sum() for scores in map(run.position_scores, "CB"))
     cells = shown.marks("position-differences", "rect")
     assert len(cells) == c.size
     for cell in cells:
@@ -43,7 +43,7 @@ def test_the_page_shows_where_two_subtasks_differ(run, show):
 
 def test_the_figures_data_is_named(run):
     table = run.charts["positions"].data["cells"].set_index(["subtask", "node", "position"])
-    assert table.loc[("C", "a1.h3", "−1"), "score"] == pytest.approx(run.position_scores("C").loc["a1.h3", "−1"], 1e-3)
+    assert table.loc[("C", "a1.h3", "−1"), "score"] == pytest.approx(-run.position_scores("C").loc["a1.h3", "−1"], 1e-3)
     gaps = run.charts["position-differences"].data["cells"]
     assert list(gaps) == ["first", "second", "node", "position", "difference"]
     assert set(zip(gaps["first"], gaps["second"], strict=True)) == {("A", "B"), ("A", "C"), ("B", "C")}

@@ -32,13 +32,14 @@ def test_each_kind_of_result_is_opened_and_reported(stored, name):
 
 
 @pytest.mark.parametrize("command", [release.stability, release.discover])
-def test_its_verdicts_are_marked_as_untested_until_the_command_is_repeated_on_the_stored_scores(stored, command):
+def test_its_verdicts_are_marked_as_untested_until_the_command_is_repeated(stored, command):
     folder = stored / command.__name__
-    first, *written = edgewise.load(folder).findings
+    first, second, *written = edgewise.load(folder).findings
     assert "not tested by knockouts" in first and written == edgewise.load(folder).summary["findings"]
     assert first in report_again(folder).path.joinpath("report.html").read_text("utf-8")
-    scores = {path: time for path, time in units(folder).items() if not path.name.startswith(("circuit", "transfer"))}
-    assert first not in command(folder).findings and scores.items() <= units(folder).items()
+    assert "the sum of its edges'" in second
+    kept = {path: time for path, time in units(folder).items() if path.name.startswith("floor")}
+    assert not {first, second} & {*command(folder).findings} and kept and kept.items() <= units(folder).items()
 
 
 def test_a_mask_gives_another_circuit_with_no_training(stored):

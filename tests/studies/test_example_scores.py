@@ -47,7 +47,7 @@ def test_each_row_is_that_examples_own_scores(options):
     by_node, by_edge = run.example_scores(), run.example_scores(EDGES, progress=False)
 
     assert list(by_node) == [*ABOUT, *graph.sources] and list(by_edge) == [*ABOUT, *EDGES]
-    totals = [np.bincount(graph.edge_sources, row) for row in own]
+    totals = np.vstack([each.blocks.by_node(graph) for each in alone._scores.subtasks])
     np.testing.assert_allclose(by_node[list(graph.sources)], totals, atol=1e-5 * np.abs(totals).max())
     np.testing.assert_allclose(by_edge[EDGES], own[:, graph.edge_numbers(EDGES)], atol=1e-5 * np.abs(own).max())
     pd.testing.assert_frame_equal(by_node[ABOUT], by_edge[ABOUT])

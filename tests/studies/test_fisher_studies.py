@@ -75,7 +75,7 @@ def test_a_comparison_goes_by_shared(seeds):
     mixed = edgewise.compare([runs["A"], on_planted(edgewise.circuit, b, method="eap-ig")])
     assert mixed.summary["pairs"][0]["pooled"]["shared"] is None
     assert mixed.summary["pairs"][0]["pooled"]["verdict"] == "untested"
-    assert "score both by one method" in mixed.findings[0]
+    assert "differ in `--method` (fisher against eap-ig)" in mixed.findings[0]
     refined = edgewise.compare([runs["A"], on_planted(edgewise.circuit, b, seed=seeds[1], n=40, refine=20)]).summary
     assert refined["pairs"][0]["pooled"]["shared"] == compared.summary["pairs"][0]["pooled"]["shared"]
 

@@ -189,6 +189,6 @@ def test_the_findings_name_the_positions_where_nodes_help_and_not_those_where_th
     scores = [[-9, 0, 0, 0, -9], [-1, 8, -2, 0, 0], [0, -0.1, -3, -0.5, 0]]  # under logit-diff, help is below zero
     circuit = NodesByPosition(subtask=None, scores=scores, errors=scores, scale=1, share_errors=None)
     found = PositionStatistics(names=list("vwxyz"), nodes=["input", "m0", "m1"], circuits=[circuit], largest_gap=None)
-    assert list(position_findings(found, "logit-diff")) == [
+    assert list(position_findings(found, -1, True)) == [
         "By position, the nodes that help most are: at 'v', m0; at 'x', m1, m0; at 'y', m1."
     ]

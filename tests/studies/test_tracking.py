@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise.circuits.shapes import transformer_graph
 from edgewise.formation.series_findings import _directions, track_findings
 from edgewise.runs import scorer
 from edgewise.stats.changes import NodeChange
@@ -81,7 +82,10 @@ def test_the_summary_names_the_zeroed_heads_and_nothing_between_copies(tracked):
     corrected = [each["corrected"]["value"] for each in column(tracked, "likeness_to_first")]
     assert corrected[0] == corrected[1] == 1 > corrected[2] > corrected[3]
     faded = [each["node"] for each in tracked.summary["important"] if each["appears"] is None]
-    assert sorted(faded) == ["a0.h1", "a1.h2"]
+    assert faded == ["a0.h1"]
+    # The other zeroed head was never as large as the smallest node that is left.
+    shares = [dict(zip(tracked.summary["nodes"], each, strict=True)) for each in column(tracked, "shares")]
+    assert 0 < max(each["a1.h2"] for each in shares) < min(filter(None, shares[-1].values()))
 
 
 def test_each_checkpoint_is_an_ordinary_run_on_the_same_pairs(tracked, series):
@@ -229,12 +233,15 @@ def test_many_changes_are_summed_up_by_direction_and_layer():
         return NodeChange(node=node, before=before, after=after, factor=Interval(value=after / before), p_value=0)
 
     fell = [change("a20.h3", 0.2, 0.1), change("m25", 0.1, 0.05), change("a1.h0", 0.002, 0.001)]
-    assert list(_directions([*fell, change("input", 0.01, 0.04), change("m2", 0.01, 0.02)])) == [
+    deep, shallow = (transformer_graph(layers, 4, 8, False) for layers in (30, 12))
+    assert list(_directions([*fell, change("input", 0.01, 0.04), change("m2", 0.01, 0.02)], deep)) == [
         "3 nodes fell, from 30.2% of all the scores to 15.1%. By their scores, they lie mostly in layers 20 to 25.",
         "2 nodes rose, from 2.0% of all the scores to 6.0%.",
     ]
     everywhere = [change(f"m{layer}", 0.1, 0.05) for layer in (0, 3, 6, 9, 11)]
-    assert list(_directions(everywhere)) == ["5 nodes fell, from 50.0% of all the scores to 25.0%."]
+    assert list(_directions(everywhere, shallow)) == ["5 nodes fell, from 50.0% of all the scores to 25.0%."]
+    early = [change(f"m{layer}", 0.1, 0.05) for layer in range(4)]
+    assert next(_directions(early, deep)).endswith("they lie mostly in layers 0 to 3.")
 
 
 def test_the_lora_example(tmp_path, saved, monkeypatch, capsys):

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise.circuits.graph import Graph
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -41,10 +43,15 @@ class Blocks:
     """One for each block. If there are none, the examples are assumed to be in no other sample."""
     profiles: NDArray[np.float32] | None = None
     """For Fisher scores, [block, edge]: the mean of its examples' profiles, which `shared` is made from."""
+    nodes: NDArray[np.float32] | None = None
+    """[block, source], if each source was scored as a whole, because its edges' scores do not add up."""
 
     @staticmethod
     def from_sums(
-        sums: NDArray[np.floating], counts: NDArray[np.int64], profiles: NDArray[np.floating] | None = None
+        sums: NDArray[np.floating],
+        counts: NDArray[np.int64],
+        profiles: NDArray[np.floating] | None = None,
+        nodes: NDArray[np.floating] | None = None,
     ) -> "Blocks":
         """Empty blocks are left out."""
         filled = counts > 0
@@ -52,15 +59,18 @@ class Blocks:
         def means(of: NDArray[np.floating]) -> NDArray[np.float32]:
             return (of[filled] / counts[filled, None]).astype(np.float32)
 
-        return Blocks(means(sums), counts[filled], profiles=None if profiles is None else means(profiles))
+        profile_means, node_means = (None if each is None else means(each) for each in (profiles, nodes))
+        return Blocks(means(sums), counts[filled], profiles=profile_means, nodes=node_means)
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, NDArray[Any]]) -> "Blocks":
-        return Blocks(tensors["scores"], tensors["counts"], profiles=tensors.get("profiles"))
+        return Blocks(
+            tensors["scores"], tensors["counts"], profiles=tensors.get("profiles"), nodes=tensors.get("nodes")
+        )
 
     def tensors(self) -> dict[str, NDArray[Any]]:
-        profiles = {} if self.profiles is None else {"profiles": self.profiles}
-        return {"scores": self.scores, "counts": self.counts, **profiles}
+        named = {"scores": self.scores, "counts": self.counts, "profiles": self.profiles, "nodes": self.nodes}
+        return {name: tensor for name, tensor in named.items() if tensor is not None}
 
     @property
     def n(self) -> int:
@@ -70,11 +80,23 @@ class Blocks:
         """The soft circuit: the mean over all examples."""
         return np.asarray(self.counts / self.n @ self.scores, dtype=np.float64)
 
+    def by_node(self, graph: Graph) -> NDArray[np.float64] | None:
+        """[block, source]: each source's score. None for Fisher scores that were stored without their nodes'."""
+        if self.nodes is not None:
+            return self.nodes.astype(np.float64)
+        if self.profiles is not None:
+            return None
+        return np.array([np.bincount(graph.edge_sources, row, len(graph.sources)) for row in self.scores], np.float64)
+
+    def node_mean(self) -> NDArray[np.float64] | None:
+        """The mean of `nodes` over all examples."""
+        return None if self.nodes is None else np.asarray(self.counts / self.n @ self.nodes, dtype=np.float64)
+
     def only(self, chosen: NDArray[Any] | slice) -> "Blocks":
         """Some of the blocks, by a mask, their numbers or a slice."""
         origins = [self.origins[i] for i in np.arange(len(self.counts))[chosen]] if self.origins else ()
-        profiles = None if self.profiles is None else self.profiles[chosen]
-        return Blocks(self.scores[chosen], self.counts[chosen], origins, profiles)
+        profiles, nodes = (None if each is None else each[chosen] for each in (self.profiles, self.nodes))
+        return Blocks(self.scores[chosen], self.counts[chosen], origins, profiles, nodes)
 
     def joined(self, groups: Iterable[NDArray[Any] | slice]) -> "Blocks":
         """Merge each group of blocks into one block."""
@@ -82,4 +104,5 @@ class Blocks:
         scores, counts = np.array([part.mean() for part in parts], np.float32), np.array([part.n for part in parts])
         origins = [Origin.of_all(part.origins) for part in parts] if self.origins else ()
         profiles = [part.counts / part.n @ part.profiles for part in parts if part.profiles is not None]
-        return Blocks(scores, counts, origins, np.array(profiles, np.float32) if profiles else None)
+        nodes = None if self.nodes is None else np.array([part.node_mean() for part in parts], np.float32)
+        return Blocks(scores, counts, origins, np.array(profiles, np.float32) if profiles else None, nodes)

@@ -28,9 +28,11 @@ class Drawing(Protocol):
     def save(self, path: str | Path) -> None: ...
 
 
-def draw_soft(graph: Graph, scores: NDArray[np.float64], edges: Indices | None) -> Drawing:
+def draw_soft(
+    graph: Graph, scores: NDArray[np.float64], edges: Indices | None, nodes: NDArray[np.float64] | None
+) -> Drawing:
     """`edges` are the numbers of those that were scored, or None if all were."""
-    return import_module("edgewise.report.notebook").soft_circuit_chart(graph, scores, edges)
+    return import_module("edgewise.report.notebook").soft_circuit_chart(graph, scores, edges, nodes)
 
 
 def draw_hard(graph: Graph, edges: Sequence[str], scores: Sequence[float] | None) -> Drawing:

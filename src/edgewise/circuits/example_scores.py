@@ -17,7 +17,7 @@ class ExampleScores:
     indices: Indices
     """[example]: its number in the subtask, in rising order."""
     totals: NDArray[np.float32]
-    """[example, source]: the sum over the edges out of each source. Where edges were chosen, [example, edge]."""
+    """[example, source]: each source's score. Where edges were chosen, [example, edge]."""
     sketches: NDArray[np.float16] | None = None
     """[example, bucket]: a sketch of its profile. The product of two is about that of the two profiles."""
     texts: Sequence[Sequence[str]] = ()

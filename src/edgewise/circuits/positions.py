@@ -17,7 +17,7 @@ class PositionSums:
     edges: NDArray[np.float32]
     """[position, edge]"""
     nodes: NDArray[np.float32]
-    """[block, position, source]: the scores of the edges out of each source, which noise is judged from."""
+    """[block, position, source]: each source's score, which noise is judged from."""
     counts: NDArray[np.int64]
     """[block]: how many pairs each block has."""
 

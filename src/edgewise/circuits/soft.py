@@ -15,6 +15,11 @@ from edgewise.errors import EdgewiseError
 if TYPE_CHECKING:
     import pandas as pd
 
+NO_NODE_SCORES = (
+    "An earlier release stored this run without its nodes' scores, and its edges' scores do not add up to them. "
+    "Repeat the run's command, with the same `--out`, to score the nodes."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class SoftCircuit:
@@ -26,6 +31,10 @@ class SoftCircuit:
     """What a score is multiplied by to be positive where the edge helps: 1 under `kl`, −1 under `logit-diff`."""
     _edges: Indices | None = None
     """The edges that were scored, if not all were."""
+    _nodes: NDArray[np.float64] | None = None
+    """Each source's score, if it was scored as a whole."""
+    _has_direction: bool = True
+    """Whether a score's sign says if the edge helps. Scores that have no direction do not add up to a node's."""
 
     def __repr__(self) -> str:
         return f"<SoftCircuit: {len(self._values):,} edges>"
@@ -41,27 +50,41 @@ class SoftCircuit:
 
     @property
     def node_scores(self) -> "pd.Series[float]":
-        """For each source, the sum of the scores of the edges out of it.
-
-        Under `eap` and `eap-ig` that is its own ablation, to first order. Fisher scores leave out how edges combine.
-        """
+        """For each source, the score of ablating all the edges out of it together."""
         import pandas as pd
 
-        graph = self._graph
-        sums = np.bincount(graph.edge_sources, helpfulness(self) * self._sign)
-        return pd.Series(sums, index=pd.Index(graph.sources, name="node"), name="score")
+        helpfulness(self)  # refuses a circuit of chosen edges
+        if (scores := node_values(self)) is None:
+            raise EdgewiseError(NO_NODE_SCORES)
+        return pd.Series(scores, index=pd.Index(self._graph.sources, name="node"), name="score", copy=True)
 
     def top(self, k: int = DEFAULT_TOP, *, rank: str = "absolute", pruned: bool = True) -> HardCircuit:
         """The `k` edges of largest `absolute` score, or (`signed`) those that help most. Dead ends are pruned."""
         if rank not in ("absolute", "signed"):
             raise EdgewiseError(f"Edges are ranked by 'absolute' or 'signed' score, not {rank!r}.")
+        if rank == "signed" and not self._has_direction:
+            raise EdgewiseError(
+                "These scores say how far an edge moves the prediction, and not whether it helps, so they have no "
+                "signed ranking. Rank by 'absolute' score, or score a run under logit-diff or prob-diff."
+            )
         helps = helpfulness(self)
         mask = top_edges(np.abs(helps) if rank == "absolute" else helps, k)
-        return HardCircuit(self._graph, prune(self._graph, mask) if pruned else mask, self._values)
+        return HardCircuit(self._graph, prune(self._graph, mask) if pruned else mask, helps)
 
     def draw(self) -> Drawing:
         """The report's drawing of the top edges, to explore in a notebook or to `save` as a figure."""
-        return draw_soft(self._graph, self._values, self._edges)
+        nodes = node_values(self)
+        return draw_soft(
+            self._graph, self._values * self._sign, self._edges, None if nodes is None else nodes * self._sign
+        )
+
+
+def node_values(circuit: SoftCircuit) -> NDArray[np.float64] | None:
+    """Each source's score, if it is known."""
+    graph = circuit._graph
+    if circuit._nodes is not None or circuit._edges is not None or not circuit._has_direction:
+        return circuit._nodes
+    return np.bincount(graph.edge_sources, circuit._values, len(graph.sources)).astype(np.float64)
 
 
 def helpfulness(circuit: SoftCircuit) -> NDArray[np.float64]:
@@ -69,6 +92,20 @@ def helpfulness(circuit: SoftCircuit) -> NDArray[np.float64]:
     if circuit._edges is not None:
         raise EdgewiseError(f"This needs every edge's score, and only {len(circuit._edges)} chosen edges have one.")
     return circuit._values * circuit._sign
+
+
+def has_direction(method: str, metric: str) -> bool:
+    """A divergence, and Fisher's estimate of it, is above zero whichever way an edge moves the prediction."""
+    return not (metric in DIVERGENCES and method in ("fisher", "exact"))
+
+
+def sign_sentence(method: str, metric: str) -> str:
+    """How to read the sign of a score in findings and figures."""
+    if not has_direction(method, metric):
+        return "A score says how far an edge moves the prediction, whether toward the answer or away from it."
+    if helping_sign(metric) > 0:
+        return "An edge that helps scores above zero."
+    return "An edge that helps is shown above zero, by how far the metric falls. Stored scores have the other sign."
 
 
 def helping_sign(metric: str) -> int:

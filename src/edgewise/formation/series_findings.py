@@ -1,11 +1,11 @@
 """What a series of checkpoints shows, in plain sentences."""
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
 import numpy as np
 
+from edgewise.circuits.graph import Graph
 from edgewise.formation.series import FORMED
 from edgewise.formation.series_results import Series, TrackSummary
 from edgewise.sentences import and_list, counted, listed
@@ -21,7 +21,7 @@ def track_findings(summary: TrackSummary) -> Iterator[str]:
     first, last = summary.checkpoints[0], summary.checkpoints[-1]
     yield " ".join([_what_changed(summary), *_accuracy(summary)])
     yield from _identical_weights(summary)
-    yield from _directions(summary.overall.nodes)
+    yield from _directions(summary.overall.nodes, summary.graph)
     yield from _likeness(summary)
     if len(summary.checkpoints) > 2:
         yield from [when_it_formed(summary)] if summary.formed is not None else ()
@@ -41,8 +41,8 @@ def track_findings(summary: TrackSummary) -> Iterator[str]:
         yield f"Stability over the subtasks went from {_estimate(first.stability)} to {_estimate(last.stability)}."
     if summary.blocks > 1:
         yield (
-            f"Every checkpoint was scored on the same {counted(summary.n, 'example')}. A node's score is the sum over "
-            f"the edges out of it. It is named only if that surely changed by a factor of over {MARGIN:g}, and the "
+            f"Every checkpoint was scored on the same {counted(summary.n, 'example')}. A node is scored as a whole. "
+            f"It is named only if its score surely changed by a factor of over {MARGIN:g}, and the "
             f"chance of naming any wrongly is at most {LEVEL:.0%} in each comparison. A larger `--n` finds more."
         )
 
@@ -96,7 +96,7 @@ def _largest(changes: Sequence[NodeChange]) -> str:
     return f"{largest} Next, {and_list(then)}." if then else largest
 
 
-def _directions(changes: Sequence[NodeChange]) -> Iterator[str]:
+def _directions(changes: Sequence[NodeChange], graph: Graph) -> Iterator[str]:
     """Many changes are easier to take in as two groups."""
     if len(changes) <= _NAMED:
         return
@@ -105,20 +105,19 @@ def _directions(changes: Sequence[NodeChange]) -> Iterator[str]:
             before, after = sum(change.before for change in group), sum(change.after for change in group)
             yield (
                 f"{counted(len(group), 'node')} {verb}, from {before:.1%} of all the scores to {after:.1%}."
-                + _where(group)
+                + _where(group, graph)
             )
 
 
-def _where(changes: Sequence[NodeChange]) -> str:
+def _where(changes: Sequence[NodeChange], graph: Graph) -> str:
     """The layers that hold the middle four fifths of these nodes' scores. The input is in no layer."""
-    placed = [
-        (int(found[0]), max(each.before, each.after)) for each in changes if (found := re.search(r"\d+", each.node))
-    ]
+    layer_of = dict(zip(graph.nodes, graph.node_layers.tolist(), strict=True))
+    placed = [(layer_of[each.node], max(each.before, each.after)) for each in changes if layer_of[each.node] >= 0]
     if len(placed) < 2:
         return ""
     layers, shares = zip(*placed, strict=True)
     low, high = np.quantile(layers, [0.1, 0.9], weights=shares, method="inverted_cdf")
-    if high - low > 0.75 * max(layers):  # so wide a range locates nothing
+    if high - low > 0.75 * (graph.n_layers - 1):  # so wide a range locates nothing
         return ""
     return f" By their scores, they lie mostly in {f'layer {low}' if low == high else f'layers {low} to {high}'}."
 

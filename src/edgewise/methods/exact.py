@@ -1,8 +1,10 @@
 """Exact patching, the paper's Definition 3: c(e) = L(edge e ablated) − L(clean).
 
 To ablate an edge, its source's Δ, the ablated output minus the clean one, is added to its destination's input.
+Under a divergence each node is also patched as a whole, since its edges' scores have no sign and cannot cancel.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -11,24 +13,53 @@ import torch
 from torch import Tensor
 
 from edgewise.circuits.graph import Graph, Indices
-from edgewise.engine.batches import Batch
-from edgewise.methods.experiment import Experiment
+from edgewise.engine.batches import Batch, chunks
+from edgewise.methods.experiment import Experiment, WithNodes
 from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import sum_blocks
-from edgewise.models.tensors import Scores
+from edgewise.models.knockouts import knock_out
+from edgewise.models.networks.network import Network, NetworkRunner
+from edgewise.models.tensors import FinalStream, Scores
+from edgewise.models.transformer import Outputs
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 
 
-def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scores:
+def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scores | WithNodes:
     edges = options.edge_numbers(batch.model.graph)
-    if batch.positions is None:
-        return _score_edges(experiment, batch, edges)
-    batch, positions = (
-        replace(batch, on_progress=progress_share(batch.on_progress, 1 / batch.n_positions)),
-        batch.positions,
+    amounts: list[float | Tensor] = [1.0]
+    if batch.positions is not None:
+        amounts = list(torch.from_numpy(np.arange(batch.n_positions)[:, None] == batch.positions).float())
+        batch = replace(batch, on_progress=progress_share(batch.on_progress, 1 / batch.n_positions))
+    scores = torch.cat([_score_edges(experiment, batch, edges, amount) for amount in amounts], 1)
+    if not options.scores_whole_nodes:
+        return scores
+    return WithNodes(scores, torch.cat([_score_nodes(experiment, batch, amount) for amount in amounts], 1))
+
+
+def _score_nodes(experiment: Experiment, batch: Batch, amount: float | Tensor) -> Tensor:
+    """[pair, source]: the change in the metric when all the edges out of a source are ablated together."""
+    clean, final = batch.run(batch.clean)
+    metric = experiment.metric_on(batch, final)
+    ablated = clean.map(torch.add, _scaled(experiment.ablated(batch) - clean, amount))
+    return (torch.cat(list(map(metric, _without_each_node(batch, ablated)))) - metric(final)).cpu().double().T
+
+
+def _without_each_node(batch: Batch, ablated: Outputs) -> Iterator[FinalStream]:
+    model, sources = batch.model, batch.model.graph.edge_sources
+    numbers = range(len(model.graph.sources))
+    if isinstance(model, Network):
+        runner = NetworkRunner(model, batch.packed, ablated)
+        yield from (runner.run(sources != number, batch.clean)[None] for number in numbers)
+        return
+    for some in chunks(numbers, lambda _: 1, batch.variants):
+        yield knock_out(model, batch.packed, batch.clean, ablated, [np.flatnonzero(sources == i) for i in some])
+
+
+def _scaled(delta: Outputs, amount: float | Tensor) -> Outputs:
+    """In place."""
+    return delta.map(
+        lambda x: x.movedim(0, -1).mul_(torch.as_tensor(amount, dtype=x.dtype, device=x.device)).movedim(-1, 0)
     )
-    at_position = torch.from_numpy(np.arange(batch.n_positions)[:, None] == positions)
-    return torch.cat([_score_edges(experiment, batch, edges, amount) for amount in at_position.float()], 1)
 
 
 def _score_edges(experiment: Experiment, batch: Batch, edges: Indices, amount: float | Tensor = 1.0) -> Scores:
@@ -36,9 +67,7 @@ def _score_edges(experiment: Experiment, batch: Batch, edges: Indices, amount: f
     clean = batch.model.record(batch.clean, batch.packed)
     metric = experiment.metric_on(batch, clean.final_stream())
     baseline = metric(clean.final_stream())
-    delta = (experiment.ablated(batch) - clean.outputs()).map(
-        lambda x: x.movedim(0, -1).mul_(torch.as_tensor(amount, dtype=x.dtype, device=x.device)).movedim(-1, 0)
-    )
+    delta = _scaled(experiment.ablated(batch) - clean.outputs(), amount)
     patched_runs = batch.patched(clean, delta, edges)
     del delta  # `patched` keeps its own, expanded copy
     work, groups = layers_to_run(batch.model.graph, edges), torch.from_numpy(batch.groups)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,6 +73,21 @@ class Experiment:
             packed = PackedBatch(rows, [0] * len(rows), (), list(map(len, rows)), model.device)
             outputs, _ = model.run(model.embed(packed.tokens, packed), packed)
             yield outputs.map(lambda x: x.sum(0, keepdim=True) / count)
+
+
+class WithNodes(NamedTuple):
+    """A batch's scores from a method that scores each source as a whole, with all the edges out of it ablated."""
+
+    edges: Tensor
+    """[pair, edge]"""
+    nodes: Tensor
+    """[pair, source]"""
+
+
+def edges_and_nodes(scores: Tensor | WithNodes) -> tuple[Tensor, Tensor | None]:
+    """What a method's `score` returned. There are no nodes' scores if they are the sums of their edges'."""
+    edges, nodes = scores if isinstance(scores, WithNodes) else (scores, None)
+    return require_finite(edges, "edge scores"), nodes
 
 
 def require_finite(values: Tensor, what: str) -> Tensor:

@@ -6,6 +6,7 @@ With p the clean distribution at a scored token, and δ the first-order change i
     c(e) = mean over examples and probes u of  ½ (Δ · ∇ Σ u·logits)²,        where E[u uᵀ] = F
 
 Δ and the gradient are EAP's, so each probe takes one backward pass. Positions are summed before squaring.
+A node's score sums the products of the edges out of it before squaring too, since they can cancel.
 """
 
 from collections.abc import Sequence
@@ -18,23 +19,26 @@ from torch import Tensor
 from edgewise.engine.batches import Batch, chunks
 from edgewise.engine.memory import release_freed_memory
 from edgewise.engine.pairs import Pair, subtask_of
-from edgewise.methods.experiment import Experiment
+from edgewise.methods.experiment import Experiment, WithNodes
 from edgewise.methods.metrics import summing_to_zero
 from edgewise.methods.options import ScoringOptions
 from edgewise.models.gradients import Gradients
-from edgewise.models.tensors import Buffers, FinalStream, Logits, Scores
+from edgewise.models.tensors import Buffers, FinalStream, Logits
 from edgewise.models.transformer import Outputs
 from edgewise.records import digest
 
 _PROBES_AT_ONCE = 4  # more probes are taken in turns, so that memory does not grow with them
 
 
-def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scores:
+def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> WithNodes:
     seeds = [probe_seed(pair, subtask_of(pair, experiment.subtask), options.seed) for pair in batch.pairs]
     ablated, corrupted_final = batch.run(batch.corrupted)
     if experiment.constant is not None:
         ablated = experiment.ablated(batch)
-    squares = batch.model.zeros(len(batch.pairs), batch.n_positions * batch.model.graph.n_edges)
+    graph = batch.model.graph
+    squares = batch.model.zeros(len(batch.pairs), batch.n_positions * graph.n_edges)
+    node_squares = batch.model.zeros(len(batch.pairs), batch.n_positions * len(graph.sources))
+    sources = torch.from_numpy(graph.edge_sources).to(squares.device)
     for first in range(0, options.probes, _PROBES_AT_ONCE):
         probes = range(options.probes)[first : first + _PROBES_AT_ONCE]
         clean, gradients = _probe_gradients(batch, corrupted_final, seeds, probes)
@@ -44,10 +48,15 @@ def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scor
         # A few pairs at a time, since each pair has a whole vector of products for every probe.
         for some in chunks(range(len(batch.pairs)), batch.lengths.__getitem__, batch.tokens_at_once):
             pairs = slice(some[0], some[-1] + 1)
-            squares[pairs] += batch.contract(delta, gradients, pairs, buffers).square_().sum(0)
+            products = batch.contract(delta, gradients, pairs, buffers)
+            by_edge = products.reshape(-1, graph.n_edges)
+            by_node = by_edge.new_zeros(len(by_edge), len(graph.sources)).index_add_(1, sources, by_edge)
+            node_squares[pairs] += by_node.view(*products.shape[:2], -1).square_().sum(0)
+            squares[pairs] += products.square_().sum(0)
+            del products, by_edge
         del delta, gradients, buffers
         release_freed_memory(batch.model.device)  # or the next activations would come on top of those buffers
-    return squares.div_(2 * options.probes)
+    return WithNodes(squares.div_(2 * options.probes), node_squares.div_(2 * options.probes))
 
 
 @torch.enable_grad()

@@ -10,6 +10,7 @@ import numpy as np
 
 from edgewise.circuits.conventions import DIVERGENCES, METRICS
 from edgewise.circuits.graph import Graph, Indices
+from edgewise.circuits.soft import has_direction
 from edgewise.errors import EdgewiseError
 from edgewise.methods.table import METHODS, default_method
 from edgewise.options import Options, option
@@ -136,6 +137,16 @@ class ScoringOptions(Options):
     def has_floor(self) -> bool:
         """Whether the method's scores are compared with those of ordinary text, and keep profiles for that."""
         return "floor" in METHODS[self.method_name].options
+
+    @property
+    def scores_whole_nodes(self) -> bool:
+        """Whether each node is scored by itself, because its edges' scores have no sign and so cannot cancel."""
+        return not (has_direction(self.method_name, self.metric_name) or self.edges)
+
+    @property
+    def node_key(self) -> list[str]:
+        """Goes into the names of units that hold such scores, so that an earlier release's sums are never reused."""
+        return ["whole nodes"] if self.scores_whole_nodes else []
 
     def resolved(self, task_metric: str | Callable[..., Any], given: Collection[str]) -> "ScoringOptions":
         """These options with both a method and a metric. `given` names the options that the user set.

@@ -1,4 +1,4 @@
-"""Reducing each example's edge scores to what is kept of them: a total for each source, and a sketch of its profile.
+"""Reducing each example's edge scores to what is kept of them: a score for each source, and a sketch of its profile.
 
 The sketch is a count sketch. Each edge gets a random sign, and is added to the bucket `edge mod 4096`. The product of
 two sketches is then an unbiased estimate of the product of the two profiles, with a standard error of about 1/64. It is
@@ -29,9 +29,11 @@ class ExampleCollector:
         self._totals: list[NDArray[np.float32]] = []
         self._sketches: list[NDArray[np.float32]] = []
 
-    def add(self, pairs: Sequence[Pair], scores: Tensor, profiles: Tensor | None) -> None:
+    def add(self, pairs: Sequence[Pair], scores: Tensor, profiles: Tensor | None, nodes: Tensor | None) -> None:
         self._indices += [pair.index for pair in pairs]
-        if self._columns is None:
+        if self._columns is None and nodes is not None:
+            totals = nodes
+        elif self._columns is None:
             sources = torch.from_numpy(self._graph.edge_sources).to(scores.device)
             totals = scores.new_zeros(len(pairs), len(self._graph.sources)).index_add_(1, sources, scores)
         else:

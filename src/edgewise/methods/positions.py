@@ -15,7 +15,7 @@ from edgewise.engine.batches import chunks
 from edgewise.engine.memory import release_freed_memory
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import TokenNames, in_order
-from edgewise.methods.experiment import Experiment, require_finite
+from edgewise.methods.experiment import Experiment, edges_and_nodes
 from edgewise.methods.options import ScoringOptions
 from edgewise.methods.table import score_function
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
@@ -46,10 +46,13 @@ def score_positions(
         for batch in replace(experiment, pairs=some).batches(progress_share(on_progress, len(some) / len(pairs))):
             positions = np.array([names.index(name) for p in batch.pairs for name in token_names[p][first[p] :]])
             batch = replace(batch, positions=positions, n_positions=len(names))
-            scores = require_finite(score(experiment, batch, options), "edge scores").cpu()
-            for pair, own in zip(batch.pairs, scores.unflatten(1, by_edge.shape), strict=True):
+            scores, nodes = edges_and_nodes(score(experiment, batch, options))
+            for i, (pair, own) in enumerate(zip(batch.pairs, scores.cpu().unflatten(1, by_edge.shape), strict=True)):
                 by_edge += own
-                by_node[pair.block(n_blocks)].index_add_(1, sources, own.double())
+                if nodes is None:
+                    by_node[pair.block(n_blocks)].index_add_(1, sources, own.double())
+                else:
+                    by_node[pair.block(n_blocks)] += nodes[i].cpu().view(by_node.shape[1:])
             del batch, scores  # before the next batch's cache is made
             release_freed_memory(experiment.model.device)
     counts = np.bincount([pair.block(n_blocks) for pair in pairs], minlength=n_blocks)

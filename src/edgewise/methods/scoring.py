@@ -1,7 +1,8 @@
 """What all methods share: the loop over batches, the sums over blocks, progress and memory.
 
 A method is a file with a function `score(experiment, batch, options)`, and an entry in table.py. The function returns a
-tensor [pair, edge]. The rows are added up by block, and per_example.py keeps a little of each.
+tensor [pair, edge]. The rows are added up by block, and per_example.py keeps a little of each. A method whose
+edges' scores do not add up to their source's returns `WithNodes`.
 """
 
 from collections import defaultdict
@@ -21,7 +22,7 @@ from edgewise.circuits.graph import Indices
 from edgewise.engine.batches import Batch, bytes_per_token, chunks
 from edgewise.engine.memory import release_freed_memory
 from edgewise.engine.pairs import Pair, subtask_of
-from edgewise.methods.experiment import Experiment, require_finite
+from edgewise.methods.experiment import Experiment, WithNodes, edges_and_nodes
 from edgewise.methods.options import ScoringOptions
 from edgewise.methods.per_example import ExampleCollector
 from edgewise.methods.table import score_function
@@ -36,8 +37,8 @@ _BYTES_PER_SCORE = 16  # about four copies, in float32
 _LEAST_ROOM = 2**27
 _BATCHES_PER_RELEASE = 2  # the batch after a release is some 7% slower, since it must fault all its pages in again
 
-OnBatch = Callable[[Sequence[Pair], Scores, Tensor | None], None]
-"""Is given a batch's pairs, their scores, and their profiles if those are made."""
+OnBatch = Callable[[Sequence[Pair], Scores, Tensor | None, Tensor | None], None]
+"""Is given a batch's pairs, their scores, and their profiles and their nodes' scores if those are made."""
 
 
 class BlockScores(NamedTuple):
@@ -71,20 +72,28 @@ def score_blocks_together(
         name = subtask_of(pair, experiment.subtask)
         return first_rows[name] + pair.block(n_blocks[name])
 
-    def collect(pairs: Sequence[Pair], scores: Scores, profiles: Tensor | None) -> None:
+    n_rows = sum(n_blocks.values())
+    node_sums: list[Tensor] = []
+
+    def collect(pairs: Sequence[Pair], scores: Scores, profiles: Tensor | None, nodes: Tensor | None) -> None:
+        if nodes is not None:
+            node_sums[:] = node_sums or [nodes.new_zeros(n_rows, nodes.shape[1])]
+            node_sums[0].index_add_(0, torch.tensor(list(map(row_of, pairs)), device=nodes.device), nodes)
         names = [subtask_of(pair, experiment.subtask) for pair in pairs]
         for name in dict.fromkeys(names):
             own = [i for i, other in enumerate(names) if other == name]
             rows = slice(None) if len(own) == len(pairs) else own
-            collectors[name].add([pairs[i] for i in own], scores[rows], None if profiles is None else profiles[rows])
+            own_profiles, own_nodes = (None if each is None else each[rows] for each in (profiles, nodes))
+            collectors[name].add([pairs[i] for i in own], scores[rows], own_profiles, own_nodes)
 
-    score, n_rows = partial(score_function(options.method_name), options=options), sum(n_blocks.values())
+    score = partial(score_function(options.method_name), options=options)
     sums = sum_blocks(experiment, score, n_rows, on_progress, False, options.has_floor, collect, row_of)
     counts, results = np.bincount(list(map(row_of, experiment.pairs)), minlength=n_rows), {}
     for name, examples in collectors.items():
         rows = slice(first_rows[name], first_rows[name] + n_blocks[name])
         scores, *profiles = (total[rows].numpy() for total in sums)
-        blocks = Blocks.from_sums(scores, counts[rows], *profiles)
+        nodes = node_sums[0][rows].cpu().numpy() if node_sums else None
+        blocks = Blocks.from_sums(scores, counts[rows], profiles[0] if profiles else None, nodes)
         by_example = replace(blocks, counts=blocks.counts // options.samples)  # each example gives that many pairs
         results[name] = BlockScores(by_example, np.flatnonzero(counts[rows]), examples.result())
     return results
@@ -123,7 +132,7 @@ def method_sums(
 @torch.no_grad()
 def sum_blocks(
     experiment: Experiment,
-    score: Callable[[Experiment, Batch], Scores],
+    score: Callable[[Experiment, Batch], Scores | WithNodes],
     n_blocks: int,
     on_progress: ProgressCallback,
     by_block: bool = False,
@@ -142,7 +151,7 @@ def sum_blocks(
         if by_block:
             blocks, groups = np.unique(blocks, return_inverse=True)
             batch = replace(batch, groups=groups)
-        scores = require_finite(score(experiment, batch), "edge scores")
+        scores, nodes = edges_and_nodes(score(experiment, batch))
         sums = sums or [scores.new_zeros(n_blocks, scores.shape[1]) for _ in range(2 if profiles else 1)]
         rows = torch.tensor(blocks.tolist(), device=scores.device)
         sums[0].index_add_(0, rows, scores)
@@ -150,7 +159,7 @@ def sum_blocks(
         if own_profiles is not None:
             sums[1].index_add_(0, rows, own_profiles)
         if on_batch:
-            on_batch(batch.pairs, scores, own_profiles)
+            on_batch(batch.pairs, scores, own_profiles, nodes)
         del batch, scores, own_profiles  # before the next batch's cache is made
         if next(done) % _BATCHES_PER_RELEASE == 0:
             release_freed_memory(experiment.model.device)

@@ -46,7 +46,8 @@ def score_tensors(
     device: str | None,
     dtype: str | None,
     batch_tokens: int | None,
-) -> tuple[Graph, NDArray[np.float64]]:
+) -> tuple[Graph, NDArray[np.float64], NDArray[np.float64] | None]:
+    """The graph, the edges' scores, and the nodes' if they are not the sums of those."""
     if not isinstance(module, nn.Module):
         raise EdgewiseError(f"`attribute` takes a PyTorch module, not a {type(module).__name__}. Load the model first.")
     both, module, place = _joined(clean, corrupted), unwrapped(module), device_of(device) if device else None
@@ -58,8 +59,14 @@ def score_tensors(
     )
     experiment = Experiment(network, pairs, metric, batch_tokens or default_batch_tokens(network))
     score = partial(score_function(options.method_name), options=options)
-    (total,) = sum_blocks(experiment.ablating(options.ablation), score, 1, ignore_progress)
-    return network.graph, total[0].double().numpy() / len(pairs)
+    node_sums: list[NDArray[np.float64]] = []
+
+    def add_nodes(_pairs: object, _scores: Tensor, _profiles: Tensor | None, nodes: Tensor | None) -> None:
+        node_sums.extend([] if nodes is None else [nodes.sum(0).cpu().double().numpy()])
+
+    (total,) = sum_blocks(experiment.ablating(options.ablation), score, 1, ignore_progress, on_batch=add_nodes)
+    nodes = np.sum(node_sums, axis=0) / len(pairs) if node_sums else None
+    return network.graph, total[0].double().numpy() / len(pairs), nodes
 
 
 def _joined(clean: Mapping[str, Any], corrupted: Mapping[str, Any]) -> Inputs:

@@ -35,7 +35,7 @@ def explorer_figures(run: ExploredRun) -> Iterator[Figure]:
         figure = circuits_figure("circuit", title, FLOW, circuits, run.graph, picker, details=details, one_scale=False)
         yield replace(figure, paper=None)
     if run.node_scores and any(run.node_scores) and inner_nodes(run.graph):
-        yield _heads(outlines, run.graph, picker, is_additive=dict(run.arguments).get("method") != "fisher")
+        yield _heads(outlines, run.graph, picker)
 
 
 def compared_circuits(outlines: SideBySide | None) -> Iterator[Figure]:
@@ -51,7 +51,7 @@ def compared_circuits(outlines: SideBySide | None) -> Iterator[Figure]:
 
 def evidence_figures(run: RunSummary) -> Iterator[Figure]:
     if curves := [curve for curve in run.curves or () if curve.cpr is not None]:
-        yield _faithfulness(curves, run.arguments.metric)
+        yield _faithfulness(curves, run.arguments.metric, run.arguments.has_direction)
     if run.verification:
         yield _verification(run.verification)
 
@@ -84,7 +84,7 @@ def _details(run: ExploredRun, outlines: Sequence[CircuitOutline]) -> Details:
     return replace(details, edges=table.edges, scores=[table.mean, *table.scores]) if table else details
 
 
-def _heads(outlines: Sequence[CircuitOutline], graph: Graph, picker: Control | None, is_additive: bool) -> Figure:
+def _heads(outlines: Sequence[CircuitOutline], graph: Graph, picker: Control | None) -> Figure:
     nodes = inner_nodes(graph)
     scores = [
         list(map(rounded, (outline.node_scores or [0] * len(graph.sources))[graph.n_inputs :])) for outline in outlines
@@ -93,9 +93,7 @@ def _heads(outlines: Sequence[CircuitOutline], graph: Graph, picker: Control | N
         max((abs(score or 0) for node, score in zip(nodes, row, strict=True) if node.head != MLP), default=0) or 1
         for row in scores
     ]
-    caption = "A cell is the sum of the scores of the edges out of that node."
-    if is_additive:
-        caption += " To first order, that is the effect of ablating the node."
+    caption = "A cell is the score of ablating that node as a whole, which is all the edges out of it together."
     if any(node.head == MLP for node in nodes):
         caption += " An MLP beyond the heads' scale gets its darkest colour."
     chosen = picker.name if picker else 0
@@ -126,8 +124,9 @@ def _heads(outlines: Sequence[CircuitOutline], graph: Graph, picker: Control | N
     )
 
 
-def _faithfulness(curves: Sequence[Curve], own_metric: str) -> Figure:
+def _faithfulness(curves: Sequence[Curve], own_metric: str, has_direction: bool) -> Figure:
     rows = [{"curve": i, **row} for i, curve in enumerate(curves) for point in curve.curve for row in _points(point)]
+    rows = [row for row in rows if has_direction or row["chosen"] != "most helpful"]
     names = [
         f"{'whole task' if curve.subtask is None else curve.subtask}, {'fresh' if curve.fresh else 'scored'} examples"
         + ("" if curve.metric_name == own_metric else f", under {curve.metric_name}")
@@ -137,7 +136,8 @@ def _faithfulness(curves: Sequence[Curve], own_metric: str) -> Figure:
     x = x.axis(format="~%", values=[point.fraction for point in curves[0].curve])
     y = alt.Y("faithfulness:Q").axis(title="faithfulness", tickCount=6)
     rankings = list(dict.fromkeys(row["chosen"] for row in rows))
-    colour = alt.Color("chosen:N", title="edges chosen").scale(domain=rankings, range=[BLUE, ORANGE, GREY])
+    colours = [BLUE, ORANGE, GREY] if has_direction else [BLUE, GREY]
+    colour = alt.Color("chosen:N", title="edges chosen").scale(domain=rankings, range=colours)
     base = alt.Chart().encode(x, y, colour)
     details = tooltip("chosen", share=".2~%", edges=",d", faithfulness=".3f", low=".3f", high=".3f")
     layers = [

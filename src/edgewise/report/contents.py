@@ -10,6 +10,7 @@ from edgewise.formation.series_results import TrackSummary
 from edgewise.report import discovery_tables, knockout_tables, run_tables, tables
 from edgewise.report.figures import ALTAIR_LOCK, Figure
 from edgewise.report.series_contents import series_sections
+from edgewise.report.signs import as_shown
 from edgewise.report.tables import Table
 from edgewise.runs.claims import AdditionReproduction, BooleanReproduction, ChainOfThoughtReproduction, Reproduction
 from edgewise.runs.discovery import DiscoverySummary
@@ -22,7 +23,7 @@ Section = Figure | Table
 def sections(summary: Summary, *, draw: bool = True) -> list[Section]:
     """The tables that have rows and, with `draw`, the figures."""
     with ALTAIR_LOCK:
-        shown = list(_evidence(summary, draw))
+        shown = list(_evidence(as_shown(summary), draw))
     if isinstance(summary, Reproduction):
         shown = [tables.claims(summary), *shown, *(Table(**dict(table)) for table in summary.tables)]
     return [section for section in shown if isinstance(section, Figure) or section.rows]
@@ -33,7 +34,7 @@ def closing_tables(summary: Summary) -> list[Table]:
     if isinstance(summary, StabilitySummary):
         return [knockout_tables.groups_table(summary) if summary.knockouts else run_tables.subtasks(summary)]
     if isinstance(summary, RunSummary):
-        return [run_tables.top_edges(summary)]
+        return [run_tables.top_edges(as_shown(summary))]
     count = 2 if isinstance(summary, ChainOfThoughtReproduction) else 1  # its claims, and then its runs
     return [table for table in sections(summary, draw=False)[:count] if isinstance(table, Table)]
 

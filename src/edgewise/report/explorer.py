@@ -30,10 +30,10 @@ def explorer_data(
 ) -> dict[str, Any]:
     known = [{**details.more_edges, **circuits[0]}, *circuits[1:]]
     has_every_edge = all(len(circuit) == graph.n_edges for circuit in circuits)
-    node_scores, measure = details.node_scores, "The sum over its edges out"
+    node_scores, measure = details.node_scores, "Its score"
     if not any(node_scores):
         node_scores = [_sums_by_source(circuit, graph) for circuit in circuits]
-        measure += "" if has_every_edge else " that are listed"
+        measure = "The sum over its edges out" + ("" if has_every_edge else " that are listed")
     in_table = set(details.edges)
     return {
         "picker": picker and picker.name,

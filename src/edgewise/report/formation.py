@@ -5,6 +5,7 @@ from typing import Any
 
 import altair as alt
 
+from edgewise.circuits.soft import helping_sign, sign_sentence
 from edgewise.formation.results import CheckpointSummary, SweptModel, TrainingSummary
 from edgewise.report.attention_patterns import attention_figure
 from edgewise.report.curves import log_steps, panel, y_of
@@ -92,9 +93,9 @@ def head_scores_figure(run: TrainingSummary) -> Figure:
 
 def checkpoint_figures(run: TrainingSummary) -> Iterator[Figure]:
     yield _layers(run)
-    circuits = [dict(zip(run.edges, point.circuit, strict=True)) for point in run.checkpoints]
-    side = "above" if run.metric == "kl" else "below"
-    caption = f"These are exact scores under {run.metric}, where an edge that helps scores {side} zero."
+    sign = helping_sign(run.metric)
+    circuits = [{e: sign * x for e, x in zip(run.edges, point.circuit, strict=True)} for point in run.checkpoints]
+    caption = f"These are exact scores under {run.metric}. {sign_sentence('exact', run.metric)}"
     yield circuits_figure("circuit", "The circuit over training", caption, circuits, run.graph, _step_slider(run))
     yield attention_figure(run, _step_slider(run))
     if run.checkpoints[-1].stability:

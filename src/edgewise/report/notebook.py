@@ -12,8 +12,8 @@ from edgewise.stats.subtasks import Floats
 from edgewise.stats.top_edges import node_edges, outline
 
 
-def soft_circuit_chart(graph: Graph, scores: Floats, edges: Indices | None) -> Chart:
-    drawn = outline(scores, graph, edges)
+def soft_circuit_chart(graph: Graph, scores: Floats, edges: Indices | None, nodes: Floats | None) -> Chart:
+    drawn = outline(scores, graph, edges, nodes)
     details = Details([drawn.node_scores], node_edges(scores, graph) if edges is None else {})
     with ALTAIR_LOCK:
         return Chart(circuits_figure("circuit", "The circuit", FLOW, [edge_scores(drawn)], graph, details=details))

@@ -20,7 +20,8 @@ _SIDES = {"a": "first", "b": "second"}
 def pair_figures(outlines: SideBySide | None, differences: Sequence[Differences] = ()) -> Iterator[Figure]:
     if outlines and any(pair.edges for pair in outlines.pairs):
         names = [circuit.name for circuit in outlines.circuits]
-        for figure in _edges, *([_nodes] if inner_nodes(outlines.graph) else []), overlay_figure:
+        has_nodes = inner_nodes(outlines.graph) and all(circuit.node_scores for circuit in outlines.circuits)
+        for figure in _edges, *([_nodes] if has_nodes else []), overlay_figure:
             built = figure(outlines)
             controls = [*pair_pickers(names, differences), *built.controls]
             yield replace(built, controls=controls, lookups={"names": names, **built.lookups})
@@ -112,8 +113,8 @@ def _nodes(outlines: SideBySide) -> Figure:
         return tables
 
     caption = (
-        "The bars are each layer's attention, with all its heads together, and its MLP. A node is blue if the edges "
-        "out of it score higher in the first circuit, and orange if in the second, as a share of the top edges' scores."
+        "The bars are each layer's attention, with all its heads together, and its MLP. A node is blue if it "
+        "scores higher in the first circuit, and orange if in the second, as a share of the top edges' scores."
     )
     title = "Which layers and heads differ"
     if outlines.graph.layers:

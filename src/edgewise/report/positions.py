@@ -37,7 +37,7 @@ def _one_circuit(positions: Positions) -> Figure:
         return {"cells": [{picker.name: i} | row for i, row in enumerate(rows)] if chosen else rows}
 
     caption = (
-        "A cell is the sum of the scores of the edges out of that node, when they are ablated only at that position. "
+        "A cell is the score of that node, when it is ablated only at that position. "
         "Tokens before the two prompts' first difference have no score. A node beyond the heads' scale gets the "
         "darkest colour."
     )

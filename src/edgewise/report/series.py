@@ -155,7 +155,7 @@ def nodes_figure(series: Series) -> Figure:
     ]
     chart = layered(*layers, width=min(WIDTH - 60, 60 * len(points)), height=18 * len(order))
     caption = (
-        "A node's share is its part of all edges' absolute scores, counting the edges out of it. These are the largest "
+        "A node's share is its part of all nodes' absolute scores. These are the largest "
         "nodes at the end, and below them any that have faded. A dot marks where one reaches half its final share for "
         "good, unless it has that from the start."
     )

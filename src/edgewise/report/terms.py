@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from edgewise.circuits.conventions import DIVERGENCES
+from edgewise.circuits.soft import sign_sentence
 from edgewise.runs.summaries import Summary
 from edgewise.sentences import and_list
 
@@ -181,12 +181,11 @@ def _node(text: str, graph: Any) -> Term:
 
 def _score(metric: str, arguments: dict[str, Any]) -> Iterator[Term]:
     replacement = _ABLATIONS.get(arguments.get("ablation", ""), _ABLATIONS["corrupted"])
-    side = "above" if metric in DIVERGENCES else "below"
     yield Term(
         "score",
         r"\b[Ss]cores?\b" if "method" in arguments else r"\b(exact|edge's) scores?\b",
         f"How much the metric ({metric}) changes when one edge is ablated: what it carries is replaced by "
-        f"{replacement}. An edge that helps scores {side} zero.",
+        f"{replacement}. {sign_sentence(arguments.get('method', 'exact'), metric)}",
         f"{metric} {replacement}",
     )
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from edgewise.circuits.positions import PositionSums
+from edgewise.circuits.soft import NO_NODE_SCORES
 from edgewise.errors import EdgewiseError
 from edgewise.runs.folder import Folder, Unit
 from edgewise.runs.scores import RunScores
@@ -29,6 +30,8 @@ def position_table(run: RunScores, folder: Folder | None, subtask: str | None, b
 
     if (record := run.summary.positions) is None:
         raise EdgewiseError("This run has no scores by position. Repeat its command with `--positions`.")
+    if run.lacks_node_scores and not by_edge:
+        raise EdgewiseError(NO_NODE_SCORES)
     graph, means = run.graph, []
     for result in run.scored(subtask):
         sums = run.positions.get(result.name) or _read(folder, record.units, result.name, record.names)

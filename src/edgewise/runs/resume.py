@@ -46,7 +46,8 @@ class ResumableSubtask:
         self._about = {"name": subtask.name, "weight": subtask.weight, "labels": subtask.labels}
         self._full_size = len(drawn.to_score), len(drawn.to_grade)
         self._prefix = f"subtasks/{digest(subtask.name)[:16]}"
-        self._unit = "{}-{}-{}-{}".format(self._prefix, *self._full_size, digest(self._about)[:6])
+        about = digest([self._about, *options.node_key] if options.node_key else self._about)
+        self._unit = "{}-{}-{}-{}".format(self._prefix, *self._full_size, about[:6])
         self._total = self._stored_total = SubtaskResult(SubtaskRecord(name=subtask.name))
         self._checksum, self._next_write = "", 0.0
         self._waiting, self._next_piece = dict[int, SubtaskResult](), 0
@@ -118,7 +119,7 @@ class ResumableSubtask:
         """It depends on all that their scores do, so no unit that another run of this folder lists is replaced."""
         first, end = self._total.examples[0].indices[0], self.n_done
         inputs = [self._run_digest, self.drawn.pairs_digest(end), self.drawn.units_digest(end)]
-        return f"examples/{digest(inputs)[:16]}-{first}-{end}"
+        return f"examples/{digest([*inputs, *self._options.node_key])[:16]}-{first}-{end}"
 
     def _digests(self, scored: int, graded: int) -> Digests:
         pairs, units = self.drawn.pairs_digest(scored), self.drawn.units_digest(scored)
@@ -132,6 +133,8 @@ class ResumableSubtask:
         record = stored.record
         theirs, ours = record.digests, self._digests(*record.size)
         if theirs is None or (theirs.run, theirs.pairs, theirs.units) != (ours.run, ours.pairs, ours.units):
+            return None
+        if self._options.scores_whole_nodes and stored.blocks.n and stored.blocks.nodes is None:
             return None
         if self._forces_choices() and not record.spaced_choices:  # version 0.1.0 got these replies wrong
             replies_chose_examples = self._options.examples != "all"

@@ -129,7 +129,7 @@ class SubtaskResult:
             for name, mean in means.items():
                 total = sums.setdefault(name, np.zeros((len(numbers), mean.shape[1])))
                 total[rows] += mean * piece.blocks.counts[:, None]
-        blocks = Blocks.from_sums(sums["scores"], counts, profiles=sums.get("profiles"))
+        blocks = Blocks.from_sums(sums["scores"], counts, sums.get("profiles"), sums.get("nodes"))
         return SubtaskResult(record, blocks, numbers, examples)
 
     def with_examples_stored(self, folder: Folder, name: str) -> "SubtaskResult":
@@ -198,7 +198,15 @@ class RunScores:
     def circuit(self, subtask: str | None = None) -> SoftCircuit:
         values = self.weights(subtask) @ [result.blocks.mean() for result in self.scored(subtask)]
         edges = self.graph.edge_numbers(self.arguments.edges) if self.arguments.edges else None
-        return SoftCircuit(self.graph, values, helping_sign(self.arguments.metric), edges)
+        means = [mean for result in self.scored(subtask) if (mean := result.blocks.node_mean()) is not None]
+        nodes, metric = self.weights(subtask) @ means if means else None, self.arguments.metric
+        return SoftCircuit(self.graph, values, helping_sign(metric), edges, nodes, self.arguments.has_direction)
+
+    @property
+    def lacks_node_scores(self) -> bool:
+        """Whether an earlier release stored this run, with sums over edges that are not the nodes' scores."""
+        has_own_nodes = not (self.arguments.has_direction or self.arguments.edges)
+        return has_own_nodes and any(result.blocks.nodes is None for result in self.scored())
 
     def require_every_edge(self) -> None:
         if self.arguments.edges:

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from edgewise.circuits.shapes import StoredGraph
+from edgewise.circuits.soft import has_direction
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.records import IfPresent, Number, Record
 from edgewise.runs.evaluations import Curve, Transfer, Verification
@@ -20,6 +21,10 @@ from edgewise.stats.results import CircuitOutline, ComparisonStatistics, Stabili
 _NO_KNOCKOUTS = (
     "An earlier release made this result, and its verdicts were not tested by knockouts. They go by the likeness of "
     "scores, which can be high where the circuits differ. Repeat the command to test them."
+)
+_NO_WHOLE_NODES = (
+    "An earlier release made this result, and took a node's score to be the sum of its edges', which can cancel. "
+    "Repeat the command before you rely on what it says of nodes."
 )
 
 
@@ -38,11 +43,28 @@ class Summary(Record):
     versions: dict[str, str] = Field(default_factory=lambda: dict(_installed_versions()))
     findings: list[str] = Field(default_factory=list)
     notices: IfPresent[list[str]] = None
+    whole_nodes: IfPresent[bool] = None
+    """Says that each node was scored as a whole, where its edges' scores do not add up."""
+
+    @property
+    def predates_whole_nodes(self) -> bool:
+        arguments = dict(getattr(self, "arguments", {}))
+        if (
+            self.whole_nodes
+            or arguments.get("edges")
+            or self.command not in ("circuit", "stability", "discover", "track")
+        ):
+            return False
+        return not has_direction(arguments.get("method", ""), arguments.get("metric", ""))
 
     @property
     def shown_findings(self) -> list[str]:
         """A stored summary is never rewritten, so what a reader must know of an earlier release's is added here."""
-        return [_NO_KNOCKOUTS, *self.findings] if getattr(self, "predates_knockouts", False) else list(self.findings)
+        earlier = {
+            _NO_KNOCKOUTS: getattr(self, "predates_knockouts", False),
+            _NO_WHOLE_NODES: self.predates_whole_nodes,
+        }
+        return [*(sentence for sentence, applies in earlier.items() if applies), *self.findings]
 
 
 class ModelRecord(Record):
@@ -84,6 +106,11 @@ class RunArguments(Record):
     prompting: str | None
     worked: str | None
     refine: IfPresent[int] = None
+
+    @property
+    def has_direction(self) -> bool:
+        """Whether a score's sign says if the edge helps."""
+        return has_direction(self.method, self.metric)
 
 
 class UnitReference(Record):

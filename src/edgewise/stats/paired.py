@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from edgewise.circuits.graph import Graph
+from edgewise.circuits.soft import NO_NODE_SCORES
+from edgewise.errors import EdgewiseError
 from edgewise.stats.overlap import overlapping_pairs
 from edgewise.stats.subtasks import Floats, Subtasks, blocks_of, pool, probabilities
 
@@ -15,15 +17,17 @@ class NodeBlocks:
     """Each node's score in each independent block of examples, over all subtasks."""
 
     scores: Floats
-    """[block, node]: the sum of the absolute scores of the edges out of the node."""
+    """[block, node]: the size of the node's score, which is that of all the edges out of it together."""
     weights: Floats
     """[block]: its share of the whole task."""
 
     @staticmethod
     def of(subtasks: Subtasks, graph: Graph) -> "NodeBlocks":
         subtasks = independent(subtasks)
-        rows = [np.bincount(graph.edge_sources, np.abs(row)) for each in subtasks for row in each.blocks.scores]
-        return NodeBlocks(np.array(rows), block_weights(subtasks))
+        rows = [nodes for each in subtasks if (nodes := each.blocks.by_node(graph)) is not None]
+        if len(rows) < len(subtasks):
+            raise EdgewiseError(NO_NODE_SCORES)
+        return NodeBlocks(np.abs(np.concatenate(rows)), block_weights(subtasks))
 
     @cached_property
     def shares(self) -> Floats:

@@ -2,7 +2,7 @@
 
     share(n, p) = c(n, p) / Σ |c|
 
-c(n, p) sums the scores of the edges out of node n at position p, and the denominator runs over the nodes that are
+c(n, p) is the score of all the edges out of node n at position p, and the denominator runs over the nodes that are
 shown. It keeps a subtask with a larger metric from differing everywhere. Errors are the jackknife's.
 """
 

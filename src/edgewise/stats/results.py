@@ -199,7 +199,7 @@ class CircuitOutline(Record):
     """As much of a circuit as it takes to draw it, whatever the size of the graph."""
 
     top_edges: list[EdgeScore]
-    node_scores: list[float] | None  # the sum over the edges out of each source, if every edge was scored
+    node_scores: list[float] | None  # each source's score, if every edge was scored
     node_edges: IfPresent[dict[str, float]] = None  # of a whole task: the largest edges into and out of each node
 
 

@@ -106,7 +106,9 @@ def pool(subtasks: Subtasks, name: str) -> SubtaskScores:
 
     profiles = [part.profiles for part in parts if part.profiles is not None]
     origins = list(map(Origin.of_all, zip(*(part.origins for part in parts if part.origins), strict=True)))
+    nodes = [part.nodes for part in parts if part.nodes is not None]
     blocks = Blocks(mix([part.scores for part in parts]), counts, origins, mix(profiles) if profiles else None)
+    blocks = replace(blocks, nodes=mix(nodes)) if len(nodes) == len(parts) else blocks
     accuracies = [subtask.accuracy for subtask in subtasks if subtask.accuracy is not None]
     return SubtaskScores(
         name,

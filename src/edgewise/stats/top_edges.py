@@ -3,8 +3,8 @@
     difference(e) = c_A(e) / S_A − c_B(e) / S_B,        S = Σ |c(e)| over the top edges of either circuit
 
 Dividing by S keeps a subtask with a larger metric from differing everywhere. The sum leaves out the many
-small edges, whose magnitudes are mostly noise. A head's or a layer's score is the signed sum of the edges
-that leave it. Standard errors are the jackknife's, with S recomputed as each block is left out.
+small edges, whose magnitudes are mostly noise. A head's score is that of all the edges out of it together, and a
+layer's is the sum of its heads'. Standard errors are the jackknife's, with S recomputed as each block is left out.
 """
 
 from collections.abc import Callable, Sequence
@@ -40,14 +40,21 @@ _EDGES_OF_A_NODE = 3  # in, and as many out
 _MOST_TABLE_CELLS = 100_000  # which take about 1 MB
 
 
-def outline(scores: Floats, graph: Graph, edges: Indices | None = None) -> CircuitOutline:
-    """`edges` are those that were scored, if not all were."""
+def outline(scores: Floats, graph: Graph, edges: Indices | None = None, nodes: Floats | None = None) -> CircuitOutline:
+    """`edges` are those that were scored, if not all were. `nodes` are the sources' scores, if they are known."""
     numbers = np.arange(graph.n_edges) if edges is None else edges
     top = np.argsort(-np.abs(scores), kind="stable") if len(scores) <= DRAWN_EDGES else top_k(scores, DRAWN_EDGES)
+    if edges is None and not scores.any():
+        top = top[:0]
     return CircuitOutline(
         top_edges=[EdgeScore(edge=graph.edge_name(numbers[i]), score=scores[i]) for i in top],
-        node_scores=np.bincount(graph.edge_sources, scores, len(graph.sources)).tolist() if edges is None else None,
+        node_scores=None if nodes is None else nodes.tolist(),
     )
+
+
+def outline_of(blocks: Blocks, graph: Graph) -> CircuitOutline:
+    nodes = blocks.by_node(graph)
+    return outline(blocks.mean(), graph, nodes=None if nodes is None else blocks.counts / blocks.n @ nodes)
 
 
 def node_edges(scores: Floats, graph: Graph) -> dict[str, float]:
@@ -106,8 +113,9 @@ def differences(
     """The `count` largest differences of each kind. Being chosen as the largest, they are biased upward."""
     check_edges([a.blocks, b.blocks], graph.n_edges)
     samples = merge_blocks(a.blocks), merge_blocks(b.blocks)
-    edges, scales = _rescale(samples, np.union1d(*(top_k(blocks.mean(), analysis.top) for blocks in samples)))
-    nodes = [_sum_columns(rows, graph.edge_sources, len(graph.sources)) for rows in edges]
+    top = np.union1d(*(top_k(blocks.mean(), analysis.top) for blocks in samples))
+    edges, scales = _rescale(samples, top)
+    nodes = _rescaled_nodes(samples, graph, top)
     heads = [index for index, name in enumerate(graph.sources) if "." in name]
     names, layer_of = np.unique([name.rpartition(".")[0] or name for name in graph.sources], return_inverse=True)
     layers = [_sum_columns(rows, layer_of, len(names)) for rows in nodes]
@@ -135,7 +143,7 @@ def side_by_side(subtasks: Subtasks, graph: Graph, top: int) -> SideBySide | Non
         gaps = _largest_gaps(rescaled, samples, lambda i: graph.edge_name(edges[i]), LISTED_GAPS)
         return PairGaps(a=a, b=b, scales=scales, edges=gaps)
 
-    circuits = [NamedOutline(name=s.name, **dict(outline(merged[i].mean(), graph))) for i, s in enumerate(subtasks)]
+    circuits = [NamedOutline(name=s.name, **dict(outline_of(merged[i], graph))) for i, s in enumerate(subtasks)]
     pairs = [pair(a, b) for a, b in combinations(range(len(tops)), 2)]
     table = _edge_table(merged, probabilities(subtasks), circuits, graph)
     return SideBySide(graph=graph, circuits=circuits, pairs=pairs, edge_table=table)
@@ -164,6 +172,15 @@ def _rescale(samples: Sequence[Blocks], top_edges: Indices) -> tuple[list[Floats
         rescaled.append(rows / np.where(totals > 0, totals, 1))
         scales.append(totals[0, 0])
     return rescaled, (scales[0], scales[1])
+
+
+def _rescaled_nodes(samples: Sequence[Blocks], graph: Graph, top_edges: Indices) -> list[Floats]:
+    """What `_rescale` gives, for the sources. If a sample's are not known, all are zero, which gives no gaps."""
+    known = [nodes for blocks in samples if (nodes := blocks.by_node(graph)) is not None]
+    if len(known) < len(samples):
+        known = [np.zeros((len(blocks.counts), len(graph.sources))) for blocks in samples]
+    both = [Blocks(np.hstack([b.scores[:, top_edges], x]), b.counts) for b, x in zip(samples, known, strict=True)]
+    return [rows[:, len(top_edges) :] for rows in _rescale(both, np.arange(len(top_edges)))[0]]
 
 
 def _sum_columns(rows: Floats, group_of: Indices, n_groups: int) -> Floats:

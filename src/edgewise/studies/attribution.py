@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
-from edgewise.circuits.soft import SoftCircuit, helping_sign
+from edgewise.circuits.soft import SoftCircuit, has_direction, helping_sign
 from edgewise.errors import EdgewiseError
 from edgewise.methods.options import ScoringOptions
 from edgewise.options import documented_options, split_options
@@ -40,8 +40,9 @@ def attribute(
     from edgewise.methods.tensors import score_tensors  # it imports PyTorch
 
     clean, corrupted = (x if isinstance(x, Mapping) else {"input_ids": x} for x in (clean, corrupted))
-    graph, scores = score_tensors(
+    graph, scores, nodes = score_tensors(
         model, clean, corrupted, scoring, hardware.device, hardware.dtype, hardware.batch_tokens
     )
     edges = scoring.edge_numbers(graph) if scoring.edges else None
-    return SoftCircuit(graph, scores, helping_sign(scoring.metric_name), edges)
+    metric_name = scoring.metric_name
+    return SoftCircuit(graph, scores, helping_sign(metric_name), edges, nodes, has_direction(method, metric_name))

@@ -1,6 +1,7 @@
 """`compare`: runs side by side, with no model."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Unpack
@@ -13,15 +14,19 @@ from edgewise.runs.origins import common_corrupted_prompt, lacks_row_text, score
 from edgewise.runs.output import Out, open_output
 from edgewise.runs.scores import RunScores
 from edgewise.runs.summaries import ComparisonSummary
+from edgewise.sentences import and_list
 from edgewise.stats import comparison
 from edgewise.stats.comparison import comparison_findings
 from edgewise.stats.results import RunRow
 from edgewise.stats.settings import COMPARED, ComparisonOptions
+from edgewise.stats.subtasks import Subtasks
 from edgewise.studies.keywords import CompareKeywords
 from edgewise.studies.results import Result, Run, as_run, publish
 from edgewise.studies.stages.summary import effective_responses
 
 Runs = Sequence[Result | str | Path] | Mapping[str, Result | str | Path]
+
+_WHAT_A_SCORE_IS = ("method", "metric", "ablation", "patching", "steps")
 
 
 @documented_options(ComparisonOptions, only=COMPARED)
@@ -37,7 +42,7 @@ def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeyw
 
     by_position = any(map(lacks_row_text, scores.values()))
     statistics = comparison.compare(
-        {name: (run.graph, scores_with_origins(run, by_position)) for name, run in scores.items()},
+        {name: (run.graph, _helping_above_zero(run, by_position)) for name, run in scores.items()},
         analysis,
         {name: run.floor_scores for name, run in scores.items()},
         lambda a, b: _obstacle(scores[a], scores[b]),
@@ -63,6 +68,14 @@ def _open_runs(runs: Runs) -> dict[str, Run]:
     return {f"{name} ({i + 1})" if names.count(name) > 1 else name: opened[i] for i, name in enumerate(names)}
 
 
+def _helping_above_zero(run: RunScores, by_position: bool) -> Subtasks:
+    """With one sign under every metric, so that runs which agree on what helps have a positive similarity."""
+    subtasks = scores_with_origins(run, by_position)
+    if helping_sign(run.arguments.metric) > 0:
+        return subtasks
+    return [replace(each, blocks=replace(each.blocks, scores=-each.blocks.scores)) for each in subtasks]
+
+
 def _with_details(row: RunRow, run: Run) -> RunRow:
     def mean(values: Sequence[float | None]) -> float | None:
         known = [value for value in values if value is not None]
@@ -81,8 +94,10 @@ def _with_details(row: RunRow, run: Run) -> RunRow:
 
 def _obstacle(a: RunScores, b: RunScores) -> str | None:
     """Why a verdict between two runs would mislead, if it would."""
-    if (a.floor is None) != (b.floor is None):
-        return "Methods give different scores for the same task, so score both by one method."
+    ours, theirs = a.arguments.to_json(), b.arguments.to_json()
+    if differing := [name for name in _WHAT_A_SCORE_IS if ours.get(name) != theirs.get(name)]:
+        settings = and_list([f"`--{name}` ({ours.get(name)} against {theirs.get(name)})" for name in differing])
+        return f"They differ in {settings}, which gives different scores for one model and task. Score both alike."
     if a.floor is None and (a.arguments.refine or 0) != (b.arguments.refine or 0):
         return "Exact scores in only one would pass for a difference, so give both the same `--refine`."
     if common_corrupted_prompt(a) != common_corrupted_prompt(b):
@@ -96,7 +111,3 @@ def _obstacle(a: RunScores, b: RunScores) -> str | None:
 def _caveats(runs: Sequence[RunScores]) -> Iterator[str]:
     if len({run.arguments.refine or 0 for run in runs}) > 1:
         yield "These runs differ in `--refine`, which moves their raw similarity, but not the likeness of scores."
-    if len({helping_sign(run.arguments.metric) for run in runs}) > 1:
-        yield (
-            "These runs' metrics give a helpful edge opposite signs, so signed similarities between them are reversed."
-        )

@@ -86,7 +86,7 @@ def evaluate(
     scorer = reload_scorer(run._record, objects, hardware, scoring)
     pairs, notices = _pairs(run, scorer, subtask, fresh_from, read_task)
     metrics = _run_circuits(run, scorer, pairs, [*circuits, *chain(*rivals)], ProgressDisplay(progress))
-    if not is_own_metric and (is_curve or rank == "signed"):
+    if not is_own_metric and run._record.arguments.has_direction and (is_curve or rank == "signed"):
         notices.append(
             "The signed ranking is by how much an edge helps under the run's own metric, "
             f"{run._record.arguments.metric}. To rank by {scoring.metric_name}, score a run under it."
@@ -149,7 +149,8 @@ def _choose_circuits(run: Run, top: int | None, given: object, rank: str, subtas
         return [read_circuit(graph, given)]
     if top is not None:
         return [read_circuit(graph, soft.top(top, rank=rank))]
-    return [read_circuit(graph, soft.top(size, rank=by)) for by in ("absolute", "signed") for size in _sizes(graph)]
+    rankings = "absolute", "signed" if soft._has_direction else "absolute"
+    return [read_circuit(graph, soft.top(size, rank=by)) for by in rankings for size in _sizes(graph)]
 
 
 def _edges_kept(chosen: Selection, knockout: bool) -> Mask:

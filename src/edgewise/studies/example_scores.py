@@ -1,6 +1,6 @@
 """`run.example_scores()`: a table of single examples, by nodes or by chosen edges.
 
-A run keeps each example's total for every node. Whatever else is asked for is scored again, from the run's own pairs
+A run keeps each example's score for every node. Whatever else is asked for is scored again, from the run's own pairs
 and with its own probes, so the figures are those that went into its circuit.
 """
 
@@ -56,7 +56,8 @@ class ExampleSource:
         columns = (own_edges or self.summary.graph.sources) if is_kept else chosen
 
         found = {result: self.kept(result) for result in results}
-        if missing := [result for result in results if not (is_kept and _is_whole(found[result], result))]:
+        is_usable = is_kept and not self.scores.lacks_node_scores
+        if missing := [result for result in results if not (is_usable and _is_whole(found[result], result))]:
             scorer = self._load(objects, hardware, is_kept)
             with ProgressDisplay(progress).bar("Scoring the examples again") as on_progress:
                 for result in missing:
@@ -89,7 +90,7 @@ class ExampleSource:
             "Some of this run's examples have no scores of their own, because an earlier version of edgewise stored "
             "them or their files are damaged."
             if was_expected
-            else "A run keeps only the nodes' totals for each example."
+            else "A run keeps only the nodes' scores for each example."
         )
         if objects.get("model") is None and self.summary.model.source is None:
             raise EdgewiseError(f"{why} They must be scored again, and its model was one in memory. Give `model=`.")

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from edgewise.circuits.hard import HardCircuit
-from edgewise.circuits.soft import SoftCircuit
+from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
 from edgewise.records import Matrix
 from edgewise.report.contents import sections
@@ -120,7 +120,7 @@ class Run(Result):
 
     def specific(self, a: str, b: str) -> HardCircuit:
         """The edges that subtask `a` seems to need and `b` does not. `knockouts` says what losing them does to each."""
-        graph, scores = self._record.graph, self.circuit(a)._values
+        graph, scores = self._record.graph, helpfulness(self.circuit(a))
         self._scores.scored(b)
         for test in self._tests():
             if {*test.names} == {a, b}:
@@ -155,7 +155,7 @@ class Run(Result):
     ) -> "pd.DataFrame":
         """A row for each scored example: its `subtask`, its number as `example`, `prompt`, `answer` and `correct`.
 
-        Then comes a column for each node, with the sum of the example's scores over the edges out of it. With `edges`
+        Then comes a column for each node, with its score on that example, as in `node_scores`. With `edges`
         there is a column for each of those instead, and the model is loaded to score the examples again. `options`
         are for that, and are those of `evaluate`.
         """

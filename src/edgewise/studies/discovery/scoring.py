@@ -133,7 +133,7 @@ def score_rows(
     pieces, costs = {}, {}
     for piece, cost in _cut(questions, jobs):
         inputs = [repr([question.example, question.has_answer, question.pair]) for question in piece]
-        name = jobs.unit_name("rows", repr(prompting), inputs)
+        name = jobs.unit_name("rows", repr(prompting), inputs, *jobs.options.node_key)
         pieces[name], costs[name] = partial(_score_piece, piece, prompting), cost
     stored = jobs.run(f"Scoring {len(questions):,} examples", pieces, costs).values()
     rows = [ScoredRow.model_validate(row) for unit in stored for row in unit.record["rows"]]

@@ -120,6 +120,7 @@ def _summarise(plan: DiscoveryPlan, grouping: Grouping, model: ModelInfo) -> Dis
         notices.append(f"The examples have too few distinct circuits to fill {plan.options.groups} groups.")
     return DiscoverySummary(
         command="discover",
+        whole_nodes=plan.scoring.scores_whole_nodes or None,
         title=f"Groups in {rows.prompts.name}, on {model.record.name}",
         arguments=plan.arguments,
         model=model.record.model_copy(update={"own_tokenizer": plan.model.tokenizer is not None or None}),

@@ -130,6 +130,8 @@ class CheckpointRuns:
             run = as_run(self._folder.path / entry.folder)
         except EdgewiseError:  # it is damaged, and scoring it again mends it
             return None
+        if run._scores.lacks_node_scores:
+            return None
         return CheckpointRun(checkpoint, entry, run) if _conditions_of(run) == _conditions_of(self.last.run) else None
 
     def _with_deleted(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:

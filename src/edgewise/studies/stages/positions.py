@@ -73,7 +73,7 @@ def _score_pieces(
         for some, cost in _cut_pairs(own, plan, jobs):
             names, n_blocks = {pair: named[subtask][pair] for pair in some}, plan.blocks[subtask]
             inputs = digest([list(map(asdict, some)), list(map(names.get, some)), list(map(asdict, whole or ()))])
-            name = jobs.unit_name("positions", subtask, inputs, n_blocks)
+            name = jobs.unit_name("positions", subtask, inputs, n_blocks, *plan.scoring.node_key)
             pieces[name], costs[name] = partial(_score, subtask, some, names, whole, n_blocks), cost
             unit_names[subtask].append(name)
     units = jobs.run("Scoring by position", pieces, costs)

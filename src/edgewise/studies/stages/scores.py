@@ -126,6 +126,7 @@ def _collect(plan: Plan, model: ModelInfo, subtasks: Sequence[ResumableSubtask],
     weights = ", with random weights" if plan.scoring.random_weights else ""
     summary = ScoringSummary(
         command=plan.command,
+        whole_nodes=plan.scoring.scores_whole_nodes or None,
         title=f"{task.name} on {model.record.name}{weights}",
         arguments=RunArguments(**plan.arguments),
         task=TaskRecord(

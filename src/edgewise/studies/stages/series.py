@@ -52,6 +52,7 @@ def summarise_series(plan: TrackingPlan, runs: CheckpointRuns) -> TrackSummary:
     summary = TrackSummary(
         **measured,
         command="track",
+        whole_nodes=last._record.whole_nodes,
         title=plan.title,
         notices=[*plan.notices, *runs.notices, *_precision_notices(scored), *notices],
         arguments=plan.arguments,

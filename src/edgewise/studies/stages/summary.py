@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from edgewise.circuits.soft import SoftCircuit, node_values, sign_sentence
 from edgewise.runs.origins import draws_shots, lacks_row_text, scores_with_origins
 from edgewise.runs.scores import RunScores, SubtaskResult
 from edgewise.runs.summaries import AnalysedCircuitSummary, CircuitSummary, RunSummary, SampleResponse, StabilitySummary
@@ -29,7 +30,9 @@ _SAMPLE_RESPONSES = 4
 def summarise_run(run: RunScores, analysis: AnalysisOptions | None) -> RunSummary:
     """Every figure that follows from the scores. With an `analysis`, that includes how the subtasks compare."""
     subtasks, circuit, is_circuit = scores_with_origins(run), run.circuit(), run.summary.command == "circuit"
-    fields: dict[str, Any] = dict(run.summary) | dict(outline(circuit._values, run.graph, circuit._edges))
+    fields: dict[str, Any] = dict(run.summary) | dict(
+        outline(circuit._values, run.graph, circuit._edges, node_values(circuit))
+    )
     if circuit._edges is None:
         fields["node_edges"] = node_edges(circuit._values, run.graph)
     if analysis:
@@ -49,7 +52,8 @@ def summarise_run(run: RunScores, analysis: AnalysisOptions | None) -> RunSummar
         summary = CircuitSummary(**fields)
         headline, *details = _circuit_findings(run, subtasks, summary)
     details = [*_upgrade_findings(run, subtasks), *details, *method_findings(summary), *verification_findings(summary)]
-    details += position_findings(summary.positions, summary.arguments.metric)
+    if not run.lacks_node_scores:
+        details += position_findings(summary.positions, circuit._sign, circuit._has_direction)
     details += [*transfer_findings(summary), *curve_findings(summary)]
     return summary.model_copy(update={"findings": [headline, *details]})
 
@@ -93,20 +97,32 @@ def _sample_responses(run: RunScores) -> list[SampleResponse]:
 
 
 def _circuit_findings(run: RunScores, subtasks: Sequence[SubtaskScores], summary: CircuitSummary) -> Iterator[str]:
-    circuit, largest = run.circuit(), summary.top_edges[0]
-    score = mean_score(subtasks, int(np.argmax(np.abs(circuit._values))))
-    interval = "" if score.low is None else f" (95% interval {score.low:.3g} to {score.high:.3g})"
-    yield f"The edge with the largest score is {largest.edge}, at {largest.score:.3g}{interval}."
+    circuit, method, metric = run.circuit(), run.arguments.method, run.arguments.metric
+    yield _largest_edge(subtasks, circuit, summary)
     yield (
         f"Scored {counted(len(circuit._values), 'edge')} on {counted(summary.n, 'example')}, "
-        f"by {run.arguments.method} under {run.arguments.metric}. An edge that helps scores "
-        f"{'above' if circuit._sign > 0 else 'below'} zero."
+        f"by {method} under {metric}. {sign_sentence(method, metric)}"
     )
     if summary.accuracy is not None:
         accuracy = wilson(summary.accuracy, effective_responses(run))
         yield f"The model's accuracy is {accuracy.value:.0%} (95% interval {accuracy.low:.0%} to {accuracy.high:.0%})."
     if summary.ceiling is not None:
         yield f"Scores from as many fresh examples would rank the edges alike to about ρ = {summary.ceiling:.2f}."
+
+
+def _largest_edge(subtasks: Sequence[SubtaskScores], circuit: SoftCircuit, summary: CircuitSummary) -> str:
+    if not circuit._values.any():
+        if circuit._edges is not None:
+            return "Every chosen edge scores 0: ablating it leaves the metric as it was."
+        return (
+            "Every edge scores 0, so there is no circuit. Check that the corruption changes what the model predicts, "
+            "and that the metric depends on that."
+        )
+    largest, sign = summary.top_edges[0], circuit._sign
+    score = mean_score(subtasks, int(np.argmax(np.abs(circuit._values))))
+    ends = sorted(sign * end for end in (score.low, score.high) if end is not None)
+    interval = " (95% interval {:.3g} to {:.3g})".format(*ends) if ends else ""
+    return f"The edge with the largest score is {largest.edge}, at {sign * (largest.score or 0):.3g}{interval}."
 
 
 def _upgrade_findings(run: RunScores, subtasks: Sequence[SubtaskScores]) -> Iterator[str]:
