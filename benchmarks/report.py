@@ -69,10 +69,10 @@ def simulated_summary(
         simulated_knockouts(
             subtasks[a].name, subtasks[b].name, (0.9, *[0.1 + 0.8 * ((a + b) % 2 == 0)] * 2, 0.9), graph
         )
-        for a, b in pairs
+        for a, b in sorted(pairs)
     ]
     stats = summarise(subtasks, graph, analysis, knockouts=tests)
-    arguments = dict.fromkeys(["task", "method", "metric", "ablation", "patching"], "simulated")
+    arguments = dict.fromkeys(["task", "method", "ablation", "patching"], "simulated") | {"metric": "kl"}
     arguments |= dict.fromkeys(["shots", "prompting", "worked"]) | {"edges": [], "samples": 1, "blocks": 10, "seed": 0}
     return StabilitySummary(
         **dict(stats) | {"subtasks": [row.model_copy(update={"accuracy_n": row.n}) for row in stats.subtasks]},

@@ -36,7 +36,8 @@ def test_its_verdicts_are_marked_as_untested_until_the_command_is_repeated(store
     folder = stored / command.__name__
     first, second, *written = edgewise.load(folder).findings
     assert "not tested by knockouts" in first and written == edgewise.load(folder).summary["findings"]
-    assert first in report_again(folder).path.joinpath("report.html").read_text("utf-8")
+    page = report_again(folder).path.joinpath("report.html").read_text("utf-8")
+    assert first in page and "--margin" not in page
     assert "the sum of its edges'" in second
     kept = {path: time for path, time in units(folder).items() if path.name.startswith("floor")}
     assert not {first, second} & {*command(folder).findings} and kept and kept.items() <= units(folder).items()

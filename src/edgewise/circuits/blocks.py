@@ -69,8 +69,9 @@ class Blocks:
         )
 
     def tensors(self) -> dict[str, NDArray[Any]]:
-        named = {"scores": self.scores, "counts": self.counts, "profiles": self.profiles, "nodes": self.nodes}
-        return {name: tensor for name, tensor in named.items() if tensor is not None}
+        named = {"profiles": self.profiles, "nodes": self.nodes}
+        present = {name: tensor for name, tensor in named.items() if tensor is not None}
+        return {"scores": self.scores, "counts": self.counts, **present}
 
     @property
     def n(self) -> int:
