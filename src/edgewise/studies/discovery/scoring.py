@@ -140,7 +140,7 @@ def score_rows(
     forces_classes = ["forced classes"] if prompting.forced and jobs.workers.model.record.classifier else []
     for piece, cost in _cut(questions, jobs):
         inputs = [repr([q.example, q.has_answer, q.pair]) + "completed" * q.is_completed for q in piece]
-        name = jobs.unit_name("rows", repr(prompting), inputs, *forces_classes)
+        name = jobs.unit_name("rows", repr(prompting), inputs, *forces_classes, *jobs.options.node_key)
         pieces[name], costs[name] = partial(_score_piece, piece, prompting), cost
     stored = jobs.run(f"Scoring {len(questions):,} examples", pieces, costs).values()
     rows = [ScoredRow.model_validate(row) for unit in stored for row in unit.record["rows"]]
