@@ -12,7 +12,7 @@ from pathlib import Path
 
 import dask.config
 import pytest
-from distributed import Scheduler, SpecCluster, Worker
+from distributed import Scheduler, Security, SpecCluster, Worker, rpc
 
 from edgewise import EdgewiseError
 from edgewise.runs import cluster
@@ -44,6 +44,27 @@ def test_a_worker_has_its_gpu_and_its_share_of_the_threads_before_it_imports_the
     done = subprocess.run([sys.executable, tmp_path / "script.py"], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == [["6", "1"], ["7", "1"]]
+
+
+def test_each_port_of_the_local_cluster_admits_only_the_holder_of_its_key():
+    with cluster.start_workers(1, every_gpu=False) as pool:
+        client = pool._client
+        ((address, worker),) = client.scheduler_info()["workers"].items()
+
+        async def identity(address, security):
+            async with rpc(address, connection_args=security.get_connection_args("client"), timeout=1) as port:
+                return (await port.identity())["type"]
+
+        # This one trusts the cluster, so it is the cluster that turns it down.
+        other_key = Security.temporary()
+        other_key.tls_ca_file = client.security.tls_ca_file
+        for port, kind in (client.scheduler.address, "Scheduler"), (address, "Worker"), (worker["nanny"], "_Nanny"):
+            assert port.startswith(f"tls://{cluster.HOST}:")
+            assert client.sync(identity, port, client.security) == kind
+            for stranger in (port.replace("tls", "tcp"), Security()), (port, other_key):
+                with pytest.raises(OSError):
+                    client.sync(identity, *stranger)
+        assert dict(pool.run({0: partial(abs, -3)})) == {0: 3}
 
 
 def test_the_slurm_recipe_overrides_each_of_dasks_limits_on_threads():

@@ -17,7 +17,7 @@ from uuid import uuid4
 import dask.config
 import torch
 from dask.utils import parse_timedelta
-from distributed import Client, KilledWorker, Nanny, Scheduler, SpecCluster
+from distributed import Client, KilledWorker, Nanny, Scheduler, Security, SpecCluster
 from distributed.comm.core import CommClosedError
 
 from edgewise.environment import environment
@@ -131,10 +131,11 @@ class _Nanny(Nanny):
 
 
 @contextmanager
-def connect(address: str) -> Iterator[DaskPool]:
+def connect(address: str, security: Security | None = None) -> Iterator[DaskPool]:
+    """With no `security`, any certificates are those of Dask's configuration."""
     with dask.config.set(_ANY_SIZE):
         try:
-            client = Client(address, set_as_default=False)
+            client = Client(address, set_as_default=False, security=security)
         except (OSError, ValueError) as error:
             raise EdgewiseError(f"Cannot reach a Dask scheduler at {address!r}: {error}") from error
         with client:
@@ -151,19 +152,23 @@ def start_workers(count: int, every_gpu: bool) -> Iterator[DaskPool]:
         preload = [*dask.config.get("distributed.worker.preload"), __name__]
         own_config = {"temporary-directory": scratch, "distributed.worker.preload": preload}
         stack.enter_context(dask.config.set(_LOCAL_CONFIG | own_config))
-        scheduler = {"cls": Scheduler, "options": _LOCAL_ONLY | {"port": 0}}
+        # Whoever can talk to these ports can run code, so each asks for a key that only these processes have.
+        security = Security.temporary()
+        listening = _LOCAL_ONLY | {"protocol": "tls", "security": security}
+        scheduler = {"cls": Scheduler, "options": listening | {"port": 0}}
+        workers = _worker_specs(count, every_gpu, listening)
         try:
-            cluster = SpecCluster(_worker_specs(count, every_gpu), scheduler, silence_logs=logging.CRITICAL)
+            cluster = SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
             stack.enter_context(cluster)
         except RuntimeError as error:
             raise EdgewiseError(
                 f"The workers did not start ({error}). Each imports your script, so keep the script's own work under "
                 '`if __name__ == "__main__":`.'
             ) from error
-        yield stack.enter_context(connect(cluster.scheduler_address))
+        yield stack.enter_context(connect(cluster.scheduler_address, security))
 
 
-def _worker_specs(count: int, every_gpu: bool) -> dict[int, dict[str, Any]]:
+def _worker_specs(count: int, every_gpu: bool, listening: dict[str, Any]) -> dict[int, dict[str, Any]]:
     threads = max(torch.get_num_threads() // count, 1)
     variables = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], threads)
     variables["HF_HUB_DISABLE_PROGRESS_BARS"] = 1  # the workers share a terminal
@@ -171,7 +176,7 @@ def _worker_specs(count: int, every_gpu: bool) -> dict[int, dict[str, Any]]:
     specs = {}
     for number, gpus in enumerate(gpus_of(count, _visible_gpus(), every_gpu)):
         env = variables | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {})
-        specs[number] = {"cls": _Nanny, "options": _LOCAL_ONLY | options | {"env": env}}
+        specs[number] = {"cls": _Nanny, "options": listening | options | {"env": env}}
     return specs
 
 

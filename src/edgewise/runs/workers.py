@@ -51,8 +51,10 @@ def pool_of(cluster: ClusterOptions, *, every_gpu: bool = False) -> Iterator[Poo
     if not cluster.workers and not cluster.scheduler:
         yield Pool()
         return
-    if not find_spec("distributed"):
-        raise EdgewiseError("Workers need Dask. Install it with: pip install 'dask[distributed]'")
+    if not find_spec("distributed") or (cluster.workers and not find_spec("cryptography")):
+        raise EdgewiseError(
+            "Workers need Dask and cryptography. Install them with: pip install 'dask[distributed]' cryptography"
+        )
     from edgewise.runs.cluster import connect, start_workers
 
     with start_workers(cluster.workers, every_gpu) if cluster.workers else connect(str(cluster.scheduler)) as pool:
