@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
 from edgewise.models.adapters import adapter_settings
 from edgewise.models.quantised import dequantiser
+from edgewise.models.settings import hashed_settings
 from edgewise.models.transformer import Transformer
 
 _PIECE = 2**22  # weights that are hashed as one
@@ -24,15 +24,6 @@ _FIRST_TYPES = (
 )
 """Runs of these were stored by version 0.1.0, which hashed other settings than the config."""
 _LIBRARIES = ("torch.", "transformers.", "edgewise.", "peft.", "bitsandbytes.", "torchao.", "optimum.")
-_NOT_SETTINGS = (
-    "transformers_version",
-    "dtype",
-    "use_cache",
-    "architectures",
-    "name_or_path",
-    "_name_or_path",
-    "quantization_config",
-)
 
 
 def digest_of(source: Any, transformer: Transformer | None, logits: Tensor, dtype: torch.dtype) -> str:
@@ -42,8 +33,7 @@ def digest_of(source: Any, transformer: Transformer | None, logits: Tensor, dtyp
         tensors, settings = iter(source.parameters()), list(_first_settings(source, transformer))
     else:
         tensors = _weights(source)
-        config = source.config.to_diff_dict() if isinstance(getattr(source, "config", None), PreTrainedConfig) else {}
-        settings = [_without_history(config), *_structure(source), *adapter_settings(source)]
+        settings = [hashed_settings(getattr(source, "config", None)), *_structure(source), *adapter_settings(source)]
     if own_code:  # what it does may depend on anything, such as a steering vector that it closes over
         tensors, settings = chain(tensors, [logits]), [*settings, *own_code]
 
@@ -96,12 +86,6 @@ def _own_code(model: Any) -> Iterator[object]:
                 function = getattr(module.forward if isinstance(code, type) else code, "__code__", None)
                 constants = [x for x in getattr(function, "co_consts", ()) if isinstance(x, int | float)]
                 yield path, getattr(function, "co_names", None), constants
-
-
-def _without_history(config: Any) -> Any:
-    if not isinstance(config, dict):
-        return config
-    return {str(key): _without_history(value) for key, value in config.items() if key not in _NOT_SETTINGS}
 
 
 def _first_settings(model: Any, transformer: Transformer) -> Iterator[object]:
