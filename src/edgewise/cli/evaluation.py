@@ -14,6 +14,7 @@ from edgewise.cli.flags import with_flags
 from edgewise.errors import EdgewiseError
 from edgewise.methods.mask_options import DEFAULT_FAITHFULNESS, PruningOptions
 from edgewise.runs.model_spec import HardwareOptions
+from edgewise.runs.output import NewIn
 
 MovedModel = Annotated[str | None, Option(help="Where the model is, if not where the run found it.")]
 
@@ -68,13 +69,13 @@ def prune(
     ] = None,
     edges: Annotated[int | None, Option(help="Find the best circuit of this size instead.")] = None,
     to: Annotated[
-        Path | None, Option(help="The circuit's file, in MIB's JSON. By default pruned.json in the folder.")
+        Path | None, Option(help="The circuit's file, in MIB's JSON. By default pruned.json, then pruned-2.json.")
     ] = None,
     subtask: SubtaskName = None,
     model: MovedModel = None,
     **options: Any,
 ) -> None:
     """Learn a small circuit for a run's task, and print its faithfulness on unseen examples as JSON."""
-    to = to or folder / "pruned.json"
-    result = edgewise.prune(folder, faithfulness, edges=edges, to=to, subtask=subtask, model=model, **options)
+    file = to or NewIn(folder.expanduser())
+    result = edgewise.prune(folder, faithfulness, edges=edges, to=file, subtask=subtask, model=model, **options)
     print(json.dumps(result, indent=2, allow_nan=False))

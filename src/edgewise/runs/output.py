@@ -26,7 +26,7 @@ from edgewise.runs.locks import LEASE, LOCK, is_locked, lock, require_unlocked
 
 @dataclass(frozen=True)
 class NewIn:
-    """Asks for a folder under `parent` that is named after the run."""
+    """Asks for a folder under `parent` that is named after the run, or from `prune`, for a file there."""
 
     parent: Path
 

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations
+from contextlib import nullcontext
+from itertools import combinations, count
 from numbers import Real
 from pathlib import Path
 from statistics import fmean
@@ -20,7 +21,9 @@ from edgewise.methods.mask_options import DEFAULT_FAITHFULNESS, PruningOptions
 from edgewise.options import documented_options, whole_number
 from edgewise.progress import ProgressCallback
 from edgewise.runs.evaluations import CircuitFaithfulness, ExampleCounts, PruningDetails, SeedSpread, SizeTried
+from edgewise.runs.locks import lock
 from edgewise.runs.model_spec import HardwareOptions
+from edgewise.runs.output import NewIn
 from edgewise.runs.progress_display import ProgressDisplay
 from edgewise.sentences import listed
 from edgewise.stats.subtasks import Floats
@@ -61,7 +64,7 @@ def prune(
     faithfulness: float | None = None,
     *,
     edges: int | None = None,
-    to: str | Path | None = None,
+    to: str | Path | NewIn | None = None,
     subtask: str | None = None,
     progress: bool = True,
     **options: Unpack[PruneKeywords],
@@ -75,9 +78,25 @@ def prune(
     run, goal = as_run(run), _goal(faithfulness, edges)
     objects, pruning, hardware = split_objects(run._python_objects, options, PruningOptions, HardwareOptions)
     helpfulness(run.circuit(subtask))  # refuses an unknown subtask, and a run that scored only some edges
-    path = None if to is None else _writable(run, Path(to).expanduser())
-    scorer, display = reload_scorer(run._record, objects, hardware), ProgressDisplay(progress)
+    if to is not None:
+        to = to if isinstance(to, NewIn) else Path(to).expanduser()
+        _require_writable(run, to.parent / "pruned.json" if isinstance(to, NewIn) else to)
+    # A folder that is read-only can still be pruned, and nothing in it can be lost.
+    with lock(run.path) if run.path and os.access(run.path, os.W_OK) else nullcontext():
+        scorer = reload_scorer(run._record, objects, hardware)
+        return _prune(run, scorer, objects, subtask, goal, pruning, to, ProgressDisplay(progress))
 
+
+def _prune(
+    run: Run,
+    scorer: "Scorer",
+    objects: Mapping[str, Any],
+    subtask: str | None,
+    goal: float | int,
+    pruning: PruningOptions,
+    to: Path | NewIn | None,
+    display: ProgressDisplay,
+) -> Pruned:
     from edgewise.studies.stages.masks import train_masks
     from edgewise.studies.stages.splits import split_examples
 
@@ -87,11 +106,12 @@ def prune(
     graph, scores = run._record.graph, np.mean(masks, axis=0)
     circuit, sizes, others, metrics = _choose_and_measure(run, scorer, split, masks, goal, display)
     hard, soft = HardCircuit(graph, circuit), SoftCircuit(graph, np.exp(scores - scores.max()), 1)
-    if path:
-        write_export(path, to_circuit_file(soft, hard).encode())
+    path = None if to is None else _write(to, to_circuit_file(soft, hard).encode())
 
     result = metrics.in_detail(circuit)
     notices = [*_notices(graph, result, goal, path), *split.notices, *scorer.model.notices]
+    if isinstance(to, NewIn) and path and path.name != "pruned.json":
+        notices.append(f"pruned.json holds another circuit, so this one is in {path.name}.")
     details = PruningDetails(
         target=goal if isinstance(goal, float) else None,
         subtask=subtask,
@@ -122,14 +142,23 @@ def _goal(faithfulness: object, edges: object) -> float | int:
     return float(faithfulness)
 
 
-def _writable(run: Run, path: Path) -> Path:
+def _require_writable(run: Run, path: Path) -> None:
     """A file that cannot be written is refused before any training."""
     require_own_name(run, path)
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     is_stream = path.is_fifo() or path.is_char_device()
     if path.is_dir() or not (is_stream or (folder.is_dir() and os.access(folder, os.W_OK))):
         raise EdgewiseError(f"Cannot write {path}. As `to`, give a file in a folder that can be written to.")
-    return path
+
+
+def _write(to: Path | NewIn, content: bytes) -> Path:
+    """A file that the user did not name never replaces another circuit: after pruned.json comes pruned-2.json."""
+    if isinstance(to, NewIn):
+        folder = to.parent
+        paths = (folder / ("pruned.json" if number == 1 else f"pruned-{number}.json") for number in count(1))
+        to = next(path for path in paths if not path.exists() or (path.is_file() and path.read_bytes() == content))
+    write_export(to, content)
+    return to
 
 
 def _choose_and_measure(
