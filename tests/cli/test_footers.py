@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from html import unescape
 from pathlib import Path
 
@@ -91,7 +92,7 @@ def shown_in(folder):
 @pytest.mark.parametrize("study", [stability, circuit, compare, patch, train, sweep, reproduce, discover, track])
 def test_the_footer_repeats_a_study_that_was_run_from_python(edgewise, saved, study):
     pd.DataFrame(ROWS, columns=["clean", "answer", "corrupted", "subtask"]).to_csv(PAIRS, index=False)
-    study(saved("gpt2", layers=1), "first")
+    study(str(Path(shutil.copytree(saved("gpt2", layers=1), "models/tiny"))), "first")
     commands = footer_commands("first")
     with small.few_sequences():
         for program, *words in commands:

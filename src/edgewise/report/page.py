@@ -1,6 +1,7 @@
 """report.html: one file that needs no network."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from functools import cache, partial
 from html import escape
@@ -11,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from edgewise.report.contents import Section, sections
 from edgewise.report.figures import Figure
+from edgewise.report.local_paths import LocalPaths
 from edgewise.report.tables import Table
 from edgewise.report.terms import Glossary
 from edgewise.runs.summaries import Summary
@@ -27,6 +29,11 @@ class Invocation(NamedTuple):
 
 
 def render(summary: Summary, invocation: Invocation | None = None) -> str:
+    paths = LocalPaths(summary)
+    summary = paths.left_out_of(summary)
+    if invocation:
+        commands = [shlex.join(map(paths.as_argument, shlex.split(command))) for command in invocation.commands]
+        invocation = invocation._replace(commands=commands)
     groups = summary.model_dump(mode="json", include={"model", "arguments", "analysis"})
     settings = groups.get("model", {}) | groups.get("arguments", {}) | groups.get("analysis", {})
     settings = {name: _setting_text(value) for name, value in settings.items() if value not in (None, [])}
