@@ -89,12 +89,12 @@ class Shown:
         self.page.mouse.click(*self.point(figure, kind, where, along))
         self.wait()
 
-    def download(self, figure, button):
+    def download(self, figure, button, **reading):
         """Presses SVG, PNG or CSV, and gives the file's bytes, or the CSV as a pandas table."""
         with self.page.expect_download() as download:
             self.page.click(f"#{figure} .save >> text={button}")
         assert download.value.suggested_filename == f"{figure}.{button.lower()}"
-        return pd.read_csv(download.value.path()) if button == "CSV" else download.value.path().read_bytes()
+        return pd.read_csv(download.value.path(), **reading) if button == "CSV" else download.value.path().read_bytes()
 
     def rows(self, selector):
         return self.page.eval_on_selector_all(f"{selector} tr", CELLS)

@@ -173,16 +173,20 @@ def _node_counts(side: Side, graph: Graph) -> Row:
 def _one_set(graph: Graph, own: str, other: str, columns: int, lines: int) -> alt.ConcatChart:
     """`own` and `other` are the names of the two controls."""
     is_chosen = f"datum.a == {own} && datum.b == {other}"
+    whose = {"edges_of": f"names[{own}]", "against": f"names[{other}]"}
     listed = (
         dataset("edges")
         .transform_filter(is_chosen)
         .transform_flatten(["edge", "rank"])
         .transform_calculate(
+            edges_of=whose["edges_of"],
+            against=whose["against"],
             x=f"floor((datum.rank - 1) / {lines}) * {_SET_WIDTH // columns}",
             y=f"((datum.rank - 1) % {lines}) * {_LINE}",
         )
         .mark_text(align="left", baseline="top", limit=_SET_WIDTH // columns - 4)
-        .encode(alt.X("x:Q", scale=None), alt.Y("y:Q", scale=None), alt.Text("edge:N"), tooltip("edge", rank="d"))
+        .encode(alt.X("x:Q", scale=None), alt.Y("y:Q", scale=None), alt.Text("edge:N"))
+        .encode(tooltip(*whose, "edge", rank="d"))
         .properties(width=_SET_WIDTH, height=lines * _LINE)
     )
     panels = [listed]
@@ -191,6 +195,7 @@ def _one_set(graph: Graph, own: str, other: str, columns: int, lines: int) -> al
             data=alt.NamedData("nodes")
         )
         counts = counts.transform_filter(is_chosen).transform_flatten(["node", "layer", "head", "edges"])
-        panels.insert(0, counts.encode(tooltip("node", edges="d")))
+        counts = counts.transform_calculate(edges_of=whose["edges_of"], against=whose["against"])
+        panels.insert(0, counts.encode(tooltip(*whose, "node", edges="d")))
     title = alt.Title(alt.expr(f"names[{own}] + ', against ' + names[{other}]"), limit=_SET_WIDTH, anchor="middle")
     return panelled(*panels, columns=1, spacing=12, title=title)

@@ -45,15 +45,22 @@ async function asPng(svg) {
   return new Promise((resolve) => canvas.toBlob(resolve));
 }
 
-// The fields that a specification shows under each title.
-function fieldsByTitle(part, found = new Map()) {
-  for (const { field, title } of Object.values(part.encoding ?? {}).flat().filter(Boolean)) {
+// The fields that tooltips show under each title. A legend or an axis may give that title to another field, such as a
+// sign or a logarithm, so they count only for a mark that has no tooltip of its own, and then after all tooltips.
+function fieldsByTitle(spec) {
+  const encodings = encodingsIn(spec), found = new Map();
+  const shown = [...encodings.map(({ tooltip }) => tooltip), ...encodings.filter(({ tooltip }) => !tooltip).flatMap(Object.values)];
+  for (const { field, title } of shown.flat().filter(Boolean)) {
     if (field) found.set(title || field, [...(found.get(title || field) ?? []), field]);
   }
-  for (const inner of [part.layer, part.concat, part.hconcat, part.vconcat, part.spec].flat()) {
-    if (inner) fieldsByTitle(inner, found);
-  }
   return found;
+}
+
+// Each mark's encoding, with what it inherits.
+function encodingsIn(part, inherited = {}) {
+  const encoding = { ...inherited, ...part.encoding };
+  const inner = [part.layer, part.concat, part.hconcat, part.vconcat, part.spec].flat().filter(Boolean);
+  return part.mark ? [encoding] : inner.flatMap((each) => encodingsIn(each, encoding));
 }
 
 // A row for each distinct tooltip of the drawn marks, with the numbers themselves in place of their text.
@@ -63,9 +70,9 @@ function plottedValues(chart, spec, controls) {
   for (const { tooltip, datum } of all(".role-mark > *", chart).filter((shape) => shape.__data__).flatMap(itemsOf)) {
     const valueOf = (title) => {
       const field = fields.get(title)?.find((each) => each in datum);
-      return field ? datum[field] : tooltip[title];
+      return field ? datum[field] : isMissing(tooltip[title]) ? null : tooltip[title];
     };
-    const cells = Object.keys(tooltip || {}).map((title) => [titled(title, controls), valueOf(title)]);
+    const cells = Object.keys(tooltip || {}).filter((title) => title.trim() != "image").map((title) => [titled(title, controls), valueOf(title)]);
     if (cells.length) (cells.some(([, value]) => typeof value == "number") ? rows : labels).set(JSON.stringify(cells), new Map([...cells, ...chosen]));
   }
   const kept = [...(rows.size ? rows : labels).values()]; // a node's or a label's tooltip has no values

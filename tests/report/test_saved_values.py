@@ -1,0 +1,158 @@
+"""The CSV button of every figure, against the figure's tooltips and against the summary."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import edgewise
+from benchmarks.ground_truth import planted
+from benchmarks.report import simulated_summary
+from edgewise.runs.claims import AdditionReproduction, BooleanReproduction
+from edgewise.stats.settings import AnalysisOptions
+from tests import tiny
+from tests.formation.small import train
+from tests.report.test_page import PLANTED, RECIPE, planted_circuit
+from tests.studies.test_discover import rows
+from tests.tracked import track, without_head
+
+MODEL, TOKENIZER = planted.model()
+QUICK = {"tokenizer": TOKENIZER, "progress": False, "n": 12, "steps": 1, "metric": "logit-diff"}
+TOOLTIPS = """shapes => shapes.filter((shape) => shape.__data__)
+  .flatMap(({ __data__: item }) => (item.mark.marktype == "line" ? item.mark.items : [item]))
+  .map(({ tooltip }) => tooltip).filter(Boolean)"""
+PLACES = {"rank", "row", "layer", "group", "marked", "α", "from position", "to position"}
+"""Columns that say where a value is."""
+COMPUTED = {
+    **{figure: {"low", "high"} for figure in ("accuracy", "conditions", "faithfulness")},
+    **{figure: {"difference", "error"} for figure in ("edge-differences", "head-differences")},
+    "position-differences": {"share in B", "share in C", "difference", "error"},
+    "accuracy-gap": {"gap"},
+    "decay": {"x", "fit"},
+    "overlay": {"difference of shares"},
+    "own-edges": {"edges"},
+    "depth-direction": {"bracket match", "bracket match predicting"},
+}
+"""The columns that a figure computes from the summary's values. The others hold those values themselves."""
+
+
+@pytest.fixture(scope="module")
+def stability():
+    more = {"positions": True, "transfer": True, "verify": 3, "contrast": ["A", "B"]}
+    return edgewise.stability(planted.task(), MODEL, **more, **QUICK)
+
+
+@pytest.fixture(scope="module")
+def tracked():
+    model = tiny.hugging_face("llama", layers=2)
+    return track({"before": model, "after": without_head(model, "a1.h2")}, tokenizer=tiny.tokenizer(), n=12)
+
+
+@pytest.fixture
+def summary(request, tmp_path):
+    def stability():
+        run = edgewise.circuit(planted.task(), MODEL, out=tmp_path / "run", **QUICK)
+        edgewise.evaluate(run, random=1, save=True, progress=False)
+        return [request.getfixturevalue("stability").summary, edgewise.load(run.path).summary]
+
+    def compare():
+        runs = {f"{i}": edgewise.stability(planted.task(), MODEL, seed=i, knockouts=False, **QUICK) for i in (0, 1)}
+        return [edgewise.compare(runs).summary]
+
+    def recipes():
+        study = simulated_summary(list(PLANTED.values()), analysis=AnalysisOptions(contrast=("a_digits=1",)))
+        share, circuits = {"value": 0.4, "low": 0.3, "high": 0.5}, {"1+1": planted_circuit("1+1").top().edges}
+        boolean = {"contrasts": {"not": study.contrast}, "behaviours": {"not": {"change": share, "consistency": share}}}
+        return [
+            AdditionReproduction(**dict(study) | RECIPE, circuits=circuits),
+            BooleanReproduction(**RECIPE, model=study.model, **boolean),
+        ]
+
+    return {
+        "stability": stability,
+        "compare": compare,
+        "recipes": recipes,
+        "discover": lambda: [edgewise.discover(rows(n=12), MODEL, tokenizer=TOKENIZER, progress=False).summary],
+        "track": lambda: [request.getfixturevalue("tracked").summary],
+        "train": lambda: [train(heads=2, withhold_distances=range(3, 6)).summary],
+        "sweep": lambda: [train(m=[2, 3], context=64, steps=1, checkpoints=[1]).summary],
+    }[request.param]()
+
+
+def numbers_in(value):
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from numbers_in(item)
+    elif isinstance(value, int | float):
+        yield value
+
+
+def says(text, cell):
+    """Whether a tooltip's text is the saved cell, to as many digits as the text has."""
+    number = re.fullmatch(r"([-+]?\d+(?:\.(\d+))?(?:e([-+]\d+))?)(%?)", text.replace("−", "-").replace(",", ""))
+    if isinstance(cell, str) or not number:
+        return text == cell or (text in ("", "null", "undefined", "NaN") and cell != cell)
+    last_digit = 10.0 ** (int(number[3] or 0) - len(number[2] or ""))
+    return abs(float(number[1]) - cell * (100 if number[4] else 1)) <= 0.501 * last_digit
+
+
+@pytest.mark.parametrize(
+    "summary", ["stability", "compare", "recipes", "discover", "track", "train", "sweep"], indirect=True
+)
+def test_every_figure_saves_what_its_tooltips_show_and_the_summary_holds(show, summary):
+    faults = set()
+    for each in summary:
+        shown, known = (
+            show(each),
+            np.array(sorted(set(numbers_in(each if isinstance(each, dict) else each.to_json()))), float),
+        )
+        for figure in shown.figures:
+            table = shown.download(figure, "CSV", dtype={"position": str}, keep_default_na=False, na_values="")
+            table = table.loc[:, ~table.columns.str.startswith("chosen ")]
+            assert len(table) and not table.isin(["undefined"]).any(axis=None), figure
+            tooltips = shown.page.eval_on_selector_all(f"#{figure} .role-mark > *", TOOLTIPS)
+            # A title may name a control's choice, as in "score in {first}", and the columns keep their order.
+            for column in table:
+                titled = lambda title: re.fullmatch(re.sub(r"\\\{\w+\\\}", ".+", re.escape(title)), column)  # noqa: B023, E731
+                texts = {str(text) for tip in tooltips for title, text in tip.items() if titled(title)}
+                cells = table[column].dropna().unique().tolist()
+                if not all(any(says(text, cell) for text in texts) for cell in cells):
+                    faults.add((figure, column, "tooltip"))
+                is_known = all(isinstance(x, str) or np.isclose(x, known, rtol=1e-3, atol=0).any() for x in cells)
+                if not is_known and column not in PLACES | COMPUTED.get(figure, set()):
+                    faults.add((figure, column, "summary"))
+    assert not faults, str(sorted(faults))
+
+
+def test_a_circuit_saves_each_edges_score(show, stability):
+    saved = show(stability.summary, only="circuit").download("circuit", "CSV").set_index("edge")["score"]
+    assert len(saved) > 9 and saved.to_dict() == pytest.approx(stability.circuit().scores[saved.index].to_dict(), 1e-3)
+
+
+def test_the_changes_save_the_factor_itself(show, tracked):
+    saved = show(tracked.summary, only="changes").download("changes", "CSV").set_index("node")["factor"]
+    factors = {each["node"]: each["factor"]["value"] for each in tracked.summary["overall"]["nodes"]}
+    factors.pop("input", None)
+    assert factors and saved.to_dict() == pytest.approx(factors, rel=1e-3)
+
+
+def test_the_knockouts_save_each_pairs_d_and_damage_and_whose_edges_they_are(show, stability):
+    shown = show(stability.summary, only="dissociation own-edges")
+    shown.click("dissociation", "rect", {"row": "C", "column": "B"})
+    saved = shown.download("dissociation", "CSV")
+    pairs = saved.dropna(subset="D").set_index(["row", "column"])["D"].to_dict()
+    assert len(pairs) == 6 and pairs == pytest.approx({pair: stability.dissociation.loc[pair] for pair in pairs}, 1e-3)
+    own = stability.knockouts.query("edges_of != 'A' and against != 'A'")
+    names = np.where(own["control"], "random edges", "edges of " + own["edges_of"])
+    damage = dict(zip(zip(names, own["subtask"], strict=True), own["damage"], strict=True))
+    cells = saved.dropna(subset="damage").set_index(["knocked out", "subtask"])["damage"].to_dict()
+    assert len(cells) == 6 and cells == pytest.approx(damage, rel=1e-3)
+
+    saved = shown.download("own-edges", "CSV")
+    for a, b in "BC", "CB":
+        side, edges = saved[(saved["edges of"] == a) & (saved["against"] == b)], stability.specific(a, b).edges
+        assert sorted(side["edge"].dropna()) == sorted(edges)
+        ends = Counter(end.partition("<")[0] for edge in edges for end in edge.split("->"))
+        counts = side.dropna(subset="node").set_index("node")["edges"].to_dict()
+        assert counts == {node: count for node, count in ends.items() if node not in ("input", "logits")}
