@@ -24,6 +24,7 @@ from edgewise.models.custom import language_model_in, unwrapped
 from edgewise.models.devices import device_of, precise_convolutions
 from edgewise.models.discovery import discover
 from edgewise.models.kinds import classifier_kind
+from edgewise.models.loading import dtype_in_memory
 from edgewise.models.networks.building import build_network, placed
 from edgewise.models.networks.network import Inputs, Network
 from edgewise.models.transformer import Transformer
@@ -118,7 +119,9 @@ def _decoder(module: Any, both: Inputs, options: ScoringOptions, place: Any, dty
     if options.layer_nodes:
         raise EdgewiseError("`layer_nodes` joins the channels of an MLP or a CNN. A transformer's nodes are heads.")
     source = EveryPosition(module) if has_head else language_model_in(module)
-    found = discover(source, place, (dtype and getattr(torch, dtype)) or None)
+    precision = getattr(torch, dtype) if dtype else dtype_in_memory(source, options.is_exact)
+    is_own = not dtype and precision == source.get_input_embeddings().weight.dtype  # an adapter may be wider
+    found = discover(source, place, None if is_own else precision)
     found.transformer.require_room(ids.shape[1])
     _require_known_tokens(ids, len(source.get_input_embeddings().weight))
     n_scored = ids.shape[1] if callable(options.metric) and not has_head else 1

@@ -79,11 +79,12 @@ def load_model(
     precise: bool = False,
     bos: bool = True,
     random_seed: int | None = None,
+    drawn_in: str | None = None,
 ) -> Model:
     """`model` is a hub name, `name@revision`, a folder, or a model in memory, which is never changed.
 
-    A model in memory keeps its devices and dtype unless they are given. `precise` makes float32 the default on CUDA
-    too. With `random_seed`, the weights are initialised afresh.
+    A model in memory keeps its devices unless one is given. `precise` makes the default dtype at least float32. With
+    `random_seed`, the weights are initialised afresh. Each dtype draws other weights, and `drawn_in` chooses whose.
     """
     if device and device_map:
         raise EdgewiseError("`device` puts the model on one device and `device_map` on several. Give only one of them.")
@@ -98,13 +99,14 @@ def load_model(
     else:
         model = _adopted(model, place, device_map)
         files = base = Pretrained(model.name_or_path)
-        config, precision = model.config, getattr(torch, dtype) if dtype else _dtype_of(model)
+        config, precision = model.config, getattr(torch, dtype) if dtype else dtype_in_memory(model, precise)
     if tokenizer is None:
         tokenizer = files if adapter and files.find("tokenizer_config.json") else base
     tokenizer, name = load_tokenizer(tokenizer), files.name or config.model_type or type(model.model).__name__
     with _reporting_out_of_memory(name, precision):
         if random_seed is not None:
-            model = _with_random_weights(model, config, precision, random_seed, place, device_map)
+            drawn = getattr(torch, drawn_in) if drawn_in else precision
+            model = _with_random_weights(model, config, drawn, random_seed, place, device_map)
         elif isinstance(model, str | Path):
             model = base.model(precision, device_map or place)
             model.config.dtype = config.dtype  # that of the checkpoint, which `bears_16_bits` asks for
@@ -132,6 +134,12 @@ def _dtype_of(model: Any) -> torch.dtype:
     if not dtype.is_floating_point:
         raise EdgewiseError("The model's embedding is quantised. Quantise only its linear layers.")
     return dtype
+
+
+def dtype_in_memory(model: Any, precise: bool) -> torch.dtype:
+    """The model's own, unless its results would be rounding error in that. Then a copy runs in float32."""
+    own = _dtype_of(model)
+    return own if bears_16_bits(model.config) and not precise else torch.promote_types(own, torch.float32)
 
 
 def default_dtype(config: Any, device: torch.device, precise: bool) -> str:

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import PreTrainedConfig
+
 from edgewise.errors import EdgewiseError
 from edgewise.models.adapters import SavedAdapter
 from edgewise.models.folders import folder_of
-from edgewise.models.loading import load_tokenizer
+from edgewise.models.loading import bears_16_bits, load_tokenizer
 from edgewise.models.pretrained import Pretrained
 from edgewise.models.series import Checkpoint
 from edgewise.records import digest
@@ -53,6 +56,23 @@ def require_one_architecture(files: Sequence[CheckpointFiles]) -> None:
                 raise EdgewiseError(
                     f"{files[0].name} has {ours} {noun} and {other.name} has {theirs}. {_SAME_ARCHITECTURE}"
                 )
+
+
+def common_dtype(checkpoints: Sequence[Checkpoint], files: Sequence[CheckpointFiles]) -> str | None:
+    """One that rounds no checkpoint's weights, or None if they all get the same one by default.
+
+    Otherwise a change of rounding would pass for a change in the circuit.
+    """
+    own = {_own_dtype(each.source) for each in checkpoints}
+    narrow = {isinstance(each.config, PreTrainedConfig) and bears_16_bits(each.config) for each in files}
+    if len(own) == len(narrow) == 1:
+        return None
+    return "float64" if torch.float64 in own else "float32"
+
+
+def _own_dtype(source: Any) -> torch.dtype | None:
+    weights = source.parameters() if isinstance(source, torch.nn.Module) else ()
+    return next((weight.dtype for weight in weights if weight.is_floating_point()), None)
 
 
 def different_graphs(first: str, second: str) -> EdgewiseError:

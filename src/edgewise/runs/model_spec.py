@@ -41,6 +41,8 @@ class ModelSpec:
     """Whether single edges or activations will be patched. Their effects are too small for 16 bits."""
     sample: str | None = None
     """The name of one of the task's images or tensors, which shows a plain network's input shape."""
+    drawn_in: str | None = None
+    """The dtype in which random weights are drawn, if they then run in another."""
 
     @property
     def is_named(self) -> bool:

@@ -59,7 +59,7 @@ class _ModelCache:
             scoring.bos,
             seed,
         )
-        key += (spec.sample, scoring.layer_nodes)
+        key += (spec.sample, scoring.layer_nodes, spec.drawn_in)
         if self.scorer and key != self._model_key:
             self.scorer = None
             gc.collect()  # to make room for the next model
@@ -106,6 +106,7 @@ class ModelWorkers:
     def __init__(self, scope: Scope, spec: ModelSpec, cluster: ClusterOptions, progress: ProgressDisplay) -> None:
         from edgewise.runs.scorer import describe_model
 
+        self._scope, self._spec, self._cluster = scope, spec, cluster
         self.progress, self.is_remote = progress, bool(cluster.workers or cluster.scheduler)
         self._request = _ModelRequest(_sendable(spec, cluster) if self.is_remote else spec, scope.id, uuid4().hex)
         self._local_cache = None if self.is_remote else scope.cache
@@ -116,6 +117,12 @@ class ModelWorkers:
         jobs = dict.fromkeys(range(cluster.workers or 1), partial(describe_model, spec.precise))
         self.model = dict(self.run(jobs))[0].named_as_in(spec)
         self._request = replace(self._request, expected=(self.model.checksum, self.model.record.dtype))
+
+    def in_float32(self) -> "ModelWorkers":
+        """The same processes, which load the same weights in float32. Each holds one of the two at a time."""
+        hardware = replace(self._spec.hardware, dtype="float32")
+        spec = replace(self._spec, hardware=hardware, drawn_in=self.model.record.dtype)
+        return ModelWorkers(self._scope, spec, self._cluster, self.progress)
 
     def call(self, function: Callable[["Scorer", *Args], T], *arguments: *Args) -> T:
         """`function(scorer, *arguments)`, in any one of the processes."""

@@ -115,6 +115,7 @@ def load_scorer(spec: ModelSpec) -> Scorer:
         precise=spec.precise,
         bos=scoring.bos,
         random_seed=scoring.seed if scoring.random_weights else None,
+        drawn_in=spec.drawn_in,
     )
     if fallback_notices:
         loaded = replace(loaded, notices=tuple(fallback_notices))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edgewise.errors import EdgewiseError
@@ -24,7 +24,11 @@ class StoredJobs:
     identity: dict[str, Any]
     """The model and the settings that every result depends on."""
     options: ScoringOptions
-    _units: dict[str, Unit] = field(default_factory=dict, init=False)
+    _units: dict[str, Unit] = field(default_factory=dict)
+
+    def in_float32(self) -> "StoredJobs":
+        """For a stage that 16 bits cannot resolve. Its units belong to the same run, and have names of their own."""
+        return replace(self, workers=self.workers.in_float32(), identity=self.identity | {"stage dtype": "float32"})
 
     def unit_name(self, kind: str, *inputs: object) -> str:
         """`inputs` are all else that the job's result depends on."""

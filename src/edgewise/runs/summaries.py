@@ -53,6 +53,8 @@ class ModelRecord(Record):
     fingerprint: str
     device: str
     dtype: str
+    exact_dtype: IfPresent[str] = None
+    """That of `--refine` and `--verify`, if it is not `dtype`."""
     chat_date: IfPresent[str] = None
     """The date in the prompts, if they are in a chat template that writes one."""
     own_tokenizer: IfPresent[bool] = None

@@ -85,7 +85,8 @@ def _model_flags(model: Flags) -> dict[str, Any]:
     if not model:
         return {}
     name = f"{model['source'].partition('@')[0]}@{model['revision']}" if model["revision"] else model["source"]
-    is_default_dtype = model["device"] == "cpu" and model["dtype"] == "float32"
+    # A run with an `exact_dtype` was given no dtype, and one that is given would hold for its exact patches too.
+    is_default_dtype = "exact_dtype" in model or (model["device"] == "cpu" and model["dtype"] == "float32")
     return {"model": name, "dtype": None if is_default_dtype else model["dtype"]}
 
 

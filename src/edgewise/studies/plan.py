@@ -117,7 +117,8 @@ def plan_study(
             tokenizer,
             scoring,
             hardware,
-            precise=bool(verify or scoring.refine or scoring.is_exact),
+            # By default, `refine` and `verify` leave the run's dtype alone, and patch in float32 themselves.
+            precise=scoring.is_exact or bool(hardware.dtype and (verify or scoring.refine)),
             sample=sample_of(task._inputs),
         ),
         {"task": _task_source(spec), **asdict(task_options), **scoring.to_json()}

@@ -14,6 +14,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.series import Checkpoint
 from edgewise.models.series_files import (
     CheckpointFiles,
+    common_dtype,
     different_graphs,
     require_one_architecture,
     shared_processor,
@@ -61,6 +62,7 @@ class CheckpointRuns:
             CheckpointFiles.of(checkpoint, may_look_up=given is None and is_text) for checkpoint in plan.checkpoints
         ]
         require_one_architecture(files)
+        self._dtype = plan.study.model.hardware.dtype or common_dtype(plan.checkpoints, files)
         if is_text:
             self._tokenizers, self.notices = shared_tokenizer(files, given, plan.folder, plan.study.scoring.chat)
         else:
@@ -88,7 +90,9 @@ class CheckpointRuns:
 
     def _score(self, checkpoint: Checkpoint, last: CheckpointRun | None) -> CheckpointRun:
         study = self._plan.study
-        spec = replace(study.model, source=checkpoint.source, tokenizer=self._tokenizers[checkpoint.name])
+        hardware = replace(study.model.hardware, dtype=last.run._record.model.dtype if last else self._dtype)
+        tokenizer = self._tokenizers[checkpoint.name]
+        spec = replace(study.model, source=checkpoint.source, tokenizer=tokenizer, hardware=hardware)
         # The scope keeps this model for the run below, and drops the one before it first.
         model = ModelWorkers(self._scope, spec, study.cluster, ProgressDisplay(False)).model
         if last and model.graph != last.run._record.graph:

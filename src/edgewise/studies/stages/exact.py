@@ -32,6 +32,7 @@ def refine(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
     An edge that is refined in one subtask is refined in all. Otherwise the error of its estimate would pass for a
     difference between them. Profiles, and so `shared`, stay those of the estimates.
     """
+    run, jobs = _in_enough_bits(run, plan, jobs)
     largest = [top_edges(np.abs(run.circuit(name)._values), plan.scoring.refine) for name in _circuit_names(run, plan)]
     edges = np.flatnonzero(np.any(largest, axis=0))
     units = _exact_scores(f"Refining {len(edges):,} edges", dict.fromkeys(run.scored(), edges), plan, jobs)
@@ -45,6 +46,7 @@ def refine(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
 
 def verify(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
     """Compare the scores of each circuit's top edges, and of as many random ones, with their exact scores."""
+    run, jobs = _in_enough_bits(run, plan, jobs)
     rng, chosen = np.random.default_rng(plan.scoring.seed), {}
     for name in _circuit_names(run, plan):
         is_top = top_edges(np.abs(run.circuit(name)._values), plan.verify)
@@ -57,6 +59,13 @@ def verify(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
         exact = [result.with_exact_scores(units[result].values()).blocks.mean()[edges] for result in run.scored(name)]
         checks.append(_verification(run, name, edges, run.weights(name) @ exact, plan.verify))
     return run.with_summary(verification=checks)
+
+
+def _in_enough_bits(run: RunScores, plan: Plan, jobs: StoredJobs) -> tuple[RunScores, StoredJobs]:
+    """Most single edges change the metric by less than 16 bits resolve, so those are used only if asked for."""
+    if plan.model.hardware.dtype or run.summary.model.dtype not in ("bfloat16", "float16"):
+        return run, jobs
+    return run.with_summary(model=run.summary.model.model_copy(update={"exact_dtype": "float32"})), jobs.in_float32()
 
 
 def _circuit_names(run: RunScores, plan: Plan) -> Sequence[str | None]:

@@ -1,6 +1,6 @@
 """From the runs of a series' checkpoints to the summary of `track`. The statistics are in `formation/series.py`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from scipy.stats import binomtest
@@ -53,7 +53,7 @@ def summarise_series(plan: TrackingPlan, runs: CheckpointRuns) -> TrackSummary:
         **measured,
         command="track",
         title=plan.title,
-        notices=[*plan.notices, *runs.notices, *_precision_notices(scored), *notices],
+        notices=[*plan.notices, *runs.notices, *notices],
         arguments=plan.arguments,
         given_in_python=plan.given_in_python,
         extent=plan.extent,
@@ -106,8 +106,3 @@ def _accuracy_change(first: Grades, last: Grades) -> AccuracyChange | None:
 def _floor_likeness(run: Run) -> float | None:
     floor = run._scores.floor
     return SplitCircuit(scores_with_origins(run._scores)).likeness_to(floor.blocks.mean()) if floor else None
-
-
-def _precision_notices(scored: Sequence[ScoredCheckpoint]) -> Iterator[str]:
-    if len(dtypes := sorted({each.model.dtype for each in scored})) > 1:
-        yield f"The checkpoints ran in {' and '.join(dtypes)}, which round differently. `--dtype` gives all the same."
