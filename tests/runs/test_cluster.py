@@ -68,7 +68,11 @@ def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch
         pids, gpus, _ = zip(*before.values(), strict=True)
         assert (len({*pids, os.getpid()}), sorted(gpus)) == (3, ["6", "7"])
 
-        found = edgewise.stability("addition", **more, scheduler=client.scheduler.address).summary
+        with pytest.raises(EdgewiseError, match=r"Cannot reach a Dask scheduler.*TLS configuration"):
+            edgewise.stability("addition", **more, scheduler=client.scheduler.address)
+        keys = {"key": client.security.tls_client_key, "cert": client.security.tls_client_cert}
+        with dask.config.set({"distributed.comm.tls.ca-file": keys["cert"], "distributed.comm.tls.client": keys}):
+            found = edgewise.stability("addition", **more, scheduler=client.scheduler.address).summary
         os.kill(pids[0], signal.SIGINT)
         assert client.run(state) == before  # each still holds the model that it first loaded
         for key, values in {

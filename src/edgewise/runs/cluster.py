@@ -136,7 +136,7 @@ def connect(address: str, security: Security | None = None) -> Iterator[DaskPool
     with dask.config.set(_ANY_SIZE):
         try:
             client = Client(address, set_as_default=False, security=security)
-        except (OSError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:  # a TypeError says that certificates are missing
             raise EdgewiseError(f"Cannot reach a Dask scheduler at {address!r}: {error}") from error
         with client:
             yield DaskPool(client)
