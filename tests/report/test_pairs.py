@@ -187,7 +187,7 @@ def test_a_reload_or_a_link_shows_the_same(show, planted):
         return texts, page.table("Families"), page.table("Top edges"), page.page.inner_text("#circuit .details")
 
     chosen, fragment = state(shown), shown.page.evaluate("location.hash")
-    assert "alpha=0.75&first=2%2B1&second=3%2B3" in fragment
+    assert "first=2%2B1&second=3%2B3&alpha=0.75" in fragment
     assert state(show(planted, fragment=fragment)) == chosen
     shown.page.reload()
     shown.wait()

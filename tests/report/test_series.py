@@ -1,6 +1,7 @@
 import re
 import shlex
 from html import unescape
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -44,7 +45,8 @@ def test_the_csv_files_name_their_checkpoints_and_nodes(tracked):
     assert shares[1500, "input"] == pytest.approx(tracked.summary["checkpoints"][-1]["shares"][0], rel=1e-3)
 
 
-def test_the_closing_command_is_the_same_run(tracked):
+def test_the_closing_command_is_the_same_run(tracked, monkeypatch):
+    monkeypatch.chdir(Path(tracked.summary["arguments"]["checkpoints"]).parent)
     (command,) = re.findall(r"<pre>(edgewise .*)</pre>", unescape((tracked.path / "report.html").read_text()))
     app([*shlex.split(command)[1:], "--out", str(tracked.path)], standalone_mode=False)
     assert edgewise.load(tracked.path).summary == tracked.summary

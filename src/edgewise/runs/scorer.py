@@ -116,6 +116,7 @@ def load_scorer(spec: ModelSpec) -> Scorer:
         bos=scoring.bos,
         chat=scoring.chat,
         random_seed=scoring.seed if scoring.random_weights else None,
+        drawn_in=spec.drawn_in,
     )
     if fallback_notices:
         loaded = replace(loaded, notices=tuple(fallback_notices))
