@@ -55,7 +55,7 @@ def ranking(folder: Path) -> list[Row]:
     """EAP-IG has every advantage: no margin, the better ranking, and a size chosen on the pairs that judge it."""
     run = as_run(folder)
     scorer, soft, graph = (
-        reload_scorer(run._record, {}, HardwareOptions(device="cpu")),
+        reload_scorer(run._record, run._scores, {}, HardwareOptions(device="cpu")),
         run.circuit(),
         run._record.graph,
     )

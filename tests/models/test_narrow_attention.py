@@ -43,4 +43,5 @@ def test_such_a_model_passes_the_check_on_loading_in_bfloat16():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_family_passes_the_check_in_16_bits(family, dtype):
-    assert load_model(tiny.hugging_face(family).to(dtype), tiny.tokenizer()).transformer.dtype == dtype
+    source, name = tiny.hugging_face(family).to(dtype), str(dtype).removeprefix("torch.")
+    assert load_model(source, tiny.tokenizer(), dtype=name).transformer.dtype == dtype

@@ -24,7 +24,7 @@ def test_one_slider_redraws_the_circuit_and_the_attention(show, trained):
     )
     for point in points[-1], points[0]:
         shown.choose("circuit", "checkpoint", str(point["step"]))
-        exact = dict(zip(trained.summary["edges"], point["circuit"], strict=True))
+        exact = {edge: -score for edge, score in zip(trained.summary["edges"], point["circuit"], strict=True)}
         edges = {row["edge"]: row["score"] for row in shown.marks("circuit", "line")}
         assert edges == pytest.approx(exact, rel=1e-3)
         cells = shown.marks("attention", "rect")

@@ -9,8 +9,10 @@ import pytest
 import edgewise
 from benchmarks.ground_truth import planted
 from benchmarks.report import simulated_summary
+from edgewise.report.signs import as_shown
 from edgewise.runs.claims import AdditionReproduction, BooleanReproduction
 from edgewise.stats.settings import AnalysisOptions
+from edgewise.studies.stored_summaries import summary_from_json
 from tests import tiny
 from tests.formation.small import train
 from tests.report.test_page import PLANTED, RECIPE, planted_circuit
@@ -80,6 +82,13 @@ def summary(request, tmp_path):
     }[request.param]()
 
 
+def helping_above_zero(summary):
+    stored = as_shown(summary_from_json(summary) if isinstance(summary, dict) else summary).to_json()
+    for point in stored.get("checkpoints", ()) if stored["command"] == "train" else ():
+        point["circuit"] = [-score for score in point["circuit"]]  # these are under logit-diff
+    return stored
+
+
 def numbers_in(value):
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
@@ -103,10 +112,7 @@ def says(text, cell):
 def test_every_figure_saves_what_its_tooltips_show_and_the_summary_holds(show, summary):
     faults = set()
     for each in summary:
-        shown, known = (
-            show(each),
-            np.array(sorted(set(numbers_in(each if isinstance(each, dict) else each.to_json()))), float),
-        )
+        shown, known = show(each), np.array(sorted(set(numbers_in(helping_above_zero(each)))), float)
         for figure in shown.figures:
             table = shown.download(figure, "CSV", dtype={"position": str}, keep_default_na=False, na_values="")
             table = table.loc[:, ~table.columns.str.startswith("chosen ")]
@@ -127,7 +133,9 @@ def test_every_figure_saves_what_its_tooltips_show_and_the_summary_holds(show, s
 
 def test_a_circuit_saves_each_edges_score(show, stability):
     saved = show(stability.summary, only="circuit").download("circuit", "CSV").set_index("edge")["score"]
-    assert len(saved) > 9 and saved.to_dict() == pytest.approx(stability.circuit().scores[saved.index].to_dict(), 1e-3)
+    assert len(saved) > 9 and saved.to_dict() == pytest.approx(
+        (-stability.circuit().scores)[saved.index].to_dict(), 1e-3
+    )
 
 
 def test_the_changes_save_the_factor_itself(show, tracked):

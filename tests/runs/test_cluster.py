@@ -134,7 +134,8 @@ def test_the_gpus_are_those_that_the_driver_may_use(monkeypatch):
         ({"workers": 2}, "give them as names or folders"),
         ({"model": "name", "tokenizer": tiny.tokenizer(), "workers": 2}, "give them as names or folders"),
         ({"workers": 2, "scheduler": "tcp://127.0.0.1:1"}, "not both"),
-        ({"scheduler": 8786}, "scheduler is an address"),
+        ({"scheduler": 8786}, "scheduler must be a string"),
+        ({"scheduler": ""}, "scheduler is an address"),
         ({"model": "name", "workers": 2, "device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
     ],
 )

@@ -182,7 +182,7 @@ def test_the_shipped_text_has_a_line_of_its_own_for_each_passage():
         ({"method": "eap-ig", "refine": 3}, "Use `refine` with the method fisher"),
         ({"method": "exact", "refine": 3}, "no estimate to refine"),
         ({"probes": 0}, "probes must be a whole number, 1 or more"),
-        ({"floor": False}, "floor is the path of a file of ordinary text, not False"),
+        ({"floor": False}, "floor must be a path, not False"),
         ({"floor": "missing.txt"}, "Cannot read .*missing.txt"),
     ],
 )

@@ -43,7 +43,7 @@ def study(task=None, model=MODEL.source, **options):
 
 
 def split_of(run, held_out=8, **objects):
-    scorer = reload_scorer(run._record, run._python_objects, HardwareOptions())
+    scorer = reload_scorer(run._record, run._scores, run._python_objects, HardwareOptions())
     return split_examples(scorer, run, run._python_objects | objects, None, held_out)
 
 

@@ -24,7 +24,7 @@ class ClusterOptions(Options):
         super().__post_init__()
         if self.workers and self.scheduler:
             raise EdgewiseError("Give workers to start on this machine, or a scheduler that has its own, not both.")
-        if self.scheduler is not None and not (isinstance(self.scheduler, str) and self.scheduler):
+        if self.scheduler == "":
             raise EdgewiseError(f"scheduler is an address, such as tcp://127.0.0.1:8786, not {self.scheduler!r}.")
 
 
