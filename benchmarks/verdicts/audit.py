@@ -30,7 +30,7 @@ from edgewise.methods.masks import TEMPERATURE, MaskState, soft_mask
 from edgewise.methods.options import ScoringOptions
 from edgewise.runs.model_spec import HardwareOptions, ModelSpec
 from edgewise.runs.scorer import Scorer, load_scorer
-from edgewise.stats.own_edges import RATIOS, Shares
+from edgewise.stats.own_edges import FIRST_RATIO, Shares
 from edgewise.studies.stages.examples import draw_examples
 
 FOLDER = Path("runs/verdicts/audits")
@@ -117,7 +117,7 @@ class _MixedBatch:
 
 def _starting_scores(own: Shares, other: Shares) -> np.ndarray:
     """The ranking's edges come first. Those that it rules out stay within reach, if they are large."""
-    by_excess, by_size = rankdata(-own.excess_over(other, RATIOS[0])), rankdata(-own.mean)
+    by_excess, by_size = rankdata(-own.excess_over(other, FIRST_RATIO)), rankdata(-own.mean)
     return -np.log(np.minimum(by_excess, 3 * EDGES + by_size))
 
 

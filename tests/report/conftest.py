@@ -91,6 +91,7 @@ class Shown:
 
     def download(self, figure, button, **reading):
         """Presses SVG, PNG or CSV, and gives the file's bytes, or the CSV as a pandas table."""
+        self.page.wait_for_timeout(110)  # Chromium drops downloads beyond ten a second
         with self.page.expect_download() as download:
             self.page.click(f"#{figure} .save >> text={button}")
         assert download.value.suggested_filename == f"{figure}.{button.lower()}"

@@ -6,8 +6,8 @@
 The median passes over an edge that only one of A's examples uses, and the mean over one that any of B's does. This only
 chooses edges. Whether they matter is tested by knocking them out, on other examples.
 
-There are two searches. A high ratio finds edges that only A uses. A low one finds edges that both use, but that A leans
-on more, which tell some pairs apart that the first search does not, and blur others that it does.
+The first search has a ratio of 3. Where its sets do little harm, a lower ratio adds the edges that both use but
+A leans on more. Where they harm both subtasks, a higher one leaves out the edges that any task needs.
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ from edgewise.circuits.hard import top_edges
 
 OWN_EDGES = 100
 MOST_FOR_ALL_PAIRS = 12
-RATIOS = (3, 1.5)
+FIRST_RATIO, LOW_RATIO, HIGH_RATIO = 3, 1.5, 30
 
 
 @dataclass(frozen=True, eq=False)

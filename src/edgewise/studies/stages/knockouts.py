@@ -1,8 +1,8 @@
 """Testing whether subtasks share a circuit. The figures are in stats/dissociation.py, and the rules in verdicts.py.
 
 1. Every other block of a subtask's examples chooses edges, and the rest are held out.
-2. For each pair, knock out each one's own edges on the held-out examples of both. If that does little damage and
-   does not tell them apart, try the edges of a second search too.
+2. For each pair, knock out each one's own edges on the held-out examples of both. If that does not tell them
+   apart, try the edges of a second search too.
 3. Where D is surely below the margin, find how many edges each needs to do its own job, on examples that chose.
 4. Run both circuits alone, at the larger of those sizes, on the held-out examples of both.
 5. With many subtasks, only a tree of pairs was tested, and a chain of alike pairs can drift from one circuit to
@@ -26,7 +26,7 @@ from edgewise.runs.scores import RunScores, SubtaskResult
 from edgewise.runs.stored_jobs import StoredJobs
 from edgewise.stats.dissociation import KnockedOut, dissociate, stronger
 from edgewise.stats.grades import only_forced_shows_skill
-from edgewise.stats.own_edges import RATIOS, Shares, least_alike, own_edges, pairs_to_test
+from edgewise.stats.own_edges import FIRST_RATIO, HIGH_RATIO, LOW_RATIO, Shares, least_alike, own_edges, pairs_to_test
 from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.verdicts import circuit_groups, judge_pairs, may_be_alike
 from edgewise.studies.plan import Plan
@@ -34,7 +34,7 @@ from edgewise.studies.stages.held_out import EdgeSets, Halves, HeldOutRuns, run_
 
 _MOST_ROUNDS = 4
 _LEAST_UNSEEN = 1 / 3
-_LITTLE_DAMAGE = 0.5
+_LITTLE_DAMAGE, _LEAST_OWN_SHARE = 0.5, 0.15
 _SMALL_CIRCUITS = {0.02: 0.7, 0.06: 0.7, 0.18: 0.6}
 """Sizes as shares of all edges, each with how much of its subtask's prediction such a circuit must keep to be taken."""
 _SIZING_EXAMPLES = 8
@@ -87,15 +87,23 @@ def shares_of(scores: np.ndarray, options: ScoringOptions) -> Shares:
 
 
 def knock_out_pairs(pairs: Sequence[SubtaskPair], margin: float, jobs: StoredJobs, forced: bool) -> list[PairTest]:
-    tests = _search(pairs, RATIOS[0], "Knocking out the edges that only one subtask uses", jobs, forced)
-    left = [pair for pair, test in tests.items() if _found_little(test, margin)]
-    again = _search(left, RATIOS[1], "Knocking out the edges that one subtask uses more", jobs, forced)
-    return [stronger(test, again[pair]) if pair in again else test for pair, test in tests.items()]
+    tests = _search(pairs, FIRST_RATIO, "Knocking out each subtask's own edges", jobs, forced)
+    ratios = {pair: _second_ratio(pair, test, margin) for pair, test in tests.items()}
+    for ratio, which in (LOW_RATIO, "uses more"), (HIGH_RATIO, "alone uses"):
+        left = [pair for pair in pairs if ratios[pair] == ratio]
+        again = _search(left, ratio, f"Knocking out the edges that one subtask {which}", jobs, forced)
+        tests |= {pair: stronger(tests[pair], test) for pair, test in again.items()}
+    return list(tests.values())
 
 
-def _found_little(test: PairTest, margin: float) -> bool:
-    low, damage = test.dissociation.low, fmean(side.own.damage.value or 0 for side in test.sides)
-    return low is not None and low <= margin and damage < _LITTLE_DAMAGE
+def _second_ratio(pair: SubtaskPair, test: PairTest, margin: float) -> float | None:
+    """None if the first search has told the two apart, or if a stricter one would find next to nothing."""
+    if test.dissociation.low is None or test.dissociation.low > margin:
+        return None
+    if fmean(side.own.damage.value or 0 for side in test.sides) < _LITTLE_DAMAGE:
+        return LOW_RATIO
+    share = sum(a.shares.mean[own_edges(a.shares, b.shares, HIGH_RATIO)].sum() for a, b in (pair, pair[::-1]))
+    return HIGH_RATIO if share >= _LEAST_OWN_SHARE else None
 
 
 def _search(
