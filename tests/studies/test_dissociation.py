@@ -73,10 +73,13 @@ def test_every_method_gives_those_verdicts(options):
 
 
 @pytest.mark.parametrize("ablation", ["mean", "zero"])
-def test_circuits_that_the_search_fails_to_part_are_not_alike_if_they_fail_at_each_others_job(ablation):
+def test_where_the_first_sets_harm_both_a_stricter_search_parts_them_and_without_it_they_are_still_not_alike(
+    ablation, monkeypatch
+):
+    assert study(ablation=ablation).summary["verdicts"] == VERDICTS
+    monkeypatch.setattr("edgewise.studies.stages.knockouts._LEAST_OWN_SHARE", 3)
     run = study(ablation=ablation)
-    assert run.summary["verdicts"][0] == VERDICTS[0] and run.dissociation.loc["B", "C"] < 0.2
-    assert run.summary["verdicts"][1][2] == "too noisy"
+    assert run.dissociation.loc["B", "C"] < 0.2 and run.summary["verdicts"][1][2] == "too noisy"
 
 
 def test_every_figure_equals_the_slow_twins_on_the_odd_blocks(run):
