@@ -58,9 +58,11 @@ def test_class_numbers_beside_token_ids_are_not_taken_for_the_answers(read):
     assert [e.answer for e in rows_of(read(GENDER, column="answer=label"))] == [" 0", " 1"]
 
 
-def test_class_numbers_with_no_rival_get_a_note():
-    task = in_memory({"clean": "a=", "label": 0}, {"clean": "b=", "label": 1})
-    assert "numbers of classes" in task.notes[1]
+def test_class_numbers_with_no_rival_are_refused_until_they_are_named_the_answers():
+    with pytest.raises(EdgewiseError, match="numbers of classes"):
+        in_memory({"clean": "a=", "label": 0}, {"clean": "b=", "label": 1})
+    task = in_memory({"clean": "a=", "answer": "0"}, {"clean": "b=", "answer": "1"})
+    assert [e.answer.strip() for e in rows_of(task)] == ["0", "1"]
 
 
 @pytest.mark.parametrize(

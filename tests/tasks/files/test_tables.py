@@ -168,7 +168,6 @@ def test_a_benchmark_file_is_partitioned_too(read):
         ("b\xa0=,2,sums", "row 3 has a no-break space"),
         ("e\u0301=,2,sums", "row 3 has accents apart"),
         ("b= ,2,sums", "1 of 2 rows the prompt ends in a space"),
-        ("Total,1,sums", "row 3 looks like a spreadsheet's total"),
         ("b=,2 ,sums", "1 of 2 rows the answer ends in a space"),
     ],
 )
@@ -303,3 +302,9 @@ def test_limits(tmp_path, read, monkeypatch):
     monkeypatch.setattr("edgewise.tasks.limits.MAX_ROWS", 100)
     with pytest.raises(EdgewiseError, match="rows, which is the limit"):
         resolve_task(({"clean": f"{i}=", "answer": "a"} for i in count()), TaskOptions())
+
+
+def test_a_last_row_of_totals_is_refused(read):
+    with pytest.raises(EdgewiseError, match="row 3 looks like a spreadsheet's total"):
+        read("clean,answer\na=,1\nTotal,1\n")
+    assert len(rows_of(read("clean,answer\nTotal,1\na=,1\n"))) == 2

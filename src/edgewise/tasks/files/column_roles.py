@@ -145,9 +145,9 @@ def _rival_notes(
             if rivals:
                 raise _conflict(table, candidates, column, rivals[0])
             if any(column.spellings(row) == ["0"] for row in table.rows):
-                yield (
-                    f"Every answer under {column.title!r} is one digit, and is scored as that text. If those are the "
-                    "numbers of classes, put the answers' text in a column named answer."
+                raise EdgewiseError(
+                    f"Every answer under {column.title!r} is one digit, and those may be the numbers of classes. Put "
+                    "the answers' text in a column named answer, even if the digits are that text."
                 )
         for rival in rivals:
             instead = f": {column.title!r} is. {_difference(column, rival)}" if column else "."

@@ -164,7 +164,9 @@ def _pair_notes(
     if count := sum(e.clean.endswith(" ") for e in examples):
         yield f"In {rows(count)} the prompt ends in a space, which most tokenizers keep apart from the answer's word."
     if examples[-1].corrupted is None and normalize(examples[-1].clean[:20]).rstrip(":") in ("total", "grand_total"):
-        yield f"{table.locations[-1]} looks like a spreadsheet's total, and is read as a prompt. Remove it if so."
+        raise EdgewiseError(
+            f"{table.locations[-1]} looks like a spreadsheet's total. Remove it, or move it up if it is a prompt."
+        )
     if count := sum(e.answer.strip() != "" and e.answer[-1] in " \t" for e in examples):
         yield f"In {rows(count)} the answer ends in a space, which is scored as part of it."
     if count := sum(bool(e.accepted) for e in examples):
