@@ -18,11 +18,11 @@ from edgewise.methods.options import ScoringOptions
 from edgewise.models.discovery import Discovery, discover
 from edgewise.models.loading import Model
 from edgewise.models.tokenizer import Tokenizer
+from edgewise.pipeline.examples import draw_examples
+from edgewise.pipeline.score import score_piece
 from edgewise.progress import ignore_progress
-from edgewise.runs.scorer import Scorer
-from edgewise.studies.stages.examples import draw_examples
-from edgewise.studies.stages.pieces import score_piece
 from edgewise.tasks.builtin.addition import addition
+from edgewise.workers.scorer import Scorer
 
 FREE = 78 * 10**9  # bytes of an H100 80GB, beside gemma-2-2b
 SUBTASKS, MIDDLE = 64, "5+4"

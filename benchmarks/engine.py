@@ -17,8 +17,8 @@ from edgewise.methods.faithfulness import run_circuits
 from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import method_sums
 from edgewise.models.loading import load_model
-from edgewise.runs.model_spec import DEFAULT_MODEL
 from edgewise.studies.evaluate import PER_MILLE
+from edgewise.workers.model_spec import DEFAULT_MODEL
 
 QUIET = {"accuracy_n": 0, "progress": False, "device": "cpu"}
 PASSES = "passes"

@@ -13,10 +13,10 @@ from scipy.stats import spearmanr
 import edgewise
 from benchmarks.measuring import pairs
 from edgewise.circuits.blocks import Blocks
-from edgewise.runs.output import NewIn
 from edgewise.stats.noise_ceiling import noise_ceiling
 from edgewise.stats.permutation_test import same_circuit_p
 from edgewise.stats.subtasks import merge_blocks
+from edgewise.store.output import NewIn
 
 N = 512
 SPLITS = 100

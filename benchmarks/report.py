@@ -14,8 +14,6 @@ from edgewise.circuits.graph import Graph
 from edgewise.circuits.shapes import transformer_graph
 from edgewise.report.nodes import heads
 from edgewise.report.page import render
-from edgewise.runs.example_pairs import ATTENDED_TOKENS, MOST_PATTERNS, PAIRS_OF_A_SUBTASK, ExamplePair
-from edgewise.runs.summaries import StabilitySummary
 from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, dissociate
 from edgewise.stats.findings import findings
 from edgewise.stats.own_edges import OWN_EDGES, Shares, pairs_to_test
@@ -24,6 +22,7 @@ from edgewise.stats.settings import DEFAULT, AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
 from edgewise.stats.top_edges import node_edges, outline_of, side_by_side
+from edgewise.store.summaries import ATTENDED_TOKENS, MOST_PATTERNS, PAIRS_OF_A_SUBTASK, ExamplePair, StabilitySummary
 
 GEMMA_2_9B = transformer_graph(n_layers=42, n_heads=16, d_model=3584)
 SMALL = transformer_graph(n_layers=4, n_heads=4, d_model=8)

@@ -11,9 +11,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import edgewise
-from edgewise.runs.origins import scores_with_origins
 from edgewise.stats.changes import changes_between
 from edgewise.stats.paired import NodeBlocks
+from edgewise.store.origins import scores_with_origins
 
 SPLITS = 2000
 

@@ -47,7 +47,7 @@ def loaded_models():
 @pytest.fixture(scope="module", autouse=True)
 def quick_commands(request, loaded_models):
     """Tests of whole commands load each of the shared tiny models only once, and leave tensors' shapes unchecked."""
-    from edgewise.runs import scorer
+    from edgewise.workers import scorer
     from tests import tiny
 
     load = scorer.load_model
@@ -83,7 +83,7 @@ def few_figures(monkeypatch):
 @pytest.fixture
 def no_attention_patterns(monkeypatch):
     """For tests of long prompts that do not look at the explorer, whose patterns would take a third of their time."""
-    monkeypatch.setattr("edgewise.studies.stages.attention.add_example_pairs", lambda run, _: run)
+    monkeypatch.setattr("edgewise.pipeline.attention.add_example_pairs", lambda run, _: run)
 
 
 @pytest.fixture(scope="session", autouse=True)

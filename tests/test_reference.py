@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import edgewise
-from edgewise.runs import scorer
+from edgewise.workers import scorer
 from tests import recorded
 
 pytestmark = pytest.mark.unchecked_shapes
@@ -30,9 +30,9 @@ FILES = [
 @pytest.fixture(autouse=True)
 def scores_alone(monkeypatch, no_attention_patterns):
     """Digests and the stages that change no score are left out, and subtasks of one pair share their batches."""
-    monkeypatch.setattr("edgewise.studies.stages.floor.score_floor", lambda run, *_: run)
+    monkeypatch.setattr("edgewise.pipeline.floor.score_floor", lambda run, *_: run)
     monkeypatch.setattr("edgewise.models.loading.digest_of", lambda source, *_: source.name_or_path)
-    monkeypatch.setattr("edgewise.runs.pieces.has_large_batches", lambda _: True)
+    monkeypatch.setattr("edgewise.pipeline.pieces.has_large_batches", lambda _: True)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -27,8 +27,8 @@ from edgewise.methods.experiment import Experiment
 from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import score_examples
 from edgewise.models.loading import Model, load_model
-from edgewise.runs.folder import Folder
-from edgewise.runs.output import NewIn
+from edgewise.store.folder import Folder
+from edgewise.store.output import NewIn
 from edgewise.tasks.builtin.addition import addition
 from edgewise.tasks.task import Subtask, Task
 

@@ -16,12 +16,12 @@ from benchmarks.measuring import Row
 from edgewise.circuits.blocks import Blocks
 from edgewise.methods.floor import FLOOR_PAIRS
 from edgewise.methods.scoring import profile_of
-from edgewise.stats.jackknife import Estimate
+from edgewise.pipeline import floor
+from edgewise.stats.estimates import Estimate
 from edgewise.stats.score_verdicts import verdict_by_shared
 from edgewise.stats.settings import ComparisonOptions
 from edgewise.stats.shared import shared_circuits
 from edgewise.stats.subtasks import SubtaskScores, merge_blocks
-from edgewise.studies.stages import floor
 
 TASKS = ("addition", "ioi", "agreement")
 N = 24

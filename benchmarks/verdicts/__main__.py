@@ -16,11 +16,12 @@ from benchmarks.measuring import Row, seconds
 from benchmarks.verdicts.audit import audit
 from benchmarks.verdicts.pairs import CASES, SUBTASKS, Case
 from edgewise import Subtask, Task
-from edgewise.runs.model_workers import sharing_workers
-from edgewise.runs.output import NewIn
+from edgewise.pipeline import knockouts
+from edgewise.pipeline import score as scores
 from edgewise.stats.settings import DEFAULT
 from edgewise.stats.verdicts import judge_pairs
-from edgewise.studies.stages import knockouts, scores
+from edgewise.store.output import NewIn
+from edgewise.workers.model_workers import sharing_workers
 
 UNCOUNTED = 0.1
 """A pair whose audit lies this near the margin has no clear truth."""

@@ -28,10 +28,10 @@ from edgewise.methods.faithfulness import runner_on
 from edgewise.methods.knockouts import intervene, knocked_out, total_variation
 from edgewise.methods.masks import TEMPERATURE, MaskState, soft_mask
 from edgewise.methods.options import ScoringOptions
-from edgewise.runs.model_spec import HardwareOptions, ModelSpec
-from edgewise.runs.scorer import Scorer, load_scorer
+from edgewise.pipeline.examples import draw_examples
 from edgewise.stats.own_edges import FIRST_RATIO, Shares
-from edgewise.studies.stages.examples import draw_examples
+from edgewise.workers.model_spec import HardwareOptions, ModelSpec
+from edgewise.workers.scorer import Scorer, load_scorer
 
 FOLDER = Path("runs/verdicts/audits")
 TRAINING, TESTING, IN_A_BATCH = 96, 48, 8

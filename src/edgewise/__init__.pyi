@@ -14,10 +14,10 @@ from .studies.pruning import prune as prune
 from .studies.results import Result as Result
 from .studies.results import Run as Run
 from .studies.results import load as load
-from .studies.study import analyze as analyze
-from .studies.study import circuit as circuit
-from .studies.study import patch as patch
-from .studies.study import stability as stability
+from .studies.stability import analyze as analyze
+from .studies.stability import circuit as circuit
+from .studies.stability import patch as patch
+from .studies.stability import stability as stability
 from .studies.tracking import track as track
 from .studies.training import train as train
 from .tasks.examples import Example as Example

@@ -17,7 +17,7 @@ def edgewise(monkeypatch, capsys, tmp_path):
     """Runs the command in this process, in an empty folder. It must end with the status that is expected."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "300")
-    monkeypatch.setattr("edgewise.runs.progress_display._LOG_SECONDS", 0)  # so that quick work logs its progress too
+    monkeypatch.setattr("edgewise.terminal._LOG_SECONDS", 0)  # so that quick work logs its progress too
 
     def run(*arguments, status=0):
         monkeypatch.setattr("sys.argv", ["edgewise", *map(str, arguments)])

@@ -110,7 +110,7 @@ def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):
         edgewise("stability", "addition", "--model", saved("gpt2", seed, layers=2), "--top", 40, *flags)
     unit = next(Path("run1/subtasks").iterdir())
     before, scores = summary("run1"), unit.read_bytes()
-    monkeypatch.setattr("edgewise.runs.scorer.load_model", None)
+    monkeypatch.setattr("edgewise.workers.scorer.load_model", None)
 
     edgewise("analyze", "run1", "--alpha", -1)
     shown = edgewise("analyze", "run1", "--similarity", "pearson", "--contrast", "a_digits=1", "--epsilon", 0.1)
@@ -221,7 +221,7 @@ def test_slow_libraries_load_only_where_they_are_needed(code, unwanted):
 
 
 def test_output_survives_a_terminal_that_is_not_utf_8(monkeypatch):
-    from edgewise.runs.terminal import Terminal
+    from edgewise.terminal import Terminal
 
     monkeypatch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
     Terminal().say("ρ \x1b[bold]")

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import edgewise as library
+from edgewise.pipeline.plan import plan_study
 from edgewise.studies.invocation import invocation
-from edgewise.studies.plan import plan_study
 
 pytestmark = pytest.mark.usefixtures("few_figures")
 

@@ -7,8 +7,8 @@ import pytest
 
 import edgewise as library
 from edgewise.cli.printing import show_preview
-from edgewise.studies.plan import plan_study
-from edgewise.studies.preview import preview
+from edgewise.pipeline.plan import plan_study
+from edgewise.pipeline.preview import preview
 from tests import tiny
 
 PAIRS = """clean,corrupted,answer,wrong_answer,subtask
@@ -96,7 +96,7 @@ def test_a_terminal_without_unicode_gets_escapes(dry, saved, monkeypatch):
 
 def test_the_estimates_follow_the_work(saved, monkeypatch):
     clock = count(step=100)  # each trial takes 100 s, and so the second, of 4 examples, is the last
-    monkeypatch.setattr("edgewise.studies.preview.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("edgewise.pipeline.preview.perf_counter", lambda: next(clock))
     rows = [{"clean": f"{i // 10}:{i % 10}", "corrupted": "xx=", "answer": " 1"} for i in range(80)]
     small, large = (
         preview(plan_study("circuit", rows, saved("gpt2"), None, {"method": "eap-ig", "n": n, "batch_tokens": 150}))

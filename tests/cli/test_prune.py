@@ -1,7 +1,7 @@
 import json
 from pathlib import Path
 
-from edgewise.studies.stages import masks
+from edgewise.pipeline import masks
 
 
 def test_prune_and_then_knock_the_circuit_out(edgewise, saved):

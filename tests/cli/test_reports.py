@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import edgewise as library
-from edgewise.runs.folder import locked
+from edgewise.store.folder import locked
 
 NAMES = ["=cmd|../x", "[red]\x1b[2J it's"]
 ROWS = [

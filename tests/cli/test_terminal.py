@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import edgewise as library
-from edgewise.runs.terminal import shortener
+from edgewise.pipeline import score as scores
 from edgewise.studies import patching
-from edgewise.studies.stages import scores
+from edgewise.terminal import shortener
 
 PAIRS = "prompt,corrupted,answer,wrong_answer,subtask\nsame,same,1,2,one\nab\x1b=,ax\x1b=,1,2,one\ncd=,ce=,2,1,two\n"
 FIRST_PAIR = [

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from edgewise.formation.results import CheckpointRecord, SubtaskFigures, SweepSummary, TrainingSummary
-from edgewise.runs.folder import Folder
+from edgewise.store.folder import Folder
 from tests.runs.format_1 import FOLDER
 
 MODEL = FOLDER / "sweep/k-2-m-2-heads-2-seed-0"

@@ -15,8 +15,8 @@ from edgewise.formation.languages import Dyck
 from edgewise.formation.settings import Sweep, TrainingOptions
 from edgewise.models.folders import SHIPPED, folder_of
 from edgewise.models.loading import load_model
-from edgewise.runs.folder import Folder
-from edgewise.runs.output import NewIn
+from edgewise.store.folder import Folder
+from edgewise.store.output import NewIn
 from tests.formation.small import train
 
 pytestmark = pytest.mark.unchecked_shapes

@@ -16,10 +16,10 @@ from edgewise.recipes import addition, boolean
 from edgewise.recipes.addition import paper_family
 from edgewise.recipes.case_study import StabilityRun
 from edgewise.recipes.claims import FAILED, HELD, INCONCLUSIVE, gain, judge_rise
-from edgewise.runs.summaries import StabilitySummary
 from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
+from edgewise.store.summaries import StabilitySummary
 from edgewise.tasks.builtin.boolean import boolean_consistency
 
 GRAPH = transformer_graph(6, 8, 8)

@@ -12,7 +12,7 @@ from PIL import Image
 
 import edgewise
 from edgewise.report.page import render
-from edgewise.runs.summaries import Summary
+from edgewise.store.summaries import Summary
 from tests.studies.test_classifiers import saved_image_model
 from tests.tracked import lesioned_series, track
 

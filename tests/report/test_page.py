@@ -16,12 +16,12 @@ from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.report.charts import Chart
 from edgewise.report.similarity import similarity_figure
-from edgewise.runs.claims import AdditionReproduction, BooleanReproduction, Reproduction
-from edgewise.runs.summaries import ComparisonSummary
 from edgewise.stats.comparison import compare
 from edgewise.stats.families import components
 from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
+from edgewise.store.claims import AdditionReproduction, BooleanReproduction, Reproduction
+from edgewise.store.summaries import ComparisonSummary
 
 NAMES = ["</script><img src=//x.invalid>", "<!--<script>\\", "a.b['c\"] + alert(1)", "__proto__"]
 LABELS = ['x\\" + alert(2) + "', "y.z[0]"]

@@ -1,5 +1,5 @@
 from edgewise.report.run_tables import _marked
-from edgewise.runs.example_pairs import ExamplePair
+from edgewise.store.summaries import ExamplePair
 
 
 def test_only_the_words_that_differ_are_marked_and_each_is_marked_whole():

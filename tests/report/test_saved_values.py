@@ -10,8 +10,8 @@ import edgewise
 from benchmarks.ground_truth import planted
 from benchmarks.report import simulated_summary
 from edgewise.report.signs import as_shown
-from edgewise.runs.claims import AdditionReproduction, BooleanReproduction
 from edgewise.stats.settings import AnalysisOptions
+from edgewise.store.claims import AdditionReproduction, BooleanReproduction
 from edgewise.studies.stored_summaries import summary_from_json
 from tests import tiny
 from tests.formation.small import train

@@ -3,7 +3,7 @@ import multiprocessing
 import pytest
 import torch
 
-from edgewise.studies.stages import scores
+from edgewise.pipeline import score as scores
 from tests.runs import rig
 
 
@@ -22,7 +22,7 @@ def whole():
 def start(tmp_path):
     context, started = multiprocessing.get_context("forkserver"), []
     context.set_forkserver_preload(
-        ["tests.runs.rig", "transformers.models.gpt2.modeling_gpt2", "edgewise.studies.stages.summary"]
+        ["tests.runs.rig", "transformers.models.gpt2.modeling_gpt2", "edgewise.pipeline.summary"]
     )
 
     def start(act, moment, count, work=rig.study):

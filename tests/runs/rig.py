@@ -13,10 +13,14 @@ import torch
 
 import edgewise
 from edgewise.methods import activations
-from edgewise.runs import locks, resume
-from edgewise.runs.output import NewIn
+from edgewise.pipeline import exact, floor
+from edgewise.pipeline import faithfulness as circuits
+from edgewise.pipeline import knockouts as held_out
+from edgewise.pipeline import score as scores
+from edgewise.store import folder as locks
+from edgewise.store import resume
+from edgewise.store.output import NewIn
 from edgewise.studies import results
-from edgewise.studies.stages import circuits, exact, floor, held_out, scores
 from tests import tiny
 
 PATIENCE = 120

@@ -14,9 +14,10 @@ import pytest
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.methods.options import ScoringOptions
-from edgewise.runs import cluster, model_workers, scorer, workers
-from edgewise.runs.model_spec import HardwareOptions, ModelSpec
-from edgewise.runs.resume import ResumableSubtask
+from edgewise.store.resume import ResumableSubtask
+from edgewise.workers import cluster, model_workers, scorer
+from edgewise.workers import pool as workers
+from edgewise.workers.model_spec import HardwareOptions, ModelSpec
 from tests import tiny
 from tests.runs import rig
 from tests.runs.rig import assert_same, study
@@ -51,7 +52,7 @@ def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch
     environment, add = dict(os.environ), ResumableSubtask.add
 
     def state():
-        from edgewise.runs.model_workers import _WORKER_CACHE
+        from edgewise.workers.model_workers import _WORKER_CACHE
 
         return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], id(_WORKER_CACHE.scorer.model)
 

@@ -7,8 +7,8 @@ import pytest
 
 import edgewise
 from edgewise.records import digest
-from edgewise.runs.folder import COPY, MARKER, read_marker, write_marker
-from edgewise.runs.output import NewIn
+from edgewise.store.folder import COPY, MARKER, read_marker, write_marker
+from edgewise.store.output import NewIn
 from edgewise.studies.invocation import invocation
 from tests.runs import format_1, rig
 from tests.runs.rig import assert_refused, files, shallow_model

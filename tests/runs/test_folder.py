@@ -7,8 +7,8 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.runs.folder import Folder, locked
-from edgewise.runs.output import NewIn, open_output
+from edgewise.store.folder import Folder, locked
+from edgewise.store.output import NewIn, open_output
 from edgewise.studies.results import report_again
 from tests.runs.format_1 import FOLDER
 from tests.runs.rig import files, study

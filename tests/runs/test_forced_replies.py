@@ -3,7 +3,7 @@
 import pytest
 
 from edgewise.engine import responses
-from edgewise.runs import resume
+from edgewise.store import resume
 from tests.runs.rig import assert_same, study
 
 

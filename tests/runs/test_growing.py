@@ -9,13 +9,14 @@ import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.circuits.shapes import transformer_graph
 from edgewise.methods.options import ScoringOptions
-from edgewise.runs import model_workers, resume, scorer
-from edgewise.runs.output import NewIn
-from edgewise.runs.pieces import cut_subtask
-from edgewise.runs.scorer import ModelInfo, Scorer
-from edgewise.runs.summaries import ModelRecord
-from edgewise.studies.stages import scores
-from edgewise.studies.stages.examples import draw_examples
+from edgewise.pipeline import score as scores
+from edgewise.pipeline.examples import draw_examples
+from edgewise.pipeline.pieces import cut_subtask
+from edgewise.store import resume
+from edgewise.store.output import NewIn
+from edgewise.store.summaries import ModelRecord
+from edgewise.workers import model_workers, scorer
+from edgewise.workers.scorer import ModelInfo, Scorer
 from tests import tiny
 from tests.runs.rig import assert_same, files, study
 
@@ -183,7 +184,7 @@ def test_scores_under_a_function_are_never_reused(tmp_path, scored):
 
 def test_pieces_that_finish_out_of_order_add_up_alike(scored, monkeypatch):
     in_order = study()
-    monkeypatch.setattr("edgewise.runs.workers.Pool.run", lambda _, units: ((k, units[k]()) for k in reversed(units)))
+    monkeypatch.setattr("edgewise.workers.pool.Pool.run", lambda _, units: ((k, units[k]()) for k in reversed(units)))
     assert_same(study(), in_order, exactly=True)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from edgewise import Example, Subtask, Task
-from edgewise.runs import pieces
-from edgewise.studies.stages import scores
+from edgewise.pipeline import pieces
+from edgewise.pipeline import score as scores
 from tests import tiny
 from tests.runs import rig
 

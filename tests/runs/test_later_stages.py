@@ -12,10 +12,12 @@ import pytest
 
 import edgewise
 from edgewise.methods import activations
+from edgewise.pipeline import exact, floor
+from edgewise.pipeline import faithfulness as circuits
+from edgewise.pipeline import knockouts as held_out
 from edgewise.records import digest
-from edgewise.runs import cluster, model_workers
-from edgewise.runs.folder import Folder
-from edgewise.studies.stages import circuits, exact, floor, held_out
+from edgewise.store.folder import Folder
+from edgewise.workers import cluster, model_workers
 from tests.runs import rig
 from tests.runs.rig import assert_same, checked, curve, ended, files, patched, study
 

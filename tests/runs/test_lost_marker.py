@@ -11,10 +11,10 @@ import edgewise
 from edgewise import EdgewiseError
 from edgewise.formation import resuming
 from edgewise.models.folders import folder_of
+from edgewise.pipeline import score as scores
 from edgewise.recipes import dyck
-from edgewise.runs.claims import Reproduction
-from edgewise.runs.output import NewIn
-from edgewise.studies.stages import scores
+from edgewise.store.claims import Reproduction
+from edgewise.store.output import NewIn
 from tests.formation.small import few_sequences, train
 from tests.runs.format_1 import FOLDER, SWEEP
 from tests.runs.rig import assert_refused, assert_same, ended, reproduction, study

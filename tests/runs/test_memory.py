@@ -7,7 +7,7 @@ import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.engine import responses
 from edgewise.models.transformer import Transformer
-from edgewise.studies.stages import scores
+from edgewise.pipeline import score as scores
 from tests.runs.rig import assert_same, in_small_pieces, study
 
 

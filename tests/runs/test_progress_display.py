@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from rich import progress
 
-from edgewise.runs.progress_display import ProgressDisplay
+from edgewise.terminal import ProgressDisplay
 
 
 @pytest.mark.parametrize(

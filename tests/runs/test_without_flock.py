@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from edgewise import EdgewiseError
-from edgewise.runs.folder import locked
+from edgewise.store.folder import locked
 from tests.runs import rig
 from tests.runs.rig import assert_same, ended, heard, study
 

@@ -9,8 +9,8 @@ import torch
 import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
-from edgewise.runs.folder import Folder
-from edgewise.studies.stages import examples as drawing
+from edgewise.pipeline import examples as drawing
+from edgewise.store.folder import Folder
 from tests import networks, tiny
 
 pytestmark = pytest.mark.usefixtures("few_figures")

@@ -11,13 +11,13 @@ import pytest
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.methods.options import ScoringOptions
-from edgewise.runs.origins import pairs_by_block
-from edgewise.runs.scorer import Scorer
-from edgewise.studies.stages.examples import draw_examples
-from edgewise.studies.stages.fresh import draw_fresh
-from edgewise.studies.stages.splits import split_examples
+from edgewise.pipeline.examples import draw_examples
+from edgewise.pipeline.held_out import draw_fresh
+from edgewise.pipeline.splits import split_examples
+from edgewise.store.origins import pairs_by_block
 from edgewise.tasks.independence import connected_groups
 from edgewise.tasks.registry import TaskOptions, resolve_task
+from edgewise.workers.scorer import Scorer
 from tests import tiny
 from tests.runs.rig import assert_same
 

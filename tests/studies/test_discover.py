@@ -18,11 +18,11 @@ import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError
 from edgewise.cli.main import main
+from edgewise.findings.discover import _transfer as transfer_findings
+from edgewise.pipeline.knockouts import HeldOutRuns
 from edgewise.studies import results
 from edgewise.studies.discovery import scoring
-from edgewise.studies.discovery.findings import _transfer as transfer_findings
 from edgewise.studies.discovery.options import DiscoverKeywords
-from edgewise.studies.stages.held_out import HeldOutRuns
 from tests import tiny
 from tests.runs.rig import assert_refused
 

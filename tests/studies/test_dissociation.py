@@ -13,9 +13,9 @@ from torch import nn
 import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Subtask, Task
-from edgewise.runs.folder import Folder
+from edgewise.pipeline import knockouts as held_out
+from edgewise.store.folder import Folder
 from edgewise.studies.invocation import invocation
-from edgewise.studies.stages import held_out
 from tests import twin
 
 pytestmark = pytest.mark.usefixtures("few_figures")
@@ -77,7 +77,7 @@ def test_where_the_first_sets_harm_both_a_stricter_search_parts_them_and_without
     ablation, monkeypatch
 ):
     assert study(ablation=ablation).summary["verdicts"] == VERDICTS
-    monkeypatch.setattr("edgewise.studies.stages.knockouts._LEAST_OWN_SHARE", 3)
+    monkeypatch.setattr("edgewise.pipeline.knockouts._LEAST_OWN_SHARE", 3)
     run = study(ablation=ablation)
     assert run.dissociation.loc["B", "C"] < 0.2 and run.summary["verdicts"][1][2] == "too noisy"
 

@@ -12,8 +12,8 @@ import edgewise
 from edgewise import EdgewiseError, Example, Problem, Subtask, Task
 from edgewise.circuits.mib import to_mib
 from edgewise.engine.pairs import cut_at_fork
+from edgewise.pipeline import faithfulness as circuits
 from edgewise.studies.invocation import invocation
-from edgewise.studies.stages import circuits
 from tests import networks, tiny
 
 MODEL = tiny.model("gpt2")

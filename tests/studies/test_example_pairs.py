@@ -7,7 +7,7 @@ import torch
 import edgewise
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import Example, Subtask, Task
-from edgewise.studies.stages import attention
+from edgewise.pipeline import attention
 from tests import tiny
 
 QUICK = {"method": "eap", "metric": "logit-diff", "progress": False}

@@ -10,8 +10,8 @@ import torch
 import edgewise
 from edgewise import EdgewiseError
 from edgewise.methods import per_example, scoring
-from edgewise.runs.folder import Folder
-from edgewise.studies.stages import scores
+from edgewise.pipeline import score as scores
+from edgewise.store.folder import Folder
 from tests.runs.format_1 import FOLDER
 from tests.runs.rig import files, in_small_pieces, shallow_model, study
 

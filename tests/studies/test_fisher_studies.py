@@ -8,7 +8,7 @@ import pytest
 import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.studies.stages import exact, floor
+from edgewise.pipeline import exact, floor
 from edgewise.tasks.builtin.ordinary import ordinary_lines
 from tests import tiny
 from tests.runs import rig
@@ -143,7 +143,7 @@ def test_refining_and_the_floor_can_change_in_one_folder_without_scoring_again(t
     out, text = tmp_path / "run", tmp_path / "text.txt"
     text.write_text(" ".join(f"{i} says {7 * i}." for i in range(900)))  # one long paragraph
     plain = on_tiny(out=out)
-    monkeypatch.setattr("edgewise.studies.stages.scores.score_piece", None)
+    monkeypatch.setattr("edgewise.pipeline.score.score_piece", None)
     with monkeypatch.context() as patch:
         patch.setattr(floor, "score_pairs", None)
         on_tiny(out=out, refine=2)
@@ -192,7 +192,7 @@ def test_what_does_not_apply_is_refused(options, message):
 
 
 def test_too_little_text_for_a_floor_is_refused_before_any_scoring(tmp_path, monkeypatch):
-    monkeypatch.setattr("edgewise.studies.stages.scores.score_piece", None)
+    monkeypatch.setattr("edgewise.pipeline.score.score_piece", None)
     (tmp_path / "text.txt").write_text("".join(f"Just the one start, and then {i}.\n" for i in range(100)))
     with pytest.raises(EdgewiseError, match=r"needs 40 lines .* gives 1\."):
         on_tiny(floor=tmp_path / "text.txt")

@@ -13,8 +13,8 @@ from edgewise.methods.fisher import RandomSigns, probe_seed
 from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import score_blocks
 from edgewise.report.terms import Glossary
-from edgewise.runs.origins import scores_with_origins
 from edgewise.stats.paired import NodeBlocks
+from edgewise.store.origins import scores_with_origins
 from edgewise.studies import results
 from tests import tiny, twin
 from tests.runs import release_0_2 as release

@@ -11,15 +11,15 @@ import pytest
 import edgewise
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise.pipeline import masks as training
+from edgewise.pipeline.masks import smallest_faithful
+from edgewise.pipeline.reloading import reload_scorer
+from edgewise.pipeline.splits import split_examples
 from edgewise.progress import ignore_progress
-from edgewise.runs.evaluations import CircuitFaithfulness, SizeTried
-from edgewise.runs.model_spec import HardwareOptions
+from edgewise.store.evaluations import CircuitFaithfulness, SizeTried
 from edgewise.studies import pruning, results
 from edgewise.studies.pruning import _notices as pruning_notices
-from edgewise.studies.reloading import reload_scorer
-from edgewise.studies.stages import masks as training
-from edgewise.studies.stages.sizes import smallest_faithful
-from edgewise.studies.stages.splits import split_examples
+from edgewise.workers.model_spec import HardwareOptions
 from tests import tiny, twin
 
 MODEL = tiny.model("gpt2")

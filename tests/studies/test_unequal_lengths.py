@@ -14,8 +14,8 @@ from edgewise.methods.experiment import Experiment
 from edgewise.methods.faithfulness import runner_on
 from edgewise.models.classifiers import load_classifier
 from edgewise.models.kinds import classifier_kind
-from edgewise.studies.stages import examples
-from edgewise.studies.stages import floor as floor_stage
+from edgewise.pipeline import examples
+from edgewise.pipeline import floor as floor_stage
 from tests import networks, tiny
 from tests.computations import attribute
 

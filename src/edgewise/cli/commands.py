@@ -1,27 +1,35 @@
 """The commands. Each calls the library, and prints its result."""
 
+import json
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import edgewise
-from edgewise.circuits.conventions import DEFAULT_TOP
+from edgewise.circuits.conventions import DEFAULT_TOP, METRICS
 from edgewise.cli.flags import with_flags
 from edgewise.cli.printing import show_preview, show_result
+from edgewise.errors import EdgewiseError
 from edgewise.formation.settings import LISTS, SWEPT, JudgingOptions, TrainingOptions
+from edgewise.methods.mask_options import DEFAULT_FAITHFULNESS, PruningOptions
 from edgewise.methods.options import ScoringOptions
 from edgewise.models.folders import SHIPPED
 from edgewise.options import parse_numbers
-from edgewise.runs.model_spec import DEFAULT_MODEL, HardwareOptions
-from edgewise.runs.terminal import Terminal
-from edgewise.runs.workers import ClusterOptions
 from edgewise.stats.settings import COMPARED, AnalysisOptions, ComparisonOptions
+from edgewise.store.output import NewIn
+from edgewise.studies.discovery.options import DISCOVERY_OPTIONS, DiscoverKeywords
 from edgewise.studies.keywords import PatchKeywords, ReproduceKeywords, TrainKeywords
+from edgewise.studies.tracking_options import TRACK_OPTIONS, TrackKeywords
 from edgewise.tasks.registry import BUILT_INS, TaskOptions
+from edgewise.terminal import Terminal
+from edgewise.workers.model_spec import DEFAULT_MODEL, HardwareOptions
+from edgewise.workers.pool import ClusterOptions
 
 if TYPE_CHECKING:
-    from edgewise.runs.output import NewIn
+    from edgewise.store.output import NewIn
+
 
 TaskName = Annotated[
     str, Argument(help=f"A file of examples, a folder of images, or a built-in task: {', '.join(BUILT_INS)}.")
@@ -188,6 +196,111 @@ def inspect(
 
 
 def _folder_for(out: Path | None) -> "Path | NewIn":
-    from edgewise.runs.output import NewIn  # `--help` need not wait for NumPy
+    from edgewise.store.output import NewIn  # `--help` need not wait for NumPy
 
     return out or NewIn(Path("runs"))
+
+
+Prompts = Annotated[
+    str, Argument(help=f"A file of prompts, with or without answers, or a built-in task: {', '.join(BUILT_INS)}.")
+]
+
+
+@with_flags(*DISCOVERY_OPTIONS, only=DiscoverKeywords.__optional_keys__)
+def discover(task: Prompts, model: ModelName = None, out: Out = None, **options: Any) -> None:
+    """Find the groups of prompts that a model solves with one circuit, and write them out as subtasks."""
+    result = edgewise.discover(task, model, out=_folder_for(out), **options)
+    show_result(result)
+    assert result.path
+    rows, terminal = str(result.path / result.summary["rows_file"]), Terminal()
+    terminal.say(f"Rows with their subtasks: {rows}")
+    if result.summary["n_groups"] > 1:
+        from edgewise.studies.invocation import stability_of_groups
+
+        terminal.say(f"Next: {stability_of_groups(rows, result.summary, options)}")
+
+
+MovedModel = Annotated[str | None, Option(help="Where the model is, if not where the run found it.")]
+
+
+@with_flags(HardwareOptions)
+def evaluate(
+    folder: Folder,
+    top: Annotated[int | None, Option(help="Keep this many edges. Without it: the curve, CPR and CMD.")] = None,
+    rank: Annotated[
+        str, Option(help="Choose --top by absolute score, or (signed) by how much an edge helps.")
+    ] = "absolute",
+    circuit: Annotated[
+        str | None,
+        Option(
+            help="Run this circuit instead: MIB's JSON, or heads and MLPs as in 'a9.h9,a10.h0,m*', or a file of those."
+        ),
+    ] = None,
+    knockout: Annotated[bool, Option("--knockout", help="Ablate the circuit, and keep the rest.")] = False,
+    subtask: SubtaskName = None,
+    metric: Annotated[
+        str | None, Option(help=f"What to judge by, if not the run's own metric. One of: {', '.join(METRICS)}.")
+    ] = None,
+    fresh: Annotated[bool, Option("--fresh", help="Run on examples that the scores have not seen.")] = False,
+    random: Annotated[int, Option(help="Random circuits of the same size to run beside each.")] = 3,
+    model: MovedModel = None,
+    **options: Any,
+) -> None:
+    """Run a hard circuit with every other edge ablated, and print its faithfulness as JSON.
+
+    The whole curve also goes into the run's report.
+    """
+    from edgewise.store.evaluations import Curve
+    from edgewise.studies.evaluate import save_curve
+    from edgewise.studies.results import as_run
+
+    run, options = as_run(folder), options | {"subtask": subtask, "fresh": fresh, "random": random, "model": model}
+    result = edgewise.evaluate(run, top, circuit=circuit, rank=rank, knockout=knockout, metric=metric, **options)
+    print(json.dumps(result, indent=2, allow_nan=False), flush=True)
+    if top is None and circuit is None:
+        try:
+            save_curve(run, Curve(**result))
+        except EdgewiseError as error:  # a folder that is read-only or in use can still be evaluated
+            print(f"edgewise: the curve is not in the report. {error}", file=sys.stderr)
+
+
+@with_flags(PruningOptions, HardwareOptions)
+def prune(
+    folder: Folder,
+    faithfulness: Annotated[
+        float | None,
+        Option(help="Find the smallest circuit that is this faithful.", show_default=str(DEFAULT_FAITHFULNESS)),
+    ] = None,
+    edges: Annotated[int | None, Option(help="Find the best circuit of this size instead.")] = None,
+    to: Annotated[
+        Path | None, Option(help="The circuit's file, in MIB's JSON. By default pruned.json, then pruned-2.json.")
+    ] = None,
+    subtask: SubtaskName = None,
+    model: MovedModel = None,
+    **options: Any,
+) -> None:
+    """Learn a small circuit for a run's task, and print its faithfulness on unseen examples as JSON."""
+    file = to or NewIn(folder.expanduser())
+    result = edgewise.prune(folder, faithfulness, edges=edges, to=file, subtask=subtask, model=model, **options)
+    print(json.dumps(result, indent=2, allow_nan=False))
+
+
+@with_flags(*TRACK_OPTIONS, only=TrackKeywords.__optional_keys__)
+def track(
+    task: TaskName,
+    checkpoints: Annotated[
+        Path | None, Option(help="A folder of numbered checkpoints or adapters, such as a trainer's output.")
+    ] = None,
+    model: Annotated[
+        list[str] | None, Option(help="In place of that: a hub name, name@revision, or a folder. Repeat it, in order.")
+    ] = None,
+    base: Annotated[str | None, Option(help="The model that training started from. It goes first, as step 0.")] = None,
+    tokenizer: Annotated[
+        str | None, Option(help="For every checkpoint. By default the first one's that has one.")
+    ] = None,
+    out: Out = None,
+    **options: Any,
+) -> None:
+    """Score the same examples on a series of checkpoints, and say which nodes changed and when."""
+    series: dict[str, Any] = {"checkpoints": checkpoints, "base": base, "tokenizer": tokenizer}
+    show_result(edgewise.track(task, model or None, out=_folder_for(out), **series | options))

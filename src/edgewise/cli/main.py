@@ -11,17 +11,18 @@ from edgewise.cli.commands import (
     analyze,
     circuit,
     compare,
+    discover,
+    evaluate,
     export,
     inspect,
     patch,
+    prune,
     report,
     reproduce,
     stability,
+    track,
     train,
 )
-from edgewise.cli.discovery import discover
-from edgewise.cli.evaluation import evaluate, prune
-from edgewise.cli.tracking import track
 from edgewise.errors import EdgewiseError
 from edgewise.text import visible
 

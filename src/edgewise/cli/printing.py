@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from edgewise.runs.progress_display import duration
-from edgewise.runs.terminal import Terminal, names_in, names_of
+from edgewise.terminal import Terminal, duration, names_in, names_of
 
 if TYPE_CHECKING:
     from edgewise.report.tables import Table
-    from edgewise.runs.examples import SubtaskExamples
+    from edgewise.store.examples import SubtaskExamples
     from edgewise.studies.results import Result
 
 
@@ -26,10 +25,10 @@ def show_result(result: "Result", *more_tables: "Table") -> None:
 
 
 def show_preview(command: str, task: str, model: str | None, options: Mapping[str, Any], **checks: Any) -> None:
-    from edgewise.studies.plan import plan_study
+    from edgewise.pipeline.plan import plan_study
 
     plan = plan_study(command, task, model, None, options, **checks)
-    from edgewise.studies.preview import preview  # it imports PyTorch, so any mistake has been reported first
+    from edgewise.pipeline.preview import preview  # it imports PyTorch, so any mistake has been reported first
 
     found, terminal = preview(plan), Terminal(names_of(plan.task))
     for title, rows in found.pairs.items():
@@ -60,7 +59,7 @@ def show_preview(command: str, task: str, model: str | None, options: Mapping[st
 
 
 def _subtask_row(drawn: "SubtaskExamples") -> tuple[str, ...]:
-    from edgewise.studies.preview import span
+    from edgewise.pipeline.preview import span
 
     lengths = [len(pair.clean) for pair in drawn.known_pairs()]
     pairs = f"{len(lengths):,}" if drawn.pairs else "?"  # pairs that are made of responses are not known yet

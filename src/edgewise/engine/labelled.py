@@ -13,8 +13,8 @@ from edgewise.models.images import BLANK, SHUFFLED, ImageReader
 from edgewise.models.networks.encoder import Encoder
 from edgewise.models.texts import MASK, TextReader
 from edgewise.progress import ProgressCallback
-from edgewise.sentences import listed
 from edgewise.tasks.examples import Example
+from edgewise.text import listed
 
 _FLOOR_WORDS = 10
 

@@ -10,9 +10,9 @@ from edgewise.circuits.shapes import StoredGraph
 from edgewise.formation.series_results import Series
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.records import IfPresent, Matrix, Number, Record, SparseRecord
-from edgewise.runs.claims import Reproduction
-from edgewise.runs.summaries import Summary
 from edgewise.stats.estimates import Estimate
+from edgewise.store.claims import Reproduction
+from edgewise.store.summaries import Summary
 
 Attention = list[list[list[list[int]]]]
 """[layer, head, query, key]: the attention patterns on one sample sequence, in percent."""

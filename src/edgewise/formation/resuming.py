@@ -20,8 +20,8 @@ from edgewise.formation.results import CheckpointRecord
 from edgewise.formation.settings import TrainingOptions
 from edgewise.formation.trainer import Arrays, config_for
 from edgewise.models.attention_only import symbol_tokenizer
-from edgewise.runs.folder import Folder, write_file
-from edgewise.runs.output import Out, differing, open_output
+from edgewise.store.folder import Folder, write_file
+from edgewise.store.output import Out, differing, open_output
 
 Grid = Mapping[str, list[int]]
 """A sweep's values of k, m, heads and seed. It is empty for a single model."""

@@ -8,10 +8,10 @@ import numpy as np
 from edgewise.circuits.graph import Graph
 from edgewise.formation.series import FORMED
 from edgewise.formation.series_results import Series, TrackSummary
-from edgewise.sentences import and_list, counted, listed
 from edgewise.stats.changes import LARGEST_FACTOR, MARGIN, NodeChange
 from edgewise.stats.estimates import Interval
 from edgewise.stats.settings import LEVEL
+from edgewise.text import and_list, counted, listed
 
 _NAMED = 3
 _MOST_APPEARANCES = 6

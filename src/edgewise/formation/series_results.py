@@ -5,10 +5,10 @@ from typing import Any
 
 from edgewise.circuits.shapes import StoredGraph
 from edgewise.records import IfPresent, Number, Record
-from edgewise.runs.summaries import ModelRecord, Summary
 from edgewise.stats.changes import Changes, NodeChange
 from edgewise.stats.estimates import Estimate, Interval
 from edgewise.stats.likeness import Likeness
+from edgewise.store.summaries import ModelRecord, Summary
 
 
 class Stage(Record):

@@ -33,10 +33,10 @@ from edgewise.formation.settings import Sweep, TrainingOptions
 from edgewise.formation.subtasks import tasks_of
 from edgewise.methods.patching_findings import highest_head, patching_findings
 from edgewise.records import Record
-from edgewise.sentences import counted
 from edgewise.stats.likeness import SplitCircuit
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.tasks.task import Task
+from edgewise.text import counted
 
 _LEAST_COST = 0.001  # in nats, of ablating a head that matters
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from edgewise.methods.patching_result import PatchingResult
-from edgewise.sentences import counted
+from edgewise.text import counted
 
 
 def patching_findings(result: PatchingResult) -> Iterator[str]:

@@ -28,7 +28,7 @@ from edgewise.models.pretrained import Pretrained
 from edgewise.models.texts import TextReader
 from edgewise.models.tokenizer import Tokens
 from edgewise.models.transformer import Transformer
-from edgewise.sentences import listed
+from edgewise.text import listed
 
 _PROBE_TOKENS = 7
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.folders import folder_of, pinned
-from edgewise.sentences import listed
+from edgewise.text import listed
 
 _STEP = re.compile(r"(?:checkpoint|ckpt|step|iter|iteration|epoch)s?[-_=]?(\d+)|^(\d+)$", re.IGNORECASE)
 _CONFIGS = ("config.json", "adapter_config.json")

@@ -16,7 +16,7 @@ from edgewise.models.pretrained import Pretrained
 from edgewise.models.series import Checkpoint
 from edgewise.models.tokenizer import first_tokens
 from edgewise.records import digest
-from edgewise.sentences import listed
+from edgewise.text import listed
 
 _SIZES = {"num_hidden_layers": "layers", "num_attention_heads": "heads in a layer", "hidden_size": "dimensions"}
 _SAME_ARCHITECTURE = "`track` follows one architecture, since it compares the same edges. `compare` takes runs of any."

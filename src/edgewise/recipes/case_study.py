@@ -10,18 +10,18 @@ from typing import Any
 
 import pandas as pd
 
+from edgewise.pipeline.plan import plan_study
 from edgewise.recipes.claims import judge, share, tally
 from edgewise.report.tables import format_number
-from edgewise.runs.claims import Claim
-from edgewise.runs.folder import Folder
-from edgewise.runs.output import Out, PartOfRecipe, compare_arguments, open_output
-from edgewise.runs.progress_display import ProgressDisplay
-from edgewise.runs.summaries import StabilitySummary
-from edgewise.sentences import counted
 from edgewise.stats.estimates import Interval
-from edgewise.studies.plan import plan_study
+from edgewise.store.claims import Claim
+from edgewise.store.folder import Folder
+from edgewise.store.output import Out, PartOfRecipe, compare_arguments, open_output
+from edgewise.store.summaries import StabilitySummary
 from edgewise.studies.results import Run
-from edgewise.studies.study import run_study
+from edgewise.studies.stability import run_study
+from edgewise.terminal import ProgressDisplay
+from edgewise.text import counted
 
 SubtaskPairs = Sequence[tuple[str, str]]
 

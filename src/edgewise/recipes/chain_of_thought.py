@@ -7,9 +7,9 @@ from pathlib import Path
 from edgewise.recipes.case_study import CaseStudy, StabilityRun
 from edgewise.recipes.claims import gain, in_points, judge_rise, share
 from edgewise.report.tables import format_interval, format_number, format_p
-from edgewise.runs.claims import ChainOfThoughtReproduction, Claim, StoredTable
-from edgewise.runs.summaries import ComparisonSummary
 from edgewise.stats.results import RunPair
+from edgewise.store.claims import ChainOfThoughtReproduction, Claim, StoredTable
+from edgewise.store.summaries import ComparisonSummary
 from edgewise.studies.compare import compare
 from edgewise.tasks.prompting import STYLES
 from edgewise.tasks.registry import TaskOptions, resolve_task

@@ -7,9 +7,9 @@ from typing import get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from edgewise.runs.claims import Claim, ClaimVerdict
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.estimates import Interval
+from edgewise.store.claims import Claim, ClaimVerdict
 
 HELD, FAILED, INCONCLUSIVE = VERDICTS = get_args(ClaimVerdict)
 

@@ -13,12 +13,12 @@ from edgewise.options import options_from, whole_number
 from edgewise.recipes.case_study import claim_folder
 from edgewise.recipes.claims import by_seed, judge, tally
 from edgewise.recipes.dyck_models import GROUPS, MAIN, POST_STEPS, QUICK, Seeds, folder_name
-from edgewise.runs.claims import StoredTable
-from edgewise.runs.output import Out
-from edgewise.runs.progress_display import ProgressDisplay
-from edgewise.runs.workers import ClusterOptions
+from edgewise.store.claims import StoredTable
+from edgewise.store.output import Out
 from edgewise.studies.results import Result, publish
 from edgewise.studies.training import train_models
+from edgewise.terminal import ProgressDisplay
+from edgewise.workers.pool import ClusterOptions
 
 OPTIONS = ("seeds", "seed", "training_steps", "n", "device", "workers", "scheduler")
 

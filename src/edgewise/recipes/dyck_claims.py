@@ -8,7 +8,7 @@ from edgewise.formation.languages import Dyck
 from edgewise.formation.results import FollowUps, Outcome
 from edgewise.recipes.claims import falls, in_every_seed, is_highest, judge
 from edgewise.recipes.dyck_models import DEPTHS, HEAD_COUNTS, MAIN, POST_STEPS, Seeds
-from edgewise.runs.claims import Claim
+from edgewise.store.claims import Claim
 
 AT_FLOOR = 0.005
 """The largest gap that the post calls near zero. Once, for two heads, it calls 0.0047 not converged."""

@@ -17,15 +17,15 @@ from edgewise.recipes.boolean import boolean
 from edgewise.recipes.case_study import CaseStudy, claim_folder
 from edgewise.recipes.chain_of_thought import chain_of_thought
 from edgewise.recipes.dyck import reproduce_dyck
-from edgewise.runs.claims import PaperReproduction
-from edgewise.runs.model_spec import DEFAULT_MODEL, HardwareOptions
-from edgewise.runs.model_workers import sharing_workers
-from edgewise.runs.output import Out
-from edgewise.runs.progress_display import ProgressDisplay
-from edgewise.runs.workers import ClusterOptions
+from edgewise.store.claims import PaperReproduction
+from edgewise.store.output import Out
 from edgewise.studies.keywords import ReproduceKeywords
 from edgewise.studies.results import Result, publish
 from edgewise.tasks.registry import TaskOptions
+from edgewise.terminal import ProgressDisplay
+from edgewise.workers.model_spec import DEFAULT_MODEL, HardwareOptions
+from edgewise.workers.model_workers import sharing_workers
+from edgewise.workers.pool import ClusterOptions
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import vl_convert
 from edgewise.errors import EdgewiseError
 from edgewise.report.figures import Figure
 from edgewise.report.page import framed, render_figure
-from edgewise.runs.folder import write_file
+from edgewise.store.folder import write_file
 from edgewise.text import to_csv, visible
 
 if TYPE_CHECKING:

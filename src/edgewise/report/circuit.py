@@ -15,10 +15,10 @@ from edgewise.report.grids import node_map
 from edgewise.report.nodes import MLP, Node, inner_nodes
 from edgewise.report.run_tables import ExploredRun, examples_of, outlines_of, subtask_picker
 from edgewise.report.style import BLUE, DASHED_LINE, GREY, ORANGE, WIDTH, layered, picked_figure, tooltip
-from edgewise.runs.evaluations import Curve, CurvePoint, Verification
-from edgewise.runs.summaries import RunSummary
 from edgewise.stats.results import CircuitOutline, SideBySide, StabilityStatistics
 from edgewise.stats.top_edges import DRAWN_EDGES
+from edgewise.store.evaluations import Curve, CurvePoint, Verification
+from edgewise.store.summaries import RunSummary
 
 FLOW = "Information flows from the input at the bottom to the logits at the top."
 _NO_PROMPTS = (

@@ -6,12 +6,12 @@ import altair as alt
 
 from edgewise.report.figures import Figure, Row, choice
 from edgewise.report.style import DASHED_LINE, ORANGE, layered, panelled, picked_figure, tooltip
-from edgewise.runs.claims import Behaviour
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.estimates import Interval
 from edgewise.stats.findings import p_text
 from edgewise.stats.results import GroupTests, RunPair, RunRow
 from edgewise.stats.settings import LEVEL
+from edgewise.store.claims import Behaviour
 
 SHARE = ".0%"
 """The format of a share, whose axis runs from 0 to 1."""

@@ -12,10 +12,10 @@ from edgewise.report.figures import ALTAIR_LOCK, Figure
 from edgewise.report.series_contents import series_sections
 from edgewise.report.signs import as_shown
 from edgewise.report.tables import Table
-from edgewise.runs.claims import AdditionReproduction, BooleanReproduction, ChainOfThoughtReproduction, Reproduction
-from edgewise.runs.discovery import DiscoverySummary
-from edgewise.runs.summaries import ComparisonSummary, PatchSummary, RunSummary, StabilitySummary, Summary
 from edgewise.stats.results import StabilityStatistics
+from edgewise.store.claims import AdditionReproduction, BooleanReproduction, ChainOfThoughtReproduction, Reproduction
+from edgewise.store.discovery import DiscoverySummary
+from edgewise.store.summaries import ComparisonSummary, PatchSummary, RunSummary, StabilitySummary, Summary
 
 Section = Figure | Table
 

@@ -7,7 +7,7 @@ import altair as alt
 from edgewise.report.figures import Figure, Row, choice, rounded
 from edgewise.report.grids import Categories, Grid
 from edgewise.report.style import PALETTE, WIDTH, tooltip
-from edgewise.runs.discovery import DiscoverySummary, GroupTransfer, MapPoint
+from edgewise.store.discovery import DiscoverySummary, GroupTransfer, MapPoint
 
 _GRADES = {True: "right", False: "wrong", None: "not graded"}
 _SHAPES = ["circle", "square", "triangle-up", "diamond", "triangle-down", "cross"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from edgewise.report.run_tables import accuracy_cells, accuracy_columns, pictured
 from edgewise.report.tables import MISSING, Table, format_interval, format_number, format_p
-from edgewise.runs.discovery import DiscoverySummary
+from edgewise.store.discovery import DiscoverySummary
 
 
 def groups_table(summary: DiscoverySummary) -> Table:

@@ -7,7 +7,7 @@ from typing import Any
 
 from edgewise.circuits.graph import Graph
 from edgewise.report.figures import Control, Row, rounded
-from edgewise.runs.example_pairs import ATTENDED_TOKENS
+from edgewise.store.summaries import ATTENDED_TOKENS
 
 Circuit = Mapping[str, float]
 """Each edge's score, by the edge's name."""

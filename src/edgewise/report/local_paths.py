@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from edgewise.runs.summaries import Summary
+from edgewise.store.summaries import Summary
 from edgewise.tasks.inputs import is_image_path
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from edgewise.report.figures import Figure
 from edgewise.report.local_paths import LocalPaths
 from edgewise.report.tables import Table
 from edgewise.report.terms import Glossary
-from edgewise.runs.summaries import Summary
+from edgewise.store.summaries import Summary
 
 _SCRIPTS = ("elements", "controls", "hover", "saving", "explorer", "page")
 _MARKED_UP = re.compile(r"(`[-\w][-\w ,=./]*`|[\w.]+->[\w.]*\w(?:<\w+>)?)")

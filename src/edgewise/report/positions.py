@@ -11,9 +11,9 @@ from edgewise.report.figures import Figure, Row, choice, rounded
 from edgewise.report.grids import Categories, Grid
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import tooltip
-from edgewise.runs.summaries import Positions
 from edgewise.stats.positions import NodesByPosition
 from edgewise.stats.results import Differences
+from edgewise.store.summaries import Positions
 
 
 def position_figures(positions: Positions, differences: Sequence[Differences]) -> Iterator[Figure]:

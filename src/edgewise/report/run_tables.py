@@ -8,11 +8,10 @@ from difflib import SequenceMatcher
 from edgewise.report.family_tree import ShownFamily, alpha_slider, families_by_alpha, family_measure
 from edgewise.report.figures import Control, choice
 from edgewise.report.tables import MISSING, FormattedNumber, Table, format_interval, format_number
-from edgewise.runs.claims import AdditionReproduction
-from edgewise.runs.discovery import Group
-from edgewise.runs.example_pairs import ExamplePair
-from edgewise.runs.summaries import RunSummary
 from edgewise.stats.results import CircuitOutline, StabilityStatistics, SubtaskRow
+from edgewise.store.claims import AdditionReproduction
+from edgewise.store.discovery import Group
+from edgewise.store.summaries import ExamplePair, RunSummary
 
 ExploredRun = RunSummary | AdditionReproduction
 

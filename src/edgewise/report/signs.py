@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from edgewise.circuits.soft import helping_sign
 from edgewise.formation.series_results import TrackedCheckpoint, TrackSummary
 from edgewise.records import Record
-from edgewise.runs.evaluations import VerifiedEdge
-from edgewise.runs.summaries import RunSummary, Summary
 from edgewise.stats.positions import NodesByPosition, PositionGap
 from edgewise.stats.results import CircuitOutline, CoreEdge, Differences, EdgeScore, EdgeTable, Gap
+from edgewise.store.evaluations import VerifiedEdge
+from edgewise.store.summaries import RunSummary, Summary
 
 AnySummary = TypeVar("AnySummary", bound=Summary)
 

@@ -10,9 +10,9 @@ from edgewise.report.figures import Figure, Row, choice, rounded
 from edgewise.report.grids import Categories, Grid
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import FAINT, INK, ORANGE, panelled, tooltip
-from edgewise.runs.evaluations import Transfer
 from edgewise.stats.estimates import Interval
 from edgewise.stats.results import StabilityStatistics
+from edgewise.store.evaluations import Transfer
 
 _SCALES = {"raw": "raw", "corrected": "corrected for noise"}
 _FISHER_SCALES = {"shared": "likeness beyond the floor", "raw": "raw"}

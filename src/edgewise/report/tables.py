@@ -9,10 +9,10 @@ from edgewise.formation.results import FollowUps, SweptModel, TrainingSummary
 from edgewise.methods.patching_result import PatchingResult, Recovery
 from edgewise.report.figures import Control, Row, rounded
 from edgewise.report.nodes import heads
-from edgewise.runs.claims import Reproduction
-from edgewise.runs.summaries import RunSummary
 from edgewise.stats.estimates import Interval
 from edgewise.stats.results import Differences, RunRow
+from edgewise.store.claims import Reproduction
+from edgewise.store.summaries import RunSummary
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from edgewise.circuits.soft import sign_sentence
-from edgewise.runs.summaries import Summary
-from edgewise.sentences import and_list
+from edgewise.store.summaries import Summary
+from edgewise.text import and_list
 
 _HEAD = r"\ba(\d+)\.h(\d+)\b"
 _EDGE = r"([\w.]+)->([\w.]*\w)(?:<(\w+)>)?"

@@ -10,7 +10,6 @@ from statistics import median, mode
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
-from edgewise.sentences import counted
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.findings import interval_text, p_text, tests_text, unequal_lengths
 from edgewise.stats.groups import compare_stability
@@ -26,6 +25,7 @@ from edgewise.stats.similarity import similarities
 from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, median_n, pool
 from edgewise.stats.summary import MeasuredRun, stored_settings
 from edgewise.stats.top_edges import differences, side_by_side
+from edgewise.text import counted
 
 MOST_LISTED = 6
 _ONLY_SCORES = (

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from statistics import median
 
-from edgewise.sentences import counted, listed
 from edgewise.stats.estimates import Interval
 from edgewise.stats.notes import OVERLAP, ceilings_below, floor_notes, measure_notes
 from edgewise.stats.results import Mantel, RunRow, StabilityStatistics, SubtaskRow
 from edgewise.stats.settings import LEVEL
 from edgewise.stats.verdict_findings import headline, verdict_findings
+from edgewise.text import counted, listed
 
 LENGTH_RATIO = 1.25
 """Where one subtask's prompts are this many times as long as another's, length could explain a difference."""

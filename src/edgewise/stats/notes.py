@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from edgewise.sentences import listed
 from edgewise.stats.results import AnalysisSettings, StabilityStatistics
 from edgewise.stats.score_verdicts import LOW_CEILING
 from edgewise.stats.similarity import Similarities
 from edgewise.stats.subtasks import Subtasks, drop_constant_blocks
+from edgewise.text import listed
 
 OVERLAP = "Subtasks have prompts in common"
 """A note that starts with this is repeated among the findings."""

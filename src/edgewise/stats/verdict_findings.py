@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from edgewise.sentences import and_list, counted
 from edgewise.stats.dissociation import FEWEST_EXAMPLES
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.own_edges import MOST_FOR_ALL_PAIRS
 from edgewise.stats.pair_tests import PairTest, Side
 from edgewise.stats.results import StabilityStatistics
 from edgewise.stats.verdicts import LEAST_KEPT, does_the_job, has_own_need, may_be_alike, needs_own_edges
+from edgewise.text import and_list, counted
 
 _MOST_GROUPS, _MOST_MEMBERS = 5, 6
 _ABLE, _CLEAR_FALL = 0.5, 0.2

@@ -7,8 +7,8 @@ from edgewise.circuits.soft import SoftCircuit, has_direction, helping_sign
 from edgewise.errors import EdgewiseError
 from edgewise.methods.options import ScoringOptions
 from edgewise.options import documented_options, split_options
-from edgewise.runs.model_spec import HardwareOptions
 from edgewise.studies.keywords import AttributeKeywords
+from edgewise.workers.model_spec import HardwareOptions
 
 
 @documented_options(ScoringOptions, HardwareOptions, only=AttributeKeywords.__optional_keys__)

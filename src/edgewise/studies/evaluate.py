@@ -16,16 +16,9 @@ from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit, Mask, random_like
 from edgewise.circuits.named import Selection
 from edgewise.errors import EdgewiseError
+from edgewise.findings.runs import curve_findings, disagreement_finding
 from edgewise.options import documented_options, whole_number
-from edgewise.runs.evaluations import CircuitFaithfulness, Curve, CurvePoint, Evaluation
-from edgewise.runs.folder import locked
-from edgewise.runs.model_spec import HardwareOptions
-from edgewise.runs.progress_display import ProgressDisplay
-from edgewise.runs.summaries import RunSummary
-from edgewise.stats.subtasks import probabilities
-from edgewise.studies.given_circuits import GivenCircuit, read_circuit, unchosen_scores
-from edgewise.studies.keywords import EvaluateKeywords, Metric
-from edgewise.studies.reloading import (
+from edgewise.pipeline.reloading import (
     forced_choices,
     options_under,
     own_options,
@@ -33,14 +26,21 @@ from edgewise.studies.reloading import (
     reload_task,
     split_objects,
 )
+from edgewise.stats.subtasks import probabilities
+from edgewise.store.evaluations import CircuitFaithfulness, Curve, CurvePoint, Evaluation
+from edgewise.store.folder import locked
+from edgewise.store.summaries import RunSummary
+from edgewise.studies.given_circuits import GivenCircuit, read_circuit, unchosen_scores
+from edgewise.studies.keywords import EvaluateKeywords, Metric
 from edgewise.studies.results import Result, Run, as_run, publish, read_summary
-from edgewise.studies.stages.findings import curve_findings, disagreement_finding
 from edgewise.tasks.task import Task
+from edgewise.terminal import ProgressDisplay
+from edgewise.workers.model_spec import HardwareOptions
 
 if TYPE_CHECKING:
     from edgewise.engine.pairs import Pair
-    from edgewise.runs.scorer import Scorer
-    from edgewise.studies.stages.circuits import CircuitMetrics
+    from edgewise.pipeline.faithfulness import CircuitMetrics
+    from edgewise.workers.scorer import Scorer
 
 PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 """The sizes of the curve's circuits, in thousandths of all edges."""
@@ -191,8 +191,8 @@ def _pairs(
     run: Run, scorer: "Scorer", subtask: str | None, fresh_from: Task | None, read_task: Callable[[], Task]
 ) -> tuple[dict[str, list["Pair"]], list[str]]:
     """Each subtask's pairs under the metric of `scorer`, and notices about them."""
-    from edgewise.studies.stages.fresh import fresh_pairs, stored_pairs
-    from edgewise.studies.stages.other_metric import pairs_under_metric, without_empty_subtasks
+    from edgewise.pipeline.held_out import fresh_pairs, stored_pairs
+    from edgewise.pipeline.other_metric import pairs_under_metric, without_empty_subtasks
 
     metric = scorer.options.metric_name
     if fresh_from:
@@ -206,7 +206,7 @@ def _pairs(
 def _run_circuits(
     run: Run, scorer: "Scorer", pairs: dict[str, list["Pair"]], circuits: Sequence[Mask], progress: ProgressDisplay
 ) -> "CircuitMetrics":
-    from edgewise.studies.stages.circuits import measure_circuits, pieces_for
+    from edgewise.pipeline.faithfulness import measure_circuits, pieces_for
 
     weights = probabilities([result.scores for result in run._scores.scored() if result.name in pairs])
     with progress.bar("Running circuits") as on_progress, pieces_for(scorer, run.path) as pieces:

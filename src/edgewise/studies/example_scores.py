@@ -15,19 +15,19 @@ import numpy as np
 from edgewise.circuits.example_scores import ExampleScores
 from edgewise.circuits.hard import HardCircuit
 from edgewise.errors import EdgewiseError
+from edgewise.pipeline.reloading import reload_scorer, split_objects
 from edgewise.progress import ProgressCallback, progress_share
-from edgewise.runs.folder import Folder
-from edgewise.runs.model_spec import HardwareOptions
-from edgewise.runs.progress_display import ProgressDisplay
-from edgewise.runs.scores import RunScores, SubtaskResult
-from edgewise.runs.summaries import RunSummary
+from edgewise.store.folder import Folder
+from edgewise.store.scores import RunScores, SubtaskResult
+from edgewise.store.summaries import RunSummary
 from edgewise.studies.keywords import HardwareKeywords, Metric
-from edgewise.studies.reloading import reload_scorer, split_objects
+from edgewise.terminal import ProgressDisplay
+from edgewise.workers.model_spec import HardwareOptions
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from edgewise.runs.scorer import Scorer
+    from edgewise.workers.scorer import Scorer
 
 
 class ExampleScoresKeywords(HardwareKeywords, total=False):

@@ -7,7 +7,7 @@ from edgewise.arguments import checked
 from edgewise.circuits.conventions import DEFAULT_TOP
 from edgewise.circuits.mib import to_mib
 from edgewise.errors import EdgewiseError
-from edgewise.runs.folder import write_file
+from edgewise.store.folder import write_file
 from edgewise.studies.results import Result, Run, as_run
 from edgewise.text import to_csv
 

@@ -10,14 +10,14 @@ from edgewise.circuits.graph import Graph
 from edgewise.methods.options import ScoringOptions
 from edgewise.models.folders import pinned
 from edgewise.options import documented_options, split_options
-from edgewise.runs.model_spec import HardwareOptions, ModelSpec
-from edgewise.sentences import counted
 from edgewise.studies.keywords import InspectKeywords
+from edgewise.text import counted
+from edgewise.workers.model_spec import HardwareOptions, ModelSpec
 
 if TYPE_CHECKING:
     from edgewise.models.loading import Model
     from edgewise.models.sublayers import Sublayer
-    from edgewise.runs.scorer import Scorer
+    from edgewise.workers.scorer import Scorer
 
 
 class Check(NamedTuple):
@@ -78,7 +78,7 @@ def inspect(model: Any, *, tokenizer: Any = None, **options: Unpack[InspectKeywo
     A model that cannot be scored raises an `EdgewiseError`, which names the module at fault.
     """
     (hardware,) = split_options(options, HardwareOptions)
-    from edgewise.runs.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
+    from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
 
     scorer = load_scorer(ModelSpec(pinned(model), tokenizer, ScoringOptions(), hardware))
     from edgewise.models.classifiers import Classifier

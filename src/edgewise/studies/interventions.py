@@ -15,11 +15,11 @@ from edgewise.errors import EdgewiseError
 from edgewise.methods.options import ScoringOptions
 from edgewise.models.folders import pinned
 from edgewise.options import documented_options, split_options, whole_number
-from edgewise.runs.model_spec import HardwareOptions, ModelSpec
+from edgewise.pipeline.plan import is_classifier
 from edgewise.stats.subtasks import Floats
 from edgewise.studies.given_circuits import GivenCircuit, read_circuit
 from edgewise.studies.keywords import HardwareKeywords
-from edgewise.studies.plan import is_classifier
+from edgewise.workers.model_spec import HardwareOptions, ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +54,7 @@ class PatchableModel:
         **options: Unpack[HardwareKeywords],
     ) -> None:
         (hardware,) = split_options(options, HardwareOptions)
-        from edgewise.runs.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
+        from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
 
         spec = ModelSpec(pinned(model), tokenizer, ScoringOptions(bos=bos, chat=chat), hardware, precise=True)
         if is_classifier(spec.source):

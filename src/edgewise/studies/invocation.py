@@ -8,9 +8,9 @@ from edgewise.formation.settings import JudgingOptions, TrainingOptions
 from edgewise.methods.options import ScoringOptions
 from edgewise.options import format_numbers, option_fields
 from edgewise.report.page import Invocation
-from edgewise.runs.output import with_method
-from edgewise.runs.summaries import ComparisonSummary, RunSummary, Summary
 from edgewise.stats.settings import AnalysisOptions, ComparisonOptions
+from edgewise.store.output import with_method
+from edgewise.store.summaries import ComparisonSummary, RunSummary, Summary
 from edgewise.studies.discovery.options import DiscoveryOptions
 from edgewise.studies.tracking_options import TrackOptions
 from edgewise.tasks.registry import TaskOptions

@@ -5,28 +5,28 @@ from collections.abc import Iterator, Sequence
 from edgewise.engine.alignment import is_shifted, share_positions
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
+from edgewise.findings.runs import pair_notices
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.patching_findings import patching_findings
 from edgewise.methods.patching_result import PatchingResult
+from edgewise.pipeline.examples import draw_examples
+from edgewise.pipeline.pairs import make_pairs
+from edgewise.pipeline.plan import Plan
+from edgewise.pipeline.positions import Named, has_spans, name_tokens
+from edgewise.pipeline.preview import describe_first_pair, stretches_of
+from edgewise.pipeline.token_ids import check_token_ids, examples_with_ids
 from edgewise.progress import ProgressCallback
 from edgewise.records import digest
-from edgewise.runs.examples import SubtaskExamples
-from edgewise.runs.folder import Folder
-from edgewise.runs.output import Out, compare_arguments, open_output
-from edgewise.runs.progress_display import ProgressDisplay
-from edgewise.runs.scorer import Scorer, describe_model, load_scorer
-from edgewise.runs.stored_jobs import temporary_pieces
-from edgewise.runs.summaries import PatchSummary
-from edgewise.sentences import counted
-from edgewise.studies.plan import Plan
-from edgewise.studies.preview import describe_first_pair, stretches_of
+from edgewise.store.examples import SubtaskExamples
+from edgewise.store.folder import Folder
+from edgewise.store.output import Out, compare_arguments, open_output
+from edgewise.store.store import temporary_pieces
+from edgewise.store.summaries import PatchSummary
 from edgewise.studies.results import Result, publish
-from edgewise.studies.stages.examples import draw_examples
-from edgewise.studies.stages.findings import pair_notices
-from edgewise.studies.stages.pairs import make_pairs
-from edgewise.studies.stages.positions import Named, has_spans, name_tokens
-from edgewise.studies.stages.token_ids import check_token_ids, examples_with_ids
+from edgewise.terminal import ProgressDisplay
+from edgewise.text import counted
+from edgewise.workers.scorer import Scorer, describe_model, load_scorer
 
 
 def run_patching(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Result:

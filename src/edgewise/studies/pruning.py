@@ -19,23 +19,23 @@ from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
 from edgewise.methods.mask_options import DEFAULT_FAITHFULNESS, PruningOptions
 from edgewise.options import documented_options, whole_number
+from edgewise.pipeline.reloading import forced_choices, reload_scorer, split_objects
 from edgewise.progress import ProgressCallback
-from edgewise.runs.evaluations import CircuitFaithfulness, ExampleCounts, PruningDetails, SeedSpread, SizeTried
-from edgewise.runs.locks import lock
-from edgewise.runs.model_spec import HardwareOptions
-from edgewise.runs.output import NewIn
-from edgewise.runs.progress_display import ProgressDisplay
-from edgewise.sentences import listed
 from edgewise.stats.subtasks import Floats
+from edgewise.store.evaluations import CircuitFaithfulness, ExampleCounts, PruningDetails, SeedSpread, SizeTried
+from edgewise.store.folder import lock
+from edgewise.store.output import NewIn
 from edgewise.studies.export import require_own_name, write_export
 from edgewise.studies.keywords import EvaluateKeywords, Metric
-from edgewise.studies.reloading import forced_choices, reload_scorer, split_objects
 from edgewise.studies.results import Result, Run, as_run
+from edgewise.terminal import ProgressDisplay
+from edgewise.text import listed
+from edgewise.workers.model_spec import HardwareOptions
 
 if TYPE_CHECKING:
-    from edgewise.runs.scorer import Scorer
-    from edgewise.studies.stages.circuits import CircuitMetrics
-    from edgewise.studies.stages.splits import Split
+    from edgewise.pipeline.faithfulness import CircuitMetrics
+    from edgewise.pipeline.splits import Split
+    from edgewise.workers.scorer import Scorer
 
 _SUBTASK_SLACK = 0.1  # a subtask has few of the unseen examples, so its faithfulness is noisier than the task's
 
@@ -97,8 +97,8 @@ def _prune(
     to: Path | NewIn | None,
     display: ProgressDisplay,
 ) -> Pruned:
-    from edgewise.studies.stages.masks import train_masks
-    from edgewise.studies.stages.splits import split_examples
+    from edgewise.pipeline.masks import train_masks
+    from edgewise.pipeline.splits import split_examples
 
     split = split_examples(scorer, run, objects, subtask, pruning.held_out)
     with display.bar(f"Training masks on {split.training.n:,} examples") as on_progress:
@@ -165,8 +165,8 @@ def _choose_and_measure(
     run: Run, scorer: "Scorer", split: "Split", masks: Sequence[Floats], goal: float | int, display: ProgressDisplay
 ) -> tuple[Mask, list[SizeTried], list[Mask], "CircuitMetrics"]:
     """The circuit; the sizes that were tried; the run's and each seed's circuit of its size; and how they all do."""
-    from edgewise.studies.stages.circuits import measure_circuits, pieces_for
-    from edgewise.studies.stages.sizes import smallest_faithful
+    from edgewise.pipeline.faithfulness import measure_circuits, pieces_for
+    from edgewise.pipeline.masks import smallest_faithful
 
     graph, scores, choosing, reporting = run._record.graph, np.mean(masks, axis=0), split.choosing, split.reporting
     forced = forced_choices(run._record)

@@ -19,14 +19,13 @@ from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
 from edgewise.report.knockout_tables import KNOCKOUT_COLUMNS, knockout_rows
 from edgewise.report.tables import Table
-from edgewise.runs.folder import Folder, locked, write_file
-from edgewise.runs.positions import position_table
-from edgewise.runs.scores import RunScores
-from edgewise.runs.summaries import RunSummary, StabilitySummary, Summary
 from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.results import Differences
 from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.top_edges import differences
+from edgewise.store.folder import Folder, locked, write_file
+from edgewise.store.scores import RunScores, position_table
+from edgewise.store.summaries import RunSummary, StabilitySummary, Summary
 from edgewise.studies.example_scores import ExampleScoresKeywords, ExampleSource
 from edgewise.studies.stored_summaries import summary_from_json
 

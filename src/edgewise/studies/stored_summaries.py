@@ -4,9 +4,9 @@ from typing import Any
 
 from edgewise.formation.results import DyckReproduction, SweepSummary, TrainingSummary
 from edgewise.formation.series_results import TrackSummary
-from edgewise.runs.claims import AdditionReproduction, BooleanReproduction, ChainOfThoughtReproduction
-from edgewise.runs.discovery import DiscoverySummary
-from edgewise.runs.summaries import (
+from edgewise.store.claims import AdditionReproduction, BooleanReproduction, ChainOfThoughtReproduction
+from edgewise.store.discovery import DiscoverySummary
+from edgewise.store.summaries import (
     AnalysedCircuitSummary,
     CircuitSummary,
     ComparisonSummary,

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from edgewise.options import documented_options
-from edgewise.runs.model_workers import sharing_workers
-from edgewise.runs.output import Out, require_free
-from edgewise.studies.plan import TaskSpec
+from edgewise.pipeline.plan import TaskSpec
+from edgewise.store.output import Out, require_free
 from edgewise.studies.results import Result, publish
 from edgewise.studies.tracking_options import TRACK_OPTIONS, TrackKeywords
 from edgewise.studies.tracking_plan import plan_tracking
+from edgewise.workers.model_workers import sharing_workers
 
 
 @documented_options(*TRACK_OPTIONS, only=TrackKeywords.__optional_keys__)
@@ -34,8 +34,8 @@ def track(
     plan = plan_tracking(task, model, checkpoints, base, tokenizer, options)
     require_free(out)
     # These import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
-    from edgewise.studies.stages.checkpoint_runs import CheckpointRuns
-    from edgewise.studies.stages.series import summarise_series
+    from edgewise.studies.checkpoint_runs import CheckpointRuns
+    from edgewise.studies.series import summarise_series
 
     with plan.claim_folder(out) as folder, sharing_workers() as scope:
         summary = summarise_series(plan, CheckpointRuns(plan, scope, folder, progress))

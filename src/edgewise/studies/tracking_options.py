@@ -6,10 +6,10 @@ from pathlib import Path
 from edgewise.methods.options import ScoringOptions
 from edgewise.methods.table import METHODS
 from edgewise.options import Options, option
-from edgewise.runs.model_spec import HardwareOptions
-from edgewise.runs.workers import ClusterOptions
 from edgewise.studies.keywords import ClusterKeywords, PatchKeywords
 from edgewise.tasks.registry import TaskOptions
+from edgewise.workers.model_spec import HardwareOptions
+from edgewise.workers.pool import ClusterOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,11 +11,11 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.folders import located
 from edgewise.models.series import Checkpoint, after_base, checkpoints_in, labels_of, listed_checkpoints
 from edgewise.options import option_fields, options_from
+from edgewise.pipeline.plan import STUDY_OPTIONS, Plan, TaskSpec, plan_study
 from edgewise.records import digest
-from edgewise.runs.folder import Folder, Settings
-from edgewise.runs.output import Out, compare_arguments, open_output
 from edgewise.stats.settings import AnalysisOptions
-from edgewise.studies.plan import STUDY_OPTIONS, Plan, TaskSpec, plan_study
+from edgewise.store.folder import Folder, Settings
+from edgewise.store.output import Out, compare_arguments, open_output
 from edgewise.studies.tracking_options import TrackKeywords, TrackOptions
 
 _GROWING = ("n", "accuracy_n", "model", "base")

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Unpack
 from edgewise.formation.results import TrainingSummary
 from edgewise.formation.settings import JudgingOptions, Sweep, TrainingOptions
 from edgewise.options import documented_options, option_fields, split_options
-from edgewise.runs.model_spec import HardwareOptions
-from edgewise.runs.output import Out
-from edgewise.runs.progress_display import ProgressDisplay
-from edgewise.runs.workers import ClusterOptions, pool_of
+from edgewise.store.output import Out
 from edgewise.studies.keywords import TrainKeywords
 from edgewise.studies.results import Result, publish
+from edgewise.terminal import ProgressDisplay
+from edgewise.workers.model_spec import HardwareOptions
+from edgewise.workers.pool import ClusterOptions, pool_of
 
 if TYPE_CHECKING:
     from edgewise.formation.resuming import TrainingRun

@@ -11,10 +11,10 @@ import numpy as np
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.engine.pairs import Pair
 from edgewise.report.figures import rounded
-from edgewise.runs.discovery import ExampleMap, Group, MapPoint
 from edgewise.stats.clusters import Sample, Separation, Vectors
 from edgewise.stats.grades import share_true
 from edgewise.stats.group_traits import Explanation, explanation, map_of, marking_nodes, text_clusters, typical_examples
+from edgewise.store.discovery import ExampleMap, Group, MapPoint
 from edgewise.studies.discovery.rows import DistinctRows, group_name
 from edgewise.studies.discovery.scoring import ScoredRow
 

@@ -11,22 +11,21 @@ from edgewise.circuits.hard import Mask
 from edgewise.engine.pairs import Pair, pairs_digest, with_partner
 from edgewise.methods.knockouts import knocked_out
 from edgewise.models.classifiers import Classifier
+from edgewise.pipeline.knockouts import EdgeSets, Halves, knock_out_pairs, run_on_held_out, shares_of
+from edgewise.pipeline.score import score_pairs
 from edgewise.progress import ProgressCallback
-from edgewise.runs.folder import Unit
-from edgewise.runs.scorer import Scorer
-from edgewise.runs.scores import SubtaskRecord
-from edgewise.runs.stored_jobs import StoredJobs
 from edgewise.stats.clusters import Sample, Separation, separation
 from edgewise.stats.grades import only_forced_shows_skill, share_true
 from edgewise.stats.own_edges import Shares, pairs_to_test
 from edgewise.stats.subtasks import Floats
 from edgewise.stats.verdicts import judge_pairs
+from edgewise.store.folder import Unit
+from edgewise.store.scores import SubtaskRecord
+from edgewise.store.store import StoredJobs
 from edgewise.studies.discovery.options import DiscoveryOptions
 from edgewise.studies.discovery.rows import group_name
 from edgewise.studies.discovery.scoring import SUBTASK, ScoredRow
-from edgewise.studies.stages.held_out import EdgeSets, Halves, run_on_held_out
-from edgewise.studies.stages.knockouts import knock_out_pairs, shares_of
-from edgewise.studies.stages.pieces import score_pairs
+from edgewise.workers.scorer import Scorer
 
 _CHOOSING, _HELD_OUT, _BLOCKS = 16, 32, 5
 

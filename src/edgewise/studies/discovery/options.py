@@ -9,11 +9,11 @@ from edgewise.errors import EdgewiseError
 from edgewise.methods.options import DEFAULT_N, ScoringOptions
 from edgewise.methods.table import METHODS
 from edgewise.options import Options, option
-from edgewise.runs.model_spec import HardwareOptions
-from edgewise.runs.workers import ClusterOptions
 from edgewise.stats.settings import AnalysisOptions
 from edgewise.studies.keywords import ClusterKeywords, HardwareKeywords, Names
 from edgewise.tasks.registry import TaskOptions
+from edgewise.workers.model_spec import HardwareOptions
+from edgewise.workers.pool import ClusterOptions
 
 _MOST_GROUPS_ASKED = 64
 

@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING, Any
 from edgewise.errors import EdgewiseError
 from edgewise.methods.options import ScoringOptions
 from edgewise.options import option_fields, split_options
-from edgewise.runs.model_spec import ModelSpec
-from edgewise.runs.workers import ClusterOptions
-from edgewise.sentences import counted
-from edgewise.studies.discovery.options import DISCOVERY_OPTIONS, DiscoverKeywords, DiscoveryOptions
-from edgewise.studies.plan import (
+from edgewise.pipeline.plan import (
     TaskSpec,
     _is_table,
     _task_source,
@@ -22,12 +18,16 @@ from edgewise.studies.plan import (
     read_task,
     sample_of,
 )
+from edgewise.studies.discovery.options import DISCOVERY_OPTIONS, DiscoverKeywords, DiscoveryOptions
 from edgewise.tasks.files.prompts import Prompts, read_prompts
 from edgewise.tasks.registry import TaskOptions, _require_file
 from edgewise.tasks.task import Task
+from edgewise.text import counted
+from edgewise.workers.model_spec import ModelSpec
+from edgewise.workers.pool import ClusterOptions
 
 if TYPE_CHECKING:
-    from edgewise.runs.scorer import ModelInfo
+    from edgewise.workers.scorer import ModelInfo
 
 FEWEST_EXAMPLES = 4
 

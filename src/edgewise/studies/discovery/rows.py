@@ -13,16 +13,16 @@ from edgewise.circuits.graph import Indices
 from edgewise.engine.pairs import nearest_in_length
 from edgewise.methods.options import DEFAULT_N
 from edgewise.models.classifiers import Classifier
+from edgewise.pipeline.examples import best_pair
 from edgewise.records import digest
-from edgewise.runs.discovery import RowsExtent
-from edgewise.runs.folder import Folder, write_file
-from edgewise.runs.scorer import Scorer
-from edgewise.studies.stages.examples import best_pair
+from edgewise.store.discovery import RowsExtent
+from edgewise.store.folder import Folder, write_file
 from edgewise.tasks.examples import Example, TokenId
 from edgewise.tasks.files.prompts import PromptRow, Prompts
 from edgewise.tasks.independence import connected_groups
 from edgewise.tasks.task import Subtask, Task, rows_of
 from edgewise.text import to_csv
+from edgewise.workers.scorer import Scorer
 
 LEFT_OUT = "left out"
 _LARGEST_UNIT = 0.05

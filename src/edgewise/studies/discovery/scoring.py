@@ -23,18 +23,18 @@ from edgewise.methods.scoring import score_examples
 from edgewise.models.classifiers import Classifier
 from edgewise.models.images import thumbnail
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
+from edgewise.pipeline.examples import _in_chat
+from edgewise.pipeline.floor import draw_floor
+from edgewise.pipeline.pieces import response_limit, tokens_per_piece
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import IfPresent, Record
-from edgewise.runs.folder import Unit
-from edgewise.runs.pieces import response_limit, tokens_per_piece
-from edgewise.runs.scorer import Scorer
-from edgewise.runs.stored_jobs import StoredJobs
 from edgewise.stats.clusters import Vectors
-from edgewise.studies.stages.examples import _in_chat
-from edgewise.studies.stages.floor import draw_floor
+from edgewise.store.folder import Unit
+from edgewise.store.store import StoredJobs
 from edgewise.tasks.examples import Example, TokenId
 from edgewise.tasks.files.prompts import PromptRow
 from edgewise.tasks.prompting import Prompting
+from edgewise.workers.scorer import Scorer
 
 SUBTASK = "all"
 """The name that the probes' seeds are made from."""

@@ -8,14 +8,9 @@ import numpy as np
 
 from edgewise.circuits.graph import Indices
 from edgewise.engine.pairs import Pair
+from edgewise.findings.discover import discovery_findings, discovery_notices
 from edgewise.models.folders import short_name
-from edgewise.runs.discovery import DiscoverySummary
-from edgewise.runs.folder import Folder, Settings
-from edgewise.runs.model_workers import ModelWorkers, sharing_workers
-from edgewise.runs.output import Out, open_output
-from edgewise.runs.progress_display import ProgressDisplay
-from edgewise.runs.scorer import ModelInfo
-from edgewise.runs.stored_jobs import StoredJobs
+from edgewise.pipeline.token_ids import check_token_ids
 from edgewise.stats.clusters import (
     Sample,
     Separation,
@@ -25,7 +20,10 @@ from edgewise.stats.clusters import (
     largest_first,
     placed_by_knockouts,
 )
-from edgewise.studies.discovery.findings import discovery_findings, discovery_notices
+from edgewise.store.discovery import DiscoverySummary
+from edgewise.store.folder import Folder, Settings
+from edgewise.store.output import Out, open_output
+from edgewise.store.store import StoredJobs
 from edgewise.studies.discovery.grouping import Grouping
 from edgewise.studies.discovery.knockouts import GroupKnockouts
 from edgewise.studies.discovery.plan import DiscoveryPlan, require_enough
@@ -33,9 +31,11 @@ from edgewise.studies.discovery.rows import DistinctRows, draw_rows, write_rows
 from edgewise.studies.discovery.scoring import Question, score_floor, score_rows, tokenise
 from edgewise.studies.discovery.transfer import measure_transfer
 from edgewise.studies.results import Result, publish
-from edgewise.studies.stages.token_ids import check_token_ids
 from edgewise.tasks.examples import TokenId
 from edgewise.tasks.task import Task
+from edgewise.terminal import ProgressDisplay
+from edgewise.workers.model_workers import ModelWorkers, sharing_workers
+from edgewise.workers.scorer import ModelInfo
 
 
 def run_discovery(plan: DiscoveryPlan, out: Out | None, progress: ProgressDisplay) -> Result:

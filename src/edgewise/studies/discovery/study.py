@@ -3,13 +3,13 @@
 from typing import Any, Unpack
 
 from edgewise.options import documented_options
-from edgewise.runs.output import Out, require_free
-from edgewise.runs.progress_display import ProgressDisplay
+from edgewise.pipeline.plan import TaskSpec
+from edgewise.store.output import Out, require_free
 from edgewise.studies.discovery.options import DISCOVERY_OPTIONS, DiscoverKeywords
 from edgewise.studies.discovery.plan import plan_discovery
-from edgewise.studies.plan import TaskSpec
 from edgewise.studies.results import Result
 from edgewise.tasks.files.prompts import Prompts
+from edgewise.terminal import ProgressDisplay
 
 
 @documented_options(*DISCOVERY_OPTIONS, only=DiscoverKeywords.__optional_keys__)

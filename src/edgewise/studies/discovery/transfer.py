@@ -8,14 +8,14 @@ import numpy as np
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import prune, top_edges
 from edgewise.engine.pairs import Pair, pairs_digest
+from edgewise.pipeline.faithfulness import measure_circuits
+from edgewise.pipeline.knockouts import Halves
 from edgewise.progress import ProgressCallback
-from edgewise.runs.discovery import GroupTransfer
-from edgewise.runs.folder import Unit
-from edgewise.runs.scorer import Scorer
-from edgewise.runs.stored_jobs import StoredJobs
+from edgewise.store.discovery import GroupTransfer
+from edgewise.store.folder import Unit
+from edgewise.store.store import StoredJobs
 from edgewise.studies.discovery.scoring import SUBTASK
-from edgewise.studies.stages.circuits import measure_circuits
-from edgewise.studies.stages.held_out import Halves
+from edgewise.workers.scorer import Scorer
 
 ENOUGH = 0.8
 """The faithfulness at which a circuit is large enough."""

@@ -1,0 +1,171 @@
+"""What `discover` found, in plain sentences, with the answer first."""
+
+from collections import Counter
+from collections.abc import Iterator
+from statistics import fmean
+
+from edgewise.stats.clusters import FEWEST_UNITS, Separation
+from edgewise.stats.verdict_findings import clearest, dissociation_text, knockout_text
+from edgewise.store.discovery import DiscoverySummary, Group
+from edgewise.studies.discovery.grouping import Grouping
+from edgewise.text import and_list, counted, listed
+
+_EXPLAINS, _MOST_DESCRIBED = 0.8, 6
+_WORKS = 0.5  # the least faithfulness at which a circuit counts as doing a group's work
+_WHY_LEFT_OUT = {
+    "identical": "the clean and the corrupted prompt are the same tokens",
+    "unequal": "the two prompts differ in length",
+    "undecided": "no token tells the two answers apart",
+}
+
+
+def discovery_findings(summary: DiscoverySummary) -> Iterator[str]:
+    if summary.n_groups == 1:
+        yield from _one_group(summary)
+    else:
+        yield from _several_groups(summary)
+        yield from map(_description, summary.details[:_MOST_DESCRIBED])
+        yield from _explanations(summary)
+        yield from _transfer(summary)
+
+
+def _one_group(summary: DiscoverySummary) -> Iterator[str]:
+    examples, split = f"{summary.n:,} examples", summary.best_split
+    if summary.arguments["groups"] or split is None:
+        yield f"All {examples} are in one group."
+    elif summary.held_out_units < 2 * FEWEST_UNITS:
+        yield f"The {examples} stay in one group, because they are too few to show two."
+        yield "Knockouts are tested on the held-out half alone. Give about 30 independent examples for each group."
+    else:
+        yield f"The {examples} form one group: no way of splitting them held up on held-out examples."
+        yield f"The best split in two fails, because {_why_not_distinct(split, summary)}."
+        yield "A group of fewer than about 20 examples could have been missed. `--groups K` splits them regardless."
+    if summary.details[0].accuracy is not None:
+        yield f"The model's accuracy is {_accuracy(summary.details[0])}."
+
+
+def _accuracy(group: Group) -> str:
+    text = f"{group.accuracy:.0%}"
+    if group.graded not in (None, group.n):
+        text += f" on the {group.graded:,} of {group.n:,} examples that could be graded"
+    if group.forced_accuracy is not None:
+        text += f", and the answer beats the wrong answer in {group.forced_accuracy:.0%} of those that have one"
+    return text
+
+
+def _why_not_distinct(pair: Separation, summary: DiscoverySummary) -> str:
+    figure, margin, alpha = pair.dissociation, summary.arguments["margin"], summary.arguments["alpha"]
+    if figure.low is None:
+        return "too few held-out examples are left to test them by knockouts"
+    if alpha and (pair.shared.high or 0) >= alpha:
+        return f"the likeness of their scores could be as high as {pair.shared.high:.2f}, and α is {alpha:g}"
+    return f"knockouts do not surely tell them apart: {dissociation_text(figure)}, against a margin of {margin:g}"
+
+
+def _several_groups(summary: DiscoverySummary) -> Iterator[str]:
+    sizes, pairs = [f"{group.n:,}" for group in summary.details], summary.separations
+    of_sizes = f"of {and_list(sizes)}" if len(sizes) <= _MOST_DESCRIBED else f"of {sizes[-1]} to {sizes[0]}"
+    groups = f"{summary.n_groups} groups, {of_sizes} examples"
+    if alike := [pair for pair in pairs if not pair.distinct]:
+        held = (
+            f"only {len(pairs) - len(alike)} of their {len(pairs)} pairs differ"
+            if len(alike) < len(pairs)
+            else "no two differ"
+        )
+        yield f"The examples were split as asked into {groups}, but on held-out examples {held} enough to count."
+        closest = min(alike, key=lambda pair: pair.dissociation.value or 0)
+        why = _why_not_distinct(closest, summary)
+        yield f"Groups {closest.groups[0]} and {closest.groups[1]} are not distinct: {why}."
+        return
+    inputs = "inputs" if summary.model.classifier else "prompts"
+    tests = [pair.knockouts for pair in pairs if pair.knockouts]
+    proof = knockout_text(clearest(tests), summary.arguments["margin"])
+    yield f"The model uses different circuits for these {inputs}. They fall into {groups}. {proof}"
+    least = min(tests, key=lambda test: test.dissociation.value or 0)
+    which = "the two" if len(tests) == 1 else f"even the closest two, {and_list(least.names)},"
+    yield (
+        f"On held-out examples, which played no part in choosing the edges, knockouts tell {which} apart: "
+        f"{dissociation_text(least.dissociation)}."
+    )
+
+
+def _description(group: Group) -> str:
+    prompt = group.typical[0] if len(group.typical[0]) <= 80 else "…" + group.typical[0][-80:]
+    accuracy = "" if group.accuracy is None else f" Its accuracy is {_accuracy(group)}."
+    nodes = [each.node for each in group.nodes[:3]]
+    leaning = f" It leans on {and_list(nodes)} more than the others do." if nodes else ""
+    examples = f"{group.n:,} images" if group.images else f"prompts such as {prompt!r}"
+    return f"Group {group.number} has {examples}.{accuracy}{leaning}"
+
+
+def _explanations(summary: DiscoverySummary) -> Iterator[str]:
+    known = [each for each in summary.explanations if each.explained is not None]
+    known.sort(key=lambda each: -(each.explained or 0))
+    named = [f"{f'the column {e.name!r}' if e.is_column else e.name} ({e.explained:.0%})" for e in known]
+    strong = [name for name, each in zip(named, known, strict=True) if (each.explained or 0) >= _EXPLAINS]
+    if strong:
+        yield f"The grouping can also be told without the model. It is explained by {and_list(strong[:4])}."
+    elif len(named) == 1:
+        yield f"The grouping is not explained by {named[0]}."
+    elif named:
+        tried = [each.name for each in known if not each.is_column] + ["any column"] * any(e.is_column for e in known)
+        yield f"The grouping is not explained by {' or '.join(tried)}. The nearest is {named[0]}."
+
+
+def _transfer(summary: DiscoverySummary) -> Iterator[str]:
+    rows = summary.transfer.faithfulness if summary.transfer else []
+    known = [(a, b, value) for a, row in enumerate(rows, 1) for b, value in enumerate(row, 1) if value is not None]
+    own, others = {a: value for a, b, value in known if a == b}, [each for each in known if each[0] != each[1]]
+    if not own or not others:
+        return
+    yield (
+        f"On held-out examples, a group's circuit has a mean faithfulness of {fmean(own.values()):z.2f} on that group "
+        f"and {fmean(value for _, _, value in others):z.2f} on the others."
+    )
+    if fmean(own.values()) < 0.25:
+        yield "These circuits do too little of their own work to say much about transfer. Raise `--top`."
+        return
+    if failed := [f"group {group} ({value:z.2f})" for group, value in own.items() if value < _WORKS]:
+        yield (
+            f"The circuit found for {and_list(failed)} does too little of that group's own work to say much about "
+            "transfer. Raise `--top`. The groups do not rest on these circuits."
+        )
+    working = [(a, b, value) for a, b, value in others if min(value, own.get(b, 0)) >= _WORKS]
+    if works := [f"{a}'s on {b}" for a, b, value in working if value >= 0.9 * own[b]]:
+        yield f"Some work on another group nearly as well as that group's own, or better: {listed(works)}."
+
+
+def discovery_notices(grouping: Grouping) -> Iterator[str]:
+    distinct = grouping.distinct
+    used, n_rows = distinct.used, len(distinct.prompts.rows)
+    if len(used) < n_rows:
+        yield f"Only the first {len(used):,} of {n_rows:,} rows are used. If they are sorted, shuffle them."
+    if repeats := len(used) - len(distinct.rows):
+        yield f"{counted(repeats, 'row repeats', 'rows repeat')} an earlier one, whose group it gets. It counts once."
+    if not distinct.are_paired:
+        lacking = [row for row in used if row.example.corrupted is None]
+        which = f"{lacking[0].location} has no corrupted prompt, so none is used" if len(lacking) < len(used) else ""
+        how = (
+            "input is set against zeros"
+            if distinct.prompts.inputs
+            else "prompt is set against itself with its tokens blanked"
+        )
+        yield f"{which or 'There are no corrupted prompts'}. Each {how}."
+    if unanswered := sum(not row.has_answer for row in used):
+        yield f"For {counted(unanswered, 'row', 'rows')} with no answer, the model's own is scored, and is not graded."
+    graded = zip(distinct.rows, grouping.outcomes, strict=True)
+    if unknown := [row.example.answer for row, each in graded if row.has_answer and each.pair and each.correct is None]:
+        yield f"{counted(len(unknown), 'row is', 'rows are')} not graded, since the model has no class {unknown[0]!r}."
+    for reason, count in Counter(outcome.left_out for outcome in grouping.outcomes if outcome.left_out).items():
+        yield f"{counted(count, 'example has', 'examples have')} no group, because {_WHY_LEFT_OUT[reason]}."
+    if distinct.are_chained:
+        yield (
+            "Many rows are each other's corrupted prompts, which leaves fewer independent examples to test the groups "
+            "on. For more power, give each row prompts of its own."
+        )
+    elif distinct.units()[1]:
+        yield "A corrupted prompt that many rows have is taken as part of the design, and so is in both halves."
+    for number in range(1, grouping.count + 1) if not distinct.are_paired else ():
+        places = (place for place, group in zip(grouping.places, grouping.groups, strict=True) if group == number)
+        if len({grouping.outcomes[place].answer.strip() for place in places}) == 1:
+            yield f"Group {number} has only one answer, so `stability` needs corrupted prompts for its rows."

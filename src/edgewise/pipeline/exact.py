@@ -1,0 +1,134 @@
+"""`--refine` and `--verify`: patching chosen edges exactly, to replace their estimated scores or to test them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from scipy.stats import spearmanr
+
+from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.conventions import DIVERGENCES
+from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import top_edges
+from edgewise.engine.batches import chunks
+from edgewise.engine.pairs import Pair, pairs_digest
+from edgewise.methods.exact import layers_to_run, patch_exactly
+from edgewise.methods.scoring import pairs_in_blocks
+from edgewise.pipeline.pieces import tokens_per_piece
+from edgewise.pipeline.plan import Plan
+from edgewise.progress import ProgressCallback
+from edgewise.stats.subtasks import Floats
+from edgewise.store.evaluations import Agreement, Verification, VerifiedEdge
+from edgewise.store.folder import Unit
+from edgewise.store.scores import RunScores, SubtaskResult
+from edgewise.store.store import StoredJobs
+from edgewise.workers.scorer import ModelInfo, Scorer
+
+
+def refine(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
+    """Replace the largest scores with exact ones: the whole task's largest, or in a stability study each subtask's.
+
+    An edge that is refined in one subtask is refined in all. Otherwise the error of its estimate would pass for a
+    difference between them. Profiles, and so `shared`, stay those of the estimates.
+    """
+    run, jobs = _in_enough_bits(run, plan, jobs)
+    largest = [top_edges(np.abs(run.circuit(name)._values), plan.scoring.refine) for name in _circuit_names(run, plan)]
+    edges = np.flatnonzero(np.any(largest, axis=0))
+    units = _exact_scores(f"Refining {len(edges):,} edges", dict.fromkeys(run.scored(), edges), plan, jobs)
+    subtasks = [result.with_exact_scores(units.get(result, {}).values()) for result in run.subtasks]
+    references = [
+        reference.model_copy(update={"refined": list(map(jobs.reference, units.get(result, ())))})
+        for reference, result in zip(run.summary.stored_subtasks, run.subtasks, strict=False)  # none, without a folder
+    ]
+    return replace(run, subtasks=subtasks).with_summary(refined_edges=len(edges), stored_subtasks=references)
+
+
+def verify(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
+    """Compare the scores of each circuit's top edges, and of as many random ones, with their exact scores."""
+    run, jobs = _in_enough_bits(run, plan, jobs)
+    rng, chosen = np.random.default_rng(plan.scoring.seed), {}
+    for name in _circuit_names(run, plan):
+        is_top = top_edges(np.abs(run.circuit(name)._values), plan.verify)
+        chosen[name] = np.append(np.flatnonzero(is_top), rng.permutation(np.flatnonzero(~is_top))[: plan.verify])
+    by_subtask = {result: edges for name, edges in chosen.items() for result in run.scored(name)}
+    units = _exact_scores("Verifying by exact patching", by_subtask, plan, jobs)
+
+    checks = []
+    for name, edges in chosen.items():
+        exact = [result.with_exact_scores(units[result].values()).blocks.mean()[edges] for result in run.scored(name)]
+        checks.append(_verification(run, name, edges, run.weights(name) @ exact, plan.verify))
+    return run.with_summary(verification=checks)
+
+
+def _in_enough_bits(run: RunScores, plan: Plan, jobs: StoredJobs) -> tuple[RunScores, StoredJobs]:
+    """Most single edges change the metric by less than 16 bits resolve, so those are used only if asked for."""
+    if plan.model.hardware.dtype or run.summary.model.dtype not in ("bfloat16", "float16"):
+        return run, jobs
+    return run.with_summary(model=run.summary.model.model_copy(update={"exact_dtype": "float32"})), jobs.in_float32()
+
+
+def _circuit_names(run: RunScores, plan: Plan) -> Sequence[str | None]:
+    """Each subtask's name in a stability study, and otherwise None, which stands for the whole task."""
+    return [result.name for result in run.scored()] if plan.analysis else [None]
+
+
+def _exact_scores(
+    description: str, edges: Mapping[SubtaskResult, Indices], plan: Plan, jobs: StoredJobs
+) -> dict[SubtaskResult, dict[str, Unit]]:
+    """For each subtask, units by name that each hold some of its `edges` and their `scores` as [block, edge]."""
+    pieces, costs, names = {}, {}, {result: list[str]() for result in edges}
+    for result, chosen in edges.items():
+        pairs, n_blocks = result.record.pairs, plan.blocks[result.name]
+        of_pairs = pairs_digest(pairs)
+        for some, cost in _cut_edges(np.sort(chosen), pairs, jobs.workers.model):
+            name = jobs.unit_name("exact", result.name, of_pairs, n_blocks, some.tolist())
+            pieces[name], costs[name] = partial(_patch, result.name, pairs, some, n_blocks), cost
+            names[result].append(name)
+    units = jobs.run(description, pieces, costs)
+    return {result: {name: units[name] for name in names[result]} for result in edges}
+
+
+def _cut_edges(edges: Indices, pairs: Sequence[Pair], model: ModelInfo) -> Iterator[tuple[Indices, float]]:
+    """Each piece's edges, and its cost in tokens. Neighbouring edges share their batches."""
+    tokens = sum(len(pair.clean) - pair.start for pair in pairs)
+    costs = tokens * layers_to_run(model.graph, edges) / (model.graph.n_layers + 1)
+    for places in chunks(range(len(edges)), costs.__getitem__, tokens_per_piece(model, 16 * tokens)):
+        yield edges[places], float(costs[places].sum())
+
+
+def _patch(
+    subtask: str, pairs: Sequence[Pair], edges: Indices, n_blocks: int, scorer: Scorer, on_progress: ProgressCallback
+) -> Unit:
+    sums = scorer.measure(subtask, pairs, lambda each, step: patch_exactly(each, edges, n_blocks, step), on_progress)
+    return Unit({"edges": edges, "scores": Blocks.from_sums(sums.numpy(), pairs_in_blocks(pairs, n_blocks)).scores}, {})
+
+
+def _verification(run: RunScores, subtask: str | None, edges: Indices, exact: Floats, n_top: int) -> Verification:
+    # An exact divergence is never negative, while eap-ig shares it out with both signs.
+    by_magnitude = run.arguments.metric in DIVERGENCES
+    estimate, is_top = run.circuit(subtask)._values[edges], np.arange(len(edges)) < n_top
+    compared = np.abs(estimate) if by_magnitude else estimate
+    return Verification(
+        subtask=subtask,
+        by_magnitude=by_magnitude,
+        all=_agreement(compared, exact, by_magnitude),
+        top=_agreement(compared[is_top], exact[is_top], by_magnitude),
+        random=_agreement(compared[~is_top], exact[~is_top], by_magnitude),
+        edges=[
+            VerifiedEdge(edge=run.graph.edge_name(edge), top=i < n_top, estimate=estimate[i], exact=exact[i])
+            for i, edge in enumerate(edges.tolist())
+        ],
+    )
+
+
+def _agreement(estimate: Floats, exact: Floats, by_magnitude: bool) -> Agreement:
+    varies = len(exact) > 2 and np.ptp(estimate) > 0 and np.ptp(exact) > 0
+    ratios = estimate[exact != 0] / exact[exact != 0]
+    return Agreement(
+        edges=len(exact),
+        spearman=spearmanr(estimate, exact).statistic if varies else None,
+        pearson=np.corrcoef(estimate, exact)[0, 1] if varies else None,
+        same_sign=np.mean(np.sign(estimate) == np.sign(exact)) if len(exact) and not by_magnitude else None,
+        median_ratio=np.median(ratios) if len(ratios) else None,
+    )

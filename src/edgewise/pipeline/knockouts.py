@@ -1,0 +1,293 @@
+"""Testing whether subtasks share a circuit. The figures are in stats/dissociation.py, and the rules in verdicts.py.
+
+1. Every other block of a subtask's examples chooses edges, and the rest are held out.
+2. For each pair, knock out each one's own edges on the held-out examples of both. If that does not tell them
+   apart, try the edges of a second search too.
+3. Where D is surely below the margin, find how many edges each needs to do its own job, on examples that chose.
+4. Run both circuits alone, at the larger of those sizes, on the held-out examples of both.
+5. With many subtasks, only a tree of pairs was tested, and a chain of alike pairs can drift from one circuit to
+   another. So test each subtask against the least like it in its group, and do so again in the groups that result.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from hashlib import sha256
+from math import ceil
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from edgewise.circuits.conventions import DIVERGENCES
+from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import top_edges
+from edgewise.engine.batches import chunks
+from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, pairs_digest
+from edgewise.methods.experiment import Experiment
+from edgewise.methods.knockouts import Intervention, intervene, knocked_out, run_alone
+from edgewise.methods.options import ScoringOptions
+from edgewise.pipeline.pieces import tokens_per_piece
+from edgewise.pipeline.plan import Plan
+from edgewise.progress import ProgressCallback
+from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, dissociate, stronger
+from edgewise.stats.grades import only_forced_shows_skill
+from edgewise.stats.own_edges import FIRST_RATIO, HIGH_RATIO, LOW_RATIO, Shares, least_alike, own_edges, pairs_to_test
+from edgewise.stats.pair_tests import PairTest
+from edgewise.stats.subtasks import Floats
+from edgewise.stats.verdicts import circuit_groups, judge_pairs, may_be_alike
+from edgewise.store.folder import Unit
+from edgewise.store.scores import RunScores, SubtaskResult
+from edgewise.store.store import StoredJobs
+from edgewise.tasks.independence import connected_groups
+from edgewise.workers.scorer import Scorer
+
+_MOST_ROUNDS = 4
+_LEAST_UNSEEN = 1 / 3
+_LITTLE_DAMAGE, _LEAST_OWN_SHARE = 0.5, 0.15
+_SMALL_CIRCUITS = {0.02: 0.7, 0.06: 0.7, 0.18: 0.6}
+"""Sizes as shares of all edges, each with how much of its subtask's prediction such a circuit must keep to be taken."""
+_SIZING_EXAMPLES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Halves:
+    """A subtask's pairs, and the scores of those that choose edges."""
+
+    name: str
+    shares: Shares
+    choosing: Sequence[Pair]
+    held_out: Sequence[Pair]
+    has_baseline: bool
+    """Whether the corrupted prompt is the same for all by design, so that it does not link two examples."""
+    forced: bool = False
+    """Whether it is graded by the answer against the wrong one, since only that shows the model doing it."""
+
+    @cached_property
+    def chosen_on(self) -> set[Hashable]:
+        return {prompt for pair in self.choosing for prompt in self.prompts_of(pair)}
+
+    def prompts_of(self, pair: Pair) -> list[Hashable]:
+        clean, corrupted = pair.prompt_tokens
+        return [clean, *([] if self.has_baseline else [corrupted]), *(pair.prompts or ())]
+
+    def circuit(self, size: int) -> Indices:
+        return np.flatnonzero(top_edges(self.shares.mean, size))
+
+
+EdgeSets = Mapping[Halves, Mapping[Hashable, Indices]]
+"""For each subtask, the sets of edges to try on its held-out pairs, each under some key."""
+
+
+class HeldOutRuns(NamedTuple):
+    """What some runs gave on a subtask's held-out pairs."""
+
+    subtask: Halves
+    pairs: Sequence[Pair]
+    values: Mapping[Hashable, Floats]
+    """By a set's key, or "clean" or "corrupted": the distances and the grades, as [2, pair]."""
+
+    def unseen_by(self, other: Halves) -> "HeldOutRuns":
+        """Without the pairs that have a prompt on which either subtask's edges were chosen."""
+        seen, prompts = self.subtask.chosen_on | other.chosen_on, map(self.subtask.prompts_of, self.pairs)
+        kept = [i for i, own in enumerate(prompts) if seen.isdisjoint(own)]
+        values = {key: each[:, kept] for key, each in self.values.items()}
+        return HeldOutRuns(self.subtask, [self.pairs[i] for i in kept], values)
+
+    def examples(self) -> HeldOut:
+        """Rows of a list that share a prompt count once. A function's draws are independent even if they repeat."""
+        keys = ([p.cluster, *(() if p.unit is None else self.subtask.prompts_of(p))] for p in self.pairs)
+        return HeldOut(self.values["corrupted"][0], np.array(connected_groups(keys), np.int64))
+
+    def outcome(self, key: Hashable) -> Outcome:
+        return Outcome(*self.values[key])
+
+
+def run_on_held_out(
+    description: str, intervention: Intervention, sets: EdgeSets, jobs: StoredJobs, forced: bool = False
+) -> dict[Halves, HeldOutRuns]:
+    """A piece of work is all of a subtask's sets, on some of its pairs."""
+    pieces, costs, names = {}, {}, defaultdict[Halves, list[str]](list)
+    for subtask, by_key in sets.items():
+        edges = list(by_key.values())
+        mean_of = [*subtask.choosing, *subtask.held_out] if jobs.options.ablation == "mean" else []
+        is_forced = forced or subtask.forced
+        about = [[sha256(each.tobytes()).hexdigest() for each in edges], is_forced, pairs_digest(mean_of)]
+        cost = partial(_cost, len(edges) + 2)
+        for some in chunks(subtask.held_out, cost, tokens_per_piece(jobs.workers.model, 0)):
+            name = jobs.unit_name(intervention.__name__.replace("_", "-"), about, pairs_digest(some))
+            pieces[name] = partial(_run_piece, subtask.name, some, mean_of, intervention, edges, is_forced)
+            costs[name] = sum(map(cost, some))
+            names[subtask].append(name)
+    units, runs = jobs.run(description, pieces, costs), {}
+    for subtask, by_key in sets.items():
+        parts = [np.zeros((len(by_key) + 2, 2, 0)), *(units[name].tensors["values"] for name in names[subtask])]
+        values = dict(zip(("clean", "corrupted", *by_key), np.concatenate(parts, -1), strict=True))
+        runs[subtask] = HeldOutRuns(subtask, subtask.held_out, values)
+    return runs
+
+
+def _cost(n_runs: int, pair: Pair) -> float:
+    return pair.start + n_runs * (len(pair.clean) - pair.start)
+
+
+def _run_piece(
+    subtask: str,
+    pairs: Sequence[Pair],
+    mean_of: Sequence[Pair],
+    intervention: Intervention,
+    sets: Sequence[Indices],
+    forced: bool,
+    scorer: Scorer,
+    on_progress: ProgressCallback,
+) -> Unit:
+    def run(experiment: Experiment, on_progress: ProgressCallback) -> Floats:
+        return intervene(experiment, intervention, sets, forced, on_progress).numpy()
+
+    mean = scorer.measure(subtask, mean_of, lambda experiment, _: experiment.constant) if mean_of else None
+    values = scorer.measure(subtask, pairs, run, on_progress, mean)
+    # Such a pair goes on with the model's own text, or has a label that is none of the classes, so nothing is right.
+    has_no_answer = scorer.options.metric == "joint-kl" or scorer.options.is_own_response
+    values[:, 1, [has_no_answer or UNKNOWN_CLASS in pair.answer for pair in pairs]] = np.nan
+    return Unit({"values": values}, {})
+
+
+SubtaskPair = tuple[Halves, Halves]
+
+
+def dissociate_subtasks(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
+    assert plan.analysis
+    margin, scored = plan.analysis.margin, [result for result in run.scored() if len(result.blocks.counts) > 1]
+    subtasks = [_halves(result, plan.blocks[result.name], plan.scoring) for result in scored]
+    names, shares = [each.name for each in subtasks], [each.shares for each in subtasks]
+    asked = (sorted(map(names.index, pair)) for pair in plan.tested_pairs if {*pair} <= {*names})
+    numbers, tests = pairs_to_test(shares) | {(a, b) for a, b in asked}, dict[tuple[int, int], PairTest]()
+    for _ in range(_MOST_ROUNDS):
+        if not (new := sorted(numbers - tests.keys())):
+            break
+        tests.update(zip(new, _test([(subtasks[a], subtasks[b]) for a, b in new], margin, plan, jobs), strict=True))
+        groups = circuit_groups(names, [*tests.values()], judge_pairs([*tests.values()], margin))
+        numbers = least_alike(shares, [list(map(names.index, group)) for group in groups])
+    return run.with_summary(knockouts=[tests[pair] for pair in sorted(tests)])
+
+
+def _test(pairs: Sequence[SubtaskPair], margin: float, plan: Plan, jobs: StoredJobs) -> list[PairTest]:
+    tests = dict(zip(pairs, knock_out_pairs(pairs, margin, jobs, plan.task.prompting.forced), strict=True))
+    tests |= _with_circuits({pair: test for pair, test in tests.items() if may_be_alike(test, margin)}, jobs)
+    return list(tests.values())
+
+
+def _halves(result: SubtaskResult, n_blocks: int, options: ScoringOptions) -> Halves:
+    """A row's partner and shots are in its own block, so whole blocks go to one half.
+
+    Where a function draws from few prompts, fewer blocks choose, so that they leave some of the prompts unseen.
+    """
+    pairs, even = result.record.pairs, result.block_numbers[::2].tolist()
+    held_out = [pair for pair in pairs if pair.block(n_blocks) not in even]
+    has_baseline = len({pair.prompt_tokens[1] for pair in pairs}) <= 1
+    forced = only_forced_shows_skill(result.record.accuracy, result.record.forced_accuracy)
+    for count in range(len(even), 0, -1):
+        choosing = [pair for pair in pairs if pair.block(n_blocks) in even[:count]]
+        shares = shares_of(result.blocks.scores[::2][:count], options)
+        halves = Halves(result.name, shares, choosing, held_out, has_baseline, forced)
+        if fmean(halves.chosen_on.isdisjoint(halves.prompts_of(pair)) for pair in held_out) >= _LEAST_UNSEEN:
+            break
+    return halves
+
+
+def shares_of(scores: np.ndarray, options: ScoringOptions) -> Shares:
+    return Shares.of(scores, options.has_floor or (options.is_exact and options.metric in DIVERGENCES))
+
+
+def knock_out_pairs(pairs: Sequence[SubtaskPair], margin: float, jobs: StoredJobs, forced: bool) -> list[PairTest]:
+    tests = _search(pairs, FIRST_RATIO, "Knocking out each subtask's own edges", jobs, forced)
+    ratios = {pair: _second_ratio(pair, test, margin) for pair, test in tests.items()}
+    for ratio, which in (LOW_RATIO, "uses more"), (HIGH_RATIO, "alone uses"):
+        left = [pair for pair in pairs if ratios[pair] == ratio]
+        again = _search(left, ratio, f"Knocking out the edges that one subtask {which}", jobs, forced)
+        tests |= {pair: stronger(tests[pair], test) for pair, test in again.items()}
+    return list(tests.values())
+
+
+def _second_ratio(pair: SubtaskPair, test: PairTest, margin: float) -> float | None:
+    """None if the first search has told the two apart, or if a stricter one would find next to nothing."""
+    if test.dissociation.low is None or test.dissociation.low > margin:
+        return None
+    if fmean(side.own.damage.value or 0 for side in test.sides) < _LITTLE_DAMAGE:
+        return LOW_RATIO
+    share = sum(a.shares.mean[own_edges(a.shares, b.shares, HIGH_RATIO)].sum() for a, b in (pair, pair[::-1]))
+    return HIGH_RATIO if share >= _LEAST_OWN_SHARE else None
+
+
+def _search(
+    pairs: Sequence[SubtaskPair], ratio: float, description: str, jobs: StoredJobs, forced: bool
+) -> dict[SubtaskPair, PairTest]:
+    graph, sets = jobs.workers.model.graph, defaultdict[Halves, dict[Hashable, Indices]](dict)
+    for a, b in pairs:
+        own: dict[Hashable, Indices] = {(x, y): own_edges(x.shares, y.shares, ratio) for x, y in ((a, b), (b, a))}
+        sets[a] |= own
+        sets[b] |= own
+    for subtask, own_sets in sets.items():
+        rng = np.random.default_rng([jobs.options.seed, int(pairs_digest(subtask.held_out[:1]), 16)])
+        own_sets["random"] = rng.choice(graph.n_edges, max(map(len, own_sets.values())), replace=False)
+    runs = run_on_held_out(description, knocked_out, sets, jobs, forced)
+
+    def side(x: Halves, y: Halves) -> KnockedOut:
+        kept = runs[x].unseen_by(y)
+        return KnockedOut(
+            name=x.name,
+            edges=list(map(graph.edge_name, sets[x][x, y].tolist())),
+            n=len({pair.index for pair in kept.pairs}),
+            examples=kept.examples(),
+            clean=kept.outcome("clean"),
+            own=kept.outcome((x, y)),
+            other=kept.outcome((y, x)),
+            random_edges=len(sets[x]["random"]),
+            random=kept.outcome("random"),
+        )
+
+    def test(a: Halves, b: Halves) -> PairTest:
+        found = dissociate(side(a, b), side(b, a))
+        both = zip(found.sides, (a, b), strict=True)
+        sides = (each.model_copy(update={"forced": subtask.forced or None}) for each, subtask in both)
+        return found.model_copy(update={"sides": tuple(sides)})
+
+    return {(a, b): test(a, b) for a, b in pairs}
+
+
+def _with_circuits(tests: Mapping[SubtaskPair, PairTest], jobs: StoredJobs) -> dict[SubtaskPair, PairTest]:
+    own_sizes = _circuit_sizes(dict.fromkeys(subtask for pair in tests for subtask in pair), jobs)
+    sizes = {pair: max(map(own_sizes.__getitem__, pair)) for pair in tests}
+    sets = defaultdict[Halves, dict[Hashable, Indices]](dict)
+    for (a, b), size in sizes.items():
+        for subtask in a, b:
+            sets[subtask] |= {(each, size): each.circuit(size) for each in (a, b)}
+    runs = run_on_held_out("Running circuits alone", run_alone, sets, jobs)
+
+    def completed(pair: SubtaskPair, test: PairTest) -> PairTest:
+        sides = []
+        for side, (x, y) in zip(test.sides, (pair, pair[::-1]), strict=True):
+            kept, size = runs[x].unseen_by(y), sizes[pair]
+            alone = kept.examples().alone(size, kept.outcome((x, size)), kept.outcome((y, size)))
+            sides.append(side.model_copy(update={"alone": alone}))
+        return test.model_copy(update={"sides": tuple(sides)})
+
+    return {pair: completed(pair, test) for pair, test in tests.items()}
+
+
+def _circuit_sizes(subtasks: Iterable[Halves], jobs: StoredJobs) -> dict[Halves, int]:
+    """The smallest size that keeps enough of each one's prediction. A small or dense graph may need half its edges."""
+    n_edges = jobs.workers.model.graph.n_edges
+    needed = {ceil(share * n_edges): kept for share, kept in _SMALL_CIRCUITS.items()}
+    trials = {each: replace(each, held_out=each.choosing[:_SIZING_EXAMPLES]) for each in subtasks}
+    sets: EdgeSets = {trial: {size: trial.circuit(size) for size in needed} for trial in trials.values()}
+    runs = run_on_held_out("Finding the circuits' sizes", run_alone, sets, jobs)
+
+    def is_enough(trial: HeldOutRuns, size: int) -> bool:
+        return 1 - trial.examples().share_of_corruption(trial.outcome(size).distances).value >= needed[size]
+
+    return {
+        subtask: next((size for size in needed if is_enough(runs[trial], size)), ceil(n_edges / 2))
+        for subtask, trial in trials.items()
+    }

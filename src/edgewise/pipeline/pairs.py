@@ -1,0 +1,126 @@
+"""From examples to the token pairs that are scored, asking the model wherever a pair depends on its response."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from edgewise.engine.memory import within_memory
+from edgewise.engine.pairs import Dropped, Pair, clean_to_clean
+from edgewise.engine.responses import Response, along_samples, prefers_answers, respond
+from edgewise.pipeline.examples import best_pair, naming_example
+from edgewise.pipeline.pieces import response_limit
+from edgewise.progress import ProgressCallback, ignore_progress
+from edgewise.store.examples import SubtaskExamples
+from edgewise.tasks.examples import Example
+from edgewise.tasks.prompting import CONCLUDE
+from edgewise.workers.scorer import Scorer
+
+
+class ResponseCache:
+    """The model's responses to a subtask's examples. Accuracy and pairs share them, so each is generated once."""
+
+    def __init__(self, scorer: Scorer, drawn: SubtaskExamples, shared: dict[Example, Response] | None = None) -> None:
+        self._scorer, self._drawn, self._responses = scorer, drawn, {} if shared is None else shared
+
+    def at(self, indices: Sequence[int]) -> list[Response]:
+        return self.to([(index, self._drawn.examples[index]) for index in indices])
+
+    def to(self, asked: Sequence[tuple[int, Example]]) -> list[Response]:
+        """Each example comes with the index that an error would name it by."""
+        self.ask(_questions(self._drawn, asked))
+        return [self._responses[self._drawn.question_of(example)] for _, example in asked]
+
+    def ask(self, questions: Mapping[Example, str], on_progress: ProgressCallback = ignore_progress) -> None:
+        """Generate the responses that are missing. Each question comes with its name, for an error."""
+        scorer, prompting = self._scorer, self._drawn.prompting
+        new = [each for each in questions if each not in self._responses]
+        limit = response_limit(scorer.options, prompting)
+
+        def answer(some: Sequence[Example], on_progress: ProgressCallback) -> list[Response]:
+            model, batch_tokens = scorer.model, scorer.batch_tokens
+            replies = respond(model, some, prompting, scorer.options.chat, limit, batch_tokens, on_progress)
+            if prompting.forced or all(each.wrong_answer is None for each in some):
+                return replies
+            compared = zip(replies, prefers_answers(model, some, batch_tokens), strict=True)
+            return [replace(reply, prefers_answer=prefers) for reply, prefers in compared]
+
+        responses = within_memory(scorer, answer, new, lambda each: len(each.clean), questions.__getitem__, on_progress)
+        self._responses.update(zip(new, responses, strict=True))
+
+
+def respond_together(
+    scorer: Scorer, pieces: Sequence[SubtaskExamples], on_progress: ProgressCallback
+) -> list[ResponseCache]:
+    """A cache for each piece of one task, with the responses that it grades. Those are generated in common batches."""
+    responses: dict[Example, Response] = {}
+    caches, questions = [ResponseCache(scorer, drawn, responses) for drawn in pieces], dict[Example, str]()
+    for drawn in pieces:
+        questions |= _questions(drawn, [(index, drawn.examples[index]) for index in drawn.to_grade])
+    caches[0].ask(questions, on_progress)
+    return caches
+
+
+def _questions(drawn: SubtaskExamples, asked: Sequence[tuple[int, Example]]) -> dict[Example, str]:
+    return {drawn.question_of(each): f"The response to example {i + 1} of subtask {drawn.name!r}" for i, each in asked}
+
+
+def make_pairs(
+    scorer: Scorer, drawn: SubtaskExamples, responses: ResponseCache | None = None
+) -> tuple[list[Pair], Counter[str]]:
+    """The pairs to score, and how many examples were left out for each reason."""
+    options, responses = scorer.options, responses or ResponseCache(scorer, drawn)
+    kept = list(drawn.to_score)
+    if options.examples != "all":
+        answered = zip(kept, responses.at(kept), strict=True)
+        kept = [index for index, response in answered if response.grade.correct == (options.examples == "correct")]
+
+    made = drawn.pairs
+    if options.is_own_response:
+        answered = zip(kept, responses.at(kept), strict=True)
+        made = {i: clean_to_clean(i, own.prompt, own.tokens, scorer.model.tokenizer) for i, own in answered}
+    elif drawn.prompting.reasons:
+        made = _reasoned_pairs(scorer, drawn, kept, responses)
+
+    pairs, left_out = [], Counter(filtered=len(drawn.to_score) - len(kept))
+    for index in kept:
+        if isinstance(pair := made[index], Pair):
+            unit, prompts = drawn.rows.get(index, (None, ()))
+            pairs.append(replace(pair, unit=unit, prompts=prompts))
+        else:
+            left_out[pair] += 1
+    return _with_samples(scorer, drawn.name, pairs) if options.metric == "joint-kl" else pairs, +left_out
+
+
+def _with_samples(scorer: Scorer, subtask: str, pairs: Sequence[Pair]) -> list[Pair]:
+    model, samples, seed = scorer.model.transformer, scorer.options.samples, f"{scorer.options.seed}/{subtask}"
+    return scorer.within_memory(
+        subtask, pairs, lambda some, _: along_samples(model, some, samples, seed, scorer.batch_tokens)
+    )
+
+
+def _reasoned_pairs(
+    scorer: Scorer, drawn: SubtaskExamples, indices: Sequence[int], responses: ResponseCache
+) -> dict[int, Pair | Dropped]:
+    """Noisy-to-clean on the final answer: each prompt goes on with the model's own reasoning about it."""
+    asked = []
+    for index in indices:
+        for example in drawn.partners[index]:
+            asked += [
+                (index, example),
+                (index, Example(str(example.corrupted), example.wrong_answer or example.answer)),
+            ]
+    answered = zip(asked, responses.to(asked), strict=True)
+    texts = {example.clean: _with_reasoning(example.clean, response) for (_, example), response in answered}
+    pairs = {}
+    for index in indices:
+        with naming_example(drawn.name, index):
+            tried = (replace(e, clean=texts[e.clean], corrupted=texts[str(e.corrupted)]) for e in drawn.partners[index])
+            pairs[index] = best_pair(scorer, index, tried)[1]
+    return pairs
+
+
+def _with_reasoning(prompt: str, response: Response) -> str:
+    """The prompt and the response up to its answer. A response that gives no answer is asked for one."""
+    if response.grade.start is None:
+        return f"{prompt}{response.text.rstrip()} {CONCLUDE}"
+    return prompt + response.text[: response.grade.start].rstrip(" ")

@@ -1,0 +1,249 @@
+"""A study's arguments, checked as far as they can be without the model. This module imports no PyTorch."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from edgewise.errors import EdgewiseError
+from edgewise.methods.options import DEFAULT_N, ScoringOptions
+from edgewise.models.folders import SHIPPED, language_of, pinned, short_name
+from edgewise.models.kinds import classifier_kind
+from edgewise.options import option_fields, split_options, whole_number
+from edgewise.stats.settings import AnalysisOptions
+from edgewise.store.output import Out, require_free
+from edgewise.studies.keywords import PatchKeywords
+from edgewise.tasks.builtin.dyck import swapped_brackets
+from edgewise.tasks.builtin.ordinary import ordinary_lines
+from edgewise.tasks.independence import unit_notes
+from edgewise.tasks.registry import BUILT_INS, TaskOptions, resolve_task
+from edgewise.tasks.spans import Spans
+from edgewise.tasks.task import Subtask, Task, rows_of, units_of
+from edgewise.terminal import ProgressDisplay, names_of
+from edgewise.text import listed
+from edgewise.workers.model_spec import DEFAULT_MODEL, HardwareOptions, ModelSpec
+from edgewise.workers.pool import ClusterOptions
+
+if TYPE_CHECKING:
+    from edgewise.workers.scorer import ModelInfo
+
+TaskSpec = Task | str | Path | Iterable[Any]
+"""The last kind is rows in memory: a DataFrame, or mappings. They may be a generator, so they are read only once."""
+
+PATCH_OPTIONS = (TaskOptions, ScoringOptions, HardwareOptions)
+STUDY_OPTIONS = (*PATCH_OPTIONS, ClusterOptions)
+_FLOOR_INPUTS = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    command: str
+    task: Task
+    is_table: bool
+    """Whether the task is a file or rows in memory, whose columns edgewise had to give their roles."""
+    sizes: dict[str, int]
+    """For each subtask that is used, how many of its examples."""
+    blocks: dict[str, int]
+    model: ModelSpec
+    arguments: dict[str, Any]
+    """As the summary records them."""
+    cluster: ClusterOptions = ClusterOptions()  # noqa: RUF009  (it is frozen)
+    analysis: AnalysisOptions | None = None
+    verify: int = 0
+    transfer: bool = False
+    positions: bool = False
+    ordinary_text: Sequence[str] = ()
+    """For a Fisher study, the lines that its floor is made of."""
+    knockouts: bool = False
+    tested_pairs: Sequence[tuple[str, str]] = ()
+    """Pairs of subtasks that the knockouts must test, however many subtasks there are."""
+    is_early_checkpoint: bool = False
+    """Whether a later checkpoint follows. This one may not know yet which answers are plausible."""
+
+    @property
+    def scoring(self) -> ScoringOptions:
+        return self.model.scoring
+
+    def begin(self, out: Out | None, show_progress: bool) -> ProgressDisplay:
+        """Refuse a folder that is in use, and say how a table was read while a mistake in that still costs nothing."""
+        require_free(out)
+        progress = ProgressDisplay(show_progress, names_of(self.task))
+        for note in self.task.notes if self.is_table else ():
+            progress.say(note)
+        return progress
+
+    def with_notes(self, notes: Sequence[str], progress: ProgressDisplay) -> "Plan":
+        """For what is known of a table only once the model is loaded."""
+        for note in notes if self.is_table else ():
+            progress.say(note)
+        return replace(self, task=replace(self.task, notes=[*self.task.notes, *notes]))
+
+    def identity(self, model: "ModelInfo") -> dict[str, Any]:
+        """What makes this run differ from others, however many examples and subtasks it has."""
+        return {"command": self.command, "model": model.checksum, "dtype": model.record.dtype} | self.scoring.identity()
+
+    def folder_title(self, model: "ModelInfo") -> str:
+        return f"{self.task.name} {short_name(model.record.name)}"
+
+    def python_objects(self) -> dict[str, Any]:
+        """The caller's own objects, which a folder cannot hold, and which `evaluate` needs again."""
+        model = None if self.model.is_named else self.model.source
+        return {"task": self.task, "model": model, "tokenizer": self.model.tokenizer, "metric": self.scoring.metric}
+
+
+def plan_study(
+    command: str,
+    spec: TaskSpec,
+    model: Any,
+    tokenizer: Any,
+    options: Mapping[str, Any],
+    verify: int = 0,
+    transfer: bool = False,
+    positions: bool = False,
+    knockouts: bool = False,
+) -> Plan:
+    kinds = (*STUDY_OPTIONS, AnalysisOptions) if command == "stability" else STUDY_OPTIONS
+    task_options, scoring, hardware, cluster, *rest = split_options(options, *kinds)
+    analysis, verify = next(iter(rest), None), whole_number("verify", verify)
+    model, task_options = _with_defaults(spec, model, task_options)
+    labelled = is_classifier(model)
+    if labelled and positions:
+        raise EdgewiseError("`positions` needs a language model, and this is a classifier. Leave it out.")
+    task = read_task(spec, task_options, scoring.seed, labelled)
+    scoring = scoring.resolved(task.metric, options)
+    _check_study(task, scoring, analysis, verify, positions)
+    sizes = {subtask.name: _size_of(spec, subtask, scoring) for subtask in task.subtasks}
+    return Plan(
+        command,
+        replace(task, notes=list(_task_notes(spec, task, sizes))),
+        _is_table(spec),
+        sizes,
+        {each.name: task.blocks_for(each, scoring.blocks, scoring.is_own_response) for each in task.subtasks},
+        ModelSpec(
+            model,
+            tokenizer,
+            scoring,
+            hardware,
+            # By default, `refine` and `verify` leave the run's dtype alone, and patch in float32 themselves.
+            precise=scoring.is_exact or bool(hardware.dtype and (verify or scoring.refine)),
+            sample=sample_of(task._inputs),
+        ),
+        {"task": _task_source(spec), **asdict(task_options), **scoring.to_json()}
+        | ({"positions": True} if positions else {}),
+        cluster,
+        analysis,
+        verify,
+        transfer,
+        positions,
+        floor_lines(scoring, task._inputs) if scoring.has_floor else (),
+        knockouts,
+    )
+
+
+def is_classifier(model: Any) -> bool:
+    return model not in (DEFAULT_MODEL, SHIPPED) and classifier_kind(model) is not None
+
+
+def sample_of(inputs: Sequence[str]) -> str | None:
+    return str(inputs[0]) if inputs else None
+
+
+def floor_lines(scoring: ScoringOptions, inputs: Sequence[str]) -> Sequence[str]:
+    """What the floor is made of: lines of ordinary text, or the names of some of a task's images, evenly chosen."""
+    if inputs and scoring.floor:
+        raise EdgewiseError("`floor` is a file of text. For images and tensors, the floor is made by shuffling them.")
+    distinct = list(dict.fromkeys(map(str, inputs)))
+    return distinct[:: max(len(distinct) // _FLOOR_INPUTS, 1)] if inputs else ordinary_lines(scoring.floor)
+
+
+def _check_study(
+    task: Task, scoring: ScoringOptions, analysis: AnalysisOptions | None, verify: int, positions: bool
+) -> None:
+    if verify and scoring.is_exact:
+        raise EdgewiseError("The method exact gives no estimate to verify.")
+    if analysis and scoring.edges:
+        raise EdgewiseError("Stability compares whole circuits. Patch chosen edges with `circuit`.")
+    if analysis:
+        analysis.check({subtask.name: subtask.labels for subtask in task.subtasks})
+    for subtask in task.subtasks if positions else ():
+        for row in rows_of(subtask) if subtask.size else ():
+            if isinstance(row.spans, Spans):
+                row.spans.check()
+
+
+def plan_patch(spec: TaskSpec, model: Any, subtask: str | None, tokenizer: Any, options: Mapping[str, Any]) -> Plan:
+    for _, setting in option_fields(*PATCH_OPTIONS, only=options):
+        if setting.name not in PatchKeywords.__optional_keys__:
+            raise EdgewiseError(f"The option {setting.name} does not apply to activation patching.")
+    task_options, scoring, hardware = split_options(options, *PATCH_OPTIONS)
+    model, task_options = _with_defaults(spec, model, task_options)
+    if is_classifier(model):
+        raise EdgewiseError("`patch` needs a language model. For a classifier, use `circuit --method exact`.")
+    task, is_dyck = read_task(spec, task_options, scoring.seed), _task_source(spec) == "dyck"
+    if is_dyck and subtask in (None, "swapped") and task_options.partition is None:
+        task = swapped_brackets(**{k: v for k, v in asdict(task_options).items() if v and k in ("k", "m", "context")})
+    chosen = next((each for each in task.subtasks if subtask in (None, each.name)), None)
+    if chosen is None:
+        names, hint = listed([each.name for each in task.subtasks]), " `--partition` gives others." if is_dyck else ""
+        raise EdgewiseError(f"The task has no subtask {subtask!r}. It has {names}.{hint}")
+
+    sizes = {chosen.name: _size_of(spec, chosen, scoring)}
+    notes = list(_task_notes(spec, task, sizes))
+    if len(task.subtasks) > 1:
+        notes.append(f"This is the subtask {chosen.name!r}, one of {len(task.subtasks)}. `--subtask` picks another.")
+    scoring = replace(
+        scoring, metric=scoring.metric or ("logit-diff" if task.metric == "kl" else task.metric), blocks=1
+    )
+    settings = {name: value for name, value in scoring.to_json().items() if name in PatchKeywords.__optional_keys__}
+    arguments = {"task": _task_source(spec), "subtask": subtask, **asdict(task_options), **settings}
+    model = ModelSpec(model, tokenizer, scoring, hardware, precise=True)
+    return Plan("patch", replace(task, notes=notes), _is_table(spec), sizes, {chosen.name: 1}, model, arguments)
+
+
+def _with_defaults(spec: TaskSpec, model: Any, options: TaskOptions) -> tuple[Any, TaskOptions]:
+    """For `dyck` and `induction`, the default language is the model's own. For `dyck`, the model is the shipped one."""
+    name = _task_source(spec)
+    model = (SHIPPED if name == "dyck" else DEFAULT_MODEL) if model is None else pinned(model)
+    if name not in ("dyck", "induction"):
+        return model, options
+    language = {key: len(value) if key == "symbols" else value for key, value in language_of(model).items()}
+    trained_on: dict[str, Any] = {key: value for key, value in language.items() if key in BUILT_INS[name][1]}
+    return model, replace(options, **{k: v for k, v in trained_on.items() if getattr(options, k) is None})
+
+
+def read_task(spec: TaskSpec, options: TaskOptions, seed: int, labelled: bool = False) -> Task:
+    if not isinstance(spec, Task):
+        return resolve_task(spec, options, seed=seed, labelled=labelled)
+    if given := [name for name, value in asdict(options).items() if value is not None]:
+        raise EdgewiseError(f"The option {given[0]} shapes a built-in task or a file. Set it on the Task itself.")
+    return spec
+
+
+def _task_source(spec: TaskSpec) -> str | None:
+    """The name or path by which a later command can find the task again."""
+    if not isinstance(spec, str | Path):
+        return None
+    return str(spec if spec in BUILT_INS else Path(spec).expanduser().resolve())
+
+
+def _is_table(spec: TaskSpec) -> bool:
+    return not isinstance(spec, Task) and _task_source(spec) not in BUILT_INS
+
+
+def _size_of(spec: TaskSpec, subtask: Subtask, scoring: ScoringOptions) -> int:
+    """By default, the whole of a user's own list is scored."""
+    whole = None if _task_source(spec) in BUILT_INS else subtask.size
+    n = scoring.n or whole or DEFAULT_N
+    return min(n, subtask.size or n)
+
+
+def _task_notes(spec: TaskSpec, task: Task, sizes: Mapping[str, int]) -> Iterator[str]:
+    """What the user should know of how the task was read, and of how much of it is used."""
+    lists = [(subtask, sizes[subtask.name]) for subtask in task.subtasks if subtask.size and subtask.name in sizes]
+    yield from task.notes
+    yield from unit_notes({subtask.name: units_of(task, subtask, range(n)) for subtask, n in lists})
+    if any(rows_of(subtask).baseline and n > 1 for subtask, n in lists):
+        yield "Every row has the same corrupted prompt, so the figures hold for that prompt alone."
+    cut_at = [n for subtask, n in lists if n != subtask.size]
+    if cut_at and _task_source(spec) not in BUILT_INS:
+        yield f"Only the first {cut_at[0]:,} examples of a subtask are scored. If they are sorted, shuffle them."

@@ -1,0 +1,131 @@
+"""`--positions`: scoring each pair again, with a score for each position. It can be added to a finished run."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+
+from edgewise.circuits.positions import PositionSums
+from edgewise.engine.pairs import Pair
+from edgewise.engine.positions import TokenNames, by_spans, from_the_end, in_order
+from edgewise.methods.experiment import Experiment
+from edgewise.methods.positions import score_positions
+from edgewise.pipeline.pieces import tokens_per_piece
+from edgewise.pipeline.plan import Plan
+from edgewise.progress import ProgressCallback
+from edgewise.records import digest
+from edgewise.stats.positions import position_statistics
+from edgewise.store.examples import SubtaskExamples
+from edgewise.store.folder import Unit
+from edgewise.store.scores import RunScores, from_unit, to_unit
+from edgewise.store.store import StoredJobs
+from edgewise.store.summaries import Positions
+from edgewise.workers.scorer import Scorer
+
+Named = Mapping[Pair, TokenNames]
+
+
+def check_spans(scorer: Scorer, drawn: Sequence[SubtaskExamples]) -> None:
+    """Spans that do not fit the model's tokens are refused before anything is scored."""
+    names = [name_tokens(scorer, each, each.known_pairs(), has_spans(drawn)) for each in drawn]
+    in_order((pair, own, pair.start) for named in names for pair, own in named.items())
+
+
+def has_spans(drawn: Sequence[SubtaskExamples]) -> bool:
+    return any(example.spans for each in drawn for example in each.examples.values())
+
+
+def name_tokens(scorer: Scorer, drawn: SubtaskExamples, pairs: Sequence[Pair], use_spans: bool) -> Named:
+    if not use_spans:
+        return {pair: from_the_end(pair) for pair in pairs}
+    return {pair: by_spans(pair, drawn.examples[pair.index], scorer.model.tokenizer) for pair in pairs}
+
+
+def score_by_position(run: RunScores, plan: Plan, drawn: Sequence[SubtaskExamples], jobs: StoredJobs) -> RunScores:
+    examples, use_spans = {each.name: each for each in drawn}, has_spans(drawn)
+    pairs = {result.name: result.record.pairs for result in run.scored()}
+    named = {name: jobs.workers.call(name_tokens, examples[name], own, use_spans) for name, own in pairs.items()}
+    units = _score_pieces(pairs, named, plan, jobs)
+
+    is_cached = plan.scoring.ablation == "corrupted"
+    scored = [(pair, own, pair.start if is_cached else 0) for each in named.values() for pair, own in each.items()]
+    names = in_order(scored)
+    sums = {name: PositionSums.total(map(from_unit, own.values()), names) for name, own in units.items()}
+    present = {name: [at for unit in own.values() for at in unit.record["names"]] for name, own in units.items()}
+    record = Positions(
+        **dict(position_statistics(sums, present, run.weights(), run.graph)),
+        tokens=jobs.workers.call(_usual_tokens, names, _token_counts(scored)),
+        by_spans=use_spans,
+        units={name: list(map(jobs.reference, own)) for name, own in units.items()} if jobs.folder else {},
+    )
+    notices = [*(run.summary.notices or ()), *_notices(drawn, use_spans)]
+    return replace(run, positions=sums).with_summary(positions=record, notices=notices)
+
+
+def _score_pieces(
+    pairs: Mapping[str, Sequence[Pair]], named: Mapping[str, Named], plan: Plan, jobs: StoredJobs
+) -> dict[str, dict[str, Unit]]:
+    """For each subtask, its units by name."""
+    pieces, costs, unit_names = {}, {}, defaultdict(list)
+    for subtask, own in pairs.items():
+        whole = own if plan.scoring.ablation == "mean" else None  # the pairs whose mean ablates an edge
+        for some, cost in _cut_pairs(own, plan, jobs):
+            names, n_blocks = {pair: named[subtask][pair] for pair in some}, plan.blocks[subtask]
+            inputs = digest([list(map(asdict, some)), list(map(names.get, some)), list(map(asdict, whole or ()))])
+            name = jobs.unit_name("positions", subtask, inputs, n_blocks, *plan.scoring.node_key)
+            pieces[name], costs[name] = partial(_score, subtask, some, names, whole, n_blocks), cost
+            unit_names[subtask].append(name)
+    units = jobs.run("Scoring by position", pieces, costs)
+    return {subtask: {name: units[name] for name in names} for subtask, names in unit_names.items()}
+
+
+def _cut_pairs(pairs: Sequence[Pair], plan: Plan, jobs: StoredJobs) -> Iterator[tuple[Sequence[Pair], float]]:
+    """Each piece is filled before the next begins, so a run that grows keeps all its pieces but the last."""
+    passes, first, cost = plan.scoring.passes(jobs.workers.model.graph), 0, 0.0
+    for stop, pair in enumerate(pairs, 1):
+        cost += pair.start + passes * (len(pair.clean) - pair.start)
+        if stop == len(pairs) or cost >= tokens_per_piece(jobs.workers.model, 0):
+            yield pairs[first:stop], cost
+            first, cost = stop, 0.0
+
+
+def _score(
+    subtask: str,
+    pairs: Sequence[Pair],
+    names: Named,
+    whole: Sequence[Pair] | None,
+    n_blocks: int,
+    scorer: Scorer,
+    on_progress: ProgressCallback,
+) -> Unit:
+    def score(experiment: Experiment, on_progress: ProgressCallback) -> PositionSums:
+        return score_positions(replace(experiment, subtask=subtask), scorer.options, names, n_blocks, on_progress)
+
+    mean = whole and scorer.cached("mean", subtask, lambda: scorer.measure(subtask, whole, lambda e, _: e.constant))
+    return to_unit(scorer.measure(subtask, pairs, score, on_progress, mean or None))
+
+
+def _token_counts(scored: Sequence[tuple[Pair, TokenNames, int]]) -> dict[str, Counter[int]]:
+    counts = defaultdict[str, Counter[int]](Counter)
+    for pair, names, first in scored:
+        for name, token in zip(names[first:], pair.clean[first:], strict=True):
+            counts[name][token] += 1
+    return counts
+
+
+def _usual_tokens(scorer: Scorer, names: Sequence[str], counts: Mapping[str, Counter[int]]) -> list[str | None]:
+    """Each position's token, if most of its tokens are the same one."""
+    commonest = [(*counts[name].most_common(1)[0], counts[name].total()) for name in names]
+    return [scorer.model.tokenizer.inner.decode(token) if 2 * n > total else None for token, n, total in commonest]
+
+
+def _notices(drawn: Sequence[SubtaskExamples], use_spans: bool) -> Iterator[str]:
+    examples = [each.examples[index] for each in drawn for index in each.to_score]
+    if use_spans and (lacking := sum(not example.spans for example in examples)):
+        yield f"{lacking:,} of {len(examples):,} examples have no spans, so most of their tokens are 'other tokens'."
+    lengths = {pair.prompt_length - pair.start for each in drawn for pair in each.known_pairs()}
+    if not use_spans and len(lengths) > 1:
+        yield (
+            "The prompts differ in structure and have no named spans, so positions are counted from the end, and "
+            "may mix tokens that play different roles. A column of spans lines them up."
+        )

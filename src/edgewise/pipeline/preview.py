@@ -1,0 +1,216 @@
+"""Showing what a study will score: a table's first pair as tokens, and `--dry-run`, which also says what it costs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, groupby, islice, zip_longest
+from time import perf_counter
+
+from edgewise.engine.batches import bytes_per_token, input_cost, scored_cost
+from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
+from edgewise.errors import EdgewiseError
+from edgewise.findings.runs import WHY_LEFT_OUT
+from edgewise.models.classifiers import Classifier
+from edgewise.models.networks.network import Network
+from edgewise.models.quantised import stored_bytes
+from edgewise.models.tokenizer import Tokenizer, Tokens
+from edgewise.pipeline.examples import draw_all
+from edgewise.pipeline.floor import draw_floor
+from edgewise.pipeline.pairs import make_pairs
+from edgewise.pipeline.pieces import cut_subtask, response_limit
+from edgewise.pipeline.plan import Plan
+from edgewise.pipeline.positions import check_spans
+from edgewise.pipeline.score import score_piece, time_exact_patching
+from edgewise.pipeline.token_ids import check_token_ids, examples_with_ids
+from edgewise.progress import ignore_progress
+from edgewise.store.examples import SubtaskExamples
+from edgewise.terminal import ProgressDisplay
+from edgewise.text import counted
+from edgewise.workers.model_workers import ModelWorkers, sharing_workers
+from edgewise.workers.scorer import ModelInfo, Scorer
+
+TokenRow = tuple[str, str, str]
+"""Positions, a mark and tokens. The marks are words, so they need no colour."""
+
+_SHOWN_PAIRS = 3
+_MOST_TOKENS = 12  # of one stretch
+_MOST_STRETCHES = 12  # of the pair that is shown before a run
+_TRIAL_SIZES = (1, 4, 16, 64, 256)  # examples in each trial of speed; the first only warms up
+_ENOUGH_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Preview:
+    pairs: dict[str, list[TokenRow]]
+    """A few pairs, by their titles."""
+    subtasks: Sequence[SubtaskExamples]
+    notices: Sequence[str]
+    model: ModelInfo
+    seconds: float
+    """For the scores and the accuracy, on one device."""
+    memory: dict[str, int]
+    """Bytes, by what takes them."""
+
+
+def preview(plan: Plan) -> Preview:
+    with sharing_workers() as scope:
+        workers = ModelWorkers(scope, plan.model, plan.cluster, ProgressDisplay(True))
+        subtasks, model, options = draw_all(plan, workers), workers.model, plan.scoring
+        read_ids = workers.call(check_token_ids, examples_with_ids(subtasks))
+        notices = [*model.notices, *plan.task.notes, *read_ids, *_notices(plan, subtasks)]
+        usable = [drawn for drawn in subtasks if drawn.usable()]
+        if not usable:
+            raise EdgewiseError(" ".join(["There is nothing to score.", *notices]))
+        if options.has_floor:
+            workers.call(draw_floor, plan.ordinary_text)  # refuses a text that gives no floor
+        if plan.positions:
+            workers.call(check_spans, subtasks)
+        pairs = dict(_shown_pairs(usable, workers))
+
+        costs = {drawn: sum(cost for _, cost in cut_subtask(drawn, options, model)) for drawn in subtasks}
+        typical = sorted(usable, key=lambda drawn: costs[drawn] / len(drawn.to_score))[len(usable) // 2]
+        seconds_per_token = workers.call(_time_scoring, _first(typical, _TRIAL_SIZES[-1]), model)
+        seconds = sum(costs.values()) * seconds_per_token + sum(drawn.seconds for drawn in subtasks)
+
+        response_tokens = response_limit(options, plan.task.prompting) or 0
+        memory = workers.call(_model_memory, [_lengths(drawn, response_tokens) for drawn in usable])
+    n_values = len(options.edge_numbers(model.graph)) * sum(drawn.n_filled_blocks() for drawn in subtasks)
+    memory["the scores"] = 4 * n_values * (2 if options.has_floor else 1)  # Fisher scores have profiles beside them
+    return Preview(pairs, subtasks, notices, model, seconds, memory)
+
+
+def _shown_pairs(subtasks: Sequence[SubtaskExamples], workers: ModelWorkers) -> Iterator[tuple[str, list[TokenRow]]]:
+    """One pair of each subtask comes before a second of any."""
+    singles = [[drawn.subset([index]) for index in drawn.usable()[:_SHOWN_PAIRS]] for drawn in subtasks]
+    for single in islice(filter(None, chain(*zip_longest(*singles))), _SHOWN_PAIRS):
+        if stretches := workers.call(_stretches_of_example, single):
+            yield f"Example {single.to_score[0] + 1} of subtask {single.name!r}", list(chain(*stretches))
+
+
+def _notices(plan: Plan, subtasks: Sequence[SubtaskExamples]) -> Iterator[str]:
+    affected = defaultdict(list)
+    for drawn in subtasks:
+        for index, pair in drawn.pairs.items():
+            name = f"example {index + 1} of subtask {drawn.name!r}"
+            if isinstance(pair, str):
+                affected[f"dropped, since {WHY_LEFT_OUT[pair]}"].append(name)
+                continue
+            if pair.resized:
+                affected["with prompts of different lengths, which line up by the text that they share"].append(name)
+            if pair.merged:
+                affected["with an answer that shares a token with the end of the prompt"].append(name)
+    total = counted(sum(plan.sizes.values()), "example")
+    for what, names in affected.items():
+        yield f"{len(names):,} of {total} {what}. The first is {names[0]}."
+    if not subtasks[0].pairs:
+        yield "Pairs are made of the model's responses, so what is dropped is known only once it has given them."
+    elif plan.scoring.examples != "all":
+        yield f"Only the model's {plan.scoring.examples} answers will be scored, which these counts do not know."
+    elif not any(what.startswith("dropped") for what in affected):
+        yield "No example is dropped."
+
+
+def _first(drawn: SubtaskExamples, n_pairs: int) -> SubtaskExamples:
+    """As many of the first examples as give this many pairs."""
+    stop = drawn.usable()[:n_pairs][-1] + 1
+    return drawn.subset(drawn.to_score[:stop], drawn.to_grade[:stop])
+
+
+def _time_scoring(scorer: Scorer, drawn: SubtaskExamples, model: ModelInfo) -> float:
+    """Seconds for each token of cost. Trials grow, since a batch that does not fill the device overstates the time."""
+    scorer = scorer.with_options(examples="all")
+    for n in _TRIAL_SIZES[:2] if scorer.options.is_exact else _TRIAL_SIZES:
+        trial, started = _first(drawn, n), perf_counter()
+        if scorer.options.is_exact:
+            seconds = time_exact_patching(scorer, trial) * len(trial.to_score)
+        else:
+            score_piece(trial, None, scorer, ignore_progress)
+            seconds = perf_counter() - started
+        if n > 1 and (seconds > _ENOUGH_SECONDS or n >= len(drawn.usable())):
+            break
+    return seconds / sum(cost for _, cost in cut_subtask(trial, scorer.options, model))
+
+
+def _lengths(drawn: SubtaskExamples, response_tokens: int) -> list[tuple[int, int]]:
+    """How many tokens of each pair are run, and how many are scored. A response is taken to be as long as it may be."""
+    known = [(len(pair.clean) - pair.start, len(pair.answer)) for pair in drawn.known_pairs()]
+    return known or [(response_tokens, response_tokens)] * len(drawn.to_score)
+
+
+def _model_memory(scorer: Scorer, subtasks: Sequence[Sequence[tuple[int, int]]]) -> dict[str, int]:
+    """A batch fills its budget if its subtask can, and holds one pair whatever the budget."""
+    model, options, tokens = scorer.model.network, scorer.options, 0.0
+    always_fills = options.is_exact or options.ablation != "corrupted"  # with edges, or with whole prompts
+    for lengths in subtasks:
+        per_token = input_cost(model, 1) if isinstance(model, Network) else 1
+        costs = [run * per_token + scored * scored_cost(model) for run, scored in lengths]
+        filled = scorer.batch_tokens if always_fills else min(sum(costs) * options.samples, scorer.batch_tokens)
+        tokens = max(tokens, filled, *costs)
+    weights = sum(stored_bytes(weight) for weight in scorer.model.source.parameters())
+    return {"the weights": weights, "a batch": int(tokens * bytes_per_token(model))}
+
+
+def first_pair(subtasks: Sequence[SubtaskExamples], workers: ModelWorkers) -> str:
+    singles = (drawn.subset([index]) for drawn in subtasks for index in drawn.usable())
+    for single in islice(singles, _SHOWN_PAIRS):
+        if stretches := workers.call(_stretches_of_example, single):
+            return describe_first_pair(single.name, single.to_score[0], stretches)
+    return "The first examples give no pair to show."
+
+
+def describe_first_pair(subtask: str, index: int, stretches: list[list[TokenRow]]) -> str:
+    if len(stretches) > _MOST_STRETCHES:
+        stretches = [*stretches[: _MOST_STRETCHES // 2], [("...", "", "")], *stretches[-_MOST_STRETCHES // 2 :]]
+    lines = [f"  {at:<10} {mark:<15}  {tokens}".rstrip() for rows in stretches for at, mark, tokens in rows]
+    return "\n".join([f"The first pair is example {index + 1} of subtask {subtask!r}. As tokens:", *lines])
+
+
+def _stretches_of_example(scorer: Scorer, single: SubtaskExamples) -> list[list[TokenRow]]:
+    """Nothing, if the example gives no pair. A pair that is made of the model's response has to wait for that."""
+    pairs = make_pairs(scorer.with_options(examples="all"), single)[0]
+    return list(stretches_of(pairs[0], scorer)) if pairs else []
+
+
+def stretches_of(pair: Pair, scorer: Scorer) -> Iterator[list[TokenRow]]:
+    """A stretch is neighbouring positions that all differ or all do not, and are all scored or all not."""
+    if isinstance(model := scorer.model, Classifier):
+        clean, corrupted = (repr(text[:200]) for text in model.texts_of(pair.inputs, pair.clean, pair.corrupted))
+        label = [] if UNKNOWN_CLASS in pair.answer else [("", "SCORED: class", repr(model.class_name(pair.answer[0])))]
+        yield [("all", "DIFFERS: clean", clean), ("", "     corrupted", corrupted), *label]
+        return
+    spell, first_scored = partial(_spell, scorer.model.tokenizer), pair.prompt_length - 1
+    against = _corrupted_by_token(pair)
+    kinds = groupby(range(len(pair.clean)), lambda i: (against[i] != pair.clean[i : i + 1], i >= first_scored))
+    for (differs, is_scored), group in kinds:
+        start, *rest = group
+        stop = start + len(rest) + 1
+        rows = [(span(start, stop - 1), "DIFFERS: clean" if differs else "same", spell(pair.clean[start:stop]))]
+        if differs:
+            rows.append(("", "     corrupted", spell(sum(against[start:stop], ())) or "(nothing)"))
+        if is_scored:
+            answer = spell(pair.right or pair.answer[start - first_scored : stop - first_scored])
+            rival = f" against {spell(pair.wrong)}" if scorer.options.metric in ("logit-diff", "prob-diff") else ""
+            rows.append(("", "SCORED: next is", answer + rival))
+        yield rows
+
+
+def _corrupted_by_token(pair: Pair) -> list[Tokens]:
+    """The corrupted input, cut into a piece for each clean token. A shared counterpart goes to the last one's."""
+    places, pieces, taken = pair.counterparts, [], 0
+    for place, following in zip(places, (*places[1:], None), strict=True):
+        stop = place + (place != following)
+        pieces.append(pair.corrupted[taken:stop])
+        taken = stop
+    return pieces
+
+
+def span(low: int, high: int) -> str:
+    return str(low) if low == high else f"{low}-{high}"
+
+
+def _spell(tokenizer: Tokenizer, tokens: Tokens) -> str:
+    """Each token in quotes, with its spaces and escapes."""
+    if len(tokens) > _MOST_TOKENS:
+        return f"{_spell(tokenizer, tokens[: _MOST_TOKENS // 3])} ... {_spell(tokenizer, tokens[-_MOST_TOKENS // 2 :])}"
+    return " ".join(repr(tokenizer.spelling(token)) for token in tokens)

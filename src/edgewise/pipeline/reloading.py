@@ -1,0 +1,95 @@
+"""Getting the task and the model of a stored run again. What it was given as Python objects must be given again."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from edgewise.circuits.conventions import METRICS
+from edgewise.errors import EdgewiseError
+from edgewise.methods.options import ScoringOptions
+from edgewise.methods.table import METHODS
+from edgewise.options import options_from, split_options
+from edgewise.pipeline.plan import read_task
+from edgewise.store.scores import RunScores
+from edgewise.store.summaries import RunSummary
+from edgewise.studies.keywords import Metric
+from edgewise.tasks.registry import BUILT_INS, TaskOptions
+from edgewise.tasks.task import Task
+from edgewise.workers.model_spec import HardwareOptions, ModelSpec
+
+if TYPE_CHECKING:
+    from edgewise.workers.scorer import Scorer
+
+_OBJECTS = ("model", "tokenizer", "task", "metric")
+
+
+def split_objects(remembered: Mapping[str, Any], options: Mapping[str, Any], *kinds: type) -> list[Any]:
+    """The Python objects that a run remembers or is given again, and then an object of each options class."""
+    objects = {**remembered, **{name: value for name, value in options.items() if name in _OBJECTS}}
+    return [objects, *split_options({k: v for k, v in options.items() if k not in _OBJECTS}, *kinds)]
+
+
+def reload_task(run: RunSummary, objects: Mapping[str, Any]) -> Task:
+    spec = run.arguments.task if objects.get("task") is None else objects["task"]
+    if spec is None:
+        raise EdgewiseError("The run's task was made in Python. Give it again there, as `task=`.")
+    options = options_from(TaskOptions, {} if isinstance(spec, Task) else run.arguments.to_json())
+    return read_task(spec, options, run.arguments.seed, bool(run.model.classifier))
+
+
+def forced_choices(run: RunSummary) -> list[str] | None:
+    """None unless the run's replies were forced. Version 0.2.0 recorded that only among the arguments."""
+    if run.task.forced is not None or run.subtask_blocks:
+        return run.task.forced
+    if run.arguments.task in BUILT_INS and not run.task.listed:
+        prompting = reload_task(run, {}).prompting
+        return list(prompting.choices) if prompting.forced else None
+    return [] if dict(run.arguments).get("forced") else None
+
+
+def own_options(run: RunSummary, objects: Mapping[str, Any]) -> ScoringOptions:
+    metric, given = run.arguments.metric, objects.get("metric")
+    if metric in METRICS and given not in (None, metric):
+        raise EdgewiseError(f"This works under the run's own metric, {metric}. Only `evaluate` takes another.")
+    if metric not in METRICS and not callable(given):
+        raise EdgewiseError(f"The run's own metric is the {metric}. Give it again from Python, with `metric=`.")
+    return options_from(ScoringOptions, run.arguments.to_json() | {"metric": given or metric})
+
+
+def options_under(run: RunSummary, metric: Metric) -> ScoringOptions:
+    """For running circuits under another metric. No edge is scored, so the run's method must not limit the choice."""
+    of_methods = {"refine", "samples", *(name for method in METHODS.values() for name in method.options)}
+    kept = {name: value for name, value in run.arguments.to_json().items() if name not in of_methods}
+    return options_from(ScoringOptions, kept | {"method": "exact", "metric": metric})
+
+
+def reload_scorer(
+    run: RunSummary,
+    scores: RunScores,
+    objects: Mapping[str, Any],
+    hardware: HardwareOptions,
+    scoring: ScoringOptions | None = None,
+) -> "Scorer":
+    """By default, `scoring` is the run's own."""
+    scoring = scoring or own_options(run, objects)
+    source = run.model.source if objects.get("model") is None else objects["model"]
+    if source is None:
+        raise EdgewiseError("The run's model was one in memory. Give it again from Python, with `model=`.")
+    if source == run.model.source and run.model.revision:
+        source = f"{source.partition('@')[0]}@{run.model.revision}"
+    hardware = replace(hardware, dtype=hardware.dtype or run.model.dtype)
+
+    from edgewise.pipeline.stored_tokens import require_own_tokens
+    from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
+
+    # Inputs in memory can be found by their names only while a task holds them.
+    task = reload_task(run, objects) if run.model.classifier and objects.get("task") is not None else None
+    scorer = load_scorer(ModelSpec(source, objects.get("tokenizer"), scoring, hardware, sample=run.task.sample))
+    scorer.cached("task", None, lambda: task)
+    if scorer.model.fingerprint != run.model.fingerprint:
+        raise EdgewiseError(
+            f"The weights or settings of {scorer.model.name} are not those that the run scored, or are now rounded to "
+            "float16. To try a circuit on another model, give it to `evaluate` with a run of that model."
+        )
+    require_own_tokens(scorer, scores)
+    return scorer

@@ -1,1 +1,0 @@
-"""The run folder, and the processes that work on it."""

@@ -1,0 +1,233 @@
+"""What summary.json holds. docs/runs.md describes the keys."""
+
+from functools import cache
+from importlib.metadata import version
+from platform import python_version
+from typing import Any
+
+from pydantic import Field
+
+from edgewise.circuits.shapes import StoredGraph
+from edgewise.circuits.soft import has_direction
+from edgewise.methods.patching_result import PatchingResult
+from edgewise.records import IfPresent, Number, Record
+from edgewise.stats.pair_tests import PairTest
+from edgewise.stats.positions import PositionStatistics
+from edgewise.stats.results import CircuitOutline, ComparisonStatistics, StabilityStatistics, SubtaskRow
+from edgewise.store.evaluations import Curve, Transfer, Verification
+from edgewise.store.folder import FORMAT
+
+_NO_KNOCKOUTS = (
+    "An earlier release made this result, and its verdicts were not tested by knockouts. They go by the likeness of "
+    "scores, which can be high where the circuits differ. Repeat the command to test them."
+)
+_NO_WHOLE_NODES = (
+    "An earlier release made this result, and took a node's score to be the sum of its edges', which can cancel. "
+    "Repeat the command before you rely on what it says of nodes."
+)
+
+
+@cache
+def _installed_versions() -> dict[str, str]:
+    packages = ("edgewise", "torch", "transformers", "numpy", "scipy", "scikit-learn")
+    return {"python": python_version()} | {package: version(package) for package in packages}
+
+
+class Summary(Record):
+    """What the result of every command has."""
+
+    format: int = FORMAT
+    command: str
+    title: str
+    versions: dict[str, str] = Field(default_factory=lambda: dict(_installed_versions()))
+    findings: list[str] = Field(default_factory=list)
+    notices: IfPresent[list[str]] = None
+    whole_nodes: IfPresent[bool] = None
+    """Says that each node was scored as a whole, where its edges' scores do not add up."""
+
+    @property
+    def predates_whole_nodes(self) -> bool:
+        arguments = dict(getattr(self, "arguments", {}))
+        if (
+            self.whole_nodes
+            or arguments.get("edges")
+            or self.command not in ("circuit", "stability", "discover", "track")
+        ):
+            return False
+        return not has_direction(arguments.get("method", ""), arguments.get("metric", ""))
+
+    @property
+    def shown_findings(self) -> list[str]:
+        """A stored summary is never rewritten, so what a reader must know of an earlier release's is added here."""
+        earlier = {
+            _NO_KNOCKOUTS: getattr(self, "predates_knockouts", False),
+            _NO_WHOLE_NODES: self.predates_whole_nodes,
+        }
+        return [*(sentence for sentence, applies in earlier.items() if applies), *self.findings]
+
+
+class ModelRecord(Record):
+    name: str
+    source: str | None
+    """The name or path that a later command can load it by. None for a model that was given in memory."""
+    revision: str | None
+    fingerprint: str
+    device: str
+    dtype: str
+    exact_dtype: IfPresent[str] = None
+    """That of `--refine` and `--verify`, if it is not `dtype`."""
+    chat_date: IfPresent[str] = None
+    """The date in the prompts, if they are in a chat template that writes one."""
+    own_tokenizer: IfPresent[bool] = None
+    classifier: IfPresent[bool] = None
+
+
+class TaskRecord(Record):
+    name: str
+    listed: bool
+    """Whether any subtask is a list of rows, rather than a function that draws examples."""
+    sample: IfPresent[str] = None
+    """The name of one of its images or tensors, if it has any."""
+    forced: IfPresent[list[str]] = None
+    """If replies were forced, their choices. With none, the answer was set against the wrong answer."""
+
+
+class RunArguments(Record):
+    """The options of the task and of scoring. Those that are not named here are only passed on, as extra fields."""
+
+    task: str | None
+    """The name or path of the task. None for one that was made in Python."""
+    method: str
+    metric: str
+    ablation: str
+    patching: str
+    edges: list[str]
+    samples: int
+    blocks: int
+    seed: int
+    shots: int | None
+    prompting: str | None
+    worked: str | None
+    refine: IfPresent[int] = None
+
+    @property
+    def has_direction(self) -> bool:
+        """Whether a score's sign says if the edge helps."""
+        return has_direction(self.method, self.metric)
+
+
+class UnitReference(Record):
+    """A stored unit. A summary is never read with a unit that has another checksum."""
+
+    unit: str
+    checksum: str
+    refined: "IfPresent[list[UnitReference]]" = None
+    """The units whose exact scores replace some of this one's."""
+
+
+class GradedResponse(Record):
+    prompt: str
+    answer: str
+    response: str
+    tokens: int
+    extracted: str | None
+    """The answer that was found in the response."""
+    correct: bool
+    prefers_answer: IfPresent[bool] = None
+    """Whether the answer is likelier than the wrong answer, where the task gives one."""
+
+
+class SampleResponse(GradedResponse):
+    subtask: str
+
+
+PAIRS_OF_A_SUBTASK = 3
+MOST_PATTERNS = 12_000
+"""A run keeps no more patterns, of which there is one for each head and pair. They then take under 1 MB."""
+ATTENDED_TOKENS = 8
+"""Of a head's attention on one prompt, only this many of the largest weights are kept."""
+
+
+class ExamplePair(Record):
+    """One of a few pairs of each subtask, for a reader to look at. No figure depends on them."""
+
+    subtask: str
+    prompt: str
+    corrupted: str
+    """The corrupted prompt. Long prompts are cut to the part around their first difference."""
+    answer: str
+    response: str | None
+    """The model's own, if accuracy was measured on this example."""
+    correct: bool | None
+    tokens: list[str]
+    """The clean input. In a long one, a single "…" stands for the tokens between the first and the last few."""
+    scored: int
+    """How many of the last `tokens` predict the answer."""
+    attention: dict[str, list[tuple[int, int]]]
+    """For some heads, indices into `tokens`, each with the scored tokens' mean attention to it, in percent."""
+    images: IfPresent[tuple[str, str]] = None
+    """Thumbnails of a classifier's clean and corrupted input, as data URLs."""
+
+
+class Positions(PositionStatistics):
+    tokens: list[str | None]
+    """Each position's token, where most examples have the same one."""
+    by_spans: bool
+    """Whether positions are named spans. Otherwise they are counted from the prompt's end."""
+    units: dict[str, list[UnitReference]]
+    """For each subtask, the stored units that add up to its scores by position."""
+
+
+class ScoringSummary(Summary):
+    """What is known of a run once it is scored, before any statistics."""
+
+    arguments: RunArguments
+    task: TaskRecord
+    model: ModelRecord
+    graph: StoredGraph
+    n: int
+    seconds: float
+    subtask_names: IfPresent[list[str]] = None
+    subtask_blocks: IfPresent[dict[str, int]] = None
+    """How many blocks each subtask's examples were dealt into, with any that stayed empty."""
+    stored_subtasks: list[UnitReference]
+    stored_floor: IfPresent[UnitReference] = None
+    refined_edges: IfPresent[int] = None
+    verification: IfPresent[list[Verification]] = None
+    knockouts: IfPresent[list[PairTest]] = None
+    transfer: IfPresent[Transfer] = None
+    positions: IfPresent[Positions] = None
+    curves: IfPresent[list[Curve]] = None
+    examples: IfPresent[list[ExamplePair]] = None
+
+
+class RunSummary(ScoringSummary, CircuitOutline):
+    """What `circuit` and `stability` both give."""
+
+    samples: list[SampleResponse]
+    subtasks: list[SubtaskRow]
+
+
+class CircuitSummary(RunSummary):
+    accuracy: Number
+    forced_accuracy: IfPresent[float] = None
+    ceiling: Number
+
+
+class StabilitySummary(StabilityStatistics, RunSummary):
+    pass
+
+
+class AnalysedCircuitSummary(StabilitySummary, CircuitSummary):
+    """What `analyze` makes of a run of `circuit`."""
+
+
+class ComparisonSummary(ComparisonStatistics, Summary):
+    pass
+
+
+class PatchSummary(Summary):
+    arguments: dict[str, Any]
+    model: ModelRecord
+    subtask_names: IfPresent[list[str]] = None
+    patching: PatchingResult

@@ -1,0 +1,172 @@
+"""`circuit` and `stability`, which are both `run_study`; `analyze`, which repeats its last stage; and `patch`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from edgewise.errors import EdgewiseError
+from edgewise.options import documented_options, split_options
+from edgewise.pipeline.plan import PATCH_OPTIONS, STUDY_OPTIONS, Plan, TaskSpec, plan_patch, plan_study
+from edgewise.pipeline.summary import summarise_run
+from edgewise.stats.settings import SIMILARITIES, AnalysisOptions
+from edgewise.store.folder import locked
+from edgewise.store.output import Out
+from edgewise.store.summaries import StabilitySummary
+from edgewise.studies.keywords import AnalyzeKeywords, CircuitKeywords, PatchKeywords, StabilityKeywords
+from edgewise.studies.results import Result, Run, as_run, publish
+from edgewise.workers.model_workers import ModelWorkers, sharing_workers
+
+
+@documented_options(*STUDY_OPTIONS)
+def circuit(
+    task: TaskSpec,
+    model: Any = None,
+    *,
+    tokenizer: Any = None,
+    out: Out | None = None,
+    verify: int = 0,
+    positions: bool = False,
+    progress: bool = True,
+    **options: Unpack[CircuitKeywords],
+) -> Run:
+    """Score every edge of `model` on `task`. `run.circuit()` of the result is the soft circuit.
+
+    `task` is a `Task`, a built-in name, a file, a DataFrame or an iterable of mappings. `model` is a hub name,
+    `name@revision`, a folder, or a Hugging Face model, which is left as it was found. `out` is a folder to save the
+    run in. With no `model`, it is SmolLM2-135M, or for `dyck` the checkpoint that comes with edgewise. `verify`
+    patches that many top edges, and as many random ones, exactly. `positions` also splits the scores by token position,
+    for `run.position_scores()`. `options` are the flags of `edgewise circuit`.
+    """
+    return run_study(plan_study("circuit", task, model, tokenizer, options, verify, positions=positions), out, progress)
+
+
+@documented_options(*STUDY_OPTIONS, AnalysisOptions)
+def stability(
+    task: TaskSpec,
+    model: Any = None,
+    *,
+    tokenizer: Any = None,
+    out: Out | None = None,
+    knockouts: bool = True,
+    verify: int = 0,
+    transfer: bool = False,
+    positions: bool = False,
+    progress: bool = True,
+    **options: Unpack[StabilityKeywords],
+) -> Run:
+    """Say which subtasks the model solves with the same circuit, and prove it by knocking out edges.
+
+    The arguments are those of `circuit`, and `options` the flags of `edgewise stability`. Without `knockouts` there is
+    no verdict, only the likeness of the scores. `transfer` also runs each subtask's hard circuit on fresh examples of
+    every subtask.
+    """
+    plan = plan_study("stability", task, model, tokenizer, options, verify, transfer, positions, knockouts)
+    return run_study(plan, out, progress)
+
+
+def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
+    progress = plan.begin(out, show_progress)
+    # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
+    from edgewise.pipeline import attention, exact, examples, floor, knockouts, positions, token_ids
+    from edgewise.pipeline import faithfulness as circuits
+    from edgewise.pipeline import held_out as fresh
+    from edgewise.pipeline import score as scores
+    from edgewise.pipeline.preview import first_pair
+    from edgewise.store import growing, resume
+    from edgewise.store import store as stored_jobs
+
+    with sharing_workers() as scope:
+        workers = ModelWorkers(scope, plan.model, plan.cluster, progress)
+
+        # Examples. All are drawn and tokenised before any is scored, so that a fault in the last one costs no work.
+        drawn = examples.draw_all(plan, workers)
+        if with_ids := token_ids.examples_with_ids(drawn):
+            plan = plan.with_notes(
+                workers.call(token_ids.check_token_ids, with_ids, not plan.is_early_checkpoint), progress
+            )
+        if plan.is_table:
+            progress.say(first_pair(drawn, workers))
+        if plan.positions:
+            workers.call(positions.check_spans, drawn)
+        floor_record = workers.call(floor.draw_floor, plan.ordinary_text) if plan.scoring.has_floor else None
+        held_out = workers.call(fresh.draw_fresh, plan.task, plan.sizes) if plan.transfer else None
+
+        title, identity = plan.folder_title(workers.model), plan.identity(workers.model)
+        with growing.open_run_folder(out, title, identity, plan.task, drawn, progress) as folder:
+            # Pairs and scores, starting from whatever the folder already holds.
+            subtasks = resume.resume_subtasks(plan.task, drawn, plan.scoring, identity, folder, progress)
+            run = scores.score_subtasks(plan, subtasks, workers, is_stored=folder is not None)
+
+            # The floor, and the interventions that test the scores.
+            jobs = stored_jobs.StoredJobs(workers, folder, identity, plan.scoring)
+            run = floor.score_floor(run, floor_record, jobs) if floor_record else run
+            run = knockouts.dissociate_subtasks(run, plan, jobs) if plan.knockouts else run
+            run = exact.refine(run, plan, jobs) if plan.scoring.refine else run
+            run = positions.score_by_position(run, plan, drawn, jobs) if plan.positions else run
+            run = exact.verify(run, plan, jobs) if plan.verify else run
+            run = circuits.measure_transfer(run, plan, held_out, jobs) if held_out else run
+
+            # A few pairs to show, the statistics, and the report.
+            run = attention.add_example_pairs(run, jobs)
+            record = summarise_run(run, plan.analysis)
+            path = publish(record, folder)
+            if folder:
+                resume.delete_replaced_units(subtasks, jobs, folder)
+    return Run(record, path, replace(run, summary=record), plan.python_objects())
+
+
+@documented_options(AnalysisOptions, defaults=False)
+def analyze(run: Result | str | Path, *, save: bool = False, **options: Unpack[AnalyzeKeywords]) -> Run:
+    """Redo a run's statistics with other `options`, the flags of `edgewise analyze`; the rest stay as they were.
+
+    With `save`, its summary.json and report.html are replaced. Its scores never are.
+    """
+    if not save:
+        run = as_run(run)
+        return _analysed(run, run, options)
+    if (path := run.path if isinstance(run, Result) else run) is None:
+        raise EdgewiseError("This run has no folder to be saved in. Give the study an `out`.")
+    with locked(path) as folder:
+        stored = as_run(path)  # the folder may have gained examples or a curve since the caller's run was made
+        analysed = _analysed(stored, run if isinstance(run, Run) else stored, options)
+        publish(analysed._record, folder)
+        return analysed
+
+
+def _analysed(run: Run, earlier: Run, options: Mapping[str, Any]) -> Run:
+    """Options that are not given are those of the `earlier` run."""
+    before: dict[str, Any] = {"seed": run._record.arguments.seed}
+    if isinstance(earlier._record, StabilitySummary):
+        before = dict(earlier._record.analysis)
+        if "similarity" not in options and before["similarity"] not in SIMILARITIES:
+            raise EdgewiseError(f"The run was analysed with the {before['similarity']}. Give a `similarity`.")
+    run._scores.require_every_edge()
+    (analysis,) = split_options({**before, **options}, AnalysisOptions)
+    analysis.check({result.name: result.record.labels for result in run._scores.subtasks})
+    summary = summarise_run(run._scores, analysis)
+    return Run(summary, run.path, replace(run._scores, summary=summary), earlier._python_objects)
+
+
+@documented_options(*PATCH_OPTIONS, only=PatchKeywords.__optional_keys__)
+def patch(
+    task: TaskSpec,
+    model: Any = None,
+    *,
+    subtask: str | None = None,
+    tokenizer: Any = None,
+    out: Out | None = None,
+    progress: bool = True,
+    **options: Unpack[PatchKeywords],
+) -> Result:
+    """Patch clean activations into the corrupted run: the stream by layer and position, and each head.
+
+    Prompts are alike only within a subtask, so one is patched: `subtask`, or else the first. For `dyck` that is the
+    post's swapped brackets, and `model` is by default the checkpoint that comes with edgewise. `options` are the flags
+    of `edgewise patch`.
+    """
+    plan = plan_patch(task, model, subtask, tokenizer, options)
+    display = plan.begin(out, progress)
+    from edgewise.studies.patching import run_patching  # it imports PyTorch, so any mistake has been reported first
+
+    return run_patching(plan, out, display)

@@ -1,0 +1,182 @@
+"""Running jobs that need the model, in this process or on Dask workers. The driver of a cluster never loads it."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVarTuple
+from uuid import uuid4
+
+from edgewise.errors import EdgewiseError
+from edgewise.models.folders import located
+from edgewise.progress import ProgressCallback, ignore_progress, progress_share
+from edgewise.tasks.inputs import is_in_memory
+from edgewise.terminal import ProgressDisplay
+from edgewise.workers.model_spec import ModelSpec
+from edgewise.workers.pool import ClusterOptions, K, Pool, T, pool_of
+
+if TYPE_CHECKING:  # a study is planned, and a recipe checked, before PyTorch is imported
+    from edgewise.workers.scorer import Scorer
+
+Args = TypeVarTuple("Args")
+Job = Callable[["Scorer", ProgressCallback], T]
+"""Work that needs the model. It is pickled on its way to a worker."""
+
+
+@dataclass(frozen=True, eq=False)
+class _ModelRequest:
+    """Goes with each job, and says which model it must run on."""
+
+    spec: ModelSpec
+    scope_id: str
+    study_id: str
+    expected: tuple[str, str] | None = None
+    """The checksum and the dtype that the model had on the first worker."""
+
+
+class _ModelCache:
+    """The one model that a process holds. It is kept within one scope, since later its name may mean other weights."""
+
+    def __init__(self) -> None:
+        self._model_key: tuple[object, ...] = ()
+        self._study_id = ""
+        self.scorer: Scorer | None = None
+
+    def scorer_for(self, request: _ModelRequest) -> "Scorer":
+        from edgewise.workers.scorer import Scorer, load_scorer
+
+        spec, scoring = request.spec, request.spec.scoring
+        seed = scoring.seed if scoring.random_weights else None
+        key: tuple[object, ...] = (
+            request.scope_id,
+            spec.source,
+            spec.tokenizer,
+            spec.hardware,
+            spec.precise,
+            scoring.bos,
+            scoring.chat,
+            seed,
+        )
+        key += (spec.sample, scoring.layer_nodes, spec.drawn_in)
+        if self.scorer and key != self._model_key:
+            self.scorer = None
+            gc.collect()  # to make room for the next model
+        if self.scorer is None:
+            self.scorer = load_scorer(spec)
+        elif request.study_id != self._study_id:
+            self.scorer = Scorer(self.scorer.model, scoring, self.scorer.batch_tokens)
+        self._model_key, self._study_id = key, request.study_id
+        return self.scorer
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    stack: ExitStack
+    id: str = field(default_factory=lambda: uuid4().hex)
+    cache: _ModelCache = field(default_factory=_ModelCache)
+    pools: dict[tuple[ClusterOptions, bool], Pool] = field(default_factory=dict)
+
+    def pool(self, cluster: ClusterOptions, every_gpu: bool) -> Pool:
+        if (cluster, every_gpu) not in self.pools:
+            self.pools[cluster, every_gpu] = self.stack.enter_context(pool_of(cluster, every_gpu=every_gpu))
+        return self.pools[cluster, every_gpu]
+
+
+_SCOPE = ContextVar[Scope | None]("scope", default=None)
+_WORKER_CACHE = _ModelCache()
+
+
+@contextmanager
+def sharing_workers() -> Iterator[Scope]:
+    """The studies within this scope share their workers, and load a model only once while it stays the same."""
+    if scope := _SCOPE.get():
+        yield scope
+        return
+    with ExitStack() as stack:
+        scope = Scope(stack)
+        stack.callback(_SCOPE.reset, _SCOPE.set(scope))
+        yield scope
+
+
+class ModelWorkers:
+    """The processes that hold a study's model. Creating this loads the model on at least one of them."""
+
+    def __init__(self, scope: Scope, spec: ModelSpec, cluster: ClusterOptions, progress: ProgressDisplay) -> None:
+        from edgewise.workers.scorer import describe_model
+
+        self._scope, self._spec, self._cluster = scope, spec, cluster
+        self.progress, self.is_remote = progress, bool(cluster.workers or cluster.scheduler)
+        self._request = _ModelRequest(_sendable(spec, cluster) if self.is_remote else spec, scope.id, uuid4().hex)
+        self._local_cache = None if self.is_remote else scope.cache
+        self._pool = scope.pool(cluster, every_gpu=bool(spec.hardware.device_map))
+        if self.is_remote:
+            progress.say("Waiting for the workers to have the model.")
+        # Each worker that is known to be there gets a job, so that they all load at once.
+        jobs = dict.fromkeys(range(cluster.workers or 1), partial(describe_model, spec.precise))
+        self.model = dict(self.run(jobs))[0].named_as_in(spec)
+        self._request = replace(self._request, expected=(self.model.checksum, self.model.record.dtype))
+
+    def in_float32(self) -> "ModelWorkers":
+        """The same processes, which load the same weights in float32. Each holds one of the two at a time."""
+        hardware = replace(self._spec.hardware, dtype="float32")
+        spec = replace(self._spec, hardware=hardware, drawn_in=self.model.record.dtype)
+        return ModelWorkers(self._scope, spec, self._cluster, self.progress)
+
+    def call(self, function: Callable[["Scorer", *Args], T], *arguments: *Args) -> T:
+        """`function(scorer, *arguments)`, in any one of the processes."""
+        return dict(self.run({0: lambda scorer, _: function(scorer, *arguments)}))[0]
+
+    def run(
+        self, jobs: Mapping[K, Job[T]], on_progress: ProgressCallback = ignore_progress, costs: Mapping[K, float] = {}
+    ) -> Iterator[tuple[K, T]]:
+        """Yield each job's key and result as it finishes. Progress counts the jobs by their `costs`, or equally."""
+        total = sum(costs.values()) or len(jobs)
+        callbacks = {key: progress_share(on_progress, costs.get(key, 1) / total) for key in jobs}
+        run_job = partial(_run_job, self._local_cache, self._request)
+        calls = {
+            key: partial(run_job, job, ignore_progress if self.is_remote else callbacks[key])
+            for key, job in jobs.items()
+        }
+        for key, (result, smaller_batch) in self._pool.run(calls):
+            if smaller_batch:
+                self.progress.say(f"Memory ran out, so batches are now of {smaller_batch:,} tokens.")
+            if self.is_remote:
+                callbacks[key](1)
+            yield key, result
+
+
+def _run_job(
+    local_cache: _ModelCache | None, request: _ModelRequest, job: Job[T], on_progress: ProgressCallback
+) -> tuple[T, int | None]:
+    """The job's result, and the new batch size if it had to be lowered. A Dask worker has no `local_cache`."""
+    source = request.spec.source
+    if local_cache is None and isinstance(source, Path) and not source.exists():
+        raise EdgewiseError(
+            f"A worker has no folder {source}. Each worker loads the model itself, so put it at that path on "
+            "every machine, or use a name on the hub."
+        )
+    scorer = (local_cache or _WORKER_CACHE).scorer_for(request)
+    if request.expected not in (None, (scorer.model.checksum, scorer.model.dtype)):
+        raise EdgewiseError(
+            f"The workers loaded {scorer.model.name} with different weights or dtypes. Give every machine the same "
+            "files or name a revision, and set `dtype` if only some have a GPU."
+        )
+    before = scorer.batch_tokens
+    return job(scorer, on_progress), scorer.batch_tokens if scorer.batch_tokens < before else None
+
+
+def _sendable(spec: ModelSpec, cluster: ClusterOptions) -> ModelSpec:
+    """A worker has a working directory of its own, and none of this process's objects."""
+    if is_in_memory(spec.sample or ""):
+        raise EdgewiseError("Workers cannot reach inputs that are in memory. Give files of images, or use no workers.")
+    if not spec.is_named or not isinstance(spec.tokenizer, str | Path | None):
+        raise EdgewiseError(
+            "Each worker loads the model and the tokenizer itself, so give them as names or folders. "
+            "`save_pretrained` makes a folder of one in memory."
+        )
+    if cluster.workers and str(spec.hardware.device).startswith("cuda:"):
+        raise EdgewiseError("Each worker is given a GPU of its own. Choose among them with CUDA_VISIBLE_DEVICES.")
+    return replace(spec, source=located(spec.source), tokenizer=spec.tokenizer and located(spec.tokenizer))

@@ -1,0 +1,61 @@
+"""Where jobs run: in this process, or on Dask workers."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import TypeVar
+
+from edgewise.errors import EdgewiseError
+from edgewise.options import Options, option
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterOptions(Options):
+    """Which processes do the work. By default, this one."""
+
+    workers: int | None = option(None, "Start this many Dask workers on this machine, one for each GPU.", least=1)
+    scheduler: str | None = option(None, "Send the work to the Dask scheduler at this address.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.workers and self.scheduler:
+            raise EdgewiseError("Give workers to start on this machine, or a scheduler that has its own, not both.")
+        if self.scheduler == "":
+            raise EdgewiseError(f"scheduler is an address, such as tcp://127.0.0.1:8786, not {self.scheduler!r}.")
+
+
+class Pool:
+    """Runs jobs in this process. Its subclass `DaskPool` sends them to workers."""
+
+    def run(
+        self, jobs: Mapping[K, Callable[[], T]], then: Callable[[K], Callable[[], T] | None] = lambda key: None
+    ) -> Iterator[tuple[K, T]]:
+        """Start the jobs in their order, and yield each one's key and result as it finishes.
+
+        Once a result has been taken, `then` may give another job for its key. That goes before all that are waiting.
+        """
+        for key, first in jobs.items():
+            job: Callable[[], T] | None = first
+            while job:
+                yield key, job()
+                job = then(key)
+
+
+@contextmanager
+def pool_of(cluster: ClusterOptions, *, every_gpu: bool = False) -> Iterator[Pool]:
+    """A worker that is started here sees one GPU, or with `every_gpu`, its share of them all."""
+    if not cluster.workers and not cluster.scheduler:
+        yield Pool()
+        return
+    if not find_spec("distributed") or (cluster.workers and not find_spec("cryptography")):
+        raise EdgewiseError(
+            "Workers need Dask and cryptography. Install them with: pip install 'dask[distributed]' cryptography"
+        )
+    from edgewise.workers.cluster import connect, start_workers
+
+    with start_workers(cluster.workers, every_gpu) if cluster.workers else connect(str(cluster.scheduler)) as pool:
+        yield pool

@@ -1,0 +1,178 @@
+"""A loaded model, with the options by which it is scored. This is what each worker holds."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from edgewise.circuits.graph import Graph
+from edgewise.engine.batches import bytes_per_token, default_batch_tokens
+from edgewise.engine.memory import within_memory
+from edgewise.engine.pairs import Pair, subtask_of
+from edgewise.errors import EdgewiseError
+from edgewise.methods.experiment import Experiment
+from edgewise.methods.options import ScoringOptions
+from edgewise.methods.trial import scoring_trial
+from edgewise.models.classifiers import Classifier, load_classifier
+from edgewise.models.devices import checked_device
+from edgewise.models.folders import located
+from edgewise.models.kinds import classifier_kind
+from edgewise.models.loading import Model, bears_16_bits, load_model
+from edgewise.models.networks.network import Network
+from edgewise.models.transformer import Outputs
+from edgewise.progress import ProgressCallback, ignore_progress
+from edgewise.store.summaries import ModelRecord
+from edgewise.text import listed
+from edgewise.workers.model_spec import ModelSpec
+
+T = TypeVar("T")
+
+_WORK_PER_VALUE = 150  # multiplications for each number that a pass keeps, as in ResNet-50 and ViT
+
+
+@dataclass(eq=False)
+class Scorer:
+    model: Model | Classifier
+    options: ScoringOptions
+    batch_tokens: int
+    """Tokens in a batch. It is halved when memory runs out."""
+    _cache: dict[str, tuple[Hashable, Any]] = field(default_factory=dict, init=False, repr=False)
+
+    def with_options(self, **changes: Any) -> "Scorer":
+        return replace(self, options=replace(self.options, **changes))
+
+    def measure(
+        self,
+        subtask: str,
+        pairs: Sequence[Pair],
+        work: Callable[[Experiment, ProgressCallback], T],
+        on_progress: ProgressCallback = ignore_progress,
+        mean: Outputs | None = None,
+    ) -> T:
+        """Do `work` on the experiment of these pairs. Mean ablation uses their mean, unless another is given."""
+
+        def attempt(some: Sequence[Pair], on_progress: ProgressCallback) -> T:
+            assert self.options.metric is not None
+            experiment = Experiment(self.model.network, some, self.options.metric, self.batch_tokens, mean)
+            return work(experiment if mean else experiment.ablating(self.options.ablation), on_progress)
+
+        return self.within_memory(subtask, pairs, attempt, on_progress)
+
+    def within_memory(
+        self,
+        subtask: str,
+        pairs: Sequence[Pair],
+        work: Callable[[Sequence[Pair], ProgressCallback], T],
+        on_progress: ProgressCallback = ignore_progress,
+    ) -> T:
+        """Do `work` on these pairs, and do it again in smaller batches if memory runs out."""
+
+        def name(pair: Pair) -> str:
+            owner = subtask_of(pair, subtask)
+            return f"Example {pair.index + 1} of subtask {owner!r}, with {len(pair.clean):,} tokens,"
+
+        return within_memory(self, work, pairs, lambda pair: len(pair.clean) - pair.start, name, on_progress)
+
+    def keeping_prefixes(self) -> AbstractContextManager[None]:
+        """Within this, the prompts that are answered stay cached, in up to a quarter of one batch's memory.
+
+        Adding to them copies them, but that is done before a batch's activations take their room.
+        It should span one job and no more, so that a job's rounding does not depend on which jobs came before it.
+        """
+        model = self.model.network
+        if isinstance(model, Network):
+            return nullcontext()
+        return model.kept.keeping(lambda: self.batch_tokens * bytes_per_token(model) // 4)
+
+    def cached(self, name: str, key: Hashable, compute: Callable[[], T]) -> T:
+        """For something costly that several jobs need. Under each name, only the latest key's value is kept."""
+        if name not in self._cache or self._cache[name][0] != key:
+            self._cache[name] = key, compute()
+        return self._cache[name][1]
+
+
+def load_scorer(spec: ModelSpec) -> Scorer:
+    scoring, hardware, device = spec.scoring, spec.hardware, spec.hardware.device
+    if device is None and not spec.is_named:  # a model in memory stays where it is
+        device = "mps" if str(getattr(spec.source, "device", "")).startswith("mps") else "cpu"
+    usable, fallback_notices = checked_device(device, scoring_trial, may_fall_back=not hardware.device_map)
+    device, model = str(usable) if fallback_notices else hardware.device, None
+    if kind := classifier_kind(spec.source):
+        scoring.require_classifier_options()
+        if hardware.device_map:
+            raise EdgewiseError("A classifier runs on one device. Give `device` in place of `device_map`.")
+        model = load_classifier(
+            spec.source, kind, spec.tokenizer, spec.sample, device, hardware.dtype, scoring.layer_nodes
+        )
+    elif scoring.layer_nodes:
+        raise EdgewiseError("`layer_nodes` joins the channels of an MLP or a CNN. A transformer's nodes are heads.")
+    loaded = model or load_model(
+        spec.source,
+        spec.tokenizer,
+        device=device,
+        device_map=hardware.device_map,
+        dtype=hardware.dtype,
+        precise=spec.precise,
+        bos=scoring.bos,
+        chat=scoring.chat,
+        random_seed=scoring.seed if scoring.random_weights else None,
+        drawn_in=spec.drawn_in,
+    )
+    if fallback_notices:
+        loaded = replace(loaded, notices=tuple(fallback_notices))
+    return Scorer(loaded, scoring, hardware.batch_tokens or default_batch_tokens(loaded.network))
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a study needs to know of a model that may be loaded on another machine."""
+
+    record: ModelRecord
+    checksum: str
+    graph: Graph
+    n_parameters: int
+    """Or more, so that it is about the multiplications that one token or one image takes."""
+    notices: list[str]
+
+    def named_as_in(self, spec: ModelSpec) -> "ModelInfo":
+        """With the name that the user gave. A worker was sent a folder's absolute path instead."""
+        names = {"name": str(spec.source), "source": str(located(spec.source))} if spec.is_named else {}
+        return replace(self, record=self.record.model_copy(update=names))
+
+
+def describe_model(precise: bool, scorer: Scorer, _: ProgressCallback = ignore_progress) -> ModelInfo:
+    model = scorer.model
+    record = ModelRecord(
+        name=model.name,
+        source=None,
+        revision=model.revision,
+        fingerprint=model.fingerprint,
+        device=str(model.network.device),
+        dtype=model.dtype,
+        chat_date=model.tokenizer.chat_date if scorer.options.chat else None,
+        classifier=isinstance(model, Classifier) or None,
+    )
+    notices = list(_model_notices(scorer, record, precise))
+    size = sum(weight.numel() for weight in model.source.parameters())
+    if isinstance(model.network, Network):  # a weight is used at many places of an image
+        size = max(size, int(_WORK_PER_VALUE * model.network.values_per_token))
+    return ModelInfo(record, model.checksum, model.network.graph, size, notices)
+
+
+def _model_notices(scorer: Scorer, record: ModelRecord, precise: bool) -> Iterator[str]:
+    yield from scorer.model.notices
+    yield from scorer.model.weight_notices
+    if isinstance(scorer.model, Classifier):
+        return
+    if kept_whole := scorer.model.discovery.kept_whole:
+        reason = next(iter(kept_whole.values()))
+        yield f"The attention of {listed(list(kept_whole))} is one node, and is not split into heads, since {reason}."
+    if date := record.chat_date:
+        yield f"The chat template writes today's date into each prompt. It was given {date}, so that the run repeats."
+    if scorer.options.random_weights:
+        yield "The weights are random, so these figures are the floor that the architecture and the prompts give."
+    if record.dtype in ("bfloat16", "float16"):
+        if not bears_16_bits(scorer.model.source.config):
+            yield f"In {record.dtype}, the scores of this family of models can be mostly rounding error. Use float32."
+        if precise:
+            yield f"In {record.dtype}, the exact scores of all but the largest edges are rounding error. Use float32."
