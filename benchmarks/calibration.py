@@ -14,14 +14,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from edgewise.circuits.blocks import Blocks
-from edgewise.stats.estimates import Estimate
+from edgewise.options.groups import ComparisonOptions
+from edgewise.stats.estimates import LEVEL, Estimate
 from edgewise.stats.families import families
 from edgewise.stats.groups import compare_groups, compare_stability
 from edgewise.stats.noise_ceiling import noise_ceiling
 from edgewise.stats.permutation_test import same_circuit_p
 from edgewise.stats.results import Evidence, Judgement
 from edgewise.stats.score_verdicts import judge
-from edgewise.stats.settings import LEVEL, ComparisonOptions
 from edgewise.stats.similarity import similarities
 from edgewise.stats.subtasks import Floats, SubtaskScores
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import edgewise
 from benchmarks.measuring import pairs
-from edgewise.workers.model_spec import DEFAULT_MODEL
+from edgewise.options.groups import DEFAULT_MODEL
 
 N = 4
 METHODS = ("fisher", "eap-ig")

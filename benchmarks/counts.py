@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.measuring import Row
 from edgewise.engine.batches import bytes_per_token
-from edgewise.methods.options import ScoringOptions
 from edgewise.models.discovery import Discovery, discover
 from edgewise.models.loading import Model
 from edgewise.models.tokenizer import Tokenizer
+from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.score import score_piece
 from edgewise.progress import ignore_progress

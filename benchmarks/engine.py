@@ -14,11 +14,10 @@ from edgewise.engine.pairs import clean_to_clean
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.faithfulness import run_circuits
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import method_sums
 from edgewise.models.loading import load_model
+from edgewise.options.groups import DEFAULT_MODEL, ScoringOptions
 from edgewise.studies.evaluate import PER_MILLE
-from edgewise.workers.model_spec import DEFAULT_MODEL
 
 QUIET = {"accuracy_n": 0, "progress": False, "device": "cpu"}
 PASSES = "passes"

@@ -23,11 +23,11 @@ from benchmarks.measuring import GPT2, Row
 from edgewise.circuits.hard import Mask, mask_on
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.faithfulness import runner_on
-from edgewise.methods.mask_options import PruningOptions
+from edgewise.options.commands import PruningOptions
+from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline.reloading import reload_scorer
 from edgewise.pipeline.splits import split_examples
 from edgewise.studies.results import as_run
-from edgewise.workers.model_spec import HardwareOptions
 
 TASKS, TARGET = ("ioi", "greater-than"), 0.9
 

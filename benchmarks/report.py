@@ -12,13 +12,13 @@ from benchmarks.measuring import Row, seconds
 from benchmarks.stats import addition_study
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.shapes import transformer_graph
+from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.report.nodes import heads
 from edgewise.report.page import render
 from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, dissociate
 from edgewise.stats.findings import findings
 from edgewise.stats.own_edges import OWN_EDGES, Shares, pairs_to_test
 from edgewise.stats.pair_tests import PairTest
-from edgewise.stats.settings import DEFAULT, AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
 from edgewise.stats.top_edges import node_edges, outline_of, side_by_side

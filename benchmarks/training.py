@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.measuring import Row, seconds
 from edgewise.formation.gradients import add_by_autograd
-from edgewise.formation.settings import TrainingOptions
 from edgewise.formation.trainer import Trainer
+from edgewise.options.commands import TrainingOptions
 
 
 def step_seconds() -> float:

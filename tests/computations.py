@@ -10,9 +10,9 @@ from edgewise.methods.activations import patch_activations
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.faithfulness import run_circuits
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import method_sums
 from edgewise.models.generation import Request, generate
+from edgewise.options.groups import ScoringOptions
 from tests import tiny
 from tests.tiny import log_likelihood, pairs_for
 

@@ -8,12 +8,12 @@ import torch
 from benchmarks.census import hooks
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import Probes, RandomSigns, probe_seed
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import method_sums
 from edgewise.models.heads import SplitAttention
 from edgewise.models.loading import Model
 from edgewise.models.programs import Program, Value
 from edgewise.models.sublayers import Sublayer
+from edgewise.options.groups import ScoringOptions
 from tests import tiny
 
 TOLERANCE = 2e-3

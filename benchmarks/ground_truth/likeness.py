@@ -16,10 +16,10 @@ from benchmarks.measuring import Row
 from edgewise.circuits.blocks import Blocks
 from edgewise.methods.floor import FLOOR_PAIRS
 from edgewise.methods.scoring import profile_of
+from edgewise.options.groups import ComparisonOptions
 from edgewise.pipeline import floor
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.score_verdicts import verdict_by_shared
-from edgewise.stats.settings import ComparisonOptions
 from edgewise.stats.shared import shared_circuits
 from edgewise.stats.subtasks import SubtaskScores, merge_blocks
 

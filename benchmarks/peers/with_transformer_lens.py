@@ -13,8 +13,8 @@ from transformer_lens.tools.analysis.attribution_patching import EdgeAttribution
 
 from benchmarks.measuring import GPT2, gpt2, peak_gib, seconds
 from benchmarks.peers.jobs import WARM_UP, Job, Pair, Result, serve, token
-from edgewise.formation.settings import TrainingOptions
 from edgewise.formation.trainer import batches, config_for
+from edgewise.options.commands import TrainingOptions
 
 NAMES = {
     "embed": "input",

@@ -16,9 +16,9 @@ from benchmarks.measuring import Row, seconds
 from benchmarks.verdicts.audit import audit
 from benchmarks.verdicts.pairs import CASES, SUBTASKS, Case
 from edgewise import Subtask, Task
+from edgewise.options.groups import DEFAULT
 from edgewise.pipeline import knockouts
 from edgewise.pipeline import score as scores
-from edgewise.stats.settings import DEFAULT
 from edgewise.stats.verdicts import judge_pairs
 from edgewise.store.output import NewIn
 from edgewise.workers.model_workers import sharing_workers

@@ -27,10 +27,9 @@ from edgewise.methods.experiment import Experiment
 from edgewise.methods.faithfulness import runner_on
 from edgewise.methods.knockouts import intervene, knocked_out, total_variation
 from edgewise.methods.masks import TEMPERATURE, MaskState, soft_mask
-from edgewise.methods.options import ScoringOptions
+from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.pipeline.examples import draw_examples
 from edgewise.stats.own_edges import FIRST_RATIO, Shares
-from edgewise.workers.model_spec import HardwareOptions, ModelSpec
 from edgewise.workers.scorer import Scorer, load_scorer
 
 FOLDER = Path("runs/verdicts/audits")

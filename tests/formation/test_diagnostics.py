@@ -11,9 +11,9 @@ from edgewise.formation.diagnostics import ablation_costs, copying_scores, depth
 from edgewise.formation.held_out import HeldOut
 from edgewise.formation.interventions import follow_ups, orthogonal_to, subtract
 from edgewise.formation.languages import FIRST_SYMBOL, language_for
-from edgewise.formation.settings import TrainingOptions
 from edgewise.formation.subtasks import subtask_figures
 from edgewise.formation.trainer import Trainer
+from edgewise.options.commands import TrainingOptions
 from tests import tiny
 from tests.formation.test_languages import scan
 

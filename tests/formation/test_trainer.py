@@ -10,9 +10,9 @@ from torch.nn import functional
 from edgewise.formation.gradients import add_by_autograd, gradients_of, passes, sharing
 from edgewise.formation.gradients.folding import fold
 from edgewise.formation.languages import FIRST_SYMBOL, language_for
-from edgewise.formation.settings import TrainingOptions
 from edgewise.formation.trainer import Trainer, batches
 from edgewise.models.attention_only import BOS
+from edgewise.options.commands import TrainingOptions
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("visible_gpu")

@@ -5,8 +5,8 @@ import torch
 from edgewise.engine.positions import from_the_end
 from edgewise.methods import positions
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import method_sums
+from edgewise.options.groups import ScoringOptions
 from tests import tiny, twin
 from tests.methods.test_fisher import slow as slow_fisher
 

@@ -16,10 +16,9 @@ from edgewise import EdgewiseError, models
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.faithfulness import run_circuits
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import method_sums
-from edgewise.methods.table import METHODS
 from edgewise.models.loading import load_model
+from edgewise.options.groups import METHODS, ScoringOptions
 from tests import tiny
 
 PACKAGE = Path(edgewise.__file__).parent
@@ -27,7 +26,7 @@ STUDY = """
 import sys
 sys.modules["altair"] = sys.modules["vl_convert"] = None  # a study that is not saved needs neither
 import edgewise
-from edgewise.methods.options import ScoringOptions
+from edgewise.options.groups import ScoringOptions
 assert ScoringOptions(method="gradient-x-output") and "torch" not in sys.modules
 options = {"digits": 1, "n": 4, "metric": "logit-diff", "ablation": "zero", "progress": False}
 for method in "gradient-x-output", "eap":
@@ -42,7 +41,8 @@ def test_the_worked_example_of_the_docs_adds_a_method(tmp_path, saved):
     module, entry = re.findall(r"```python\n(.*?)```", doc, re.DOTALL)[:2]
     methods = shutil.copytree(PACKAGE, tmp_path / "edgewise", ignore=shutil.ignore_patterns("*.opt-*")) / "methods"
     (methods / "gradient_x_output.py").write_text(module)
-    (methods / "table.py").write_text((methods / "table.py").read_text().replace("METHODS = {", "METHODS = {" + entry))
+    table = methods.parent / "options/groups.py"
+    table.write_text(table.read_text().replace("METHODS = {", "METHODS = {" + entry))
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     done = subprocess.run(
         [sys.executable, "-c", STUDY, saved("llama")], env=environment, capture_output=True, text=True

@@ -16,10 +16,10 @@ from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.faithfulness import runner_on
 from edgewise.methods.knockouts import intervene, knocked_out, run_alone
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.positions import score_positions
 from edgewise.methods.scoring import method_sums
 from edgewise.models.loading import load_model
+from edgewise.options.groups import ScoringOptions
 from tests import tiny, twin
 from tests.computations import attribute
 from tests.methods.test_fisher import slow as slow_fisher

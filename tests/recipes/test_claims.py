@@ -12,11 +12,11 @@ from benchmarks.calibration import Sampling, World
 from benchmarks.report import simulated_knockouts
 from edgewise.circuits.shapes import transformer_graph
 from edgewise.circuits.soft import SoftCircuit
+from edgewise.options.groups import AnalysisOptions
 from edgewise.recipes import addition, boolean
 from edgewise.recipes.addition import paper_family
 from edgewise.recipes.case_study import StabilityRun
 from edgewise.recipes.claims import FAILED, HELD, INCONCLUSIVE, gain, judge_rise
-from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
 from edgewise.store.summaries import StabilitySummary

@@ -14,11 +14,11 @@ from benchmarks.stats import addition_study
 from edgewise import Example, Subtask, Task
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.soft import SoftCircuit
+from edgewise.options.groups import AnalysisOptions
 from edgewise.report.charts import Chart
 from edgewise.report.similarity import similarity_figure
 from edgewise.stats.comparison import compare
 from edgewise.stats.families import components
-from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.store.claims import AdditionReproduction, BooleanReproduction, Reproduction
 from edgewise.store.summaries import ComparisonSummary

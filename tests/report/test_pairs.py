@@ -9,10 +9,10 @@ import pytest
 from benchmarks.report import SMALL, simulated_summary
 from benchmarks.stats import addition_study
 from edgewise.circuits.blocks import Blocks
+from edgewise.options.groups import AnalysisOptions
 from edgewise.report.charts import Chart
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
-from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
 from edgewise.stats.top_edges import differences

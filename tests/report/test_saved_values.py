@@ -9,8 +9,8 @@ import pytest
 import edgewise
 from benchmarks.ground_truth import planted
 from benchmarks.report import simulated_summary
+from edgewise.options.groups import AnalysisOptions
 from edgewise.report.signs import as_shown
-from edgewise.stats.settings import AnalysisOptions
 from edgewise.store.claims import AdditionReproduction, BooleanReproduction
 from edgewise.studies.stored_summaries import summary_from_json
 from tests import tiny

@@ -13,11 +13,10 @@ import pytest
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.methods.options import ScoringOptions
+from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.store.resume import ResumableSubtask
 from edgewise.workers import cluster, model_workers, scorer
 from edgewise.workers import pool as workers
-from edgewise.workers.model_spec import HardwareOptions, ModelSpec
 from tests import tiny
 from tests.runs import rig
 from tests.runs.rig import assert_same, study

@@ -4,9 +4,9 @@ from scipy import stats
 
 from benchmarks.calibration import Sampling, World
 from edgewise.circuits.blocks import Blocks
+from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.noise_ceiling import noise_ceiling
 from edgewise.stats.score_verdicts import corrected
-from edgewise.stats.settings import AnalysisOptions
 
 
 def test_the_ceiling_of_two_blocks_is_spearman_and_browns(world):

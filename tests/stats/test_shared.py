@@ -10,11 +10,11 @@ import torch
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.shapes import transformer_graph
 from edgewise.methods.scoring import profile_of
+from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.findings import findings
 from edgewise.stats.results import Evidence, StabilityStatistics
 from edgewise.stats.score_verdicts import judge
-from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.shared import shared_circuits
 from edgewise.stats.subtasks import SubtaskScores, merge_blocks
 from edgewise.stats.summary import summarise

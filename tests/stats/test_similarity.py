@@ -6,8 +6,8 @@ from scipy import stats
 
 from benchmarks.calibration import Sampling
 from edgewise.circuits.blocks import Blocks
+from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.jackknife import deviations, leave_one_out
-from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.similarity import ranks, similarities, top_k
 from edgewise.stats.subtasks import SubtaskScores
 

@@ -8,12 +8,12 @@ import pytest
 from benchmarks.calibration import Sampling
 from edgewise.circuits.blocks import Blocks
 from edgewise.errors import EdgewiseError
-from edgewise.stats.settings import AnalysisOptions
+from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores, merge_blocks, pool
 
 
 def test_settings_import_without_numpy_and_all_have_help():
-    code = "import sys, edgewise.stats.settings; assert not {'numpy', 'scipy'} & set(sys.modules)"
+    code = "import sys, edgewise.stats.estimates; assert not {'numpy', 'scipy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
     assert all(field.metadata["help"].endswith(".") for field in dataclasses.fields(AnalysisOptions))
 

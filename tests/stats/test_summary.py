@@ -10,9 +10,9 @@ from benchmarks.stats import addition_study
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.shapes import transformer_graph
 from edgewise.errors import EdgewiseError
+from edgewise.options.groups import SIMILARITIES, AnalysisOptions
 from edgewise.stats.findings import findings
 from edgewise.stats.results import StabilityStatistics
-from edgewise.stats.settings import SIMILARITIES, AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
 

@@ -6,7 +6,7 @@ from scipy import stats
 
 from benchmarks.calibration import Sampling, World
 from edgewise.circuits.blocks import Blocks
-from edgewise.stats.settings import AnalysisOptions
+from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.top_edges import differences, mean_score, shared_core, side_by_side
 

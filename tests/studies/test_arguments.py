@@ -9,8 +9,7 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.methods.options import ScoringOptions
-from edgewise.stats.settings import AnalysisOptions
+from edgewise.options.groups import AnalysisOptions, ScoringOptions
 from tests import tiny
 
 MODEL = tiny.model("gpt2")

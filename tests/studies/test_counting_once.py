@@ -10,13 +10,13 @@ import pytest
 
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
-from edgewise.methods.options import ScoringOptions
+from edgewise.options.groups import ScoringOptions, TaskOptions
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.held_out import draw_fresh
 from edgewise.pipeline.splits import split_examples
 from edgewise.store.origins import pairs_by_block
 from edgewise.tasks.independence import connected_groups
-from edgewise.tasks.registry import TaskOptions, resolve_task
+from edgewise.tasks.registry import resolve_task
 from edgewise.workers.scorer import Scorer
 from tests import tiny
 from tests.runs.rig import assert_same

@@ -19,10 +19,10 @@ from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError
 from edgewise.cli.main import main
 from edgewise.findings.discover import _transfer as transfer_findings
+from edgewise.options.commands import DiscoverKeywords
 from edgewise.pipeline.knockouts import HeldOutRuns
 from edgewise.studies import results
 from edgewise.studies.discovery import scoring
-from edgewise.studies.discovery.options import DiscoverKeywords
 from tests import tiny
 from tests.runs.rig import assert_refused
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import edgewise
-from edgewise.studies import keywords
+from edgewise.options import commands as keywords
 
 
 @pytest.mark.parametrize(

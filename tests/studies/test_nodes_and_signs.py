@@ -10,8 +10,8 @@ import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import RandomSigns, probe_seed
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import score_blocks
+from edgewise.options.groups import ScoringOptions
 from edgewise.report.terms import Glossary
 from edgewise.stats.paired import NodeBlocks
 from edgewise.store.origins import scores_with_origins

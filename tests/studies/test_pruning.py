@@ -11,6 +11,7 @@ import pytest
 import edgewise
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline import masks as training
 from edgewise.pipeline.masks import smallest_faithful
 from edgewise.pipeline.reloading import reload_scorer
@@ -19,7 +20,6 @@ from edgewise.progress import ignore_progress
 from edgewise.store.evaluations import CircuitFaithfulness, SizeTried
 from edgewise.studies import pruning, results
 from edgewise.studies.pruning import _notices as pruning_notices
-from edgewise.workers.model_spec import HardwareOptions
 from tests import tiny, twin
 
 MODEL = tiny.model("gpt2")

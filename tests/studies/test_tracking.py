@@ -15,10 +15,10 @@ import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.circuits.shapes import transformer_graph
 from edgewise.formation.series_findings import _directions, track_findings
+from edgewise.options.commands import TrackKeywords
 from edgewise.stats.changes import NodeChange
 from edgewise.stats.estimates import Estimate, Interval
 from edgewise.studies import results
-from edgewise.studies.tracking_options import TrackKeywords
 from edgewise.workers import scorer
 from tests import tiny
 from tests.tracked import SMALL, lesioned_series, save, track, without_head

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from edgewise import EdgewiseError, Example, Prompting, Subtask, Task
 from edgewise.engine.pairs import nearest_in_length, noisy_to_clean
-from edgewise.tasks.registry import TaskOptions, resolve_task
+from edgewise.options.groups import TaskOptions
+from edgewise.tasks.registry import resolve_task
 from tests import tiny
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=HealthCheck)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from edgewise.circuits.display import Drawing, draw_hard
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
-from edgewise.options import whole_number
+from edgewise.options.fields import whole_number
 
 Mask = NDArray[np.bool_]
 

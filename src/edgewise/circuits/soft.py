@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise.arguments import checked
 from edgewise.circuits.conventions import DEFAULT_TOP, DIVERGENCES
 from edgewise.circuits.display import Drawing, draw_soft
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import HardCircuit, prune, top_edges
 from edgewise.errors import EdgewiseError
+from edgewise.options.fields import checked
 
 if TYPE_CHECKING:
     import pandas as pd

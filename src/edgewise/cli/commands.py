@@ -12,20 +12,36 @@ from edgewise.circuits.conventions import DEFAULT_TOP, METRICS
 from edgewise.cli.flags import with_flags
 from edgewise.cli.printing import show_preview, show_result
 from edgewise.errors import EdgewiseError
-from edgewise.formation.settings import LISTS, SWEPT, JudgingOptions, TrainingOptions
-from edgewise.methods.mask_options import DEFAULT_FAITHFULNESS, PruningOptions
-from edgewise.methods.options import ScoringOptions
 from edgewise.models.folders import SHIPPED
-from edgewise.options import parse_numbers
-from edgewise.stats.settings import COMPARED, AnalysisOptions, ComparisonOptions
+from edgewise.options.commands import (
+    DEFAULT_FAITHFULNESS,
+    DISCOVERY_OPTIONS,
+    LISTS,
+    SWEPT,
+    TRACK_OPTIONS,
+    DiscoverKeywords,
+    JudgingOptions,
+    PatchKeywords,
+    PruningOptions,
+    ReproduceKeywords,
+    TrackKeywords,
+    TrainingOptions,
+    TrainKeywords,
+)
+from edgewise.options.fields import parse_numbers
+from edgewise.options.groups import (
+    COMPARED,
+    DEFAULT_MODEL,
+    AnalysisOptions,
+    ClusterOptions,
+    ComparisonOptions,
+    HardwareOptions,
+    ScoringOptions,
+    TaskOptions,
+)
 from edgewise.store.output import NewIn
-from edgewise.studies.discovery.options import DISCOVERY_OPTIONS, DiscoverKeywords
-from edgewise.studies.keywords import PatchKeywords, ReproduceKeywords, TrainKeywords
-from edgewise.studies.tracking_options import TRACK_OPTIONS, TrackKeywords
-from edgewise.tasks.registry import BUILT_INS, TaskOptions
+from edgewise.tasks.registry import BUILT_INS
 from edgewise.terminal import Terminal
-from edgewise.workers.model_spec import DEFAULT_MODEL, HardwareOptions
-from edgewise.workers.pool import ClusterOptions
 
 if TYPE_CHECKING:
     from edgewise.store.output import NewIn

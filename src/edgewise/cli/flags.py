@@ -9,7 +9,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 import typer
 
-from edgewise.options import option_fields
+from edgewise.options.fields import option_fields
 
 Command = Callable[..., None]
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 
-from edgewise.methods.options import ScoringOptions
+from edgewise.options.groups import ScoringOptions
 from edgewise.stats.grades import only_forced_shows_skill
 from edgewise.store.evaluations import CircuitFaithfulness
 from edgewise.store.scores import SubtaskResult

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import entr
 
-from edgewise.formation.settings import TrainingOptions
 from edgewise.models.attention_only import BOS, SPECIAL
+from edgewise.options.commands import TrainingOptions
 from edgewise.tasks.builtin.dyck import BRACKETS
 from edgewise.tasks.builtin.induction import SYMBOLS
 

@@ -9,8 +9,7 @@ from edgewise.circuits.graph import Graph
 from edgewise.formation.series import FORMED
 from edgewise.formation.series_results import Series, TrackSummary
 from edgewise.stats.changes import LARGEST_FACTOR, MARGIN, NodeChange
-from edgewise.stats.estimates import Interval
-from edgewise.stats.settings import LEVEL
+from edgewise.stats.estimates import LEVEL, Interval
 from edgewise.text import and_list, counted, listed
 
 _NAMED = 3

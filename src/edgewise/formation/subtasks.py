@@ -12,13 +12,13 @@ from edgewise.engine.pairs import Pair, nearest_in_length, noisy_to_clean
 from edgewise.formation.held_out import HeldOut, Logits
 from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Language
 from edgewise.formation.results import PartitionStability, SubtaskFigures, Withheld
-from edgewise.formation.settings import TrainingOptions
 from edgewise.formation.trainer import is_withheld
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.models.attention_only import BOS, AttentionOnly, symbol_tokenizer
 from edgewise.models.discovery import discover
 from edgewise.models.tokenizer import Tokenizer
+from edgewise.options.commands import TrainingOptions
 from edgewise.stats.noise_ceiling import noise_ceiling
 from edgewise.stats.similarity import similarities
 from edgewise.stats.subtasks import SubtaskScores

@@ -29,9 +29,10 @@ from edgewise.formation.results import (
 from edgewise.formation.series import measure_series
 from edgewise.formation.series_findings import appearances, when_it_formed
 from edgewise.formation.series_results import Series, Stage, interval_of
-from edgewise.formation.settings import Sweep, TrainingOptions
+from edgewise.formation.settings import Sweep
 from edgewise.formation.subtasks import tasks_of
 from edgewise.methods.patching_findings import highest_head, patching_findings
+from edgewise.options.commands import TrainingOptions
 from edgewise.records import Record
 from edgewise.stats.likeness import SplitCircuit
 from edgewise.stats.subtasks import SubtaskScores

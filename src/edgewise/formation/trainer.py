@@ -10,8 +10,8 @@ from torch import Tensor
 
 from edgewise.formation.gradients import gradients_of
 from edgewise.formation.languages import FIRST_SYMBOL, DyckSample, language_for
-from edgewise.formation.settings import TrainingOptions
 from edgewise.models.attention_only import BOS, PAD, AttentionOnly, AttentionOnlyConfig
+from edgewise.options.commands import TrainingOptions
 
 Arrays = Mapping[str, np.ndarray]
 

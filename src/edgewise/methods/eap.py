@@ -6,9 +6,9 @@
 from edgewise.engine.batches import Batch
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.options import ScoringOptions
 from edgewise.models.gradients import Gradients
 from edgewise.models.tensors import Scores
+from edgewise.options.groups import ScoringOptions
 
 
 def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scores:

@@ -11,9 +11,9 @@ import torch
 
 from edgewise.engine.batches import Batch
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.options import ScoringOptions
 from edgewise.models.gradients import Gradients
 from edgewise.models.tensors import Scores, widen
+from edgewise.options.groups import ScoringOptions
 
 _STEPS_AT_ONCE = 8  # more steps are taken in turns, so that memory does not grow with them
 

@@ -15,12 +15,12 @@ from torch import Tensor
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.engine.batches import Batch, chunks
 from edgewise.methods.experiment import Experiment, WithNodes
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import sum_blocks
 from edgewise.models.knockouts import knock_out
 from edgewise.models.networks.network import Network, NetworkRunner
 from edgewise.models.tensors import FinalStream, Scores
 from edgewise.models.transformer import Outputs
+from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 
 

@@ -1,9 +1,10 @@
 """What every method needs: a model, pairs, a metric, and what an ablated edge is given instead."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from typing import NamedTuple
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -97,3 +98,7 @@ def require_finite(values: Tensor, what: str) -> Tensor:
             "dtype (use float32), damaged weights, or a metric function that is undefined here."
         )
     return values
+
+
+def score_function(method: str) -> Callable[..., Any]:
+    return import_module(f"edgewise.methods.{method.replace('-', '_')}").score

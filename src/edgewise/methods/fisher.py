@@ -21,10 +21,10 @@ from edgewise.engine.memory import release_freed_memory
 from edgewise.engine.pairs import Pair, subtask_of
 from edgewise.methods.experiment import Experiment, WithNodes
 from edgewise.methods.metrics import summing_to_zero
-from edgewise.methods.options import ScoringOptions
 from edgewise.models.gradients import Gradients
 from edgewise.models.tensors import Buffers, FinalStream, Logits
 from edgewise.models.transformer import Outputs
+from edgewise.options.groups import ScoringOptions
 from edgewise.records import digest
 
 _PROBES_AT_ONCE = 4  # more probes are taken in turns, so that memory does not grow with them

@@ -15,9 +15,8 @@ from edgewise.engine.batches import chunks
 from edgewise.engine.memory import release_freed_memory
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import TokenNames, in_order
-from edgewise.methods.experiment import Experiment, edges_and_nodes
-from edgewise.methods.options import ScoringOptions
-from edgewise.methods.table import score_function
+from edgewise.methods.experiment import Experiment, edges_and_nodes, score_function
+from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 
 _SCORES_AT_ONCE = 2**24

@@ -22,11 +22,10 @@ from edgewise.circuits.graph import Indices
 from edgewise.engine.batches import Batch, bytes_per_token, chunks
 from edgewise.engine.memory import release_freed_memory
 from edgewise.engine.pairs import Pair, subtask_of
-from edgewise.methods.experiment import Experiment, WithNodes, edges_and_nodes
-from edgewise.methods.options import ScoringOptions
+from edgewise.methods.experiment import Experiment, WithNodes, edges_and_nodes, score_function
 from edgewise.methods.per_example import ExampleCollector
-from edgewise.methods.table import score_function
 from edgewise.models.tensors import Scores
+from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 
 PROFILE_POWER = 0.25

@@ -14,11 +14,9 @@ from edgewise.circuits.graph import Graph
 from edgewise.engine.batches import Batch, default_batch_tokens
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.errors import EdgewiseError
-from edgewise.methods.experiment import Experiment
+from edgewise.methods.experiment import Experiment, score_function
 from edgewise.methods.metrics import ROUNDING, Metric, MetricMaker
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import sum_blocks
-from edgewise.methods.table import score_function
 from edgewise.models.classifiers import EveryPosition, precision_of, require_class_logits, require_one_class
 from edgewise.models.custom import language_model_in, unwrapped
 from edgewise.models.devices import device_of, precise_convolutions
@@ -28,6 +26,7 @@ from edgewise.models.loading import dtype_in_memory
 from edgewise.models.networks.building import build_network, placed
 from edgewise.models.networks.network import Inputs, Network
 from edgewise.models.transformer import Transformer
+from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ignore_progress
 
 Prepared = tuple[Network | Transformer, list[Pair], tuple[int, ...]]

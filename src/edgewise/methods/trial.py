@@ -11,12 +11,12 @@ from edgewise.engine.pairs import Pair
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.faithfulness import run_circuits
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import method_sums
 from edgewise.models.discovery import discover
 from edgewise.models.generation import Request, generate
 from edgewise.models.loading import random_model
 from edgewise.models.transformer import Transformer
+from edgewise.options.groups import ScoringOptions
 
 # They share a prefix and differ in length, so that the cache and the padding are both used.
 _PAIRS = (

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import Pair
-from edgewise.methods.options import ScoringOptions
+from edgewise.options.groups import ScoringOptions
 from edgewise.store.examples import SubtaskExamples
 from edgewise.tasks.prompting import Prompting
 from edgewise.workers.scorer import ModelInfo

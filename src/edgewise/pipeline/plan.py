@@ -6,23 +6,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.methods.options import DEFAULT_N, ScoringOptions
 from edgewise.models.folders import SHIPPED, language_of, pinned, short_name
 from edgewise.models.kinds import classifier_kind
-from edgewise.options import option_fields, split_options, whole_number
-from edgewise.stats.settings import AnalysisOptions
+from edgewise.options.commands import PatchKeywords
+from edgewise.options.fields import option_fields, split_options, whole_number
+from edgewise.options.groups import (
+    DEFAULT_MODEL,
+    DEFAULT_N,
+    AnalysisOptions,
+    ClusterOptions,
+    HardwareOptions,
+    ModelSpec,
+    ScoringOptions,
+    TaskOptions,
+)
 from edgewise.store.output import Out, require_free
-from edgewise.studies.keywords import PatchKeywords
 from edgewise.tasks.builtin.dyck import swapped_brackets
 from edgewise.tasks.builtin.ordinary import ordinary_lines
 from edgewise.tasks.independence import unit_notes
-from edgewise.tasks.registry import BUILT_INS, TaskOptions, resolve_task
+from edgewise.tasks.registry import BUILT_INS, resolve_task
 from edgewise.tasks.spans import Spans
 from edgewise.tasks.task import Subtask, Task, rows_of, units_of
 from edgewise.terminal import ProgressDisplay, names_of
 from edgewise.text import listed
-from edgewise.workers.model_spec import DEFAULT_MODEL, HardwareOptions, ModelSpec
-from edgewise.workers.pool import ClusterOptions
 
 if TYPE_CHECKING:
     from edgewise.workers.scorer import ModelInfo

@@ -6,16 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from edgewise.circuits.conventions import METRICS
 from edgewise.errors import EdgewiseError
-from edgewise.methods.options import ScoringOptions
-from edgewise.methods.table import METHODS
-from edgewise.options import options_from, split_options
+from edgewise.options.commands import Metric
+from edgewise.options.fields import options_from, split_options
+from edgewise.options.groups import METHODS, HardwareOptions, ModelSpec, ScoringOptions, TaskOptions
 from edgewise.pipeline.plan import read_task
 from edgewise.store.scores import RunScores
 from edgewise.store.summaries import RunSummary
-from edgewise.studies.keywords import Metric
-from edgewise.tasks.registry import BUILT_INS, TaskOptions
+from edgewise.tasks.registry import BUILT_INS
 from edgewise.tasks.task import Task
-from edgewise.workers.model_spec import HardwareOptions, ModelSpec
 
 if TYPE_CHECKING:
     from edgewise.workers.scorer import Scorer

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
+from edgewise.options.groups import TaskOptions
 from edgewise.recipes.case_study import CaseStudy, StabilityRun
 from edgewise.recipes.claims import gain, in_points, judge_rise, share
 from edgewise.report.tables import format_interval, format_number, format_p
@@ -12,7 +13,7 @@ from edgewise.store.claims import ChainOfThoughtReproduction, Claim, StoredTable
 from edgewise.store.summaries import ComparisonSummary
 from edgewise.studies.compare import compare
 from edgewise.tasks.prompting import STYLES
-from edgewise.tasks.registry import TaskOptions, resolve_task
+from edgewise.tasks.registry import resolve_task
 
 CELLS = 5
 PATCHINGS = {

@@ -8,8 +8,9 @@ import numpy as np
 
 from edgewise.errors import EdgewiseError
 from edgewise.formation.results import DyckReproduction
-from edgewise.formation.settings import JudgingOptions, TrainingOptions
-from edgewise.options import options_from, whole_number
+from edgewise.options.commands import JudgingOptions, TrainingOptions
+from edgewise.options.fields import options_from, whole_number
+from edgewise.options.groups import ClusterOptions
 from edgewise.recipes.case_study import claim_folder
 from edgewise.recipes.claims import by_seed, judge, tally
 from edgewise.recipes.dyck_models import GROUPS, MAIN, POST_STEPS, QUICK, Seeds, folder_name
@@ -18,7 +19,6 @@ from edgewise.store.output import Out
 from edgewise.studies.results import Result, publish
 from edgewise.studies.training import train_models
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.pool import ClusterOptions
 
 OPTIONS = ("seeds", "seed", "training_steps", "n", "device", "workers", "scheduler")
 

@@ -9,9 +9,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from edgewise.errors import EdgewiseError
-from edgewise.methods.options import ScoringOptions
 from edgewise.models.folders import short_name
-from edgewise.options import documented_options, option_fields, options_from, split_options
+from edgewise.options.commands import ReproduceKeywords
+from edgewise.options.fields import documented_options, option_fields, options_from, split_options
+from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptions, ScoringOptions, TaskOptions
 from edgewise.recipes.addition import addition
 from edgewise.recipes.boolean import boolean
 from edgewise.recipes.case_study import CaseStudy, claim_folder
@@ -19,13 +20,9 @@ from edgewise.recipes.chain_of_thought import chain_of_thought
 from edgewise.recipes.dyck import reproduce_dyck
 from edgewise.store.claims import PaperReproduction
 from edgewise.store.output import Out
-from edgewise.studies.keywords import ReproduceKeywords
 from edgewise.studies.results import Result, publish
-from edgewise.tasks.registry import TaskOptions
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_spec import DEFAULT_MODEL, HardwareOptions
 from edgewise.workers.model_workers import sharing_workers
-from edgewise.workers.pool import ClusterOptions
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ import altair as alt
 from edgewise.report.figures import Figure, Row, choice
 from edgewise.report.style import DASHED_LINE, ORANGE, layered, panelled, picked_figure, tooltip
 from edgewise.stats.accuracy import wilson
-from edgewise.stats.estimates import Interval
+from edgewise.stats.estimates import LEVEL, Interval
 from edgewise.stats.findings import p_text
 from edgewise.stats.results import GroupTests, RunPair, RunRow
-from edgewise.stats.settings import LEVEL
 from edgewise.store.claims import Behaviour
 
 SHARE = ".0%"

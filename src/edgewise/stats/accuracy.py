@@ -10,10 +10,9 @@ from scipy.spatial.distance import squareform
 from scipy.special import ndtri
 
 from edgewise.errors import EdgewiseError
-from edgewise.stats.estimates import Interval
+from edgewise.stats.estimates import LEVEL, Interval
 from edgewise.stats.permutation_test import with_shuffles
 from edgewise.stats.results import DECAY_BASE, Decay, FamilyFit, Mantel, MantelTests
-from edgewise.stats.settings import LEVEL
 from edgewise.stats.subtasks import Floats, Subtasks
 
 DECAY_PARAMETERS = 3

@@ -17,10 +17,9 @@ import numpy as np
 from scipy.special import stdtr, stdtrit
 
 from edgewise.records import Number, Record
-from edgewise.stats.estimates import Interval
+from edgewise.stats.estimates import LEVEL, Interval
 from edgewise.stats.jackknife import deviations
 from edgewise.stats.paired import NodeBlocks
-from edgewise.stats.settings import LEVEL
 from edgewise.stats.subtasks import Floats
 
 MARGIN = 1.25

@@ -25,9 +25,8 @@ from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
 from edgewise.records import IfPresent, Number, Record
-from edgewise.stats.estimates import Estimate
+from edgewise.stats.estimates import LEVEL, Estimate
 from edgewise.stats.pair_tests import PairTest
-from edgewise.stats.settings import LEVEL
 from edgewise.stats.shared import shared_circuits
 from edgewise.stats.subtasks import Floats, SubtaskScores
 

@@ -10,7 +10,8 @@ from statistics import median, mode
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
-from edgewise.stats.estimates import Estimate
+from edgewise.options.groups import AnalysisOptions, ComparisonOptions
+from edgewise.stats.estimates import LEVEL, Estimate
 from edgewise.stats.findings import interval_text, p_text, tests_text, unequal_lengths
 from edgewise.stats.groups import compare_stability
 from edgewise.stats.noise_ceiling import noise_ceiling
@@ -19,7 +20,6 @@ from edgewise.stats.overlap import disjoint_blocks, share_examples
 from edgewise.stats.permutation_test import same_circuit_p
 from edgewise.stats.results import ComparisonStatistics, Evidence, Judgement, RunPair, RunRow
 from edgewise.stats.score_verdicts import judge
-from edgewise.stats.settings import LEVEL, AnalysisOptions, ComparisonOptions
 from edgewise.stats.shared import shared_circuits
 from edgewise.stats.similarity import similarities
 from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, median_n, pool

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from scipy.special import stdtr
 
-from edgewise.stats.settings import LEVEL
+from edgewise.stats.estimates import LEVEL
 
 LEAST_GAP = 0.1
 

@@ -13,3 +13,7 @@ class Interval(Record):
 
 class Estimate(Interval):
     error: Number = None  # the standard error
+
+
+LEVEL = 0.05
+"""Every test is judged at this level, and every interval has the confidence 1 − LEVEL."""

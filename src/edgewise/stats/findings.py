@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from statistics import median
 
-from edgewise.stats.estimates import Interval
+from edgewise.stats.estimates import LEVEL, Interval
 from edgewise.stats.notes import OVERLAP, ceilings_below, floor_notes, measure_notes
 from edgewise.stats.results import Mantel, RunRow, StabilityStatistics, SubtaskRow
-from edgewise.stats.settings import LEVEL
 from edgewise.stats.verdict_findings import headline, verdict_findings
 from edgewise.text import counted, listed
 

@@ -13,7 +13,7 @@ from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
 from edgewise.records import Number, Record
 from edgewise.stats.clusters import Sample, Vectors, k_means, principal_components
-from edgewise.stats.settings import LEVEL
+from edgewise.stats.estimates import LEVEL
 from edgewise.stats.subtasks import Floats
 
 _NODES_TRIED, _TYPICAL = 5, 3

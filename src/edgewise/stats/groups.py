@@ -13,10 +13,10 @@ import numpy as np
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.errors import EdgewiseError
+from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.stats.jackknife import ROUNDING, StandardError
 from edgewise.stats.permutation_test import groupings, same_circuit_p
 from edgewise.stats.results import GroupTests, StabilityTests
-from edgewise.stats.settings import DEFAULT, AnalysisOptions
 from edgewise.stats.shared import shared_circuits
 from edgewise.stats.similarity import Similarities, similarities
 from edgewise.stats.subtasks import Floats, Subtasks, pool

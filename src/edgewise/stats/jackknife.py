@@ -17,8 +17,7 @@ from scipy.special import stdtr, stdtrit
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
-from edgewise.stats.estimates import Estimate
-from edgewise.stats.settings import LEVEL
+from edgewise.stats.estimates import LEVEL, Estimate
 from edgewise.stats.subtasks import Floats
 
 ROUNDING = 1e-6

@@ -12,10 +12,10 @@ all three terms, so it largely cancels in `corrected`, which is exactly 1 betwee
 
 import numpy as np
 
+from edgewise.options.groups import DEFAULT
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.jackknife import StandardError, deviations
 from edgewise.stats.paired import block_weights, independent
-from edgewise.stats.settings import DEFAULT
 from edgewise.stats.similarity import Kernel, Scores
 from edgewise.stats.subtasks import Floats, Subtasks
 

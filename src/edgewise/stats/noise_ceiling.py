@@ -14,7 +14,7 @@ from itertools import combinations
 import numpy as np
 
 from edgewise.circuits.blocks import Blocks
-from edgewise.stats.settings import DEFAULT, AnalysisOptions
+from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.stats.similarity import Kernel
 from edgewise.stats.subtasks import Floats, merge_blocks
 

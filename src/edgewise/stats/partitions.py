@@ -15,9 +15,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.jackknife import deviations, leave_one_out
 from edgewise.stats.results import Infimum, MatchedStability, Partition
-from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.similarity import Kernel, Similarities, similarities
 from edgewise.stats.subtasks import Floats, Subtasks, median_n, merge_blocks, pool, probabilities
 

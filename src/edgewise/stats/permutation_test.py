@@ -25,10 +25,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise.circuits.blocks import Blocks
+from edgewise.options.groups import DEFAULT
 from edgewise.stats.jackknife import ROUNDING, StandardError, deviations
 from edgewise.stats.noise_ceiling import split_halves
 from edgewise.stats.overlap import overlapping_pairs
-from edgewise.stats.settings import DEFAULT
 from edgewise.stats.similarity import Kernel, Scores
 from edgewise.stats.subtasks import Floats, check_edges, drop_constant_blocks, merge_blocks
 

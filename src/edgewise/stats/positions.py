@@ -16,8 +16,8 @@ from scipy.special import stdtr
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.positions import PositionSums
 from edgewise.records import Matrix, Number, Record
+from edgewise.stats.estimates import LEVEL
 from edgewise.stats.jackknife import ROUNDING, deviations, leave_one_out
-from edgewise.stats.settings import LEVEL
 from edgewise.stats.subtasks import Floats
 
 SHOWN_NODES = 30

@@ -20,9 +20,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from edgewise.stats.estimates import Estimate
+from edgewise.stats.estimates import LEVEL, Estimate
 from edgewise.stats.results import Evidence, Judgement, Verdict
-from edgewise.stats.settings import LEVEL
 from edgewise.stats.verdicts import p_against
 
 LOW_CEILING = 0.2

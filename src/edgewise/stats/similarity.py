@@ -25,10 +25,10 @@ from numpy.typing import NDArray
 
 from edgewise.circuits.graph import Indices
 from edgewise.errors import EdgewiseError
+from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.jackknife import StandardError, deviations, leave_one_out
 from edgewise.stats.overlap import Mask, overlapping_pairs
-from edgewise.stats.settings import DEFAULT, AnalysisOptions
 from edgewise.stats.subtasks import Floats, Subtasks, blocks_of, check_edges, merge_blocks, probabilities
 
 Scores = NDArray[np.floating[Any]]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from edgewise.circuits.graph import Graph
+from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.records import Matrix
 from edgewise.stats.accuracy import fit_family, mantel_tests
 from edgewise.stats.families import families, sweep_alpha, tsne
@@ -31,7 +32,6 @@ from edgewise.stats.results import (
     VerdictCounts,
 )
 from edgewise.stats.score_verdicts import corrected, pair_ceiling
-from edgewise.stats.settings import DEFAULT, AnalysisOptions
 from edgewise.stats.shared import shared_circuits
 from edgewise.stats.similarity import Kernel, similarities
 from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, check_partition, pool

@@ -14,6 +14,7 @@ import numpy as np
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph, Indices
+from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.jackknife import StandardError, deviations, leave_one_out
 from edgewise.stats.results import (
@@ -28,7 +29,6 @@ from edgewise.stats.results import (
     SharedCore,
     SideBySide,
 )
-from edgewise.stats.settings import DEFAULT, AnalysisOptions
 from edgewise.stats.similarity import top_k
 from edgewise.stats.subtasks import Floats, Subtasks, SubtaskScores, check_edges, merge_blocks, probabilities
 

@@ -19,10 +19,9 @@ from itertools import product
 import numpy as np
 from scipy.special import stdtr, stdtridf
 
-from edgewise.stats.estimates import Estimate
+from edgewise.stats.estimates import LEVEL, Estimate
 from edgewise.stats.pair_tests import PairTest, Side
 from edgewise.stats.results import Verdict
-from edgewise.stats.settings import LEVEL
 
 LEAST_KEPT = 0.5
 """A circuit that keeps less of its own subtask's prediction is no standard for another to be held to."""

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
-from edgewise.methods.options import ScoringOptions
+from edgewise.options.groups import ScoringOptions
 from edgewise.records import digest
 from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Folder

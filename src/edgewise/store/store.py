@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.methods.options import ScoringOptions
+from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ProgressCallback
 from edgewise.records import digest
 from edgewise.stats.subtasks import Floats

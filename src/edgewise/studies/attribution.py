@@ -5,10 +5,9 @@ from typing import Any, Unpack
 
 from edgewise.circuits.soft import SoftCircuit, has_direction, helping_sign
 from edgewise.errors import EdgewiseError
-from edgewise.methods.options import ScoringOptions
-from edgewise.options import documented_options, split_options
-from edgewise.studies.keywords import AttributeKeywords
-from edgewise.workers.model_spec import HardwareOptions
+from edgewise.options.commands import AttributeKeywords
+from edgewise.options.fields import documented_options, split_options
+from edgewise.options.groups import HardwareOptions, ScoringOptions
 
 
 @documented_options(ScoringOptions, HardwareOptions, only=AttributeKeywords.__optional_keys__)

@@ -8,19 +8,19 @@ from typing import Unpack
 
 from edgewise.circuits.soft import helping_sign
 from edgewise.errors import EdgewiseError
-from edgewise.options import documented_options, split_options
+from edgewise.options.commands import CompareKeywords
+from edgewise.options.fields import documented_options, split_options
+from edgewise.options.groups import COMPARED, ComparisonOptions
 from edgewise.pipeline.summary import effective_responses
 from edgewise.records import digest
 from edgewise.stats import comparison
 from edgewise.stats.comparison import comparison_findings
 from edgewise.stats.results import RunRow
-from edgewise.stats.settings import COMPARED, ComparisonOptions
 from edgewise.stats.subtasks import Subtasks
 from edgewise.store.origins import common_corrupted_prompt, lacks_row_text, scores_with_origins
 from edgewise.store.output import Out, open_output
 from edgewise.store.scores import RunScores
 from edgewise.store.summaries import ComparisonSummary
-from edgewise.studies.keywords import CompareKeywords
 from edgewise.studies.results import Result, Run, as_run, publish
 from edgewise.text import and_list
 

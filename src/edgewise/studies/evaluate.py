@@ -17,7 +17,9 @@ from edgewise.circuits.hard import HardCircuit, Mask, random_like
 from edgewise.circuits.named import Selection
 from edgewise.errors import EdgewiseError
 from edgewise.findings.runs import curve_findings, disagreement_finding
-from edgewise.options import documented_options, whole_number
+from edgewise.options.commands import EvaluateKeywords, Metric
+from edgewise.options.fields import documented_options, whole_number
+from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline.reloading import (
     forced_choices,
     options_under,
@@ -31,11 +33,9 @@ from edgewise.store.evaluations import CircuitFaithfulness, Curve, CurvePoint, E
 from edgewise.store.folder import locked
 from edgewise.store.summaries import RunSummary
 from edgewise.studies.given_circuits import GivenCircuit, read_circuit, unchosen_scores
-from edgewise.studies.keywords import EvaluateKeywords, Metric
 from edgewise.studies.results import Result, Run, as_run, publish, read_summary
 from edgewise.tasks.task import Task
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_spec import HardwareOptions
 
 if TYPE_CHECKING:
     from edgewise.engine.pairs import Pair

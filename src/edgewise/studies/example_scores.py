@@ -15,14 +15,14 @@ import numpy as np
 from edgewise.circuits.example_scores import ExampleScores
 from edgewise.circuits.hard import HardCircuit
 from edgewise.errors import EdgewiseError
+from edgewise.options.commands import HardwareKeywords, Metric
+from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline.reloading import reload_scorer, split_objects
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.store.folder import Folder
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.summaries import RunSummary
-from edgewise.studies.keywords import HardwareKeywords, Metric
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_spec import HardwareOptions
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from edgewise.arguments import checked
 from edgewise.circuits.conventions import DEFAULT_TOP
 from edgewise.circuits.mib import to_mib
 from edgewise.errors import EdgewiseError
+from edgewise.options.fields import checked
 from edgewise.store.folder import write_file
 from edgewise.studies.results import Result, Run, as_run
 from edgewise.text import to_csv

@@ -7,12 +7,11 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from edgewise.circuits.graph import Graph
-from edgewise.methods.options import ScoringOptions
 from edgewise.models.folders import pinned
-from edgewise.options import documented_options, split_options
-from edgewise.studies.keywords import InspectKeywords
+from edgewise.options.commands import InspectKeywords
+from edgewise.options.fields import documented_options, split_options
+from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.text import counted
-from edgewise.workers.model_spec import HardwareOptions, ModelSpec
 
 if TYPE_CHECKING:
     from edgewise.models.loading import Model

@@ -12,14 +12,13 @@ from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask
 from edgewise.circuits.named import Selection
 from edgewise.errors import EdgewiseError
-from edgewise.methods.options import ScoringOptions
 from edgewise.models.folders import pinned
-from edgewise.options import documented_options, split_options, whole_number
+from edgewise.options.commands import HardwareKeywords
+from edgewise.options.fields import documented_options, split_options, whole_number
+from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.pipeline.plan import is_classifier
 from edgewise.stats.subtasks import Floats
 from edgewise.studies.given_circuits import GivenCircuit, read_circuit
-from edgewise.studies.keywords import HardwareKeywords
-from edgewise.workers.model_spec import HardwareOptions, ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -4,16 +4,12 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from edgewise.formation.settings import JudgingOptions, TrainingOptions
-from edgewise.methods.options import ScoringOptions
-from edgewise.options import format_numbers, option_fields
+from edgewise.options.commands import DiscoveryOptions, JudgingOptions, TrackOptions, TrainingOptions
+from edgewise.options.fields import format_numbers, option_fields
+from edgewise.options.groups import AnalysisOptions, ComparisonOptions, ScoringOptions, TaskOptions
 from edgewise.report.page import Invocation
-from edgewise.stats.settings import AnalysisOptions, ComparisonOptions
 from edgewise.store.output import with_method
 from edgewise.store.summaries import ComparisonSummary, RunSummary, Summary
-from edgewise.studies.discovery.options import DiscoveryOptions
-from edgewise.studies.tracking_options import TrackOptions
-from edgewise.tasks.registry import TaskOptions
 
 Flags = Mapping[str, Any]
 

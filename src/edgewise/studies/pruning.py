@@ -17,8 +17,9 @@ from edgewise.circuits.mib import to_circuit_file
 from edgewise.circuits.shapes import shape_of
 from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
-from edgewise.methods.mask_options import DEFAULT_FAITHFULNESS, PruningOptions
-from edgewise.options import documented_options, whole_number
+from edgewise.options.commands import DEFAULT_FAITHFULNESS, EvaluateKeywords, Metric, PruningOptions
+from edgewise.options.fields import documented_options, whole_number
+from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline.reloading import forced_choices, reload_scorer, split_objects
 from edgewise.progress import ProgressCallback
 from edgewise.stats.subtasks import Floats
@@ -26,11 +27,9 @@ from edgewise.store.evaluations import CircuitFaithfulness, ExampleCounts, Pruni
 from edgewise.store.folder import lock
 from edgewise.store.output import NewIn
 from edgewise.studies.export import require_own_name, write_export
-from edgewise.studies.keywords import EvaluateKeywords, Metric
 from edgewise.studies.results import Result, Run, as_run
 from edgewise.terminal import ProgressDisplay
 from edgewise.text import listed
-from edgewise.workers.model_spec import HardwareOptions
 
 if TYPE_CHECKING:
     from edgewise.pipeline.faithfulness import CircuitMetrics

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 from pydantic import ValidationError
 
-from edgewise.arguments import checked
 from edgewise.circuits.hard import HardCircuit
 from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
+from edgewise.options.fields import checked
+from edgewise.options.groups import AnalysisOptions
 from edgewise.records import Matrix
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
@@ -21,7 +22,6 @@ from edgewise.report.knockout_tables import KNOCKOUT_COLUMNS, knockout_rows
 from edgewise.report.tables import Table
 from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.results import Differences
-from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.top_edges import differences
 from edgewise.store.folder import Folder, locked, write_file
 from edgewise.store.scores import RunScores, position_table

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from edgewise.errors import EdgewiseError
-from edgewise.options import documented_options, split_options
+from edgewise.options.commands import AnalyzeKeywords, CircuitKeywords, PatchKeywords, StabilityKeywords
+from edgewise.options.fields import documented_options, split_options
+from edgewise.options.groups import SIMILARITIES, AnalysisOptions
 from edgewise.pipeline.plan import PATCH_OPTIONS, STUDY_OPTIONS, Plan, TaskSpec, plan_patch, plan_study
 from edgewise.pipeline.summary import summarise_run
-from edgewise.stats.settings import SIMILARITIES, AnalysisOptions
 from edgewise.store.folder import locked
 from edgewise.store.output import Out
 from edgewise.store.summaries import StabilitySummary
-from edgewise.studies.keywords import AnalyzeKeywords, CircuitKeywords, PatchKeywords, StabilityKeywords
 from edgewise.studies.results import Result, Run, as_run, publish
 from edgewise.workers.model_workers import ModelWorkers, sharing_workers
 

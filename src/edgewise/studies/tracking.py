@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
-from edgewise.options import documented_options
+from edgewise.options.commands import TRACK_OPTIONS, TrackKeywords
+from edgewise.options.fields import documented_options
 from edgewise.pipeline.plan import TaskSpec
 from edgewise.store.output import Out, require_free
 from edgewise.studies.results import Result, publish
-from edgewise.studies.tracking_options import TRACK_OPTIONS, TrackKeywords
 from edgewise.studies.tracking_plan import plan_tracking
 from edgewise.workers.model_workers import sharing_workers
 

@@ -10,13 +10,13 @@ from typing import Any
 from edgewise.errors import EdgewiseError
 from edgewise.models.folders import located
 from edgewise.models.series import Checkpoint, after_base, checkpoints_in, labels_of, listed_checkpoints
-from edgewise.options import option_fields, options_from
+from edgewise.options.commands import TrackKeywords, TrackOptions
+from edgewise.options.fields import option_fields, options_from
+from edgewise.options.groups import AnalysisOptions
 from edgewise.pipeline.plan import STUDY_OPTIONS, Plan, TaskSpec, plan_study
 from edgewise.records import digest
-from edgewise.stats.settings import AnalysisOptions
 from edgewise.store.folder import Folder, Settings
 from edgewise.store.output import Out, compare_arguments, open_output
-from edgewise.studies.tracking_options import TrackKeywords, TrackOptions
 
 _GROWING = ("n", "accuracy_n", "model", "base")
 """The arguments that may change within one folder, so long as it loses nothing."""

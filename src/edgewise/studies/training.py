@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from edgewise.formation.results import TrainingSummary
-from edgewise.formation.settings import JudgingOptions, Sweep, TrainingOptions
-from edgewise.options import documented_options, option_fields, split_options
+from edgewise.formation.settings import Sweep
+from edgewise.options.commands import JudgingOptions, TrainingOptions, TrainKeywords
+from edgewise.options.fields import documented_options, option_fields, split_options
+from edgewise.options.groups import ClusterOptions, HardwareOptions
 from edgewise.store.output import Out
-from edgewise.studies.keywords import TrainKeywords
 from edgewise.studies.results import Result, publish
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_spec import HardwareOptions
-from edgewise.workers.pool import ClusterOptions, pool_of
+from edgewise.workers.pool import pool_of
 
 if TYPE_CHECKING:
     from edgewise.formation.resuming import TrainingRun

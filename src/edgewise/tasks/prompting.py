@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from edgewise.arguments import checked_value
 from edgewise.errors import EdgewiseError
+from edgewise.options.fields import checked_value
 from edgewise.tasks.examples import Example, Item, Problem, question_of, text_tuple, with_answers
 
 STYLES = ("zero-shot", "few-shot", "chain-of-thought")

@@ -12,11 +12,11 @@ from uuid import uuid4
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.folders import located
+from edgewise.options.groups import ClusterOptions, ModelSpec
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 from edgewise.tasks.inputs import is_in_memory
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_spec import ModelSpec
-from edgewise.workers.pool import ClusterOptions, K, Pool, T, pool_of
+from edgewise.workers.pool import K, Pool, T, pool_of
 
 if TYPE_CHECKING:  # a study is planned, and a recipe checked, before PyTorch is imported
     from edgewise.workers.scorer import Scorer

@@ -2,30 +2,14 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TypeVar
 
 from edgewise.errors import EdgewiseError
-from edgewise.options import Options, option
+from edgewise.options.groups import ClusterOptions
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClusterOptions(Options):
-    """Which processes do the work. By default, this one."""
-
-    workers: int | None = option(None, "Start this many Dask workers on this machine, one for each GPU.", least=1)
-    scheduler: str | None = option(None, "Send the work to the Dask scheduler at this address.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.workers and self.scheduler:
-            raise EdgewiseError("Give workers to start on this machine, or a scheduler that has its own, not both.")
-        if self.scheduler == "":
-            raise EdgewiseError(f"scheduler is an address, such as tcp://127.0.0.1:8786, not {self.scheduler!r}.")
 
 
 class Pool:

@@ -11,7 +11,6 @@ from edgewise.engine.memory import within_memory
 from edgewise.engine.pairs import Pair, subtask_of
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.trial import scoring_trial
 from edgewise.models.classifiers import Classifier, load_classifier
 from edgewise.models.devices import checked_device
@@ -20,10 +19,10 @@ from edgewise.models.kinds import classifier_kind
 from edgewise.models.loading import Model, bears_16_bits, load_model
 from edgewise.models.networks.network import Network
 from edgewise.models.transformer import Outputs
+from edgewise.options.groups import ModelSpec, ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.store.summaries import ModelRecord
 from edgewise.text import listed
-from edgewise.workers.model_spec import ModelSpec
 
 T = TypeVar("T")
 

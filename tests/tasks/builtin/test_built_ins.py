@@ -5,13 +5,14 @@ from collections import Counter
 import pytest
 
 from edgewise.errors import EdgewiseError
+from edgewise.options.groups import TaskOptions
 from edgewise.tasks.builtin.addition import addition
 from edgewise.tasks.builtin.greater_than import greater_than
 from edgewise.tasks.builtin.ioi import NAMES, ioi
 from edgewise.tasks.builtin.look_alikes import CAPITALS, look_alikes
 from edgewise.tasks.builtin.sports import ACTIONS, ATHLETES, WORKED, sports
 from edgewise.tasks.grading import grade
-from edgewise.tasks.registry import BUILT_INS, TaskOptions, resolve_task
+from edgewise.tasks.registry import BUILT_INS, resolve_task
 
 
 def examples(task, n):

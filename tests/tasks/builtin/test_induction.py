@@ -1,7 +1,8 @@
 import pytest
 
 from edgewise import EdgewiseError
-from edgewise.tasks.registry import TaskOptions, resolve_task
+from edgewise.options.groups import TaskOptions
+from edgewise.tasks.registry import resolve_task
 
 
 def induction(**options):

@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from edgewise import EdgewiseError, Example
-from edgewise.tasks.registry import TaskOptions, resolve_task
+from edgewise.options.groups import TaskOptions
+from edgewise.tasks.registry import resolve_task
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=HealthCheck)
 SPELLINGS = {

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from edgewise import EdgewiseError, Example
-from edgewise.tasks.registry import TaskOptions, resolve_task
+from edgewise.options.groups import TaskOptions
+from edgewise.tasks.registry import resolve_task
 
 SAVERS = {
     "csv": lambda rows, path: pd.DataFrame(rows).to_csv(path, index=False),

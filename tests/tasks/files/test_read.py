@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from edgewise.errors import EdgewiseError
+from edgewise.options.groups import TaskOptions
 from edgewise.tasks.examples import Example, Problem
 from edgewise.tasks.files.bbh import read_worked
 from edgewise.tasks.files.read import read_task
-from edgewise.tasks.registry import TaskOptions, resolve_task
+from edgewise.tasks.registry import resolve_task
 from tests.tasks.builtin.test_boolean import evaluate
 
 SHARED = Path(__file__).parents[4] / "shared"

@@ -12,7 +12,8 @@ import pandas as pd
 import pytest
 
 from edgewise import EdgewiseError, Example
-from edgewise.tasks.registry import TaskOptions, resolve_task
+from edgewise.options.groups import TaskOptions
+from edgewise.tasks.registry import resolve_task
 
 HEADER = ["clean", "answer", "corrupted", "wrong_answer", "subtask"]
 ROWS = [

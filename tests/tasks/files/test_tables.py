@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.tasks.registry import TaskOptions, resolve_task
+from edgewise.options.groups import TaskOptions
+from edgewise.tasks.registry import resolve_task
 
 HEADER = ["clean", "answer"]
 

@@ -11,6 +11,7 @@ from edgewise.circuits.hard import Mask
 from edgewise.engine.pairs import Pair, pairs_digest, with_partner
 from edgewise.methods.knockouts import knocked_out
 from edgewise.models.classifiers import Classifier
+from edgewise.options.commands import DiscoveryOptions
 from edgewise.pipeline.knockouts import EdgeSets, Halves, knock_out_pairs, run_on_held_out, shares_of
 from edgewise.pipeline.score import score_pairs
 from edgewise.progress import ProgressCallback
@@ -22,7 +23,6 @@ from edgewise.stats.verdicts import judge_pairs
 from edgewise.store.folder import Unit
 from edgewise.store.scores import SubtaskRecord
 from edgewise.store.store import StoredJobs
-from edgewise.studies.discovery.options import DiscoveryOptions
 from edgewise.studies.discovery.rows import group_name
 from edgewise.studies.discovery.scoring import SUBTASK, ScoredRow
 from edgewise.workers.scorer import Scorer

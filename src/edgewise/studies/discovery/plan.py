@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.methods.options import ScoringOptions
-from edgewise.options import option_fields, split_options
+from edgewise.options.commands import DISCOVERY_OPTIONS, DiscoverKeywords, DiscoveryOptions
+from edgewise.options.fields import option_fields, split_options
+from edgewise.options.groups import ClusterOptions, ModelSpec, ScoringOptions, TaskOptions
 from edgewise.pipeline.plan import (
     TaskSpec,
     _is_table,
@@ -18,13 +19,10 @@ from edgewise.pipeline.plan import (
     read_task,
     sample_of,
 )
-from edgewise.studies.discovery.options import DISCOVERY_OPTIONS, DiscoverKeywords, DiscoveryOptions
 from edgewise.tasks.files.prompts import Prompts, read_prompts
-from edgewise.tasks.registry import TaskOptions, _require_file
+from edgewise.tasks.registry import _require_file
 from edgewise.tasks.task import Task
 from edgewise.text import counted
-from edgewise.workers.model_spec import ModelSpec
-from edgewise.workers.pool import ClusterOptions
 
 if TYPE_CHECKING:
     from edgewise.workers.scorer import ModelInfo

@@ -11,8 +11,8 @@ import numpy as np
 
 from edgewise.circuits.graph import Indices
 from edgewise.engine.pairs import nearest_in_length
-from edgewise.methods.options import DEFAULT_N
 from edgewise.models.classifiers import Classifier
+from edgewise.options.groups import DEFAULT_N
 from edgewise.pipeline.examples import best_pair
 from edgewise.records import digest
 from edgewise.store.discovery import RowsExtent

@@ -18,11 +18,11 @@ from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, noisy_to_clean
 from edgewise.engine.responses import Response, prefers_answers, respond, tokens_to_complete
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.options import ScoringOptions
 from edgewise.methods.scoring import score_examples
 from edgewise.models.classifiers import Classifier
 from edgewise.models.images import thumbnail
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
+from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import _in_chat
 from edgewise.pipeline.floor import draw_floor
 from edgewise.pipeline.pieces import response_limit, tokens_per_piece

@@ -6,7 +6,7 @@ from functools import partial
 from string import ascii_letters, digits
 
 from edgewise.errors import EdgewiseError
-from edgewise.options import parse_numbers
+from edgewise.options.fields import parse_numbers
 from edgewise.tasks.examples import Example
 from edgewise.tasks.prompting import Prompting
 from edgewise.tasks.task import Subtask, Task
