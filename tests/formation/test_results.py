@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from edgewise.formation.results import CheckpointRecord, SubtaskFigures, SweepSummary, TrainingSummary
 from edgewise.store.folder import Folder
+from edgewise.store.formation import CheckpointRecord, SubtaskFigures, SweepSummary, TrainingSummary
 from tests.runs.format_1 import FOLDER
 
 MODEL = FOLDER / "sweep/k-2-m-2-heads-2-seed-0"

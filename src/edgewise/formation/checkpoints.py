@@ -15,7 +15,6 @@ from edgewise.formation.diagnostics import diagnose, shown_attention
 from edgewise.formation.held_out import HeldOut
 from edgewise.formation.interventions import follow_ups, patch_swapped_brackets
 from edgewise.formation.languages import Dyck, language_for
-from edgewise.formation.results import CheckpointRecord, CurvePoint
 from edgewise.formation.settings import TrainingOptions
 from edgewise.formation.subtasks import (
     Circuits,
@@ -27,6 +26,7 @@ from edgewise.formation.subtasks import (
 from edgewise.formation.trainer import Arrays, Trainer
 from edgewise.methods.trial import scoring_trial
 from edgewise.models.devices import checked_device
+from edgewise.store.formation import CheckpointRecord, CurvePoint
 
 _CURVE_STEPS = 50  # the gap is measured this often, and at every checkpoint
 _BLOCKS = "blocks."

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from edgewise.formation.held_out import Activations, HeadScores, HeldOut, Logits, Stream
 from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Induction, InductionSample, Language
-from edgewise.formation.results import Attention, Diagnostics, LayerFigures
 from edgewise.models.attention_only import SPECIAL, AttentionOnly
+from edgewise.store.formation import Attention, Diagnostics, LayerFigures
 
 _SHOWN_POSITIONS = 24  # of the one sequence whose attention patterns are kept
 _RIDGE = 1e-6

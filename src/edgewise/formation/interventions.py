@@ -14,12 +14,12 @@ from edgewise.engine.pairs import Pair, noisy_to_clean
 from edgewise.formation.diagnostics import Direction, depth_probe, first_component
 from edgewise.formation.held_out import HeldOut, Stream, StreamHook
 from edgewise.formation.languages import Dyck, DyckSample
-from edgewise.formation.results import DirectionAblation, FollowUps, Outcome
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.models.attention_only import AttentionOnly, symbol_tokenizer
 from edgewise.models.loading import load_model
+from edgewise.store.formation import DirectionAblation, FollowUps, Outcome
 from edgewise.tasks.builtin.dyck import swapped_brackets
 
 CONTROLS = 19  # so that an effect beyond them all has p = 0.05

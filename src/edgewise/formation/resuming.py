@@ -16,11 +16,11 @@ from safetensors.numpy import save
 from edgewise.circuits.blocks import Blocks
 from edgewise.formation.checkpoints import Checkpoint, lacks_interventions, next_checkpoint
 from edgewise.formation.languages import language_for
-from edgewise.formation.results import CheckpointRecord
 from edgewise.formation.settings import TrainingOptions
 from edgewise.formation.trainer import Arrays, config_for
 from edgewise.models.attention_only import symbol_tokenizer
 from edgewise.store.folder import Folder, write_file
+from edgewise.store.formation import CheckpointRecord
 from edgewise.store.output import Out, differing, open_output
 
 Grid = Mapping[str, list[int]]

@@ -6,11 +6,11 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from edgewise.circuits.graph import Graph
-from edgewise.formation.series import FORMED
-from edgewise.formation.series_results import Series, TrackSummary
 from edgewise.stats.changes import LARGEST_FACTOR, MARGIN, NodeChange
 from edgewise.stats.estimates import Interval
+from edgewise.stats.series import FORMED, Series
 from edgewise.stats.settings import LEVEL
+from edgewise.store.formation import TrackSummary
 from edgewise.text import and_list, counted, listed
 
 _NAMED = 3

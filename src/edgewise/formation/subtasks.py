@@ -11,7 +11,6 @@ from edgewise.circuits.blocks import Blocks
 from edgewise.engine.pairs import Pair, nearest_in_length, noisy_to_clean
 from edgewise.formation.held_out import HeldOut, Logits
 from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Language
-from edgewise.formation.results import PartitionStability, SubtaskFigures, Withheld
 from edgewise.formation.settings import TrainingOptions
 from edgewise.formation.trainer import is_withheld
 from edgewise.methods.exact import patch_exactly
@@ -22,6 +21,7 @@ from edgewise.models.tokenizer import Tokenizer
 from edgewise.stats.noise_ceiling import noise_ceiling
 from edgewise.stats.similarity import similarities
 from edgewise.stats.subtasks import SubtaskScores
+from edgewise.store.formation import PartitionStability, SubtaskFigures, Withheld
 from edgewise.tasks.builtin.dyck import PARTITIONS, dyck, span_of
 from edgewise.tasks.builtin.induction import induction_example
 from edgewise.tasks.task import Subtask, Task

@@ -15,7 +15,15 @@ from edgewise.circuits.shapes import transformer_graph
 from edgewise.formation.diagnostics import even_scores, shown_tokens
 from edgewise.formation.held_out import HeldOut
 from edgewise.formation.languages import language_for
-from edgewise.formation.results import (
+from edgewise.formation.series_findings import appearances, when_it_formed
+from edgewise.formation.settings import Sweep, TrainingOptions
+from edgewise.formation.subtasks import tasks_of
+from edgewise.methods.patching_findings import highest_head, patching_findings
+from edgewise.records import Record
+from edgewise.stats.likeness import SplitCircuit
+from edgewise.stats.series import Series, Stage, interval_of, measure_series
+from edgewise.stats.subtasks import SubtaskScores
+from edgewise.store.formation import (
     BriefCheckpoint,
     CheckpointRecord,
     CheckpointSummary,
@@ -26,15 +34,6 @@ from edgewise.formation.results import (
     TrainingCourse,
     TrainingSummary,
 )
-from edgewise.formation.series import measure_series
-from edgewise.formation.series_findings import appearances, when_it_formed
-from edgewise.formation.series_results import Series, Stage, interval_of
-from edgewise.formation.settings import Sweep, TrainingOptions
-from edgewise.formation.subtasks import tasks_of
-from edgewise.methods.patching_findings import highest_head, patching_findings
-from edgewise.records import Record
-from edgewise.stats.likeness import SplitCircuit
-from edgewise.stats.subtasks import SubtaskScores
 from edgewise.tasks.task import Task
 from edgewise.text import counted
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from edgewise.errors import EdgewiseError
-from edgewise.formation.results import DyckReproduction
 from edgewise.formation.settings import JudgingOptions, TrainingOptions
 from edgewise.options import options_from, whole_number
 from edgewise.recipes.case_study import claim_folder
 from edgewise.recipes.claims import by_seed, judge, tally
 from edgewise.recipes.dyck_models import GROUPS, MAIN, POST_STEPS, QUICK, Seeds, folder_name
 from edgewise.store.claims import StoredTable
+from edgewise.store.formation import DyckReproduction
 from edgewise.store.output import Out
 from edgewise.studies.results import Result, publish
 from edgewise.studies.training import train_models

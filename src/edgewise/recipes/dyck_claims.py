@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from edgewise.formation.languages import Dyck
-from edgewise.formation.results import FollowUps, Outcome
 from edgewise.recipes.claims import falls, in_every_seed, is_highest, judge
 from edgewise.recipes.dyck_models import DEPTHS, HEAD_COUNTS, MAIN, POST_STEPS, Seeds
 from edgewise.store.claims import Claim
+from edgewise.store.formation import FollowUps, Outcome
 
 AT_FLOOR = 0.005
 """The largest gap that the post calls near zero. Once, for two heads, it calls 0.0047 not converged."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgewise.formation.results import TrainingSummary
+from edgewise.store.formation import TrainingSummary
 
 POST_STEPS = 5000
 MAIN = "Dyck-2, 3 heads"

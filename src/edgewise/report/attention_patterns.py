@@ -4,10 +4,10 @@ from typing import Any
 
 import altair as alt
 
-from edgewise.formation.results import TrainingSummary
 from edgewise.report.figures import Control, Figure
 from edgewise.report.nodes import heads
 from edgewise.report.style import BLUE, INK, RED, colour_scale, panelled
+from edgewise.store.formation import TrainingSummary
 from edgewise.tasks.builtin.dyck import BRACKETS
 
 _CELL = 13  # in pixels

@@ -5,8 +5,6 @@ The modules of the charts import Altair, so they are imported only if there is s
 
 from collections.abc import Iterator
 
-from edgewise.formation.results import DyckReproduction, SweepSummary, TrainingSummary
-from edgewise.formation.series_results import TrackSummary
 from edgewise.report import discovery_tables, knockout_tables, run_tables, tables
 from edgewise.report.figures import ALTAIR_LOCK, Figure
 from edgewise.report.series_contents import series_sections
@@ -15,6 +13,7 @@ from edgewise.report.tables import Table
 from edgewise.stats.results import StabilityStatistics
 from edgewise.store.claims import AdditionReproduction, BooleanReproduction, ChainOfThoughtReproduction, Reproduction
 from edgewise.store.discovery import DiscoverySummary
+from edgewise.store.formation import DyckReproduction, SweepSummary, TrackSummary, TrainingSummary
 from edgewise.store.summaries import ComparisonSummary, PatchSummary, RunSummary, StabilitySummary, Summary
 
 Section = Figure | Table

@@ -6,7 +6,6 @@ from typing import Any
 import altair as alt
 
 from edgewise.circuits.soft import helping_sign, sign_sentence
-from edgewise.formation.results import CheckpointSummary, SweptModel, TrainingSummary
 from edgewise.report.attention_patterns import attention_figure
 from edgewise.report.curves import log_steps, panel, y_of
 from edgewise.report.drawing import circuits_figure
@@ -15,6 +14,7 @@ from edgewise.report.nodes import heads
 from edgewise.report.patching import depth_direction_figure, patching_figures
 from edgewise.report.style import DASHED_LINE, GREY, ONE_ROW, ORANGE, WIDTH, dataset, layered, panelled, tooltip
 from edgewise.report.tables import HEAD_SCORES, OUTCOME_TITLES, outcomes
+from edgewise.store.formation import CheckpointSummary, SweptModel, TrainingSummary
 
 _LAYER_TITLES = {
     "depth_correlation": "depth: first component",

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import altair as alt
 
-from edgewise.formation.results import FollowUps, Outcome
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.report.figures import Figure, Row, rounded
 from edgewise.report.grids import Categories, Grid
 from edgewise.report.style import DASHED_LINE, GREY, RED, layered, panelled, tooltip
 from edgewise.report.tables import HEAD_SCORES, patched_heads, recoveries
+from edgewise.store.formation import FollowUps, Outcome
 
 _CHANGES = ["ablated", "random directions", "random, of the same size"]
 

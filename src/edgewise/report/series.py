@@ -8,7 +8,6 @@ from typing import Any
 import altair as alt
 
 from edgewise.circuits.graph import Graph
-from edgewise.formation.series_results import Point, Series, TrackSummary
 from edgewise.report.curves import log_steps, panel, y_of
 from edgewise.report.drawing import circuits_figure
 from edgewise.report.figures import Figure, Row, choice, named, rounded
@@ -31,6 +30,8 @@ from edgewise.report.style import (
     tooltip,
 )
 from edgewise.stats.estimates import Interval
+from edgewise.stats.series import Point, Series
+from edgewise.store.formation import TrackSummary
 
 _CURVES = {
     "accuracy": {"accuracy": INK},

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from edgewise.circuits.graph import Graph
-from edgewise.formation.series_results import Series, TrackSummary
 from edgewise.report.figures import Figure
 from edgewise.report.series_tables import changes_table, checkpoints_table, has_changes
 from edgewise.report.tables import Table
+from edgewise.stats.series import Series
+from edgewise.store.formation import TrackSummary
 
 
 def series_sections(series: Series, graph: Graph, draw: bool) -> Iterator[Figure | Table]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from edgewise.formation.series_results import Series
 from edgewise.report.figures import Control, choice
 from edgewise.report.tables import MISSING, Table, format_interval, format_number, format_p
 from edgewise.stats.changes import LARGEST_FACTOR, MARGIN, NodeChange
+from edgewise.stats.series import Series
 from edgewise.text import listed
 
 _MOST_CHANGES = 40

@@ -6,11 +6,11 @@ A stored score is the change in the metric, so under `logit-diff` one that helps
 from typing import Any, TypeVar
 
 from edgewise.circuits.soft import helping_sign
-from edgewise.formation.series_results import TrackedCheckpoint, TrackSummary
 from edgewise.records import Record
 from edgewise.stats.positions import NodesByPosition, PositionGap
 from edgewise.stats.results import CircuitOutline, CoreEdge, Differences, EdgeScore, EdgeTable, Gap
 from edgewise.store.evaluations import VerifiedEdge
+from edgewise.store.formation import TrackedCheckpoint, TrackSummary
 from edgewise.store.summaries import RunSummary, Summary
 
 AnySummary = TypeVar("AnySummary", bound=Summary)

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from edgewise.formation.results import FollowUps, SweptModel, TrainingSummary
 from edgewise.methods.patching_result import PatchingResult, Recovery
 from edgewise.report.figures import Control, Row, rounded
 from edgewise.report.nodes import heads
 from edgewise.stats.estimates import Interval
 from edgewise.stats.results import Differences, RunRow
 from edgewise.store.claims import Reproduction
+from edgewise.store.formation import FollowUps, SweptModel, TrainingSummary
 from edgewise.store.summaries import RunSummary
 
 if TYPE_CHECKING:

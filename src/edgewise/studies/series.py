@@ -5,21 +5,14 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-from edgewise.formation.series import measure_series
 from edgewise.formation.series_findings import track_findings
-from edgewise.formation.series_results import (
-    AccuracyChange,
-    ScoredCheckpoint,
-    Stage,
-    TrackedCheckpoint,
-    TrackSummary,
-    interval_of,
-)
 from edgewise.models.series import labels_of
 from edgewise.pipeline.summary import effective_responses
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.likeness import SplitCircuit
+from edgewise.stats.series import Stage, interval_of, measure_series
 from edgewise.stats.subtasks import Subtasks
+from edgewise.store.formation import AccuracyChange, ScoredCheckpoint, TrackedCheckpoint, TrackSummary
 from edgewise.store.origins import scores_with_origins
 from edgewise.store.summaries import StabilitySummary
 from edgewise.studies.checkpoint_runs import CheckpointRun, CheckpointRuns

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from edgewise.formation.results import DyckReproduction, SweepSummary, TrainingSummary
-from edgewise.formation.series_results import TrackSummary
 from edgewise.store.claims import AdditionReproduction, BooleanReproduction, ChainOfThoughtReproduction
 from edgewise.store.discovery import DiscoverySummary
+from edgewise.store.formation import DyckReproduction, SweepSummary, TrackSummary, TrainingSummary
 from edgewise.store.summaries import (
     AnalysedCircuitSummary,
     CircuitSummary,

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from edgewise.formation.results import TrainingSummary
 from edgewise.formation.settings import JudgingOptions, Sweep, TrainingOptions
 from edgewise.options import documented_options, option_fields, split_options
+from edgewise.store.formation import TrainingSummary
 from edgewise.store.output import Out
 from edgewise.studies.keywords import TrainKeywords
 from edgewise.studies.results import Result, publish

@@ -1,13 +1,17 @@
-"""Following the scores along checkpoints that were all scored on the same examples. This needs no model."""
+"""Following the scores along checkpoints that were all scored on the same examples.
+
+`track` and `train` both measure this. docs/tracking.md defines each figure.
+"""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from edgewise.circuits.graph import Graph
-from edgewise.formation.series_results import ImportantNode, Point, Series, Stage
-from edgewise.stats.changes import Changes, changes_between
-from edgewise.stats.likeness import SplitCircuit
+from edgewise.records import IfPresent, Number, Record
+from edgewise.stats.changes import Changes, NodeChange, changes_between
+from edgewise.stats.estimates import Estimate, Interval
+from edgewise.stats.likeness import Likeness, SplitCircuit
 from edgewise.stats.paired import NodeBlocks
 from edgewise.stats.subtasks import Floats, Subtasks
 
@@ -15,6 +19,57 @@ FORMED = 0.8
 """Scores have settled once their corrected likeness to the last stays this far along the way from the first's to 1."""
 _UNLIKE = 0.999  # two checkpoints' scores differ if their corrected likeness is surely below this
 _MOST_IMPORTANT, _MOST_FADED = 15, 5
+
+
+class Stage(Record):
+    """What is known of one checkpoint without the others."""
+
+    name: str
+    label: str
+    """What sentences and charts call it. No two checkpoints have the same."""
+    step: int | None
+    accuracy: Number
+    accuracy_low: Number = None
+    accuracy_high: Number = None
+    subtask_accuracy: dict[str, Number]
+    stability: Interval | None
+    shared: IfPresent[Estimate] = None
+    """The mean likeness of scores between its subtasks."""
+
+
+class Point(Stage):
+    """A checkpoint, and how its scores compare with the others'."""
+
+    likeness_to_first: Likeness
+    likeness_to_last: Likeness
+    likeness_to_itself: Number
+    shares: list[float]
+    """Of each of the series' `nodes`."""
+    changed: list[str]
+    """The nodes that differ beyond noise from the checkpoint before, largest change first."""
+    changes: list[NodeChange]
+    scale: Number
+    """What the median node's score was multiplied by since the checkpoint before."""
+
+
+class ImportantNode(Record):
+    node: str
+    share: float
+    """At the last checkpoint."""
+    appears: int | None
+    """The number of the checkpoint from which on it has at least half that share. None for a node that has faded."""
+
+
+class Series(Record):
+    nodes: list[str]
+    blocks: int
+    """How many independent blocks of examples the changes are judged by."""
+    checkpoints: Sequence[Point]
+    overall: Changes
+    """From the first checkpoint to the last."""
+    important: list[ImportantNode]
+    formed: int | None
+    """The number of the checkpoint from which on the scores are near the last. None if the first are too."""
 
 
 def measure_series(graph: Graph, checkpoints: Iterable[tuple[Stage, Subtasks]], last: Subtasks) -> Series:
@@ -70,3 +125,8 @@ def _formed(points: Sequence[Point]) -> int | None:
 
 def _from_which_on(holds: Iterable[bool]) -> int:
     return max((number + 1 for number, each in enumerate(holds) if not each), default=0)
+
+
+def interval_of(estimate: Estimate) -> Interval:
+    """Without the other figures that a subclass has."""
+    return Interval(value=estimate.value, low=estimate.low, high=estimate.high)

@@ -1,18 +1,18 @@
-"""What is measured of a checkpoint, a training run and a sweep. docs/formation.md defines each figure.
+"""What summary.json holds for `train` and `track`: what is measured of each checkpoint, of a training and of a sweep.
 
-Reports read this module, so it imports no PyTorch.
+docs/formation.md and docs/tracking.md define each figure.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 from edgewise.circuits.shapes import StoredGraph
-from edgewise.formation.series_results import Series
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.records import IfPresent, Matrix, Number, Record, SparseRecord
 from edgewise.stats.estimates import Estimate
+from edgewise.stats.series import Point, Series
 from edgewise.store.claims import Reproduction
-from edgewise.store.summaries import Summary
+from edgewise.store.summaries import ModelRecord, Summary
 
 Attention = list[list[list[list[int]]]]
 """[layer, head, query, key]: the attention patterns on one sample sequence, in percent."""
@@ -187,3 +187,40 @@ class SweepSummary(Summary):
 
 class DyckReproduction(Reproduction):
     models: list[SweptModel]
+
+
+class ScoredCheckpoint(Record):
+    """What `track` keeps of a checkpoint's own run."""
+
+    model: ModelRecord
+    folder: str | None
+    """That of its run, within the folder of `track`."""
+    same_weights_as: str | None
+    """The name of the first checkpoint that has the same weights, if that is another."""
+    top_edges: dict[str, float]
+
+
+class TrackedCheckpoint(ScoredCheckpoint, Point):
+    pass
+
+
+class AccuracyChange(Record):
+    """How many prompts only the last checkpoint gets right, how many only the first, and McNemar's exact test."""
+
+    gained: int
+    lost: int
+    p_value: float
+
+
+class TrackSummary(Series, Summary):
+    arguments: dict[str, Any]
+    given_in_python: list[str]
+    """The arguments that were objects, which no command can give again."""
+    extent: dict[str, Any]
+    """How far the run goes. A later command in its folder may only go further."""
+    graph: StoredGraph
+    n: int
+    checkpoints: Sequence[TrackedCheckpoint]
+    accuracy_change: AccuracyChange | None
+    floor_likeness: Number
+    """For Fisher scores: the likeness of the last checkpoint's scores to its scores for ordinary text."""
