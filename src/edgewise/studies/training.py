@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from edgewise.formation.results import TrainingSummary
 from edgewise.formation.settings import Sweep
 from edgewise.options.commands import JudgingOptions, TrainingOptions, TrainKeywords
 from edgewise.options.fields import documented_options, option_fields, split_options
 from edgewise.options.groups import ClusterOptions, HardwareOptions
+from edgewise.store.formation import TrainingSummary
 from edgewise.store.output import Out
 from edgewise.studies.results import Result, publish
 from edgewise.terminal import ProgressDisplay
