@@ -15,15 +15,13 @@ import numpy as np
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.options.groups import ComparisonOptions
-from edgewise.stats.estimates import LEVEL, Estimate
+from edgewise.stats.comparison import judge
+from edgewise.stats.estimates import LEVEL, Estimate, Floats
 from edgewise.stats.families import families
-from edgewise.stats.groups import compare_groups, compare_stability
-from edgewise.stats.noise_ceiling import noise_ceiling
-from edgewise.stats.permutation_test import same_circuit_p
 from edgewise.stats.results import Evidence, Judgement
-from edgewise.stats.score_verdicts import judge
-from edgewise.stats.similarity import similarities
-from edgewise.stats.subtasks import Floats, SubtaskScores
+from edgewise.stats.significance import compare_groups, compare_stability, same_circuit_p
+from edgewise.stats.similarity import noise_ceiling, similarities
+from edgewise.stats.subtasks import SubtaskScores
 
 MOST_FALSE_ALARMS, LEAST_POWER, LEAST_COVERAGE, LEAST_RECOVERY = 0.07, 0.9, 0.9, 0.9
 FULL_SIZE = 75_000

@@ -7,8 +7,8 @@ import numpy as np
 
 import edgewise
 from benchmarks.measuring import GPT2, Row, gpt2, pairs, peak_gib, plain_pass, seconds
+from edgewise.circuits.graph import transformer_graph
 from edgewise.circuits.hard import Mask, mask_on
-from edgewise.circuits.shapes import transformer_graph
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.engine.pairs import clean_to_clean
 from edgewise.methods.exact import patch_exactly

@@ -13,8 +13,8 @@ from scipy.stats import spearmanr
 import edgewise
 from benchmarks.measuring import pairs
 from edgewise.circuits.blocks import Blocks
-from edgewise.stats.noise_ceiling import noise_ceiling
-from edgewise.stats.permutation_test import same_circuit_p
+from edgewise.stats.significance import same_circuit_p
+from edgewise.stats.similarity import noise_ceiling
 from edgewise.stats.subtasks import merge_blocks
 from edgewise.store.output import NewIn
 

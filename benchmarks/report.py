@@ -10,18 +10,16 @@ from playwright.sync_api import Browser, Playwright, sync_playwright
 
 from benchmarks.measuring import Row, seconds
 from benchmarks.stats import addition_study
-from edgewise.circuits.graph import Graph
-from edgewise.circuits.shapes import transformer_graph
+from edgewise.circuits.graph import Graph, transformer_graph
+from edgewise.findings.similarity import findings
 from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.report.nodes import heads
 from edgewise.report.page import render
-from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, dissociate
-from edgewise.stats.findings import findings
-from edgewise.stats.own_edges import OWN_EDGES, Shares, pairs_to_test
-from edgewise.stats.pair_tests import PairTest
+from edgewise.stats.results import PairTest
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
 from edgewise.stats.top_edges import node_edges, outline_of, side_by_side
+from edgewise.stats.verdicts import OWN_EDGES, HeldOut, KnockedOut, Outcome, Shares, dissociate, pairs_to_test
 from edgewise.store.summaries import ATTENDED_TOKENS, MOST_PATTERNS, PAIRS_OF_A_SUBTASK, ExamplePair, StabilitySummary
 
 GEMMA_2_9B = transformer_graph(n_layers=42, n_heads=16, d_model=3584)

@@ -2,9 +2,8 @@
 
 from benchmarks.calibration import Sampling, World
 from benchmarks.measuring import Row, peak_gib, seconds
-from edgewise.circuits.graph import Graph
-from edgewise.circuits.shapes import transformer_graph
-from edgewise.stats.findings import findings
+from edgewise.circuits.graph import Graph, transformer_graph
+from edgewise.findings.similarity import findings
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
 

@@ -11,8 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import edgewise
-from edgewise.stats.changes import changes_between
-from edgewise.stats.paired import NodeBlocks
+from edgewise.stats.series import NodeBlocks, changes_between
 from edgewise.store.origins import scores_with_origins
 
 SPLITS = 2000

@@ -15,8 +15,7 @@ from benchmarks.ground_truth.tasks import MODELS, examples
 from benchmarks.measuring import Row
 from edgewise import Example
 from edgewise.options.commands import DiscoveryOptions
-from edgewise.stats.clusters import Sample, clusters_with_gaps, find_groups, hold_out, k_means
-from edgewise.stats.group_traits import text_clusters
+from edgewise.stats.groups import Sample, find_groups, hold_out, k_means, parts_with_gaps, text_parts
 from edgewise.store.folder import Folder
 from edgewise.store.store import StoredJobs
 from edgewise.studies.discovery.grouping import Grouping
@@ -105,7 +104,7 @@ def planted() -> Iterator[Row]:
             found = grouped(rows, *planted_model.model(seed=seed))
             truth, prompts = found.columns["mechanism"], [pair.prompt_tokens[0] for pair in found.pairs]
             by_circuit.append(adjusted_rand_score(truth, found.groups))
-            by_text.append(adjusted_rand_score(truth, text_clusters(prompts, 2, seed)))
+            by_text.append(adjusted_rand_score(truth, text_parts(prompts, 2, seed)))
         yield Row(f"planted, {way}: least index against the mechanism, of 10", min(by_circuit), "", least=0.9)
         yield Row("  the greatest for the text in two clusters", max(by_text), "")
 
@@ -120,7 +119,7 @@ def addition() -> Iterator[Row]:
         "scores": lambda seed: find_groups(
             replace(found.sample, held_out=hold_out(found.sample.units, seed)), seed, list, count
         ),
-        "the text": lambda seed: text_clusters(prompts, count, seed),
+        "the text": lambda seed: text_parts(prompts, count, seed),
         "length": lambda seed: k_means(lengths, count, seed),
     }
     for name, cluster in ways.items():
@@ -143,5 +142,5 @@ def simulated() -> Iterator[Row]:
             spread = draw(size=n)
             sketches[:, 1] += spread - spread.mean()
             sample = Sample(sketches, np.arange(n), hold_out(np.arange(n), seed), floor)
-            splits.append(clusters_with_gaps(sample, seed).max() > 1)
+            splits.append(parts_with_gaps(sample, seed).max() > 1)
         yield Row(f"200 simulated {name} clouds: a gap found", 100 * np.mean(splits), "%", 5)

@@ -18,9 +18,9 @@ from edgewise.methods.floor import FLOOR_PAIRS
 from edgewise.methods.scoring import profile_of
 from edgewise.options.groups import ComparisonOptions
 from edgewise.pipeline import floor
+from edgewise.stats.comparison import verdict_by_shared
 from edgewise.stats.estimates import Estimate
-from edgewise.stats.score_verdicts import verdict_by_shared
-from edgewise.stats.shared import shared_circuits
+from edgewise.stats.similarity import shared_circuits
 from edgewise.stats.subtasks import SubtaskScores, merge_blocks
 
 TASKS = ("addition", "ioi", "agreement")

@@ -19,7 +19,7 @@ from benchmarks.peers.__main__ import AUTO_CIRCUIT, ENVIRONMENTS, measure
 from benchmarks.peers.environments import installed
 from benchmarks.peers.jobs import Job, Pair
 from benchmarks.peers.with_edgewise import as_task, task_pairs
-from edgewise.circuits.shapes import transformer_graph
+from edgewise.circuits.graph import transformer_graph
 
 CEILING, TARGET, PATCHED_EDGES = 0.9, 100, 100
 GRAPH = transformer_graph(n_layers=12, n_heads=12, d_model=768)

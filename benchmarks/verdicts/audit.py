@@ -29,7 +29,7 @@ from edgewise.methods.knockouts import intervene, knocked_out, total_variation
 from edgewise.methods.masks import TEMPERATURE, MaskState, soft_mask
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.pipeline.examples import draw_examples
-from edgewise.stats.own_edges import FIRST_RATIO, Shares
+from edgewise.stats.verdicts import FIRST_RATIO, Shares
 from edgewise.workers.scorer import Scorer, load_scorer
 
 FOLDER = Path("runs/verdicts/audits")

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from edgewise.engine.pairs import Pair
+from edgewise.findings.interventions import highest_head
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.patching_findings import highest_head
 from tests import tiny
 
 PAIRS = [

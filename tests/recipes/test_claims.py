@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.calibration import Sampling, World
 from benchmarks.report import simulated_knockouts
-from edgewise.circuits.shapes import transformer_graph
+from edgewise.circuits.graph import transformer_graph
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.options.groups import AnalysisOptions
 from edgewise.recipes import addition, boolean

@@ -7,12 +7,10 @@ import pytest
 
 from benchmarks.report import simulated_summary
 from benchmarks.stats import addition_study
-from edgewise.circuits.graph import Graph
-from edgewise.circuits.shapes import transformer_graph
-from edgewise.report.charts import Chart
+from edgewise.circuits.graph import Graph, transformer_graph
 from edgewise.report.drawing import circuits_figure
 from edgewise.report.figures import choice
-from edgewise.report.page import render_figure
+from edgewise.report.page import Chart, render_figure
 from edgewise.stats.top_edges import differences
 
 

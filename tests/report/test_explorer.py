@@ -12,7 +12,7 @@ import pytest
 
 import edgewise
 from edgewise.circuits.hard import HardCircuit
-from edgewise.report.tables import format_interval, format_number
+from edgewise.report.figures import format_interval, format_number
 from edgewise.stats.estimates import Interval
 
 FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"

@@ -15,8 +15,8 @@ from edgewise import Example, Subtask, Task
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.options.groups import AnalysisOptions
-from edgewise.report.charts import Chart
-from edgewise.report.similarity import similarity_figure
+from edgewise.report.page import Chart
+from edgewise.report.subtasks import similarity_figure
 from edgewise.stats.comparison import compare
 from edgewise.stats.families import components
 from edgewise.stats.subtasks import SubtaskScores

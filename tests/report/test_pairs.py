@@ -10,9 +10,9 @@ from benchmarks.report import SMALL, simulated_summary
 from benchmarks.stats import addition_study
 from edgewise.circuits.blocks import Blocks
 from edgewise.options.groups import AnalysisOptions
-from edgewise.report.charts import Chart
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
+from edgewise.report.page import Chart
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
 from edgewise.stats.top_edges import differences

@@ -1,4 +1,4 @@
-from edgewise.report.run_tables import _marked
+from edgewise.report.circuit import _marked
 from edgewise.store.summaries import ExamplePair
 
 

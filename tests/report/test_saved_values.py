@@ -10,7 +10,7 @@ import edgewise
 from benchmarks.ground_truth import planted
 from benchmarks.report import simulated_summary
 from edgewise.options.groups import AnalysisOptions
-from edgewise.report.signs import as_shown
+from edgewise.report.contents import as_shown
 from edgewise.store.claims import AdditionReproduction, BooleanReproduction
 from edgewise.studies.stored_summaries import summary_from_json
 from tests import tiny

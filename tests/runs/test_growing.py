@@ -7,7 +7,7 @@ import pytest
 
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
-from edgewise.circuits.shapes import transformer_graph
+from edgewise.circuits.graph import transformer_graph
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline import score as scores
 from edgewise.pipeline.examples import draw_examples

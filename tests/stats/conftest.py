@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.calibration import World
-from edgewise.circuits.shapes import transformer_graph
+from edgewise.circuits.graph import transformer_graph
 
 
 @pytest.fixture

@@ -3,10 +3,8 @@ import pytest
 from scipy import stats
 
 from edgewise.circuits.blocks import Blocks
-from edgewise.circuits.shapes import transformer_graph
-from edgewise.stats.changes import MARGIN, changes_between
-from edgewise.stats.likeness import SplitCircuit
-from edgewise.stats.paired import NodeBlocks
+from edgewise.circuits.graph import transformer_graph
+from edgewise.stats.series import MARGIN, NodeBlocks, SplitCircuit, changes_between
 from edgewise.stats.subtasks import SubtaskScores
 
 NAMES = tuple(f"m{i}" for i in range(150))

@@ -8,17 +8,20 @@ import pytest
 from scipy.stats import binomtest
 from sklearn.metrics import adjusted_rand_score
 
-from edgewise.stats.clusters import (
+from edgewise.stats.estimates import Estimate
+from edgewise.stats.groups import (
     Sample,
     Separation,
-    clusters_with_gaps,
+    explanation,
     find_groups,
     gap_p_value,
     hold_out,
+    map_of,
+    marking_nodes,
+    parts_with_gaps,
     placed_by_knockouts,
+    typical_examples,
 )
-from edgewise.stats.estimates import Estimate
-from edgewise.stats.group_traits import explanation, map_of, marking_nodes, typical_examples
 
 
 def sample_of(own, seed=0, units=None):
@@ -54,7 +57,7 @@ def test_the_number_of_groups_is_found_and_the_largest_comes_first(sizes):
 def test_wordings_that_have_a_gap_are_merged_if_knockouts_do_not_part_them():
     wordings = np.repeat(np.arange(4), 30)
     sample = sample_of(np.eye(4)[wordings])
-    assert clusters_with_gaps(sample, 0).max() == 4
+    assert parts_with_gaps(sample, 0).max() == 4
     assert adjusted_rand_score(wordings // 2, find_groups(sample, 0, knockouts_on(wordings // 2))) == 1
     assert find_groups(sample, 0, knockouts_on(0 * wordings)).max() == 1
 
@@ -62,7 +65,7 @@ def test_wordings_that_have_a_gap_are_merged_if_knockouts_do_not_part_them():
 def test_a_cloud_with_no_gap_is_cut_only_if_knockouts_part_its_halves():
     places = np.linspace(-1, 1, 80)
     sample, truth = sample_of(places[:, None]), (places > 0).astype(int)
-    assert clusters_with_gaps(sample, 0).max() == find_groups(sample, 0, knockouts_on(0 * truth)).max() == 1
+    assert parts_with_gaps(sample, 0).max() == find_groups(sample, 0, knockouts_on(0 * truth)).max() == 1
     assert adjusted_rand_score(truth, find_groups(sample, 0, knockouts_on(truth))) > 0.7
 
 
@@ -78,21 +81,21 @@ def test_without_a_gap_each_example_goes_to_the_group_whose_edges_it_needs(gap_p
 
 def test_one_wide_cloud_seldom_shows_a_gap():
     samples = [sample_of(np.random.default_rng(seed).uniform(-1, 1, (80, 1)), seed) for seed in range(40)]
-    assert sum(clusters_with_gaps(sample, 0).max() > 1 for sample in samples) <= 2
+    assert sum(parts_with_gaps(sample, 0).max() > 1 for sample in samples) <= 2
 
 
 def test_groups_that_only_one_half_has_show_no_gap():
     sample, truth = sample_of(np.full((80, 3), [1, 0, 0])), np.arange(80) % 2
     sample.sketches[~sample.held_out, 2:4] += 3 * np.eye(2)[truth[~sample.held_out]]
-    assert clusters_with_gaps(sample, 0).max() == 1
+    assert parts_with_gaps(sample, 0).max() == 1
 
 
 def test_rows_of_one_unit_are_held_out_together_and_count_once():
     truth, units = np.repeat([0, 1], 60), np.arange(120) // 15
     sample = sample_of(np.eye(2)[truth], units=units)
     assert not set(units[sample.held_out]) & set(units[~sample.held_out]) and sample.held_out.sum() == 60
-    assert clusters_with_gaps(sample, 0).max() == 1
-    assert clusters_with_gaps(replace(sample, units=np.arange(120)), 0).max() == 2
+    assert parts_with_gaps(sample, 0).max() == 1
+    assert parts_with_gaps(replace(sample, units=np.arange(120)), 0).max() == 2
 
 
 def test_the_gap_is_two_binomial_tests():

@@ -3,9 +3,10 @@ import json
 import pytest
 
 from benchmarks.calibration import Sampling, World
-from edgewise.circuits.shapes import transformer_graph
+from edgewise.circuits.graph import transformer_graph
 from edgewise.errors import EdgewiseError
-from edgewise.stats.comparison import compare, comparison_findings
+from edgewise.findings.similarity import comparison_findings
+from edgewise.stats.comparison import compare
 from edgewise.stats.results import ComparisonStatistics
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from edgewise.stats.disagreement import Measured, widest_disagreement
+from edgewise.stats.estimates import Measured, widest_disagreement
 
 
 def measured(sample):

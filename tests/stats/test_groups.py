@@ -6,7 +6,7 @@ from scipy import stats
 
 from benchmarks.calibration import Sampling, World
 from edgewise.errors import EdgewiseError
-from edgewise.stats.groups import compare_groups, compare_stability
+from edgewise.stats.significance import compare_groups, compare_stability
 from edgewise.stats.similarity import similarities
 
 

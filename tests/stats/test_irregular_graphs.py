@@ -5,7 +5,8 @@ import pytest
 
 from benchmarks.calibration import Sampling, World
 from edgewise.circuits.graph import Graph
-from edgewise.stats.comparison import compare, comparison_findings
+from edgewise.findings.similarity import comparison_findings
+from edgewise.stats.comparison import compare
 from edgewise.stats.results import ComparisonStatistics, StabilityStatistics
 from edgewise.stats.summary import summarise
 

@@ -5,8 +5,7 @@ from scipy import stats
 from benchmarks.calibration import Sampling, World
 from edgewise.circuits.blocks import Blocks
 from edgewise.options.groups import AnalysisOptions
-from edgewise.stats.noise_ceiling import noise_ceiling
-from edgewise.stats.score_verdicts import corrected
+from edgewise.stats.similarity import corrected, noise_ceiling
 
 
 def test_the_ceiling_of_two_blocks_is_spearman_and_browns(world):

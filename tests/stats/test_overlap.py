@@ -7,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgewise.circuits.blocks import Blocks, Origin
-from edgewise.circuits.shapes import transformer_graph
+from edgewise.circuits.graph import transformer_graph
+from edgewise.findings.similarity import findings
 from edgewise.stats.comparison import compare
-from edgewise.stats.findings import findings
-from edgewise.stats.overlap import disjoint_blocks
-from edgewise.stats.subtasks import SubtaskScores
+from edgewise.stats.subtasks import SubtaskScores, disjoint_blocks
 from edgewise.stats.summary import summarise
 
 GRAPH = transformer_graph(4, 4, 8)

@@ -5,7 +5,7 @@ from scipy import stats
 from benchmarks.calibration import Sampling, World
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import AnalysisOptions
-from edgewise.stats.partitions import infimum, partitions
+from edgewise.stats.families import infimum, partitions
 from edgewise.stats.similarity import similarities
 from edgewise.stats.subtasks import SubtaskScores
 

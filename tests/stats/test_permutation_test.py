@@ -6,9 +6,9 @@ from scipy import stats
 
 from benchmarks.calibration import Sampling, World
 from edgewise.circuits.blocks import Blocks
-from edgewise.stats import permutation_test
-from edgewise.stats.noise_ceiling import split_halves
-from edgewise.stats.permutation_test import groupings, p_values, same_circuit_p
+from edgewise.stats import similarity as permutation_test
+from edgewise.stats.significance import groupings, p_values, same_circuit_p
+from edgewise.stats.similarity import split_halves
 
 
 def slow_curvature(blocks, half):

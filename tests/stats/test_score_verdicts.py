@@ -1,8 +1,8 @@
 import pytest
 
+from edgewise.stats.comparison import judge
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.results import Evidence
-from edgewise.stats.score_verdicts import judge
 
 
 def evidence(low, ceiling, p):

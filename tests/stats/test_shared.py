@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from edgewise.circuits.blocks import Blocks
-from edgewise.circuits.shapes import transformer_graph
+from edgewise.circuits.graph import transformer_graph
+from edgewise.findings.similarity import findings
 from edgewise.methods.scoring import profile_of
 from edgewise.options.groups import AnalysisOptions
+from edgewise.stats.comparison import judge
 from edgewise.stats.estimates import Estimate
-from edgewise.stats.findings import findings
 from edgewise.stats.results import Evidence, StabilityStatistics
-from edgewise.stats.score_verdicts import judge
-from edgewise.stats.shared import shared_circuits
+from edgewise.stats.similarity import shared_circuits
 from edgewise.stats.subtasks import SubtaskScores, merge_blocks
 from edgewise.stats.summary import summarise
 

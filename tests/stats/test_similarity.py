@@ -7,7 +7,7 @@ from scipy import stats
 from benchmarks.calibration import Sampling
 from edgewise.circuits.blocks import Blocks
 from edgewise.options.groups import AnalysisOptions
-from edgewise.stats.jackknife import deviations, leave_one_out
+from edgewise.stats.estimates import deviations, leave_one_out
 from edgewise.stats.similarity import ranks, similarities, top_k
 from edgewise.stats.subtasks import SubtaskScores
 

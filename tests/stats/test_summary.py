@@ -8,10 +8,10 @@ import pytest
 from benchmarks.calibration import Sampling
 from benchmarks.stats import addition_study
 from edgewise.circuits.blocks import Blocks
-from edgewise.circuits.shapes import transformer_graph
+from edgewise.circuits.graph import transformer_graph
 from edgewise.errors import EdgewiseError
+from edgewise.findings.similarity import findings
 from edgewise.options.groups import SIMILARITIES, AnalysisOptions
-from edgewise.stats.findings import findings
 from edgewise.stats.results import StabilityStatistics
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise

@@ -5,11 +5,21 @@ import pytest
 
 from benchmarks.report import SMALL, simulated_knockouts
 from benchmarks.stats import addition_study
-from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, dissociate, stronger
-from edgewise.stats.findings import findings
-from edgewise.stats.own_edges import Shares, least_alike, own_edges, pairs_to_test
+from edgewise.findings.similarity import findings
 from edgewise.stats.summary import summarise
-from edgewise.stats.verdicts import circuit_groups, judge_pairs
+from edgewise.stats.verdicts import (
+    HeldOut,
+    KnockedOut,
+    Outcome,
+    Shares,
+    circuit_groups,
+    dissociate,
+    judge_pairs,
+    least_alike,
+    own_edges,
+    pairs_to_test,
+    stronger,
+)
 
 MARGIN = 0.3
 SUBTASKS = addition_study(SMALL, digits=2)

@@ -207,7 +207,7 @@ def test_a_classifier_that_routes_two_kinds_of_input_apart_is_told_from_one_that
 
 @pytest.mark.parametrize("most", [2, 12])
 def test_no_circuit_of_its_own_is_claimed_against_a_subtask_that_a_chain_of_rows_left_untested(most, monkeypatch):
-    monkeypatch.setattr("edgewise.stats.verdict_findings.MOST_FOR_ALL_PAIRS", most)
+    monkeypatch.setattr("edgewise.stats.verdicts.MOST_FOR_ALL_PAIRS", most)
     a, b, c = planted.task().subtasks
     rows = list({row.clean: row for row in rows_of(a, 32)}.values())
     chained = [replace(row, corrupted=after.clean) for row, after in pairwise(rows)]

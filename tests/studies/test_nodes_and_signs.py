@@ -13,7 +13,7 @@ from edgewise.methods.fisher import RandomSigns, probe_seed
 from edgewise.methods.scoring import score_blocks
 from edgewise.options.groups import ScoringOptions
 from edgewise.report.terms import Glossary
-from edgewise.stats.paired import NodeBlocks
+from edgewise.stats.series import NodeBlocks
 from edgewise.store.origins import scores_with_origins
 from edgewise.studies import results
 from tests import tiny, twin

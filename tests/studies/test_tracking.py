@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.circuits.shapes import transformer_graph
-from edgewise.formation.series_findings import _directions, track_findings
+from edgewise.circuits.graph import transformer_graph
+from edgewise.findings.track import _directions, track_findings
 from edgewise.options.commands import TrackKeywords
-from edgewise.stats.changes import NodeChange
 from edgewise.stats.estimates import Estimate, Interval
+from edgewise.stats.series import NodeChange
 from edgewise.studies import results
 from edgewise.workers import scorer
 from tests import tiny

@@ -1,4 +1,4 @@
-"""A subtask's scores, kept per block of examples."""
+"""What is kept of a subtask's scores: the mean of each block of examples, a little of each example, and positions."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise.circuits.graph import Graph
+from edgewise.circuits.graph import Graph, Indices
 
 
 @dataclass(frozen=True)
@@ -107,3 +107,66 @@ class Blocks:
         profiles = [part.counts / part.n @ part.profiles for part in parts if part.profiles is not None]
         nodes = None if self.nodes is None else np.array([part.node_mean() for part in parts], np.float32)
         return Blocks(scores, counts, origins, np.array(profiles, np.float32) if profiles else None, nodes)
+
+
+@dataclass(frozen=True, eq=False)
+class ExampleScores:
+    """A row for each of some examples of one subtask. All scores of 10,000 on 720,000 edges would take 29 GB."""
+
+    indices: Indices
+    """[example]: its number in the subtask, in rising order."""
+    totals: NDArray[np.float32]
+    """[example, source]: each source's score. Where edges were chosen, [example, edge]."""
+    sketches: NDArray[np.float16] | None = None
+    """[example, bucket]: a sketch of its profile. The product of two is about that of the two profiles."""
+    texts: Sequence[Sequence[str]] = ()
+    """The prompt and the answer of each, once they are known."""
+
+    @staticmethod
+    def from_tensors(tensors: Mapping[str, NDArray[Any]], texts: Sequence[Sequence[str]] = ()) -> "ExampleScores":
+        return ExampleScores(tensors["indices"], tensors["totals"], tensors.get("sketches"), texts)
+
+    def tensors(self) -> dict[str, NDArray[Any]]:
+        sketches = {} if self.sketches is None else {"sketches": self.sketches}
+        return {"indices": self.indices, "totals": self.totals, **sketches}
+
+    @staticmethod
+    def joined(parts: Sequence["ExampleScores"]) -> "ExampleScores":
+        """The rows of one or more parts, in the order that they are given."""
+        tensors = [part.tensors() for part in parts]
+        shared = {
+            name: np.concatenate([each[name] for each in tensors]) for name in set.intersection(*map(set, tensors))
+        }
+        return ExampleScores.from_tensors(shared, [text for part in parts for text in part.texts])
+
+
+@dataclass(frozen=True, eq=False)
+class PositionSums:
+    """Scores by position, summed over some pairs. A pair that has no token at a position adds nothing there."""
+
+    names: Sequence[str]
+    edges: NDArray[np.float32]
+    """[position, edge]"""
+    nodes: NDArray[np.float32]
+    """[block, position, source]: each source's score, which noise is judged from."""
+    counts: NDArray[np.int64]
+    """[block]: how many pairs each block has."""
+
+    @staticmethod
+    def total(parts: Iterable["PositionSums"], names: Sequence[str]) -> "PositionSums":
+        """The sum of `parts`, each of which has some of the positions `names`."""
+        first, *_ = parts = list(parts)
+        edges = np.zeros((len(names), first.edges.shape[1]), np.float32)
+        nodes = np.zeros((len(first.nodes), len(names), first.nodes.shape[2]), np.float32)
+        for part in parts:
+            rows = list(map(names.index, part.names))
+            edges[rows] += part.edges
+            nodes[:, rows] += part.nodes
+        return PositionSums(names, edges, nodes, np.sum([part.counts for part in parts], axis=0))
+
+    def mean_edges(self) -> NDArray[np.float64]:
+        return np.asarray(self.edges / self.counts.sum(), np.float64)
+
+    def node_blocks(self) -> Blocks:
+        """Each block's mean scores, as [block, position × source]."""
+        return Blocks.from_sums(self.nodes.reshape(len(self.nodes), -1), self.counts)

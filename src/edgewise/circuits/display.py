@@ -32,8 +32,8 @@ def draw_soft(
     graph: Graph, scores: NDArray[np.float64], edges: Indices | None, nodes: NDArray[np.float64] | None
 ) -> Drawing:
     """`edges` are the numbers of those that were scored, or None if all were."""
-    return import_module("edgewise.report.notebook").soft_circuit_chart(graph, scores, edges, nodes)
+    return import_module("edgewise.report.circuit").soft_circuit_chart(graph, scores, edges, nodes)
 
 
 def draw_hard(graph: Graph, edges: Sequence[str], scores: Sequence[float] | None) -> Drawing:
-    return import_module("edgewise.report.notebook").hard_circuit_chart(graph, edges, scores)
+    return import_module("edgewise.report.circuit").hard_circuit_chart(graph, edges, scores)

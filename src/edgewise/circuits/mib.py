@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from edgewise.circuits.conventions import METRICS
-from edgewise.circuits.graph import Graph
+from edgewise.circuits import METRICS
+from edgewise.circuits.graph import Graph, GraphLists, TransformerShape, graph_to_json, shape_of, transformer_graph
 from edgewise.circuits.hard import HardCircuit, mask_on
-from edgewise.circuits.shapes import GraphLists, TransformerShape, graph_to_json, shape_of, transformer_graph
 from edgewise.circuits.soft import SoftCircuit, helpfulness, helping_sign
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import checked

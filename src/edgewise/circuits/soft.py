@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise.circuits.conventions import DEFAULT_TOP, DIVERGENCES
+from edgewise.circuits import DEFAULT_TOP, DIVERGENCES
 from edgewise.circuits.display import Drawing, draw_soft
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import HardCircuit, prune, top_edges

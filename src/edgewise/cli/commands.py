@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import edgewise
-from edgewise.circuits.conventions import DEFAULT_TOP, METRICS
+from edgewise.circuits import DEFAULT_TOP, METRICS
 from edgewise.cli.flags import with_flags
 from edgewise.cli.printing import show_preview, show_result
 from edgewise.errors import EdgewiseError
@@ -125,7 +125,7 @@ def analyze(
     **options: Any,
 ) -> None:
     """Redo a run's statistics and report with other settings. Loads no model."""
-    from edgewise.report.tables import differences_table
+    from edgewise.report.pairs import differences_table
     from edgewise.studies.results import as_run
 
     stored = as_run(folder)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from edgewise.terminal import Terminal, duration, names_in, names_of
 
 if TYPE_CHECKING:
-    from edgewise.report.tables import Table
+    from edgewise.report.figures import Table
     from edgewise.store.examples import SubtaskExamples
     from edgewise.studies.results import Result
 

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
-from edgewise.stats.clusters import FEWEST_UNITS, Separation
-from edgewise.stats.verdict_findings import clearest, dissociation_text, knockout_text
+from edgewise.findings.stability import dissociation_text, knockout_text
+from edgewise.stats.groups import FEWEST_CLUSTERS, Separation
+from edgewise.stats.verdicts import clearest
 from edgewise.store.discovery import DiscoverySummary, Group
 from edgewise.studies.discovery.grouping import Grouping
 from edgewise.text import and_list, counted, listed
@@ -33,7 +34,7 @@ def _one_group(summary: DiscoverySummary) -> Iterator[str]:
     examples, split = f"{summary.n:,} examples", summary.best_split
     if summary.arguments["groups"] or split is None:
         yield f"All {examples} are in one group."
-    elif summary.held_out_units < 2 * FEWEST_UNITS:
+    elif summary.held_out_units < 2 * FEWEST_CLUSTERS:
         yield f"The {examples} stay in one group, because they are too few to show two."
         yield "Knockouts are tested on the held-out half alone. Give about 30 independent examples for each group."
     else:

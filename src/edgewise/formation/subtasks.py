@@ -18,8 +18,7 @@ from edgewise.models.attention_only import BOS, AttentionOnly, symbol_tokenizer
 from edgewise.models.discovery import discover
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.options.commands import TrainingOptions
-from edgewise.stats.noise_ceiling import noise_ceiling
-from edgewise.stats.similarity import similarities
+from edgewise.stats.similarity import noise_ceiling, similarities
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.store.formation import PartitionStability, SubtaskFigures, Withheld
 from edgewise.tasks.builtin.dyck import PARTITIONS, dyck, span_of

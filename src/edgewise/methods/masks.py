@@ -20,7 +20,7 @@ from scipy.special import expit
 from scipy.stats import rankdata
 from torch import Tensor
 
-from edgewise.circuits.conventions import DIVERGENCES
+from edgewise.circuits import DIVERGENCES
 from edgewise.engine.batches import Batch
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from edgewise.circuits.example_scores import ExampleScores
+from edgewise.circuits.blocks import ExampleScores
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.engine.pairs import Pair
 

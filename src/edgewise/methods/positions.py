@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from edgewise.circuits.positions import PositionSums
+from edgewise.circuits.blocks import PositionSums
 from edgewise.engine.batches import chunks
 from edgewise.engine.memory import release_freed_memory
 from edgewise.engine.pairs import Pair

@@ -16,8 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgewise.circuits.blocks import Blocks
-from edgewise.circuits.example_scores import ExampleScores
+from edgewise.circuits.blocks import Blocks, ExampleScores
 from edgewise.circuits.graph import Indices
 from edgewise.engine.batches import Batch, bytes_per_token, chunks
 from edgewise.engine.memory import release_freed_memory

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgewise.circuits.conventions import DEFAULT_TOP, DIVERGENCES, METRICS
+from edgewise.circuits import DEFAULT_TOP, DIVERGENCES, METRICS
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.soft import has_direction
 from edgewise.errors import EdgewiseError

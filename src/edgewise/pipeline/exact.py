@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from scipy.stats import spearmanr
 
+from edgewise.circuits import DIVERGENCES
 from edgewise.circuits.blocks import Blocks
-from edgewise.circuits.conventions import DIVERGENCES
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
 from edgewise.engine.batches import chunks
@@ -18,7 +18,7 @@ from edgewise.methods.scoring import pairs_in_blocks
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
-from edgewise.stats.subtasks import Floats
+from edgewise.stats.estimates import Floats
 from edgewise.store.evaluations import Agreement, Verification, VerifiedEdge
 from edgewise.store.folder import Unit
 from edgewise.store.scores import RunScores, SubtaskResult

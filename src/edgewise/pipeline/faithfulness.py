@@ -27,8 +27,7 @@ from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import digest
-from edgewise.stats.disagreement import Measured, widest_disagreement
-from edgewise.stats.subtasks import Floats
+from edgewise.stats.estimates import Floats, Measured, widest_disagreement
 from edgewise.store.evaluations import CircuitFaithfulness, Evaluation, SizeTried, Spread, SubtaskFaithfulness, Transfer
 from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Folder, Unit

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from edgewise.circuits.conventions import METRICS
+from edgewise.circuits import METRICS
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.pipeline.examples import draw_examples

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgewise.circuits.conventions import DIVERGENCES
+from edgewise.circuits import DIVERGENCES
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
 from edgewise.engine.batches import chunks
@@ -31,12 +31,26 @@ from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
-from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, dissociate, stronger
-from edgewise.stats.grades import only_forced_shows_skill
-from edgewise.stats.own_edges import FIRST_RATIO, HIGH_RATIO, LOW_RATIO, Shares, least_alike, own_edges, pairs_to_test
-from edgewise.stats.pair_tests import PairTest
-from edgewise.stats.subtasks import Floats
-from edgewise.stats.verdicts import circuit_groups, judge_pairs, may_be_alike
+from edgewise.stats.accuracy import only_forced_shows_skill
+from edgewise.stats.estimates import Floats
+from edgewise.stats.results import PairTest
+from edgewise.stats.verdicts import (
+    FIRST_RATIO,
+    HIGH_RATIO,
+    LOW_RATIO,
+    HeldOut,
+    KnockedOut,
+    Outcome,
+    Shares,
+    circuit_groups,
+    dissociate,
+    judge_pairs,
+    least_alike,
+    may_be_alike,
+    own_edges,
+    pairs_to_test,
+    stronger,
+)
 from edgewise.store.folder import Unit
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.store import StoredJobs

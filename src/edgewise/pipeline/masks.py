@@ -29,7 +29,7 @@ from edgewise.pipeline.faithfulness import CircuitMetrics
 from edgewise.pipeline.splits import ExampleSet, Split
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import digest
-from edgewise.stats.subtasks import Floats
+from edgewise.stats.estimates import Floats
 from edgewise.store.evaluations import SizeTried
 from edgewise.store.folder import Folder
 from edgewise.workers.scorer import Scorer

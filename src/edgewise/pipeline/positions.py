@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 
-from edgewise.circuits.positions import PositionSums
+from edgewise.circuits.blocks import PositionSums
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import TokenNames, by_spans, from_the_end, in_order
 from edgewise.methods.experiment import Experiment
@@ -14,7 +14,7 @@ from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
 from edgewise.records import digest
-from edgewise.stats.positions import position_statistics
+from edgewise.stats.top_edges import position_statistics
 from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Unit
 from edgewise.store.scores import RunScores, from_unit, to_unit

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from edgewise.circuits.conventions import METRICS
+from edgewise.circuits import METRICS
 from edgewise.errors import EdgewiseError
 from edgewise.options.commands import Metric
 from edgewise.options.fields import options_from, split_options

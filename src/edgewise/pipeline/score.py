@@ -12,7 +12,7 @@ import numpy as np
 
 from edgewise.engine.pairs import SharedPair
 from edgewise.errors import EdgewiseError
-from edgewise.findings.runs import example_notices, low_accuracy_notices
+from edgewise.findings.circuit import example_notices, low_accuracy_notices
 from edgewise.methods.exact import layers_to_run, patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.scoring import BlockScores, score_blocks, score_blocks_together

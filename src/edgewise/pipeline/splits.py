@@ -19,7 +19,7 @@ from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.held_out import drawn_problems, fresh_pairs, unseen_draws
 from edgewise.pipeline.pairs import make_pairs
 from edgewise.pipeline.reloading import reload_task
-from edgewise.stats.subtasks import Floats
+from edgewise.stats.estimates import Floats
 from edgewise.store.origins import common_corrupted_prompt, pairs_by_block
 from edgewise.store.scores import RunScores, SubtaskRecord, SubtaskResult
 from edgewise.studies.results import Run

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from edgewise.circuits.soft import SoftCircuit, node_values, sign_sentence
-from edgewise.findings.runs import curve_findings, method_findings, transfer_findings, verification_findings
+from edgewise.findings.circuit import method_findings, position_findings
+from edgewise.findings.interventions import curve_findings, transfer_findings, verification_findings
+from edgewise.findings.similarity import findings
 from edgewise.options.groups import AnalysisOptions
-from edgewise.stats.accuracy import wilson
-from edgewise.stats.findings import findings
-from edgewise.stats.grades import only_forced_shows_skill
-from edgewise.stats.noise_ceiling import noise_ceiling
-from edgewise.stats.position_findings import position_findings
+from edgewise.stats.accuracy import only_forced_shows_skill, wilson
 from edgewise.stats.results import SubtaskRow
+from edgewise.stats.similarity import noise_ceiling
 from edgewise.stats.subtasks import SubtaskScores, pool
 from edgewise.stats.summary import describe, summarise
 from edgewise.stats.top_edges import mean_score, node_edges, outline

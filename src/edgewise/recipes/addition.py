@@ -7,13 +7,13 @@ from statistics import fmean
 import numpy as np
 
 from edgewise.errors import EdgewiseError
+from edgewise.findings.similarity import accuracy_confounds
 from edgewise.recipes.case_study import CaseStudy, StabilityRun, SubtaskPairs
 from edgewise.recipes.claims import NEGLIGIBLE, gain, in_points, judge, judge_rise, lies_above
-from edgewise.report.tables import format_interval, format_number, format_p
+from edgewise.report.figures import format_interval, format_number, format_p
 from edgewise.stats.accuracy import DECAY_PARAMETERS, fit_decay
 from edgewise.stats.estimates import LEVEL
 from edgewise.stats.families import components
-from edgewise.stats.findings import accuracy_confounds
 from edgewise.store.claims import AdditionReproduction, Claim, StoredTable
 
 PAPER_ALPHA = 0.6

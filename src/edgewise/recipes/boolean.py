@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from edgewise.errors import EdgewiseError
 from edgewise.recipes.case_study import CaseStudy, StabilityRun
 from edgewise.recipes.claims import Share, gain, in_points, judge, lies_above, share
-from edgewise.report.tables import format_interval, format_number, format_p
+from edgewise.report.figures import format_interval, format_number, format_p
 from edgewise.stats.estimates import LEVEL
 from edgewise.stats.results import GroupTests
 from edgewise.store.claims import Behaviour, BooleanReproduction, Claim, StoredTable

@@ -12,7 +12,7 @@ import pandas as pd
 
 from edgewise.pipeline.plan import plan_study
 from edgewise.recipes.claims import judge, share, tally
-from edgewise.report.tables import format_number
+from edgewise.report.figures import format_number
 from edgewise.stats.estimates import Interval
 from edgewise.store.claims import Claim
 from edgewise.store.folder import Folder

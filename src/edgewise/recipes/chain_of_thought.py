@@ -7,7 +7,7 @@ from pathlib import Path
 from edgewise.options.groups import TaskOptions
 from edgewise.recipes.case_study import CaseStudy, StabilityRun
 from edgewise.recipes.claims import gain, in_points, judge_rise, share
-from edgewise.report.tables import format_interval, format_number, format_p
+from edgewise.report.figures import format_interval, format_number, format_p
 from edgewise.stats.results import RunPair
 from edgewise.store.claims import ChainOfThoughtReproduction, Claim, StoredTable
 from edgewise.store.summaries import ComparisonSummary

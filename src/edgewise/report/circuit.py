@@ -1,32 +1,55 @@
-"""Charts of one circuit: its top edges, its heads, its faithfulness, and its scores against exact patching."""
+"""One circuit: its top edges, its heads and its examples, its faithfulness, and its scores against exact patching."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from difflib import SequenceMatcher
 from statistics import fmean, median
+from typing import TYPE_CHECKING
 
 import altair as alt
 
-from edgewise.circuits.graph import Graph
-from edgewise.report.drawing import circuits_figure
-from edgewise.report.explorer import Circuit, Details
-from edgewise.report.figures import Control, Figure, Row, choice, rounded
-from edgewise.report.grids import node_map
-from edgewise.report.nodes import MLP, Node, inner_nodes
-from edgewise.report.run_tables import ExploredRun, examples_of, outlines_of, subtask_picker
+from edgewise.circuits.graph import Graph, Indices
+from edgewise.report.drawing import MOST_EDGES, Circuit, Details, circuits_figure, unscored_figure
+from edgewise.report.figures import (
+    ALTAIR_LOCK,
+    MISSING,
+    Control,
+    Figure,
+    MarkedText,
+    Row,
+    Section,
+    Table,
+    choice,
+    format_number,
+    pictured,
+    rounded,
+)
+from edgewise.report.nodes import MLP, Node, inner_nodes, node_map
+from edgewise.report.page import Chart
 from edgewise.report.style import BLUE, DASHED_LINE, GREY, ORANGE, WIDTH, layered, picked_figure, tooltip
+from edgewise.stats.estimates import Floats
 from edgewise.stats.results import CircuitOutline, SideBySide, StabilityStatistics
-from edgewise.stats.top_edges import DRAWN_EDGES
+from edgewise.stats.top_edges import DRAWN_EDGES, node_edges, outline
+from edgewise.store.claims import AdditionReproduction
 from edgewise.store.evaluations import Curve, CurvePoint, Verification
-from edgewise.store.summaries import RunSummary
+from edgewise.store.summaries import ExamplePair, RunSummary
 
+if TYPE_CHECKING:
+    pass
+
+
+ExploredRun = RunSummary | AdditionReproduction
+
+_WHOLE_TASK_EXAMPLES = 4
 FLOW = "Information flows from the input at the bottom to the logits at the top."
 _NO_PROMPTS = (
     "This run was stored without what its heads attend to. Repeat its command, with the same --out, to add that."
 )
 
 
-def explorer_figures(run: ExploredRun) -> Iterator[Figure]:
+def circuit_sections(run: ExploredRun) -> Iterator[Section]:
     """The whole task's circuit, and each subtask's if the run compares them."""
     picker, outlines = subtask_picker(run), outlines_of(run)
     title = "One circuit" if picker else "The circuit"
@@ -36,6 +59,8 @@ def explorer_figures(run: ExploredRun) -> Iterator[Figure]:
         yield replace(figure, paper=None)
     if run.node_scores and any(run.node_scores) and inner_nodes(run.graph):
         yield _heads(outlines, run.graph, picker)
+    yield samples_table(run)
+    yield top_edges_table(run)
 
 
 def compared_circuits(outlines: SideBySide | None) -> Iterator[Figure]:
@@ -49,11 +74,12 @@ def compared_circuits(outlines: SideBySide | None) -> Iterator[Figure]:
         )
 
 
-def evidence_figures(run: RunSummary) -> Iterator[Figure]:
+def evidence_sections(run: RunSummary) -> Iterator[Section]:
     if curves := [curve for curve in run.curves or () if curve.cpr is not None]:
         yield _faithfulness(curves, run.arguments.metric, run.arguments.has_direction)
     if run.verification:
         yield _verification(run.verification)
+        yield verification_table(run)
 
 
 def hard_circuits(edges: dict[str, list[str]], outlines: SideBySide) -> Figure:
@@ -209,3 +235,103 @@ def _symmetric_log(values: Sequence[float]) -> tuple[alt.Scale, alt.Axis]:
     label = "format(datum.value, datum.value && abs(datum.value) < 0.01 ? '.0e' : '~g')"
     scale = alt.Scale(type="symlog", constant=10.0**lowest, domain=domain)
     return scale, alt.Axis(values=sorted([0, *ticks]), labelExpr=label)
+
+
+def outlines_of(run: ExploredRun) -> list[CircuitOutline]:
+    """The circuits of `subtask_picker`."""
+    return [run, *run.side_by_side.circuits] if isinstance(run, StabilityStatistics) and run.side_by_side else [run]
+
+
+def subtask_picker(run: ExploredRun) -> Control | None:
+    """0 is the whole task. Only a run that compares its subtasks keeps each one's circuit in its summary."""
+    if isinstance(run, StabilityStatistics) and run.side_by_side:
+        return choice("subtask", "subtask", ["whole task", *run.names])
+    return None
+
+
+def examples_of(run: ExploredRun, circuit: int) -> list[ExamplePair]:
+    """A subtask's pairs, or for the whole task the first of a few subtasks, evenly chosen."""
+    by_subtask: dict[str, list[ExamplePair]] = {}
+    for pair in run.examples or ():
+        by_subtask.setdefault(pair.subtask, []).append(pair)
+    if circuit:
+        return by_subtask.get(run.subtasks[circuit - 1].name, [])
+    chosen = list(by_subtask.values())[:: math.ceil(len(by_subtask) / _WHOLE_TASK_EXAMPLES) or 1]
+    return [pair for pairs in chosen for pair in pairs[: _WHOLE_TASK_EXAMPLES // len(chosen)]]
+
+
+def top_edges_table(run: ExploredRun) -> Table:
+    def rows_at(circuit: int) -> list[list[str]]:
+        return [[top.edge, format_number(top.score, ".4g")] for top in outlines_of(run)[circuit].top_edges[:20]]
+
+    caption = "A score is the change in the metric when that edge is ablated."
+    return Table("Top edges", caption, ["edge", "score"], rows_at(0), subtask_picker(run), rows_at)
+
+
+def samples_table(run: ExploredRun) -> Table:
+    grades = {True: "right", False: "wrong", None: MISSING}
+    if not run.examples:
+        rows = [[s.subtask, s.prompt, s.answer, s.response, grades[s.correct]] for s in run.samples]
+        caption = "The first example of a few subtasks. In Python, `run.responses` has them all."
+        return Table("Sample responses", caption, ["subtask", "prompt", "answer", "response", "graded"], rows)
+
+    def rows_at(circuit: int) -> list[list[str]]:
+        return [
+            [pair.subtask, *_marked(pair), pair.answer, pair.response or MISSING, grades[pair.correct]]
+            for pair in examples_of(run, circuit)
+        ]
+
+    caption = (
+        "A few of the pairs that were scored, with their difference marked, and the model's response to the prompt. "
+        "In Python, `run.responses` has every response."
+    )
+    if dict(run.arguments).get("metric") == "logit-diff":
+        caption += " Where the right and the wrong answer start alike, the scored prompts go on with that start."
+    columns = ["subtask", "prompt", "corrupted prompt", "answer", "response", "graded"]
+    if isinstance(run, RunSummary) and run.model.classifier:
+        caption = "A few of the pairs that were scored, and the model's class. In Python, `run.responses` has them all."
+        columns = ["subtask", "input", "corrupted input", "label", "predicted", "graded"]
+    return Table("Sample responses", caption, columns, rows_at(0), subtask_picker(run), rows_at)
+
+
+def _marked(pair: ExamplePair) -> list[str]:
+    if pair.images:
+        return list(map(pictured, (pair.prompt, pair.corrupted), pair.images))
+    if pair.prompt == pair.corrupted:  # under clean-to-clean patching, the response is what differs
+        return [pair.prompt, "the same"]
+    cells = [MarkedText(pair.prompt), MarkedText(pair.corrupted)]
+    clean, corrupted = (re.findall(r"\w+|\W", cell) for cell in cells)
+    stretches = SequenceMatcher(a=clean, b=corrupted).get_opcodes()
+    cells[0].parts = [("".join(clean[i:j]), change != "equal") for change, i, j, _, _ in stretches]
+    cells[1].parts = [("".join(corrupted[i:j]), change != "equal") for change, _, _, i, j in stretches]
+    return list(cells)
+
+
+def verification_table(run: RunSummary) -> Table:
+    rows = [
+        [
+            *(check.subtask or "all", edges, format_number(agreement.edges, "d")),
+            *map(format_number, (agreement.spearman, agreement.pearson)),
+            format_number(agreement.same_sign, ".0%"),
+        ]
+        for check in run.verification or ()
+        for edges, agreement in (("top", check.top), ("random", check.random))
+    ]
+    caption = "How well estimated scores agree with exact patching. Under a KL metric, their magnitudes are compared."
+    return Table("Verification", caption, ["subtask", "edges", "count", "Spearman", "Pearson", "same sign"], rows)
+
+
+def soft_circuit_chart(graph: Graph, scores: Floats, edges: Indices | None, nodes: Floats | None) -> Chart:
+    drawn = outline(scores, graph, edges, nodes)
+    details = Details([drawn.node_scores], node_edges(scores, graph) if edges is None else {})
+    with ALTAIR_LOCK:
+        return Chart(circuits_figure("circuit", "The circuit", FLOW, [edge_scores(drawn)], graph, details=details))
+
+
+def hard_circuit_chart(graph: Graph, edges: Sequence[str], scores: Sequence[float] | None) -> Chart:
+    title = f"A circuit of {len(edges):,} {'edge' if len(edges) == 1 else 'edges'}"
+    with ALTAIR_LOCK:
+        if scores is None:
+            return Chart(unscored_figure("circuit", title, FLOW, edges, graph))
+        circuit = dict(zip(edges, scores, strict=True))
+        return Chart(circuits_figure("circuit", title, FLOW, [circuit], graph, edges_shown=MOST_EDGES))

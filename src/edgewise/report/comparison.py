@@ -1,60 +1,29 @@
-"""Charts of estimates side by side, each a dot with its 95% interval: of runs, and of groups of subtasks."""
+"""Results side by side: runs, groups of subtasks, and a publication's claims beside what was measured."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import altair as alt
 
-from edgewise.report.figures import Figure, Row, choice
-from edgewise.report.style import DASHED_LINE, ORANGE, layered, panelled, picked_figure, tooltip
+from edgewise.findings.similarity import p_text
+from edgewise.report.figures import Figure, Table, choice, format_interval, format_number
+from edgewise.report.style import (
+    SHARE,
+    interval_row,
+    intervals,
+    panelled,
+    picked_figure,
+)
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.estimates import LEVEL, Interval
-from edgewise.stats.findings import p_text
 from edgewise.stats.results import GroupTests, RunPair, RunRow
-from edgewise.store.claims import Behaviour
+from edgewise.store.claims import Behaviour, Reproduction
 
-SHARE = ".0%"
-"""The format of a share, whose axis runs from 0 to 1."""
+if TYPE_CHECKING:
+    pass
+
+
 _STAR = f"A star marks p < {LEVEL:g}."
-
-
-def interval_row(name: str | None, interval: Interval, **more: object) -> Row:
-    """A row for `intervals`. It may have a `ceiling`, and a `note` to stand at its right."""
-    return {"name": name, "value": interval.value, "low": interval.low, "high": interval.high, **more}
-
-
-def intervals(
-    rows: Sequence[Row],
-    title: str | None,
-    format: str,
-    width: int = 420,
-    *,
-    line_at: float | None = None,
-    labels: bool = True,
-) -> alt.LayerChart:
-    """A dot and its interval for each `interval_row`. Names and notes may have line breaks."""
-    names = list(dict.fromkeys(row["name"] for row in rows))
-    row_height = 28 if len(names) <= 16 else 14
-    y_axis = alt.Axis(title=None, grid=True, labels=labels, labelLimit=260)
-    if any("\n" in name for name in names):
-        row_height, y_axis.labelExpr, y_axis.labelOffset = 38, r"split(datum.label, '\n')", -6
-    values = [row.get(key) or 0 for row in rows for key in ("value", "low", "high", "ceiling")] + [line_at or 0]
-    x = alt.X("value:Q").axis(title=title, tickCount=5, format=format if "%" in format else alt.Undefined)
-    scale = alt.Scale(domain=[min(values), max(values)], padding=10, nice=False)
-    x = x.scale(alt.Scale(domain=[0, 1]) if format == SHARE else scale)
-    numbers = {key: format for key in ("value", "low", "high", "ceiling") if key in rows[0]}
-    details = tooltip(*(key for key in ("group", "measure", "name", "note") if key in rows[0]), **numbers)
-    base = alt.Chart().encode(alt.Y("name:N", axis=y_axis).scale(domain=names), details)
-    layers = [] if line_at is None else [DASHED_LINE.encode(alt.XDatum(line_at))]
-    if "ceiling" in rows[0]:
-        tick = base.mark_tick(color=ORANGE, thickness=2.5, size=min(row_height - 2, 16), opacity=1, orient="vertical")
-        layers.append(tick.encode(alt.X("ceiling:Q")))
-    layers.append(base.mark_rule(strokeWidth=2).encode(alt.X("low:Q"), alt.X2("high")))
-    layers.append(base.mark_point().encode(x))
-    if "note" in rows[0]:
-        centred = alt.expr(r"6 - 6 * length(split(datum.note, '\n'))")
-        note = base.mark_text(x=width + 12, dy=centred, align="left", fontSize=11, lineBreak="\n")
-        layers.append(note.encode(alt.Text("note:N")))
-    return layered(*layers, width=width, height=row_height * len(names))
 
 
 def comparison_figures(runs: Sequence[RunRow], pairs: Sequence[RunPair]) -> Iterator[Figure]:
@@ -152,3 +121,25 @@ def _between_runs(pairs: Sequence[RunPair]) -> Figure:
 
 def _p_values(tests: Mapping[str, float | None]) -> str:
     return "\n".join(f"{name}: {p_text(p)}{' *' if p < LEVEL else ''}" for name, p in tests.items() if p is not None)
+
+
+def claims_table(summary: Reproduction) -> Table:
+    rows = [[claim.claim, claim.measured, claim.verdict] for claim in summary.claims]
+    caption = "A publication's figures are of its own models, so a result on another model does not refute them."
+    return Table("The publication's claims", caption, ["claim", "measured here", "verdict"], rows)
+
+
+def runs_table(compared: Sequence[RunRow]) -> Table:
+    rows = [
+        [
+            *(run.name, format_number(run.n, "g"), format_number(run.accuracy, ".0%")),
+            *(format_number(run.response_tokens, ".1f"), format_number(run.scored_tokens, ".1f")),
+            *(format_number(run.ceiling), format_interval(run.stability)),
+        ]
+        for run in compared
+    ]
+    caption = (
+        "More examples or scored tokens mean less noise, which alone raises stability. Brackets hold 95% intervals."
+    )
+    columns = ["run", "n", "accuracy", "response tokens", "scored tokens", "ceiling", "stability"]
+    return Table("Runs", caption, columns, rows)

@@ -1,118 +1,177 @@
 """Which figures and tables each kind of summary gets, in the page's order.
 
-The modules of the charts import Altair, so they are imported only if there is something to `draw`.
+They show an edge or a node that helps above zero under every metric.
+A stored score is the change in the metric, so under `logit-diff` one that helps is below zero.
 """
 
 from collections.abc import Iterator
+from typing import Any, TypeVar
 
-from edgewise.report import discovery_tables, knockout_tables, run_tables, tables
-from edgewise.report.figures import ALTAIR_LOCK, Figure
-from edgewise.report.series_contents import series_sections
-from edgewise.report.signs import as_shown
-from edgewise.report.tables import Table
-from edgewise.stats.results import StabilityStatistics
+from edgewise.circuits.soft import helping_sign
+from edgewise.records import Record
+from edgewise.report import (
+    circuit,
+    comparison,
+    discover,
+    families,
+    knockouts,
+    pairs,
+    patching,
+    positions,
+    subtasks,
+    track,
+    train,
+)
+from edgewise.report.figures import ALTAIR_LOCK, Figure, Section, Table
+from edgewise.stats.results import CircuitOutline, CoreEdge, Differences, EdgeScore, EdgeTable, Gap, StabilityStatistics
+from edgewise.stats.top_edges import NodesByPosition, PositionGap
 from edgewise.store.claims import AdditionReproduction, BooleanReproduction, ChainOfThoughtReproduction, Reproduction
 from edgewise.store.discovery import DiscoverySummary
-from edgewise.store.formation import DyckReproduction, SweepSummary, TrackSummary, TrainingSummary
+from edgewise.store.evaluations import VerifiedEdge
+from edgewise.store.formation import DyckReproduction, SweepSummary, TrackedCheckpoint, TrackSummary, TrainingSummary
 from edgewise.store.summaries import ComparisonSummary, PatchSummary, RunSummary, StabilitySummary, Summary
 
-Section = Figure | Table
 
-
-def sections(summary: Summary, *, draw: bool = True) -> list[Section]:
-    """The tables that have rows and, with `draw`, the figures."""
+def sections(summary: Summary) -> list[Section]:
+    """The figures, and the tables that have rows."""
     with ALTAIR_LOCK:
-        shown = list(_evidence(as_shown(summary), draw))
+        shown = list(_evidence(as_shown(summary)))
     if isinstance(summary, Reproduction):
-        shown = [tables.claims(summary), *shown, *(Table(**dict(table)) for table in summary.tables)]
+        shown = [comparison.claims_table(summary), *shown, *(Table(**dict(table)) for table in summary.tables)]
     return [section for section in shown if isinstance(section, Figure) or section.rows]
 
 
-def closing_tables(summary: Summary) -> list[Table]:
+def closing_tables(summary: Summary) -> Iterator[Table]:
     """The tables that a command prints before its findings."""
-    if isinstance(summary, StabilitySummary):
-        return [knockout_tables.groups_table(summary) if summary.knockouts else run_tables.subtasks(summary)]
-    if isinstance(summary, RunSummary):
-        return [run_tables.top_edges(as_shown(summary))]
-    count = 2 if isinstance(summary, ChainOfThoughtReproduction) else 1  # its claims, and then its runs
-    return [table for table in sections(summary, draw=False)[:count] if isinstance(table, Table)]
+    if isinstance(summary, Reproduction):
+        yield comparison.claims_table(summary)
+    match summary:
+        case StabilitySummary():
+            yield knockouts.groups_table(summary) if summary.knockouts else subtasks.subtasks_table(summary)
+        case RunSummary():
+            yield circuit.top_edges_table(as_shown(summary))
+        case ComparisonSummary() | ChainOfThoughtReproduction():
+            yield comparison.runs_table(summary.runs)
+        case DiscoverySummary():
+            yield discover.groups_table(summary)
+        case PatchSummary():
+            yield patching.strongest_heads(summary.patching)
+        case TrainingSummary():
+            yield train.trained_heads(summary)
+        case TrackSummary():
+            yield track.checkpoints_table(summary)
+        case SweepSummary():
+            yield train.swept_models(summary.models)
 
 
-def _evidence(summary: Summary, draw: bool) -> Iterator[Section]:
-    if draw:
-        from edgewise.report import circuit, comparison, discovery, formation, pairs, patching, positions
+def _evidence(summary: Summary) -> Iterator[Section]:
     if isinstance(summary, StabilityStatistics):
-        yield from _stability(summary, draw)
+        yield from _stability(summary)
     match summary:
         case RunSummary():
-            yield from () if isinstance(summary, StabilityStatistics) else _one_circuit(summary, draw)
-            if draw and summary.positions:
+            if not isinstance(summary, StabilityStatistics):
+                yield from circuit.circuit_sections(summary)
+            if summary.positions:
                 yield from positions.position_figures(summary.positions, dict(summary).get("differences", ()))
-            yield from circuit.evidence_figures(summary) if draw else ()
-            yield tables.verification(summary)
+            yield from circuit.evidence_sections(summary)
         case ComparisonSummary() | ChainOfThoughtReproduction():
-            yield from comparison.comparison_figures(summary.runs, summary.pairs) if draw else ()
-            yield tables.runs(summary.runs)
-            if draw and isinstance(summary, ComparisonSummary):
+            yield from comparison.comparison_figures(summary.runs, summary.pairs)
+            yield comparison.runs_table(summary.runs)
+            if isinstance(summary, ComparisonSummary):
                 yield from pairs.pair_figures(summary.side_by_side)
                 yield from circuit.compared_circuits(summary.side_by_side)
         case DiscoverySummary():
-            yield discovery_tables.groups_table(summary)
-            yield from [discovery.map_figure(summary)] if draw else ()
-            yield discovery_tables.typical_table(summary)
-            yield from [discovery.transfer_figure(summary, summary.transfer)] if draw and summary.transfer else ()
-            yield from discovery_tables.evidence_tables(summary)
+            yield from discover.discovery_sections(summary)
         case PatchSummary():
-            yield from patching.patching_figures(summary.patching) if draw else ()
-            yield tables.strongest_heads(summary.patching)
+            yield from patching.patching_figures(summary.patching)
+            yield patching.strongest_heads(summary.patching)
         case TrainingSummary():
-            yield from (formation.gap_figure(summary), formation.head_scores_figure(summary)) if draw else ()
-            yield tables.trained_heads(summary)
-            yield from series_sections(summary.series, summary.graph, draw) if summary.series else ()
-            yield from formation.checkpoint_figures(summary) if draw else ()
-            if summary.follow_ups:
-                yield tables.zeroed_positions(summary.follow_ups)
+            yield from train.training_sections(summary)
         case TrackSummary():
-            yield from series_sections(summary, summary.graph, draw)
+            yield from track.series_sections(summary, summary.graph)
         case SweepSummary() | DyckReproduction():
-            yield from formation.sweep_figures(summary.models) if draw else ()
-            yield tables.swept_models(summary.models)
-        case AdditionReproduction() if draw and summary.side_by_side and any(summary.circuits.values()):
+            yield from train.sweep_figures(summary.models)
+            yield train.swept_models(summary.models)
+        case AdditionReproduction() if summary.side_by_side and any(summary.circuits.values()):
             yield circuit.hard_circuits(summary.circuits, summary.side_by_side)
-        case BooleanReproduction() if draw:
+        case BooleanReproduction():
             yield comparison.contrasts(summary.contrasts, "without parentheses", "with parentheses")
             yield comparison.parentheses(summary.behaviours)
 
 
-def _one_circuit(run: run_tables.ExploredRun, draw: bool) -> Iterator[Section]:
-    if draw:
-        from edgewise.report.circuit import explorer_figures
-
-        yield from explorer_figures(run)
-    yield from (run_tables.samples(run), run_tables.top_edges(run))
-
-
-def _stability(stats: StabilityStatistics, draw: bool) -> Iterator[Section]:
-    if draw:
-        from edgewise.report import accuracy, comparison, families, knockouts, pairs, similarity, tsne
-
-        yield from knockouts.knockout_figures(stats, dict(stats).get("graph"))
-    yield from (knockout_tables.groups_table(stats), knockout_tables.verdicts_table(stats))
-    if draw and stats.stability.value is not None:
-        yield similarity.similarity_figure(stats)
+def _stability(stats: StabilityStatistics) -> Iterator[Section]:
+    yield from knockouts.knockout_figures(stats, dict(stats).get("graph"))
+    yield knockouts.groups_table(stats)
+    yield knockouts.verdicts_table(stats)
+    if stats.stability.value is not None:
+        yield subtasks.similarity_figure(stats)
         yield from pairs.pair_figures(stats.side_by_side, stats.differences)
     if isinstance(stats, RunSummary | AdditionReproduction):
-        yield from _one_circuit(stats, draw)
-    if draw and stats.sweep.links:
+        yield from circuit.circuit_sections(stats)
+    if stats.sweep.links:
         yield families.families_figure(stats)
-    yield run_tables.families(stats)
-    if draw and stats.tsne:
-        yield tsne.tsne_figure(stats)
-    if draw and stats.contrast and stats.contrast.across.value is not None:
+    yield families.families_table(stats)
+    if stats.tsne:
+        yield families.tsne_figure(stats)
+    if stats.contrast and stats.contrast.across.value is not None:
         group = "; ".join(stats.analysis.contrast)
         yield comparison.contrasts({group: stats.contrast}, "within these", "within the rest")
-    yield run_tables.subtasks(stats)
-    yield from accuracy.accuracy_figures(stats) if draw else ()
-    if draw and isinstance(stats, RunSummary) and stats.transfer:
-        yield similarity.transfer_figure(stats, stats.transfer)
-    yield run_tables.partitions(stats)
+    yield subtasks.subtasks_table(stats)
+    yield from subtasks.accuracy_figures(stats)
+    if isinstance(stats, RunSummary) and stats.transfer:
+        yield subtasks.transfer_figure(stats, stats.transfer)
+    yield subtasks.partitions_table(stats)
+
+
+AnySummary = TypeVar("AnySummary", bound=Summary)
+
+_SIGNED: dict[type[Record], tuple[str, ...]] = {
+    EdgeScore: ("score",),
+    CoreEdge: ("score",),
+    CircuitOutline: ("node_scores", "node_edges"),
+    EdgeTable: ("scores", "mean"),
+    Gap: ("a", "b", "difference"),
+    NodesByPosition: ("scores",),
+    PositionGap: ("shares",),
+    VerifiedEdge: ("estimate", "exact"),
+    TrackedCheckpoint: ("top_edges",),
+}
+"""The fields of each kind of record that have a score's sign."""
+
+
+def as_shown(summary: AnySummary) -> AnySummary:
+    if not isinstance(summary, RunSummary | TrackSummary):
+        return summary
+    shown: AnySummary = summary
+    if summary.predates_whole_nodes and isinstance(summary, RunSummary):
+        shown = _without_nodes(summary)
+    elif helping_sign(dict(summary.arguments)["metric"]) < 0:
+        shown = _turned(summary)
+    return shown
+
+
+def _turned(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_turned, value))
+    if not isinstance(value, Record):
+        return value
+    signed = {name for kind, names in _SIGNED.items() if isinstance(value, kind) for name in names}
+    return value.model_copy(update={name: (_negated if name in signed else _turned)(each) for name, each in value})
+
+
+def _negated(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _negated(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_negated, value))
+    return value and -value
+
+
+def _without_nodes(value: Any) -> Any:
+    """An earlier release's sums over edges are not drawn as the nodes' scores."""
+    if isinstance(value, list):
+        return list(map(_without_nodes, value))
+    if not isinstance(value, Record):
+        return value
+    update = {name: None if name in ("node_scores", "positions") else _without_nodes(each) for name, each in value}
+    return value.model_copy(update=update | ({"heads": [], "layers": []} if isinstance(value, Differences) else {}))

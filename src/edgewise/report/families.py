@@ -1,15 +1,95 @@
-"""The chart of families: their number and their network as α rises."""
+"""The families of subtasks at every α: their colours, number and network, the t-SNE map, and their table."""
 
 import math
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, cycle, product
+from typing import NamedTuple
 
 import altair as alt
 
-from edgewise.report.family_tree import alpha_slider, family_measure, family_tree, member_rows
-from edgewise.report.figures import Figure, Row
-from edgewise.report.style import INK, ONE_ROW, ORANGE, SLATE, WIDTH, dataset, layered, panelled, tooltip
-from edgewise.stats.results import StabilityStatistics
+from edgewise.report.figures import MISSING, ColouredNumber, Control, Figure, Row, Table, format_number, rounded, slider
+from edgewise.report.style import (
+    GREY,
+    INK,
+    ONE_ROW,
+    ORANGE,
+    PALETTE,
+    SILVER,
+    SLATE,
+    WIDTH,
+    dataset,
+    layered,
+    panelled,
+    tooltip,
+)
+from edgewise.stats.results import Link, StabilityStatistics
+
+
+class ShownFamily(NamedTuple):
+    members: list[int]  # the subtasks' numbers, in order
+    colour: str  # grey for a subtask that stands alone
+    weakest_link: Link | None
+
+
+def family_measure(stats: StabilityStatistics) -> str:
+    """The name of the measure that α is a threshold on."""
+    return "likeness of scores" if stats.shared else "similarity"
+
+
+def alpha_slider(stats: StabilityStatistics) -> Control:
+    return slider("alpha", "α", stats.sweep.alphas, stats.analysis.alpha)
+
+
+def family_tree(stats: StabilityStatistics) -> tuple[list[int], list[Row]]:
+    """An order of the subtasks that keeps every family together at every α, and each family's span of that order.
+
+    A span is a family while α is above `joins` and at most `splits`, which is the similarity of its weakest `link`.
+    When it splits, its larger part keeps its colour.
+    """
+
+    def larger_first(family: tuple[int, ...]) -> tuple[int, int]:
+        return -len(family), min(family)
+
+    family_of: list[tuple[int, ...]] = [(i,) for i in range(len(stats.names))]
+    joins, splits = {}, {}
+    for link in stats.sweep.links:  # strongest first
+        larger, smaller = sorted((family_of[stats.names.index(end)] for end in (link.a, link.b)), key=larger_first)
+        joins[larger] = joins[smaller] = splits[larger + smaller] = link.similarity
+        family_of = [larger + smaller if family in (larger, smaller) else family for family in family_of]
+    order = [member for family in sorted(set(family_of), key=larger_first) for member in family]
+    colours = dict(zip(dict.fromkeys(family[0] for family in reversed(splits)), cycle(PALETTE)))
+    return order, [
+        {"start": order.index(family[0]), "end": order.index(family[-1]) + 1}
+        | {"joins": joins.get(family), "splits": alpha, "colour": colours[family[0]], "link": link}
+        for link, (family, alpha) in enumerate(splits.items())
+    ]
+
+
+def families_by_alpha(stats: StabilityStatistics) -> dict[float, list[ShownFamily]]:
+    """The families at each α of the slider, largest first, as the statistics number them."""
+    order, spans = family_tree(stats)
+
+    def families_at(alpha: float) -> list[ShownFamily]:
+        joined = [
+            ShownFamily(sorted(order[span["start"] : span["end"]]), span["colour"], stats.sweep.links[span["link"]])
+            for span in spans
+            if span["splits"] >= alpha and (span["joins"] is None or span["joins"] < alpha)
+        ]
+        alone = set(order).difference(*(family.members for family in joined))
+        families = [*joined, *(ShownFamily([subtask], GREY, None) for subtask in alone)]
+        return sorted(families, key=lambda family: (-len(family.members), family.members[0]))
+
+    return {alpha: families_at(alpha) for alpha in alpha_slider(stats).values}
+
+
+def member_rows(stats: StabilityStatistics) -> list[Row]:
+    """Each subtask's family at each α, for a CSV file."""
+    return [
+        {"alpha": alpha, "family": number, "subtask": [stats.names[i] for i in family.members]}
+        for alpha, families in families_by_alpha(stats).items()
+        for number, family in enumerate(families, 1)
+    ]
+
 
 _LABEL_LIMIT = 110
 _MOST_LEVEL_LABELS = 12
@@ -116,3 +196,127 @@ def _network_labels(subtasks: alt.Chart, count: int, radius: float) -> alt.Chart
     font = min(11, 2 * math.pi * (radius + 12) / count)
     labels = subtasks.mark_text(fontSize=font, limit=_LABEL_LIMIT, angle=alt.expr(angle), align=alt.expr(align))
     return labels.encode(alt.Text("subtask:N"))
+
+
+Point = tuple[float, float]
+Box = tuple[float, float, float, float]
+"""A centre, half the width, and half the height."""
+
+_HALF_LINE, _HALF_POINT = 6, 5
+_ANGLES = [math.radians(degrees) for degrees in (90, 270, 0, 180, 45, 135, 315, 225, 20, 160, 340, 200)]
+_SHAPES = ["circle", "square", "triangle-up", "diamond", "triangle-down"]
+
+
+def tsne_figure(stats: StabilityStatistics) -> Figure:
+    points = {name: point for name, point in zip(stats.names, stats.tsne or (), strict=True) if point}
+    height = 320 if len(points) <= 16 else 480
+    (left, right), (bottom, top) = (_padded(values) for values in zip(*points.values(), strict=True))
+    pixels = [(WIDTH * (x - left) / (right - left), height * (top - y) / (top - bottom)) for x, y in points.values()]
+    offsets = _label_offsets(pixels, [min(5.6 * len(name), _LABEL_LIMIT) for name in points], (WIDTH, height))
+    rows: list[Row] = [
+        {"subtask": name, "x": rounded(x), "y": rounded(y), "_number": stats.names.index(name)}
+        | {"_label_x": round(dx), "_label_y": round(dy)}
+        for (name, (x, y)), (dx, dy) in zip(points.items(), offsets, strict=True)
+    ]
+    control, now = alpha_slider(stats), "colourings[indexof(alphas, alpha)]"
+    labels, legend = alt.ExprRef(f"{now}.labels"), alt.Legend(title="family")
+    colours = [alt.ExprRef(f"{now}.colours[{i}] || '{GREY}'") for i in range(len(stats.names) // 2 + 1)]
+    dots = alt.Chart().transform_calculate(family=f"{now}.labels[{now}.of_subtask[datum._number]]").mark_point(size=70)
+    dots = dots.encode(
+        alt.Color("family:N", legend=legend).scale(domain=labels, range=colours),
+        alt.Shape("family:N", legend=legend).scale(domain=labels, range=_SHAPES),
+        tooltip("subtask", "family", x=".3~g", y=".3~g"),
+    )
+    text = alt.Chart().mark_text(dx=alt.expr("datum._label_x"), dy=alt.expr("datum._label_y"), limit=_LABEL_LIMIT)
+    text = text.encode(alt.Text("subtask:N"), tooltip("subtask"))
+    chart = layered(_leader_lines(), dots, text, width=WIDTH, height=height).encode(
+        alt.X("x:Q", title="t-SNE 1").scale(domain=[left, right]).axis(labels=False, ticks=False),
+        alt.Y("y:Q", title="t-SNE 2").scale(domain=[bottom, top]).axis(labels=False, ticks=False),
+    )
+    caption = "Subtasks with like scores lie close together. Long distances mean little."
+    lookups = {"alphas": control.values, "colourings": _colourings(stats)}
+
+    def exported() -> dict[str, list[Row]]:
+        families = enumerate(families_by_alpha(stats)[stats.analysis.alpha], 1)
+        numbers = {member: number for number, family in families for member in family.members}
+        return {"subtasks": [row | {"alpha": control.start, "family": numbers[row["_number"]]} for row in rows]}
+
+    return Figure(
+        *("map", "Map of scores", caption, chart, {"subtasks": rows}, [control]), lookups=lookups, exported=exported
+    )
+
+
+def _colourings(stats: StabilityStatistics) -> list[Row]:
+    """At each α, the legend's labels and colours, and which of them each subtask has."""
+    colourings = []
+    for families in families_by_alpha(stats).values():
+        joined = [family for family in families if len(family.members) > 1]
+        entries = {str(number): family.colour for number, family in enumerate(joined, 1)}
+        entries |= {"alone": GREY} if len(joined) < len(families) else {}
+        places = {member: place for place, family in enumerate(joined) for member in family.members}
+        of_subtask = [places.get(subtask, len(joined)) for subtask in range(len(stats.names))]
+        colourings.append({"labels": list(entries), "colours": list(entries.values()), "of_subtask": of_subtask})
+    return colourings
+
+
+def _leader_lines() -> alt.Chart:
+    """From a point to 7 pixels short of its label, where that is far away."""
+    far = alt.Chart().transform_filter("abs(datum._label_y) > 14 || abs(datum._label_x) > 24")
+    x, y = (alt.expr(f"datum._label_{axis} * (1 - 7 / hypot(datum._label_x, datum._label_y))") for axis in "xy")
+    return far.mark_rule(x2Offset=x, y2Offset=y, color=SILVER).encode(alt.X2("x"), alt.Y2("y"))
+
+
+def _padded(values: Sequence[float]) -> list[float]:
+    margin = (max(values) - min(values)) * 0.1 or 1
+    return [min(values) - margin, max(values) + margin]
+
+
+def _label_offsets(points: Sequence[Point], widths: Sequence[float], size: Point) -> list[Point]:
+    """Each label's offset from its point, in pixels. Each in turn takes the nearest free spot within `size`."""
+    taken: list[Box] = [(x, y, _HALF_POINT, _HALF_POINT) for x, y in points]
+    offsets = []
+    for (x, y), width in zip(points, widths, strict=True):
+        half = width / 2 + 1
+        boxes = (
+            (x + (half + gap) * math.cos(angle), y - (_HALF_LINE + gap) * math.sin(angle), half, _HALF_LINE)
+            for gap, angle in product(range(_HALF_POINT + 1, 200, 6), _ANGLES)
+        )
+        box = next((box for box in boxes if _is_free(box, taken, size)), (x, y - 12, half, _HALF_LINE))
+        taken.append(box)
+        offsets.append((box[0] - x, box[1] - y))
+    return offsets
+
+
+def _is_free(box: Box, taken: Sequence[Box], size: Point) -> bool:
+    x, y, half_width, half_height = box
+    is_inside = half_width <= x <= size[0] - half_width and half_height <= y <= size[1] - half_height
+    return is_inside and all(abs(x - a) >= half_width + w or abs(y - b) >= half_height + h for a, b, w, h in taken)
+
+
+def families_table(stats: StabilityStatistics) -> Table:
+    by_alpha, own_alpha, names = families_by_alpha(stats), stats.analysis.alpha, stats.names
+
+    def rows_at(alpha: float) -> list[list[str]]:
+        return [
+            [
+                family_number(number, family),
+                "; ".join(names[i] for i in family.members),
+                f"{link.a} and {link.b}: {link.similarity:z.2f}" if (link := family.weakest_link) else MISSING,
+                format_number(stats.families[number - 1].support if alpha == own_alpha else None, ".0%"),
+            ]
+            for number, family in enumerate(by_alpha[alpha], 1)
+        ]
+
+    caption = (
+        f"A family is joined by a chain of pairs whose {family_measure(stats)} is α or more. Support is the share of "
+        f"resamples that give the same family. It is measured only at α = {own_alpha:g}, which "
+        "`edgewise analyze --alpha` changes."
+    )
+    columns, rows = ["family", "subtasks", "weakest link", "support"], rows_at(own_alpha) if stats.sweep.links else []
+    return Table("Families", caption, columns, rows, alpha_slider(stats), rows_at)
+
+
+def family_number(number: int, family: ShownFamily) -> str:
+    cell = ColouredNumber(number)
+    cell.exact, cell.colour = {"": number}, family.colour
+    return cell

@@ -1,18 +1,27 @@
-"""A figure is an Altair chart with its data and controls. It serves the page, notebooks and files for a paper.
+"""The two kinds of section, which serve the page, notebooks, the terminal and files: a figure and a table.
+
+A figure is an Altair chart with its data and controls. A table is text, and has no rows if it does not apply.
 
 Users' text may go into data, a scale's domain, or the title of a chart or an axis. It must never go into an
 expression, nor into a field's name or title, which Vega-Lite pastes into expressions. So controls and filters
 refer to subtasks and circuits by number. In a tooltip's title, `{first}` stands for the text of the control `first`.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
+from edgewise.stats.estimates import Interval
+from edgewise.stats.results import SubtaskRow
+from edgewise.store.discovery import Group
+
 if TYPE_CHECKING:
+    import pandas as pd
     from altair.typing import ChartType
+
 
 Row = dict[str, Any]
 """A row of a chart's data. One that holds lists stands for several rows, which keeps the page small."""
@@ -122,3 +131,93 @@ def _flattened(rows: Iterable[Row]) -> Iterator[Row]:
 def rounded(value: float | None) -> float | None:
     """Four digits are all that a chart can show, and keep the page small."""
     return None if value is None else float(f"{value:.4g}")
+
+
+MISSING = "–"
+
+
+class FormattedNumber(str):
+    exact: dict[str, float]
+    """The unrounded value and the ends of its interval, by the suffix of their columns in `Table.frame`."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    control: Control | None = None
+    """On the page, the table follows this control. `rows` are those at its start."""
+    rows_at: Callable[[Any], Sequence[Sequence[str]]] | None = field(default=None, compare=False)
+
+    def frame(self) -> "pd.DataFrame":
+        """The table with unrounded numbers, and the ends of an interval in columns of their own."""
+        import pandas as pd
+
+        rows = [
+            {
+                column + suffix: value
+                for column, cell in zip(self.columns, row, strict=True)
+                for suffix, value in getattr(cell, "exact", {"": cell}).items()
+            }
+            for row in self.rows
+        ]
+        return pd.DataFrame(rows)
+
+
+Section = Figure | Table
+
+
+def format_number(value: float | None, spec: str = ".2f") -> str:
+    return _formatted(MISSING if value is None else _without_negative_zero(format(value, spec)), {"": value})
+
+
+def format_interval(interval: Interval, spec: str = ".2f") -> str:
+    value, low, high = interval.value, interval.low, interval.high
+    text = format_number(value, spec) + (
+        "" if low is None else f" ({format_number(low, spec)} to {format_number(high, spec)})"
+    )
+    return _formatted(text, {"": value, " low": low, " high": high})
+
+
+def format_p(p: float | None) -> str:
+    return _formatted("< 0.001" if p is not None and p < 0.001 else format_number(p, ".3f"), {"": p})
+
+
+def _without_negative_zero(text: str) -> str:
+    return text.removeprefix("-") if not text.strip("-0.%") else text
+
+
+def _formatted(text: str, exact: dict[str, float | None]) -> str:
+    number = FormattedNumber(text)
+    number.exact = {suffix: math.nan if value is None else value for suffix, value in exact.items()}
+    return number
+
+
+class MarkedText(str):
+    parts: list[tuple[str, bool]]
+    """Each stretch of the text, and whether the page highlights it."""
+
+
+class PicturedText(str):
+    image: str
+    """A data URL, which the page shows in place of the text."""
+
+
+def pictured(text: str, image: str) -> str:
+    cell = PicturedText(text)
+    cell.image = image
+    return cell
+
+
+class ColouredNumber(FormattedNumber):
+    colour: str
+
+
+def accuracy_columns(rows: Sequence[SubtaskRow | Group]) -> list[str]:
+    return ["accuracy", *["answer beats wrong one"] * any(row.forced_accuracy is not None for row in rows)]
+
+
+def accuracy_cells(rows: Sequence[SubtaskRow | Group], row: SubtaskRow | Group) -> list[str]:
+    return [format_number(each, ".0%") for each in (row.accuracy, row.forced_accuracy)][: len(accuracy_columns(rows))]

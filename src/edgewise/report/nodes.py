@@ -2,9 +2,13 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import altair as alt
+
 from edgewise.circuits.graph import Graph
+from edgewise.report.style import WIDTH, colour_scale, legend_length
 
 MLP = "MLP"
 _SUBLAYERS = {"m": MLP, "a": "attention", "s": "mixer", "na": "norm 1", "nm": "norm 2"}
@@ -105,3 +109,26 @@ class Layout:
         elif x0 == x2 and y2 - y0 > 1:
             bend += length
         return {"x0": x0, "y0": y0, "x1": round((x0 + x2) / 2 + bend, 2), "x2": x2, "y2": y2}
+
+
+def node_map(
+    nodes: Sequence[Node], field: str, limit: float | str, format: str, *, signed: bool = True, width: int = WIDTH
+) -> alt.Chart:
+    """A cell for each node, from data with the fields of `Node`. A layer's cell is blank where it has no such node."""
+    layers = range(max(node.layer for node in nodes) + 1)
+    heads = sorted({node.head for node in nodes if isinstance(node.head, int)})
+    rows: list[int | str] = [*heads, *sorted({node.head for node in nodes if isinstance(node.head, str)}, reverse=True)]
+    room = width / len(layers)
+    cell_height = min(room, 40, 340 / len(rows))
+    cell_width = min(room, 40, 1.2 * cell_height)
+    width, height = round(cell_width * len(layers)), round(cell_height * len(rows))
+    x = alt.X("layer:N").scale(domain=layers).axis(labelAngle=0, labelOverlap=True, labelSeparation=4)
+    y = alt.Y("head:N").axis(labelFontSize=min(11, cell_height), labelOverlap=cell_height < 7)
+    if heads and not any(map(is_head, nodes)):
+        cell_width = min(room, 40)
+        width = round(cell_width * len(layers))
+        y = alt.Y("head:N", title="neuron or channel").axis(values=heads[:: len(heads) // 12 + 1])
+    colour = alt.Color(f"{field}:Q", scale=colour_scale(limit, signed=signed))
+    colour = colour.legend(format=format, tickCount=5, gradientLength=legend_length(height))
+    cells = alt.Chart(width=width, height=height).mark_rect(stroke="white", strokeWidth=0.5 * (cell_height > 3))
+    return cells.encode(x, y.scale(domain=rows), colour)

@@ -1,21 +1,35 @@
-"""report.html: one file that needs no network."""
+"""report.html, which is one file that needs no network; and a figure outside it, in a notebook or as a file.
 
+A page is mailed, so it names files and folders without saying where they lie on this machine.
+"""
+
+import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from html import escape
 from importlib.resources import files
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from pydantic import BaseModel
 
-from edgewise.report.contents import Section, sections
-from edgewise.report.figures import Figure
-from edgewise.report.local_paths import LocalPaths
-from edgewise.report.tables import Table
+from edgewise.errors import EdgewiseError
+from edgewise.report.contents import sections
+from edgewise.report.figures import Figure, Section, Table
 from edgewise.report.terms import Glossary
+from edgewise.store.folder import write_file
 from edgewise.store.summaries import Summary
+from edgewise.tasks.inputs import is_image_path
+from edgewise.text import to_csv, visible
+
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 _SCRIPTS = ("elements", "controls", "hover", "saving", "explorer", "page")
 _MARKED_UP = re.compile(r"(`[-\w][-\w ,=./]*`|[\w.]+->[\w.]*\w(?:<\w+>)?)")
@@ -111,3 +125,153 @@ def _vega() -> str:
     import vl_convert
 
     return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;")
+
+
+FORMATS = ("pdf", "svg", "png")
+
+
+@dataclass(frozen=True, repr=False)
+class Chart:
+    """One of a report's charts. A notebook shows it with its controls."""
+
+    _figure: Figure
+
+    def __repr__(self) -> str:
+        return f"<Chart: {self._figure.title}>"
+
+    def _repr_html_(self) -> str:
+        return framed(render_figure(self._figure))
+
+    @property
+    def data(self) -> "dict[str, pd.DataFrame]":
+        """The plotted values, for every choice of the controls, as tables by name."""
+        import pandas as pd
+
+        return {name: pd.DataFrame(rows) for name, rows in self._figure.plotted_values().items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The Vega-Lite specification of the chart for paper, with its data."""
+        return _printable(_labelled(self._figure.spec(for_paper=True), self._figure))
+
+    def save(self, path: str | Path) -> None:
+        """Write the chart for paper as PDF, SVG or PNG, by the suffix of `path`."""
+        path = Path(path).expanduser()
+        require_format(format := path.suffix.lower().removeprefix("."))
+        spec = self.to_dict()
+        if format == "svg":
+            write_file(path, vl_convert.vegalite_to_svg(spec).encode())
+        elif format == "pdf":
+            write_file(path, vl_convert.vegalite_to_pdf(spec))
+        else:
+            write_file(path, vl_convert.vegalite_to_png(spec, scale=3))  # about 300 dots an inch on a page
+
+
+def require_format(format: str) -> None:
+    if format not in FORMATS:
+        raise EdgewiseError(f"A figure cannot be saved as {format!r}. Choose from {', '.join(FORMATS)}.")
+
+
+def write_figure(figure: Figure, folder: Path, format: str) -> None:
+    """Write the picture, and a CSV file for each of its datasets."""
+    Chart(figure).save(folder / f"{figure.name}.{format}")
+    tables = figure.plotted_values()
+    for name, rows in tables.items():
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        stem = figure.name if len(tables) == 1 else f"{figure.name}.{name}"
+        write_file(folder / f"{stem}.csv", to_csv(columns, ([row.get(c) for c in columns] for row in rows)))
+
+
+def _labelled(spec: dict[str, Any], figure: Figure) -> dict[str, Any]:
+    """Paper has no controls, so the chart says where they stand."""
+    kept = [control for control in figure.controls if not figure.paper or control.name in figure.paper_keeps]
+    label = " · ".join(f"{control.label}: {control.text_of(control.start)}" for control in kept if control.values)
+    if not label:
+        return spec
+    if title := spec.get("title"):
+        return spec | {"title": (title if isinstance(title, dict) else {"text": title}) | {"subtitle": label}}
+    return spec | {"title": {"text": label, "fontWeight": "normal", "limit": 700}}
+
+
+def _printable(value: Any) -> Any:
+    """A copy without control characters, which would make vl-convert end the process."""
+    if isinstance(value, dict):
+        return {key: _printable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_printable, value))
+    return visible(value) if isinstance(value, str) else value
+
+
+T = TypeVar("T")
+
+_PATH_KEYS = {"base", "checkpoints", "data", "floor", "folder", "model", "sample", "source", "task", "tokenizer"}
+_NAMED_BY_PATH = {"checkpoints", "model", "task"}
+_IN_A_SENTENCE = r"""(?:^|(?<=[\s'"`(]))(?:/{}+)+/[^\s/'"`]*[^\s/'"`.,:;)]"""
+_WITH_SPACES, _WITHOUT_SPACES = (re.compile(_IN_A_SENTENCE.format(letter)) for letter in ("[^/]", r"[^\s/]"))
+
+
+class LocalPaths:
+    """The absolute paths in a summary, each with the relative one that the page shows in its place."""
+
+    def __init__(self, summary: Summary) -> None:
+        paths = set(_paths_in(summary, "", ""))
+        for notice in summary.notices or ():  # such as an adapter's base model, which has no field of its own
+            for found in _paths_in_sentence(notice):
+                if not any(path.startswith(f"{found} ") for path in paths):
+                    paths.add(found)
+        places = {Path(path) for path in paths}
+        self._short = {path: _short(Path(path), places) for path in paths if Path(path).name}
+        longest_first = "|".join(map(re.escape, sorted(self._short, key=len, reverse=True)))
+        self._pattern = re.compile(rf"(?<![\w./])(?:{longest_first})(?![\w-])")
+
+    def left_out_of(self, value: T) -> T:
+        """A copy of a text, or of a record with all its texts."""
+        shorten = partial(self._pattern.sub, lambda found: self._short[found[0]])
+        return _with_texts(value, shorten) if self._short else value
+
+    def as_argument(self, word: str) -> str:
+        """With `./`, a folder that the reader lacks is not taken for a model on the hub."""
+        return f"./{self._short[word]}" if word in self._short else word
+
+
+def _paths_in(value: Any, key: str, parent: str) -> Iterator[str]:
+    if isinstance(value, str):
+        is_path = key in _PATH_KEYS or (key == "name" and parent in _NAMED_BY_PATH) or is_image_path(value)
+        if is_path and Path(value).is_absolute():
+            yield value
+    elif isinstance(value, BaseModel | dict):
+        for name, item in dict(value).items():
+            yield from _paths_in(item, name, key)
+    elif _may_hold_text(value):
+        for item in value:
+            yield from _paths_in(item, key, parent)
+
+
+def _paths_in_sentence(sentence: str) -> list[str]:
+    """A space ends a path, unless it is part of a folder that exists."""
+    spaced = [path for path in _WITH_SPACES.findall(sentence) if os.path.isdir(Path(path).parent)]  # noqa: PTH112
+    return [*spaced, *_WITHOUT_SPACES.findall(sentence)]
+
+
+def _short(path: Path, others: set[Path]) -> str:
+    """From the working directory, if it lies there and that names nobody's home. Or else its shortest distinct end."""
+    here = Path.cwd()
+    if here in path.parents and here not in Path.home().parents:
+        return path.relative_to(here).as_posix()
+    ends = (path.parts[-kept:] for kept in range(1, len(path.parts)))
+    distinct = (end for end in ends if not any(other != path and other.parts[-len(end) :] == end for other in others))
+    return "/".join(next(distinct, path.parts[1:]))
+
+
+def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return value if (changed := change(value)) == value else changed
+    if isinstance(value, BaseModel):
+        fields = {name: _with_texts(item, change) for name, item in value if item is not None}
+        return value.model_copy(update={name: x for name, x in fields.items() if x is not getattr(value, name)})
+    if isinstance(value, dict):
+        return {_with_texts(name, change): _with_texts(item, change) for name, item in value.items()}
+    return type(value)(_with_texts(item, change) for item in value) if _may_hold_text(value) else value
+
+
+def _may_hold_text(value: Any) -> bool:
+    return type(value) in (list, tuple) and bool(value) and not isinstance(value[0], float)

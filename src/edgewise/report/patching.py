@@ -1,18 +1,21 @@
-"""The maps of activation patching, and the ablation of a trained Dyck model's depth direction."""
+"""Activation patching: the maps of the residual stream and of the heads, and the heads of most effect."""
 
 import json
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import altair as alt
+from edgewise.methods.patching_result import PatchingResult, Recovery
+from edgewise.report.figures import (
+    Figure,
+    Row,
+    Table,
+    format_number,
+    rounded,
+)
+from edgewise.report.style import Categories, Grid, panelled, tooltip
 
-from edgewise.methods.patching_result import PatchingResult
-from edgewise.report.figures import Figure, Row, rounded
-from edgewise.report.grids import Categories, Grid
-from edgewise.report.style import DASHED_LINE, GREY, RED, layered, panelled, tooltip
-from edgewise.report.tables import HEAD_SCORES, patched_heads, recoveries
-from edgewise.store.formation import FollowUps, Outcome
-
-_CHANGES = ["ablated", "random directions", "random, of the same size"]
+if TYPE_CHECKING:
+    pass
 
 
 def patching_figures(patching: PatchingResult) -> Iterator[Figure]:
@@ -41,30 +44,26 @@ def patching_figures(patching: PatchingResult) -> Iterator[Figure]:
     yield Figure("patched-heads", "Patching heads", caption, panelled(*maps, columns=2), {"heads": heads})
 
 
-def depth_direction_figure(follow_ups: FollowUps) -> Figure:
-    rows = [
-        {"direction": direction, "change": change, **_summed_over_heads(outcome)}
-        for direction, ablation in follow_ups.depth_directions.items()
-        for change, outcomes in zip(_CHANGES, ([ablation.ablated], ablation.random, ablation.same_size), strict=True)
-        for outcome in outcomes
+def recoveries(patched: Recovery) -> Iterator[tuple[int, Row]]:
+    """Each cell of a patching map, with its column."""
+    for layer, (values, errors) in enumerate(zip(patched.recovery, patched.error, strict=True)):
+        for column, (value, error) in enumerate(zip(values, errors, strict=True)):
+            yield column, {"layer": layer, "recovery": rounded(value), "error": rounded(error)}
+
+
+def patched_heads(patching: PatchingResult) -> list[Row]:
+    maps = patching.heads.items()
+    return [
+        {"place": place, "node": patching.node_name(cell["layer"], head), "head": head} | cell
+        for place, patched in maps
+        for head, cell in recoveries(patched)
     ]
-    colour = alt.expr(f"datum.change == 'ablated' ? '{RED}' : '{GREY}'")
-    intact, panels = _summed_over_heads(follow_ups.intact), []
-    for direction, heading in ("component", "the first component"), ("probe", "the probe's direction"):
-        points = alt.Chart().transform_filter(direction=direction).mark_point(opacity=0.7, size=40, color=colour)
-        for name in "gap", "bracket_match", "bracket_match_predicting":
-            x = alt.X(f"{name}:Q", title=HEAD_SCORES.get(name, "gap (nats)")).scale(zero=False, padding=8)
-            y = alt.Y("change:N", title=None).scale(domain=_CHANGES).axis(labels=name == "gap")
-            details = tooltip("direction", "change", **{name: ".4~g"})
-            layers = DASHED_LINE.encode(alt.XDatum(intact[name])), points.encode(x.axis(tickCount=3), y, details)
-            panels.append(layered(*layers, width=165, height=70, title=heading if name == "gap" else " "))
-    caption = (
-        "A direction matters if its coloured point lies beyond the grey ones. Scores are summed over the last layer. "
-        "The dashed line is the intact model, on the eighth of the held-out sequences that the follow-ups use."
-    )
-    chart = panelled(*panels, columns=3)
-    return Figure("depth-direction", "Ablating the depth direction", caption, chart, {"ablations": rows})
 
 
-def _summed_over_heads(outcome: Outcome) -> Row:
-    return {name: rounded(sum(value) if isinstance(value, list) else value) for name, value in outcome}
+def strongest_heads(patching: PatchingResult) -> Table:
+    rows = [
+        [cell["node"], cell["place"]] + [format_number(cell[key], ".0%") for key in ("recovery", "error")]
+        for cell in sorted(patched_heads(patching), key=lambda cell: -abs(cell["recovery"] or 0))[:10]
+    ]
+    caption = "A head with a negative recovery works against the answer."
+    return Table("The heads of most effect", caption, ["head", "patched at", "recovery", "standard error"], rows)

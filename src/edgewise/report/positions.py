@@ -8,11 +8,10 @@ import altair as alt
 
 from edgewise.records import Matrix
 from edgewise.report.figures import Figure, Row, choice, rounded
-from edgewise.report.grids import Categories, Grid
 from edgewise.report.pairs import pair_pickers
-from edgewise.report.style import tooltip
-from edgewise.stats.positions import NodesByPosition
+from edgewise.report.style import Categories, Grid, tooltip
 from edgewise.stats.results import Differences
+from edgewise.stats.top_edges import NodesByPosition
 from edgewise.store.summaries import Positions
 
 

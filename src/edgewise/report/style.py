@@ -1,16 +1,20 @@
-"""What all charts share: colours, fonts, tooltips, and a menu of panels."""
+"""What all charts share: colours, fonts and tooltips, and heat maps, curves over training and dots with intervals."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import altair as alt
 from altair.typing import ChartType
 
-from edgewise.report import colours
-from edgewise.report.figures import Control, Figure, named
+from edgewise.report.figures import Control, Figure, Row, named
+from edgewise.stats.estimates import Interval
 
-PALETTE, GREY = colours.PALETTE, colours.GREY
+PALETTE = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#f0e442"]
+"""Okabe and Ito's colours, which stay distinct under every common colour blindness."""
+GREY = "#8c959f"
+
+
 BLUE, ORANGE, _, RED = PALETTE[:4]
 INK, SLATE, SILVER, FAINT = "#1f2328", "#57606a", "#c8cdd3", "#e4e7eb"
 
@@ -107,3 +111,100 @@ def picked_figure(figure: Figure, picker: Control, columns: int = 1) -> Figure:
         lookups={"names": list(picker.texts)},
         exported=lambda: {name: named(rows, picker) for name, rows in figure.plotted_values().items()},
     )
+
+
+class Categories(NamedTuple):
+    field: str
+    title: str
+    order: Sequence[Any]
+
+
+class Grid:
+    """Square cells, in at most about `size` pixels each way. Marks made from `base` stand in their rows' cells."""
+
+    def __init__(self, columns: Categories, rows: Categories, tooltip: list[alt.Tooltip], size: int = 520) -> None:
+        self.cell = cell = max(min(48, size // max(len(columns.order), len(rows.order))), 4)
+        self.width, self.height = cell * len(columns.order), cell * len(rows.order)
+        labels_fit = 6 * max(len(str(label)) for label in columns.order) < cell
+        angle = 0 if labels_fit else -45 if cell > 20 else -90
+        font: dict[str, Any] = {"labelFontSize": min(11, cell), "labelOverlap": cell < 7}
+        x = alt.X(f"{columns.field}:N").axis(title=columns.title, labelAngle=angle, **font)
+        y = alt.Y(f"{rows.field}:N").axis(title=rows.title, **font)
+        self.base = alt.Chart().encode(x.scale(domain=columns.order), y.scale(domain=rows.order), tooltip)
+
+    def heat_map(
+        self, field: str, format: str, *, signed: bool = False, limit: float | str = 1, title: str | None = None
+    ) -> alt.LayerChart:
+        """Colour each cell by `field`, and write the value in it if there is room."""
+        known = self.base.transform_filter(f"isValid(datum.{field})")
+        colour = alt.Color(f"{field}:Q", title=title or field, scale=colour_scale(limit, signed=signed))
+        layers = [known.mark_rect().encode(colour.legend(format=format, gradientLength=legend_length(self.height)))]
+        if self.cell >= 32:
+            ink = alt.expr(f"abs(datum.{field}) > 0.55 * {limit} ? 'white' : '{INK}'")
+            layers.append(known.mark_text(fontSize=11, color=ink).encode(alt.Text(f"{field}:Q", format=format)))
+        return layered(*layers, width=self.width, height=self.height)
+
+
+def legend_length(height: int) -> int:
+    return min(max(height - 20, 80), 200)
+
+
+def log_steps(last: int) -> alt.X:
+    """Logarithmic, but linear over the first steps so that step 0 has a place."""
+    ticks = [10**power for power in range(1, len(str(last)))] or [last]
+    x = alt.X("step:Q").scale(type="symlog", constant=10, domain=[0, last])
+    return x.axis(values=[0, *ticks], format=",d")
+
+
+def y_of(field: str) -> alt.Y:
+    """A panel's title says what its y axis shows."""
+    return alt.Y(f"{field}:Q", title=None)
+
+
+def panel(title: str, *layers: alt.Chart) -> alt.LayerChart:
+    """Three of these fit in a row."""
+    return layered(*layers, width=180, height=120, title=title)
+
+
+SHARE = ".0%"
+"""The format of a share, whose axis runs from 0 to 1."""
+
+
+def interval_row(name: str | None, interval: Interval, **more: object) -> Row:
+    """A row for `intervals`. It may have a `ceiling`, and a `note` to stand at its right."""
+    return {"name": name, "value": interval.value, "low": interval.low, "high": interval.high, **more}
+
+
+def intervals(
+    rows: Sequence[Row],
+    title: str | None,
+    format: str,
+    width: int = 420,
+    *,
+    line_at: float | None = None,
+    labels: bool = True,
+) -> alt.LayerChart:
+    """A dot and its interval for each `interval_row`. Names and notes may have line breaks."""
+    names = list(dict.fromkeys(row["name"] for row in rows))
+    row_height = 28 if len(names) <= 16 else 14
+    y_axis = alt.Axis(title=None, grid=True, labels=labels, labelLimit=260)
+    if any("\n" in name for name in names):
+        row_height, y_axis.labelExpr, y_axis.labelOffset = 38, r"split(datum.label, '\n')", -6
+    values = [row.get(key) or 0 for row in rows for key in ("value", "low", "high", "ceiling")] + [line_at or 0]
+    x = alt.X("value:Q").axis(title=title, tickCount=5, format=format if "%" in format else alt.Undefined)
+    scale = alt.Scale(domain=[min(values), max(values)], padding=10, nice=False)
+    x = x.scale(alt.Scale(domain=[0, 1]) if format == SHARE else scale)
+    numbers = {key: format for key in ("value", "low", "high", "ceiling") if key in rows[0]}
+    details = tooltip(*(key for key in ("group", "measure", "name", "note") if key in rows[0]), **numbers)
+    base = alt.Chart().encode(alt.Y("name:N", axis=y_axis).scale(domain=names), details)
+    layers = [] if line_at is None else [DASHED_LINE.encode(alt.XDatum(line_at))]
+    if "ceiling" in rows[0]:
+        tick = base.mark_tick(color=ORANGE, thickness=2.5, size=min(row_height - 2, 16), opacity=1, orient="vertical")
+        layers.append(tick.encode(alt.X("ceiling:Q")))
+    layers.append(base.mark_rule(strokeWidth=2).encode(alt.X("low:Q"), alt.X2("high")))
+    layers.append(base.mark_point().encode(x))
+    if "note" in rows[0]:
+        centred = alt.expr(r"6 - 6 * length(split(datum.note, '\n'))")
+        note = base.mark_text(x=width + 12, dy=centred, align="left", fontSize=11, lineBreak="\n")
+        layers.append(note.encode(alt.Text("note:N")))
+    return layered(*layers, width=width, height=row_height * len(names))

@@ -1,8 +1,12 @@
-"""Accuracy: its confidence interval, its decay within a family, and Mantel's test of its link to the circuits."""
+"""Accuracy: its confidence interval, its decay within a family, and Mantel's test of its link to the circuits.
+
+There are two accuracies: of the model's own reply, and *forced*, of the answer against the wrong answer.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import permutations
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,10 +14,24 @@ from scipy.spatial.distance import squareform
 from scipy.special import ndtri
 
 from edgewise.errors import EdgewiseError
-from edgewise.stats.estimates import LEVEL, Interval
-from edgewise.stats.permutation_test import with_shuffles
+from edgewise.stats.estimates import LEVEL, Floats, Interval
 from edgewise.stats.results import DECAY_BASE, Decay, FamilyFit, Mantel, MantelTests
-from edgewise.stats.subtasks import Floats, Subtasks
+from edgewise.stats.significance import with_shuffles
+from edgewise.stats.subtasks import Subtasks
+
+_ABLE, _ABLE_IF_FORCED = 0.5, 0.75  # each is halfway from guessing to being always right
+
+
+def share_true(grades: Iterable[bool | None]) -> float | None:
+    """Of those that are known."""
+    known = [grade for grade in grades if grade is not None]
+    return fmean(known) if known else None
+
+
+def only_forced_shows_skill(accuracy: float | None, forced_accuracy: float | None) -> bool:
+    """As in subject-verb agreement, where the model prefers the right verb but has many good words to reply with."""
+    return (accuracy or 0) < _ABLE and (forced_accuracy or 0) >= _ABLE_IF_FORCED
+
 
 DECAY_PARAMETERS = 3
 FEWEST_POINTS = 5

@@ -1,37 +1,44 @@
-"""The statistics of runs that differ in their model, checkpoint, prompts or task, and the sentences that state them.
+"""The statistics of runs that differ in their model, checkpoint, prompts or task.
 
-A comparison knocks nothing out. Scores follow how prompts look, so its sentences speak of scores and never of circuits.
+A comparison knocks nothing out, so its verdicts are on scores and never on circuits.
+Most scores are judged by the permutation test, and against the pair's noise ceiling C = √(ceiling_A · ceiling_B):
+
+    different   the p-value passes Benjamini and Hochberg's procedure at 5%, over all the pairs judged
+    alike       not different, C ≥ LOW_CEILING, and the whole interval of K is above (1 − margin) · C
+    too noisy   neither
+    untested    there is no p-value: too few blocks, or constant scores
+
+Fisher scores have so little noise that the test tells nearly any two subtasks apart. They are judged by `shared`:
+
+    different   its whole interval is below 1 − margin, and that finding passes the same procedure
+    alike       its whole interval is at or above 1 − margin
+    too noisy   neither
+    untested    there is no interval: too few blocks, or a circuit that cannot be told from the floor
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 from statistics import median, mode
+
+import numpy as np
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
+from edgewise.findings.similarity import (
+    REMEDY,
+    sample_notes,
+)
 from edgewise.options.groups import AnalysisOptions, ComparisonOptions
 from edgewise.stats.estimates import LEVEL, Estimate
-from edgewise.stats.findings import interval_text, p_text, tests_text, unequal_lengths
-from edgewise.stats.groups import compare_stability
-from edgewise.stats.noise_ceiling import noise_ceiling
-from edgewise.stats.notes import REMEDY, measure_notes, sample_notes
-from edgewise.stats.overlap import disjoint_blocks, share_examples
-from edgewise.stats.permutation_test import same_circuit_p
-from edgewise.stats.results import ComparisonStatistics, Evidence, Judgement, RunPair, RunRow
-from edgewise.stats.score_verdicts import judge
-from edgewise.stats.shared import shared_circuits
-from edgewise.stats.similarity import similarities
-from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, median_n, pool
+from edgewise.stats.results import ComparisonStatistics, Evidence, Judgement, RunPair, RunRow, Verdict
+from edgewise.stats.significance import compare_stability, same_circuit_p
+from edgewise.stats.similarity import LOW_CEILING, corrected, noise_ceiling, pair_ceiling, shared_circuits, similarities
+from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, disjoint_blocks, median_n, pool, share_examples
 from edgewise.stats.summary import MeasuredRun, stored_settings
 from edgewise.stats.top_edges import differences, side_by_side
-from edgewise.text import counted
-
-MOST_LISTED = 6
-_ONLY_SCORES = (
-    "This compares scores, which also follow how the prompts look. Only the knockouts of `stability` test whether the "
-    "circuit is the same."
-)
+from edgewise.stats.verdicts import p_against
 
 _DEFAULT = ComparisonOptions()
 
@@ -148,75 +155,76 @@ def _pair_notes(a: MeasuredRun, b: MeasuredRun) -> Iterator[str]:
         yield f"{both} have {n_a:g} and {n_b:g} examples per subtask. More examples alone raise stability."
 
 
-def comparison_findings(stats: ComparisonStatistics) -> list[str]:
-    runs = [run for run in stats.runs if run.stability.value is not None]
-    most_stable = {run.name for run in sorted(runs, key=lambda run: run.stability.value or 0)[-2:]}
-    pairs = sorted(stats.pairs, key=lambda pair: {pair.a, pair.b} != most_stable)
-    lines = [*_pair_findings(pairs[0], stats), _ONLY_SCORES, *measure_notes(stats.analysis)]
-    for run in runs:
-        ceiling = "" if run.ceiling is None else f", under a noise ceiling of about {run.ceiling:.2f}"
-        lines.append(f"Stability of {run.name} is {interval_text(run.stability)}{ceiling}.")
-        if run.mean_shared and run.mean_shared.value is not None:
-            lines[-1] += f" The mean likeness of scores between its subtasks is {interval_text(run.mean_shared)}."
-    for pair in pairs[1:MOST_LISTED]:
-        lines += _pair_findings(pair, stats)
-    if len(pairs) > MOST_LISTED:
-        lines.append(f"The summary holds {len(pairs) - MOST_LISTED} more pairs of runs.")
-    lines += stats.notes[:MOST_LISTED]
-    if len(stats.notes) > MOST_LISTED:
-        lines.append(f"The summary holds {counted(len(stats.notes) - MOST_LISTED, 'more note')}.")
-    return lines
+_GROWTH_FACTORS: list[int] = [2**doublings for doublings in range(1, 13)]
 
 
-def _pair_findings(pair: RunPair, stats: ComparisonStatistics) -> list[str]:
-    scores, stability = list(_score_findings(pair)), list(_stability_findings(pair))
-    if pair.obstacle:
-        return [f"{pair.a} and {pair.b} get no verdict. {pair.obstacle}", *scores[:1]]
-    if not (scores and pair.pooled):
-        return stability
-    lengths = unequal_lengths(*(run for run in stats.runs if run.name in (pair.a, pair.b)))
-    if lengths and pair.pooled.verdict in ("different", "too noisy"):
-        scores.insert(1, f"Prompt length could explain a difference: {lengths}.")
-    return scores + stability if pair.pooled.shared else stability + scores
+def verdict_by_test(pair: Evidence, margin: float, adjusted_p: float) -> Verdict:
+    if pair.p_value is None:
+        return "untested"
+    if adjusted_p <= LEVEL:
+        return "different"
+    low, ceiling = pair.similarity.low, pair_ceiling(*pair.ceilings)
+    if low is not None and ceiling is not None and ceiling >= LOW_CEILING and low >= (1 - margin) * ceiling:
+        return "alike"
+    return "too noisy"
 
 
-def _stability_findings(pair: RunPair) -> Iterator[str]:
-    if pair.shared_difference and pair.shared_difference.value is not None:
-        difference = interval_text(pair.shared_difference)
-        yield f"The mean likeness of scores between subtasks in {pair.a}, minus that in {pair.b}, is {difference}."
-    gap = pair.difference.value
-    if gap is None:
-        return
-    tests = tests_text({"block-level": pair.block_p, "the paper's t-test": pair.t_test_p})
-    tests = f" ({tests})" if tests else ""
-    if pair.block_p is not None and pair.block_p < LEVEL:
-        more, less = (pair.a, pair.b) if gap > 0 else (pair.b, pair.a)
-        yield f"{more} is more stable than {less}, by {abs(gap):.2f}{tests}."
-    else:
-        why = "has too few blocks to be tested against" if pair.block_p is None else "cannot be told from"
-        yield f"The gap of {abs(gap):.2f} in stability between {pair.a} and {pair.b} {why} noise{tests}."
+def verdict_by_shared(shared: Estimate, margin: float, adjusted_p: float = 0.0) -> Verdict:
+    if shared.low is None or shared.high is None:
+        return "untested"
+    if shared.low >= 1 - margin:
+        return "alike"
+    return "different" if shared.high < 1 - margin and adjusted_p <= LEVEL else "too noisy"
 
 
-def _score_findings(pair: RunPair) -> Iterator[str]:
-    pooled = pair.pooled
-    if pooled is None or pooled.similarity.value is None:
-        return
-    verdict = "too noisy to judge" if pooled.verdict == "too noisy" else pooled.verdict
-    ceiling = "" if pooled.ceiling is None else f", ceiling {pooled.ceiling:.2f}"
-    test = "" if pooled.p_value is None else f", {p_text(pooled.p_value)}"
-    raw = f"{interval_text(pooled.similarity)}{ceiling}{test}"
-    if pooled.shared and pooled.shared.value is not None:
-        yield (
-            f"The pooled scores of {pair.a} and {pair.b} are {verdict}: the likeness of scores is "
-            f"{interval_text(pooled.shared)}. Any two texts have 0, and two samples of one task have 1. The raw "
-            f"similarity is {raw}."
+def judge(pairs: Sequence[Evidence], margin: float) -> list[Judgement]:
+    """Judge pairs together, since each p-value is adjusted for the number of tests."""
+    from scipy.stats import false_discovery_control
+
+    p = np.array([_p_below(pair.shared, 1 - margin) if pair.shared else pair.p_value for pair in pairs], dtype=float)
+    tested = np.isfinite(p)
+    p[tested] = false_discovery_control(p[tested])
+    judgements = []
+    for pair, adjusted_p in zip(pairs, p, strict=True):
+        if pair.shared:
+            verdict = verdict_by_shared(pair.shared, margin, adjusted_p)
+        else:
+            verdict = verdict_by_test(pair, margin, adjusted_p)
+        judgements.append(
+            Judgement(
+                **pair.to_json(),
+                ceiling=pair_ceiling(*pair.ceilings),
+                verdict=verdict,
+                corrected=corrected(pair.similarity.value, pair_ceiling(*pair.ceilings)),
+                n_needed=_n_needed(pair, margin) if verdict == "too noisy" else None,
+            )
         )
-    else:
-        yield f"The pooled scores of {pair.a} and {pair.b} are {verdict}: similarity {raw}."
-    if len(pair.subtasks) > 1:
-        verdicts = [subtask.verdict for subtask in pair.subtasks]
-        different, alike = verdicts.count("different"), verdicts.count("alike")
-        yield (
-            f"Of the {len(verdicts)} subtasks in both, the scores are different in {different}, alike in {alike}, and "
-            f"too noisy or untested in {len(verdicts) - different - alike}."
-        )
+    return judgements
+
+
+def _p_below(shared: Estimate, threshold: float) -> float | None:
+    """The two-sided p-value against `threshold` if the whole interval lies below it, and otherwise 1."""
+    if shared.value is None or shared.high is None:
+        return None
+    return 1.0 if shared.high >= threshold else p_against(shared, threshold)
+
+
+def _n_needed(pair: Evidence, margin: float) -> int | None:
+    """The first doubling of n that would settle the verdict, if the interval shrinks as 1/√n.
+
+    The interval of `shared` must lie on one side of 1 − margin. That of K must be narrower than the margin, so that
+    it cannot hold both the ceiling and the margin's end. The ceiling grows by Spearman and Brown's formula.
+    """
+    estimate, ceiling = pair.shared or pair.similarity, pair_ceiling(*pair.ceilings)
+    value, low, high = estimate.value, estimate.low, estimate.high
+    if value is None or low is None or high is None:
+        return None
+    for factor in _GROWTH_FACTORS:
+        if pair.shared:
+            if max(value - low, high - value) / math.sqrt(factor) < abs(value - (1 - margin)):
+                return factor * pair.n
+        elif ceiling:
+            grown = factor * ceiling / (1 + (factor - 1) * ceiling)
+            if grown >= LOW_CEILING and (value - low) / math.sqrt(factor) <= margin * grown / 2:
+                return factor * pair.n
+    return None

@@ -1,4 +1,6 @@
-"""K, the similarity of two circuits, for every two subtasks; and stability, which is its mean.
+"""How alike two subtasks' scores are: their similarity, its noise ceiling, and `shared`.
+
+K, the similarity of two circuits, for every two subtasks; and stability, which is its mean.
 
     stability     = Σ_{s ≠ s'} w_s w_s' K(c_s, c_s') / Σ_{s ≠ s'} w_s w_s'       as in the paper's experiments
     Definition 4  = Σ_{s, s'}  w_s w_s' K(c_s, c_s'),  with Σ w_s = 1           includes K(c_s, c_s)
@@ -13,9 +15,32 @@ Each built-in K is an inner product, K(x, y) = φ(x) · φ(y), so that one matri
     top-k         φ = 1/√k on the k edges of largest |x|, and 0 elsewhere
 
 K does not exist for a constant vector: its φ is NaN, and so is every K that it enters.
+
+The noise ceiling: how similar a subtask's circuit is to a fresh sample of itself, of the same size.
+
+Split the blocks into two parts with the shares p and q of the examples, and let r be K between them. If a
+part's reliability is p / (p + v), for a noise-to-signal ratio v, then r² = pq / ((p + v)(q + v)), and
+
+    ceiling = 1 / (1 + v).
+
+For equal halves that is Spearman and Brown's 2r / (1 + r). It is derived for Pearson's r, and approximate for other K.
+
+`shared`: the likeness of two subtasks' Fisher scores, beyond that of any two texts.
+
+Some edges matter whatever the task, so the Fisher scores of unrelated tasks still correlate. The floor F is the circuit
+of ordinary text. Let r(X, Y) be the mean correlation between an example of X and one of Y, in the fourth roots of
+their scores. That is the product of their mean profiles (see `methods/fisher.py`), taken over distinct blocks. Then
+
+    r(X, Y | F) = r(X, Y) − r(X, F) · r(Y, F) / r(F, F)
+    shared      = r(A, B | F) / √(r(A, A | F) · r(B, B | F))
+
+That is the partial correlation of A and B given F: 0 where they have only the floor in common, and 1 where they are as
+alike as two samples of one subtask. No block is paired with itself, so noise adds nothing to any r. The root is taken
+of each example's scores, so what r estimates does not change with the number of examples or of blocks.
 """
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
@@ -23,15 +48,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import Mask
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import DEFAULT, AnalysisOptions
-from edgewise.stats.estimates import Estimate
-from edgewise.stats.jackknife import StandardError, deviations, leave_one_out
-from edgewise.stats.overlap import Mask, overlapping_pairs
-from edgewise.stats.subtasks import Floats, Subtasks, blocks_of, check_edges, merge_blocks, probabilities
+from edgewise.stats.estimates import ROUNDING, Estimate, Floats, StandardError, deviations, leave_one_out
+from edgewise.stats.subtasks import (
+    Subtasks,
+    blocks_of,
+    check_edges,
+    drop_constant_blocks,
+    merge_blocks,
+    overlapping_pairs,
+    probabilities,
+)
 
 Scores = NDArray[np.floating[Any]]
+
+FEWEST_BLOCKS = 3
+SPLITS = 8
 
 
 def ranks(scores: Scores) -> Floats:
@@ -194,3 +230,113 @@ def _overwrite(of_all_blocks: Floats, of_kept: Floats, kept: Mask) -> None:
     is_aligned = (len(of_all_blocks), len(of_kept)) == (len(kept), kept.sum())
     of_all_blocks[:] = 0
     of_all_blocks[kept if is_aligned else slice(len(of_kept))] = of_kept
+
+
+def noise_ceiling(blocks: Blocks, analysis: AnalysisOptions = DEFAULT) -> float | None:
+    """None with a single block, or with constant scores."""
+    blocks = merge_blocks(blocks)
+    if len(blocks.counts) < 2:
+        return None
+    kernel, scores = Kernel(analysis), blocks.scores.astype(np.float64)
+    agreements, products = [], []
+    for split in split_halves(len(blocks.counts), analysis.seed):
+        weights = blocks.counts * split
+        sizes = weights.sum(axis=1, keepdims=True)
+        halves = kernel.embed(weights @ scores / sizes)
+        agreements.append(kernel.between(halves[:1], halves[1:]).item())
+        products.append(sizes.prod() / blocks.n**2)
+    r, pq = float(np.mean(agreements)), float(np.mean(products))
+    if math.isnan(r):
+        return None
+    return 2 / (1 + math.sqrt(1 - 4 * pq + 4 * pq / r**2)) if r > 0 else 0.0
+
+
+def split_halves(n_blocks: int, seed: int) -> Floats:
+    """[split, half, block]: 1 where the block is in the half. Every split if there are few, or else random ones."""
+    if math.comb(n_blocks, n_blocks // 2) <= SPLITS:
+        chosen = [list(half) for half in combinations(range(n_blocks), n_blocks // 2)]
+    else:
+        rng = np.random.default_rng(seed)
+        chosen = [rng.permutation(n_blocks)[: n_blocks // 2].tolist() for _ in range(SPLITS)]
+    firsts = [np.isin(np.arange(n_blocks), half) for half in chosen]
+    return np.array([[first, ~first] for first in firsts], dtype=np.float64)
+
+
+def shared_circuits(subtasks: Subtasks, floor: Blocks) -> Similarities:
+    """Clipped to [0, 1]. It is NaN for a subtask that has a single block, or that cannot be told from the floor."""
+    return without_overlap(subtasks, lambda some: _shared_if_independent(some, floor))
+
+
+def _shared_if_independent(subtasks: Subtasks, floor: Blocks) -> Similarities:
+    samples = [drop_constant_blocks(merge_blocks(blocks)) for blocks in (*blocks_of(subtasks), floor)]
+    check_edges(samples)
+    correlations, size = _BlockCorrelations(samples), len(subtasks)
+    figures = _given_floor(correlations.means())
+    of_subtasks = [correlations.deviations(i, slice(i, i + 1)) for i in range(size)]
+    of_floor = correlations.deviations(size, slice(None)).reshape(-1, size, size + 1)
+
+    def differs_from_floor(i: int) -> bool:
+        low = StandardError([of_subtasks[i][:, -1], of_floor[:, i, -1]]).interval(figures[i, -1]).low
+        return bool((figures[i, -1] if low is None else low) > ROUNDING)
+
+    defined = [differs_from_floor(i) for i in range(size)]
+    np.fill_diagonal(figures, 1)
+    values = np.where(np.outer(defined, defined), figures[:, :-1].clip(0, 1), np.nan)
+    rows = [row[:, :-1] for row in of_subtasks]
+    return Similarities(values, rows, probabilities(subtasks), (0.0, 1.0), of_floor[..., :-1])
+
+
+def _given_floor(r: Floats) -> Floats:
+    """[subtask, subtask + 1]: `shared` before it is clipped, and then a last column of r(X, X | F)."""
+    with_floor, within_floor = r[:-1, -1], r[-1, -1] if r[-1, -1] > 0 else np.nan
+    partial = r[:-1, :-1] - np.outer(with_floor, with_floor) / within_floor
+    within = partial.diagonal()
+    lengths = np.sqrt(np.where(within > 0, within, np.nan))
+    return np.column_stack([(partial + partial.T) / 2 / np.outer(lengths, lengths), within])
+
+
+class _BlockCorrelations:
+    """The products between the profiles of all blocks of some samples, of which the last is the floor."""
+
+    def __init__(self, samples: Sequence[Blocks]) -> None:
+        self._counts = np.concatenate([blocks.counts for blocks in samples])
+        self._sample_of = np.repeat(np.arange(len(samples)), [len(blocks.counts) for blocks in samples])
+        profiles = np.vstack([blocks.profiles for blocks in samples if blocks.profiles is not None])
+        gram = (profiles @ profiles.T).astype(np.float64)
+        np.fill_diagonal(gram, 0)
+        weights = (self._sample_of == np.arange(len(samples))[:, None]) * self._counts.astype(np.float64)
+        # The first axis holds the numerator and the denominator of a weighted mean over pairs of distinct blocks.
+        self._by_block = np.array([gram, 1 - np.eye(len(gram))]) @ weights.T
+        self._sums = weights @ self._by_block
+
+    def means(self, without_block: int | None = None) -> Floats:
+        """r(X, Y) for every two samples."""
+        sums = self._sums.copy()
+        if without_block is not None:
+            terms = self._counts[without_block] * self._by_block[:, without_block]
+            sums[:, self._sample_of[without_block]] -= terms
+            sums[:, :, self._sample_of[without_block]] -= terms
+        return np.asarray(sums[0] / np.where(sums[1] > 0, sums[1], np.nan))
+
+    def deviations(self, sample: int, rows: slice) -> Floats:
+        """[block of `sample`, figure]: the jackknife's deviations of some `rows` of `_given_floor`, flattened."""
+        blocks = np.flatnonzero(self._sample_of == sample)
+        if len(blocks) < FEWEST_BLOCKS:
+            return np.full((1, _given_floor(self.means())[rows].size), np.nan)
+        figures = [_given_floor(self.means(block))[rows].flatten() for block in blocks.tolist()]
+        return deviations(np.array(figures), self._counts[blocks])
+
+
+LOW_CEILING = 0.2
+"""Below this, dividing by the ceiling magnifies error more than fivefold."""
+
+
+def corrected(similarity: float | None, ceiling: float | None) -> float | None:
+    """K over the pair's noise ceiling. It is approximate, and withheld where the ceiling is low."""
+    if similarity is None or ceiling is None or ceiling < LOW_CEILING:
+        return None
+    return min(max(similarity / ceiling, -1.0), 1.0)
+
+
+def pair_ceiling(a: float | None, b: float | None) -> float | None:
+    return None if a is None or b is None else math.sqrt(a * b)

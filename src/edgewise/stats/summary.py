@@ -10,34 +10,27 @@ from typing import Any, TypeVar
 import numpy as np
 
 from edgewise.circuits.graph import Graph
+from edgewise.findings.similarity import figure_notes, sample_notes
 from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.records import Matrix
 from edgewise.stats.accuracy import fit_family, mantel_tests
-from edgewise.stats.families import families, sweep_alpha, tsne
-from edgewise.stats.groups import compare_groups
-from edgewise.stats.noise_ceiling import noise_ceiling
-from edgewise.stats.notes import figure_notes, sample_notes
-from edgewise.stats.overlap import overlapping_pairs
-from edgewise.stats.pair_tests import PairTest
-from edgewise.stats.partitions import infimum, partitions
-from edgewise.stats.permutation_test import p_values
+from edgewise.stats.families import families, infimum, partitions, sweep_alpha, tsne
 from edgewise.stats.results import (
     AnalysisSettings,
     Contrast,
     Floor,
+    PairTest,
     Stability,
     StabilityStatistics,
     SubtaskRow,
     Verdict,
     VerdictCounts,
 )
-from edgewise.stats.score_verdicts import corrected, pair_ceiling
-from edgewise.stats.shared import shared_circuits
-from edgewise.stats.similarity import Kernel, similarities
-from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, check_partition, pool
+from edgewise.stats.significance import compare_groups, p_values
+from edgewise.stats.similarity import Kernel, corrected, noise_ceiling, pair_ceiling, shared_circuits, similarities
+from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, check_partition, overlapping_pairs, pool
 from edgewise.stats.top_edges import differences, shared_core, side_by_side
-from edgewise.stats.verdict_findings import clearest
-from edgewise.stats.verdicts import circuit_groups, growth_needed, judge_pairs
+from edgewise.stats.verdicts import circuit_groups, clearest, growth_needed, judge_pairs
 
 T = TypeVar("T")
 Pair = tuple[int, int]

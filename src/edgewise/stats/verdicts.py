@@ -1,4 +1,25 @@
-"""The verdict on two subtasks' circuits, from their knockouts, and the groups of subtasks that share a circuit.
+"""Whether two subtasks share a circuit, in three steps: their own edges, the dissociation D, and the verdict.
+
+1. A subtask's own edges are those that it seems to need and the other does not.
+
+    share of an edge = its score over the sum of all, in each block
+    A's own edges    = the largest of (its median share in A − ratio · its mean share in B), where that is above 0
+
+The median passes over an edge that only one of A's examples uses, and the mean over one that any of B's does. This only
+chooses edges. Whether they matter is tested by knocking them out, on other examples.
+
+The first search has a ratio of 3. Where its sets do little harm, a lower ratio adds the edges that both use but
+A leans on more. Where they harm both subtasks, a higher one leaves out the edges that any task needs.
+
+2. The double dissociation comes from the distances that knockouts gave on held-out examples.
+
+    damage(S, X) = mean over X of TV(clean, S knocked out) / mean over X of TV(clean, corrupted)
+    D            = ½ [damage(A's edges, A) − damage(A's edges, B) + damage(B's edges, B) − damage(B's edges, A)]
+
+D is 0 where one subtask is merely more fragile than the other, or one set of edges merely more important. Each figure
+is a ratio of two means, whose standard error is taken to first order, over the examples that share no prompt.
+
+3. The verdict goes by D, and subtasks that are alike share a circuit.
 
     different   D is surely above the margin
     alike       D is surely below the margin, and each one's circuit, run alone, does the other's job: it surely keeps
@@ -13,15 +34,171 @@ p-value of one that is above it is doubled. To find no edges is not enough for a
 """
 
 import math
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations, product
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.special import stdtr, stdtridf
 
-from edgewise.stats.estimates import LEVEL, Estimate
-from edgewise.stats.pair_tests import PairTest, Side
-from edgewise.stats.results import Verdict
+from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import top_edges
+from edgewise.stats.estimates import LEVEL, Estimate, Floats, StandardError
+from edgewise.stats.results import Alone, Knockout, PairTest, Side, Verdict
+
+OWN_EDGES = 100
+MOST_FOR_ALL_PAIRS = 12
+FIRST_RATIO, LOW_RATIO, HIGH_RATIO = 3, 1.5, 30
+
+
+@dataclass(frozen=True, eq=False)
+class Shares:
+    """Each edge's share of a subtask's scores."""
+
+    median: NDArray[np.floating]
+    mean: NDArray[np.floating]
+
+    @staticmethod
+    def of(scores: NDArray[np.floating], are_divergences: bool) -> "Shares":
+        """From [block, edge]. A divergence grows as the square of an edge's effect, so any other score is squared."""
+        sizes = np.abs(scores, dtype=np.float64) ** (1 if are_divergences else 2)
+        totals = sizes.sum(1, keepdims=True)
+        shares = (sizes / np.where(totals > 0, totals, 1)).astype(np.float32)
+        return Shares(np.median(shares, 0), shares.mean(0))
+
+    def excess_over(self, other: "Shares", ratio: float) -> NDArray[np.floating]:
+        return self.median - ratio * other.mean
+
+
+def own_edges(a: Shares, b: Shares, ratio: float) -> Indices:
+    """Those of `a`, largest first."""
+    excess = a.excess_over(b, ratio)
+    chosen = np.flatnonzero(top_edges(excess, OWN_EDGES) & (excess > 0))
+    return chosen[np.argsort(-excess[chosen], kind="stable")]
+
+
+def pairs_to_test(subtasks: Sequence[Shares]) -> set[tuple[int, int]]:
+    """Every pair of a few subtasks. For more, the joins of a tree that goes by the likeness of their scores."""
+    if len(subtasks) <= MOST_FOR_ALL_PAIRS:
+        return set(combinations(range(len(subtasks)), 2))
+    joins = np.transpose(minimum_spanning_tree(np.triu(_distances(subtasks))).nonzero())
+    return {(min(pair), max(pair)) for pair in joins.tolist()}
+
+
+def least_alike(subtasks: Sequence[Shares], groups: Iterable[Sequence[int]]) -> set[tuple[int, int]]:
+    """Each subtask, with the one of its group whose scores are least like its own."""
+    distances = _distances(subtasks)
+    pairs = ((a, max(group, key=distances[a].__getitem__)) for group in groups if len(group) > 1 for a in group)
+    return {(min(pair), max(pair)) for pair in pairs}
+
+
+def _distances(subtasks: Sequence[Shares]) -> NDArray[np.float64]:
+    """2 minus the correlation of the shares' fourth roots, since SciPy reads a distance of 0 as no link."""
+    profiles = np.array([each.mean for each in subtasks]) ** 0.25
+    profiles -= profiles.mean(1, keepdims=True)
+    profiles /= np.maximum(np.linalg.norm(profiles, axis=1, keepdims=True), np.finfo(np.float32).tiny)
+    return (2 - (profiles @ profiles.T).astype(np.float64)) * (1 - np.eye(len(profiles)))
+
+
+FEWEST_EXAMPLES = 3
+"""With fewer independent examples to test on, a figure gets no interval."""
+_LEAST_DISTANCE = 0.01
+"""A corruption that moves the prediction by less than this leaves the answer as it was, and so shows no circuit."""
+
+
+class Outcome(NamedTuple):
+    """One run, on each held-out example of a subtask."""
+
+    distances: Floats
+    are_right: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """A subtask's held-out examples."""
+
+    corrupted: Floats
+    """How far the corruption moves each one's prediction."""
+    clusters: Indices
+    """Examples are independent of each other only if this differs."""
+
+    def share_of_corruption(self, distances: Floats) -> "Ratio":
+        total, n = self.corrupted.sum(), len(np.unique(self.clusters))
+        if total <= _LEAST_DISTANCE * len(self.corrupted):
+            return Ratio(np.nan, np.full(2, np.nan))
+        value = float(distances.sum() / total)
+        if n < FEWEST_EXAMPLES:
+            return Ratio(value, np.full(2, np.nan))
+        residuals = np.bincount(np.unique(self.clusters, return_inverse=True)[1], distances - value * self.corrupted)
+        return Ratio(value, residuals / total * np.sqrt(n / (n - 1)))
+
+    def knockout(self, outcome: Outcome) -> Knockout:
+        return Knockout(damage=total(self.share_of_corruption(outcome.distances)), accuracy=accuracy_of(outcome))
+
+    def alone(self, edges: int, own: Outcome, other: Outcome) -> Alone:
+        kept = [self.corrupted - own.distances, self.corrupted - other.distances, other.distances - own.distances]
+        by_own, by_other, shortfall = (total(self.share_of_corruption(each)) for each in kept)
+        return Alone(edges=edges, own=by_own, other=by_other, shortfall=shortfall)
+
+
+class Ratio(NamedTuple):
+    value: float
+    deviations: Floats
+    """One for each independent example. Their squares add up to the variance."""
+
+
+def total(*ratios: Ratio) -> Estimate:
+    """The sum of figures from separate examples."""
+    return StandardError(ratio.deviations for ratio in ratios).interval(sum(ratio.value for ratio in ratios))
+
+
+def accuracy_of(outcome: Outcome) -> float | None:
+    return float(outcome.are_right.mean()) if len(outcome.are_right) else None
+
+
+class KnockedOut(NamedTuple):
+    """A subtask's held-out examples, under each run that a pair's test needs."""
+
+    name: str
+    edges: list[str]
+    n: int
+    examples: HeldOut
+    clean: Outcome
+    own: Outcome
+    other: Outcome
+    random_edges: int
+    random: Outcome
+
+
+def stronger(*searches: PairTest) -> PairTest:
+    other, kept = sorted(searches, key=lambda test: test.dissociation.value or 0)
+    return kept.model_copy(update={"weaker": other.dissociation})
+
+
+def dissociate(a: KnockedOut, b: KnockedOut) -> PairTest:
+    def side(x: KnockedOut, y: KnockedOut) -> Side:
+        here, there = (
+            x.examples.share_of_corruption(x.own.distances),
+            y.examples.share_of_corruption(-y.other.distances),
+        )
+        return Side(
+            subtask=x.name,
+            edges=x.edges,
+            n=x.n,
+            accuracy=accuracy_of(x.clean),
+            own=x.examples.knockout(x.own),
+            other=x.examples.knockout(x.other),
+            random_edges=x.random_edges,
+            random=x.examples.knockout(x.random),
+            specificity=total(here, there),
+        )
+
+    halves = (x.examples.share_of_corruption((x.own.distances - x.other.distances) / 2) for x in (a, b))
+    return PairTest(sides=(side(a, b), side(b, a)), dissociation=total(*halves))
+
 
 LEAST_KEPT = 0.5
 """A circuit that keeps less of its own subtask's prediction is no standard for another to be held to."""
@@ -114,3 +291,22 @@ def circuit_groups(names: Sequence[str], tests: Sequence[PairTest], verdicts: Se
             group_of |= dict.fromkeys(a | b, a | b)
     groups = [[name for name in names if name in group] for group in dict.fromkeys(group_of.values())]
     return sorted(groups, key=lambda group: -len(group))
+
+
+_ABLE, _CLEAR_FALL = 0.5, 0.2
+"""A knockout is told in accuracies if the model had at least this accuracy, and lost at least that."""
+
+
+def clearest(tests: Sequence[PairTest]) -> PairTest:
+    """A knockout that accuracy shows comes before one that only moves the probabilities."""
+    return max(
+        tests, key=lambda test: (sum(map(shows_in_accuracy, test.sides, test.sides[::-1])), test.dissociation.low)
+    )
+
+
+def shows_in_accuracy(a: Side, b: Side) -> bool:
+    """Whether it tells that the edges of `a` harm `a` more than `b`."""
+    if min(a.accuracy or 0, b.accuracy or 0) < _ABLE:
+        return False
+    own_fall, other_fall = (a.accuracy or 0) - (a.own.accuracy or 0), (b.accuracy or 0) - (b.other.accuracy or 0)
+    return own_fall - other_fall >= _CLEAR_FALL

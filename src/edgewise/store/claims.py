@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import InstanceOf
 
-from edgewise.circuits.shapes import StoredGraph
+from edgewise.circuits.graph import StoredGraph
 from edgewise.records import IfPresent, Record
 from edgewise.stats.estimates import Interval
 from edgewise.stats.results import CircuitOutline, Contrast, GroupTests, RunPair, RunRow, StabilityStatistics

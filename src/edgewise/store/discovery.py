@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from edgewise.circuits.shapes import StoredGraph
+from edgewise.circuits.graph import StoredGraph
 from edgewise.records import IfPresent, Matrix, Number, Record
-from edgewise.stats.clusters import Separation
-from edgewise.stats.group_traits import Explanation, MarkingNode
+from edgewise.stats.groups import Explanation, MarkingNode, Separation
 from edgewise.store.summaries import ModelRecord, Summary
 
 

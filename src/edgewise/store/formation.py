@@ -6,7 +6,7 @@ docs/formation.md and docs/tracking.md define each figure.
 from collections.abc import Sequence
 from typing import Any
 
-from edgewise.circuits.shapes import StoredGraph
+from edgewise.circuits.graph import StoredGraph
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.records import IfPresent, Matrix, Number, Record, SparseRecord
 from edgewise.stats.estimates import Estimate

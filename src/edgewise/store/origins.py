@@ -8,8 +8,7 @@ import numpy as np
 from edgewise.circuits.blocks import Origin
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
-from edgewise.stats.overlap import join_overlapping
-from edgewise.stats.subtasks import SubtaskScores
+from edgewise.stats.subtasks import SubtaskScores, join_overlapping
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.summaries import RunArguments, ScoringSummary
 

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import Field
 
-from edgewise.circuits.blocks import Blocks
-from edgewise.circuits.example_scores import ExampleScores
+from edgewise.circuits.blocks import Blocks, ExampleScores, PositionSums
 from edgewise.circuits.graph import Graph, Indices
-from edgewise.circuits.positions import PositionSums
 from edgewise.circuits.soft import NO_NODE_SCORES, SoftCircuit, helping_sign
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.records import IfPresent, Record
-from edgewise.stats.grades import share_true
-from edgewise.stats.subtasks import Floats, SubtaskScores, probabilities
+from edgewise.stats.accuracy import share_true
+from edgewise.stats.estimates import Floats
+from edgewise.stats.subtasks import SubtaskScores, probabilities
 from edgewise.store.folder import Folder, Tensors, Unit
 from edgewise.store.summaries import GradedResponse, RunArguments, ScoringSummary, UnitReference
 from edgewise.text import listed

@@ -9,7 +9,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ProgressCallback
 from edgewise.records import digest
-from edgewise.stats.subtasks import Floats
+from edgewise.stats.estimates import Floats
 from edgewise.store.folder import UNFINISHED, Folder, Unit
 from edgewise.store.summaries import UnitReference
 from edgewise.workers.model_workers import Job, ModelWorkers

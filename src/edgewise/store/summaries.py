@@ -7,13 +7,12 @@ from typing import Any
 
 from pydantic import Field
 
-from edgewise.circuits.shapes import StoredGraph
+from edgewise.circuits.graph import StoredGraph
 from edgewise.circuits.soft import has_direction
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.records import IfPresent, Number, Record
-from edgewise.stats.pair_tests import PairTest
-from edgewise.stats.positions import PositionStatistics
-from edgewise.stats.results import CircuitOutline, ComparisonStatistics, StabilityStatistics, SubtaskRow
+from edgewise.stats.results import CircuitOutline, ComparisonStatistics, PairTest, StabilityStatistics, SubtaskRow
+from edgewise.stats.top_edges import PositionStatistics
 from edgewise.store.evaluations import Curve, Transfer, Verification
 from edgewise.store.folder import FORMAT
 

@@ -8,13 +8,13 @@ from typing import Unpack
 
 from edgewise.circuits.soft import helping_sign
 from edgewise.errors import EdgewiseError
+from edgewise.findings.similarity import comparison_findings
 from edgewise.options.commands import CompareKeywords
 from edgewise.options.fields import documented_options, split_options
 from edgewise.options.groups import COMPARED, ComparisonOptions
 from edgewise.pipeline.summary import effective_responses
 from edgewise.records import digest
 from edgewise.stats import comparison
-from edgewise.stats.comparison import comparison_findings
 from edgewise.stats.results import RunRow
 from edgewise.stats.subtasks import Subtasks
 from edgewise.store.origins import common_corrupted_prompt, lacks_row_text, scores_with_origins

@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from edgewise.circuits.graph import Graph
-from edgewise.circuits.hard import HardCircuit, Mask, random_like
-from edgewise.circuits.named import Selection
+from edgewise.circuits.hard import HardCircuit, Mask, Selection, random_like
 from edgewise.errors import EdgewiseError
-from edgewise.findings.runs import curve_findings, disagreement_finding
+from edgewise.findings.interventions import curve_findings, disagreement_finding
 from edgewise.options.commands import EvaluateKeywords, Metric
 from edgewise.options.fields import documented_options, whole_number
 from edgewise.options.groups import HardwareOptions

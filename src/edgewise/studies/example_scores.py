@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgewise.circuits.example_scores import ExampleScores
+from edgewise.circuits.blocks import ExampleScores
 from edgewise.circuits.hard import HardCircuit
 from edgewise.errors import EdgewiseError
 from edgewise.options.commands import HardwareKeywords, Metric

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from edgewise.circuits.conventions import DEFAULT_TOP
+from edgewise.circuits import DEFAULT_TOP
 from edgewise.circuits.mib import to_mib
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import checked

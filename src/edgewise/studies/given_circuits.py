@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from edgewise.circuits.graph import Graph
-from edgewise.circuits.hard import HardCircuit, mask_on
+from edgewise.circuits.hard import HardCircuit, Selection, mask_on
 from edgewise.circuits.mib import read_mib
-from edgewise.circuits.named import Selection
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.contents import read_bytes, read_unfenced

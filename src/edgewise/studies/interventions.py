@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 import numpy as np
 
 from edgewise.circuits.graph import Graph
-from edgewise.circuits.hard import Mask
-from edgewise.circuits.named import Selection
+from edgewise.circuits.hard import Mask, Selection
 from edgewise.errors import EdgewiseError
 from edgewise.models.folders import pinned
 from edgewise.options.commands import HardwareKeywords
 from edgewise.options.fields import documented_options, split_options, whole_number
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.pipeline.plan import is_classifier
-from edgewise.stats.subtasks import Floats
+from edgewise.stats.estimates import Floats
 from edgewise.studies.given_circuits import GivenCircuit, read_circuit
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from edgewise.engine.alignment import is_shifted, share_positions
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
-from edgewise.findings.runs import pair_notices
+from edgewise.findings.circuit import pair_notices
+from edgewise.findings.interventions import patching_findings
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.patching_findings import patching_findings
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.pairs import make_pairs

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from edgewise.circuits.graph import Graph
+from edgewise.circuits.graph import Graph, shape_of
 from edgewise.circuits.hard import HardCircuit, Mask, pruned_to_size
 from edgewise.circuits.mib import to_circuit_file
-from edgewise.circuits.shapes import shape_of
 from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
 from edgewise.options.commands import DEFAULT_FAITHFULNESS, EvaluateKeywords, Metric, PruningOptions
@@ -22,7 +21,7 @@ from edgewise.options.fields import documented_options, whole_number
 from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline.reloading import forced_choices, reload_scorer, split_objects
 from edgewise.progress import ProgressCallback
-from edgewise.stats.subtasks import Floats
+from edgewise.stats.estimates import Floats
 from edgewise.store.evaluations import CircuitFaithfulness, ExampleCounts, PruningDetails, SeedSpread, SizeTried
 from edgewise.store.folder import lock
 from edgewise.store.output import NewIn

@@ -16,12 +16,8 @@ from edgewise.errors import EdgewiseError
 from edgewise.options.fields import checked
 from edgewise.options.groups import AnalysisOptions
 from edgewise.records import Matrix
-from edgewise.report.contents import sections
-from edgewise.report.figures import Figure
-from edgewise.report.knockout_tables import KNOCKOUT_COLUMNS, knockout_rows
-from edgewise.report.tables import Table
-from edgewise.stats.pair_tests import PairTest
-from edgewise.stats.results import Differences
+from edgewise.report.figures import Figure, Table
+from edgewise.stats.results import Differences, PairTest
 from edgewise.stats.top_edges import differences
 from edgewise.store.folder import Folder, locked, write_file
 from edgewise.store.scores import RunScores, position_table
@@ -32,7 +28,7 @@ from edgewise.studies.stored_summaries import summary_from_json
 if TYPE_CHECKING:
     import pandas as pd
 
-    from edgewise.report.charts import Chart
+    from edgewise.report.page import Chart
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,12 +52,15 @@ class Result:
     @property
     def tables(self) -> "dict[str, pd.DataFrame]":
         """The report's tables, by title."""
-        return {table.title: table.frame() for table in sections(self._record, draw=False) if isinstance(table, Table)}
+        from edgewise.report.contents import sections
+
+        return {table.title: table.frame() for table in sections(self._record) if isinstance(table, Table)}
 
     @property
     def charts(self) -> "dict[str, Chart]":
         """The report's charts, by the names of their files."""
-        from edgewise.report.charts import Chart
+        from edgewise.report.contents import sections
+        from edgewise.report.page import Chart
 
         return {figure.name: Chart(figure) for figure in sections(self._record) if isinstance(figure, Figure)}
 
@@ -119,6 +118,8 @@ class Run(Result):
 
         The set is that which `edges_of` seems to need and `against` does not.
         """
+        from edgewise.report.knockouts import KNOCKOUT_COLUMNS, knockout_rows
+
         return _frame([row for test in self._tests() for row in knockout_rows(test)], columns=KNOCKOUT_COLUMNS)
 
     @checked
@@ -233,7 +234,8 @@ def publish(summary: Summary, folder: Folder | None) -> Path | None:
 
 def report_again(path: str | Path, format: str | None = None) -> Result:
     """Write a stored result's page again. With a `format`, also write each chart and its data under figures/."""
-    from edgewise.report.charts import require_format, write_figure
+    from edgewise.report.contents import sections
+    from edgewise.report.page import require_format, write_figure
 
     if format is not None:
         require_format(format)

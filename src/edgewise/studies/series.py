@@ -5,12 +5,11 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-from edgewise.formation.series_findings import track_findings
+from edgewise.findings.track import track_findings
 from edgewise.models.series import labels_of
 from edgewise.pipeline.summary import effective_responses
 from edgewise.stats.accuracy import wilson
-from edgewise.stats.likeness import SplitCircuit
-from edgewise.stats.series import Stage, interval_of, measure_series
+from edgewise.stats.series import SplitCircuit, Stage, interval_of, measure_series
 from edgewise.stats.subtasks import Subtasks
 from edgewise.store.formation import AccuracyChange, ScoredCheckpoint, TrackedCheckpoint, TrackSummary
 from edgewise.store.origins import scores_with_origins

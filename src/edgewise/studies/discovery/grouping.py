@@ -11,9 +11,18 @@ import numpy as np
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.engine.pairs import Pair
 from edgewise.report.figures import rounded
-from edgewise.stats.clusters import Sample, Separation, Vectors
-from edgewise.stats.grades import share_true
-from edgewise.stats.group_traits import Explanation, explanation, map_of, marking_nodes, text_clusters, typical_examples
+from edgewise.stats.accuracy import share_true
+from edgewise.stats.groups import (
+    Explanation,
+    Sample,
+    Separation,
+    Vectors,
+    explanation,
+    map_of,
+    marking_nodes,
+    text_parts,
+    typical_examples,
+)
 from edgewise.store.discovery import ExampleMap, Group, MapPoint
 from edgewise.studies.discovery.rows import DistinctRows, group_name
 from edgewise.studies.discovery.scoring import ScoredRow
@@ -81,7 +90,7 @@ class Grouping:
         answers = [self.outcomes[place].first_token for place in self.places]
         own: dict[str, Sequence[Hashable]] = {LABEL: answers}
         if not self.pairs[0].inputs:
-            clusters = list(map(str, text_clusters(prompts, self.count, seed)))
+            clusters = list(map(str, text_parts(prompts, self.count, seed)))
             own = {LENGTH: list(map(len, prompts)), ANSWER: answers, TEXT: clusters}
         columns = {name: _numbers_if_all_are(texts) for name, texts in self.columns.items()}
         return [

@@ -15,11 +15,10 @@ from edgewise.options.commands import DiscoveryOptions
 from edgewise.pipeline.knockouts import EdgeSets, Halves, knock_out_pairs, run_on_held_out, shares_of
 from edgewise.pipeline.score import score_pairs
 from edgewise.progress import ProgressCallback
-from edgewise.stats.clusters import Sample, Separation, separation
-from edgewise.stats.grades import only_forced_shows_skill, share_true
-from edgewise.stats.own_edges import Shares, pairs_to_test
-from edgewise.stats.subtasks import Floats
-from edgewise.stats.verdicts import judge_pairs
+from edgewise.stats.accuracy import only_forced_shows_skill, share_true
+from edgewise.stats.estimates import Floats
+from edgewise.stats.groups import Sample, Separation, separation
+from edgewise.stats.verdicts import Shares, judge_pairs, pairs_to_test
 from edgewise.store.folder import Unit
 from edgewise.store.scores import SubtaskRecord
 from edgewise.store.store import StoredJobs
@@ -93,8 +92,8 @@ class GroupKnockouts:
 
     def _some(self, members: Mask, most: int) -> list[Pair]:
         """The units' numbers are in no order, so their first few are a random sample."""
-        chosen = sorted(np.flatnonzero(members).tolist(), key=lambda i: (self.sample.units[i], self.pairs[i].clean))
-        units = np.unique(self.sample.units[chosen[:most]], return_inverse=True)[1].tolist()
+        chosen = sorted(np.flatnonzero(members).tolist(), key=lambda i: (self.sample.clusters[i], self.pairs[i].clean))
+        units = np.unique(self.sample.clusters[chosen[:most]], return_inverse=True)[1].tolist()
         return self._paired([replace(self.pairs[chosen[i]], index=i, unit=unit) for i, unit in enumerate(units)])
 
     def _paired(self, pairs: list[Pair]) -> list[Pair]:

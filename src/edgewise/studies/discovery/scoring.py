@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from edgewise.circuits.example_scores import ExampleScores
+from edgewise.circuits.blocks import ExampleScores
 from edgewise.engine.labelled import best_labelled_pair
 from edgewise.engine.memory import within_memory
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, noisy_to_clean
@@ -28,7 +28,7 @@ from edgewise.pipeline.floor import draw_floor
 from edgewise.pipeline.pieces import response_limit, tokens_per_piece
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import IfPresent, Record
-from edgewise.stats.clusters import Vectors
+from edgewise.stats.groups import Vectors
 from edgewise.store.folder import Unit
 from edgewise.store.store import StoredJobs
 from edgewise.tasks.examples import Example, TokenId

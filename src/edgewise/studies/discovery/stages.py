@@ -11,7 +11,7 @@ from edgewise.engine.pairs import Pair
 from edgewise.findings.discover import discovery_findings, discovery_notices
 from edgewise.models.folders import short_name
 from edgewise.pipeline.token_ids import check_token_ids
-from edgewise.stats.clusters import (
+from edgewise.stats.groups import (
     Sample,
     Separation,
     cut_in_two,
@@ -138,7 +138,7 @@ def _summarise(plan: DiscoveryPlan, grouping: Grouping, model: ModelInfo) -> Dis
         groups=grouping.of_rows,
         n=len(grouping.groups),
         n_groups=grouping.count,
-        held_out_units=len(set(sample.units[sample.held_out])),
+        held_out_units=len(set(sample.clusters[sample.held_out])),
         corruption="given" if rows.are_paired else "blanked",
         details=list(grouping.details(model.graph)),
         separations=list(grouping.separations) if grouping.count > 1 else [],

@@ -1,19 +1,26 @@
-"""What a series of checkpoints shows, in plain sentences."""
+"""What a series of checkpoints shows, in plain sentences: those of `track`, and then those of `train`."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
 import numpy as np
 
 from edgewise.circuits.graph import Graph
-from edgewise.stats.changes import LARGEST_FACTOR, MARGIN, NodeChange
+from edgewise.findings.interventions import highest_head, patching_findings
 from edgewise.stats.estimates import LEVEL, Interval
-from edgewise.stats.series import FORMED, Series
-from edgewise.store.formation import TrackSummary
+from edgewise.stats.series import FORMED, LARGEST_FACTOR, MARGIN, NodeChange, Series
+from edgewise.store.formation import (
+    CheckpointSummary,
+    SweptModel,
+    TrackSummary,
+    TrainingSummary,
+)
 from edgewise.text import and_list, counted, listed
 
 _NAMED = 3
 _MOST_APPEARANCES = 6
+_LEAST_COST = 0.001  # in nats, of ablating a head that matters
 
 
 def track_findings(summary: TrackSummary) -> Iterator[str]:
@@ -171,3 +178,110 @@ def _estimate(estimate: Interval) -> str:
         return f"{estimate.value:z.2f}"
     form = "z.3f" if estimate.high - estimate.low < 0.02 else "z.2f"
     return f"{estimate.value:{form}} (95%: {estimate.low:{form}} to {estimate.high:{form}})"
+
+
+def training_findings(summary: TrainingSummary, series: Series) -> Iterator[str]:
+    last = summary.checkpoints[-1]
+    yield f"{when_it_formed(series)} {_head_that_matters(last)}"
+    yield from _convergence_findings(summary)
+    yield from _dyck_findings(summary) if summary.arguments["language"] == "dyck" else _induction_findings(last)
+    costs = ", ".join(f"{cost:.3f} for layer {i}" for i, cost in enumerate(last.layers.ablation_cost))
+    yield f"Ablating a whole layer raises the loss by {costs}."
+    yield from appearances(series)
+    yield from _circuit_findings(summary.checkpoints)
+    if summary.patching:
+        yield from patching_findings(summary.patching)
+    yield "This is one seed, and seeds can differ in their circuits. `--seed 0,1,2` trains several, in a new folder."
+
+
+def sweep_findings(models: Sequence[SweptModel], target: float) -> Iterator[str]:
+    reached = Counter(model.group for model in models if model.reached is not None)
+    yield f"{reached.total()} of the {len(models)} models reached a gap of {target:g}."
+    for group, members in groupby(models, lambda model: model.group):
+        seeds = list(members)
+        yield (
+            f"{group}: {reached[group]} of {counted(len(seeds), 'seed')} "
+            f"reached a gap of {target:g}, and {sum(seed.gap <= target for seed in seeds)} ended there. "
+            f"At the end: {', '.join(f'{seed.gap:.4f}' for seed in seeds)}."
+        )
+    if strayed := [model.folder for model in models if model.strayed]:
+        yield f"Checkpoints that were added later took another course in {', '.join(strayed)}. See each one's report."
+
+
+def _head_that_matters(last: CheckpointSummary) -> str:
+    """Heads can stand in for each other, so the second costliest is given too."""
+    costs = np.array(last.heads["ablation_cost"], dtype=float)
+    (layer, head), *others = sorted(np.ndindex(costs.shape), key=lambda place: -costs[place])
+    if not costs[layer, head] >= _LEAST_COST:
+        return f"No head matters yet: ablating any one of them raises the loss by under {_LEAST_COST} nats."
+    second = "".join(f", against {costs[i, j]:.3f} for the next, a{i}.h{j}" for i, j in others[:1])
+    return (
+        f"The head that matters most is a{layer}.h{head} (head {head} of layer {layer}): ablating it raises the loss "
+        f"by {costs[layer, head]:.3f} nats{second}."
+    )
+
+
+def _convergence_findings(summary: TrainingSummary) -> Iterator[str]:
+    last, target = summary.checkpoints[-1], summary.arguments["target_gap"]
+    yield (
+        f"After {counted(last.step, 'step', 'steps')} the gap is {last.gap:.4f} ± {last.gap_error:.4f} nats. That is "
+        f"how far the model's expected loss is above the least that its language allows, {summary.floor:.5f}."
+    )
+    if summary.reached is None:
+        yield (
+            f"The gap never fell to {target:g}, so this model has not learnt all of its language. Its circuit may yet "
+            "change."
+        )
+    else:
+        yield f"The gap first fell to {target:g} by step {summary.reached:,}."
+    for step in summary.strayed or ():
+        yield (
+            f"The checkpoint at step {step:,} was added later, and its training took another course than that of the "
+            "ones after it, as it can on another device, number of threads or version. Read it as another seed's."
+        )
+
+
+def _dyck_findings(summary: TrainingSummary) -> Iterator[str]:
+    first, last = summary.checkpoints[0], summary.checkpoints[-1]
+    if summary.arguments["k"] > 1:
+        yield f"The likeliest closing bracket is the right one at {last.accuracy:.1%} of positions."
+    layer, head = highest_head(-np.array(last.heads["copying"], dtype=float))
+    scores = {name: values[layer][head] for name, values in last.heads.items()}
+    yield (
+        f"The lowest copying score is a{layer}.h{head}'s, {scores['copying']:.2f}. Its attention on the "
+        f"matching open bracket is {scores['bracket_match_predicting']:.2f} where the closing one is "
+        f"predicted, and {scores['bracket_match']:.2f} at the closing one itself."
+    )
+    assert last.layers.depth_correlation and last.layers.depth_probe and first.layers.depth_probe
+    correlation, probe = last.layers.depth_correlation[0], last.layers.depth_probe[0]
+    if correlation is not None and probe is not None:
+        untrained = "" if first.step else f" (before training, {first.layers.depth_probe[0]:.2f})"
+        yield (
+            f"After layer 0, depth correlates with the first principal component at {correlation:.2f}, "
+            f"and a linear probe reads it with R² = {probe:.2f}{untrained}."
+        )
+
+
+def _induction_findings(last: CheckpointSummary) -> Iterator[str]:
+    layer, head = highest_head(np.array(last.heads["induction"], dtype=float))
+    yield f"The highest induction score is a{layer}.h{head}'s, {last.heads['induction'][layer][head]:.2f}."
+    unseen = last.accuracy_at_other_periods
+    elsewhere = "" if unseen is None else f", and at {unseen:.0%} under periods that it never saw"
+    yield f"The model is right at {last.accuracy:.0%} of repeated tokens{elsewhere}."
+
+
+def _circuit_findings(checkpoints: Sequence[CheckpointSummary]) -> Iterator[str]:
+    for by, stability in checkpoints[-1].stability.items():
+        if stability.low is not None and stability.ceiling is not None:
+            yield (
+                f"Stability by {by} is {stability.value:.2f} (95%: {stability.low:.2f} to {stability.high:.2f}), "
+                f"with a noise ceiling of {stability.ceiling:.2f}."
+            )
+    withheld = checkpoints[-1].withheld
+    if withheld and withheld.other_accuracy is not None:
+        yield (
+            f"The likeliest closing bracket is right at {withheld.accuracy:.1%} of the withheld positions, and at "
+            f"{withheld.other_accuracy:.1%} of the others."
+        )
+        if withheld.similarity.value is not None:
+            yield f"The withheld subtasks' scores are like the others' to ρ = {withheld.similarity.value:.2f}."

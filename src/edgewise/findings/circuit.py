@@ -1,17 +1,18 @@
-"""A run's sentences: findings about its method and the interventions that tested it, and notices on its examples."""
+"""What one run found, in plain sentences, and the notices on its examples."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean, median
+from statistics import fmean
+
+import numpy as np
 
 from edgewise.options.groups import ScoringOptions
-from edgewise.stats.grades import only_forced_shows_skill
-from edgewise.store.evaluations import CircuitFaithfulness
+from edgewise.stats.accuracy import only_forced_shows_skill
+from edgewise.stats.top_edges import PositionStatistics
 from edgewise.store.scores import SubtaskResult
-from edgewise.store.summaries import CircuitSummary, RunSummary, StabilitySummary
+from edgewise.store.summaries import CircuitSummary, StabilitySummary
 from edgewise.text import counted, listed
 
-FAITHFUL = 0.9
 _LOW_ACCURACY = 0.1
 _SHOWN = 30  # characters of a reply
 WHY_LEFT_OUT = {
@@ -27,71 +28,6 @@ def method_findings(summary: CircuitSummary | StabilitySummary) -> Iterator[str]
         edges = counted(summary.refined_edges, "edge")
         checked = ", and a check of the top edges includes them" if summary.verification else ""
         yield f"The scores of {edges}, the largest, come from exact patching{checked}."
-
-
-def verification_findings(summary: RunSummary) -> Iterator[str]:
-    if not (checks := summary.verification):
-        return
-    has_signs_removed = checks[0].by_magnitude and summary.arguments.method != "fisher"
-    compared = "estimates' magnitudes" if has_signs_removed else "estimates"
-    for kind, agreements in ("top", [check.top for check in checks]), ("random", [check.random for check in checks]):
-        if known := [agreement.spearman for agreement in agreements if agreement.spearman is not None]:
-            over = f" (the median over {len(known)} subtasks)" if len(known) > 1 else ""
-            yield (
-                f"On {agreements[0].edges} {kind} edges, the {compared} agree with exact patching at "
-                f"ρ = {median(known):.2f}{over}."
-            )
-
-
-def transfer_findings(summary: RunSummary) -> Iterator[str]:
-    if not (transfer := summary.transfer):
-        return
-    yield from transfer.notices or ()
-    known = [(a == b, x) for a, row in enumerate(transfer.faithfulness) for b, x in enumerate(row) if x is not None]
-    on_own, on_others = [x for is_own, x in known if is_own], [x for is_own, x in known if not is_own]
-    if on_own and on_others:
-        yield (
-            f"On fresh examples, a subtask's top {transfer.top:,} edges have a mean faithfulness of "
-            f"{fmean(on_own):.2f} on that subtask and {fmean(on_others):.2f} on the others."
-        )
-        if fmean(on_own) < 0.25:
-            yield "Circuits this small do too little of their own work to say much about transfer. Raise `--top`."
-
-
-def curve_findings(summary: RunSummary) -> Iterator[str]:
-    for curve in summary.curves or ():
-        if curve.cpr is None:  # the whole model and the empty circuit score the same
-            continue
-        whose = "" if curve.subtask is None else f" of {curve.subtask}"
-        examples = f"On {'fresh' if curve.fresh else 'the scored'} examples{whose}"
-        if curve.metric_name != summary.arguments.metric:
-            examples += f", judged by {curve.metric_name} with edges scored under {summary.arguments.metric}"
-        faithful = [
-            (circuit, ranking, [x for x in point.absolute.random or () if x is not None])
-            for point in curve.curve[:-1]
-            for circuit, ranking in ((point.absolute, "the size of their scores"), (point.signed, "how much they help"))
-            if (circuit.faithfulness or 0) >= FAITHFUL
-        ]
-        if not faithful:
-            yield f"{examples}, no circuit of up to half the edges reaches a faithfulness of {FAITHFUL}."
-            continue
-        smallest, ranking, random = faithful[0]
-        error = "" if smallest.error is None else f" ± {smallest.error:.2f}"
-        rivals = f", against at most {max(random):.2f} for random circuits" if random else ""
-        yield (
-            f"{examples}, the smallest circuit tried that reaches a faithfulness of {FAITHFUL} has "
-            f"{smallest.edges:,} edges, chosen by {ranking}: {smallest.faithfulness:.2f}{error}{rivals}."
-        )
-
-
-def disagreement_finding(result: CircuitFaithfulness, higher: str, lower: str, knockout: bool) -> str:
-    assert result.subtasks
-    high, low = (f"{result.subtasks[name].faithfulness:z.2f} on {name}" for name in (higher, lower))
-    subject = "Knocking the circuit out leaves" if knockout else "The circuit has"
-    return (
-        f"The subtasks disagree, so read each one's figure and not the whole task's. {subject} a faithfulness of "
-        f"{high}, but {low}."
-    )
 
 
 def example_notices(results: Sequence[SubtaskResult], options: ScoringOptions) -> Iterator[str]:
@@ -163,3 +99,23 @@ def _few_distinct_prompts(results: Sequence[SubtaskResult]) -> Iterator[str]:
                 "If these are a sample of more, give them as a list, in which each counts once."
             )
             return
+
+
+def position_findings(positions: PositionStatistics | None, sign: int, has_direction: bool) -> Iterator[str]:
+    """`sign` is that of the score of a node that helps."""
+    if positions is None:
+        return
+    whole = np.nan_to_num(np.array(positions.circuits[0].scores, dtype=float)) * sign
+    whole[np.array(positions.nodes) == "input"] = 0  # it scores wherever the two prompts differ
+    leaders = []
+    for column in sorted(np.argsort(-whole.clip(min=0).sum(axis=0), kind="stable")[:3]):
+        if nodes := [positions.nodes[row] for row in np.argsort(-whole[:, column])[:3] if whole[row, column] > 0]:
+            leaders.append(f"at {positions.names[column]!r}, {', '.join(nodes)}")
+    if leaders:
+        yield f"By position, the nodes that {'help' if has_direction else 'matter'} most are: {'; '.join(leaders)}."
+    if gap := positions.largest_gap:
+        yield (
+            f"By position, {gap.a!r} and {gap.b!r} differ most: {gap.node} at {gap.position!r} has "
+            f"{abs(gap.shares[0]):.1%} of the score in the first, and {abs(gap.shares[1]):.1%} in the second"
+            f"{', with the opposite sign' if gap.shares[0] * gap.shares[1] < 0 else ''}."
+        )

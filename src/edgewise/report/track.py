@@ -1,19 +1,29 @@
-"""Charts of a series of checkpoints, for `track` and `train`: its course, its important nodes, and what changed."""
+"""A series of checkpoints, for `track` and `train`: its course, its important nodes, and what changed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import altair as alt
 
 from edgewise.circuits.graph import Graph
-from edgewise.report.curves import log_steps, panel, y_of
 from edgewise.report.drawing import circuits_figure
-from edgewise.report.figures import Figure, Row, choice, named, rounded
-from edgewise.report.grids import node_map
-from edgewise.report.nodes import inner_nodes
-from edgewise.report.series_tables import comparison_picker, comparisons
+from edgewise.report.figures import (
+    MISSING,
+    Control,
+    Figure,
+    Row,
+    Section,
+    Table,
+    choice,
+    format_interval,
+    format_number,
+    format_p,
+    named,
+    rounded,
+)
+from edgewise.report.nodes import inner_nodes, node_map
 from edgewise.report.style import (
     BLUE,
     FAINT,
@@ -26,12 +36,16 @@ from edgewise.report.style import (
     colour_scale,
     dataset,
     layered,
+    log_steps,
+    panel,
     panelled,
     tooltip,
+    y_of,
 )
 from edgewise.stats.estimates import Interval
-from edgewise.stats.series import Point, Series
+from edgewise.stats.series import LARGEST_FACTOR, MARGIN, NodeChange, Point, Series
 from edgewise.store.formation import TrackSummary
+from edgewise.text import listed
 
 _CURVES = {
     "accuracy": {"accuracy": INK},
@@ -40,6 +54,19 @@ _CURVES = {
 }
 """Each panel's curves, with their colours."""
 _LARGEST_LOG_FACTOR = 3
+
+
+def series_sections(series: Series, graph: Graph) -> Iterator[Section]:
+    if any(point.accuracy is not None or point.likeness_to_itself for point in series.checkpoints):
+        yield course_figure(series)
+    yield checkpoints_table(series)
+    if has_changes(series):
+        yield changes_figure(series, graph)
+        yield changes_table(series)
+    if series.important:
+        yield nodes_figure(series)
+    if isinstance(series, TrackSummary):
+        yield tracked_circuit_figure(series)
 
 
 def course_figure(series: Series) -> Figure:
@@ -210,3 +237,67 @@ def tracked_circuit_figure(summary: TrackSummary) -> Figure:
     slider = choice("checkpoint", "checkpoint", labels, len(labels) - 1, is_slider=True)
     caption = "The edges with the largest scores, for the whole task."
     return circuits_figure("circuit", "The circuit at each checkpoint", caption, circuits, summary.graph, slider)
+
+
+_MOST_CHANGES = 40
+
+
+def comparisons(series: Series) -> dict[str, Sequence[NodeChange]]:
+    """The changes from the first checkpoint to the last, and then at each step between."""
+    labels = [point.label for point in series.checkpoints]
+    steps = {
+        f"{before} to {point.label}": point.changes
+        for before, point in zip(labels, series.checkpoints[1:], strict=False)
+    }
+    return {f"{labels[0]} to {labels[-1]}": series.overall.nodes, **steps}
+
+
+def comparison_picker(series: Series) -> Control:
+    """It starts at the first comparison in which any node changed."""
+    changes = comparisons(series)
+    return choice("comparison", "from", list(changes), next((i for i, each in enumerate(changes.values()) if each), 0))
+
+
+def has_changes(series: Series) -> bool:
+    return any(comparisons(series).values())
+
+
+def checkpoints_table(series: Series) -> Table:
+    rows = [
+        [
+            point.label,
+            format_number(point.accuracy, ".0%"),
+            format_number(point.stability.value if point.stability else None),
+            *(format_number(each.value) for each in (point.likeness_to_first, point.likeness_to_last)),
+            (listed(point.changed) or "none") if number and series.blocks > 1 else MISSING,
+        ]
+        for number, point in enumerate(series.checkpoints)
+    ]
+    columns = ["checkpoint", "accuracy", "stability", "likeness to first", "likeness to last", "nodes that changed"]
+    return Table("Checkpoints", "The last column is since the checkpoint before, largest change first.", columns, rows)
+
+
+def _share(share: float) -> str:
+    """Most heads of a large model have far less than 1%."""
+    return format_number(share, ".2%" if share >= 0.001 else ".4%")
+
+
+def changes_table(series: Series) -> Table:
+    picker, changes = comparison_picker(series), list(comparisons(series).values())
+
+    def rows_at(comparison: float) -> list[list[str]]:
+        return [
+            [
+                *(change.node, _share(change.before), _share(change.after)),
+                *(format_interval(change.factor, ".3g"), format_p(change.p_value)),
+            ]
+            for change in changes[int(comparison)][:_MOST_CHANGES]
+        ]
+
+    caption = (
+        f"The largest changes come first, up to {_MOST_CHANGES}. The factor is what a node's score was multiplied by "
+        f"on typical examples, beyond the median node's, and stops at {LARGEST_FACTOR:,.0f} either way. Brackets hold "
+        f"its 95% interval. The p-value is for a factor beyond {MARGIN:g}, and is corrected for the number of nodes."
+    )
+    columns = ["node", "share before", "share after", "factor", "p"]
+    return Table("Nodes that changed", caption, columns, rows_at(float(picker.start)), control=picker, rows_at=rows_at)

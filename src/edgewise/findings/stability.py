@@ -1,18 +1,23 @@
-"""Which subtasks share a circuit, and the knockouts that show it, in plain sentences."""
+"""What `stability` found: which subtasks share a circuit, and the knockouts that show it."""
 
 from collections.abc import Iterator, Sequence
 
-from edgewise.stats.dissociation import FEWEST_EXAMPLES
 from edgewise.stats.estimates import Estimate
-from edgewise.stats.own_edges import MOST_FOR_ALL_PAIRS
-from edgewise.stats.pair_tests import PairTest, Side
-from edgewise.stats.results import StabilityStatistics
-from edgewise.stats.verdicts import LEAST_KEPT, does_the_job, has_own_need, may_be_alike, needs_own_edges
+from edgewise.stats.results import PairTest, Side, StabilityStatistics
+from edgewise.stats.verdicts import (
+    FEWEST_EXAMPLES,
+    LEAST_KEPT,
+    MOST_FOR_ALL_PAIRS,
+    clearest,
+    does_the_job,
+    has_own_need,
+    may_be_alike,
+    needs_own_edges,
+    shows_in_accuracy,
+)
 from edgewise.text import and_list, counted
 
 _MOST_GROUPS, _MOST_MEMBERS = 5, 6
-_ABLE, _CLEAR_FALL = 0.5, 0.2
-"""A knockout is told in accuracies if the model had at least this accuracy, and lost at least that."""
 
 
 def headline(stats: StabilityStatistics, parts: str) -> str:
@@ -51,18 +56,11 @@ def verdict_findings(stats: StabilityStatistics, parts: str) -> Iterator[str]:
     yield from _untested(stats)
 
 
-def clearest(tests: Sequence[PairTest]) -> PairTest:
-    """A knockout that accuracy shows comes before one that only moves the probabilities."""
-    return max(
-        tests, key=lambda test: (sum(map(_shows_in_accuracy, test.sides, test.sides[::-1])), test.dissociation.low)
-    )
-
-
 def knockout_text(test: PairTest, margin: float) -> str:
     """A pair that is different, in plain numbers."""
     a, b = sorted(test.sides, key=lambda side: -(side.specificity.value or 0))
     forced = [side.subtask for side in (a, b) if side.forced]
-    is_in_accuracy = _shows_in_accuracy(a, b) or (needs_own_edges(b, margin) and _shows_in_accuracy(b, a))
+    is_in_accuracy = shows_in_accuracy(a, b) or (needs_own_edges(b, margin) and shows_in_accuracy(b, a))
     graded = ""
     if forced and is_in_accuracy:
         graded = f" For {and_list(forced)}, accuracy here is how often the answer beats the wrong answer."
@@ -80,15 +78,7 @@ def dissociation_text(figure: Estimate) -> str:
 
 
 def _effect(own: Side, other: Side) -> str:
-    return (_in_accuracy if _shows_in_accuracy(own, other) else _in_damage)(own, other)
-
-
-def _shows_in_accuracy(a: Side, b: Side) -> bool:
-    """Whether it tells that the edges of `a` harm `a` more than `b`."""
-    if min(a.accuracy or 0, b.accuracy or 0) < _ABLE:
-        return False
-    own_fall, other_fall = (a.accuracy or 0) - (a.own.accuracy or 0), (b.accuracy or 0) - (b.other.accuracy or 0)
-    return own_fall - other_fall >= _CLEAR_FALL
+    return (_in_accuracy if shows_in_accuracy(own, other) else _in_damage)(own, other)
 
 
 def _in_accuracy(own: Side, other: Side) -> str:

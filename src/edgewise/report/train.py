@@ -1,20 +1,50 @@
-"""Charts over training: one run's gap, heads, layers and circuit, and the seeds of a sweep."""
+"""What `train` measured: one run's gap, heads, layers, circuit and attention, and the seeds of a sweep."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import altair as alt
 
 from edgewise.circuits.soft import helping_sign, sign_sentence
-from edgewise.report.attention_patterns import attention_figure
-from edgewise.report.curves import log_steps, panel, y_of
 from edgewise.report.drawing import circuits_figure
-from edgewise.report.figures import Control, Figure, Row, choice, rounded
+from edgewise.report.figures import (
+    MISSING,
+    Control,
+    Figure,
+    Row,
+    Section,
+    Table,
+    choice,
+    format_number,
+    rounded,
+)
 from edgewise.report.nodes import heads
-from edgewise.report.patching import depth_direction_figure, patching_figures
-from edgewise.report.style import DASHED_LINE, GREY, ONE_ROW, ORANGE, WIDTH, dataset, layered, panelled, tooltip
-from edgewise.report.tables import HEAD_SCORES, OUTCOME_TITLES, outcomes
-from edgewise.store.formation import CheckpointSummary, SweptModel, TrainingSummary
+from edgewise.report.patching import patching_figures
+from edgewise.report.style import (
+    BLUE,
+    DASHED_LINE,
+    GREY,
+    INK,
+    ONE_ROW,
+    ORANGE,
+    RED,
+    WIDTH,
+    colour_scale,
+    dataset,
+    layered,
+    log_steps,
+    panel,
+    panelled,
+    tooltip,
+    y_of,
+)
+from edgewise.report.track import series_sections
+from edgewise.store.formation import CheckpointSummary, FollowUps, Outcome, SweptModel, TrainingSummary
+from edgewise.tasks.builtin.dyck import BRACKETS
+
+if TYPE_CHECKING:
+    pass
+
 
 _LAYER_TITLES = {
     "depth_correlation": "depth: first component",
@@ -33,6 +63,17 @@ _HEAD_MEANINGS = {
 _MODEL_TITLES = {"readout_concentration": "readout concentration", "likeness": "likeness to last scores"}
 _WIDE: dict[str, Any] = {"width": WIDTH, "height": 220}
 _BY_SEED = alt.Chart().encode(alt.Color("seed:N").legend(orient="top", columns=12))
+
+
+def training_sections(run: TrainingSummary) -> Iterator[Section]:
+    yield gap_figure(run)
+    yield head_scores_figure(run)
+    yield trained_heads(run)
+    if run.series:
+        yield from series_sections(run.series, run.graph)
+    yield from checkpoint_figures(run)
+    if run.follow_ups:
+        yield zeroed_positions(run.follow_ups)
 
 
 def _gap_axis(title: str | None = "gap (nats)") -> dict[str, Any]:
@@ -243,3 +284,170 @@ def _seed_outcomes(models: Sequence[SweptModel], groups: list[str]) -> Figure:
         panels.append(points.encode(x, y, tooltip("model", "seed", **{name: ".4~g"})))
     caption = "Each point is one seed's last checkpoint. Two models differ only if their seeds lie apart."
     return Figure("outcomes", "Where each seed ended", caption, panelled(*panels, columns=3), {"models": rows})
+
+
+_CHANGES = ["ablated", "random directions", "random, of the same size"]
+
+
+def depth_direction_figure(follow_ups: FollowUps) -> Figure:
+    rows = [
+        {"direction": direction, "change": change, **_summed_over_heads(outcome)}
+        for direction, ablation in follow_ups.depth_directions.items()
+        for change, outcomes in zip(_CHANGES, ([ablation.ablated], ablation.random, ablation.same_size), strict=True)
+        for outcome in outcomes
+    ]
+    colour = alt.expr(f"datum.change == 'ablated' ? '{RED}' : '{GREY}'")
+    intact, panels = _summed_over_heads(follow_ups.intact), []
+    for direction, heading in ("component", "the first component"), ("probe", "the probe's direction"):
+        points = alt.Chart().transform_filter(direction=direction).mark_point(opacity=0.7, size=40, color=colour)
+        for name in "gap", "bracket_match", "bracket_match_predicting":
+            x = alt.X(f"{name}:Q", title=HEAD_SCORES.get(name, "gap (nats)")).scale(zero=False, padding=8)
+            y = alt.Y("change:N", title=None).scale(domain=_CHANGES).axis(labels=name == "gap")
+            details = tooltip("direction", "change", **{name: ".4~g"})
+            layers = DASHED_LINE.encode(alt.XDatum(intact[name])), points.encode(x.axis(tickCount=3), y, details)
+            panels.append(layered(*layers, width=165, height=70, title=heading if name == "gap" else " "))
+    caption = (
+        "A direction matters if its coloured point lies beyond the grey ones. Scores are summed over the last layer. "
+        "The dashed line is the intact model, on the eighth of the held-out sequences that the follow-ups use."
+    )
+    chart = panelled(*panels, columns=3)
+    return Figure("depth-direction", "Ablating the depth direction", caption, chart, {"ablations": rows})
+
+
+def _summed_over_heads(outcome: Outcome) -> Row:
+    return {name: rounded(sum(value) if isinstance(value, list) else value) for name, value in outcome}
+
+
+_CELL = 13  # in pixels
+_TOKENS: dict[str, Any] = {
+    "labelFont": "Menlo, Consolas, DejaVu Sans Mono, monospace",
+    "labelFontSize": 12,
+    "labelFontWeight": "bold",
+    "labelColor": alt.expr("inks[datum.value]"),
+    "labelAngle": 0,
+    "labelOverlap": False,
+    "labelPadding": 4,
+    "ticks": False,
+}
+_SPACE = "\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}"  # Vega trims white space from the end of a label
+_TYPE_COLOURS = (INK, RED, BLUE)
+
+
+def attention_figure(run: TrainingSummary, step_slider: Control) -> Figure:
+    tokens = run.tokens
+    rows = [
+        {"checkpoint": i, "node": node, "layer": layer, "head": head, "query": query, "query_token": tokens[query]}
+        | {"key": list(range(query + 1)), "key_token": tokens[: query + 1], "percent": row[: query + 1]}
+        for i, point in enumerate(run.checkpoints)
+        for node, layer, head in heads(run.graph)
+        for query, row in enumerate(point.attention[layer][head])
+    ]
+    cells = _cells(len(tokens))
+    # With two layers, each has a column.
+    order = sorted(heads(run.graph), key=lambda each: each[2]) if run.graph.n_layers == 2 else heads(run.graph)
+    panels = [cells.transform_filter(node=node).properties(title=node) for node, _, _ in order]
+    caption = (
+        "Each row shows where one token of a held-out sequence attends, as the model predicts the next token. "
+        f"The sequence starts with the BOS token, {tokens[0]}."
+    )
+    chart, title = panelled(*panels, columns=2, spacing=10), "Attention on one sequence"
+    return Figure("attention", title, caption, chart, {"attention": rows}, [step_slider], lookups=_labels(run))
+
+
+def _labels(run: TrainingSummary) -> dict[str, list[str]]:
+    """In a column, brackets would run together. So each type has a colour, and open ones stand to the left."""
+    types = {b: i for i, pair in enumerate(BRACKETS) for b in pair} if run.arguments["language"] == "dyck" else {}
+    opens = {BRACKETS[i][0] for i in types.values()}
+    return {
+        "tokens": run.tokens,
+        "staggered": [token + _SPACE * (token in opens) for token in run.tokens],
+        "inks": [_TYPE_COLOURS[types.get(token, 0) % len(_TYPE_COLOURS)] for token in run.tokens],
+    }
+
+
+def _cells(n_tokens: int) -> alt.Chart:
+    positions, shades = alt.Scale(domain=range(n_tokens)), colour_scale(100, signed=False)
+    shades.type = "sqrt"
+    cells = alt.Chart(width=_CELL * n_tokens, height=_CELL * n_tokens)
+    cells = cells.transform_filter("datum.checkpoint == checkpoint").transform_flatten(["key", "key_token", "percent"])
+    titles = {"node": "head", "query_token": "from", "query": "from position", "key_token": "to", "key": "to position"}
+    return cells.mark_rect().encode(
+        alt.X("key:N", title="attends to", scale=positions).axis(labelExpr="tokens[datum.value]", **_TOKENS),
+        alt.Y("query:N", title="from", scale=positions).axis(labelExpr="staggered[datum.value]", **_TOKENS),
+        alt.Color("percent:Q", title="attention (%)", scale=shades).legend(orient="top"),
+        [alt.Tooltip(f"{field}:N", title=title) for field, title in (titles | {"percent": "attention (%)"}).items()],
+    )
+
+
+HEAD_SCORES = {
+    "bracket_match": "bracket-match",
+    "bracket_match_predicting": "bracket-match, predicting",
+    "type_match": "type-match",
+    "type_match_predicting": "type-match, predicting",
+    "previous_token": "previous token",
+    "induction": "induction",
+    "copying": "copying",
+    "ablation_cost": "cost of ablation (nats)",
+}
+OUTCOME_TITLES = {
+    "gap": "gap (nats)",
+    "correlation": "depth: first component",
+    "probe": "depth: probe's R²",
+    "concentration": "readout concentration",
+    "cost": "last layer's cost (nats)",
+    "stability": "stability by depth",
+}
+
+
+def trained_heads(run: TrainingSummary) -> Table:
+    last = run.checkpoints[-1]
+    names = [name for name in HEAD_SCORES if name in last.heads]
+    rows = [
+        [node, *(format_number(last.heads[name][layer][head], ".3f") for name in names)]
+        for node, layer, head in heads(run.graph)
+    ]
+    rows.append(["even", *(format_number(run.even_scores.get(name), ".3f") for name in names)])
+    caption = "The last row is the score of a head that attends evenly to every token so far."
+    return Table(f"The heads at step {last.step:,}", caption, ["head", *(HEAD_SCORES[name] for name in names)], rows)
+
+
+def zeroed_positions(follow_ups: FollowUps) -> Table:
+    names = [name for name in HEAD_SCORES if hasattr(follow_ups.intact, name)]
+    rows = [
+        [label, format_number(outcome.gap, ".4f"), format_number(outcome.accuracy, ".1%")]
+        + [", ".join(map(format_number, getattr(outcome, name))) for name in names]
+        for label, outcome in (("intact", follow_ups.intact), ("no positions", follow_ups.no_positions))
+    ]
+    caption = (
+        "A model that matches brackets by content alone keeps its accuracy, which here leaves out distance 1. "
+        "Scores are those of the last layer's heads. The follow-ups use an eighth of the held-out sequences, so the "
+        "intact model's gap here differs a little from the one at the top of the page."
+    )
+    columns = ["model", "gap", "accuracy", *(HEAD_SCORES[name] for name in names)]
+    return Table("Zeroing the positions", caption, columns, rows)
+
+
+def outcomes(model: SweptModel) -> dict[str, float | None]:
+    """The figures of `OUTCOME_TITLES` at a model's last checkpoint."""
+    last, layers = model.last, model.last.layers
+    return {
+        "gap": model.gap,
+        "correlation": layers.depth_correlation[0] if layers.depth_correlation else None,
+        "probe": layers.depth_probe[0] if layers.depth_probe else None,
+        "concentration": last.readout_concentration,
+        "cost": layers.ablation_cost[-1],
+        "stability": last.stability["depth"].value if "depth" in last.stability else None,
+    }
+
+
+def swept_models(models: Sequence[SweptModel]) -> Table:
+    rows = [
+        [
+            *(model.group, str(model.arguments["seed"]), f"{model.arguments['steps']:,}"),
+            MISSING if model.reached is None else f"{model.reached:,}",
+            *(format_number(value, ".4f" if name == "gap" else ".2f") for name, value in outcomes(model).items()),
+        ]
+        for model in models
+    ]
+    columns = ["model", "seed", "steps", f"reached {models[0].arguments['target_gap']:g} by", *OUTCOME_TITLES.values()]
+    return Table("The models", "Depth is read after layer 0. Each model's folder has its own report.", columns, rows)

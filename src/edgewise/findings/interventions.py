@@ -1,0 +1,118 @@
+"""What interventions showed: `--verify` and `--transfer`, and the commands `evaluate`, `prune` and `patch`."""
+
+import json
+from collections.abc import Iterator
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+
+from edgewise.methods.patching_result import PatchingResult
+from edgewise.store.evaluations import CircuitFaithfulness
+from edgewise.store.summaries import RunSummary
+from edgewise.text import counted
+
+FAITHFUL = 0.9
+
+
+def verification_findings(summary: RunSummary) -> Iterator[str]:
+    if not (checks := summary.verification):
+        return
+    has_signs_removed = checks[0].by_magnitude and summary.arguments.method != "fisher"
+    compared = "estimates' magnitudes" if has_signs_removed else "estimates"
+    for kind, agreements in ("top", [check.top for check in checks]), ("random", [check.random for check in checks]):
+        if known := [agreement.spearman for agreement in agreements if agreement.spearman is not None]:
+            over = f" (the median over {len(known)} subtasks)" if len(known) > 1 else ""
+            yield (
+                f"On {agreements[0].edges} {kind} edges, the {compared} agree with exact patching at "
+                f"ρ = {median(known):.2f}{over}."
+            )
+
+
+def transfer_findings(summary: RunSummary) -> Iterator[str]:
+    if not (transfer := summary.transfer):
+        return
+    yield from transfer.notices or ()
+    known = [(a == b, x) for a, row in enumerate(transfer.faithfulness) for b, x in enumerate(row) if x is not None]
+    on_own, on_others = [x for is_own, x in known if is_own], [x for is_own, x in known if not is_own]
+    if on_own and on_others:
+        yield (
+            f"On fresh examples, a subtask's top {transfer.top:,} edges have a mean faithfulness of "
+            f"{fmean(on_own):.2f} on that subtask and {fmean(on_others):.2f} on the others."
+        )
+        if fmean(on_own) < 0.25:
+            yield "Circuits this small do too little of their own work to say much about transfer. Raise `--top`."
+
+
+def curve_findings(summary: RunSummary) -> Iterator[str]:
+    for curve in summary.curves or ():
+        if curve.cpr is None:  # the whole model and the empty circuit score the same
+            continue
+        whose = "" if curve.subtask is None else f" of {curve.subtask}"
+        examples = f"On {'fresh' if curve.fresh else 'the scored'} examples{whose}"
+        if curve.metric_name != summary.arguments.metric:
+            examples += f", judged by {curve.metric_name} with edges scored under {summary.arguments.metric}"
+        faithful = [
+            (circuit, ranking, [x for x in point.absolute.random or () if x is not None])
+            for point in curve.curve[:-1]
+            for circuit, ranking in ((point.absolute, "the size of their scores"), (point.signed, "how much they help"))
+            if (circuit.faithfulness or 0) >= FAITHFUL
+        ]
+        if not faithful:
+            yield f"{examples}, no circuit of up to half the edges reaches a faithfulness of {FAITHFUL}."
+            continue
+        smallest, ranking, random = faithful[0]
+        error = "" if smallest.error is None else f" ± {smallest.error:.2f}"
+        rivals = f", against at most {max(random):.2f} for random circuits" if random else ""
+        yield (
+            f"{examples}, the smallest circuit tried that reaches a faithfulness of {FAITHFUL} has "
+            f"{smallest.edges:,} edges, chosen by {ranking}: {smallest.faithfulness:.2f}{error}{rivals}."
+        )
+
+
+def disagreement_finding(result: CircuitFaithfulness, higher: str, lower: str, knockout: bool) -> str:
+    assert result.subtasks
+    high, low = (f"{result.subtasks[name].faithfulness:z.2f} on {name}" for name in (higher, lower))
+    subject = "Knocking the circuit out leaves" if knockout else "The circuit has"
+    return (
+        f"The subtasks disagree, so read each one's figure and not the whole task's. {subject} a faithfulness of "
+        f"{high}, but {low}."
+    )
+
+
+def patching_findings(result: PatchingResult) -> Iterator[str]:
+    """The answer comes first, and then what it is a share of."""
+    metric = f"the metric ({result.metric})" if result.metric else "the metric"
+    is_noise = abs(result.clean - result.corrupted) <= 2 * (result.difference_error or 0)
+    if not is_noise:
+        strongest = [_strongest(result, place) for place in result.heads]
+        first, *others = (sentence for _, sentence in sorted(strongest, key=lambda each: -each[0]))
+        yield f"{first} of the difference that the corrupted prompts make to {metric}."
+        yield from (f"{sentence}." for sentence in others)
+    yield (
+        f"Over {counted(result.n, 'pair', 'pairs')}, {metric} is {result.clean:z.3g} on the clean prompts and "
+        f"{result.corrupted:z.3g} on the corrupted ones."
+    )
+    if is_noise:
+        yield "That difference is within its noise, so recoveries, which are shares of it, mean little."
+    if example := result.example:
+        texts = example.clean, example.corrupted, example.answer, example.wrong_answer
+        clean, corrupted, answer, wrong = (json.dumps(text, ensure_ascii=False) for text in texts)
+        against = f" rather than {wrong}" if example.wrong_answer else ""
+        yield f"One pair's clean prompt is {clean}, its corrupted one {corrupted}, and its answer {answer}{against}."
+
+
+def _strongest(result: PatchingResult, place: str) -> tuple[float, str]:
+    """The highest recovery of a head that is patched at `place`, and the sentence that reports it."""
+    heads = result.heads[place]
+    layer, head = highest_head(heads.recovery)
+    recovery, error = heads.recovery[layer][head] or 0.0, heads.error[layer][head]
+    spread = "" if error is None else f" ± {100 * error:.0f}"
+    name = result.node_name(layer, head)
+    return recovery, f"Patched at the {place}, {name} recovers the most: {100 * recovery:z.0f}{spread}%"
+
+
+def highest_head(scores: Any) -> tuple[int, int]:
+    """The layer and the head with the highest score. `scores` has a row, of any length, for each layer."""
+    layer = int(np.argmax([np.max(row, initial=-np.inf) for row in scores]))
+    return layer, int(np.argmax(scores[layer]))

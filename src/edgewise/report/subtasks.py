@@ -1,0 +1,315 @@
+"""How subtasks compare: in the likeness of their scores, in transfer, and in accuracy.
+
+The matrices are in an order that keeps each family together.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+import altair as alt
+import numpy as np
+
+from edgewise.findings.similarity import p_text
+from edgewise.report.families import (
+    alpha_slider,
+    families_at,
+    families_by_alpha,
+    family_number,
+    family_tree,
+    member_rows,
+)
+from edgewise.report.figures import (
+    Figure,
+    Row,
+    Table,
+    accuracy_cells,
+    accuracy_columns,
+    choice,
+    format_interval,
+    format_number,
+    rounded,
+)
+from edgewise.report.pairs import pair_pickers
+from edgewise.report.style import (
+    BLUE,
+    FAINT,
+    GREY,
+    INK,
+    ORANGE,
+    SHARE,
+    SILVER,
+    WIDTH,
+    Categories,
+    Grid,
+    dataset,
+    interval_row,
+    intervals,
+    layered,
+    panelled,
+    tooltip,
+)
+from edgewise.stats.accuracy import wilson
+from edgewise.stats.estimates import Interval
+from edgewise.stats.results import FamilyFit, Mantel, StabilityStatistics, SubtaskRow
+from edgewise.store.evaluations import Transfer
+
+_SCALES = {"raw": "raw", "corrected": "corrected for noise"}
+_FISHER_SCALES = {"shared": "likeness beyond the floor", "raw": "raw"}
+_ENDS = {"low": "95% from", "high": "95% to"}
+_SMALLEST_DOTTED_CELL = 14
+
+
+def similarity_figure(stats: StabilityStatistics) -> Figure:
+    order, spans = family_tree(stats)
+    cells = [_cell(stats, i, j) for i in order for j in order]
+    scales = _FISHER_SCALES if stats.shared else _SCALES
+    names = [stats.names[i] for i in order]
+    grid = Grid(Categories("column", "subtask", names), Categories("row", "subtask", names), _details(scales))
+    values = {scale: [cell[scale] for cell in cells if cell[scale] is not None] for scale in scales}
+    limits = {scale: math.ceil(10 * max(map(abs, values[scale]))) / 10 or 1 for scale in scales if values[scale]}
+    signed = any(min(values[scale]) < -limit / 4 for scale, limit in limits.items())
+
+    def paper() -> alt.ConcatChart:
+        panels = [_matrix(grid, f"datum.{s}", limits[s], signed).properties(title=scales[s]) for s in limits]
+        dots = "A dot marks a pair that differs. " if grid.cell >= _SMALLEST_DOTTED_CELL else ""
+        key = alt.Title(f"{dots}A box marks a family at α.", fontWeight="normal", limit=700)
+        return panelled(*panels, columns=2, title=key).resolve_scale(color="independent")
+
+    offered, switch = list(limits), list(scales)[-1]
+    first, second = offered[0], offered[-1]
+    limit = f"({switch} ? {limits[second]} : {limits[first]})"
+    chart = _matrix(grid, f"{switch} ? datum.{second} : datum.{first}", limit, signed)
+    chosen = grid.base.transform_filter("datum.first === first && datum.second === second")
+    chart.layer.append(chosen.mark_rect(fill=None, stroke=ORANGE, strokeWidth=3))
+    controls = [choice(switch, "scale", [scales[scale] for scale in offered]), alpha_slider(stats)]
+    controls += pair_pickers(stats.names, stats.differences)
+    caption = _caption(stats, has_dots=grid.cell >= _SMALLEST_DOTTED_CELL)
+
+    def exported() -> dict[str, list[Row]]:
+        shown = {"row", "column", "verdict", "p", *scales, *(f"{scale}_{end}" for scale in scales for end in _ENDS)}
+        rows = [{key: value for key, value in cell.items() if key in shown} for cell in cells]
+        return {"cells": rows, "families": member_rows(stats)}
+
+    return Figure(
+        *("similarity", "Likeness of scores", caption, chart, {"cells": cells, "families": spans}, controls, paper),
+        clicks=["first", "second", "subtask"],
+        paper_keeps=["alpha"],
+        exported=exported,
+    )
+
+
+def _details(scales: dict[str, str]) -> list[alt.Tooltip]:
+    details = tooltip("row", "column", "verdict")
+    for scale in scales:
+        details += tooltip(**{scale: ".3f"})
+        if scale != "corrected":  # it has no interval
+            details += [alt.Tooltip(f"{scale}_{end}:Q", title=f"{scale}, {_ENDS[end]}", format=".3f") for end in _ENDS]
+    return details if "shared" in scales else [*details, *tooltip(p=".2~g")]
+
+
+def _matrix(grid: Grid, value: str, limit: float | str, signed: bool) -> alt.LayerChart:
+    """The heat map of the expression `value`, with a box around each family and a dot on each pair that differs."""
+    chart, cell = grid.heat_map("value", ".2f", signed=signed, limit=limit, title="similarity"), grid.cell
+    unknown = grid.base.transform_filter("!isValid(datum.value)")
+    boxes = families_at("alpha").transform_calculate(low=f"datum.start * {cell}", high=f"datum.end * {cell}")
+    boxes = boxes.encode(alt.X("low:Q", scale=None), alt.Y("low:Q", scale=None), alt.X2("high"), alt.Y2("high"))
+    chart.layer.append(unknown.mark_rect(fill="white", stroke=FAINT, strokeWidth=0.5))
+    chart.layer.append(boxes.mark_rect(fill=None, stroke=INK, strokeWidth=1.5))
+    if cell >= _SMALLEST_DOTTED_CELL:
+        different, corner = grid.base.transform_filter("datum.verdict == 'different'"), cell * 0.35
+        chart.layer.append(
+            different.mark_point(
+                size=cell / 3, xOffset=corner, yOffset=-corner, color=INK, stroke="white", strokeWidth=0.7
+            )
+        )
+    return chart.transform_calculate(value=value)
+
+
+def _caption(stats: StabilityStatistics, has_dots: bool) -> str:
+    measure = f"similarity ({stats.analysis.similarity})"
+    cells = (
+        f"A cell is the {measure} of two subtasks' scores, and the diagonal is each one's noise ceiling. "
+        "The corrected scale divides by the ceiling, unless that is too low."
+    )
+    if stats.floor:
+        cells = (
+            f"A cell is the likeness of two subtasks' scores: 0 is that of {stats.floor.name}, and 1 that of two "
+            f"samples of one subtask. The raw scale is their {measure}, with the noise ceiling on the diagonal."
+        )
+    dots = " A dot marks a pair whose verdict is different." if stats.pairs.different else ""
+    rest = (
+        "Black boxes are the families at α. Click a cell to see below where that pair's scores differ, or the diagonal "
+        "to open one subtask's circuit."
+    )
+    return f"{cells}{dots if has_dots else ''} {rest}"
+
+
+def _cell(stats: StabilityStatistics, i: int, j: int) -> Row:
+    a, b, shared = stats.subtasks[i], stats.subtasks[j], stats.shared_of(i, j)
+    similarity = Interval(value=a.ceiling) if i == j else stats.similarity_of(i, j)
+    cell: Row = {"row": a.name, "column": b.name, "verdict": stats.verdicts[i][j] or "noise ceiling"}
+    for scale, interval in ({"shared": shared, "raw": similarity} if shared else {"raw": similarity}).items():
+        cell |= {scale: rounded(interval.value)} | {f"{scale}_{end}": rounded(getattr(interval, end)) for end in _ENDS}
+    if not shared:
+        cell |= {"corrected": rounded(stats.corrected[i][j]), "p": None if i == j else rounded(stats.p_values[i][j])}
+    # What a click chooses. The subtask picker has the whole task first.
+    return cell | ({"subtask": i + 1} if i == j else {"first": i, "second": j})
+
+
+def transfer_figure(stats: StabilityStatistics, transfer: Transfer) -> Figure:
+    rows: list[Row] = [
+        {"circuit_of": a, "run_on": b, "faithfulness": rounded(value), "error": rounded(error)}
+        for a, values, errors in zip(stats.names, transfer.faithfulness, transfer.error, strict=True)
+        for b, value, error in zip(stats.names, values, errors, strict=True)
+    ]
+    details = tooltip("circuit_of", "run_on", faithfulness=".2f", error=".2f")
+    names = [stats.names[i] for i in family_tree(stats)[0]]
+    across, down = (
+        Categories("run_on", "run on fresh examples of", names),
+        Categories("circuit_of", "circuit of", names),
+    )
+    grid = Grid(across, down, details)
+    chart = grid.heat_map("faithfulness", ".2f", signed=any((row["faithfulness"] or 0) < -0.25 for row in rows))
+    caption = (
+        f"A row is the circuit of one subtask's top {transfer.top:,} edges, run on every subtask. "
+        "The whole model scores 1, and the empty circuit 0."
+    )
+    return Figure("transfer", "Transfer", caption, chart, {"cells": rows})
+
+
+def subtasks_table(stats: StabilityStatistics) -> Table:
+    def mean_of_others(row: Sequence[float | None], subtask: int) -> str:
+        others = [value for other, value in enumerate(row) if other != subtask and value is not None]
+        return format_number(sum(others) / len(others) if others else None)
+
+    matrices, by_alpha = {"to others": stats.similarity}, families_by_alpha(stats)
+    caption = "Read a subtask's mean similarity to the others against its ceiling, which is its similarity to itself."
+    if stats.shared:
+        matrices["shared"] = stats.shared
+        caption += " Shared is the likeness of their scores, from 0, as for any input, to 1."
+    has_verdicts = stats.pairs.untested < stats.pairs.total
+    figures = [
+        [
+            *(subtask.name, format_number(subtask.n, ","), *accuracy_cells(stats.subtasks, subtask)),
+            format_number(subtask.ceiling),
+            *(mean_of_others(matrix[i], i) for matrix in matrices.values()),
+            format_number(stats.verdicts[i].count("different") if has_verdicts else None, "d"),
+        ]
+        for i, subtask in enumerate(stats.subtasks)
+    ]
+
+    def rows_at(alpha: float) -> list[list[str]]:
+        numbers = {i: family_number(n, family) for n, family in enumerate(by_alpha[alpha], 1) for i in family.members}
+        return [[*row, numbers[i]] for i, row in enumerate(figures)]
+
+    columns = ["subtask", "n", *accuracy_columns(stats.subtasks), "ceiling", *matrices, "differs from", "family"]
+    control = alpha_slider(stats) if stats.sweep.links else None
+    return Table("Subtasks", caption, columns, rows_at(stats.analysis.alpha), control, rows_at)
+
+
+def partitions_table(stats: StabilityStatistics) -> Table:
+    rows = [
+        [
+            partition.by or "subtask",
+            format_number(len(partition.cells), "d"),
+            format_interval(partition.stability),
+            format_number(partition.matched.stability if partition.matched else None),
+            format_interval(partition.definition_4),
+        ]
+        for partition in stats.partitions
+        if stats.stability.value is not None
+    ]
+    caption = "Pooled cells are less noisy, so compare partitions at matched n. Brackets hold 95% intervals."
+    return Table("Stability by partition", caption, ["by", "cells", "stability", "at matched n", "Definition 4"], rows)
+
+
+_VERDICT_COLOURS = {"different": ORANGE, "alike": BLUE, "too noisy": GREY, "untested": SILVER}
+_MEANING = "the share of a subtask's greedy responses that give the right answer"
+
+
+def accuracy_figures(stats: StabilityStatistics) -> Iterator[Figure]:
+    if graded := [subtask for subtask in stats.subtasks if subtask.accuracy is not None]:
+        yield _accuracy_grid(graded) or _list(graded)
+    if stats.mantel.accuracy:
+        yield _against_similarity(stats, stats.mantel.accuracy)
+    if stats.fits:
+        yield _decay(stats, stats.fits)
+
+
+def _accuracy_grid(subtasks: Sequence[SubtaskRow]) -> Figure | None:
+    """None unless two labels give each subtask a cell of its own, and at least half of the cells are filled."""
+    labels = list(subtasks[0].labels)
+    cells = [tuple(subtask.labels.get(label) for label in labels) for subtask in subtasks]
+    size = math.prod(len(set(values)) for values in zip(*cells, strict=True))
+    if len(labels) != 2 or len(set(cells)) < len(cells) or any(None in cell for cell in cells) or size > 2 * len(cells):
+        return None
+    rows: list[Row] = [
+        {"subtask": s.name, "row": row, "column": column, "accuracy": s.accuracy, "examples": s.accuracy_n}
+        for s, (row, column) in zip(subtasks, cells, strict=True)
+    ]
+
+    def axis(field: str, title: str) -> Categories:
+        values = list(dict.fromkeys(row[field] for row in rows))
+        return Categories(field, title, values if any(isinstance(value, str) for value in values) else sorted(values))
+
+    details = tooltip("subtask", accuracy=SHARE, examples=",d")
+    chart = Grid(axis("column", labels[1]), axis("row", labels[0]), details, 420).heat_map("accuracy", SHARE)
+    plain = [{"subtask": s.name, "accuracy": s.accuracy, "examples": s.accuracy_n} for s in subtasks]
+    caption = f"A cell is {_MEANING}."
+    return Figure("accuracy", "Accuracy", caption, chart, {"subtasks": rows}, exported=lambda: {"subtasks": plain})
+
+
+def _list(subtasks: Sequence[SubtaskRow]) -> Figure:
+    rows = [interval_row(s.name, wilson(s.accuracy, s.distinct_responses or s.accuracy_n)) for s in subtasks]
+    caption = f"A dot is {_MEANING}, with its 95% interval."
+    return Figure("accuracy", "Accuracy", caption, intervals(rows, "accuracy", SHARE), {"subtasks": rows})
+
+
+def _against_similarity(stats: StabilityStatistics, test: Mantel) -> Figure:
+    rows = [
+        {"a": a.name, "b": b.name, "similarity": rounded(stats.similarity[i][j]), "verdict": stats.verdicts[i][j]}
+        | {"gap": rounded(abs(a.accuracy - b.accuracy))}
+        for (i, a), (j, b) in combinations(enumerate(stats.subtasks), 2)
+        if stats.similarity[i][j] is not None and a.accuracy is not None and b.accuracy is not None
+    ]
+    verdicts = [verdict for verdict in _VERDICT_COLOURS if any(row["verdict"] == verdict for row in rows)]
+    title = alt.Title(f"Mantel r = {test.r:z.2f}, {p_text(test.p_value)}", fontWeight="normal")
+    size, opacity = (45, 0.8) if len(rows) < 200 else (18, 0.55)
+    points = alt.Chart(width=WIDTH - 80, height=280, title=title).mark_point(size=size, opacity=opacity)
+    chart = points.encode(
+        alt.X("similarity:Q", title="similarity of scores").scale(zero=False, padding=10).axis(tickCount=6),
+        alt.Y("gap:Q", title="gap in accuracy").scale(padding=8, nice=False).axis(format=SHARE, tickCount=5),
+        alt.Color("verdict:N", title="circuits").scale(domain=verdicts, range=[_VERDICT_COLOURS[v] for v in verdicts]),
+        alt.Shape("verdict:N", title="circuits").scale(domain=verdicts),
+        tooltip("a", "b", "verdict", similarity=".2f", gap=SHARE),
+    )
+    caption = "A dot is a pair of subtasks. If similar scores go with similar accuracy, the dots fall toward the right."
+    return Figure("accuracy-gap", "Similarity against the gap in accuracy", caption, chart, {"pairs": rows})
+
+
+def _decay(stats: StabilityStatistics, families: Sequence[FamilyFit]) -> Figure:
+    colours = [family.colour for family in families_by_alpha(stats)[stats.analysis.alpha]]
+    points, curves = [], list[Row]()
+    for family in families:
+        fit, xs = family.fit, np.linspace(min(family.x), max(family.x), 40)
+        label = f"{family.family + 1}: a = {fit.a:.2g}, R² = {fit.r2:.2f}"
+        members = zip(family.members, family.x, family.y, strict=True)
+        points += [{"family": label, "subtask": name, "x": x, "accuracy": y} for name, x, y in members]
+        curves += [{"family": label, "x": list(map(rounded, xs)), "accuracy": list(map(rounded, fit.predict(xs)))}]
+    labels = [curve["family"] for curve in curves]
+    x_title = "; ".join(dict.fromkeys(family.x_label for family in families))
+    lines = dataset("fits").transform_flatten(["x", "accuracy"]).mark_line(clip=True)
+    lines = lines.encode([*tooltip("family", x=".3~g"), alt.Tooltip("accuracy:Q", title="fit", format=SHARE)])
+    shape = alt.Shape("family:N").scale(domain=labels)
+    dots = alt.Chart().mark_point(opacity=0.8).encode(shape, tooltip("subtask", "family", x=".3~g", accuracy=SHARE))
+    chart = layered(lines, dots, width=WIDTH - 120, height=280).encode(
+        alt.X("x:Q").scale(zero=False, padding=10, nice=False).axis(title=x_title, tickMinStep=1),
+        alt.Y("accuracy:Q").scale(domain=[0, 1]).axis(format=SHARE, tickCount=5),
+        alt.Color("family:N").scale(domain=labels, range=[colours[f.family] for f in families]),
+    )
+    caption = (
+        f"A line is the fit of b − c · 0.95^(a·x) to one family at α = {stats.analysis.alpha:g}, wherever the slider "
+        "stands. Three parameters can fit a few points by chance."
+    )
+    return Figure("decay", "Decay of accuracy", caption, chart, {"subtasks": points, "fits": curves})
