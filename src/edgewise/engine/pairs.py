@@ -105,6 +105,8 @@ def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metri
     """
     ranked = []
     for example in candidates:
+        if example.corrupted is None:
+            return example
         inputs = _inputs(example, tokenizer, metric)
         faults: tuple[int, ...] = (True,)
         if inputs and inputs.clean != inputs.corrupted:
@@ -117,6 +119,9 @@ def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metri
 
 
 def noisy_to_clean(index: int, example: Example, tokenizer: Tokenizer, metric: str, unequal: str) -> Pair | Dropped:
+    """With no corrupted prompt, the two inputs are the same until they are blanked."""
+    if example.corrupted is None:
+        return _against_itself(index, with_some_answer(example), tokenizer)
     inputs = _inputs(example, tokenizer, metric)
     if inputs is None:
         return "undecided"
@@ -138,6 +143,30 @@ def noisy_to_clean(index: int, example: Example, tokenizer: Tokenizer, metric: s
     rows = clean + inputs.clean_tail, corrupted + inputs.corrupted_tail
     resized = len(clean) != len(corrupted)
     return Pair(index, *rows, inputs.answer, inputs.wrong, inputs.right, resized, inputs.merged)
+
+
+def with_some_answer(example: Example) -> Example:
+    """An example with no answer ends at its prompts for now. An answer that is a token's id adds nothing to them."""
+    if example.has_answer:
+        return example
+    corrupted = example.corrupted and example.corrupted.rstrip(" ")
+    return Example(example.clean.rstrip(" "), TokenId.of(0), corrupted=corrupted)
+
+
+def _against_itself(index: int, example: Example, tokenizer: Tokenizer) -> Pair:
+    if isinstance(example.answer, TokenId):
+        prompt, answer = tokenizer.encode(example.clean), Tokens([example.answer.number])
+    else:
+        prompt, answer = tokenizer.split(example.clean, example.answer)
+    if not prompt or not answer or answer[0] >= tokenizer.vocab:
+        raise EdgewiseError(f"The model has no tokens for the prompt, or none of its own for {example.answer!r}.")
+    return Pair(index, prompt + answer[:-1], prompt + answer[:-1], answer)
+
+
+def with_reply(pair: Pair, reply: Tokens) -> Pair:
+    """Both prompts go on with `reply`, which takes the answer's place."""
+    clean, corrupted = (prompt + reply[:-1] for prompt in pair.prompt_tokens)
+    return replace(pair, clean=clean, corrupted=corrupted, answer=reply)
 
 
 def with_partner(pair: Pair, partner: Pair) -> Pair:
@@ -178,7 +207,7 @@ class _Inputs:
 
 def texts_to_encode(example: Example, metric: str) -> list[str]:
     """What `_inputs` will encode, for the tokenizer to read ahead. Any other text is encoded by itself."""
-    if isinstance(example.answer, TokenId) or metric == "prob-diff":
+    if isinstance(example.answer, TokenId) or metric == "prob-diff" or not (example.has_answer and example.corrupted):
         return []
     clean, corrupted, wrong_answer = example.clean, str(example.corrupted), _wrong_answer(example)
     texts = [clean.rstrip(" "), corrupted.rstrip(" "), clean + example.answer, clean + wrong_answer]
@@ -191,6 +220,7 @@ def _wrong_answer(example: Example) -> str:
 
 def _inputs(example: Example, tokenizer: Tokenizer, metric: str) -> _Inputs | None:
     """None if the metric compares two answers that no token tells apart."""
+    example = with_some_answer(example)
     assert example.corrupted is not None
     if metric in ("logit-diff", "prob-diff") and not (example.wrong_answer or example.rejected):
         raise EdgewiseError(f"The metric {metric} needs a `wrong_answer`. Give one, or use the metric kl.")

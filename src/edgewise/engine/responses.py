@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
 
 from edgewise.engine.batches import cached_cost, chunks, scored_cost
 from edgewise.engine.labelled import classify
-from edgewise.engine.pairs import Pair
+from edgewise.engine.pairs import Pair, with_reply, with_some_answer
 from edgewise.errors import EdgewiseError
 from edgewise.models.classifiers import Classifier
 from edgewise.models.generation import Request, generate
@@ -18,6 +18,8 @@ from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.tasks.examples import Example, TokenId
 from edgewise.tasks.grading import Grade, before_stop, grade, stops_of
 from edgewise.tasks.prompting import Prompting
+
+_OWN_ANSWER_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ def respond(
     requests = [_request(example, prompting, tokenizer, chat, limit) for example in read]
     replies, responses = _generate(model.transformer, requests, batch_tokens, on_progress), []
     for example, asked, reply in zip(examples, requests, replies, strict=True):
+        if not example.has_answer:
+            responses.append(_own_answer(example, asked.prompt, reply, tokenizer))
+            continue
         text = tokenizer.decode(reply, asked.prompt)
         if prompting.forced:
             text = _options(example, prompting)[asked.allowed.index(reply[0])]
@@ -67,7 +72,22 @@ def respond(
     return responses
 
 
+def _own_answer(example: Example, prompt: Tokens, reply: Tokens, tokenizer: Tokenizer) -> Response:
+    tokens, text = up_to_first_text(reply, prompt, tokenizer)
+    text = text.lstrip(" ") if example.clean.endswith(" ") else text
+    return Response(prompt, tokens, text, Grade(text, 0, False))
+
+
+def up_to_first_text(tokens: Tokens, prompt: Tokens, tokenizer: Tokenizer) -> tuple[Tokens, str]:
+    """`tokens` up to the first that is more than a space, and their text. If none is, the first one and its name."""
+    for end in range(1, len(tokens) + 1):
+        if (text := tokenizer.decode(tokens[:end], prompt)).strip(" "):
+            return tokens[:end], text
+    return tokens[:1], tokenizer.inner.convert_ids_to_tokens(tokens[0])
+
+
 def _texts_to_encode(example: Example) -> list[str]:
+    example = with_some_answer(example)
     may_merge = not isinstance(example.answer, TokenId) and not example.answer.startswith(" ")
     return [example.clean.rstrip(" "), *([example.clean + example.answer] if may_merge else [])]
 
@@ -80,7 +100,7 @@ def prefers_answers(model: Model | Classifier, examples: Sequence[Example], batc
     requests = {}
     for number, example in enumerate(examples):
         with suppress(EdgewiseError):
-            requests[number] = _forced(example, Prompting(), model.tokenizer, chat=False)
+            requests[number] = _forced(with_some_answer(example), Prompting(), model.tokenizer, chat=False)
     requests = {number: asked for number, asked in requests.items() if asked.prompt}
     replies = _generate(model.transformer, list(requests.values()), batch_tokens, ignore_progress)
     prefers = {n: reply[0] == asked.allowed[1] for (n, asked), reply in zip(requests.items(), replies, strict=True)}
@@ -88,6 +108,8 @@ def prefers_answers(model: Model | Classifier, examples: Sequence[Example], batc
 
 
 def _request(example: Example, prompting: Prompting, tokenizer: Tokenizer, chat: bool, limit: int | None) -> Request:
+    if not example.has_answer:
+        example, prompting, limit = with_some_answer(example), Prompting(), _OWN_ANSWER_TOKENS
     if prompting.forced:
         return _forced(example, prompting, tokenizer, chat)
     if isinstance(example.answer, TokenId):
@@ -109,7 +131,7 @@ def _request(example: Example, prompting: Prompting, tokenizer: Tokenizer, chat:
 
 def tokens_to_complete(example: Example, prompting: Prompting, tokenizer: Tokenizer) -> Tokens:
     """The prompt's last tokens, if the answers merge with them. The reply has to write them again."""
-    if prompting.forced or prompting.reasons or isinstance(example.answer, TokenId):
+    if prompting.forced or prompting.reasons or isinstance(example.answer, TokenId) or not example.has_answer:
         return ()
     answers = (*(example.accepted or [example.answer]), *example.rejected)
     return tokenizer.prompt(example.clean)[len(tokenizer.stem(example.clean, answers)) :]
@@ -168,11 +190,7 @@ def along_samples(model: Transformer, pairs: Sequence[Pair], samples: int, seed:
         Request(pair.clean[: pair.prompt_length], len(pair.answer), rng=Random(f"{seed}/{pair.index}/{i % samples}"))
         for i, pair in enumerate(copies)
     ]
-    sampled = []
-    for pair, reply in zip(copies, _generate(model, requests, batch_tokens, ignore_progress), strict=True):
-        clean, corrupted = (prompt + reply[:-1] for prompt in pair.prompt_tokens)
-        sampled.append(replace(pair, clean=clean, corrupted=corrupted, answer=reply))
-    return sampled
+    return list(map(with_reply, copies, _generate(model, requests, batch_tokens, ignore_progress)))
 
 
 def _generate(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from edgewise.engine.memory import within_memory
-from edgewise.engine.pairs import Dropped, Pair, clean_to_clean
+from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, clean_to_clean, with_reply
 from edgewise.engine.responses import Response, along_samples, prefers_answers, respond
 from edgewise.pipeline.examples import best_pair, naming_example
 from edgewise.pipeline.pieces import response_limit
@@ -61,7 +61,10 @@ def respond_together(
 
 
 def _questions(drawn: SubtaskExamples, asked: Sequence[tuple[int, Example]]) -> dict[Example, str]:
-    return {drawn.question_of(each): f"The response to example {i + 1} of subtask {drawn.name!r}" for i, each in asked}
+    return {
+        drawn.question_of(each): drawn.places.get(i) or f"The response to example {i + 1} of subtask {drawn.name!r}"
+        for i, each in asked
+    }
 
 
 def make_pairs(
@@ -80,6 +83,8 @@ def make_pairs(
         made = {i: clean_to_clean(i, own.prompt, own.tokens, scorer.model.tokenizer) for i, own in answered}
     elif drawn.prompting.reasons:
         made = _reasoned_pairs(scorer, drawn, kept, responses)
+    else:
+        made = {**made, **_along_own_answers(drawn, kept, responses)}
 
     pairs, left_out = [], Counter(filtered=len(drawn.to_score) - len(kept))
     for index in kept:
@@ -89,6 +94,13 @@ def make_pairs(
         else:
             left_out[pair] += 1
     return _with_samples(scorer, drawn.name, pairs) if options.metric == "joint-kl" else pairs, +left_out
+
+
+def _along_own_answers(drawn: SubtaskExamples, indices: Sequence[int], responses: ResponseCache) -> dict[int, Pair]:
+    """The pairs of the examples that have no answer. A classifier reads no answer, so its pairs stay as they are."""
+    unanswered = (drawn.pairs[index] for index in indices if not drawn.examples[index].has_answer)
+    pairs = {pair.index: pair for pair in unanswered if isinstance(pair, Pair) and UNKNOWN_CLASS not in pair.answer}
+    return {i: with_reply(pairs[i], own.tokens) for i, own in zip(pairs, responses.at(list(pairs)), strict=True)}
 
 
 def _with_samples(scorer: Scorer, subtask: str, pairs: Sequence[Pair]) -> list[Pair]:
@@ -113,7 +125,7 @@ def _reasoned_pairs(
     texts = {example.clean: _with_reasoning(example.clean, response) for (_, example), response in answered}
     pairs = {}
     for index in indices:
-        with naming_example(drawn.name, index):
+        with naming_example(drawn, index):
             tried = (replace(e, clean=texts[e.clean], corrupted=texts[str(e.corrupted)]) for e in drawn.partners[index])
             pairs[index] = best_pair(scorer, index, tried)[1]
     return pairs

@@ -15,14 +15,13 @@ from edgewise.models.classifiers import Classifier
 from edgewise.models.networks.network import Network
 from edgewise.models.quantised import stored_bytes
 from edgewise.models.tokenizer import Tokenizer, Tokens
-from edgewise.pipeline.examples import draw_all
+from edgewise.pipeline.examples import check_token_ids, draw_all, examples_with_ids
 from edgewise.pipeline.floor import draw_floor
 from edgewise.pipeline.pairs import make_pairs
 from edgewise.pipeline.pieces import cut_subtask, response_limit
 from edgewise.pipeline.plan import Plan
 from edgewise.pipeline.positions import check_spans
 from edgewise.pipeline.score import score_piece, time_exact_patching
-from edgewise.pipeline.token_ids import check_token_ids, examples_with_ids
 from edgewise.progress import ignore_progress
 from edgewise.store.examples import SubtaskExamples
 from edgewise.terminal import ProgressDisplay

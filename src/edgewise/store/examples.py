@@ -1,7 +1,7 @@
 """A subtask's examples, and the digests by which a stored run recognises them. The digests must never change."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from edgewise.engine.pairs import Dropped, Pair
@@ -33,6 +33,8 @@ class SubtaskExamples:
     """The examples whose response starts by completing the prompt's last token, which their answers merge with."""
     compares_answers: bool = False
     """Whether grading sets each answer against the wrong one: beside the model's own reply, or as a forced class."""
+    places: Mapping[int, str] = field(default_factory=dict)
+    """Where each example stands in the user's file, if errors are to name it by that."""
 
     def subset(self, to_score: Sequence[int], to_grade: range = range(0)) -> "SubtaskExamples":
         return replace(
@@ -43,7 +45,11 @@ class SubtaskExamples:
             pairs={i: self.pairs[i] for i in to_score if i in self.pairs},
             partners={i: self.partners[i] for i in to_score if i in self.partners},
             rows={i: self.rows[i] for i in to_score if i in self.rows},
+            places={i: self.places[i] for i in (*to_score, *to_grade) if i in self.places},
         )
+
+    def place_of(self, index: int) -> str:
+        return self.places.get(index) or f"Example {index + 1} of subtask {self.name!r}"
 
     def known_pairs(self) -> list[Pair]:
         return [pair for pair in self.pairs.values() if isinstance(pair, Pair)]

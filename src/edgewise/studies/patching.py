@@ -10,12 +10,11 @@ from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.patching_findings import patching_findings
 from edgewise.methods.patching_result import PatchingResult
-from edgewise.pipeline.examples import draw_examples
+from edgewise.pipeline.examples import check_token_ids, draw_examples, examples_with_ids
 from edgewise.pipeline.pairs import make_pairs
 from edgewise.pipeline.plan import Plan
 from edgewise.pipeline.positions import Named, has_spans, name_tokens
 from edgewise.pipeline.preview import describe_first_pair, stretches_of
-from edgewise.pipeline.token_ids import check_token_ids, examples_with_ids
 from edgewise.progress import ProgressCallback
 from edgewise.records import digest
 from edgewise.store.examples import SubtaskExamples

@@ -68,7 +68,7 @@ def stability(
 def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     progress = plan.begin(out, show_progress)
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
-    from edgewise.pipeline import attention, exact, examples, floor, knockouts, positions, token_ids
+    from edgewise.pipeline import attention, exact, examples, floor, knockouts, positions
     from edgewise.pipeline import faithfulness as circuits
     from edgewise.pipeline import held_out as fresh
     from edgewise.pipeline import score as scores
@@ -81,9 +81,9 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
 
         # Examples. All are drawn and tokenised before any is scored, so that a fault in the last one costs no work.
         drawn = examples.draw_all(plan, workers)
-        if with_ids := token_ids.examples_with_ids(drawn):
+        if with_ids := examples.examples_with_ids(drawn):
             plan = plan.with_notes(
-                workers.call(token_ids.check_token_ids, with_ids, not plan.is_early_checkpoint), progress
+                workers.call(examples.check_token_ids, with_ids, not plan.is_early_checkpoint), progress
             )
         if plan.is_table:
             progress.say(first_pair(drawn, workers))

@@ -52,6 +52,10 @@ class TokenId(str):
         )
 
 
+OWN_ANSWER = "<the model's own answer>"
+"""The answer of an example that has none. What the model replies is scored in its place, and is not graded."""
+
+
 @dataclass(frozen=True)
 class Example:
     """A clean prompt and a corrupted one, with their answers. An answer follows its prompt with no space added."""
@@ -79,6 +83,10 @@ class Example:
         for name in ("accepted", "rejected"):
             object.__setattr__(self, name, text_tuple(f"An example's {name}", getattr(self, name)))
 
+    @property
+    def has_answer(self) -> bool:
+        return self.answer != OWN_ANSWER
+
 
 Item = Problem | Example
 
@@ -94,7 +102,7 @@ def corrupted_of(item: Item) -> str | None:
 def with_answers(example: Example, rewrite: Callable[[str], str]) -> Example:
     return replace(
         example,
-        answer=rewrite(example.answer),
+        answer=rewrite(example.answer) if example.has_answer else OWN_ANSWER,
         wrong_answer=example.wrong_answer and rewrite(example.wrong_answer),
         accepted=tuple(map(rewrite, example.accepted)),
         rejected=tuple(map(rewrite, example.rejected)),
