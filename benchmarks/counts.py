@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.measuring import Row
 from edgewise.engine.batches import bytes_per_token
-from edgewise.models.discovery import Discovery, discover
-from edgewise.models.loading import Model
+from edgewise.models.decoder.tracing import Discovery, discover
+from edgewise.models.loading.language_model import Model
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import draw_examples
@@ -60,7 +60,7 @@ def without_values(source: Any) -> Discovery:
         torch.nn.Parameter: lambda x, _: torch.nn.Parameter(x.to("meta"), requires_grad=False),
         torch.device: lambda *_: torch.device("meta"),
     }
-    with patch("edgewise.models.fused_norms._DEVICES", ("cpu",)):
+    with patch("edgewise.models.copies._DEVICES", ("cpu",)):
         discovery = discover(model)
     with patch.dict(copy._deepcopy_dispatch, to_meta):
         return copy.deepcopy(discovery)

@@ -13,9 +13,9 @@ from edgewise.circuits.soft import SoftCircuit
 from edgewise.engine.pairs import clean_to_clean
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import run_circuits
+from edgewise.methods.interventions import run_circuits
 from edgewise.methods.scoring import method_sums
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from edgewise.options.groups import DEFAULT_MODEL, ScoringOptions
 from edgewise.studies.evaluate import PER_MILLE
 

@@ -22,7 +22,7 @@ from benchmarks.ground_truth.known_circuits import PUBLISHED_NODES
 from benchmarks.measuring import GPT2, Row
 from edgewise.circuits.hard import Mask, mask_on
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import runner_on
+from edgewise.methods.interventions import runner_on
 from edgewise.options.commands import PruningOptions
 from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline.reloading import reload_scorer

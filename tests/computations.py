@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from edgewise.engine.responses import along_samples
+from edgewise.engine.language import along_samples
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import run_circuits
+from edgewise.methods.interventions import run_circuits
 from edgewise.methods.scoring import method_sums
-from edgewise.models.generation import Request, generate
+from edgewise.models.decoder.generation import Request, generate
 from edgewise.options.groups import ScoringOptions
 from tests import tiny
 from tests.tiny import log_likelihood, pairs_for

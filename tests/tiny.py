@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from edgewise.engine.pairs import Pair
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 
 MERGES = [("Ġ", "1"), ("Ġ", "2"), ("Ġ", "="), ("Ġ", "+"), ("1", "7"), ("5", "0"), ("17", "50"), ("Ġ", "Ġ")]
 SPECIAL = ["<s>", "</s>"]

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import edgewise
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 
 with pytest.MonkeyPatch.context() as patch:

@@ -15,7 +15,7 @@ import transformers
 from benchmarks.census.agreement import TOLERANCE, disagreements
 from benchmarks.census.tiny_models import MODEL_TYPES, NotBuiltError, tiny_model
 from edgewise import EdgewiseError
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 
 DOC = Path(__file__).parents[2] / "docs/models.md"

@@ -9,10 +9,10 @@ from benchmarks.census import hooks
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import Probes, RandomSigns, probe_seed
 from edgewise.methods.scoring import method_sums
-from edgewise.models.heads import SplitAttention
-from edgewise.models.loading import Model
+from edgewise.models.decoder.heads import SplitAttention
+from edgewise.models.decoder.sublayers import Sublayer
+from edgewise.models.loading.language_model import Model
 from edgewise.models.programs import Program, Value
-from edgewise.models.sublayers import Sublayer
 from edgewise.options.groups import ScoringOptions
 from tests import tiny
 

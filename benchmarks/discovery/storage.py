@@ -17,7 +17,7 @@ import edgewise
 from benchmarks.measuring import Row, peak_gib
 from edgewise.methods import fisher
 from edgewise.methods.experiment import WithNodes
-from edgewise.models.attention_only import symbol_tokenizer
+from edgewise.models.loading.attention_only import symbol_tokenizer
 
 EXAMPLES = 10_000
 SYMBOLS = "abcdefghijklmnop"

@@ -12,8 +12,8 @@ from edgewise import Subtask, Task
 from edgewise.circuits.hard import mask_on
 from edgewise.engine.pairs import noisy_to_clean
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import run_circuits
-from edgewise.models.loading import load_model
+from edgewise.methods.interventions import run_circuits
+from edgewise.models.loading.language_model import load_model
 from edgewise.store.output import NewIn
 from edgewise.studies.evaluate import PER_MILLE
 from edgewise.tasks.builtin.ioi import ioi

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from edgewise import Example, Prompting, Subtask, Task
-from edgewise.models.attention_only import SPECIAL, AttentionOnly, AttentionOnlyConfig, symbol_tokenizer
+from edgewise.models.loading.attention_only import SPECIAL, AttentionOnly, AttentionOnlyConfig, symbol_tokenizer
 
 LETTERS, DIGITS, MARKERS = "abcdefgh", "01234567", "?!#"
 TOKENS = [*SPECIAL, *LETTERS, *DIGITS, *MARKERS]

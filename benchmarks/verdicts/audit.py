@@ -24,8 +24,7 @@ from edgewise.engine.batches import Batch
 from edgewise.engine.pairs import Pair
 from edgewise.methods import fisher
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import runner_on
-from edgewise.methods.knockouts import intervene, knocked_out, total_variation
+from edgewise.methods.interventions import intervene, knocked_out, runner_on, total_variation
 from edgewise.methods.masks import TEMPERATURE, MaskState, soft_mask
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.pipeline.examples import draw_examples

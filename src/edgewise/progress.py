@@ -1,6 +1,7 @@
 """How work reports its progress, without knowing who watches."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 ProgressCallback = Callable[[float], None]
 """Is called with the fraction of the work that has just been done. The fractions add up to 1."""
@@ -13,3 +14,15 @@ def ignore_progress(fraction: float) -> None:
 def progress_share(on_progress: ProgressCallback, share: float) -> ProgressCallback:
     """The callback for a step that is `share` of the whole work."""
     return lambda fraction: on_progress(fraction * share)
+
+
+@dataclass
+class ProgressTally:
+    """A progress callback that remembers how much it has passed on."""
+
+    on_progress: ProgressCallback
+    done: float = 0.0
+
+    def __call__(self, fraction: float) -> None:
+        self.done += fraction
+        self.on_progress(fraction)

@@ -13,11 +13,10 @@ from benchmarks.census.__main__ import outcome
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import run_circuits
-from edgewise.methods.knockouts import intervene, knocked_out, run_alone
-from edgewise.models.generation import Request, generate
-from edgewise.models.heads import SplitAttention
-from edgewise.models.loading import load_model
+from edgewise.methods.interventions import intervene, knocked_out, run_alone, run_circuits
+from edgewise.models.decoder.generation import Request, generate
+from edgewise.models.decoder.heads import SplitAttention
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 
 pytestmark = pytest.mark.unchecked_shapes

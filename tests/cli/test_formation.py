@@ -5,7 +5,7 @@ import pytest
 
 from edgewise.formation.interventions import patch_swapped_brackets
 from edgewise.formation.languages import Dyck
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from edgewise.recipes import dyck_models
 from tests.formation.small import FLAGS, few_sequences
 

@@ -8,7 +8,7 @@ import torch
 
 import edgewise
 from edgewise import Example, Subtask, Task
-from edgewise.engine.alignment import swapped_positions
+from edgewise.engine.positions import swapped_positions
 from edgewise.studies import patching as study
 from tests import tiny
 from tests.methods.test_activations import by_hooks

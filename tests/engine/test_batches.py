@@ -7,7 +7,7 @@ import transformers
 
 from edgewise.engine.batches import batches, cached_cost, chunks
 from edgewise.errors import EdgewiseError
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from edgewise.progress import ignore_progress
 from tests import tiny
 

@@ -6,8 +6,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from edgewise import Example, Prompting
-from edgewise.engine.responses import respond
-from edgewise.models.loading import load_model
+from edgewise.engine.language import respond
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 
 PROMPTS = [f"{a}{b}:" for a in "abcde" for b in "uvwxyz"]

@@ -6,7 +6,7 @@ from tokenizers import processors
 from edgewise import EdgewiseError, Example
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import Pair, clean_to_clean, nearest_in_length, noisy_to_clean, with_partner
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 
 TOKENIZER = tiny.model("gpt2").tokenizer

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from edgewise.formation.languages import FIRST_SYMBOL, Dyck, Induction
-from edgewise.models.attention_only import BOS
+from edgewise.models.loading.attention_only import BOS
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 dycks = st.builds(Dyck, st.integers(1, 4), st.integers(1, 6), st.integers(4, 20), st.sampled_from([0.2, 0.5, 0.9]))

@@ -11,7 +11,7 @@ from edgewise.formation.gradients import add_by_autograd, gradients_of, passes, 
 from edgewise.formation.gradients.folding import fold
 from edgewise.formation.languages import FIRST_SYMBOL, language_for
 from edgewise.formation.trainer import Trainer, batches
-from edgewise.models.attention_only import BOS
+from edgewise.models.loading.attention_only import BOS
 from edgewise.options.commands import TrainingOptions
 from tests import tiny
 

@@ -13,8 +13,8 @@ from edgewise.formation import resuming
 from edgewise.formation.held_out import HeldOut
 from edgewise.formation.languages import Dyck
 from edgewise.formation.settings import Sweep
-from edgewise.models.folders import SHIPPED, folder_of
-from edgewise.models.loading import load_model
+from edgewise.models.loading.folders import SHIPPED, folder_of
+from edgewise.models.loading.language_model import load_model
 from edgewise.options.commands import TrainingOptions
 from edgewise.store.folder import Folder
 from edgewise.store.output import NewIn

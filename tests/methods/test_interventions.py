@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from edgewise.circuits.hard import prune
+from edgewise.engine.language import along_samples
 from edgewise.engine.pairs import Pair
-from edgewise.engine.responses import along_samples
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import run_circuits
-from edgewise.models.loading import load_model
+from edgewise.methods.interventions import run_circuits
+from edgewise.models.loading.language_model import load_model
 from tests import tiny, twin
 from tests.tiny import log_likelihood, pairs_for
 

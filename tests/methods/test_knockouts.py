@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.knockouts import intervene, knocked_out, run_alone
+from edgewise.methods.interventions import intervene, knocked_out, run_alone
 from tests import tiny, twin
 
 CASES = [*((family, "corrupted") for family in tiny.CONFIGS), ("gpt2", "zero"), ("gemma2", "mean"), ("pythia", "mean")]

@@ -7,7 +7,7 @@ import torch
 from edgewise.circuits.hard import prune, pruned_to_size, top_edges
 from edgewise.methods import masks
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import run_circuits
+from edgewise.methods.interventions import run_circuits
 from edgewise.methods.masks import MaskState, TrainingBatch, score_gradient, size_and_batch, soft_mask
 from tests import tiny
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from edgewise.engine.positions import from_the_end
-from edgewise.methods import positions
+from edgewise.methods import scoring as positions
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.scoring import method_sums
 from edgewise.options.groups import ScoringOptions

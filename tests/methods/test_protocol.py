@@ -15,9 +15,9 @@ import edgewise
 from edgewise import EdgewiseError, models
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import run_circuits
+from edgewise.methods.interventions import run_circuits
 from edgewise.methods.scoring import method_sums
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from edgewise.options.groups import METHODS, ScoringOptions
 from tests import tiny
 

@@ -8,17 +8,15 @@ import pytest
 import torch
 
 from benchmarks.census.tiny_models import tiny_model
+from edgewise.engine.language import along_samples
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import from_the_end
-from edgewise.engine.responses import along_samples
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import runner_on
-from edgewise.methods.knockouts import intervene, knocked_out, run_alone
-from edgewise.methods.positions import score_positions
-from edgewise.methods.scoring import method_sums
-from edgewise.models.loading import load_model
+from edgewise.methods.interventions import intervene, knocked_out, run_alone, runner_on
+from edgewise.methods.scoring import method_sums, score_positions
+from edgewise.models.loading.language_model import load_model
 from edgewise.options.groups import ScoringOptions
 from tests import tiny, twin
 from tests.computations import attribute

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 from tests.variants import METHODS, adapted, adopt, assert_same_scores, peft, scores, study
 

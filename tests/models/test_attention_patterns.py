@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from benchmarks.census.tiny_models import tiny_model
-from edgewise.models.attention_patterns import attention_patterns, head_names
-from edgewise.models.loading import load_model
+from edgewise.models.decoder.transformer import attention_patterns, head_names
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 
 

@@ -5,8 +5,8 @@ from tokenizers import processors
 
 import edgewise
 from edgewise import EdgewiseError, Example, Prompting, Subtask, Task
-from edgewise.models import loading
-from edgewise.models.chat import ChatTemplate
+from edgewise.models.loading import language_model as loading
+from edgewise.models.tokenizer import ChatTemplate
 from tests import tiny
 
 pytestmark = pytest.mark.unchecked_shapes

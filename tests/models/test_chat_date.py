@@ -5,7 +5,7 @@ from transformers.utils import chat_template_utils
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 
 # It asks whether there is a clock before it reads one, as Llama 3.2's template does.

@@ -7,11 +7,11 @@ import torch
 from accelerate import dispatch_model
 
 import edgewise
-from edgewise.engine.responses import along_samples
+from edgewise.engine.language import along_samples
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import Probes
-from edgewise.models.generation import Request, generate
-from edgewise.models.loading import load_model
+from edgewise.models.decoder.generation import Request, generate
+from edgewise.models.loading.language_model import load_model
 from tests import tiny, twin
 from tests.computations import METHODS, attribute, experiment, fisher
 

@@ -11,9 +11,9 @@ import edgewise
 from edgewise import EdgewiseError
 from edgewise.formation import checkpoints
 from edgewise.formation.checkpoints import _training_trial
-from edgewise.methods.trial import scoring_trial
 from edgewise.models import devices
 from edgewise.models.programs import tensors_in
+from edgewise.workers.scorer import scoring_trial
 from tests.elsewhere import CPU, ELSEWHERE, simulated
 from tests.formation import small
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch import nn
 
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 from tests.variants import adopt
 

@@ -5,8 +5,8 @@ import torch
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from edgewise.models import fused_norms
-from edgewise.models.loading import load_model
+from edgewise.models import copies as fused_norms
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 from tests.computations import METHODS
 
@@ -14,7 +14,7 @@ from tests.computations import METHODS
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):
     tiny.model("llama"), tiny.model("gemma3")  # these are cached, and so must be made without it
-    monkeypatch.setattr(fused_norms, "_DEVICES", ("cpu",))
+    monkeypatch.setattr(fused_norms, "_FUSING_DEVICES", ("cpu",))
 
 
 def is_fused(module):

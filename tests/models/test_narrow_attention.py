@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from edgewise.models.loading import load_model
-from edgewise.models.packing import PackedBatch
+from edgewise.models.decoder.packing import PackedBatch
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 
 ROW = tuple(range(40, 52))

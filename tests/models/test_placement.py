@@ -7,9 +7,9 @@ import torch
 
 from edgewise import EdgewiseError
 from edgewise.engine.batches import default_batch_tokens
-from edgewise.models import digests
-from edgewise.models.discovery import discover
-from edgewise.models.loading import load_model
+from edgewise.models.decoder.tracing import discover
+from edgewise.models.loading import digests
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 from tests.computations import METHODS
 from tests.elsewhere import CPU, ELSEWHERE, simulated

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import edgewise
-from edgewise.models.generation import Request, generate
-from edgewise.models.packing import PackedBatch
-from edgewise.models.transformer import Transformer
+from edgewise.models.decoder.generation import Request, generate
+from edgewise.models.decoder.packing import PackedBatch
+from edgewise.models.decoder.transformer import Transformer
 from tests import tiny, twin
 
 START = tuple(range(10, 18))

@@ -13,7 +13,7 @@ from huggingface_hub.utils._http import default_client_factory
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from tests import tiny
 from tests.variants import adapted, adopt, peft
 
@@ -182,7 +182,11 @@ def test_running_out_of_memory_while_loading_gives_a_mend(saved, monkeypatch, er
         raise error
 
     folder = saved("llama")
-    where = "edgewise.models.discovery.check_whole" if step == "check" else f"transformers.AutoModelForCausalLM.{step}"
+    where = (
+        "edgewise.models.decoder.tracing.check_whole"
+        if step == "check"
+        else f"transformers.AutoModelForCausalLM.{step}"
+    )
     monkeypatch.setattr(where, failing)
     with pytest.raises(EdgewiseError, match=r"Memory ran out while loading .* in float32.*--dtype bfloat16"):
         load_model(folder, random_seed=seed)

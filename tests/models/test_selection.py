@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from edgewise.models import selection
+from edgewise.models.decoder import heads as selection
 from tests import tiny
 from tests.computations import METHODS
 

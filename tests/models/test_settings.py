@@ -6,7 +6,7 @@ import pytest
 import transformers
 from transformers import PreTrainedConfig
 
-from edgewise.models import settings
+from edgewise.models.loading import digests as settings
 from tests import tiny
 from tests.variants import adopt
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from jaxtyping import TypeCheckError
 
-from edgewise.models.generation import Request, generate
-from edgewise.models.packing import PackedBatch
+from edgewise.models.decoder.generation import Request, generate
+from edgewise.models.decoder.packing import PackedBatch
 from tests import tiny, twin
 
 ROWS = [pair.clean for pair in tiny.pairs()]

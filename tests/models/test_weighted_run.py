@@ -6,9 +6,9 @@ import torch
 
 from benchmarks.census.tiny_models import tiny_model
 from edgewise.methods.experiment import Experiment
-from edgewise.models import mixing
-from edgewise.models.loading import load_model
-from edgewise.models.patching import CircuitRunner
+from edgewise.models.decoder import weighted as mixing
+from edgewise.models.decoder.weighted import CircuitRunner
+from edgewise.models.loading.language_model import load_model
 from tests import tiny, twin
 
 CASES = [

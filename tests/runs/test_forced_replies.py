@@ -2,7 +2,7 @@
 
 import pytest
 
-from edgewise.engine import responses
+from edgewise.engine import language as responses
 from edgewise.store import resume
 from tests.runs.rig import assert_same, study
 

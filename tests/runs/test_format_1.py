@@ -11,7 +11,7 @@ import torch
 import edgewise
 from edgewise.formation.held_out import HeldOut
 from edgewise.formation.languages import Dyck
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from edgewise.studies.results import report_again
 from tests.formation.small import few_sequences
 from tests.runs.format_1 import FOLDER, ROWS, SWEEP

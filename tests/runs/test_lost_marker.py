@@ -10,7 +10,7 @@ import pytest
 import edgewise
 from edgewise import EdgewiseError
 from edgewise.formation import resuming
-from edgewise.models.folders import folder_of
+from edgewise.models.loading.folders import folder_of
 from edgewise.pipeline import score as scores
 from edgewise.recipes import dyck
 from edgewise.store.claims import Reproduction

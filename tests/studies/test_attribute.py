@@ -14,9 +14,9 @@ from edgewise.engine.batches import Batch
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import Probes, RandomSigns, probe_seed
-from edgewise.methods.knockouts import knocked_out
-from edgewise.models.networks.building import build_network
-from edgewise.models.networks.network import Inputs, NetworkRunner
+from edgewise.methods.interventions import knocked_out
+from edgewise.models.classifiers.classifier import build_network
+from edgewise.models.classifiers.network import Inputs, NetworkRunner
 from tests import networks, tiny
 
 LABELS = torch.tensor([2, 0, 1])

@@ -9,7 +9,8 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.methods import per_example, scoring
+from edgewise.methods import scoring
+from edgewise.methods import scoring as per_example
 from edgewise.pipeline import score as scores
 from edgewise.store.folder import Folder
 from tests.runs.format_1 import FOLDER

@@ -5,7 +5,7 @@ from benchmarks.ground_truth import planted
 from benchmarks.ground_truth.known_circuits import PLANTED_EDGES, PUBLISHED_NODES, planted_areas
 from benchmarks.ground_truth.mib import areas
 from edgewise.methods.experiment import Experiment
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 
 
 @pytest.fixture(scope="module")

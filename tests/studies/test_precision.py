@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import edgewise
-from edgewise.models import loading
+from edgewise.models.loading import language_model as loading
 from tests import tiny
 from tests.tracked import save, track, without_head
 

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.models.generation import log_probabilities
+from edgewise.models.decoder.generation import log_probabilities
 from tests import tiny
 
 PYTHIA = "EleutherAI/pythia-70m"

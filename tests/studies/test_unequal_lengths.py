@@ -11,9 +11,9 @@ from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.engine.labelled import labelled_floor, labelled_pair
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import runner_on
-from edgewise.models.classifiers import load_classifier
-from edgewise.models.kinds import classifier_kind
+from edgewise.methods.interventions import runner_on
+from edgewise.models.classifiers.classifier import load_classifier
+from edgewise.models.loading.folders import classifier_kind
 from edgewise.pipeline import examples
 from edgewise.pipeline import floor as floor_stage
 from tests import networks, tiny

@@ -12,7 +12,7 @@ from edgewise.circuits.conventions import DEFAULT_TOP, METRICS
 from edgewise.cli.flags import with_flags
 from edgewise.cli.printing import show_preview, show_result
 from edgewise.errors import EdgewiseError
-from edgewise.models.folders import SHIPPED
+from edgewise.models.loading.folders import SHIPPED
 from edgewise.options.commands import (
     DEFAULT_FAITHFULNESS,
     DISCOVERY_OPTIONS,

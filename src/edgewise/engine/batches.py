@@ -12,20 +12,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from edgewise.circuits.graph import Indices
-from edgewise.engine.counterparts import counterparts_around
-from edgewise.engine.memory import ProgressTally
-from edgewise.engine.pairs import Pair
+from edgewise.engine.pairs import Pair, counterparts_around
 from edgewise.errors import EdgewiseError
-from edgewise.models.gradients import Gradients, edge_products
-from edgewise.models.networks.encoder import Encoder
-from edgewise.models.networks.network import Inputs, Network, Pass
-from edgewise.models.packing import PackedBatch
-from edgewise.models.patching import patch_edges
-from edgewise.models.prefixes import Prefixes
-from edgewise.models.tensors import Buffers, FinalStream, Stream
+from edgewise.models.classifiers.encoder import Encoder
+from edgewise.models.classifiers.network import Inputs, Network, Pass
+from edgewise.models.decoder.gradients import Gradients, edge_products
+from edgewise.models.decoder.packing import PackedBatch, Prefixes
+from edgewise.models.decoder.patching import patch_edges
+from edgewise.models.decoder.transformer import Recording, Transformer
+from edgewise.models.tensors import Buffers, FinalStream, Outputs, Stream
 from edgewise.models.tokenizer import common_length
-from edgewise.models.transformer import Outputs, Recording, Transformer
-from edgewise.progress import ProgressCallback, progress_share
+from edgewise.progress import ProgressCallback, ProgressTally, progress_share
 
 T = TypeVar("T")
 

@@ -8,10 +8,9 @@ import torch
 from edgewise.engine.batches import batches
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair
 from edgewise.errors import EdgewiseError
-from edgewise.models.classifiers import Classifier
-from edgewise.models.images import BLANK, SHUFFLED, ImageReader
-from edgewise.models.networks.encoder import Encoder
-from edgewise.models.texts import MASK, TextReader
+from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.classifiers.encoder import Encoder
+from edgewise.models.classifiers.readers import BLANK, MASK, SHUFFLED, ImageReader, TextReader
 from edgewise.progress import ProgressCallback
 from edgewise.tasks.examples import Example
 from edgewise.text import listed

@@ -23,10 +23,10 @@ from edgewise.formation.subtasks import (
     withheld_figures,
 )
 from edgewise.formation.trainer import Arrays, Trainer
-from edgewise.methods.trial import scoring_trial
 from edgewise.models.devices import checked_device
 from edgewise.options.commands import TrainingOptions
 from edgewise.store.formation import CheckpointRecord, CurvePoint
+from edgewise.workers.scorer import scoring_trial
 
 _CURVE_STEPS = 50  # the gap is measured this often, and at every checkpoint
 _BLOCKS = "blocks."

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from edgewise.formation.held_out import Activations, HeadScores, HeldOut, Logits, Stream
 from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Induction, InductionSample, Language
-from edgewise.models.attention_only import SPECIAL, AttentionOnly
+from edgewise.models.loading.attention_only import SPECIAL, AttentionOnly
 from edgewise.store.formation import Attention, Diagnostics, LayerFigures
 
 _SHOWN_POSITIONS = 24  # of the one sequence whose attention patterns are kept

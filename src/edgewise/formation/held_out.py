@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from edgewise.formation.languages import FIRST_SYMBOL, Language
-from edgewise.models.attention_only import AttentionOnly
+from edgewise.models.loading.attention_only import AttentionOnly
 
 TOKENS = 2**15
 _CPU_BATCH_TOKENS = 2048

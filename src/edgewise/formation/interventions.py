@@ -17,8 +17,8 @@ from edgewise.formation.languages import Dyck, DyckSample
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.patching_result import PatchingResult
-from edgewise.models.attention_only import AttentionOnly, symbol_tokenizer
-from edgewise.models.loading import load_model
+from edgewise.models.loading.attention_only import AttentionOnly, symbol_tokenizer
+from edgewise.models.loading.language_model import load_model
 from edgewise.store.formation import DirectionAblation, FollowUps, Outcome
 from edgewise.tasks.builtin.dyck import swapped_brackets
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import entr
 
-from edgewise.models.attention_only import BOS, SPECIAL
+from edgewise.models.loading.attention_only import BOS, SPECIAL
 from edgewise.options.commands import TrainingOptions
 from edgewise.tasks.builtin.dyck import BRACKETS
 from edgewise.tasks.builtin.induction import SYMBOLS

@@ -17,7 +17,7 @@ from edgewise.circuits.blocks import Blocks
 from edgewise.formation.checkpoints import Checkpoint, lacks_interventions, next_checkpoint
 from edgewise.formation.languages import language_for
 from edgewise.formation.trainer import Arrays, config_for
-from edgewise.models.attention_only import symbol_tokenizer
+from edgewise.models.loading.attention_only import symbol_tokenizer
 from edgewise.options.commands import TrainingOptions
 from edgewise.store.folder import Folder, write_file
 from edgewise.store.formation import CheckpointRecord

@@ -14,8 +14,8 @@ from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Languag
 from edgewise.formation.trainer import is_withheld
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.models.attention_only import BOS, AttentionOnly, symbol_tokenizer
-from edgewise.models.discovery import discover
+from edgewise.models.decoder.tracing import discover
+from edgewise.models.loading.attention_only import BOS, AttentionOnly, symbol_tokenizer
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.options.commands import TrainingOptions
 from edgewise.stats.noise_ceiling import noise_ceiling

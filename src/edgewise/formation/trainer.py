@@ -10,7 +10,7 @@ from torch import Tensor
 
 from edgewise.formation.gradients import gradients_of
 from edgewise.formation.languages import FIRST_SYMBOL, DyckSample, language_for
-from edgewise.models.attention_only import BOS, PAD, AttentionOnly, AttentionOnlyConfig
+from edgewise.models.loading.attention_only import BOS, PAD, AttentionOnly, AttentionOnlyConfig
 from edgewise.options.commands import TrainingOptions
 
 Arrays = Mapping[str, np.ndarray]

@@ -4,7 +4,7 @@
 
 The stream is patched where each layer reads it, one column at a time. A column is a position from the first difference
 on. If the pairs differ in structure, it is one of the task's named spans, or else a part of the prompt (see
-engine/alignment.py). A head's output, or that of a sublayer which looks across tokens and is not split, is patched at
+engine/positions.py). A head's output, or that of a sublayer which looks across tokens and is not split, is patched at
 the swap, which is every position where the two prompts differ, and at the prediction.
 
 The corrupted prompt runs as it was written, and each clean token's activation goes to its counterpart there. Where
@@ -19,20 +19,20 @@ from statistics import mode
 import numpy as np
 import torch
 
-from edgewise.engine.alignment import Column, parts_of, swapped_positions
 from edgewise.engine.batches import Batch
 from edgewise.engine.pairs import Pair
-from edgewise.engine.positions import TokenNames, share_spans, span_columns
+from edgewise.engine.positions import Column, TokenNames, parts_of, share_spans, span_columns, swapped_positions
 from edgewise.methods.experiment import Experiment, require_finite
-from edgewise.methods.patching_example import example_of
-from edgewise.methods.patching_result import PatchingResult, Recovery
-from edgewise.models.patching import Donations, patch_mixers, patch_stream
+from edgewise.methods.patching_result import PatchedExample, PatchingResult, Recovery
+from edgewise.models.decoder.patching import Donations, patch_mixers, patch_stream
+from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.tokenizer import Tokenizer
-from edgewise.models.transformer import Transformer
 from edgewise.progress import ProgressCallback, ignore_progress
+from edgewise.text import around_difference
 
 BatchStore = Callable[[object, Callable[[ProgressCallback], np.ndarray], ProgressCallback], np.ndarray]
 """Is given what a batch's values depend on and a function that computes them. It may return stored values instead."""
+_MOST_CHARACTERS = 160  # of the prompt that is shown as an example
 
 
 @torch.no_grad()
@@ -68,7 +68,7 @@ def patch_activations(
         positions=list(positions),
         tokens=[tokenizer.inner.decode(token) for token in tokens],
         metric=experiment.metric if isinstance(experiment.metric, str) else None,
-        example=example_of(pairs[0], tokenizer),
+        example=_example_of(pairs[0], tokenizer),
         parts=list(parts) or None,
         spans=[_commonest_span(pairs, column, spans) for column in columns] if spans and not parts else None,
         stream=stream,
@@ -150,3 +150,15 @@ def _commonest(pairs: Sequence[Pair], column: Column) -> tuple[int, int]:
     """The commonest position of the column's last token, and the commonest such token."""
     ends = [(pair, positions[-1]) for pair, positions in zip(pairs, column, strict=True) if positions]
     return mode(at - pair.prompt_length for pair, at in ends), mode(pair.clean[at] for pair, at in ends)
+
+
+
+
+
+def _example_of(pair: Pair, tokenizer: Tokenizer) -> PatchedExample:
+    prompt, other = pair.prompt_tokens
+    clean, corrupted = around_difference(tokenizer.decode(prompt), tokenizer.decode(other), _MOST_CHARACTERS)
+    answer = tokenizer.decode(pair.answer, prompt)
+    wrong = None if pair.right else tokenizer.decode(pair.wrong, prompt)  # under prob-diff, it is a set of tokens
+    wrong = wrong if wrong and wrong != answer else None
+    return PatchedExample(clean=clean, corrupted=corrupted, answer=answer, wrong_answer=wrong)

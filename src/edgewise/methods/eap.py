@@ -6,7 +6,7 @@
 from edgewise.engine.batches import Batch
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
-from edgewise.models.gradients import Gradients
+from edgewise.models.decoder.gradients import Gradients
 from edgewise.models.tensors import Scores
 from edgewise.options.groups import ScoringOptions
 

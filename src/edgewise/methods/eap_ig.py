@@ -11,7 +11,7 @@ import torch
 
 from edgewise.engine.batches import Batch
 from edgewise.methods.experiment import Experiment
-from edgewise.models.gradients import Gradients
+from edgewise.models.decoder.gradients import Gradients
 from edgewise.models.tensors import Scores, widen
 from edgewise.options.groups import ScoringOptions
 

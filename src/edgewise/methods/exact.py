@@ -16,10 +16,9 @@ from edgewise.circuits.graph import Graph, Indices
 from edgewise.engine.batches import Batch, chunks
 from edgewise.methods.experiment import Experiment, WithNodes
 from edgewise.methods.scoring import sum_blocks
-from edgewise.models.knockouts import knock_out
-from edgewise.models.networks.network import Network, NetworkRunner
-from edgewise.models.tensors import FinalStream, Scores
-from edgewise.models.transformer import Outputs
+from edgewise.models.classifiers.network import Network, NetworkRunner
+from edgewise.models.decoder.patching import knock_out
+from edgewise.models.tensors import FinalStream, Outputs, Scores
 from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 

@@ -17,13 +17,11 @@ import torch
 from torch import Tensor
 
 from edgewise.engine.batches import Batch, chunks
-from edgewise.engine.memory import release_freed_memory
 from edgewise.engine.pairs import Pair, subtask_of
-from edgewise.methods.experiment import Experiment, WithNodes
-from edgewise.methods.metrics import summing_to_zero
-from edgewise.models.gradients import Gradients
-from edgewise.models.tensors import Buffers, FinalStream, Logits
-from edgewise.models.transformer import Outputs
+from edgewise.methods.experiment import Experiment, WithNodes, summing_to_zero
+from edgewise.models.decoder.gradients import Gradients
+from edgewise.models.devices import release_freed_memory
+from edgewise.models.tensors import Buffers, FinalStream, Logits, Outputs
 from edgewise.options.groups import ScoringOptions
 from edgewise.records import digest
 

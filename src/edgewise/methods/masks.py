@@ -24,9 +24,9 @@ from edgewise.circuits.conventions import DIVERGENCES
 from edgewise.engine.batches import Batch
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import runner_on
-from edgewise.models.networks.network import NetworkRunner
-from edgewise.models.patching import CircuitRunner
+from edgewise.methods.interventions import runner_on
+from edgewise.models.classifiers.network import NetworkRunner
+from edgewise.models.decoder.weighted import CircuitRunner
 from edgewise.models.tensors import FinalStream
 
 ByEdge = NDArray[np.float64]

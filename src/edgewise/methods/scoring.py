@@ -1,29 +1,31 @@
-"""What all methods share: the loop over batches, the sums over blocks, progress and memory.
+"""What all methods share: the loop over batches, and the sums of their scores by block, by example and by position.
 
-A method is a file with a function `score(experiment, batch, options)`, and an entry in table.py. The function returns a
-tensor [pair, edge]. The rows are added up by block, and per_example.py keeps a little of each. A method whose
-edges' scores do not add up to their source's returns `WithNodes`.
+A method is a file with a function `score(experiment, batch, options)`, and an entry in `METHODS`. The function returns
+a tensor [pair, edge]. The rows are added up by block, and a little of each is kept: a score for each source, and a
+sketch of its profile. A method whose edges' scores do not add up to their source's returns `WithNodes`.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate, count
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.example_scores import ExampleScores
-from edgewise.circuits.graph import Indices
+from edgewise.circuits.graph import Graph, Indices
+from edgewise.circuits.positions import PositionSums
 from edgewise.engine.batches import Batch, bytes_per_token, chunks
-from edgewise.engine.memory import release_freed_memory
 from edgewise.engine.pairs import Pair, subtask_of
+from edgewise.engine.positions import TokenNames, in_order
 from edgewise.methods.experiment import Experiment, WithNodes, edges_and_nodes, score_function
-from edgewise.methods.per_example import ExampleCollector
+from edgewise.models.devices import release_freed_memory
 from edgewise.models.tensors import Scores
 from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
@@ -35,6 +37,9 @@ would leave it to a handful. docs/fisher.md has the measurements behind this cho
 _BYTES_PER_SCORE = 16  # about four copies, in float32
 _LEAST_ROOM = 2**27
 _BATCHES_PER_RELEASE = 2  # the batch after a release is some 7% slower, since it must fault all its pages in again
+BUCKETS = 4096
+_SCORES_AT_ONCE = 2**24
+"""A batch has a score for each pair, position and edge. This bounds their number, whatever the graph's size."""
 
 OnBatch = Callable[[Sequence[Pair], Scores, Tensor | None, Tensor | None], None]
 """Is given a batch's pairs, their scores, and their profiles and their nodes' scores if those are made."""
@@ -189,3 +194,108 @@ def profile_of(scores: Tensor, power: float = PROFILE_POWER) -> Tensor:
     roots -= roots.mean(-1, keepdim=True)
     lengths = roots.norm(dim=-1, keepdim=True)
     return roots.div_(lengths.where(lengths > 0, 1))
+
+
+
+
+
+class ExampleCollector:
+    """Takes the scores of batch after batch. With `columns`, those of the scores are kept in place of totals."""
+
+    def __init__(self, graph: Graph, columns: Indices | None = None) -> None:
+        self._graph, self._columns = graph, columns
+        self._indices: list[int] = []
+        self._totals: list[NDArray[np.float32]] = []
+        self._sketches: list[NDArray[np.float32]] = []
+
+    def add(self, pairs: Sequence[Pair], scores: Tensor, profiles: Tensor | None, nodes: Tensor | None) -> None:
+        self._indices += [pair.index for pair in pairs]
+        if self._columns is None and nodes is not None:
+            totals = nodes
+        elif self._columns is None:
+            sources = torch.from_numpy(self._graph.edge_sources).to(scores.device)
+            totals = scores.new_zeros(len(pairs), len(self._graph.sources)).index_add_(1, sources, scores)
+        else:
+            totals = scores[:, torch.from_numpy(self._columns).to(scores.device)]
+        self._totals.append(totals.float().cpu().numpy())
+        if profiles is not None:
+            self._sketches.append(sketch_of(profiles).float().cpu().numpy())
+
+    def result(self) -> ExampleScores:
+        """Under joint-kl an example has a pair for each of its samples, and its row is their mean."""
+        indices, samples = np.unique(self._indices, return_counts=True)
+        order = np.argsort(self._indices, kind="stable")
+
+        def by_example(batches: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+            rows = np.concatenate(batches)[order]
+            if len(rows) == len(indices):
+                return rows
+            return np.asarray(np.add.reduceat(rows, samples.cumsum() - samples) / samples[:, None], np.float32)
+
+        sketches = by_example(self._sketches).astype(np.float16) if self._sketches else None
+        return ExampleScores(indices, by_example(self._totals), sketches)
+
+
+def sketch_of(profiles: Tensor) -> Tensor:
+    """From [row, edge] to [row, bucket], by a count sketch.
+
+    Each edge gets a random sign, and is added to the bucket `edge mod 4096`. The product of two sketches is then an
+    unbiased estimate of the product of the two profiles, with a standard error of about 1/64. It is far smaller for two
+    profiles that are alike, and there is none on a graph with fewer edges than buckets.
+    """
+    signed = profiles * torch.from_numpy(_signs(profiles.shape[1])).to(profiles.device)
+    if signed.shape[1] <= BUCKETS:
+        return signed
+    rounds, rest = divmod(signed.shape[1], BUCKETS)
+    sketches = signed[:, : rounds * BUCKETS].unflatten(1, (rounds, BUCKETS)).sum(1)
+    sketches[:, :rest] += signed[:, rounds * BUCKETS :]
+    return sketches
+
+
+@lru_cache(1)
+def _signs(n_edges: int) -> NDArray[np.int8]:
+    """Stored sketches depend on these. NumPy promises never to change the numbers that a RandomState gives."""
+    return np.where(np.random.RandomState(0).random_sample(n_edges) < 0.5, 1, -1).astype(np.int8)
+
+
+
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def score_positions(
+    experiment: Experiment,
+    options: ScoringOptions,
+    token_names: Mapping[Pair, TokenNames],
+    n_blocks: int,
+    on_progress: ProgressCallback = ignore_progress,
+) -> PositionSums:
+    """Scores by position: c(e, p) = L(edge e ablated at the tokens of position p) − L(clean).
+
+    Every method estimates this as it does c(e), with Δ set to zero at the other tokens. Under `eap` and `eap-ig` the
+    positions' scores add up to c(e). Fisher and exact scores do not, since they include how positions act together.
+    Under the default ablation nothing differs before a pair's first difference, so those tokens have no position.
+    """
+    graph, pairs = experiment.model.graph, experiment.pairs
+    first = {pair: pair.start if experiment.constant is None else 0 for pair in pairs}
+    names = in_order((pair, token_names[pair], first[pair]) for pair in pairs)
+    score, edges = score_function(options.method_name), options.edge_numbers(graph)
+    sources = torch.from_numpy(graph.edge_sources[edges])
+    by_edge = torch.zeros(len(names), len(edges), dtype=torch.float64)
+    by_node = torch.zeros(n_blocks, len(names), len(graph.sources), dtype=torch.float64)
+
+    for some in chunks(pairs, lambda _: len(names) * len(edges), _SCORES_AT_ONCE):
+        for batch in replace(experiment, pairs=some).batches(progress_share(on_progress, len(some) / len(pairs))):
+            positions = np.array([names.index(name) for p in batch.pairs for name in token_names[p][first[p] :]])
+            batch = replace(batch, positions=positions, n_positions=len(names))
+            scores, nodes = edges_and_nodes(score(experiment, batch, options))
+            for i, (pair, own) in enumerate(zip(batch.pairs, scores.cpu().unflatten(1, by_edge.shape), strict=True)):
+                by_edge += own
+                if nodes is None:
+                    by_node[pair.block(n_blocks)].index_add_(1, sources, own.double())
+                else:
+                    by_node[pair.block(n_blocks)] += nodes[i].cpu().view(by_node.shape[1:])
+            del batch, scores  # before the next batch's cache is made
+            release_freed_memory(experiment.model.device)
+    counts = np.bincount([pair.block(n_blocks) for pair in pairs], minlength=n_blocks)
+    return PositionSums(names, by_edge.float().numpy(), by_node.float().numpy(), counts)

@@ -1,6 +1,6 @@
 """Loading a model and running it. Only this folder knows how a layer is built.
 
-discovery.py finds a model's sublayers by watching its own modules, and transformer.py runs them.
+loading/ reads a language model, decoder/ traces and runs it, and classifiers/ does all that for other networks.
 
 engine/ and methods/ use this interface, which speaks of the graph's sources, destinations and edges:
 

@@ -1,9 +1,12 @@
-"""Choosing and checking a device, placing a model on one or several, and telling when memory has run out."""
+"""Choosing and checking a device, placing a model on it, and going on with smaller batches when memory runs out."""
 
+import ctypes
+import gc
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from accelerate import dispatch_model, infer_auto_device_map
@@ -11,9 +14,13 @@ from accelerate.utils import get_balanced_memory, send_to_device
 from torch import Tensor
 
 from edgewise.errors import EdgewiseError
+from edgewise.progress import ProgressCallback, ProgressTally, ignore_progress
 
 Trial = Callable[[torch.device], Sequence[Tensor]]
 """A small computation that uses the same operations as the real work."""
+T = TypeVar("T")
+R = TypeVar("R")
+Work = Callable[[Sequence[T], ProgressCallback], R]
 
 _CHECKED = ("mps",)  # its kernels differ from one version of PyTorch and macOS to the next, and some have been wrong
 _TOLERANCE = 1e-2  # of each result's norm. Rounding in float32 gives about 1e-6, and a wrong kernel about 1.
@@ -135,3 +142,70 @@ def inputs_following(model: Any) -> Iterator[None]:
             if len(devices := _weight_devices(module)) == 1:
                 hooks.enter_context(module.register_forward_pre_hook(partial(move, *devices), with_kwargs=True))
         yield
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, EdgewiseError) or is_out_of_memory(error):
+            raise
+        raise EdgewiseError(f"{what} ({type(error).__name__}: {first_line(error)}).") from error
+
+
+
+
+
+
+class HasBatchTokens(Protocol):
+    batch_tokens: int
+
+
+@precise_convolutions()
+def within_memory(
+    holder: HasBatchTokens,
+    work: Work[T, R],
+    items: Sequence[T],
+    length: Callable[[T], int],
+    name: Callable[[T], str],
+    on_progress: ProgressCallback,
+) -> R:
+    """Do `work` on `items`. It reads `holder.batch_tokens`, which is halved until the work fits, and stays so."""
+    while not (results := _attempt(work, items, on_progress)):
+        longest_first = sorted(items, key=length, reverse=True)
+        if holder.batch_tokens == 1:
+            raise _too_large(next((name(item) for item in longest_first if not _attempt(work, [item])), "An example"))
+        holder.batch_tokens //= 2
+        while not _attempt(work, longest_first[:1]):  # the work would reach this item last, so try it alone first
+            if holder.batch_tokens == 1:
+                raise _too_large(name(longest_first[0]))
+            holder.batch_tokens //= 2
+    return results[0]
+
+
+def _attempt(work: Work[T, R], items: Sequence[T], on_progress: ProgressCallback = ignore_progress) -> list[R]:
+    """A list of the one result, or an empty list if memory ran out."""
+    tally = ProgressTally(on_progress)
+    try:
+        return [work(items, tally)]
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    gc.collect()  # outside the handler, since the error's traceback holds the batch
+    torch.cuda.empty_cache()
+    on_progress(-tally.done)
+    return []
+
+
+def _too_large(what: str) -> EdgewiseError:
+    return EdgewiseError(
+        f"{what} does not fit in memory, even alone. Shorten it or leave it out, or use `--dtype bfloat16`, "
+        "`--device-map auto` or a larger device."
+    )
+
+
+def release_freed_memory(device: torch.device) -> None:
+    """Batches of varying shapes leave holes in glibc's heap, which would grow by a third over a long run."""
+    if device.type == "cpu" and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

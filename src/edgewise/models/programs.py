@@ -136,3 +136,23 @@ def map_leaves(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
 
 def tensors_in(nested: Any) -> list[Tensor]:
     return [nested] if isinstance(nested, Tensor) else [leaf for leaf in leaves(nested) if isinstance(leaf, Tensor)]
+
+
+class Finished(Exception):
+    """Ends a forward pass early, once it has given what is wanted of it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def finish_with_input(*args: Any, **kwargs: Any) -> None:
+    """A `forward` that ends the pass."""
+    raise Finished(tensors_in((args, kwargs))[0])
+
+
+def until_finished(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        function(*args, **kwargs)
+    except Finished as finished:
+        return finished.value
+    raise RuntimeError("The forward pass did not reach the module that it reached before.")

@@ -12,7 +12,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.folders import folder_of, pinned
+from edgewise.models.loading.folders import folder_of, pinned
 from edgewise.text import listed
 
 _STEP = re.compile(r"(?:checkpoint|ckpt|step|iter|iteration|epoch)s?[-_=]?(\d+)|^(\d+)$", re.IGNORECASE)

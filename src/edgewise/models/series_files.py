@@ -9,10 +9,9 @@ import torch
 from transformers import PreTrainedConfig
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.adapters import SavedAdapter
-from edgewise.models.folders import folder_of
-from edgewise.models.loading import bears_16_bits, load_tokenizer
-from edgewise.models.pretrained import Pretrained
+from edgewise.models.loading.folders import folder_of
+from edgewise.models.loading.language_model import bears_16_bits, load_tokenizer
+from edgewise.models.loading.pretrained import Pretrained, SavedAdapter
 from edgewise.models.series import Checkpoint
 from edgewise.models.tokenizer import first_tokens
 from edgewise.records import digest

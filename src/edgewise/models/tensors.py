@@ -1,4 +1,4 @@
-"""The names of tensors' axes. The tests check every annotated shape.
+"""The tensors that every kind of model gives, and the names of their axes. The tests check every annotated shape.
 
 token     the tokens of a batch, packed end to end without padding
 scored    those of the tokens whose logits a metric reads
@@ -10,6 +10,8 @@ group     pairs of a batch whose scores are added together
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -50,3 +52,27 @@ class Buffers:
             self._memory.pop(key, None)  # so that it is freed before the larger one is made
             self._memory[key] = large_empty((size,), dtype, device)
         return self._memory[key][:size].view(shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    """What each source adds to the stream. Every tensor's first axis is the token."""
+
+    parts: dict[str, Tensor]
+    """By name, such as `input` or `m3`. `a3` has a layer's heads in head space, which is `n_heads` times smaller."""
+    unmatched: dict[str, Tensor] = field(default_factory=dict)
+    """For the outputs of an input of another length, which were taken at each clean token's counterpart.
+
+    A head there also read tokens that are no counterpart, and read the others at other distances. So it gave more than
+    it gives here with all of its inputs ablated, and this is the difference. It came from the input, and so is added to
+    the head's output when the edge from `input` to its v is ablated. A head with no edge in then gives its corrupted
+    output, and a run with no edge from `input` is the corrupted run. A mixer that is one node has one too.
+    """
+
+    def map(self, function: Callable[..., Tensor], *others: "Outputs") -> "Outputs":
+        """With `others`, the function is of their parts too, and the result has nothing `unmatched`."""
+        parts = {name: function(x, *(other.parts[name] for other in others)) for name, x in self.parts.items()}
+        return Outputs(parts, {} if others else {name: function(x) for name, x in self.unmatched.items()})
+
+    def __sub__(self, other: "Outputs") -> "Outputs":
+        return Outputs(self.map(torch.sub, other).parts, self.unmatched)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
-from edgewise.models.attention_patterns import attention_patterns, head_names
-from edgewise.models.classifiers import Classifier
-from edgewise.models.images import thumbnail
+from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.classifiers.readers import thumbnail
+from edgewise.models.decoder.transformer import attention_patterns, head_names
 from edgewise.models.tokenizer import Tokenizer, Tokens
 from edgewise.progress import ProgressCallback
 from edgewise.stats.top_edges import outline

@@ -9,12 +9,12 @@ from time import perf_counter
 from typing import NamedTuple
 
 from edgewise.engine.labelled import best_labelled_pair
+from edgewise.engine.language import tokens_to_complete
 from edgewise.engine.pairs import Dropped, Pair, nearest_in_length, noisy_to_clean, texts_to_encode
-from edgewise.engine.responses import tokens_to_complete
 from edgewise.errors import EdgewiseError
-from edgewise.models.classifiers import Classifier
-from edgewise.models.images import ImageReader
-from edgewise.models.loading import Model
+from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.classifiers.readers import ImageReader
+from edgewise.models.loading.language_model import Model
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback

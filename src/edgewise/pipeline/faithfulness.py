@@ -17,9 +17,8 @@ from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask, mask_on
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
-from edgewise.methods.faithfulness import metric_and_grades, run_circuits
-from edgewise.methods.grades import against_wrong
-from edgewise.models.classifiers import Classifier
+from edgewise.methods.interventions import against_wrong, metric_and_grades, run_circuits
+from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.tokenizer import Tokens
 from edgewise.pipeline.held_out import FreshExamples
 from edgewise.pipeline.pairs import make_pairs

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from edgewise.engine.labelled import labelled_floor
-from edgewise.methods.floor import FLOOR_BLOCKS, FLOOR_PAIRS, can_spell, floor_pairs, passages_of, random_passages
-from edgewise.models.classifiers import Classifier
-from edgewise.models.images import ImageReader
+from edgewise.engine.language import FLOOR_BLOCKS, FLOOR_PAIRS, can_spell, floor_pairs, passages_of, random_passages
+from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.classifiers.readers import ImageReader
 from edgewise.pipeline.score import score_pairs
 from edgewise.progress import ProgressCallback
 from edgewise.store.folder import Unit

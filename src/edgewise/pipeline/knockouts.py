@@ -26,7 +26,7 @@ from edgewise.circuits.hard import top_edges
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, pairs_digest
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.knockouts import Intervention, intervene, knocked_out, run_alone
+from edgewise.methods.interventions import Intervention, intervene, knocked_out, run_alone
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan

@@ -23,7 +23,7 @@ from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment, require_finite
 from edgewise.methods.masks import ByEdge, MaskState, TrainingBatch, score_gradient, size_and_batch
-from edgewise.models.networks.network import Network
+from edgewise.models.classifiers.network import Network
 from edgewise.options.commands import PruningOptions
 from edgewise.pipeline.faithfulness import CircuitMetrics
 from edgewise.pipeline.splits import ExampleSet, Split

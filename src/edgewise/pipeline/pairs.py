@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from edgewise.engine.memory import within_memory
+from edgewise.engine.language import Response, along_samples, prefers_answers, respond
 from edgewise.engine.pairs import Dropped, Pair, clean_to_clean
-from edgewise.engine.responses import Response, along_samples, prefers_answers, respond
+from edgewise.models.devices import within_memory
 from edgewise.pipeline.examples import best_pair, naming_example
 from edgewise.pipeline.pieces import response_limit
 from edgewise.progress import ProgressCallback, ignore_progress

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.folders import SHIPPED, language_of, pinned, short_name
-from edgewise.models.kinds import classifier_kind
+from edgewise.models.loading.folders import SHIPPED, classifier_kind, language_of, pinned, short_name
 from edgewise.options.commands import PatchKeywords
 from edgewise.options.fields import option_fields, split_options, whole_number
 from edgewise.options.groups import (

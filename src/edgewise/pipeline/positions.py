@@ -9,7 +9,7 @@ from edgewise.circuits.positions import PositionSums
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import TokenNames, by_spans, from_the_end, in_order
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.positions import score_positions
+from edgewise.methods.scoring import score_positions
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback

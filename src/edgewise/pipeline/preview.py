@@ -11,8 +11,8 @@ from edgewise.engine.batches import bytes_per_token, input_cost, scored_cost
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.errors import EdgewiseError
 from edgewise.findings.runs import WHY_LEFT_OUT
-from edgewise.models.classifiers import Classifier
-from edgewise.models.networks.network import Network
+from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.classifiers.network import Network
 from edgewise.models.quantised import stored_bytes
 from edgewise.models.tokenizer import Tokenizer, Tokens
 from edgewise.pipeline.examples import draw_all

@@ -16,7 +16,7 @@ from edgewise.findings.runs import example_notices, low_accuracy_notices
 from edgewise.methods.exact import layers_to_run, patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.scoring import BlockScores, score_blocks, score_blocks_together
-from edgewise.models.transformer import Outputs
+from edgewise.models.tensors import Outputs
 from edgewise.pipeline.pairs import ResponseCache, make_pairs, respond_together
 from edgewise.pipeline.pieces import cut_subtask, joined
 from edgewise.pipeline.plan import Plan

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
-from edgewise.models.classifiers import Classifier
+from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.store.scores import RunScores
 from edgewise.workers.scorer import Scorer

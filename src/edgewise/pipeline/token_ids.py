@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.classifiers import Classifier
-from edgewise.models.generation import log_probabilities
-from edgewise.models.loading import Model
+from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.decoder.generation import log_probabilities
+from edgewise.models.loading.language_model import Model
 from edgewise.store.examples import SubtaskExamples
 from edgewise.tasks.examples import Example, TokenId
 from edgewise.tasks.files.answer_spacing import starts_a_word

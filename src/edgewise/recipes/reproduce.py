@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.folders import short_name
+from edgewise.models.loading.folders import short_name
 from edgewise.options.commands import ReproduceKeywords
 from edgewise.options.fields import documented_options, option_fields, options_from, split_options
 from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptions, ScoringOptions, TaskOptions

@@ -36,7 +36,7 @@ def attribute(
     method = ("eap" if callable(metric) else "fisher") if method is None else method
     scoring, hardware = split_options({**options, "method": method, "metric": metric}, ScoringOptions, HardwareOptions)
 
-    from edgewise.methods.tensors import score_tensors  # it imports PyTorch
+    from edgewise.methods.attribute import score_tensors  # it imports PyTorch
 
     clean, corrupted = (x if isinstance(x, Mapping) else {"input_ids": x} for x in (clean, corrupted))
     graph, scores, nodes = score_tensors(

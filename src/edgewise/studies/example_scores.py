@@ -128,7 +128,7 @@ def _scored_again(
 ) -> ExampleScores:
     """A text that the run did not keep is that of the response, or else is read back from the tokens."""
     from edgewise.methods.scoring import score_examples
-    from edgewise.models.classifiers import Classifier
+    from edgewise.models.classifiers.classifier import Classifier
 
     pairs, model = result.record.pairs, scorer.model
     score = partial(score_examples, options=scorer.options, subtask=result.name, edges=edges)

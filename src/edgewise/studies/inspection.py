@@ -7,15 +7,15 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from edgewise.circuits.graph import Graph
-from edgewise.models.folders import pinned
+from edgewise.models.loading.folders import pinned
 from edgewise.options.commands import InspectKeywords
 from edgewise.options.fields import documented_options, split_options
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.text import counted
 
 if TYPE_CHECKING:
-    from edgewise.models.loading import Model
-    from edgewise.models.sublayers import Sublayer
+    from edgewise.models.decoder.sublayers import Sublayer
+    from edgewise.models.loading.language_model import Model
     from edgewise.workers.scorer import Scorer
 
 
@@ -80,7 +80,7 @@ def inspect(model: Any, *, tokenizer: Any = None, **options: Unpack[InspectKeywo
     from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
 
     scorer = load_scorer(ModelSpec(pinned(model), tokenizer, ScoringOptions(), hardware))
-    from edgewise.models.classifiers import Classifier
+    from edgewise.models.classifiers.classifier import Classifier
 
     loaded, transformer = scorer.model, scorer.model.network
     graph, devices = transformer.graph, ", ".join(map(str, transformer.devices))
@@ -89,7 +89,7 @@ def inspect(model: Any, *, tokenizer: Any = None, **options: Unpack[InspectKeywo
     title = f"{name}: {size:,} parameters, width {graph.d_model}, {loaded.dtype} on {devices}."
     notices = loaded.notices + loaded.weight_notices
     if isinstance(loaded, Classifier):
-        from edgewise.models.networks.building import TOLERANCE
+        from edgewise.models.classifiers.classifier import TOLERANCE
 
         checks = [Check(claim, error, TOLERANCE) for claim, error in loaded.checks.items()]
         return Inspection(
@@ -137,7 +137,7 @@ def _memory(scorer: "Scorer") -> dict[str, int]:
 
 
 def _checks(model: "Model") -> Iterator[Check]:
-    from edgewise.models.checking import TOLERANCE
+    from edgewise.models.decoder.tracing import TOLERANCE
     from edgewise.models.quantised import KERNEL_TOLERANCE
 
     tolerance = TOLERANCE[model.transformer.dtype]

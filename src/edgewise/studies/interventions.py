@@ -12,7 +12,7 @@ from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask
 from edgewise.circuits.named import Selection
 from edgewise.errors import EdgewiseError
-from edgewise.models.folders import pinned
+from edgewise.models.loading.folders import pinned
 from edgewise.options.commands import HardwareKeywords
 from edgewise.options.fields import documented_options, split_options, whole_number
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
@@ -23,7 +23,7 @@ from edgewise.studies.given_circuits import GivenCircuit, read_circuit
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from edgewise.models.loading import Model
+    from edgewise.models.loading.language_model import Model
     from edgewise.models.tokenizer import Tokens
 
 
@@ -74,8 +74,8 @@ class PatchableModel:
         source: str | None = None,
     ) -> "Tensor":
         """As [token, vocab], where the first token is any BOS. The last row predicts what follows the prompt."""
-        from edgewise.engine.counterparts import counterparts
-        from edgewise.models.generation import Intervention
+        from edgewise.engine.pairs import counterparts
+        from edgewise.models.decoder.generation import Intervention
 
         own, donated = _weights(self._model.transformer.graph, ablate, scale, patch, keep, source)
         tokens, other = self._tokens(prompt, source)
@@ -94,8 +94,8 @@ class PatchableModel:
         source: str | None = None,
     ) -> str:
         """The greedy continuation, up to an end token. `source` goes on with the same tokens as they are chosen."""
-        from edgewise.engine.counterparts import counterparts
-        from edgewise.models.generation import Intervention
+        from edgewise.engine.pairs import counterparts
+        from edgewise.models.decoder.generation import Intervention
 
         model, limit = self._model, whole_number("max_new_tokens", max_new_tokens, 1)
         own, donated = _weights(model.transformer.graph, ablate, scale, patch, keep, source)

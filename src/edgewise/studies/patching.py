@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from edgewise.engine.alignment import is_shifted, share_positions
 from edgewise.engine.pairs import Pair
+from edgewise.engine.positions import is_shifted, share_positions
 from edgewise.errors import EdgewiseError
 from edgewise.findings.runs import pair_notices
 from edgewise.methods.activations import patch_activations

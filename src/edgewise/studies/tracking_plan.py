@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.folders import located
+from edgewise.models.loading.folders import located
 from edgewise.models.series import Checkpoint, after_base, checkpoints_in, labels_of, listed_checkpoints
 from edgewise.options.commands import TrackKeywords, TrackOptions
 from edgewise.options.fields import option_fields, options_from

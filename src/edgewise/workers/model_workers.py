@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVarTuple
 from uuid import uuid4
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.folders import located
+from edgewise.models.loading.folders import located
 from edgewise.options.groups import ClusterOptions, ModelSpec
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 from edgewise.tasks.inputs import is_in_memory

@@ -5,20 +5,28 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GPT2Config, LlamaConfig
+
 from edgewise.circuits.graph import Graph
 from edgewise.engine.batches import bytes_per_token, default_batch_tokens
-from edgewise.engine.memory import within_memory
 from edgewise.engine.pairs import Pair, subtask_of
 from edgewise.errors import EdgewiseError
+from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.trial import scoring_trial
-from edgewise.models.classifiers import Classifier, load_classifier
-from edgewise.models.devices import checked_device
-from edgewise.models.folders import located
-from edgewise.models.kinds import classifier_kind
-from edgewise.models.loading import Model, bears_16_bits, load_model
-from edgewise.models.networks.network import Network
-from edgewise.models.transformer import Outputs
+from edgewise.methods.interventions import run_circuits
+from edgewise.methods.scoring import method_sums
+from edgewise.models.classifiers.classifier import Classifier, load_classifier
+from edgewise.models.classifiers.network import Network
+from edgewise.models.decoder.generation import Request, generate
+from edgewise.models.decoder.tracing import discover
+from edgewise.models.decoder.transformer import Transformer
+from edgewise.models.devices import checked_device, within_memory
+from edgewise.models.loading.folders import classifier_kind, located
+from edgewise.models.loading.language_model import Model, bears_16_bits, load_model, random_model
+from edgewise.models.tensors import Outputs
 from edgewise.options.groups import ModelSpec, ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.store.summaries import ModelRecord
@@ -27,6 +35,11 @@ from edgewise.text import listed
 T = TypeVar("T")
 
 _WORK_PER_VALUE = 150  # multiplications for each number that a pass keeps, as in ResNet-50 and ViT
+# They share a prefix and differ in length, so that the cache and the padding are both used.
+_TRIAL_PAIRS = (
+    Pair(0, (1, 2, 3, 4, 5, 6), (1, 2, 3, 7, 5, 8), (9,), (10,)),
+    Pair(1, (1, 2, 11, 12), (1, 2, 13, 12), (14,), (15,)),
+)
 
 
 @dataclass(eq=False)
@@ -175,3 +188,27 @@ def _model_notices(scorer: Scorer, record: ModelRecord, precise: bool) -> Iterat
             yield f"In {record.dtype}, the scores of this family of models can be mostly rounding error. Use float32."
         if precise:
             yield f"In {record.dtype}, the exact scores of all but the largest edges are rounding error. Use float32."
+
+
+
+
+
+@torch.inference_mode(False)
+def scoring_trial(device: torch.device) -> list[Tensor]:
+    # Between them, the two families have both kinds of norm, MLP and position embedding, and grouped heads.
+    """Each kind of computation that scoring needs, on two tiny models, so that a device can be held to the CPU."""
+    sizes = {"vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    common = sizes | {"initializer_range": 0.3, "bos_token_id": 1, "eos_token_id": 1}
+    configs = GPT2Config(**common), LlamaConfig(**common, intermediate_size=16, num_key_value_heads=1)
+    models = (discover(random_model(config, torch.float32, 0), device).transformer for config in configs)
+    return [result for model in models for result in _trial_results(model)]
+
+
+def _trial_results(model: Transformer) -> Iterator[Tensor]:
+    divergence, difference = (Experiment(model, _TRIAL_PAIRS, metric, 512) for metric in ("kl", "logit-diff"))
+    edges = np.arange(model.graph.n_edges)
+    yield from method_sums(divergence, ScoringOptions(method="eap-ig", steps=2), 2)
+    yield from method_sums(difference.ablating("mean"), ScoringOptions(method="eap"), 2)
+    yield patch_exactly(difference, edges[::5], 1)
+    yield run_circuits(divergence, [edges % 4 > 0])
+    yield torch.tensor(generate(model, [Request(pair.clean, 2) for pair in _TRIAL_PAIRS])).float()

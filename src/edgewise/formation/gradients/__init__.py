@@ -23,7 +23,7 @@ from edgewise.formation.gradients.folding import Key, fold
 from edgewise.formation.gradients.passes import Passes, laid_out
 from edgewise.formation.gradients.replay import Replay
 from edgewise.formation.gradients.sharing import part_sizes, slice_size
-from edgewise.models.attention_only import AttentionOnly
+from edgewise.models.loading.attention_only import AttentionOnly
 
 # Training stops every few steps to measure the gap, so what is recorded for a model is kept while that lives.
 _PASSES = WeakKeyDictionary[AttentionOnly, tuple[dict[Key, Tensor], list[Passes]]]()

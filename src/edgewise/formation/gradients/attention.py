@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from edgewise.formation.gradients.tape import Array, Tape
-from edgewise.models.attention_only import AttentionOnlyConfig
+from edgewise.models.loading.attention_only import AttentionOnlyConfig
 
 
 class ScoreTable(NamedTuple):

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from edgewise.formation.gradients.tape import Array
 from edgewise.formation.languages import FIRST_SYMBOL
-from edgewise.models.attention_only import BOS, AttentionOnly, AttentionOnlyConfig
+from edgewise.models.loading.attention_only import BOS, AttentionOnly, AttentionOnlyConfig
 
 Key = tuple[str, int]
 """A folded weight's name and layer. A matrix is [in, out]."""

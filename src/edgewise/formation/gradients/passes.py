@@ -15,7 +15,7 @@ from torch import Tensor
 from edgewise.formation.gradients.attention import Attention, ScoreTable
 from edgewise.formation.gradients.folding import EPS, Key, table_rows
 from edgewise.formation.gradients.tape import Array, Tape
-from edgewise.models.attention_only import AttentionOnlyConfig
+from edgewise.models.loading.attention_only import AttentionOnlyConfig
 
 
 def laid_out(flat: Tensor, like: dict[Key, Tensor]) -> dict[Key, Tensor]:

@@ -9,8 +9,8 @@ import numpy as np
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
 from edgewise.engine.pairs import Pair, pairs_digest, with_partner
-from edgewise.methods.knockouts import knocked_out
-from edgewise.models.classifiers import Classifier
+from edgewise.methods.interventions import knocked_out
+from edgewise.models.classifiers.classifier import Classifier
 from edgewise.options.commands import DiscoveryOptions
 from edgewise.pipeline.knockouts import EdgeSets, Halves, knock_out_pairs, run_on_held_out, shares_of
 from edgewise.pipeline.score import score_pairs

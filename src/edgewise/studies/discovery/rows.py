@@ -11,7 +11,7 @@ import numpy as np
 
 from edgewise.circuits.graph import Indices
 from edgewise.engine.pairs import nearest_in_length
-from edgewise.models.classifiers import Classifier
+from edgewise.models.classifiers.classifier import Classifier
 from edgewise.options.groups import DEFAULT_N
 from edgewise.pipeline.examples import best_pair
 from edgewise.records import digest

@@ -13,14 +13,14 @@ import numpy as np
 
 from edgewise.circuits.example_scores import ExampleScores
 from edgewise.engine.labelled import best_labelled_pair
-from edgewise.engine.memory import within_memory
+from edgewise.engine.language import Response, prefers_answers, respond, tokens_to_complete
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, noisy_to_clean
-from edgewise.engine.responses import Response, prefers_answers, respond, tokens_to_complete
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.scoring import score_examples
-from edgewise.models.classifiers import Classifier
-from edgewise.models.images import thumbnail
+from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.classifiers.readers import thumbnail
+from edgewise.models.devices import within_memory
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import _in_chat

@@ -9,7 +9,7 @@ import numpy as np
 from edgewise.circuits.graph import Indices
 from edgewise.engine.pairs import Pair
 from edgewise.findings.discover import discovery_findings, discovery_notices
-from edgewise.models.folders import short_name
+from edgewise.models.loading.folders import short_name
 from edgewise.pipeline.token_ids import check_token_ids
 from edgewise.stats.clusters import (
     Sample,

@@ -1,0 +1,260 @@
+"""A language model at work: what it answers, whether that is right, and its pairs of ordinary text for the floor.
+
+The floor is the circuit of ordinary text: the edges that matter whatever the task. Each of its pairs is built like a
+task's. The two inputs start alike, differ in a few tokens, and end alike, and the last few tokens are scored. The
+tokens that differ come from a second passage, which no other pair uses.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from random import Random
+
+from edgewise.engine.batches import cached_cost, chunks, scored_cost
+from edgewise.engine.labelled import classify
+from edgewise.engine.pairs import Pair, clean_to_clean
+from edgewise.errors import EdgewiseError
+from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.decoder.generation import Request, generate
+from edgewise.models.decoder.transformer import Transformer
+from edgewise.models.loading.language_model import Model
+from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
+from edgewise.progress import ProgressCallback, ignore_progress
+from edgewise.tasks.examples import Example, TokenId
+from edgewise.tasks.grading import Grade, before_stop, grade, stops_of
+from edgewise.tasks.prompting import Prompting
+
+
+FLOOR_PAIRS = 20
+FLOOR_BLOCKS = 10
+PASSAGE_TOKENS = 13
+_PASSAGES = 2 * FLOOR_PAIRS
+_CHAT_REQUEST = "Write a sentence about anything."
+@dataclass(frozen=True)
+class Response:
+    prompt: Tokens
+    tokens: Tokens
+    """Including the token that ended it."""
+    text: str
+    """Up to the stop string."""
+    grade: Grade
+    prefers_answer: bool | None = None
+    """Whether the answer is likelier than the wrong answer, if the two were compared."""
+
+
+def respond(
+    model: Model | Classifier,
+    examples: Sequence[Example],
+    prompting: Prompting,
+    chat: bool,
+    limit: int | None,
+    batch_tokens: int,
+    on_progress: ProgressCallback = ignore_progress,
+) -> list[Response]:
+    """Answer each clean prompt, until a stop string, an end token or `limit` tokens.
+
+    With no limit, a reply gets two tokens more than the answer, so that "91.5" is not graded as "91".
+    """
+    if isinstance(model, Classifier):
+        classes = classify(model, examples, batch_tokens, on_progress, prompting.forced)
+        predictions = ((pair, number, model.class_name(number)) for pair, number in classes)
+        return [Response(p.clean, (n,), name, Grade(name, 0, (n,) == p.answer)) for p, n, name in predictions]
+    tokenizer, stop_strings = model.tokenizer, stops_of(prompting, chat)
+    read = tokenizer.reading_ahead(examples, lambda each: [] if prompting.forced else _texts_to_encode(each))
+    requests = [_request(example, prompting, tokenizer, chat, limit) for example in read]
+    replies, responses = _generate(model.transformer, requests, batch_tokens, on_progress), []
+    for example, asked, reply in zip(examples, requests, replies, strict=True):
+        text = tokenizer.decode(reply, asked.prompt)
+        if prompting.forced:
+            text = _options(example, prompting)[asked.allowed.index(reply[0])]
+        elif asked.allowed:  # the reply has written the prompt's end again
+            text = text.removeprefix(tokenizer.decode(tokens_to_complete(example, prompting, tokenizer), asked.prompt))
+        if isinstance(example.answer, TokenId):
+            graded = Grade(TokenId.of(reply[0]), 0, reply[0] == example.answer.number)
+        else:
+            graded = grade(text, example, prompting, chat)
+        responses.append(Response(asked.prompt, reply, before_stop(text, stop_strings), graded))
+    return responses
+
+
+def _texts_to_encode(example: Example) -> list[str]:
+    may_merge = not isinstance(example.answer, TokenId) and not example.answer.startswith(" ")
+    return [example.clean.rstrip(" "), *([example.clean + example.answer] if may_merge else [])]
+
+
+def prefers_answers(model: Model | Classifier, examples: Sequence[Example], batch_tokens: int) -> list[bool | None]:
+    """The grades of forced replies. An example has none if no token tells its answer from a wrong one."""
+    if isinstance(model, Classifier):
+        classes = classify(model, examples, batch_tokens, ignore_progress, forced=True)
+        return [(number,) == pair.answer if pair.wrong else None for pair, number in classes]
+    requests = {}
+    for number, example in enumerate(examples):
+        with suppress(EdgewiseError):
+            requests[number] = _forced(example, Prompting(), model.tokenizer, chat=False)
+    requests = {number: asked for number, asked in requests.items() if asked.prompt}
+    replies = _generate(model.transformer, list(requests.values()), batch_tokens, ignore_progress)
+    prefers = {n: reply[0] == asked.allowed[1] for (n, asked), reply in zip(requests.items(), replies, strict=True)}
+    return [prefers.get(number) for number in range(len(examples))]
+
+
+def _request(example: Example, prompting: Prompting, tokenizer: Tokenizer, chat: bool, limit: int | None) -> Request:
+    if prompting.forced:
+        return _forced(example, prompting, tokenizer, chat)
+    if isinstance(example.answer, TokenId):
+        prompt, limit = tokenizer.encode(example.clean), limit or 1
+    else:
+        answers = (example.answer, *example.accepted, *prompting.choices)
+        prompt, limit = tokenizer.prompt(example.clean), limit or 2 + max(len(tokenizer.bare(x)) for x in answers)
+
+    def stops(reply: Tokens) -> bool:
+        text = tokenizer.decode(reply, prompt).lstrip()
+        return reply[-1] in tokenizer.ends or any(stop in text for stop in stops_of(prompting, chat))
+
+    if cut := tokens_to_complete(example, prompting, tokenizer):
+        prompt = prompt[: -len(cut)]
+        own = tokenizer.encode(example.clean + example.answer)[len(prompt) :][:1]
+        return Request(prompt, limit + len(cut), stops, allowed=tuple(sorted({*own, *tokenizer.extensions(cut[0])})))
+    return Request(prompt, limit, stops)
+
+
+def tokens_to_complete(example: Example, prompting: Prompting, tokenizer: Tokenizer) -> Tokens:
+    """The prompt's last tokens, if the answers merge with them. The reply has to write them again."""
+    if prompting.forced or prompting.reasons or isinstance(example.answer, TokenId):
+        return ()
+    answers = (*(example.accepted or [example.answer]), *example.rejected)
+    return tokenizer.prompt(example.clean)[len(tokenizer.stem(example.clean, answers)) :]
+
+
+def _options(example: Example, prompting: Prompting) -> tuple[str, ...]:
+    """The choices of a forced reply. The wrong answer comes first, so that it wins a tie."""
+    if not prompting.choices and example.wrong_answer is None:
+        raise EdgewiseError("A forced reply needs a `wrong_answer` to set against the answer, or `choices`.")
+    return prompting.choices or (example.wrong_answer or "", example.answer)
+
+
+def _forced(example: Example, prompting: Prompting, tokenizer: Tokenizer, chat: bool) -> Request:
+    options = _options(example, prompting)
+    if prompting.choices:
+        prompt, tails = _choices_after(example, options, tokenizer, chat)
+    else:  # at the first token where the two differ, as under `logit-diff`
+        rows = [
+            (*tokenizer.encode(example.clean), each.number)
+            if isinstance(each, TokenId)
+            else tokenizer.encode(example.clean + each)
+            for each in options
+        ]
+        prompt = rows[0][: common_length(*rows)]
+        tails = [row[len(prompt) :] for row in rows]
+    allowed = tuple(tail[0] for tail in tails if tail)
+    if len(set(allowed)) < len(options):
+        raise EdgewiseError(f"A forced reply is one token, and no one token tells {' from '.join(map(repr, options))}.")
+    return Request(prompt, 1, allowed=allowed)
+
+
+def _choices_after(
+    example: Example, choices: Sequence[str], tokenizer: Tokenizer, chat: bool
+) -> tuple[Tokens, list[Tokens]]:
+    """The prompt, and the tokens of each choice when it follows the same space as the answer does."""
+    text, prompt = example.clean.rstrip(" "), tokenizer.prompt(example.clean)
+    space = example.clean[len(text) :] + example.answer.removesuffix(example.answer.lstrip(" "))
+
+    def tokens_of(choice: str) -> Tokens:
+        spaced = space + choice.lstrip(" ") if space or chat else choice
+        # Where a choice would merge with the prompt, as ")" does with "(", the prompt stands as it was given.
+        start, rest = tokenizer.split(text, spaced)
+        return rest if start == prompt else tokenizer.bare(spaced)
+
+    tails = list(map(tokens_of, choices))
+    # Some tokenizers give the space a token of its own, as before a digit. The choice is then made after it.
+    while common_length(*tails) and tokenizer.decode(tails[0][:1], prompt).isspace():
+        prompt, tails = prompt + tails[0][:1], [tail[1:] for tail in tails]
+    return prompt, tails
+
+
+def along_samples(model: Transformer, pairs: Sequence[Pair], samples: int, seed: str, batch_tokens: int) -> list[Pair]:
+    """For `joint-kl`: `samples` copies of each pair, whose inputs both continue with a sample of the clean model."""
+    copies = [pair for pair in pairs for _ in range(samples)]
+    requests = [
+        Request(pair.clean[: pair.prompt_length], len(pair.answer), rng=Random(f"{seed}/{pair.index}/{i % samples}"))
+        for i, pair in enumerate(copies)
+    ]
+    sampled = []
+    for pair, reply in zip(copies, _generate(model, requests, batch_tokens, ignore_progress), strict=True):
+        clean, corrupted = (prompt + reply[:-1] for prompt in pair.prompt_tokens)
+        sampled.append(replace(pair, clean=clean, corrupted=corrupted, answer=reply))
+    return sampled
+
+
+def _generate(
+    model: Transformer, requests: Sequence[Request], batch_tokens: int, on_progress: ProgressCallback
+) -> list[Tokens]:
+    if not requests:
+        return []
+    shared = common_length(*(request.prompt for request in requests))
+    per_cached = cached_cost(model, max(len(request.prompt) for request in requests))
+    costs = [scored_cost(model) + (len(x.prompt) - shared + x.limit) * per_cached for x in requests]
+    replies: dict[int, Tokens] = {}
+    for chunk in chunks(sorted(range(len(requests)), key=costs.__getitem__), costs.__getitem__, batch_tokens):
+        replies.update(zip(chunk, generate(model, [requests[i] for i in chunk]), strict=True))
+        on_progress(len(chunk) / len(requests))
+    return [replies[i] for i in range(len(requests))]
+
+
+
+
+
+def passages_of(lines: Sequence[str], tokenizer: Tokenizer) -> list[Tokens]:
+    """The first tokens of as many `lines` as the floor needs."""
+    by_middle: dict[Tokens, Tokens] = {}  # passages with the same middle could not corrupt each other
+    for tokens in (tokenizer.bare(line)[:PASSAGE_TOKENS] for line in lines):
+        if len(tokens) == PASSAGE_TOKENS and len(by_middle) < _PASSAGES:
+            by_middle.setdefault(tokens[_changed(PASSAGE_TOKENS)], tokens)
+    passages = list(by_middle.values())
+    if len(passages) < _PASSAGES:
+        raise EdgewiseError(
+            f"The floor needs {_PASSAGES} lines of at least {PASSAGE_TOKENS} tokens that start differently, and this "
+            f"text gives {len(passages)}. Give `--floor` a longer text, or leave it out to use the shipped one."
+        )
+    return passages
+
+
+def can_spell(text: str, tokenizer: Tokenizer) -> bool:
+    """Whether the tokenizer has tokens for `text`. That of a toy language has none for most of English."""
+    try:
+        spelt = tokenizer.decode(tokenizer.bare(text))
+    except Exception:  # for a word that they lack, some tokenizers raise nothing more specific
+        return False
+    return "".join(spelt.lower().split()) == "".join(text.lower().split())
+
+
+def random_passages(tokenizer: Tokenizer) -> list[Tokens]:
+    """Random strings of a toy language's tokens."""
+    known = sorted(set(range(min(tokenizer.vocab, len(tokenizer.inner)))) - set(tokenizer.inner.all_special_ids))
+    rng = Random(0)
+    return [tuple(rng.choices(known, k=PASSAGE_TOKENS)) for _ in range(_PASSAGES)]
+
+
+def floor_pairs(
+    passages: Sequence[Tokens], tokenizer: Tokenizer, context: int, *, chat: bool, own_response: bool
+) -> Iterator[Pair]:
+    """Under `chat` a passage is the assistant's reply, and under `own_response` its end is corrupted with padding."""
+    opening = tokenizer.encode(tokenizer.chat(_CHAT_REQUEST) if chat else "")
+    length = min(PASSAGE_TOKENS, context + 1 - len(opening))  # the last token is predicted, but never read
+    scored, changed = _scored(length), _changed(length)
+    for index in range(FLOOR_PAIRS):
+        text, other = passages[2 * index][:length], passages[2 * index + 1]
+        if own_response:
+            pair = clean_to_clean(index, opening + text[: length // 2], text[length // 2 :], tokenizer)
+        else:
+            corrupted = text[: changed.start] + other[changed] + text[changed.stop :]
+            pair = Pair(index, opening + text[:-1], opening + corrupted[:-1], text[-scored:])
+        if isinstance(pair, Pair) and pair.clean != pair.corrupted:
+            yield pair
+
+
+def _scored(length: int) -> int:
+    return max(length // 4, 1)
+
+
+def _changed(length: int) -> slice:
+    return slice(length // 6, max(length - _scored(length) - 2, 1))

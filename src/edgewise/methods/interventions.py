@@ -1,0 +1,195 @@
+"""Testing sets of edges by running the model with them alone, or with them knocked out.
+
+A circuit's faithfulness is the metric with every other edge ablated. A knockout's damage is how far the prediction
+moves:
+
+    TV(p, q) = ½ Σ |p − q|  at one token,        1 − Π (1 − TV)  over an answer of several
+
+The total variation distance needs no label, and is at most 1 for each example. A KL divergence has no bound, so a few
+examples decide its mean, and a knockout that takes most of the accuracy can be a small part of the corruption's.
+Either kind of run is also graded, by its logits at the scored tokens.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import Mask
+from edgewise.engine.batches import Batch, chunks
+from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
+from edgewise.methods.experiment import Experiment, require_finite
+from edgewise.models.classifiers.network import Network, NetworkRunner
+from edgewise.models.decoder.patching import knock_out
+from edgewise.models.decoder.weighted import CircuitRunner
+from edgewise.models.tensors import FinalStream, Logits
+from edgewise.models.tokenizer import Tokens
+from edgewise.progress import ProgressCallback, ignore_progress
+
+Measure = Callable[[FinalStream], Tensor]
+"""Gives a number, or a row of numbers, for each pair of its batch."""
+Intervention = Callable[[Experiment, Batch, Sequence[Indices]], Iterator[FinalStream]]
+"""Gives the final streams of the run with every edge ablated, and then of a run for each set, a few at a time."""
+Contest = tuple[int, Tokens, Tokens]
+"""A place among the scored tokens, the tokens that are right there, and those that one of them must beat."""
+
+
+@torch.no_grad()
+def run_circuits(
+    experiment: Experiment,
+    circuits: Sequence[Mask],
+    on_progress: ProgressCallback = ignore_progress,
+    measure_on: Callable[[Experiment, Batch], Measure] = Experiment.metric_on,
+) -> Float[Tensor, "circuit pair ..."]:
+    """The pairs are in order of their `index`."""
+    values, indices = [], []
+    for batch in experiment.batches(on_progress):
+        runner = runner_on(experiment, batch, once=len(circuits) == 1)
+        measure, results = measure_on(experiment, batch), []
+        for circuit in circuits:
+            results.append(measure(runner.run(circuit, batch.clean)))
+            batch.on_progress(1 / len(circuits))
+        values.append(require_finite(torch.stack(results), "values of the metric").cpu().double())
+        indices += [pair.index for pair in batch.pairs]
+        del runner  # before the next batch's is made
+    return torch.cat(values, 1)[:, np.argsort(indices, kind="stable")]
+
+
+def runner_on(experiment: Experiment, batch: Batch, once: bool = False) -> CircuitRunner | NetworkRunner:
+    if isinstance(batch.model, Network):
+        return NetworkRunner(batch.model, batch.packed, experiment.ablated(batch))
+    ablated = batch.corrupted if experiment.constant is None and not batch.unaligned else experiment.ablated(batch)
+    return CircuitRunner(batch.model, batch.packed, ablated, once)
+
+
+def metric_and_grades(experiment: Experiment, batch: Batch, forced: Sequence[Tokens] | None = None) -> Measure:
+    """For each pair: the metric; and whether it is right, agrees with the model, and beats the wrong answer.
+
+    If replies are forced, `forced` has the tokens of any choices.
+    """
+    model, clean = batch.model, batch.model.final_stream(batch.clean, batch.packed)
+    metric = experiment.metric_on(batch, clean)
+
+    def likeliest(logits: Logits) -> list[tuple[int, ...]]:
+        return [tuple(row.tolist()) for row in logits.argmax(-1).cpu().split(metric.lengths)]
+
+    models_own = likeliest(model.logits(clean))
+
+    def measure(final: FinalStream) -> Tensor:
+        values, logits = metric(final), model.logits(final)
+        agrees = values.new_tensor([said == own for said, own in zip(likeliest(logits), models_own, strict=True)])
+        right = are_right(batch.pairs, logits[None], forced is not None, forced or ())[0]
+        beats_wrong = are_right(batch.pairs, logits[None], forced=True)[0]
+        return torch.stack([values, right.to(values), agrees, beats_wrong.to(values)], 1)
+
+    return measure
+
+
+
+
+
+def knocked_out(experiment: Experiment, batch: Batch, sets: Sequence[Indices]) -> Iterator[FinalStream]:
+    """Each set is ablated, and the rest of the model is kept."""
+    model = batch.model
+    if isinstance(model, Network):
+        yield from _circuits(experiment, batch, [~_mask(batch, edges) for edges in sets])
+        return
+    if experiment.constant is None:
+        ablated, final = batch.run_corrupted()
+        yield final[None]
+    else:
+        ablated = experiment.ablated(batch)
+        yield from _circuits(experiment, batch, [])
+    for some in chunks(sets, lambda _: 1, batch.variants):
+        yield knock_out(model, batch.packed, batch.clean, ablated, some)
+
+
+def run_alone(experiment: Experiment, batch: Batch, sets: Sequence[Indices]) -> Iterator[FinalStream]:
+    """Each set is kept, and the rest of the model is ablated."""
+    return _circuits(experiment, batch, [_mask(batch, edges) for edges in sets])
+
+
+@torch.no_grad()
+def intervene(
+    experiment: Experiment,
+    intervention: Intervention,
+    sets: Sequence[Indices],
+    forced: bool = False,
+    on_progress: ProgressCallback = ignore_progress,
+) -> Float[Tensor, "run 2 pair"]:
+    """Each run's distance from the clean one, and whether it answers rightly, with the pairs in their given order.
+
+    The runs are the clean one, the one with every edge ablated, and one for each set. A `forced` answer is right if it
+    is likelier than the wrong one.
+    """
+    values, order, numbers = [], [], {id(pair): number for number, pair in enumerate(experiment.pairs)}
+    for batch in experiment.batches(on_progress):
+        model, lengths = batch.model, [len(pair.answer) for pair in batch.pairs]
+        logits = model.logits(model.final_stream(batch.clean, batch.packed))
+        clean, grades = logits.softmax(-1), are_right(batch.pairs, logits[None], forced)
+        results = [torch.stack([torch.zeros_like(grades), grades], 1)]
+        for logits in map(model.logits, intervention(experiment, batch, sets)):
+            distances = total_variation(clean, logits, lengths)
+            results.append(torch.stack([distances, are_right(batch.pairs, logits, forced)], 1))
+            batch.on_progress(len(logits) / (len(sets) + 1))
+        values.append(require_finite(torch.cat(results), "probabilities").cpu().double())
+        order += [numbers[id(pair)] for pair in batch.pairs]
+    return torch.cat(values, -1)[..., np.argsort(order)]
+
+
+def total_variation(clean: Tensor, logits: Logits, lengths: Sequence[int]) -> Float[Tensor, "... pair"]:
+    """`clean` holds probabilities, and `lengths` says how many scored tokens each pair has."""
+    kept = 1 - (logits.softmax(-1) - clean).abs().sum(-1) / 2
+    return 1 - torch.stack([part.prod(-1) for part in kept.split(list(lengths), -1)], -1)
+
+
+def _circuits(experiment: Experiment, batch: Batch, circuits: Sequence[Mask]) -> Iterator[FinalStream]:
+    runner, empty = runner_on(experiment, batch), np.zeros(batch.model.graph.n_edges, bool)
+    return (runner.run(circuit, batch.clean)[None] for circuit in (empty, *circuits))
+
+
+def _mask(batch: Batch, edges: Indices) -> Mask:
+    return np.bincount(edges, minlength=batch.model.graph.n_edges) > 0
+
+
+
+
+
+def are_right(
+    pairs: Sequence[Pair], logits: Logits, forced: bool, choices: Sequence[Tokens] = ()
+) -> Float[Tensor, "run pair"]:
+    """Each token of the answer must be the likeliest, given those before it. A `forced` one need only beat its rivals.
+
+    Those are the wrong answer, or the other choices. `choices` has their tokens in each way that they can be spaced.
+    """
+    grades, lengths = [], [len(pair.answer) for pair in pairs]
+    for pair, own, likeliest in zip(pairs, logits.split(lengths, 1), logits.argmax(-1).split(lengths, 1), strict=True):
+        if forced and (contest := _against_choices(pair, choices) or against_wrong(pair)):
+            place, right, wrong = contest
+            grades.append(own[:, place, list(right)].amax(1) > own[:, place, list(wrong)].amax(1))
+        elif pair.right:
+            grades.append(torch.isin(likeliest[:, 0], likeliest.new_tensor(pair.right)))
+        else:
+            grades.append((likeliest == likeliest.new_tensor(pair.answer)).all(1))
+    return torch.stack(grades, 1).to(logits.dtype)
+
+
+def against_wrong(pair: Pair) -> Contest | None:
+    """Where the answer and the wrong answer first differ, if they do."""
+    if UNKNOWN_CLASS in pair.answer + pair.wrong:
+        return None
+    if pair.right:
+        return (0, pair.right, pair.wrong) if pair.wrong else None
+    both = enumerate(zip(pair.answer, pair.wrong, strict=False))
+    return next(((place, (right,), (wrong,)) for place, (right, wrong) in both if right != wrong), None)
+
+
+def _against_choices(pair: Pair, choices: Sequence[Tokens]) -> Contest | None:
+    for place, token in enumerate(pair.answer):
+        for tokens in choices:
+            if token in tokens and (others := tuple(other for other in tokens if other != token)):
+                return place, (token,), others
+    return None

@@ -1,0 +1,1 @@
+"""Networks that take whole inputs: MLPs and CNNs by their channels, and transformer encoders by their heads."""

@@ -1,0 +1,139 @@
+"""∇L at every destination's input, and its product with each source's Δ, without a copy of the stream for each head.
+
+Autograd gives the gradient at the input of a whole sublayer, and at each head's q, k and v. A head reads
+q = W(γ ⊙ x̂ + β) + b, with x̂ = x/σ (centred first, under LayerNorm). If δ is the gradient at q,
+
+    ∇ₓL = (γ ⊙ Wᵀδ) / σ  −  x̂ · (δ · (q − Wβ − b)) / (σ · d_model),
+
+with the first term centred too under LayerNorm. That term is linear in δ/σ, so runs are summed in head space and
+expanded to d_model once. The second, radial term is one number for each head, times that run's stream.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from edgewise.models.classifiers.network import Pass
+from edgewise.models.decoder.heads import SplitAttention
+from edgewise.models.decoder.transformer import Recording, Transformer
+from edgewise.models.tensors import Buffers, Outputs, widen
+
+Vectors = Float[Tensor, "_ token d_model"]  # one for each of some sources or destinations
+
+
+class Gradients:
+    """The gradient at every destination's input, summed over the runs that are added. Keys are sublayers' names."""
+
+    def __init__(self) -> None:
+        self.at_qkv: dict[str, Tensor] = {}  # Σ δ/σ as [token, qkv, d_head]
+        self.radial: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)  # each run's [token, qkv], and stream
+        self.at_streams: dict[str, Tensor] = {}  # at each whole sublayer's input and the logits', as [token, d_model]
+        self.at_writes: dict[str, Tensor] = {}  # at what each sublayer that looks across tokens adds to the stream
+
+    @torch.no_grad()
+    def add(
+        self,
+        objective: Float[Tensor, ""],
+        run: Recording | Pass,
+        *,
+        retain_graph: bool = False,
+        at_writes: bool = False,
+    ) -> None:
+        """Add the gradient of `objective`. With `retain_graph`, the same run can be differentiated again.
+
+        A Δ that has `unmatched` parts needs the gradient `at_writes` too.
+        """
+        if isinstance(run, Pass):  # the two terms of a sum share their gradient, so none is added to in place
+            at_taps = torch.autograd.grad(objective, list(run.taps.values()), retain_graph=retain_graph)
+            for name, gradient in zip(run.taps, at_taps, strict=True):
+                self.at_streams[name] = self.at_streams[name] + gradient if name in self.at_streams else gradient
+            return
+        inputs = [own.read if own.qkv is None else own.qkv for own in run.activations]
+        mixers = [each for each in run.model.sublayers if at_writes and each.layout]
+        inputs += [run.activations[each.number].write for each in mixers]
+        *gradients, at_logits = torch.autograd.grad(objective, [*inputs, run.last_stream], retain_graph=retain_graph)
+        for sublayer, gradient in zip(mixers, gradients[len(run.activations) :], strict=True):
+            _accumulate(self.at_writes, sublayer.name, widen(gradient).clone())  # the terms of a sum share a gradient
+        for sublayer, own, gradient in zip(run.model.sublayers, run.activations, gradients, strict=False):
+            if not isinstance(sublayer, SplitAttention) or own.qkv is None:
+                _accumulate(self.at_streams, sublayer.name, widen(gradient))
+                continue
+            norm, stream = sublayer.pre_norm, own.read.detach()
+            scale = norm.scale(stream)
+            scaled = gradient * scale[..., None]
+            if norm.scaled:
+                radial = (own.qkv - sublayer.qkv_at_zero).to(scaled.dtype).mul_(scaled).sum(-1)
+                self.radial[sublayer.name].append((radial * scale / stream.shape[-1], norm.centre(stream)))
+            _accumulate(self.at_qkv, sublayer.name, scaled)
+        _accumulate(self.at_streams, "logits", widen(at_logits))
+
+    def _expand_qkv(self, name: str, tokens: slice, weights: Sequence[Tensor], out: Vectors) -> None:
+        """Write the gradient at each head's q, k and v input into `out`. `weights` are γ ⊙ W for q, k and v."""
+        summed = self.at_qkv[name][tokens].transpose(0, 1).to(out.dtype)
+        for weight, gradient, into in zip(weights, summed.chunk(len(weights)), out.chunk(len(weights)), strict=True):
+            # Heads that share a key-value head share its weights, and so one product.
+            gradient, into = (x.unflatten(0, (len(weight), -1)).flatten(1, 2) for x in (gradient, into))
+            torch.bmm(gradient, weight, out=into)
+        if runs := self.radial[name]:
+            radial, streams = (torch.stack([x[tokens] for x in xs], 1).to(out.dtype) for xs in zip(*runs, strict=True))
+            if len(runs) == 1:  # a matrix product over one term is several times as slow
+                out.addcmul_(radial.permute(2, 0, 1), streams[:, 0], value=-1)
+            else:
+                out.transpose(0, 1).baddbmm_(radial.mT, streams, alpha=-1)
+
+
+def _accumulate(sums: dict[str, Tensor], key: str, term: Tensor) -> None:
+    """The first run's term is not copied, since most methods have no second."""
+    sums[key] = sums[key].add_(term) if key in sums else term
+
+
+def edge_products(
+    model: Transformer,
+    delta: Outputs,
+    gradients: Sequence[Gradients],
+    tokens: slice,
+    members: Float[Tensor, "group token"],
+    buffers: Buffers,
+) -> Float[Tensor, "gradient group edge"]:
+    """Δ · ∇ for every edge, summed over those of `tokens` that `members` marks as each group's."""
+    # A bfloat16 model's Δ and gradients hold no more than its 8 bits, and a GPU multiplies those many times as fast.
+    # Each token's products are widened before any are added. In float16 they could overflow.
+    dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else members.dtype
+    shape = members.shape[1], model.graph.d_model
+    sources = buffers.empty("sources", (len(model.graph.sources), *shape), dtype, model.device)
+    model.expand(delta.map(lambda x: x[tokens]), out=sources)
+    at_streams = torch.stack([at[tokens].to(sources) for each in gradients for at in each.at_streams.values()])
+    products = _products(sources, at_streams.unflatten(0, (len(gradients), -1)), members).unbind(2)
+    into_stream, parts = dict(zip(gradients[0].at_streams, products, strict=True)), []
+    for sublayer in model.sublayers:
+        n_sources = model.sources_of[sublayer.n_read].start
+        if not isinstance(sublayer, SplitAttention):
+            parts.append(into_stream[sublayer.name][..., :n_sources])
+            continue
+        sources, weights = sources.to(sublayer.device), sublayer.input_weights(dtype, buffers)
+        at_qkv = buffers.empty("at qkv", (len(gradients), len(sublayer.blocks), *shape), dtype, sources.device)
+        for i, each in enumerate(gradients):
+            each._expand_qkv(sublayer.name, tokens, weights, at_qkv[i])
+        into_heads, into_gates = _products(sources[:n_sources], at_qkv, members).tensor_split([3 * sublayer.n_heads], 2)
+        into_heads[:, :, : into_gates.shape[2]] += into_gates
+        parts.append(into_heads.flatten(2))
+        del at_qkv, weights  # so that their buffers can be freed if the next layer needs larger ones
+    scores = torch.cat([*parts, into_stream["logits"]], 2)
+    for sublayer in (each for each in model.sublayers if each.name in delta.unmatched):
+        unmatched = delta.unmatched[sublayer.name][tokens]
+        by_token = torch.stack(
+            [sublayer.products(unmatched, each.at_writes[sublayer.name][tokens]) for each in gradients]
+        )
+        scores[..., model.unmatched_edges(sublayer).tolist()] += members @ by_token.to(members)
+    return scores
+
+
+def _products(
+    sources: Vectors, gradients: Float[Tensor, "gradient destination token d_model"], members: Tensor
+) -> Float[Tensor, "gradient group destination source"]:
+    # One product for each token, since one long product for each group would leave most of a GPU idle.
+    by_token = torch.bmm(sources.transpose(0, 1), gradients.flatten(0, 1).permute(1, 2, 0))
+    return torch.tensordot(members, by_token.to(members), 1).unflatten(-1, gradients.shape[:2]).permute(2, 0, 3, 1)

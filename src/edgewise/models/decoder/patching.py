@@ -1,0 +1,178 @@
+"""Runs with a few things patched, and the rest of the model kept: single edges, activations, or sets of edges.
+
+When a set of edges is knocked out,
+
+    input(d) = this run's stream + Σ (the ablated output of s − its output in this run),   over the ablated edges s → d
+
+`CircuitRunner` gives the same from the other end, by adding up every edge that is kept. Here only the ablated edges
+cost anything, and several sets of them share one pass over the weights.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from edgewise.circuits.graph import Indices
+from edgewise.models.decoder.heads import SplitAttention
+from edgewise.models.decoder.packing import PackedBatch
+from edgewise.models.decoder.sublayers import Activations, Sublayer
+from edgewise.models.decoder.transformer import Recording, Transformer
+from edgewise.models.tensors import FinalStream, Outputs, Stream, widen
+
+Donations = Int[Tensor, "patch token"]
+"""For each token of a run, the donor's token whose activation it is given, or −1 if it keeps its own."""
+
+
+def patch_edges(run: Recording, delta: Outputs, edges: Indices, variants: int) -> Iterator[tuple[Indices, FinalStream]]:
+    """Repeat `run` for each edge, with its source's `delta` added to its destination's input.
+
+    Nothing before a destination changes, so each run starts there. Up to `variants` edges into one sublayer run at
+    once. Yields their indices in `edges`, and their final streams.
+    """
+    model, graph = run.model, run.model.graph
+    deltas, unmatched = model.expand(delta), delta.unmatched
+    del delta
+    into = np.searchsorted([sources.stop for sources in model.sources_of], graph.edge_targets[edges], side="right")
+    for number in np.unique(into).tolist():
+        members = np.flatnonzero(into == number)
+        for chosen in np.split(members, range(variants, len(members), variants)):
+            some = edges[chosen]
+            yield chosen, _patch_sublayer(run, number, deltas[graph.edge_sources[some]], some, unmatched)
+
+
+def _patch_sublayer(
+    run: Recording, number: int, deltas: Stream, edges: Indices, unmatched: Mapping[str, Tensor]
+) -> FinalStream:
+    """Each of `deltas` is added to its edge's destination, which is in sublayer `number` or else is the logits."""
+    model = run.model
+    if number == len(model.sublayers):
+        return run.packed.at_scored((run.last_stream + deltas.to(run.last_stream.device)).to(model.dtype))
+    sublayer, clean = model.sublayers[number], run.activations[number]
+    streams = (clean.read + deltas.to(sublayer.device)).to(model.dtype)
+    if not isinstance(sublayer, SplitAttention) or clean.qkv is None:
+        write = sublayer(streams, run.packed).write
+    else:
+        first = model.graph.first_destinations[model.sources_of[number].start]
+        inputs = (model.graph.edge_destinations[edges, None] - first).tolist()
+        qkv = clean.qkv.repeat(len(edges), 1, 1, 1)
+        sublayer.project_each([streams], inputs, qkv.unbind())
+        write = sublayer.from_qkv(clean.read, qkv, run.packed).write
+    if sublayer.name in unmatched and (carries := edges[:, None] == model.unmatched_edges(sublayer)).any():
+        added = sublayer.share_of(unmatched[sublayer.name], torch.from_numpy(carries))
+        write = write + sublayer.in_stream(added).to(write.dtype)
+    return run.with_write(sublayer, write)
+
+
+def patch_stream(
+    run: Recording, donor: Recording, layer: int, patches: Donations, variants: int
+) -> Iterator[FinalStream]:
+    """Repeat `run` for each patch, with the `donor`'s stream at those tokens where `layer` reads it."""
+    first = _sublayers_in(run.model, layer)[0].n_read
+    original, donated = run.activations[first].read, donor.activations[first].read
+    for some in patches.to(original.device).split(variants):
+        yield run.model.final_stream(donated[some].where(some[..., None] >= 0, original), run.packed, first)
+
+
+def patch_mixers(
+    run: Recording, donor: Recording, layer: int, patch: Int[Tensor, " token"], variants: int
+) -> Iterator[FinalStream]:
+    """Repeat `run` for each head or other node of `layer` but its MLP, with the `donor`'s output of it at `patch`."""
+    for sublayer in (each for each in _sublayers_in(run.model, layer) if each.layout):
+        original, donated = run.activations[sublayer.number], donor.activations[sublayer.number]
+        patch = patch.to(sublayer.device)
+        mask = patch >= 0
+        if not isinstance(sublayer, SplitAttention) or original.heads is None or donated.heads is None:
+            yield run.with_write(sublayer, donated.write[patch].where(mask[:, None], original.write)[None])
+            continue
+        each_head = torch.eye(sublayer.n_heads, dtype=torch.bool, device=sublayer.device)[:, None, :, None]
+        for some in (each_head & mask[:, None, None]).split(variants):
+            attn_out = sublayer.sum_heads(donated.heads[patch].where(some, original.heads), run.packed)
+            yield run.with_write(sublayer, sublayer.after.by_token(attn_out))
+
+
+def _sublayers_in(model: Transformer, layer: int) -> list[Sublayer]:
+    return [each for each in model.sublayers if model.graph.node_layers[model.sources_of[each.number].start] == layer]
+
+
+
+
+@torch.no_grad()
+def knock_out(
+    model: Transformer, packed: PackedBatch, embedding: Stream, ablated: Outputs, sets: Sequence[Indices]
+) -> FinalStream:
+    """The final stream without each set of edges, as [set, scored, d_model]."""
+    losses, stream = _Losses(model, sets), embedding.expand(len(sets), -1, -1)
+    losses.record_input(ablated.parts["input"] - widen(embedding))
+    for sublayer in model.sublayers:
+        if sublayer.n_read == sublayer.number:  # otherwise it reads what the sublayer before it read
+            read = stream.to(sublayer.device)
+        activations = _run_sublayer(sublayer, read.to(sublayer.device), packed, losses)
+        change, write = ablated.parts[sublayer.name] - sublayer.output(activations), activations.write
+        if sublayer.name in ablated.unmatched:
+            carries = np.stack([np.isin(model.unmatched_edges(sublayer), edges) for edges in sets])
+            added = sublayer.share_of(ablated.unmatched[sublayer.name], torch.from_numpy(carries))
+            change, write = change - added, write + sublayer.in_stream(added).to(write.dtype)
+        losses.record(sublayer, change)
+        stream = stream.to(sublayer.device) + write
+    return packed.at_scored(losses.whole_input(len(model.sublayers), stream))
+
+
+def _run_sublayer(sublayer: Sublayer, read: Stream, packed: PackedBatch, losses: "_Losses") -> Activations:
+    if not isinstance(sublayer, SplitAttention):
+        return sublayer(losses.whole_input(sublayer.number, read), packed)
+    qkv, changed = sublayer.project(read), list(losses.into[sublayer.number])
+    if changed:
+        streams = torch.stack([losses.input(sublayer.number, each, read) for each in changed])
+        sublayer.project_each([streams], [[place] for _, place in changed], [qkv[variant] for variant, _ in changed])
+    has_own_key_or_value = any(place >= sublayer.n_heads for _, place in changed)
+    return sublayer.from_qkv(read, qkv, packed, per_head=has_own_key_or_value)
+
+
+class _Losses:
+    """What each ablated edge takes from its destination's input. A variant is the run without one of the sets."""
+
+    def __init__(self, model: Transformer, sets: Sequence[Indices]) -> None:
+        graph, self._sources_of = model.graph, model.sources_of
+        firsts = [*(int(graph.first_destinations[own.start]) for own in model.sources_of), len(graph.reads) - 1]
+        owners = [number for number, first in enumerate(firsts[:-1]) for _ in range(first, firsts[number + 1])]
+        owners.append(len(model.sublayers))
+        self.into = [defaultdict[tuple[int, int], list[int]](list) for _ in firsts]
+        """For each sublayer and then the logits: the ablated sources, by the variant and the place of the input."""
+        self._variants_of = defaultdict[int, set[int]](set)
+        for variant, edges in enumerate(sets):
+            ends = zip(graph.edge_sources[edges].tolist(), graph.edge_destinations[edges].tolist(), strict=True)
+            for source, destination in ends:
+                owner = owners[destination]
+                self.into[owner][variant, destination - firsts[owner]].append(source)
+                self._variants_of[source].add(variant)
+        self._changes: dict[tuple[int, int], Tensor] = {}
+
+    def record_input(self, change: Stream) -> None:
+        self._changes |= {(variant, 0): change for variant in self._variants_of[0]}
+
+    def record(self, sublayer: Sublayer, changes: Tensor) -> None:
+        """`changes` are the sublayer's ablated outputs minus those of each variant."""
+        sources = self._sources_of[sublayer.number]
+        if not (needed := [source for source in sources if self._variants_of[source]]):
+            return
+        weights = sublayer.output_weights() if isinstance(sublayer, SplitAttention) else None
+        for source in needed:
+            variants, head = sorted(self._variants_of[source]), source - sources.start
+            in_stream = changes[variants] if weights is None else changes[variants, :, head] @ weights[head]
+            self._changes.update(zip([(variant, source) for variant in variants], in_stream, strict=True))
+
+    def input(self, number: int, place: tuple[int, int], streams: Stream) -> Stream:
+        """One variant's input at one destination of sublayer `number`."""
+        variant, total = place[0], widen(streams[place[0]]).clone()
+        for source in self.into[number][place]:
+            total += self._changes[variant, source].to(total.device)
+        return total.to(streams.dtype)
+
+    def whole_input(self, number: int, streams: Stream) -> Stream:
+        """Every variant's input, where a sublayer has only one."""
+        changed = {place[0]: self.input(number, place, streams) for place in self.into[number]}
+        return torch.stack([changed.get(variant, own) for variant, own in enumerate(streams)])

@@ -1,0 +1,246 @@
+"""A model as a list of sublayers on a residual stream, so that each source's output is in reach.
+
+Every number is computed by the model's own modules, which tracing.py found. They may lie on several devices: each
+sublayer moves the stream to its own, and what it computes stays there.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from edgewise.circuits.graph import Graph, Indices
+from edgewise.errors import EdgewiseError
+from edgewise.models.decoder.heads import SplitAttention
+from edgewise.models.decoder.layouts import EMBEDDING, Layout, Padded
+from edgewise.models.decoder.packing import CachedState, KeptPrefixes, KVCache, KVSegment, PackedBatch, Prefixes
+from edgewise.models.decoder.sublayers import Activations, Sublayer, Unembedding
+from edgewise.models.tensors import QKV, FinalStream, Logits, Outputs, Stream, large_empty, widen
+from edgewise.models.tokenizer import Tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Transformer:
+    embedder: Layout
+    sublayers: tuple[Sublayer, ...]
+    unembedding: Unembedding
+    d_model: int
+    vocab: int
+    context: int
+    dtype: torch.dtype
+    device: torch.device
+    """Where tokens go in, and where the sublayers' results are gathered."""
+    kept: KeptPrefixes = field(default_factory=KeptPrefixes, init=False)
+
+    @cached_property
+    def graph(self) -> Graph:
+        n_sources = [*(sources.start for sources in self.sources_of), self.sources_of[-1].stop]
+        reads = {name: range(n_sources[each.n_read]) for each in self.sublayers for name in each.destinations}
+        reads["logits"] = range(n_sources[-1])
+        sources = ("input", *(node for sublayer in self.sublayers for node in sublayer.nodes))
+        return Graph(sources, tuple(reads), tuple(reads.values()), self.d_model)
+
+    @cached_property
+    def sources_of(self) -> list[range]:
+        """The numbers of each sublayer's nodes among the graph's sources."""
+        starts = list(accumulate((len(sublayer.nodes) for sublayer in self.sublayers), initial=1))
+        return list(map(range, starts, starts[1:]))
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """Every device that holds a part, in the order of computation."""
+        return list(dict.fromkeys([self.device, *(each.device for each in self.sublayers), self.unembedding.device]))
+
+    @property
+    def has_norm_after_attention(self) -> bool:
+        return any(isinstance(each, SplitAttention) and each.post_norm.scaled for each in self.sublayers)
+
+    @property
+    def embeds_positions(self) -> bool:
+        packed = PackedBatch([(0, 0)], [0], (), [0], self.device)
+        return not torch.equal(*self.embed(packed.tokens, packed))
+
+    @property
+    def reruns_whole_rows(self) -> bool:
+        """Whether some sublayer runs over the cached tokens again, as a state-space mixer does."""
+        return any(isinstance(each.layout, Padded) for each in self.sublayers)
+
+    @cached_property
+    @torch.no_grad()
+    def cache_bytes(self) -> int:
+        """What the cache holds for one token."""
+        segment, _ = self.extend_cache(PackedBatch([(0,)], [0], (), [1], self.device))
+        return sum(x.nbytes for state in segment.states.values() for x in state)
+
+    def zeros(self, *shape: int) -> Tensor:
+        """A tensor to sum into: on `device`, in float32 or wider."""
+        return torch.zeros(shape, dtype=torch.promote_types(self.dtype, torch.float32), device=self.device)
+
+    def require_room(self, length: int) -> None:
+        if length == 0:
+            raise EdgewiseError("The prompt is empty, and there is no BOS to predict the answer from.")
+        if length > self.context:
+            raise EdgewiseError(f"The input has {length:,} tokens, past the model's context of {self.context:,}.")
+
+    def embed(self, tokens: Int[Tensor, " token"], packed: PackedBatch) -> Stream:
+        return self.embedder.embed(tokens, packed)
+
+    def run(self, embedding: Stream, packed: PackedBatch) -> tuple[Outputs, FinalStream]:
+        """The sources' outputs and the final stream. Each sublayer's other activations are freed as it finishes."""
+        parts = {"input": widen(embedding.detach())}
+        for sublayer, activations, stream in self._steps(embedding, packed):  # noqa: B007  (the last stream is used)
+            parts[sublayer.name] = sublayer.output(activations)
+        return Outputs(parts), packed.at_scored(stream)
+
+    def record(self, embedding: Stream, packed: PackedBatch, *, added: Mapping[str, Tensor] = {}) -> "Recording":
+        """What is `added` under a sublayer's name, in the form of its output, goes into the stream with that."""
+        _, activations, streams = zip(*self._steps(embedding, packed, added=added), strict=True)
+        return Recording(self, packed, embedding, activations, streams[-1])
+
+    def run_lined_up(
+        self, embedding: Stream, own: PackedBatch, line_up: Callable[[Tensor], Tensor], packed: PackedBatch
+    ) -> tuple[Outputs, FinalStream]:
+        """`run` on the batch `own`, with the outputs brought by `line_up` to the tokens of `packed`."""
+        parts, unmatched = {"input": line_up(widen(embedding))}, {}
+        for sublayer, activations, stream in self._steps(embedding, own):  # noqa: B007  (the last stream is used)
+            parts[sublayer.name], read = line_up(sublayer.output(activations)), line_up(activations.read)
+            if isinstance(sublayer, SplitAttention) and activations.qkv is not None:
+                here = sublayer.from_qkv(read, line_up(activations.qkv), packed, per_head=False)
+            elif sublayer.layout:
+                here = sublayer(read, packed)
+            else:
+                continue
+            unmatched[sublayer.name] = parts[sublayer.name] - sublayer.output(here)
+        return Outputs(parts, unmatched), own.at_scored(stream)
+
+    def unmatched_edges(self, sublayer: Sublayer) -> Indices:
+        """For each of the sublayer's nodes, the edge that carries what is `unmatched` of its output."""
+        stop = self.graph.first_destinations[self.sources_of[sublayer.number].start] + len(sublayer.destinations)
+        return self.graph.first_edge[stop - len(sublayer.nodes) : stop]
+
+    def final_stream(self, stream: Stream, packed: PackedBatch, start: int = 0) -> FinalStream:
+        """Run the model from the `stream` that sublayer `start` reads."""
+        for _, _, later in self._steps(stream, packed, start):
+            stream = later
+        return packed.at_scored(stream)
+
+    def logits(self, final: FinalStream) -> Logits:
+        return self.unembedding(final)
+
+    def logits_of(self, final: FinalStream, tokens: Int[Tensor, "scored k"]) -> Float[Tensor, "... scored k"]:
+        return self.unembedding.only(final, tokens)
+
+    def expand(
+        self, outputs: Outputs, out: Float[Tensor, "source token d_model"] | None = None
+    ) -> Float[Tensor, "source token d_model"]:
+        """Each source's output as a vector in the stream, on `device`. They are written into `out`, if it is given."""
+        embedding = outputs.parts["input"]
+        shape = len(self.graph.sources), *embedding.shape
+        sources = large_empty(shape, embedding.dtype, embedding.device) if out is None else out
+        sources[0] = embedding
+        for sublayer, own in zip(self.sublayers, self.sources_of, strict=True):
+            sublayer.expand(outputs.parts[sublayer.name], sources[own.start : own.stop])
+        return sources
+
+    def extend_cache(self, packed: PackedBatch) -> tuple[KVSegment, FinalStream]:
+        """Run a batch's tokens, for what later tokens need of them, and for the final stream."""
+        states: dict[int, CachedState] = {EMBEDDING: (packed.to_rows(packed.tokens[None, :, None])[0],)}
+        for sublayer, activations, stream in self._steps(self.embed(packed.tokens, packed), packed):  # noqa: B007
+            states[sublayer.number] = tuple(x.contiguous() for x in activations.state)
+        return KVSegment(packed.grid_positions, states), packed.at_scored(stream)
+
+    def prefixes(self) -> Prefixes:
+        """The tokens that need not be run again. Outside `kept.keeping` there are none."""
+        return self.kept.get() or Prefixes(lambda packed: self.extend_cache(packed)[0], self.device)
+
+    def prefill(self, rows: Sequence[Tokens]) -> KVCache:
+        """Cache `rows`, computing once whatever two or more of them start with."""
+        return self.prefixes().cache_of(rows)
+
+    def _steps(
+        self, stream: Stream, packed: PackedBatch, start: int = 0, added: Mapping[str, Tensor] = {}
+    ) -> Iterator[tuple[Sublayer, Activations, Stream]]:
+        """Each sublayer, what it computed, and the stream after it."""
+        for sublayer in self.sublayers[start:]:
+            if sublayer.n_read == sublayer.number:  # otherwise it reads what the sublayer before it read
+                read = stream
+            activations = sublayer(read, packed)
+            stream = stream.to(sublayer.device) + activations.write
+            if sublayer.name in added:
+                stream = stream + sublayer.in_stream(added[sublayer.name]).to(stream.dtype)
+            yield sublayer, activations, stream
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """A forward pass with all its activations kept, so that it can be differentiated or patched."""
+
+    model: Transformer
+    packed: PackedBatch
+    embedding: Stream
+    activations: Sequence[Activations]
+    last_stream: Stream
+
+    def final_stream(self) -> FinalStream:
+        return self.packed.at_scored(self.last_stream)
+
+    def outputs(self) -> Outputs:
+        both = zip(self.model.sublayers, self.activations, strict=True)
+        return Outputs({"input": widen(self.embedding.detach())} | {each.name: each.output(own) for each, own in both})
+
+    def with_write(self, sublayer: Sublayer, write: Stream) -> FinalStream:
+        """The final stream if `sublayer` had written this instead. Only the sublayers that read it run again."""
+        parallel = [other.number for other in self.model.sublayers if other.n_read == sublayer.n_read]
+        stream = self.activations[sublayer.number].read
+        for number in parallel:
+            stream = stream + (write if number == sublayer.number else self.activations[number].write).to(stream.device)
+        return self.model.final_stream(stream, self.packed, parallel[-1] + 1)
+
+
+
+
+def head_names(model: Transformer) -> list[str]:
+    return [node for each in model.sublayers if isinstance(each, SplitAttention) for node in each.nodes]
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def attention_patterns(
+    model: Transformer, rows: Sequence[Tokens], n_scored: Sequence[int], pooled: int = 1
+) -> list[Float[Tensor, "head _"]]:
+    """For each row, [head, position] on the CPU: the mean over its scored tokens. Heads are as in `head_names`.
+
+    The `pooled` positions after the first count as one.
+
+    The patterns are read from the model's own attention, whatever its mask, positions or soft cap. A head's output is
+    Σ_k pattern[query, k] · v[k]. So its gradient with respect to v[k] is the pattern itself, and one backward pass
+    through attention alone reads every position.
+    """
+    packed, lengths = PackedBatch(rows, [0] * len(rows), (), n_scored, model.device), list(map(len, rows))
+    layers = [torch.zeros(0, sum(lengths))]
+    for sublayer, activations, _ in model._steps(model.embed(packed.tokens, packed), packed):
+        if isinstance(sublayer, SplitAttention) and activations.qkv is not None:
+            weights, shares = _weights(sublayer, activations.qkv, packed)
+            by_row = zip(weights.split(lengths), shares.split(list(n_scored)), strict=True)
+            layers.append(torch.cat([x / x.sum(0).clamp_min(1e-12) * share.mean(0) for x, share in by_row]).T)
+    parts = (x.tensor_split([1, 1 + pooled], 1) for x in torch.cat(layers).split(lengths, 1))
+    return [torch.cat([first, middle.sum(1, True)[:, : middle.shape[1]], rest], 1) for first, middle, rest in parts]
+
+
+@torch.enable_grad()
+def _weights(
+    attention: SplitAttention, qkv: QKV, packed: PackedBatch
+) -> tuple[Float[Tensor, "token head"], Float[Tensor, "scored head"]]:
+    """The attention on each token from its row's scored tokens, up to a factor; and the share that no sink takes."""
+    values, probe = slice(2 * attention.n_heads, 3 * attention.n_heads), qkv.clone()
+    probe[:, values] = 1
+    outputs = widen(packed.at_scored(attention.attend(probe.requires_grad_(), packed)[0][..., 0]))
+    # With values of 1, a head's output is the share that no sink takes, or else the head's gate.
+    is_gated = len(attention.blocks) > 3 * attention.n_heads
+    scales = outputs.detach().reciprocal().nan_to_num(0, 0, 0) if is_gated else torch.ones_like(outputs)
+    (gradient,) = torch.autograd.grad(outputs, probe, scales)
+    return widen(gradient[:, values, 0]).cpu(), (outputs.detach() * scales).cpu()

@@ -1,0 +1,318 @@
+"""A run with a weight on every edge, such as a hard circuit or a mask, and the gradient in those weights.
+
+    change(s) = the output of the source s in this run − its ablated output
+    input(d)  = the ablated stream + Σ weight(s → d) · change(s)
+
+So an edge of weight 1 is kept, and one of weight 0 is ablated. With g(d) the gradient at d's input,
+
+    ∂L/∂weight(s → d) = g(d) · change(s),      ∂L/∂change(s) = Σ weight(s → d) · g(d).
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.typing import NDArray
+from torch import Tensor
+
+from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import reaching_logits
+from edgewise.models.decoder.heads import SplitAttention
+from edgewise.models.decoder.packing import PackedBatch
+from edgewise.models.decoder.sublayers import Sublayer
+from edgewise.models.decoder.transformer import Transformer
+from edgewise.models.tensors import QKV, FinalStream, Heads, Outputs, Stream, large_empty, widen
+
+EdgeWeights = NDArray[np.bool_] | NDArray[np.floating]
+"""A number for each edge. A hard circuit's mask is one."""
+Inputs = Float[Tensor, "destination token d_model"]
+
+_SPARSE = 0.07  # below this share of edges with a weight, taking them one by one beats a matrix product
+_TOKENS_AT_ONCE = 512  # with fewer in a batch, more of a layer's heads are given their own stream at once
+
+
+class Donor(NamedTuple):
+    """Another run, whose outputs some edges carry in addition."""
+
+    weights: EdgeWeights
+    outputs: Float[Tensor, "source token d_model"]
+    unmatched: Mapping[str, Tensor] = {}
+
+
+class Changes:
+    """How far each live source's output is from its ablated one. A live source has a weighted path to the logits."""
+
+    def __init__(self, model: Transformer, weights: EdgeWeights, like: Stream, donor: Donor | None = None) -> None:
+        self._graph, self.weights, self._dtype, self.donor = model.graph, weights, model.dtype, donor
+        # Under a norm over all of a layer's heads, a head acts on the others even if it has no edge out.
+        coupled = [model.sources_of[each.number] for each in model.sublayers if each.is_coupled]
+        self.is_live = reaching_logits(model.graph, weights != 0, coupled)[:-1]
+        is_used = np.logical_or(weights, donor.weights if donor else False)
+        self.has_edge = np.logical_or.reduceat(is_used, model.graph.first_edge[:-1])
+        self._live_before = np.append(0, np.cumsum(self.is_live))
+        self._values = large_empty((int(self._live_before[-1]), *like.shape), model.zeros().dtype, model.device)
+        self.is_sparse = _is_sparse(weights, self._values)
+
+    def of(self, sources: range) -> Float[Tensor, "source token d_model"]:
+        """A view of the changes of the live ones among `sources`."""
+        return self._values[self._rows(sources)]
+
+    def inputs(self, destinations: Indices, ablated: Stream) -> Inputs:
+        """The inputs of `destinations`, which all read the same `ablated` stream."""
+        sources = self._graph.reads[destinations[0]]
+        changes = self.of(sources)
+        weights = self.weights[self._edges_into(destinations)]
+        inputs = changes.new_empty(len(destinations), *ablated.shape)
+        _add_weighted(inputs, weights, changes, ablated.to(changes), self.is_sparse)
+        if self.donor:
+            edges = self._graph.first_edge[destinations, None] + np.arange(len(sources))
+            _add_weighted(inputs, self.donor.weights[edges], self.donor.outputs[: len(sources)].to(changes))
+        return inputs.to(ablated.device, self._dtype)
+
+    def with_equal_inputs(self, destinations: Indices) -> list[list[int]]:
+        """`destinations`, which read the same stream, in groups whose edges have the same weights."""
+        groups = defaultdict[bytes, list[int]](list)
+        all_weights = [self.weights, self.donor.weights] if self.donor else [self.weights]
+        for destination in destinations.tolist():
+            edges = slice(*self._graph.first_edge[destination : destination + 2])
+            groups[b"".join(weights[edges].tobytes() for weights in all_weights)].append(destination)
+        return list(groups.values())
+
+    def backward(self, destinations: Indices, at_inputs: Inputs) -> None:
+        """Pass the gradient at the inputs of `destinations` on to their edges' weights, and to their sources."""
+        sources, edges = self._graph.reads[destinations[0]], self._edges_into(destinations)
+        weights, at_inputs, changes = self.weights[edges], at_inputs.to(self._values).flatten(1), self.of(sources)
+        _add_weighted(self.gradient_at(sources), weights.T, at_inputs.view(-1, *changes.shape[1:]))
+        if _is_sparse(weights, changes):
+            for destination, source in zip(*weights.nonzero(), strict=True):
+                torch.dot(
+                    at_inputs[destination], changes[source].flatten(), out=self._at_weights[edges[destination, source]]
+                )
+        else:
+            self._at_weights[torch.as_tensor(edges, device=changes.device)] = at_inputs @ changes.flatten(1).T
+
+    def gradient_at(self, sources: range) -> Float[Tensor, "source token d_model"]:
+        """For the live ones among `sources`. It is complete once every later destination has been passed `backward`."""
+        return self._at_values[self._rows(sources)]
+
+    def weight_gradient(self) -> NDArray[np.float64]:
+        """An edge of weight 0 is left out of the run, and so gets no gradient."""
+        return np.where(self.weights != 0, self._at_weights.cpu().double().numpy(), 0.0)
+
+    @cached_property
+    def _at_values(self) -> Tensor:
+        return torch.zeros_like(self._values)
+
+    @cached_property
+    def _at_weights(self) -> Tensor:
+        return self._values.new_zeros(self._graph.n_edges)
+
+    def _rows(self, sources: range) -> slice:
+        return slice(self._live_before[sources.start], self._live_before[sources.stop])
+
+    def _edges_into(self, destinations: Indices) -> Indices:
+        """As [destination, live source]."""
+        is_live = self.is_live[: self._graph.reads[destinations[0]].stop]
+        return self._graph.first_edge[destinations, None] + np.flatnonzero(is_live)
+
+
+def _add_weighted(
+    sums: Tensor, weights: EdgeWeights, terms: Tensor, start: Tensor | None = None, is_sparse: bool = False
+) -> None:
+    """sums[i] += Σ weights[i, j] · terms[j]. With a `start`, each sum begins there, whatever `sums` held."""
+    starts = sums if start is None else start.expand_as(sums)
+    if not (is_sparse or _is_sparse(weights, terms)):
+        torch.addmm(starts.flatten(1), torch.as_tensor(weights).to(terms), terms.flatten(1), out=sums.flatten(1))
+        return
+    for row, total, into in zip(weights, starts, sums, strict=True):
+        for j in np.flatnonzero(row).tolist():
+            total = torch.add(total, terms[j], alpha=float(row[j]), out=into)
+        if start is not None and not row.any():
+            into.copy_(start)
+
+
+def _is_sparse(weights: EdgeWeights, terms: Tensor) -> bool:
+    return terms.is_cpu and bool(np.count_nonzero(weights) < _SPARSE * weights.size)
+
+
+
+
+
+_Carried = list[tuple[Mapping[str, Tensor], NDArray[np.floating]]]
+"""The unmatched parts of some runs' outputs, each with how much of that run every edge carries."""
+
+
+class _Step(NamedTuple):
+    """What the backward pass needs of a sublayer. For split attention, these are its q, k and v, and its heads."""
+
+    sublayer: Sublayer
+    ablated_stream: Stream
+    input: Tensor
+    output: Tensor
+
+
+class _Ablated(NamedTuple):
+    """A sublayer in the run that has every edge ablated."""
+
+    read: Stream
+    qkv: Tensor | None
+    output: Tensor
+    stream_after: Stream
+
+
+def _run_ablated(model: Transformer, embedding: Stream, packed: PackedBatch) -> Iterator[_Ablated]:
+    for sublayer, own, stream in model._steps(embedding, packed):
+        yield _Ablated(own.read, own.qkv, sublayer.output(own), stream)
+
+
+def _added_up(model: Transformer, outputs: Outputs) -> Iterator[_Ablated]:
+    """From outputs that no run of the model gave."""
+    streams = [outputs.parts["input"]]
+    for sublayer in model.sublayers:
+        read, output = streams[sublayer.n_read].to(sublayer.device), outputs.parts[sublayer.name]
+        qkv = sublayer.project(read.to(model.dtype)) if isinstance(sublayer, SplitAttention) else None
+        streams.append(streams[-1].to(sublayer.device) + sublayer.write_of(output))
+        yield _Ablated(read, qkv, output, streams[-1])
+
+
+class CircuitRunner:
+    """Runs one batch with a weight on every edge: 1 keeps it, and 0 ablates it.
+
+    The ablated run is made once, and only nodes with a weighted path to the logits are computed again.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: Transformer, packed: PackedBatch, ablated: Stream | Outputs, once: bool = False) -> None:
+        """`ablated` is the corrupted input's embedding, or else each source's ablated output.
+
+        A runner that will `run` only `once` makes the ablated run in step with that, and so need not hold it.
+        """
+        self._model, self._packed = model, packed
+        self._unmatched = ablated.unmatched if isinstance(ablated, Outputs) else {}
+        self._ablated_input = ablated.parts["input"] if isinstance(ablated, Outputs) else widen(ablated)
+        steps = _added_up(model, ablated) if isinstance(ablated, Outputs) else _run_ablated(model, ablated, packed)
+        self._ablated: Iterable[_Ablated] = steps if once else list(steps)
+
+    @torch.no_grad()
+    def run(self, weights: EdgeWeights, embedding: Stream, donor: Donor | None = None) -> FinalStream:
+        changes = Changes(self._model, weights, embedding, donor)
+        return self._packed.at_scored(self._forward(changes, embedding, None))
+
+    @torch.enable_grad()
+    def gradient(
+        self, weights: EdgeWeights, embedding: Stream, objective: Callable[[FinalStream], Tensor]
+    ) -> NDArray[np.float64]:
+        """The objective's gradient in each weight that is not 0.
+
+        Autograd goes through one sublayer at a time. Each head's own stream is made again rather than kept.
+        """
+        model, changes, steps = self._model, Changes(self._model, weights, embedding), list[_Step]()
+        last, first_destinations = self._forward(changes, embedding, steps), model.graph.first_destinations
+        (at_last,) = torch.autograd.grad(objective(self._packed.at_scored(last.requires_grad_())), last)
+        changes.backward(first_destinations[-1:], at_last[None])
+        through_unmatched = np.zeros(len(weights))
+        while steps:
+            sublayer, stream, given, output = steps.pop()
+            sources = model.sources_of[sublayer.number]
+            if sublayer.name in self._unmatched:
+                through_unmatched[model.unmatched_edges(sublayer)] = self._unmatched_gradient(sublayer, changes)
+            if isinstance(sublayer, SplitAttention):
+                self._backward_heads(sublayer, stream, given, output, changes)
+            else:
+                (at_input,) = torch.autograd.grad(output, given, changes.gradient_at(sources)[0].to(output))
+                changes.backward(first_destinations[sources], at_input[None])
+        return changes.weight_gradient() + through_unmatched * (weights != 0)
+
+    @torch.no_grad()
+    def _unmatched_gradient(self, sublayer: Sublayer, changes: Changes) -> NDArray[np.float64]:
+        """In the weight of each node's edge that carries what is unmatched. A weight w adds 1 − w times that."""
+        sources, gradient = self._model.sources_of[sublayer.number], np.zeros(len(sublayer.nodes))
+        at_outputs, is_live = changes.gradient_at(sources), changes.is_live[sources]
+        each_node = at_outputs.new_empty(len(sources), *at_outputs.shape[1:])
+        sublayer.expand(self._unmatched[sublayer.name], each_node)
+        gradient[is_live] = -(each_node[torch.from_numpy(is_live)] * at_outputs).sum((1, 2)).cpu().numpy()
+        return gradient
+
+    def _less_unmatched(self, sublayer: Sublayer, output: Tensor, carried: _Carried) -> Tensor:
+        """The ablated `output`, less the unmatched part that this run's weights add to what the sublayer computes."""
+        for unmatched, amounts in carried:
+            if sublayer.name in unmatched:
+                own = torch.from_numpy(amounts[self._model.unmatched_edges(sublayer)])
+                output = output - sublayer.share_of(unmatched[sublayer.name], own)
+        return output
+
+    def _forward(self, changes: Changes, embedding: Stream, steps: list[_Step] | None) -> Stream:
+        """The input of the logits. For a backward pass, each sublayer that runs is added to `steps`."""
+        model, first_destinations = self._model, self._model.graph.first_destinations
+        carried: _Carried = [(self._unmatched, 1.0 - changes.weights)] if self._unmatched else []
+        if changes.donor:
+            carried.append((changes.donor.unmatched, 1.0 * changes.donor.weights))
+        if changes.is_live[0]:
+            changes.of(range(1))[0] = embedding - self._ablated_input
+        for sublayer, sources, ablated in zip(model.sublayers, model.sources_of, self._ablated, strict=True):
+            if not changes.is_live[sources].any():
+                continue
+            baseline = self._less_unmatched(sublayer, ablated.output, carried)
+            if isinstance(sublayer, SplitAttention):
+                given = self._qkv(sublayer, ablated, changes).requires_grad_(steps is not None)
+                output = self._heads(sublayer, given)
+                change = (output.detach() - baseline).to(model.device)
+                weights = sublayer.output_weights().to(model.device)
+                for head, into in zip(np.flatnonzero(changes.is_live[sources]), changes.of(sources), strict=True):
+                    torch.mm(change[:, head], weights[head], out=into)
+            else:
+                given = changes.inputs(first_destinations[sources], ablated.read)[0]
+                output = sublayer(given.requires_grad_(steps is not None), self._packed).write
+                changes.of(sources)[0].copy_(output.detach() - baseline)
+            if steps is not None:
+                steps.append(_Step(sublayer, ablated.read, given, output))
+        return changes.inputs(first_destinations[-1:], ablated.stream_after)[0]
+
+    def _qkv(self, attention: SplitAttention, ablated: _Ablated, changes: Changes) -> QKV:
+        assert ablated.qkv is not None
+        first, changed = self._changed_inputs(attention, changes)
+        qkv, groups = ablated.qkv.clone(), changes.with_equal_inputs(changed)
+        stacks = self._in_stacks(np.array([group[0] for group in groups], np.int64), attention, changes)
+        streams = (changes.inputs(destinations, ablated.read) for destinations in stacks)
+        attention.project_each(streams, [[each - first for each in group] for group in groups], [qkv] * len(groups))
+        return qkv
+
+    def _heads(self, attention: SplitAttention, qkv: QKV) -> Heads:
+        """What `attention.output` gives, but with a gradient."""
+        heads, norm = attention.attend(qkv, self._packed)[0], attention.post_norm
+        if not norm.scaled:
+            return widen(heads)
+        return widen(heads) * norm.scale(attention.sum_heads(heads, self._packed))[..., None]
+
+    def _backward_heads(
+        self, attention: SplitAttention, stream: Stream, qkv: QKV, heads: Heads, changes: Changes
+    ) -> None:
+        sources = self._model.sources_of[attention.number]
+        at_heads, output_weights = torch.zeros_like(heads), attention.output_weights()
+        for head, at_output in zip(np.flatnonzero(changes.is_live[sources]), changes.gradient_at(sources), strict=True):
+            at_heads[:, head] = at_output.to(heads) @ output_weights[head].T
+        (at_qkv,), weights = torch.autograd.grad(heads, qkv, at_heads), attention._block_weights()
+        first, changed = self._changed_inputs(attention, changes)
+        for destinations in self._in_stacks(changed, attention, changes):
+            streams = changes.inputs(destinations, stream).requires_grad_()
+            normed = attention.before.by_token(streams)
+            at_normed = torch.zeros_like(normed)
+            for index, into in zip((destinations - first).tolist(), at_normed, strict=True):
+                for place in attention.places_of(index):
+                    into.addmm_(at_qkv[:, place].to(into), weights[attention.blocks[place]].to(into))
+            changes.backward(destinations, torch.autograd.grad(normed, streams, at_normed)[0])
+
+    def _changed_inputs(self, attention: SplitAttention, changes: Changes) -> tuple[int, Indices]:
+        """The layer's first destination, and those of its live heads whose input differs from the ablated run's."""
+        sources = self._model.sources_of[attention.number]
+        is_live, first = changes.is_live[sources], int(self._model.graph.first_destinations[sources.start])
+        return first, first + np.flatnonzero(np.tile(is_live, 3) & changes.has_edge[first : first + 3 * len(sources)])
+
+    def _in_stacks(self, destinations: Indices, attention: SplitAttention, changes: Changes) -> list[Indices]:
+        """Some at a time, since each has a whole stream. A sparse circuit's are few enough to stay in the cache."""
+        at_once = (1 if changes.is_sparse else attention.n_heads) * max(_TOKENS_AT_ONCE // len(self._ablated_input), 1)
+        return [destinations[start : start + at_once] for start in range(0, len(destinations), at_once)]
