@@ -7,9 +7,9 @@ import edgewise
 from benchmarks.census.agreement import TOLERANCE, disagreements
 from edgewise import EdgewiseError
 from edgewise.models import devices
-from edgewise.models.loading import language_model as loading
 from edgewise.models.decoder.heads import SplitAttention
 from edgewise.models.decoder.sublayers import Sublayer
+from edgewise.models.loading import language_model as loading
 from edgewise.models.loading.language_model import load_model
 from tests import tiny
 from tests.variants import METHODS, adapted, adopt, assert_same_scores, quantised, scores, snapshot, study

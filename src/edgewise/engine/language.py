@@ -24,12 +24,13 @@ from edgewise.tasks.examples import Example, TokenId
 from edgewise.tasks.grading import Grade, before_stop, grade, stops_of
 from edgewise.tasks.prompting import Prompting
 
-
 FLOOR_PAIRS = 20
 FLOOR_BLOCKS = 10
 PASSAGE_TOKENS = 13
 _PASSAGES = 2 * FLOOR_PAIRS
 _CHAT_REQUEST = "Write a sentence about anything."
+
+
 @dataclass(frozen=True)
 class Response:
     prompt: Tokens
@@ -198,9 +199,6 @@ def _generate(
         replies.update(zip(chunk, generate(model, [requests[i] for i in chunk]), strict=True))
         on_progress(len(chunk) / len(requests))
     return [replies[i] for i in range(len(requests))]
-
-
-
 
 
 def passages_of(lines: Sequence[str], tokenizer: Tokenizer) -> list[Tokens]:

@@ -280,10 +280,6 @@ def _answer_sets(example: Example, tokenizer: Tokenizer) -> _Inputs | None:
     return _Inputs(prompt, corrupted, (min(right or accepted),), wrong, right, merged=merged > 0)
 
 
-
-
-
-
 @lru_cache(maxsize=4096)
 def counterparts(clean: Tokens, corrupted: Tokens) -> Positions:
     """A position in `corrupted` for each token of `clean`. They never decrease."""

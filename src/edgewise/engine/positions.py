@@ -82,10 +82,6 @@ def _spans(positions: Sequence[int]) -> list[list[int]]:
     return [[at for _, at in run] for _, run in groupby(enumerate(positions), lambda each: each[1] - each[0])]
 
 
-
-
-
-
 def from_the_end(pair: Pair) -> TokenNames:
     def name(offset: int) -> str:
         if abs(offset) > MOST_COUNTED:

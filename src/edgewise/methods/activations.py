@@ -152,9 +152,6 @@ def _commonest(pairs: Sequence[Pair], column: Column) -> tuple[int, int]:
     return mode(at - pair.prompt_length for pair, at in ends), mode(pair.clean[at] for pair, at in ends)
 
 
-
-
-
 def _example_of(pair: Pair, tokenizer: Tokenizer) -> PatchedExample:
     prompt, other = pair.prompt_tokens
     clean, corrupted = around_difference(tokenizer.decode(prompt), tokenizer.decode(other), _MOST_CHARACTERS)

@@ -152,7 +152,6 @@ class CustomMetric(Metric):
 NAMED_METRICS = {"kl": _KL, "joint-kl": _KL, "logit-diff": _LogitDifference, "prob-diff": _ProbabilityDifference}
 
 
-
 @dataclass(frozen=True, eq=False)
 class Experiment:
     model: Transformer | Network

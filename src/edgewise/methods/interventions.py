@@ -88,9 +88,6 @@ def metric_and_grades(experiment: Experiment, batch: Batch, forced: Sequence[Tok
     return measure
 
 
-
-
-
 def knocked_out(experiment: Experiment, batch: Batch, sets: Sequence[Indices]) -> Iterator[FinalStream]:
     """Each set is ablated, and the rest of the model is kept."""
     model = batch.model
@@ -153,9 +150,6 @@ def _circuits(experiment: Experiment, batch: Batch, circuits: Sequence[Mask]) ->
 
 def _mask(batch: Batch, edges: Indices) -> Mask:
     return np.bincount(edges, minlength=batch.model.graph.n_edges) > 0
-
-
-
 
 
 def are_right(

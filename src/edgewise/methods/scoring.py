@@ -196,9 +196,6 @@ def profile_of(scores: Tensor, power: float = PROFILE_POWER) -> Tensor:
     return roots.div_(lengths.where(lengths > 0, 1))
 
 
-
-
-
 class ExampleCollector:
     """Takes the scores of batch after batch. With `columns`, those of the scores are kept in place of totals."""
 
@@ -256,9 +253,6 @@ def sketch_of(profiles: Tensor) -> Tensor:
 def _signs(n_edges: int) -> NDArray[np.int8]:
     """Stored sketches depend on these. NumPy promises never to change the numbers that a RandomState gives."""
     return np.where(np.random.RandomState(0).random_sample(n_edges) < 0.5, 1, -1).astype(np.int8)
-
-
-
 
 
 @torch.inference_mode(False)

@@ -23,9 +23,10 @@ from transformers.activations import GELUTanh, NewGELUActivation
 from edgewise.models.quantised import dequantiser, dequantising_forward
 from edgewise.models.tensors import widen
 
-
 _FUSING_DEVICES = ("cuda",)  # elsewhere, PyTorch itself writes RMSNorm out
 _ROUNDINGS = 2.5  # a fused norm and the model's own each round twice, by up to half a unit in the last place
+
+
 def working_copy(
     model: Any, attention: str, device: torch.device | None = None, dtype: torch.dtype | None = None
 ) -> Any:
@@ -102,9 +103,6 @@ class _Float64(TorchFunctionMode):
 def full_precision(dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Hugging Face's norms and softmax cast to float32, which for a model in float64 would be a loss."""
     return _Float64() if dtype == torch.float64 else nullcontext()
-
-
-
 
 
 @torch.no_grad()

@@ -154,10 +154,6 @@ def refusing(what: str) -> Iterator[None]:
         raise EdgewiseError(f"{what} ({type(error).__name__}: {first_line(error)}).") from error
 
 
-
-
-
-
 class HasBatchTokens(Protocol):
     batch_tokens: int
 

@@ -187,16 +187,13 @@ class Tokenizer:
         return chat_date(self.inner)
 
 
-
-
-
-
 class ChatTemplate:
     """A prompt as a user's turn, up to where the assistant's reply starts.
 
     That place comes from the template's rendering of a whole turn. Its generation prompt will not do: gpt-oss's stops
     before the name of a channel, and a reasoning model's opens a think block.
     """
+
     head: str
     """What goes before a user's text."""
     tail: str

@@ -190,9 +190,6 @@ def _model_notices(scorer: Scorer, record: ModelRecord, precise: bool) -> Iterat
             yield f"In {record.dtype}, the exact scores of all but the largest edges are rounding error. Use float32."
 
 
-
-
-
 @torch.inference_mode(False)
 def scoring_trial(device: torch.device) -> list[Tensor]:
     # Between them, the two families have both kinds of norm, MLP and position embedding, and grouped heads.

@@ -93,8 +93,6 @@ def _edges(own: Indices, sources: Indices) -> tuple[np.ndarray, list[list[range]
     return places, [[range(int(run[0]), int(run[-1]) + 1) for run in runs] for runs in split]
 
 
-
-
 class ChannelNetwork(Network):
     def __init__(self, module: Any, sample: Inputs, layer_nodes: int | None) -> None:
         super().__init__(module, sample)

@@ -268,9 +268,6 @@ def _notices(network: Network) -> Iterator[str]:
         yield f"The attention of {listed(whole)} is one node, since its q, k and v are not three plain linear layers."
 
 
-
-
-
 @torch.no_grad()
 def build_network(
     module: Any, probes: Inputs, device: torch.device | None, dtype: torch.dtype, layer_nodes: int | None

@@ -142,9 +142,6 @@ def _heads(attention: nn.Module, calls: Sequence[_Call], module: Any) -> tuple[A
     return ([by_letter[letter].module for letter in "qkv"], n_heads) if is_plain and fits else ()
 
 
-
-
-
 class Encoder(Network):
     def __init__(self, module: Any, sample: Inputs, first_block: str, parts: list[Part]) -> None:
         super().__init__(module, sample)

@@ -86,9 +86,6 @@ class TextReader:
         return 0 if self.scores == "first" else len(tokens) - 1
 
 
-
-
-
 @dataclass(frozen=True, eq=False)
 class ImageReader:
     processor: Any

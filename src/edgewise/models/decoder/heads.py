@@ -25,12 +25,14 @@ from edgewise.models.decoder.sublayers import Activations, Norm, Sublayer
 from edgewise.models.programs import BatchArguments, Program, until_finished
 from edgewise.models.tensors import QKV, Buffers, Heads, Stream, widen
 
-
 # On CUDA the gradient of `index_select` is slow, and is summed in no fixed order. A product with ones and zeros is
 # neither, and gives the same values if all are finite. A CPU gains nothing by it.
 _BY_PRODUCT = ("cuda",)
+
+
 class Selection:
     """Picks some heads' vectors out of a tensor, in any order and any number of times."""
+
     def __init__(self, indices: Sequence[int], device: torch.device) -> None:
         self._indices = torch.tensor(indices, device=device)
         self._matrices: dict[torch.dtype, Tensor] = {}
@@ -43,6 +45,8 @@ class Selection:
         by_token = x.reshape(-1, *x.shape[-2:])
         chosen = torch.bmm(self._matrices[x.dtype].expand(len(by_token), -1, -1), by_token)
         return chosen.view(*x.shape[:-2], *chosen.shape[1:])
+
+
 @dataclass(frozen=True, eq=False)
 class Projection:
     """A linear module of any kind: plain, with an adapter, or quantised."""
@@ -249,8 +253,3 @@ class SplitAttention(Sublayer):
 
 def _is_a_range(numbers: Sequence[int]) -> bool:
     return list(numbers) == list(range(numbers[0], numbers[0] + len(numbers)))
-
-
-
-
-

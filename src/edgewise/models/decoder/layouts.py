@@ -36,13 +36,14 @@ from edgewise.models.programs import (
 )
 from edgewise.models.tensors import widen
 
-
 PACKED = "edgewise"
 """The name that this attention is registered under."""
 EMBEDDING = -1
 """The key under which the cache holds earlier tokens' ids."""
 Mixing = Callable[[Tensor, BatchArguments], Tensor]
 """Takes and gives [batch, position, width]."""
+
+
 class Layout(ABC):
     def __init__(self, model: Any, trace: Trace) -> None:
         self.model, self._preamble = model, Preamble(model, trace)
@@ -61,6 +62,8 @@ class Layout(ABC):
         if (key := (self._preamble, len(like))) not in packed.arguments:
             packed.arguments[key] = self._preamble.arguments(like, positions)
         return packed.arguments[key]
+
+
 class Packed(Layout):
     """The fast way: all the batch's tokens as one sequence, which `_attend` takes apart. It caches k and v."""
 
@@ -73,6 +76,8 @@ class Packed(Layout):
             y = mix(x, self._arguments(packed.tokens[None], packed, packed.positions[None]))
         assert call.keys_and_values, "This sublayer does not attend through transformers' interface."
         return y, call.keys_and_values
+
+
 class Padded(Layout):
     """The plain way, which any causal model can take: whole rows, padded on the right. The inputs are cached."""
 
@@ -85,6 +90,8 @@ class Padded(Layout):
         rows = here.to_whole_rows(x, key)
         y = mix(rows, self._arguments(rows[..., 0].to(packed.tokens.device), packed, None))
         return here.from_whole_rows(y), (here.to_rows(x[:1].detach())[0],)
+
+
 class Preamble:
     def __init__(self, model: Any, trace: Trace) -> None:
         self._any_token, self._dtype = int(trace.tokens[0, -1]), trace.embedding.dtype
@@ -151,9 +158,6 @@ class _ArgumentNotes:
         if (key := (shape, x.dtype, x.device)) not in self.zeros:
             self.zeros[key] = x.new_zeros(shape)
         return self.zeros[key]
-
-
-
 
 
 @dataclass
@@ -235,12 +239,3 @@ def _joined(cached: list[Tensor], own: Tensor) -> Tensor:
 
 AttentionInterface.register(PACKED, _attend)
 AttentionMaskInterface.register(PACKED, _hidden_keys)
-
-
-
-
-
-
-
-
-

@@ -151,9 +151,6 @@ def _pack(rows: Sequence[Tokens], width: int, prefixes: Sequence[int]) -> tuple[
     return grid, cells
 
 
-
-
-
 @dataclass(frozen=True, eq=False)
 class Prefixes:
     """A trie of tokens that have been run. Each node has the cached state of one token, after those on its path."""

@@ -98,8 +98,6 @@ def _sublayers_in(model: Transformer, layer: int) -> list[Sublayer]:
     return [each for each in model.sublayers if model.graph.node_layers[model.sources_of[each.number].start] == layer]
 
 
-
-
 @torch.no_grad()
 def knock_out(
     model: Transformer, packed: PackedBatch, embedding: Stream, ablated: Outputs, sets: Sequence[Indices]

@@ -18,8 +18,9 @@ from edgewise.models.decoder.packing import CachedState, PackedBatch
 from edgewise.models.programs import Program, tensors_in
 from edgewise.models.tensors import FinalStream, Logits, Stream, widen
 
-
 _LARGE, _SMALL = 2.0**6, 2.0**-9  # a norm's probes, far above and near √ε, whose sizes 16 bits hold exactly
+
+
 class Activations(NamedTuple):
     """What one sublayer computed. Only attention that is split into heads has the last three."""
 
@@ -107,9 +108,6 @@ def _size(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-
-
-
 @dataclass(frozen=True, eq=False)
 class Norm:
     """gain ⊙ x̂ + bias, where x̂ = x/σ (RMSNorm), or (x − mean)/σ if `centred` (LayerNorm), or x if not `scaled`."""
@@ -152,10 +150,9 @@ def measure_norm(function: Callable[[Tensor], Tensor], like: Tensor) -> Norm:
     return Norm(large * math.hypot(_LARGE, eps**0.5) / _LARGE, bias, eps, centred, scaled=True)
 
 
-
-
 class Unembedding:
     """From the final stream to the logits, by the model's own final norm, unembedding and any later cap or scale."""
+
     def __init__(self, program: Program, model: Any, device: torch.device) -> None:
         self.program, self.device = program, device
         last = [call for call in program.calls if not call.function][-1]

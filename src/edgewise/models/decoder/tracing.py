@@ -192,10 +192,6 @@ def _context(config: Any) -> int:
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), _NO_LIMIT)
 
 
-
-
-
-
 class Mismatch(Exception):
     """Its message says what differs from the model's own forward pass."""
 

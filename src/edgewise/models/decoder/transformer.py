@@ -201,8 +201,6 @@ class Recording:
         return self.model.final_stream(stream, self.packed, parallel[-1] + 1)
 
 
-
-
 def head_names(model: Transformer) -> list[str]:
     return [node for each in model.sublayers if isinstance(each, SplitAttention) for node in each.nodes]
 

@@ -139,9 +139,6 @@ def _is_sparse(weights: EdgeWeights, terms: Tensor) -> bool:
     return terms.is_cpu and bool(np.count_nonzero(weights) < _SPARSE * weights.size)
 
 
-
-
-
 _Carried = list[tuple[Mapping[str, Tensor], NDArray[np.floating]]]
 """The unmatched parts of some runs' outputs, each with how much of that run every edge carries."""
 

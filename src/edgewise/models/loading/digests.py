@@ -136,9 +136,6 @@ def _first_settings(model: Any, transformer: Transformer) -> Iterator[object]:
         yield activation and round(float(activation(torch.tensor([-1.0]))), 4)
 
 
-
-
-
 def hashed_settings(config: Any) -> dict[str, Any]:
     return _without_history(_as_recorded(config, config.to_diff_dict())) if isinstance(config, PreTrainedConfig) else {}
 

@@ -59,9 +59,6 @@ def language_of(model: Any) -> dict[str, Any]:
         return {}  # loading the model says what is wrong with it
 
 
-
-
-
 def classifier_kind(model: Any) -> str | None:
     """One of `HEADS`, or `PLAIN`. None for a language model, and for anything that loading will find fault with."""
     if isinstance(model, str | Path):

@@ -29,10 +29,11 @@ from edgewise.models.programs import tensors_in
 from edgewise.models.quantised import check_quantised_layers, is_quantised
 from edgewise.models.tokenizer import Tokenizer, first_tokens
 
-
 _HEADS = ("num_attention_heads", "num_heads", "n_heads", "n_head")
 _CONTEXT = ("max_position_embeddings", "max_seq_len", "n_positions", "n_ctx", "block_size", "context_length")
 _PROBE = [[2, 1, 2]]
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     name: str
@@ -229,9 +230,6 @@ def random_model(config: Any, dtype: torch.dtype, seed: int) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
-
-
-
 
 
 def language_model_in(model: Any) -> Any:

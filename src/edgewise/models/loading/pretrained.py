@@ -159,9 +159,6 @@ def _cause(error: Exception, path: str | Path) -> str:
     return " ".join(str(error).split()) if isinstance(error, OSError | ImportError) else first_line(error)
 
 
-
-
-
 @dataclass(frozen=True)
 class SavedAdapter:
     files: Pretrained
