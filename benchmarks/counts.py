@@ -60,7 +60,7 @@ def without_values(source: Any) -> Discovery:
         torch.nn.Parameter: lambda x, _: torch.nn.Parameter(x.to("meta"), requires_grad=False),
         torch.device: lambda *_: torch.device("meta"),
     }
-    with patch("edgewise.models.copies._DEVICES", ("cpu",)):
+    with patch("edgewise.models.copies._FUSING_DEVICES", ("cpu",)):
         discovery = discover(model)
     with patch.dict(copy._deepcopy_dispatch, to_meta):
         return copy.deepcopy(discovery)
