@@ -17,13 +17,13 @@ from time import perf_counter
 from typing import NamedTuple
 
 from edgewise.engine.labelled import best_labelled_pair
+from edgewise.engine.language import tokens_to_complete
 from edgewise.engine.pairs import Dropped, Pair, nearest_in_length, noisy_to_clean, texts_to_encode
-from edgewise.engine.responses import tokens_to_complete
 from edgewise.errors import EdgewiseError
-from edgewise.models.classifiers import Classifier
-from edgewise.models.generation import log_probabilities
-from edgewise.models.images import ImageReader
-from edgewise.models.loading import Model
+from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.classifiers.readers import ImageReader
+from edgewise.models.decoder.generation import log_probabilities
+from edgewise.models.loading.language_model import Model
 from edgewise.models.tokenizer import Tokenizer, common_length
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
