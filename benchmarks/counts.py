@@ -21,7 +21,7 @@ from edgewise.models.tokenizer import Tokenizer
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.score import score_piece
 from edgewise.progress import ignore_progress
-from edgewise.tasks.builtin.addition import addition
+from edgewise.tasks.builtin.reasoning import addition
 from edgewise.workers.scorer import Scorer
 
 FREE = 78 * 10**9  # bytes of an H100 80GB, beside gemma-2-2b

@@ -24,7 +24,7 @@ from benchmarks.counts import grid_counts
 from benchmarks.measuring import Row
 from edgewise.recipes.reproduce import RECIPES
 from edgewise.tasks import prompting
-from edgewise.tasks.builtin import addition, sports
+from edgewise.tasks.builtin.reasoning import ADDITION_PROMPTING, SPORTS_PROMPTING, WORKED, addition, sports
 
 GB = 10**9
 CARD = 40 * GB
@@ -45,9 +45,9 @@ def gemma(shape: str, device: str) -> Any:
 
 def gemma_like_tokenizer(size: int) -> Any:
     """As Gemma's: a digit is a token, as is the space before it, and a word or a sign with its space."""
-    problems = [*sports.WORKED, *sports.sports().subtasks[0].source]
+    problems = [*WORKED, *sports().subtasks[0].source]
     texts = [f"Q: {problem.question} {problem.answer} {problem.reasoning}\nA:" for problem in problems]
-    texts += [addition.PROMPTING.instruction, sports.PROMPTING.instruction]
+    texts += [ADDITION_PROMPTING.instruction, SPORTS_PROMPTING.instruction]
     texts.append(f"A: {prompting.THINK} {prompting.CONCLUDE} 0123456789 + =")
     known = sorted(set(re.findall(_TOKEN, "\n\n".join(texts))))
     words = (" q" + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
@@ -68,7 +68,7 @@ def _timed(task: edgewise.Task, shape: str, device: str, **options: Any) -> tupl
 def addition_grid(method: str, limit: float, n: int | None, tiny: bool, sample: bool) -> list[Row]:
     paper = RECIPES["addition"].paper
     n, digits = n or paper["n"], 2 if tiny else paper["digits"]
-    task = addition.addition(digits=digits)
+    task = addition(digits=digits)
     if sample:  # each length comes once as the first operand and once as the second
         names = [f"{a}+{3 * a % digits + 1}" for a in range(1, digits + 1)]
         task = replace(task, subtasks=[each for each in task.subtasks if each.name in names])
@@ -83,7 +83,7 @@ def addition_grid(method: str, limit: float, n: int | None, tiny: bool, sample: 
 
 
 def chain_of_thought(n: int | None, tiny: bool, sample: bool) -> list[Row]:
-    paper, task = RECIPES["chain-of-thought"].paper, sports.sports()
+    paper, task = RECIPES["chain-of-thought"].paper, sports()
     reasoning = replace(task.prompting, style="chain-of-thought")
     task = replace(task, subtasks=task.subtasks[:1] if sample else task.subtasks, prompting=reasoning)
     options = {"method": "eap-ig", "patching": "clean-to-clean", "n": n or paper["n"]}

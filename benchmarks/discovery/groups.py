@@ -23,7 +23,7 @@ from edgewise.studies.discovery.knockouts import GroupKnockouts
 from edgewise.studies.discovery.options import DiscoveryOptions
 from edgewise.studies.discovery.plan import plan_discovery
 from edgewise.studies.discovery.stages import prepare_rows, score_and_group, tested_groups
-from edgewise.tasks.builtin.look_alikes import look_alikes as look_alikes_task
+from edgewise.tasks.builtin.templates import look_alikes as look_alikes_task
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import ModelWorkers, sharing_workers
 

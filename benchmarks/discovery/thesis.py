@@ -29,7 +29,7 @@ from edgewise.methods.scoring import score_examples
 from edgewise.models.loading import Model, load_model
 from edgewise.store.folder import Folder
 from edgewise.store.output import NewIn
-from edgewise.tasks.builtin.addition import addition
+from edgewise.tasks.builtin.reasoning import addition
 from edgewise.tasks.task import Subtask, Task
 
 FOLDER = Folder(Path("runs/discovery"))

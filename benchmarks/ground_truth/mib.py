@@ -16,7 +16,7 @@ from edgewise.methods.faithfulness import run_circuits
 from edgewise.models.loading import load_model
 from edgewise.store.output import NewIn
 from edgewise.studies.evaluate import PER_MILLE
-from edgewise.tasks.builtin.ioi import ioi
+from edgewise.tasks.builtin.templates import ioi
 
 QUIET = {"device": "cpu", "progress": False}
 PAIRS, EXACT_PAIRS = 128, 4

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from edgewise.tasks.limits import MAX_CHARACTERS
+from edgewise.tasks.files.table import MAX_CHARACTERS
 from tests.runs.format_1 import FOLDER
 
 COMMANDS = {

@@ -20,7 +20,7 @@ from edgewise.stats.settings import AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
 from edgewise.store.summaries import StabilitySummary
-from edgewise.tasks.builtin.boolean import boolean_consistency
+from edgewise.tasks.builtin.reasoning import boolean_consistency
 
 GRAPH = transformer_graph(6, 8, 8)
 

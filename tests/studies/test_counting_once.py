@@ -15,7 +15,7 @@ from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.held_out import draw_fresh
 from edgewise.pipeline.splits import split_examples
 from edgewise.store.origins import pairs_by_block
-from edgewise.tasks.independence import connected_groups
+from edgewise.tasks.pairing import connected_groups
 from edgewise.tasks.registry import TaskOptions, resolve_task
 from edgewise.workers.scorer import Scorer
 from tests import tiny

@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 
 from edgewise.tasks.examples import Example
-from edgewise.tasks.grading import Grade, grade
-from edgewise.tasks.prompting import Prompting
+from edgewise.tasks.prompting import Grade, Prompting, grade
 
 DIRECT = Prompting(template="{question} =")
 CHOICES = Prompting(template="Q: {question}\nA:", separator="\n\n", choices=("yes", "no"))

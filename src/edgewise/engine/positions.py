@@ -13,8 +13,7 @@ from edgewise.engine.alignment import Column
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.models.tokenizer import Tokenizer, common_length
-from edgewise.tasks.examples import Example, TokenId
-from edgewise.tasks.spans import MAX_SPANS, Spans
+from edgewise.tasks.examples import MAX_SPANS, Example, Spans, TokenId
 
 TokenNames = tuple[str, ...]
 """A position's name for each token of a pair."""

@@ -16,8 +16,7 @@ from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.models.transformer import Transformer
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.tasks.examples import Example, TokenId
-from edgewise.tasks.grading import Grade, before_stop, grade, stops_of
-from edgewise.tasks.prompting import Prompting
+from edgewise.tasks.prompting import Grade, Prompting, before_stop, grade, stops_of
 
 
 @dataclass(frozen=True)

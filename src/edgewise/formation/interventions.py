@@ -20,7 +20,7 @@ from edgewise.methods.experiment import Experiment
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.models.attention_only import AttentionOnly, symbol_tokenizer
 from edgewise.models.loading import load_model
-from edgewise.tasks.builtin.dyck import swapped_brackets
+from edgewise.tasks.builtin.sequences import swapped_brackets
 
 CONTROLS = 19  # so that an effect beyond them all has p = 0.05
 _PATCHED_PAIRS = 32

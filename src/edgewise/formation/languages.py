@@ -13,8 +13,7 @@ from scipy.special import entr
 
 from edgewise.formation.settings import TrainingOptions
 from edgewise.models.attention_only import BOS, SPECIAL
-from edgewise.tasks.builtin.dyck import BRACKETS
-from edgewise.tasks.builtin.induction import SYMBOLS
+from edgewise.tasks.builtin.sequences import BRACKETS, SYMBOLS
 
 FIRST_SYMBOL = len(SPECIAL)
 """The token id of the first symbol. Bracket type i opens with FIRST_SYMBOL + 2i, and closes with the next id."""

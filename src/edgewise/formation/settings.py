@@ -9,8 +9,7 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.options import Options, option, split_options
-from edgewise.tasks.builtin.dyck import BRACKETS
-from edgewise.tasks.builtin.induction import SYMBOLS
+from edgewise.tasks.builtin.sequences import BRACKETS, SYMBOLS
 
 SWEPT = ("k", "m", "heads", "seed")
 LISTS = ("periods", "withhold_depths", "withhold_distances", "checkpoints")  # options whose one value is a list

@@ -22,8 +22,7 @@ from edgewise.models.tokenizer import Tokenizer
 from edgewise.stats.noise_ceiling import noise_ceiling
 from edgewise.stats.similarity import similarities
 from edgewise.stats.subtasks import SubtaskScores
-from edgewise.tasks.builtin.dyck import PARTITIONS, dyck, span_of
-from edgewise.tasks.builtin.induction import induction_example
+from edgewise.tasks.builtin.sequences import DYCK_PARTITIONS, dyck, induction_example, span_of
 from edgewise.tasks.task import Subtask, Task
 
 _BLOCKS = 10
@@ -36,7 +35,7 @@ Circuits = Mapping[str, list[SubtaskScores]]
 def tasks_of(language: Language) -> dict[str, Task]:
     """A task for each partition. The first one stands for the whole language."""
     if isinstance(language, Dyck):
-        return {by: dyck(language.k, language.m, language.context, by) for by in PARTITIONS}
+        return {by: dyck(language.k, language.m, language.context, by) for by in DYCK_PARTITIONS}
     source = partial(induction_example, language.symbols, language.periods)
     return {"repeat": Task("induction", [Subtask("repeat", source)], metric="logit-diff")}
 

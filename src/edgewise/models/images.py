@@ -16,7 +16,7 @@ from edgewise.models.networks.network import Inputs
 from edgewise.models.pretrained import require_package
 from edgewise.models.tokenizer import Tokens
 from edgewise.records import digest
-from edgewise.tasks.inputs import array_named, content_key, is_in_memory, read_image_file
+from edgewise.tasks.files.labelled import array_named, content_key, is_in_memory, read_image_file
 
 BLANK, SHUFFLED = "blank ", "shuffled "
 """Before an input's name, these stand for zeros of its shape, and for it with its pixels in a random order."""

@@ -34,7 +34,7 @@ from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Folder, Unit
 from edgewise.store.scores import RunScores
 from edgewise.store.store import StoredJobs, TemporaryPieces, temporary_pieces
-from edgewise.tasks.independence import connected_groups
+from edgewise.tasks.pairing import connected_groups
 from edgewise.workers.scorer import Scorer, describe_model
 
 _LEAST_CIRCUITS_IN_PIECE = 16  # each piece makes the clean and the ablated run again, which cost about two circuits

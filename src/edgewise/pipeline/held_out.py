@@ -13,7 +13,7 @@ from edgewise.store.examples import SubtaskExamples
 from edgewise.store.origins import draws_shots, lacks_row_text
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.tasks.examples import corrupted_of, question_of
-from edgewise.tasks.independence import Rows
+from edgewise.tasks.pairing import Rows
 from edgewise.tasks.prompting import apply_template
 from edgewise.tasks.task import Subtask, Task, first_draw, has_dependent_rows, rows_of
 from edgewise.text import listed

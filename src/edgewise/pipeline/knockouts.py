@@ -40,7 +40,7 @@ from edgewise.stats.verdicts import circuit_groups, judge_pairs, may_be_alike
 from edgewise.store.folder import Unit
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.store import StoredJobs
-from edgewise.tasks.independence import connected_groups
+from edgewise.tasks.pairing import connected_groups
 from edgewise.workers.scorer import Scorer
 
 _MOST_ROUNDS = 4

@@ -13,11 +13,11 @@ from edgewise.options import option_fields, split_options, whole_number
 from edgewise.stats.settings import AnalysisOptions
 from edgewise.store.output import Out, require_free
 from edgewise.studies.keywords import PatchKeywords
-from edgewise.tasks.builtin.dyck import swapped_brackets
 from edgewise.tasks.builtin.ordinary import ordinary_lines
-from edgewise.tasks.independence import unit_notes
+from edgewise.tasks.builtin.sequences import swapped_brackets
+from edgewise.tasks.examples import Spans
+from edgewise.tasks.pairing import unit_notes
 from edgewise.tasks.registry import BUILT_INS, TaskOptions, resolve_task
-from edgewise.tasks.spans import Spans
 from edgewise.tasks.task import Subtask, Task, rows_of, units_of
 from edgewise.terminal import ProgressDisplay, names_of
 from edgewise.text import listed

@@ -15,7 +15,7 @@ from edgewise.models.generation import log_probabilities
 from edgewise.models.loading import Model
 from edgewise.store.examples import SubtaskExamples
 from edgewise.tasks.examples import Example, TokenId
-from edgewise.tasks.files.answer_spacing import starts_a_word
+from edgewise.tasks.files.cells import starts_a_word
 from edgewise.workers.scorer import Scorer
 
 _ROWS = 32

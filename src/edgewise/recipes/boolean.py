@@ -10,7 +10,7 @@ from edgewise.report.tables import format_interval, format_number, format_p
 from edgewise.stats.results import GroupTests
 from edgewise.stats.settings import LEVEL
 from edgewise.store.claims import Behaviour, BooleanReproduction, Claim, StoredTable
-from edgewise.tasks.builtin.boolean import OPERATORS, boolean_consistency
+from edgewise.tasks.builtin.reasoning import OPERATORS, boolean_consistency
 
 STABLE = 0.1
 """Accuracy counts as stable if it surely changes by less than this. In the paper, it falls by 0.4 for `not`."""

@@ -8,7 +8,7 @@ from edgewise.formation.results import TrainingSummary
 from edgewise.report.figures import Control, Figure
 from edgewise.report.nodes import heads
 from edgewise.report.style import BLUE, INK, RED, colour_scale, panelled
-from edgewise.tasks.builtin.dyck import BRACKETS
+from edgewise.tasks.builtin.sequences import BRACKETS
 
 _CELL = 13  # in pixels
 _TOKENS: dict[str, Any] = {

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from edgewise.store.summaries import Summary
-from edgewise.tasks.inputs import is_image_path
+from edgewise.tasks.files.labelled import is_image_path
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from edgewise.circuits.mib import read_mib
 from edgewise.circuits.named import Selection
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.contents import read_bytes, read_unfenced
+from edgewise.tasks.files.table import read_bytes, read_unfenced
 
 GivenCircuit = HardCircuit | Iterable[str] | str | Path
 

@@ -1,20 +1,100 @@
-"""Noisy-to-clean pairs: a question, its shots, and a *partner*, another problem that serves as the corrupted prompt.
+"""Which rows of a list are independent evidence, and the partner and the shots that each example gets.
 
-The caller tries several partners to find one of the right token length. The clean prompt, shots included, must be the
-same for all of them. So the order is:
+Rows that share a prompt, clean or corrupted, share their noise too, and counting each would make that noise look like
+signal. So they form one *unit*, which is never split between blocks or between random cells. A row that is repeated
+whole counts once. Examples drawn by a function need none of this: each is a fresh sample, even if two are equal.
+
+A *partner* is another problem, which serves as the corrupted prompt. The caller tries several to find one of the right
+token length. The clean prompt, shots included, must be the same for all of them. So the order is:
 1. Draw a first partner, which has another answer.
 2. Draw shots that are neither the question nor that partner.
 3. Draw further partners that are not among the shots.
 """
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain, cycle, islice
+from typing import Self
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.examples import Example, Item
+from edgewise.tasks.examples import Example, Item, corrupted_of, question_of
 from edgewise.tasks.prompting import Prompting, apply_template, preamble, prefixed, shot_count
+
+
+class Rows(tuple[Item, ...]):
+    """A subtask's distinct rows."""
+
+    baseline: str | None
+    """The corrupted prompt, if every row of the task has the same one. Sharing it does not make rows dependent."""
+    _blocks: dict[int, list[list[int]]]
+
+    @classmethod
+    def of(cls, items: Iterable[Item], baseline: str | None) -> Self:
+        rows = cls(dict.fromkeys(items))
+        rows.baseline, rows._blocks = baseline, {}
+        return rows
+
+    def prompts(self, index: int) -> tuple[str, ...]:
+        """The prompts that a row could share with another, without any shots or template."""
+        clean, corrupted = question_of(self[index]).strip(), corrupted_of(self[index])
+        return (clean,) if corrupted is None or corrupted == self.baseline else (clean, corrupted.strip())
+
+    @cached_property
+    def units(self) -> list[int]:
+        """Each row's unit. If no two rows share a prompt, row i is unit i."""
+        return connected_groups(map(self.prompts, range(len(self))))
+
+    @cached_property
+    def n_units(self) -> int:
+        return max(self.units) + 1
+
+    @cached_property
+    def need_partners(self) -> bool:
+        return None in map(corrupted_of, self)
+
+    def blocks(self, count: int) -> list[list[int]]:
+        """The indices of the rows in each of `count` blocks. Unit u goes into block u % count."""
+        if count not in self._blocks:
+            self._blocks[count] = [[] for _ in range(count)]
+            for index, unit in enumerate(self.units):
+                self._blocks[count][unit % count].append(index)
+        return self._blocks[count]
+
+
+def connected_groups(keys_of_items: Iterable[Iterable[Hashable]]) -> list[int]:
+    """Each item's group, numbered by first appearance. Items that are linked by a chain of shared keys are one group.
+
+    This is union-find. SciPy's is too slow to import, since a bad file should be refused at once.
+    """
+    parents: list[int] = []
+    first_with: dict[Hashable, int] = {}
+
+    def root(item: int) -> int:
+        while parents[item] != item:
+            parents[item] = parents[parents[item]]
+            item = parents[item]
+        return item
+
+    for item, keys in enumerate(keys_of_items):
+        parents.append(item)
+        for key in keys:
+            parents[root(item)] = root(first_with.setdefault(key, item))
+    numbers: dict[int, int] = {}
+    return [numbers.setdefault(root(item), len(numbers)) for item in range(len(parents))]
+
+
+def unit_notes(units_by_subtask: Mapping[str, Sequence[int]]) -> Iterator[str]:
+    if dependent := {name: units for name, units in units_by_subtask.items() if len(set(units)) < len(units)}:
+        name, units = min(dependent.items(), key=lambda entry: len(set(entry[1])))
+        others = f" So do rows in {len(dependent) - 1:,} more of the subtasks." if len(dependent) > 1 else ""
+        yield (
+            f"Rows of {name!r} share a prompt, clean or corrupted, so they are not independent: its {len(units):,} "
+            f"rows count as {len(set(units)):,} in intervals and tests.{others} For more power, give each row prompts "
+            "of its own."
+        )
+
 
 Pool = Callable[[], Iterator[Item]]
 """Each call gives a finite run of the problems that can be partners or shots, in a new random order."""

@@ -8,17 +8,12 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.options import Options, format_numbers, option, parse_numbers
-from edgewise.tasks.builtin.addition import addition
-from edgewise.tasks.builtin.boolean import boolean
-from edgewise.tasks.builtin.dyck import dyck
-from edgewise.tasks.builtin.greater_than import greater_than
-from edgewise.tasks.builtin.induction import induction
-from edgewise.tasks.builtin.ioi import ioi
-from edgewise.tasks.builtin.look_alikes import look_alikes
-from edgewise.tasks.builtin.sports import sports
-from edgewise.tasks.files.bbh import read_worked
-from edgewise.tasks.files.known_headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
+from edgewise.tasks.builtin.reasoning import addition, boolean, sports
+from edgewise.tasks.builtin.sequences import dyck, induction
+from edgewise.tasks.builtin.templates import greater_than, ioi, look_alikes
+from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
 from edgewise.tasks.files.read import read_task
+from edgewise.tasks.files.to_examples import read_worked
 from edgewise.tasks.prompting import Prompting
 from edgewise.tasks.task import Task, split_at_random
 

@@ -10,11 +10,18 @@ from numbers import Real
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example, Item, corrupted_of, question_of, require_text, text_tuple
-from edgewise.tasks.independence import Rows, connected_groups
-from edgewise.tasks.limits import MAX_SUBTASKS
-from edgewise.tasks.pairing import FIRST_PARTNER_DRAWS, MAX_CANDIDATES, lazily_shuffled, no_partner_error, with_partners
+from edgewise.tasks.pairing import (
+    FIRST_PARTNER_DRAWS,
+    MAX_CANDIDATES,
+    Rows,
+    connected_groups,
+    lazily_shuffled,
+    no_partner_error,
+    with_partners,
+)
 from edgewise.tasks.prompting import Prompting, shot_count
 
+MAX_SUBTASKS = 500
 _REPEATS = "rows repeat an earlier row of their subtask, and each is counted once."
 
 

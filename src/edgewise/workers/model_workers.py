@@ -13,7 +13,7 @@ from uuid import uuid4
 from edgewise.errors import EdgewiseError
 from edgewise.models.folders import located
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
-from edgewise.tasks.inputs import is_in_memory
+from edgewise.tasks.files.labelled import is_in_memory
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_spec import ModelSpec
 from edgewise.workers.pool import ClusterOptions, K, Pool, T, pool_of

@@ -5,7 +5,7 @@ from itertools import accumulate
 import pytest
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.builtin.boolean import boolean, boolean_consistency
+from edgewise.tasks.builtin.reasoning import boolean, boolean_consistency
 
 SETS = ["not", "not-and", "not-and-or"]
 

@@ -5,12 +5,9 @@ from collections import Counter
 import pytest
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.builtin.addition import addition
-from edgewise.tasks.builtin.greater_than import greater_than
-from edgewise.tasks.builtin.ioi import NAMES, ioi
-from edgewise.tasks.builtin.look_alikes import CAPITALS, look_alikes
-from edgewise.tasks.builtin.sports import ACTIONS, ATHLETES, WORKED, sports
-from edgewise.tasks.grading import grade
+from edgewise.tasks.builtin.reasoning import ACTIONS, ATHLETES, WORKED, addition, sports
+from edgewise.tasks.builtin.templates import CAPITALS, NAMES, greater_than, ioi, look_alikes
+from edgewise.tasks.prompting import grade
 from edgewise.tasks.registry import BUILT_INS, TaskOptions, resolve_task
 
 

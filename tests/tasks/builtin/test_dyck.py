@@ -1,6 +1,6 @@
 import pytest
 
-from edgewise.tasks.builtin.dyck import BRACKETS, PARTITIONS, dyck, span_of, swapped_brackets
+from edgewise.tasks.builtin.sequences import BRACKETS, DYCK_PARTITIONS, dyck, span_of, swapped_brackets
 
 
 def drawn(task, subtask, n=30):
@@ -20,7 +20,7 @@ def state(text, m):
     return {"depth": len(stack), "distance": len(text) - stack[-1], "type": BRACKETS.index(pair)}, pair[1]
 
 
-@pytest.mark.parametrize("partition", PARTITIONS)
+@pytest.mark.parametrize("partition", DYCK_PARTITIONS)
 @pytest.mark.parametrize(("k", "m", "context"), [(2, 8, 64), (5, 2, 10), (3, 32, 192)])
 def test_examples_lie_in_their_cell_and_differ_in_the_open_bracket_alone(partition, k, m, context):
     task = dyck(k, m, context, partition)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from edgewise import EdgewiseError
-from edgewise.tasks.files.prompts import read_prompts
+from edgewise.tasks.files.read import read_prompts
 
 PROMPTS = ["When Ann, and Bo left", 'He said "go; now" to', "2 + 2 ="]
 

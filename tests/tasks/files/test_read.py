@@ -6,8 +6,8 @@ import pytest
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example, Problem
-from edgewise.tasks.files.bbh import read_worked
 from edgewise.tasks.files.read import read_task
+from edgewise.tasks.files.to_examples import read_worked
 from edgewise.tasks.registry import TaskOptions, resolve_task
 from tests.tasks.builtin.test_boolean import evaluate
 

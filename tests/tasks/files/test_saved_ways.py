@@ -162,9 +162,10 @@ def test_too_many_rows_are_refused_before_any_is_built(name, tmp_path, monkeypat
         path.write_bytes(as_workbook([], HEADER, ROWS))
     else:
         pd.DataFrame(ROWS, columns=HEADER).to_parquet(path)
-    monkeypatch.setattr("edgewise.tasks.limits.MAX_ROWS", 3)
+    monkeypatch.setattr("edgewise.tasks.files.table.MAX_ROWS", 3)
     check(path)
-    monkeypatch.setattr("edgewise.tasks.limits.MAX_ROWS", 2)
+    monkeypatch.setattr("edgewise.tasks.files.table.MAX_ROWS", 2)
+    monkeypatch.setattr("edgewise.tasks.files.text_formats.MAX_ROWS", 2)
     monkeypatch.setattr("edgewise.tasks.files.table.Row.__init__", lambda *_: pytest.fail("A row was built."))
     monkeypatch.setattr("openpyxl.load_workbook", lambda *_, **__: pytest.fail("The workbook was loaded."))
     with pytest.raises(EdgewiseError, match="more than 2 rows"):
@@ -172,7 +173,7 @@ def test_too_many_rows_are_refused_before_any_is_built(name, tmp_path, monkeypat
 
 
 def test_empty_rows_do_not_count_towards_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("edgewise.tasks.limits.MAX_ROWS", 3)
+    monkeypatch.setattr("edgewise.tasks.files.table.MAX_ROWS", 3)
     (path := tmp_path / "a.csv").write_text(TEXTS["commas.csv"]([], HEADER, ROWS) + ",,,,\n" * 9, "utf-8")
     check(path)
 
@@ -195,5 +196,5 @@ def test_reading_a_text_file_imports_no_slow_library(tmp_path):
         "resolve_task(sys.argv[1], TaskOptions()); print(*sys.modules)"
     )
     loaded = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True).stdout
-    assert "edgewise.tasks.files.from_csv" in loaded.split()
+    assert "edgewise.tasks.files.text_formats" in loaded.split()
     assert not {"torch", "transformers", "numpy", "pandas", "pyarrow", "openpyxl", "scipy"} & set(loaded.split())

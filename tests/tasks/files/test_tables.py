@@ -295,11 +295,11 @@ def test_limits(tmp_path, read, monkeypatch):
     with pytest.raises(EdgewiseError, match="501 subtasks, past the limit"):
         Task("many", [Subtask(str(i), [Example("a", "b")]) for i in range(501)])
 
-    monkeypatch.setattr("edgewise.tasks.limits.MAX_BYTES", 50_000)
+    monkeypatch.setattr("edgewise.tasks.files.table.MAX_BYTES", 50_000)
     with pytest.raises(EdgewiseError, match="past the limit"):
         read(workbook([HEADER, *([f"{i}" + "a" * 30_000, "b"] for i in range(3))]), "packed.xlsx")
     assert (tmp_path / "packed.xlsx").stat().st_size < 50_000
-    monkeypatch.setattr("edgewise.tasks.limits.MAX_ROWS", 100)
+    monkeypatch.setattr("edgewise.tasks.files.table.MAX_ROWS", 100)
     with pytest.raises(EdgewiseError, match="rows, which is the limit"):
         resolve_task(({"clean": f"{i}=", "answer": "a"} for i in count()), TaskOptions())
 

@@ -19,7 +19,7 @@ from edgewise.pipeline.plan import (
     sample_of,
 )
 from edgewise.studies.discovery.options import DISCOVERY_OPTIONS, DiscoverKeywords, DiscoveryOptions
-from edgewise.tasks.files.prompts import Prompts, read_prompts
+from edgewise.tasks.files.read import Prompts, read_prompts
 from edgewise.tasks.registry import TaskOptions, _require_file
 from edgewise.tasks.task import Task
 from edgewise.text import counted

@@ -18,8 +18,8 @@ from edgewise.records import digest
 from edgewise.store.discovery import RowsExtent
 from edgewise.store.folder import Folder, write_file
 from edgewise.tasks.examples import Example, TokenId
-from edgewise.tasks.files.prompts import PromptRow, Prompts
-from edgewise.tasks.independence import connected_groups
+from edgewise.tasks.files.read import PromptRow, Prompts
+from edgewise.tasks.pairing import connected_groups
 from edgewise.tasks.task import Subtask, Task, rows_of
 from edgewise.text import to_csv
 from edgewise.workers.scorer import Scorer

@@ -32,7 +32,7 @@ from edgewise.stats.clusters import Vectors
 from edgewise.store.folder import Unit
 from edgewise.store.store import StoredJobs
 from edgewise.tasks.examples import Example, TokenId
-from edgewise.tasks.files.prompts import PromptRow
+from edgewise.tasks.files.read import PromptRow
 from edgewise.tasks.prompting import Prompting
 from edgewise.workers.scorer import Scorer
 

@@ -8,7 +8,7 @@ from edgewise.store.output import Out, require_free
 from edgewise.studies.discovery.options import DISCOVERY_OPTIONS, DiscoverKeywords
 from edgewise.studies.discovery.plan import plan_discovery
 from edgewise.studies.results import Result
-from edgewise.tasks.files.prompts import Prompts
+from edgewise.tasks.files.read import Prompts
 from edgewise.terminal import ProgressDisplay
 
 

@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 from random import Random
 
-from edgewise.tasks.files.contents import read_text
+from edgewise.tasks.files.table import read_text
 
 SHIPPED_TEXT = Path(__file__).with_name("ordinary.txt")
 _READ_CHARACTERS = 200_000  # far more than the floor needs

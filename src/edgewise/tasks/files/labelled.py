@@ -1,16 +1,168 @@
-"""A classifier's examples: a table of texts or of images' paths, with a label for each."""
+"""A classifier's examples: texts, images or tensors, with a label for each.
 
+Folders of images, tensors and PyTorch datasets become the rows of a table, in which each input stands by its name. An
+image file is named by its path. An array in memory is named by a digest of its content, and can be found by that name
+for as long as its task exists. Reading a table of text imports this module, so it does not import NumPy.
+"""
+
+import hashlib
+import os
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from random import Random
+from typing import Any, Self
+from weakref import WeakValueDictionary
 
+from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example
-from edgewise.tasks.files.column_roles import Roles
-from edgewise.tasks.files.known_headers import Rank, normalize
-from edgewise.tasks.files.table import Column, Table
+from edgewise.tasks.files.headers import Rank, normalize
+from edgewise.tasks.files.roles import Roles
+from edgewise.tasks.files.table import Column, Table, check_row_count, limited_list
 from edgewise.tasks.files.to_examples import Examples, check_is_data, typo_notes
-from edgewise.tasks.inputs import content_key, is_image_path, is_in_memory
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+
+_IN_MEMORY = re.compile(r"(image|tensor) [0-9a-f]{16}")
+_ARRAYS = WeakValueDictionary[str, Any]()
+
+
+class ArrayName(str):
+    """It keeps its array alive."""
+
+    array: Any
+
+    @classmethod
+    def of(cls, array: Any, kind: str) -> Self:
+        """The `kind` is "image" for the pixels of a picture, which a model's processor has yet to prepare."""
+        content = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()
+        name = cls(f"{kind} {content[:16]}")
+        name.array = _ARRAYS.setdefault(str(name), array.copy())
+        return name
+
+
+def is_in_memory(name: str) -> bool:
+    return bool(_IN_MEMORY.fullmatch(name))
+
+
+def is_image_path(text: str) -> bool:
+    return text.strip().lower().endswith(IMAGE_SUFFIXES)
+
+
+def array_named(name: str) -> Any:
+    if (array := _ARRAYS.get(name)) is None:
+        raise EdgewiseError(
+            f"The input {name!r} was given in memory, and this process does not have it. Give the same inputs again "
+            "from Python as `task=`, without workers."
+        )
+    return array
+
+
+def read_image_file(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        raise EdgewiseError(f"Cannot read the image {path[:200]!r}: {getattr(error, 'strerror', error)}.") from None
+
+
+def content_key(name: str) -> str:
+    """The same for equal inputs, whatever their files are called."""
+    return name if is_in_memory(name) else hashlib.sha256(read_image_file(name)).hexdigest()
+
+
+MAX_INPUT_BYTES = 2**31
+_IN_ORDER = ("input", "label", "subtask")
+
+
+def as_rows(source: Any) -> Any:
+    """Anything else, such as a file or a DataFrame, is given back as it is."""
+    if isinstance(source, str | Path):
+        return list(_folder_rows(folder)) if os.path.isdir(folder := Path(source).expanduser()) else source  # noqa: PTH112
+    if _is_array(source):
+        source = (source,)
+    if isinstance(source, tuple) and source and _is_array(source[0]):
+        source = _by_position(source)
+    if isinstance(source, Mapping) and all(hasattr(column, "__len__") for column in source.values()):
+        if len(lengths := set(map(len, source.values()))) > 1:
+            raise EdgewiseError(f"The inputs, labels and subtasks differ in number: {sorted(lengths)}.")
+        check_row_count("The task", max(lengths, default=0))
+        source = [dict(zip(source, cells, strict=True)) for cells in zip(*source.values(), strict=True)]
+    if isinstance(source, Mapping) or hasattr(source, "columns"):
+        return source
+    count = len(source) if hasattr(source, "__len__") else 0
+    check_row_count("The dataset", count)
+    if hasattr(source, "__iter__"):
+        return _named_rows(source, count)
+    return _named_rows(map(source.__getitem__, range(count)), count) if hasattr(source, "__getitem__") else source
+
+
+def _folder_rows(folder: Path) -> Iterator[dict[str, str]]:
+    """A subtask's images are shuffled, always in the same way, so that its first few have every label."""
+    found = (path.relative_to(folder) for path in folder.rglob("*") if is_image_path(path.name))
+    shown = (path for path in found if not any(part.startswith((".", "__MACOSX")) for part in path.parts))
+    paths = sorted(limited_list(str(folder), shown))
+    depths = {len(path.parts): path for path in paths}
+    if len(depths) != 1 or max(depths) > 3:
+        has = f"has {' and '.join(map(str, islice(depths.values(), 2)))}" if paths else "holds no images"
+        raise EdgewiseError(f"{folder} {has}. Put every image in SUBTASK/LABEL/, or every one in LABEL/.")
+    for path in sorted(paths, key=lambda path: (path.parts[:-2], Random(path.as_posix()).random())):
+        yield {"input": str(folder.absolute() / path), **dict(zip(_IN_ORDER[1:], path.parts[-2::-1], strict=False))}
+
+
+def _by_position(cells: Sequence[Any]) -> dict[str, Any]:
+    if len(cells) > len(_IN_ORDER):
+        raise EdgewiseError("A tuple holds the input, the label and the subtask. For more, use a dict with names.")
+    return dict(zip(_IN_ORDER, cells, strict=False))
+
+
+def _named_rows(items: Any, count: int) -> Iterator[Any]:
+    """`count` is how many there will be, or 0 if that is not known."""
+    total = 0
+    for number, item in enumerate(items, 1):
+        item = _by_position(item) if isinstance(item, tuple | list) else item
+        item = {"input": item} if _is_array(item) or _is_picture(item) else item
+        if not isinstance(item, Mapping):
+            yield item
+            continue
+        row = {key: _cell(value, f"Example {number:,}, under {key},") for key, value in item.items()}
+        total += sum(cell.array.nbytes for cell in row.values() if isinstance(cell, ArrayName))
+        if (size := total / number * max(count, number)) > MAX_INPUT_BYTES:
+            raise EdgewiseError(
+                f"The inputs would take {size / 2**30:.1f} GiB, past the limit of {MAX_INPUT_BYTES >> 30} GiB. "
+                "Give some of them, such as a `torch.utils.data.Subset`. A few dozen for each subtask are enough."
+            )
+        yield row
+
+
+def _cell(value: Any, where: str) -> Any:
+    import numpy as np  # a table of text is read without it
+
+    if _is_picture(value):
+        return ArrayName.of(np.asarray(value if value.mode == "L" else value.convert("RGB")), "image")
+    if not _is_array(value):
+        return value
+    if hasattr(value, "detach"):
+        is_narrow = value.is_floating_point() and value.element_size() < 4
+        value = (value.float() if is_narrow else value).detach().cpu().numpy()
+    if value.dtype.kind != "f":
+        if value.size == 1:
+            return value.item()
+        raise EdgewiseError(f"{where} has numbers of the type {value.dtype}. Give the floats that the model takes.")
+    if not np.isfinite(value).all():
+        raise EdgewiseError(f"{where} has a NaN or an infinite number.")
+    return ArrayName.of(value, "tensor")
+
+
+def _is_array(value: object) -> bool:
+    return (type(value).__module__.startswith("numpy") or hasattr(value, "detach")) and getattr(value, "ndim", 0) > 0
+
+
+def _is_picture(value: object) -> bool:
+    return type(value).__module__.startswith("PIL.")
+
 
 _INPUTS = ("text", "sentence", "review", "image", "image_path", "path", "file", "filename", "file_name", "pixel_values")
 LABELLED_HEADERS = dict.fromkeys(_INPUTS, "clean") | dict.fromkeys(("label", "labels", "class"), "answer")

@@ -1,5 +1,6 @@
-"""The table that every format is read into, and the text that its cells stand for."""
+"""The table that every format is read into, how large it may be, and the text that its cells stand for."""
 
+import io
 import math
 import re
 import unicodedata
@@ -8,11 +9,61 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import islice, starmap
+from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.known_headers import HeadersOfPrompts, count_headers, normalize, suggested_role
-from edgewise.tasks.limits import MAX_CHARACTERS, check_row_count, limited_list
+from edgewise.tasks.files.headers import HeadersOfPrompts, count_headers, normalize, suggested_role
+
+MAX_BYTES = 500 * 10**6
+MAX_ROWS = 1_000_000
+MAX_CHARACTERS = 100_000
+"""In one cell. It must stay below 131,072, where the csv module gives up."""
+
+
+def check_size(path: Path, size: int) -> None:
+    """`size` is in bytes: on disk, or once a compressed file is unpacked."""
+    if size > MAX_BYTES:
+        raise EdgewiseError(
+            f"{path} holds {size / 1e6:,.0f} MB, past the limit of {MAX_BYTES / 1e6:,.0f} MB. Take a sample of it."
+        )
+
+
+def check_row_count(source: str | Path, count: int) -> None:
+    if count > MAX_ROWS:
+        raise EdgewiseError(f"{source} has more than {MAX_ROWS:,} rows, which is the limit. Take a sample of them.")
+
+
+def limited_list(source: str | Path, rows: Iterable[Any]) -> list[Any]:
+    """Like `list(rows)`, but it stops at the limit, so an endless generator is refused too."""
+    taken = list(islice(rows, MAX_ROWS + 1))
+    check_row_count(source, len(taken))
+    return taken
+
+
+def read_bytes(path: Path) -> io.BytesIO:
+    try:
+        check_size(path, path.stat().st_size)
+        return io.BytesIO(path.read_bytes())
+    except OSError as error:
+        raise EdgewiseError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return io.TextIOWrapper(read_bytes(path), encoding="utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise EdgewiseError(f"{path}, line {line} is not UTF-8 text. Save it as UTF-8 (in Excel, CSV UTF-8).") from None
+
+
+def read_unfenced(path: Path) -> str:
+    """Text that was copied from a chat or a README may still have its Markdown code fence. This drops it."""
+    text = read_text(path)
+    if text.startswith("```") and text.rstrip().endswith("\n```"):
+        return text[text.index("\n") :].rstrip().removesuffix("```")
+    return text
+
 
 HEADER_SEARCH_ROWS = 20
 """How far down the header may be, not counting empty rows."""

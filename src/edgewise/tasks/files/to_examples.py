@@ -1,20 +1,24 @@
-"""From a table's rows to examples. A row is a pair of prompts, unless the file is one of two published kinds."""
+"""From a table's rows to examples. A row is a pair of prompts, unless the file is one of two published kinds.
+
+Those are the EAP-IG library's greater-than pairs, and the tasks of BIG-Bench Hard (Suzgun et al. 2023), whose prompt
+files are read here too.
+"""
 
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.builtin.greater_than import YEARS
-from edgewise.tasks.examples import Example, Item, TokenId
-from edgewise.tasks.files import bbh
-from edgewise.tasks.files.answer_spacing import with_leading_spaces
-from edgewise.tasks.files.column_roles import Roles
-from edgewise.tasks.files.known_headers import TEXT_ANSWERS, TOKEN_ID_ANSWERS, normalize
-from edgewise.tasks.files.nested_cells import parse_answer_lists
-from edgewise.tasks.files.table import Column, Table
-from edgewise.tasks.prompting import Prompting
+from edgewise.tasks.builtin.templates import YEARS
+from edgewise.tasks.examples import Example, Item, Problem, TokenId
+from edgewise.tasks.files.cells import parse_answer_lists, with_leading_spaces
+from edgewise.tasks.files.headers import TEXT_ANSWERS, TOKEN_ID_ANSWERS, normalize
+from edgewise.tasks.files.roles import Roles
+from edgewise.tasks.files.table import Column, Table, read_unfenced
+from edgewise.tasks.prompting import CONCLUDE, QA_SEPARATOR, QA_TEMPLATE, THINK, Prompting
 
 _GREATER_THAN_NOTE = (
     "These are read as the EAP-IG library's greater-than pairs: a row's number is the year that the prompt starts "
@@ -43,9 +47,9 @@ class Examples(NamedTuple):
 
 
 def read_examples(table: Table, roles: Roles) -> Examples:
-    if bbh.is_bbh(table, roles.columns):
+    if is_bbh(table, roles.columns):
         written = [_example(table, roles.columns, row) for row in table.rows]
-        problems, prompting = bbh.as_problems(written)
+        problems, prompting = as_problems(written)
         notes = [roles.describe(clean="the question"), *table.notes]
         return Examples(problems, notes, [*typo_notes(table, written), _BBH_NOTE], prompting)
 
@@ -174,3 +178,48 @@ def _pair_notes(
             f"{rows(count)} have several right or wrong answers. prob-diff sets them all against each other; the "
             "other metrics read only the first of each."
         )
+
+
+_LAYOUT = Prompting(template=QA_TEMPLATE, separator=QA_SEPARATOR)
+_WORKED = re.compile(
+    rf"\s*(?P<question>\S.*?)\s*\nA: *{re.escape(THINK)} *(?P<reasoning>\s*\S.*?) *"
+    rf"{CONCLUDE} +(?P<answer>[^\n]+?)\.?\s*",
+    re.DOTALL,
+)
+
+
+def is_bbh(table: Table, columns: Mapping[str, Column]) -> bool:
+    """Whether the file is `{"examples": [{"input", "target"}]}`, whose inputs are questions rather than prompts."""
+    has_no_pairs = columns.keys() <= {"clean", "answer", "subtask", "spans"}
+    return table.json_key == "examples" and has_no_pairs and columns["clean"].name == "input"
+
+
+def as_problems(examples: Sequence[Example]) -> tuple[list[Problem], Prompting]:
+    if several := next((example for example in examples if example.accepted), None):
+        raise EdgewiseError(
+            f"A BIG-Bench Hard example has one target, and {several.clean[:60]!r} has several. Keep the first."
+        )
+    problems = [Problem(example.clean, example.answer.strip() or example.answer) for example in examples]
+    answers = sorted({problem.answer for problem in problems})
+    choices = tuple(answers) if len(answers) == 2 and all(answer.isalpha() for answer in answers) else ()
+    return problems, replace(_LAYOUT, style="few-shot", choices=choices)
+
+
+def read_worked(path: str | Path) -> Prompting:
+    """A chain-of-thought prompt file: its instruction and its worked examples, without its canary."""
+    lines = read_unfenced(Path(path)).split("\n")
+    text = "\n".join(line.rstrip() for line in lines if "canary guid" not in line.lower())
+    text = text.replace(THINK.replace("'", "\N{RIGHT SINGLE QUOTATION MARK}"), THINK)
+    head, *blocks = re.split(r"^Q:", text, flags=re.MULTILINE)
+    layout = f'"Q: <question>", then on a new line "A: {THINK} <reasoning> {CONCLUDE} <answer>."'
+    if not blocks:
+        raise EdgewiseError(f"{path} has no worked examples. Write each as {layout}")
+    worked = []
+    for number, block in enumerate(blocks, 1):
+        match = _WORKED.fullmatch(block)
+        if not match or block.count(THINK) > 1:
+            hint = " It holds no-break spaces: make them plain ones." if "\xa0" in block else ""
+            raise EdgewiseError(f"{path}, worked example {number} must have the form {layout}{hint}")
+        worked.append(Problem(match["question"], match["answer"], reasoning=match["reasoning"]))
+    instruction = re.split(r"^-{3,}$", head, flags=re.MULTILINE)[-1].strip()
+    return replace(_LAYOUT, instruction=instruction, style="chain-of-thought", worked=worked)

@@ -8,10 +8,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.known_headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, normalize
-from edgewise.tasks.files.nested_cells import available_paths
-from edgewise.tasks.files.table import Column, Table, quoted
-from edgewise.tasks.limits import MAX_CHARACTERS
+from edgewise.tasks.files.cells import available_paths
+from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, normalize
+from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, quoted
 from edgewise.text import and_list
 
 Candidates = Mapping[str, Sequence[Column]]

@@ -1,24 +1,89 @@
-"""From an Excel workbook to a table."""
+"""From the sources whose cells have types to a table: Parquet, rows in memory such as a DataFrame, and Excel."""
 
 import io
 import re
+import sys
 import warnings
 import zipfile
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.contents import read_bytes
-from edgewise.tasks.files.table import NonText, Row, Table, find_header, non_empty, table_under_header
-from edgewise.tasks.limits import check_row_count, check_size
+from edgewise.tasks.files.headers import HeadersOfPrompts, normalize, suggested_role
+from edgewise.tasks.files.table import (
+    PANDAS_HINT,
+    NonText,
+    Row,
+    Table,
+    check_row_count,
+    check_size,
+    find_header,
+    from_numpy,
+    non_empty,
+    read_bytes,
+    table_of_columns,
+    table_of_mappings,
+    table_under_header,
+)
 
-_ADVICE = "Format the column as Text and type it again, or start the cell with an apostrophe."
+_SOURCE = "The table"
+_PYTHON_ADVICE = f"Make the column strings.{PANDAS_HINT}"
 
 
-def read(path: Path, expected: Collection[str]) -> Table:
+def read_parquet(path: Path, expected: Collection[str]) -> Table:
+    import pyarrow  # type: ignore[import-untyped]
+    from pyarrow import parquet
+
+    def cells(header: str, column: Any) -> list[Any]:
+        role, _ = suggested_role(header)
+        is_plain = not (pyarrow.types.is_nested(column.type) or "binary" in str(column.type))
+        if role or normalize(header) in expected or (is_plain and isinstance(expected, HeadersOfPrompts)):
+            return column.to_pylist()
+        # Other columns may hold anything, even images. A struct keeps its first cell, so an error can list its members.
+        first = column[:1].to_pylist() if pyarrow.types.is_struct(column.type) else []
+        return first + [None] * (len(column) - len(first))
+
+    try:
+        file = parquet.ParquetFile(read_bytes(path))
+        check_size(path, sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)))
+        check_row_count(path, file.metadata.num_rows)
+        data = file.read()
+        columns = list(map(cells, data.column_names, data.columns))
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise EdgewiseError(f"{path} is not a complete Parquet file: {error} Save it again.") from None
+    return table_of_columns(str(path), data.column_names, columns, "Save the column as strings.")
+
+
+def read_python(data: object, expected: Collection[str]) -> Table:
+    if isinstance(data, Sized):
+        check_row_count(_SOURCE, len(data))
+    pandas = sys.modules.get("pandas")  # It is slow to import, and whoever has a DataFrame has imported it.
+    if pandas and isinstance(data, pandas.DataFrame):
+        index = [name for name in data.index.names if name is not None and name not in data.columns]
+        frame = (data.reset_index(index) if index else data).astype(object)
+        columns = [column.where(column.notna(), None).tolist() for _, column in frame.items()]
+        return table_of_columns(_SOURCE, frame.columns, columns, _PYTHON_ADVICE, expected)
+    if isinstance(data, Mapping):
+        columns = list(map(from_numpy, data.values()))
+        if all(isinstance(column, list | tuple) for column in columns):
+            return table_of_columns(_SOURCE, data, columns, _PYTHON_ADVICE)
+    elif isinstance(data, Iterable) and not isinstance(data, bytes):
+        return table_of_mappings(
+            _SOURCE, ((f"row {n}", row) for n, row in enumerate(data, 1)), _PYTHON_ADVICE, expected
+        )
+    raise EdgewiseError(
+        "A task is a Task, a built-in name, a file, a DataFrame or an iterable of mappings, such as one split of a "
+        f"data set. This {type(data).__name__} is none of them."
+    )
+
+
+_EXCEL_ADVICE = "Format the column as Text and type it again, or start the cell with an apostrophe."
+
+
+def read_excel(path: Path, expected: Collection[str]) -> Table:
     content = read_bytes(path)
     try:
         _check_limits(path, zipfile.ZipFile(content))
@@ -62,7 +127,7 @@ def _read_sheets(path: Path, content: io.BytesIO, expected: Collection[str]) -> 
     if hidden and not with_header:
         raise EdgewiseError(f"{path} has its prompts on the hidden sheet {hidden[0]!r}. Unhide it.")
     name = next(iter(with_header or visible), "")
-    table = table_under_header(str(path), visible.get(name, []), expected, _ADVICE)
+    table = table_under_header(str(path), visible.get(name, []), expected, _EXCEL_ADVICE)
     notes = [f"Of {len(visible)} sheets, only {name!r} is read."] if len(visible) > 1 else []
     notes += [f"The hidden sheet {title!r} has prompts too, and is not read." for title in hidden]
 
@@ -87,14 +152,14 @@ def _hidden_rows_and_columns(path: Path, sheet: Any) -> tuple[set[str], set[int]
             if tag == "row":
                 number = int(float(element.get("r", number + 1)))
                 if is_hidden:
-                    rows.add(_location(path, sheet, number))
+                    rows.add(_sheet_location(path, sheet, number))
                 element.clear()
             elif tag == "col" and is_hidden:
                 columns.update(range(int(element.attrib["min"]) - 1, int(element.attrib["max"])))
     return rows, columns
 
 
-def _location(path: Path, sheet: Any, number: int) -> str:
+def _sheet_location(path: Path, sheet: Any, number: int) -> str:
     return f"{path}, sheet {sheet.title!r}, row {number}"
 
 
@@ -105,7 +170,7 @@ def _sheet_rows(path: Path, sheet: Any, formula_sheet: Any) -> Iterator[Row]:
         pairs = enumerate(zip(*row, strict=True))
         cells: dict[Hashable, object] = {i: _text(cell, typed) for i, (cell, typed) in pairs if typed is not None}
         if cells:
-            yield Row(_location(path, sheet, number), cells)
+            yield Row(_sheet_location(path, sheet, number), cells)
 
 
 def _text(cell: Any, typed: object) -> str | NonText:
