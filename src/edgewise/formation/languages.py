@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import entr
 
-from edgewise.formation.settings import TrainingOptions
-from edgewise.models.attention_only import BOS, SPECIAL
+from edgewise.models.loading.attention_only import BOS, SPECIAL
+from edgewise.options.commands import TrainingOptions
 from edgewise.tasks.builtin.sequences import BRACKETS, SYMBOLS
 
 FIRST_SYMBOL = len(SPECIAL)

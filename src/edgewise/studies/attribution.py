@@ -5,10 +5,9 @@ from typing import Any, Unpack
 
 from edgewise.circuits.soft import SoftCircuit, has_direction, helping_sign
 from edgewise.errors import EdgewiseError
-from edgewise.methods.options import ScoringOptions
-from edgewise.options import documented_options, split_options
-from edgewise.studies.keywords import AttributeKeywords
-from edgewise.workers.model_spec import HardwareOptions
+from edgewise.options.commands import AttributeKeywords
+from edgewise.options.fields import documented_options, split_options
+from edgewise.options.groups import HardwareOptions, ScoringOptions
 
 
 @documented_options(ScoringOptions, HardwareOptions, only=AttributeKeywords.__optional_keys__)
@@ -37,7 +36,7 @@ def attribute(
     method = ("eap" if callable(metric) else "fisher") if method is None else method
     scoring, hardware = split_options({**options, "method": method, "metric": metric}, ScoringOptions, HardwareOptions)
 
-    from edgewise.methods.tensors import score_tensors  # it imports PyTorch
+    from edgewise.methods.attribute import score_tensors  # it imports PyTorch
 
     clean, corrupted = (x if isinstance(x, Mapping) else {"input_ids": x} for x in (clean, corrupted))
     graph, scores, nodes = score_tensors(

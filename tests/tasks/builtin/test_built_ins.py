@@ -5,10 +5,11 @@ from collections import Counter
 import pytest
 
 from edgewise.errors import EdgewiseError
+from edgewise.options.groups import TaskOptions
 from edgewise.tasks.builtin.reasoning import ACTIONS, ATHLETES, WORKED, addition, sports
 from edgewise.tasks.builtin.templates import CAPITALS, NAMES, greater_than, ioi, look_alikes
 from edgewise.tasks.prompting import grade
-from edgewise.tasks.registry import BUILT_INS, TaskOptions, resolve_task
+from edgewise.tasks.registry import BUILT_INS, resolve_task
 
 
 def examples(task, n):

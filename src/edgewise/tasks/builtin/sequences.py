@@ -12,7 +12,7 @@ from string import ascii_letters, ascii_uppercase, digits
 from typing import NamedTuple
 
 from edgewise.errors import EdgewiseError
-from edgewise.options import parse_numbers
+from edgewise.options.fields import parse_numbers
 from edgewise.tasks.examples import Example
 from edgewise.tasks.prompting import Prompting
 from edgewise.tasks.task import Subtask, Task
