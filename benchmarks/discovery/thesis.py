@@ -29,7 +29,7 @@ from edgewise.models.loading.language_model import Model, load_model
 from edgewise.options.groups import ScoringOptions
 from edgewise.store.folder import Folder
 from edgewise.store.output import NewIn
-from edgewise.tasks.builtin.addition import addition
+from edgewise.tasks.builtin.reasoning import addition
 from edgewise.tasks.task import Subtask, Task
 
 FOLDER = Folder(Path("runs/discovery"))

@@ -21,8 +21,7 @@ from edgewise.models.loading.language_model import Model
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.tasks.examples import Example, TokenId
-from edgewise.tasks.grading import Grade, before_stop, grade, stops_of
-from edgewise.tasks.prompting import Prompting
+from edgewise.tasks.prompting import Grade, Prompting, before_stop, grade, stops_of
 
 FLOOR_PAIRS = 20
 FLOOR_BLOCKS = 10

@@ -16,8 +16,7 @@ from statistics import fmean
 from edgewise.engine.pairs import SHARED_RUN, Pair
 from edgewise.errors import EdgewiseError
 from edgewise.models.tokenizer import Tokenizer, common_length
-from edgewise.tasks.examples import Example, TokenId
-from edgewise.tasks.spans import MAX_SPANS, Spans
+from edgewise.tasks.examples import MAX_SPANS, Example, Spans, TokenId
 
 Column = list[list[int]]
 """For each pair, the positions of the tokens that are patched together."""

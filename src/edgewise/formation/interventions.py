@@ -20,7 +20,7 @@ from edgewise.methods.patching_result import PatchingResult
 from edgewise.models.loading.attention_only import AttentionOnly, symbol_tokenizer
 from edgewise.models.loading.language_model import load_model
 from edgewise.store.formation import DirectionAblation, FollowUps, Outcome
-from edgewise.tasks.builtin.dyck import swapped_brackets
+from edgewise.tasks.builtin.sequences import swapped_brackets
 
 CONTROLS = 19  # so that an effect beyond them all has p = 0.05
 _PATCHED_PAIRS = 32

@@ -30,7 +30,7 @@ from edgewise.progress import ProgressCallback
 from edgewise.records import digest
 from edgewise.store.examples import SubtaskExamples
 from edgewise.tasks.examples import Example, TokenId, with_answers
-from edgewise.tasks.files.answer_spacing import starts_a_word
+from edgewise.tasks.files.cells import starts_a_word
 from edgewise.tasks.prompting import Prompting, shot_count
 from edgewise.tasks.task import Subtask, Task, gives_wrong_answers, rows_of, units_of
 from edgewise.workers.model_workers import ModelWorkers

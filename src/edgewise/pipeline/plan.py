@@ -20,11 +20,11 @@ from edgewise.options.groups import (
     TaskOptions,
 )
 from edgewise.store.output import Out, require_free
-from edgewise.tasks.builtin.dyck import swapped_brackets
 from edgewise.tasks.builtin.ordinary import ordinary_lines
-from edgewise.tasks.independence import unit_notes
+from edgewise.tasks.builtin.sequences import swapped_brackets
+from edgewise.tasks.examples import Spans
+from edgewise.tasks.pairing import unit_notes
 from edgewise.tasks.registry import BUILT_INS, resolve_task
-from edgewise.tasks.spans import Spans
 from edgewise.tasks.task import Subtask, Task, rows_of, units_of
 from edgewise.terminal import ProgressDisplay, names_of
 from edgewise.text import listed

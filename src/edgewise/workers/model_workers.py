@@ -14,7 +14,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import located
 from edgewise.options.groups import ClusterOptions, ModelSpec
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
-from edgewise.tasks.inputs import is_in_memory
+from edgewise.tasks.files.labelled import is_in_memory
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.pool import K, Pool, T, pool_of
 

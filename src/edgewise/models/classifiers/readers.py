@@ -16,7 +16,7 @@ from edgewise.models.classifiers.network import Inputs
 from edgewise.models.loading.pretrained import require_package
 from edgewise.models.tokenizer import Tokens
 from edgewise.records import digest
-from edgewise.tasks.inputs import array_named, content_key, is_in_memory, read_image_file
+from edgewise.tasks.files.labelled import array_named, content_key, is_in_memory, read_image_file
 
 MASK = "[MASK]"
 """It stands for the model's own mask token, however that is spelt."""
