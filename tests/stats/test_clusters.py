@@ -24,14 +24,14 @@ from edgewise.stats.groups import (
 )
 
 
-def sample_of(own, seed=0, units=None):
+def sample_of(own, seed=0, clusters=None):
     """`own` is [example, some columns]: what each has beyond the floor and noise."""
-    rng, units = np.random.default_rng(seed), np.arange(len(own)) if units is None else units
+    rng, clusters = np.random.default_rng(seed), np.arange(len(own)) if clusters is None else clusters
     sketches, floor = (rng.normal(0, 0.03, (n, 40)).astype(np.float32) for n in (len(own), 20))
     sketches[:, 1 : 1 + own.shape[1]] += own
     sketches[:, 0] += 1
     floor[:, 0] += 1
-    return Sample(sketches, units, hold_out(units, seed), floor)
+    return Sample(sketches, clusters, hold_out(clusters, seed), floor)
 
 
 def knockouts_on(mechanisms):
@@ -90,12 +90,12 @@ def test_groups_that_only_one_half_has_show_no_gap():
     assert parts_with_gaps(sample, 0).max() == 1
 
 
-def test_rows_of_one_unit_are_held_out_together_and_count_once():
-    truth, units = np.repeat([0, 1], 60), np.arange(120) // 15
-    sample = sample_of(np.eye(2)[truth], units=units)
-    assert not set(units[sample.held_out]) & set(units[~sample.held_out]) and sample.held_out.sum() == 60
+def test_rows_of_one_cluster_are_held_out_together_and_count_once():
+    truth, clusters = np.repeat([0, 1], 60), np.arange(120) // 15
+    sample = sample_of(np.eye(2)[truth], clusters=clusters)
+    assert not set(clusters[sample.held_out]) & set(clusters[~sample.held_out]) and sample.held_out.sum() == 60
     assert parts_with_gaps(sample, 0).max() == 1
-    assert parts_with_gaps(replace(sample, units=np.arange(120)), 0).max() == 2
+    assert parts_with_gaps(replace(sample, clusters=np.arange(120)), 0).max() == 2
 
 
 def test_the_gap_is_two_binomial_tests():

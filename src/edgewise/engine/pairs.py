@@ -1,10 +1,23 @@
-"""From an example's text to two token inputs, each as it was written."""
+"""From an example's text to two token inputs, and which corrupted token each clean token stands against.
+
+Both inputs run as they were written. An ablated edge then carries, at each clean token, what its source gave at that
+token's counterpart. Inputs of one length line up by position. In others:
+
+1. The last tokens line up, since the prediction is read there.
+2. So does the text that both have: their start, their end, and runs of tokens in between.
+3. The spans that differ line up at their ends. Spare clean tokens stand against the first token of the corrupted span,
+   or against the token after it if it is empty. Spare corrupted tokens act through the later ones that read them.
+
+`Outputs.unmatched` in models/tensors.py says which edges carry what the counterparts leave out.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from difflib import Match, SequenceMatcher
+from functools import lru_cache
+from itertools import pairwise
 from typing import Literal
 
-from edgewise.engine.counterparts import Positions, counterparts
 from edgewise.errors import EdgewiseError
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.records import IfPresent, digest
@@ -15,6 +28,8 @@ Dropped = Literal["identical", "unequal", "undecided"]
 
 UNKNOWN_CLASS = -1
 """The answer of a classifier's example whose label is none of its classes."""
+Positions = tuple[int, ...]
+SHARED_RUN = 3  # shorter runs of equal tokens turn up by chance, as in two random numbers
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,8 @@ def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metri
     """
     ranked = []
     for example in candidates:
+        if example.corrupted is None:
+            return example
         inputs = _inputs(example, tokenizer, metric)
         faults: tuple[int, ...] = (True,)
         if inputs and inputs.clean != inputs.corrupted:
@@ -117,6 +134,9 @@ def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metri
 
 
 def noisy_to_clean(index: int, example: Example, tokenizer: Tokenizer, metric: str, unequal: str) -> Pair | Dropped:
+    """With no corrupted prompt, the two inputs are the same until they are blanked."""
+    if example.corrupted is None:
+        return _against_itself(index, with_some_answer(example), tokenizer)
     inputs = _inputs(example, tokenizer, metric)
     if inputs is None:
         return "undecided"
@@ -138,6 +158,30 @@ def noisy_to_clean(index: int, example: Example, tokenizer: Tokenizer, metric: s
     rows = clean + inputs.clean_tail, corrupted + inputs.corrupted_tail
     resized = len(clean) != len(corrupted)
     return Pair(index, *rows, inputs.answer, inputs.wrong, inputs.right, resized, inputs.merged)
+
+
+def with_some_answer(example: Example) -> Example:
+    """An example with no answer ends at its prompts for now. An answer that is a token's id adds nothing to them."""
+    if example.has_answer:
+        return example
+    corrupted = example.corrupted and example.corrupted.rstrip(" ")
+    return Example(example.clean.rstrip(" "), TokenId.of(0), corrupted=corrupted)
+
+
+def _against_itself(index: int, example: Example, tokenizer: Tokenizer) -> Pair:
+    if isinstance(example.answer, TokenId):
+        prompt, answer = tokenizer.encode(example.clean), Tokens([example.answer.number])
+    else:
+        prompt, answer = tokenizer.split(example.clean, example.answer)
+    if not prompt or not answer or answer[0] >= tokenizer.vocab:
+        raise EdgewiseError(f"The model has no tokens for the prompt, or none of its own for {example.answer!r}.")
+    return Pair(index, prompt + answer[:-1], prompt + answer[:-1], answer)
+
+
+def with_reply(pair: Pair, reply: Tokens) -> Pair:
+    """Both prompts go on with `reply`, which takes the answer's place."""
+    clean, corrupted = (prompt + reply[:-1] for prompt in pair.prompt_tokens)
+    return replace(pair, clean=clean, corrupted=corrupted, answer=reply)
 
 
 def with_partner(pair: Pair, partner: Pair) -> Pair:
@@ -178,7 +222,7 @@ class _Inputs:
 
 def texts_to_encode(example: Example, metric: str) -> list[str]:
     """What `_inputs` will encode, for the tokenizer to read ahead. Any other text is encoded by itself."""
-    if isinstance(example.answer, TokenId) or metric == "prob-diff":
+    if isinstance(example.answer, TokenId) or metric == "prob-diff" or not (example.has_answer and example.corrupted):
         return []
     clean, corrupted, wrong_answer = example.clean, str(example.corrupted), _wrong_answer(example)
     texts = [clean.rstrip(" "), corrupted.rstrip(" "), clean + example.answer, clean + wrong_answer]
@@ -191,6 +235,7 @@ def _wrong_answer(example: Example) -> str:
 
 def _inputs(example: Example, tokenizer: Tokenizer, metric: str) -> _Inputs | None:
     """None if the metric compares two answers that no token tells apart."""
+    example = with_some_answer(example)
     assert example.corrupted is not None
     if metric in ("logit-diff", "prob-diff") and not (example.wrong_answer or example.rejected):
         raise EdgewiseError(f"The metric {metric} needs a `wrong_answer`. Give one, or use the metric kl.")
@@ -263,3 +308,41 @@ def _answer_sets(example: Example, tokenizer: Tokenizer) -> _Inputs | None:
         return None
     corrupted = tokenizer.prompt(str(example.corrupted))[: -merged or None]
     return _Inputs(prompt, corrupted, (min(right or accepted),), wrong, right, merged=merged > 0)
+
+
+@lru_cache(maxsize=4096)
+def counterparts(clean: Tokens, corrupted: Tokens) -> Positions:
+    """A position in `corrupted` for each token of `clean`. They never decrease."""
+    if len(clean) == len(corrupted):
+        return tuple(range(len(clean)))
+    places: list[int] = []
+    span_start = 0
+    for match in _shared_text(clean[:-1], corrupted[:-1]):
+        places += [max(match.b - back, span_start) for back in range(match.a - len(places), 0, -1)]
+        span_start = match.b + match.size
+        places += range(match.b, span_start)
+    return (*places, len(corrupted) - 1)
+
+
+def counterparts_around(clean: Tokens, corrupted: Tokens, ours: int, theirs: int) -> Positions:
+    """For an encoder, which is read at the position `ours` of the clean text and at `theirs` of the corrupted one."""
+    before = counterparts(clean[: ours + 1], corrupted[: theirs + 1])
+    rest, other = clean[ours + 1 :], corrupted[theirs + 1 :]
+    after = [theirs + 1 + at for at in counterparts(rest, other)] if rest and other else [theirs] * len(rest)
+    return (*before, *after)
+
+
+def _shared_text(clean: Tokens, corrupted: Tokens) -> list[Match]:
+    """Runs of tokens that both have, in order. The first starts both, and the last ends both. Those may be empty."""
+    head = common_length(clean, corrupted)
+    tail = common_length(clean[head:][::-1], corrupted[head:][::-1])
+    matcher = SequenceMatcher(None, clean[head : len(clean) - tail], corrupted[head : len(corrupted) - tail], False)
+    matches = [Match(0, 0, head), Match(len(clean) - tail, len(corrupted) - tail, tail)]
+    for a, b, size in sorted(matcher.get_matching_blocks()[:-1], key=lambda match: -match.size):
+        tried = sorted([*matches, Match(head + a, head + b, size)])
+        gaps = [(y.a - x.a - x.size, y.b - x.b - x.size) for x, y in pairwise(tried)]
+        is_one_way = sum(abs(room - span) for room, span in gaps) == abs(len(corrupted) - len(clean))
+        # The 1 that 12 shares with 315 is chance, and no reason to take the 3 for an added span.
+        if size >= SHARED_RUN or (is_one_way and all(bool(room) == bool(span) for room, span in gaps)):
+            matches = tried
+    return matches

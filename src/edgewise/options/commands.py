@@ -19,8 +19,7 @@ from edgewise.options.groups import (
     ScoringOptions,
     TaskOptions,
 )
-from edgewise.tasks.builtin.dyck import BRACKETS
-from edgewise.tasks.builtin.induction import SYMBOLS
+from edgewise.tasks.builtin.sequences import BRACKETS, SYMBOLS
 
 SWEPT = ("k", "m", "heads", "seed")
 

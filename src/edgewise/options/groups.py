@@ -13,7 +13,7 @@ from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.soft import has_direction
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import Options, format_numbers, option, parse_numbers
-from edgewise.tasks.files.known_headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
+from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,7 @@ from edgewise.circuits.hard import top_edges
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, pairs_digest
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.knockouts import Intervention, intervene, knocked_out, run_alone
+from edgewise.methods.interventions import Intervention, intervene, knocked_out, run_alone
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
@@ -54,7 +54,7 @@ from edgewise.stats.verdicts import (
 from edgewise.store.folder import Unit
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.store import StoredJobs
-from edgewise.tasks.independence import connected_groups
+from edgewise.tasks.pairing import connected_groups
 from edgewise.workers.scorer import Scorer
 
 _MOST_ROUNDS = 4

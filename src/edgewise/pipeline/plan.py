@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.folders import SHIPPED, language_of, pinned, short_name
-from edgewise.models.kinds import classifier_kind
+from edgewise.models.loading.folders import SHIPPED, classifier_kind, language_of, pinned, short_name
 from edgewise.options.commands import PatchKeywords
 from edgewise.options.fields import option_fields, split_options, whole_number
 from edgewise.options.groups import (
@@ -21,11 +20,11 @@ from edgewise.options.groups import (
     TaskOptions,
 )
 from edgewise.store.output import Out, require_free
-from edgewise.tasks.builtin.dyck import swapped_brackets
 from edgewise.tasks.builtin.ordinary import ordinary_lines
-from edgewise.tasks.independence import unit_notes
+from edgewise.tasks.builtin.sequences import swapped_brackets
+from edgewise.tasks.examples import Spans
+from edgewise.tasks.pairing import unit_notes
 from edgewise.tasks.registry import BUILT_INS, resolve_task
-from edgewise.tasks.spans import Spans
 from edgewise.tasks.task import Subtask, Task, rows_of, units_of
 from edgewise.terminal import ProgressDisplay, names_of
 from edgewise.text import listed

@@ -24,7 +24,7 @@ from edgewise.report.figures import Figure, Section, Table
 from edgewise.report.terms import Glossary
 from edgewise.store.folder import write_file
 from edgewise.store.summaries import Summary
-from edgewise.tasks.inputs import is_image_path
+from edgewise.tasks.files.labelled import is_image_path
 from edgewise.text import to_csv, visible
 
 if TYPE_CHECKING:

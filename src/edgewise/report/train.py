@@ -40,7 +40,7 @@ from edgewise.report.style import (
 )
 from edgewise.report.track import series_sections
 from edgewise.store.formation import CheckpointSummary, FollowUps, Outcome, SweptModel, TrainingSummary
-from edgewise.tasks.builtin.dyck import BRACKETS
+from edgewise.tasks.builtin.sequences import BRACKETS
 
 if TYPE_CHECKING:
     pass

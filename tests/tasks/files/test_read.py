@@ -7,8 +7,8 @@ import pytest
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import TaskOptions
 from edgewise.tasks.examples import Example, Problem
-from edgewise.tasks.files.bbh import read_worked
 from edgewise.tasks.files.read import read_task
+from edgewise.tasks.files.to_examples import read_worked
 from edgewise.tasks.registry import resolve_task
 from tests.tasks.builtin.test_boolean import evaluate
 
