@@ -69,7 +69,7 @@ def test_what_is_not_read_or_not_given_is_noted(write):
     [
         ("", "is empty"),
         ("clean,answer\n", "no rows"),
-        ("My pairs\nq;gold\na;b\n", "row 2 has no column named clean or answer; it holds 'q', 'gold'"),
+        ("My pairs\nq;gold\na;b\n", "row 1 has no column named clean or answer; it holds 'My pairs'"),
         ("clean,answer\na,b\nExported today\n", "row 3 has 1 cells.* 'Exported today' is not a prompt"),
         ("|clean|answer|\n|---|---|\n|a|b|\n", "row 2 is a rule of dashes"),
         ("clean,answer,Answer\na,b,c\n", "more than one column named answer"),
@@ -115,7 +115,7 @@ def test_json_numbers_stay_as_written(write):
 @pytest.mark.parametrize(
     ("read", "content", "message"),
     [
-        (read_task, "{\n,", "line 2 is not valid JSON"),
+        (read_task, "{\n,", "line 2, column 1 is not valid JSON"),
         (read_task, "[]", "no list of rows"),
         (read_task, '{"examples": [{"input": "a", "target": true}]}', "example 1 has, under target, a boolean"),
         (read_worked, "Judge words.", "no worked examples"),

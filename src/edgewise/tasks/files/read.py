@@ -186,7 +186,8 @@ def read_prompts(source: object, column: Sequence[str] = (), labelled: bool = Fa
     if "correct_idx" not in filled:
         cells = {row: answers.cells[row] if answers and is_given[row] else NO_ANSWER for row in table.rows}
         filled["answer"] = answers.with_cells(cells) if answers else Column("answer", cells, table.locations, "")
-    read = (labelled_examples if labelled else read_examples)(table, replace(roles, columns=filled))
+    answered = replace(roles, columns=filled)
+    read = labelled_examples(table, answered) if labelled else read_examples(table, answered, lends_prompts=False)
 
     headers = _headers_to_write(table, roles)
     rows = []
@@ -202,7 +203,6 @@ def read_prompts(source: object, column: Sequence[str] = (), labelled: bool = Fa
         *roles.notes,
         *read.last_notes,
     ]
-    notes = [note for note in notes if "borrow another row's prompt" not in note]  # which no row does here
     name = Path(source).stem if isinstance(source, str | Path) else "table"
     inputs = named_inputs(roles) if labelled else ()
     return Prompts(name, rows, headers[answers] if answers else "answer", others, read.prompting, notes, inputs)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.cells import available_paths
 from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, normalize
-from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, quoted
+from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, place_in, quoted
 from edgewise.text import and_list
 
 Candidates = Mapping[str, Sequence[Column]]
@@ -54,8 +54,10 @@ def assign_roles(
 
     by_names = {_column_named(table, name): name.strip() for name in by}
     used = [*columns.values(), *by_names]
-    notes = [*_rival_notes(table, candidates, columns, used), *(() if prompts_alone else _unread_notes(table, used))]
+    rivals = _rivals(table, candidates, columns, used)
     _check_rows(table, columns)
+    _check_not_class_numbers(table, candidates, columns, rivals)
+    notes = [*_rival_notes(table, candidates, columns, rivals), *(() if prompts_alone else _unread_notes(table, used))]
     ordered = {role: columns[role] for role in ROLES if role in columns}
     return Roles(ordered, chosen, {name: column for column, name in by_names.items()}, notes)
 
@@ -92,7 +94,7 @@ def _only_one(table: Table, candidates: Candidates, columns: Sequence[Column]) -
     """The first of `columns`, which must agree in every row. Empty ones do not count."""
     first, *others = [column for column in columns if not column.is_empty()] or columns
     for other in others:
-        if _difference(first, other):
+        if _difference(table, first, other):
             raise _conflict(table, candidates, first, other)
     return first
 
@@ -131,25 +133,44 @@ def _check_rows(table: Table, columns: Mapping[str, Column]) -> None:
                 column.text(row)  # raises the error
 
 
-def _rival_notes(
+def _check_not_class_numbers(
+    table: Table, candidates: Candidates, columns: Mapping[str, Column], rivals: Candidates
+) -> None:
+    """A column named label may hold the numbers of classes, which the model is not meant to write."""
+    column = columns.get("answer")
+    if column is None or column.name != "label" or column not in candidates["answer"]:
+        return
+    if not all(len(text := each.strip()) == 1 and text.isdecimal() for r in table.rows for each in column.spellings(r)):
+        return
+    if rivals["answer"]:
+        raise _conflict(table, candidates, column, rivals["answer"][0])
+    if any(column.spellings(row) == ["0"] for row in table.rows):
+        raise EdgewiseError(
+            f"Every answer under {column.title!r} is one digit, and those may be the numbers of classes. Put the "
+            "answers' text in a column named answer, even if the digits are that text."
+        )
+
+
+def _rivals(
     table: Table, candidates: Candidates, columns: Mapping[str, Column], used: Collection[Column]
-) -> Iterator[str]:
-    """A note on each unread column that could have filled a role, and would have given other examples."""
+) -> Candidates:
+    """For each role, the unread columns that could have filled it, and would have given other examples."""
     kinds = (TOKEN_ID_ANSWERS, TEXT_ANSWERS) if "correct_idx" in columns else (TEXT_ANSWERS, TOKEN_ID_ANSWERS)
+    rivals = {}
     for alike in ("clean",), ("corrupted",), ("subtask",), *zip(*kinds, strict=True):
         role, column = alike[0], columns.get(alike[0])
-        rivals = [rival for name in alike for rival in candidates[name] if rival not in used and not rival.is_empty()]
-        rivals = [rival for rival in rivals if column is None or _difference(column, rival)]
-        if column and column in candidates["answer"] and _may_be_class_numbers(column):
-            if rivals:
-                raise _conflict(table, candidates, column, rivals[0])
-            if any(column.spellings(row) == ["0"] for row in table.rows):
-                raise EdgewiseError(
-                    f"Every answer under {column.title!r} is one digit, and those may be the numbers of classes. Put "
-                    "the answers' text in a column named answer, even if the digits are that text."
-                )
-        for rival in rivals:
-            instead = f": {column.title!r} is. {_difference(column, rival)}" if column else "."
+        unread = [rival for name in alike for rival in candidates[name] if rival not in used and not rival.is_empty()]
+        rivals[role] = [rival for rival in unread if column is None or _difference(table, column, rival)]
+    return rivals
+
+
+def _rival_notes(
+    table: Table, candidates: Candidates, columns: Mapping[str, Column], rivals: Candidates
+) -> Iterator[str]:
+    for role, unread in rivals.items():
+        column = columns.get(role)
+        for rival in unread:
+            instead = f": {column.title!r} is. {_difference(table, column, rival)}" if column else "."
             yield (
                 f"The column {rival.title!r} could be {ROLES[role]}, and is not read{instead} To read it, "
                 f"give {_flags_to_read(candidates, rival)}."
@@ -164,18 +185,13 @@ def _unread_notes(table: Table, used: Collection[Column]) -> Iterator[str]:
         yield f"These columns are not read: {quoted(unread)}. See --column and --by."
 
 
-def _may_be_class_numbers(column: Column) -> bool:
-    texts = (text.strip() for row in column.cells for text in column.spellings(row))
-    return column.name == "label" and all(len(text) == 1 and text.isdecimal() for text in texts)
-
-
-def _difference(first: Column, second: Column) -> str:
+def _difference(table: Table, first: Column, second: Column) -> str:
     """A sentence on the first row in which two columns differ, or "" if they agree."""
     for row, location in enumerate(first.locations):
         cells = first.spellings(row), second.spellings(row)
         if cells[0] != cells[1]:
             shown = (", ".join(repr(text[:40]) for text in texts[:3]) or "nothing" for texts in cells)
-            return f"They differ in {location.rpartition(', ')[2]}: {' against '.join(shown)}."
+            return f"They differ in {place_in(table.source, location)}: {' against '.join(shown)}."
     return ""
 
 
@@ -186,7 +202,7 @@ def _flags_to_read(candidates: Candidates, column: Column) -> str:
 
 
 def _conflict(table: Table, candidates: Candidates, first: Column, second: Column) -> EdgewiseError:
-    difference = f" {_difference(first, second)}".rstrip()
+    difference = f" {_difference(table, first, second)}".rstrip()
     if first.name == second.name:
         return table.header_error(f"has more than one column named {first.name}.{difference} Keep one.")
     return table.header_error(

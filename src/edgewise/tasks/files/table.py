@@ -121,7 +121,7 @@ class Column:
         return EdgewiseError(f"{self.locations[row]} has, under {self.title}, {problem}")
 
     def blank_error(self, row: int) -> EdgewiseError:
-        hint = PANDAS_HINT if PANDAS_HINT in self.advice else ""
+        hint = PANDAS_HINT if row in self.cells and _as_text(self.cells[row]) is None else ""  # a missing value
         return EdgewiseError(
             f"{self.locations[row]} has nothing under {self.title}. Fill the cell in, or remove the row.{hint}"
         )
@@ -191,21 +191,13 @@ def table_of_mappings(
     return _table_of_rows(source, {key: str(key) for row in rows for key in row.cells}, rows, advice)
 
 
-def table_of_columns(
-    source: str, headers: Iterable[Any], columns: Sequence[Sequence[Any]], advice: str, expected: Collection[str] = ()
-) -> Table:
-    """pandas may have taken a sheet's title for its `headers`. The `expected` ones are then in one of the rows."""
+def table_of_columns(source: str, headers: Iterable[Any], columns: Sequence[Sequence[Any]], advice: str) -> Table:
     check_row_count(source, max(map(len, columns), default=0))
     if len(set(map(len, columns))) > 1:
         raise EdgewiseError(f"{source} has columns of unequal lengths. Give each a cell for every row.")
     numbered = enumerate(zip(*columns, strict=True), 1)
     rows = non_empty(Row(f"{source}, row {number}", dict(enumerate(cells))) for number, cells in numbered)
-    texts: dict[Hashable, str] = dict(enumerate(map(str, headers)))
-    title = non_empty([Row(source, {key: text for key, text in texts.items() if normalize(text)})])
-    start = find_header(title + rows, expected)
-    if start is not None and start >= len(title):
-        return table_under_header(source, title + rows, expected, advice)
-    return _table_of_rows(source, texts, rows, advice)
+    return _table_of_rows(source, dict(enumerate(map(str, headers))), rows, advice)
 
 
 def table_under_header(source: str, rows: Sequence[Row], expected: Collection[str], advice: str = "") -> Table:
@@ -213,15 +205,11 @@ def table_under_header(source: str, rows: Sequence[Row], expected: Collection[st
     if not rows:
         raise EdgewiseError(f"{source} is empty. Give it a header, and a row for each prompt.")
     check_row_count(source, len(rows) - 1)
-    start = find_header(rows, expected)
-    if start is None:
-        # The error about missing columns should list the table's first row, rather than a title of one cell.
-        wide = [sum(not is_blank(cell) for cell in row.cells.values()) > 1 for row in rows[:HEADER_SEARCH_ROWS]]
-        start = next((i for i in range(len(wide) - 1) if all(wide[i:]) and not any(wide[:i])), 0)
+    start = find_header(rows, expected) or 0
     header = rows[start]
     headers = {key: "" if cell is None else str(cell) for key, cell in header.cells.items()}
     title = [", ".join(text for cell in row.cells.values() for text in spellings(cell)) for row in rows[:start]]
-    notes = title_notes(title, f"the header in {header.location.rpartition(', ')[2]}")
+    notes = title_notes(title, f"the header in {place_in(source, header.location)}")
     table = _table_of_rows(source, headers, rows[start + 1 :], advice)
     return replace(table, header_location=header.location, notes=notes)
 
@@ -232,6 +220,11 @@ def find_header(rows: Iterable[Row], expected: Collection[str]) -> int | None:
     if first is not None and max(counts[first : first + 2]) > counts[first]:
         return first + 1  # The first names groups of columns, such as Prompt and Answer, and the next the columns.
     return first
+
+
+def place_in(source: str, location: str) -> str:
+    """A row's location without its table's name, for a sentence that has given that already."""
+    return location.removeprefix(f"{source}, ")
 
 
 def title_notes(title: Sequence[str], below: str) -> list[str]:

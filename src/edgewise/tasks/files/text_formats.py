@@ -97,12 +97,10 @@ def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, int, 
                 yield number, line, cells
             number, line = number + 1, reader.line_num + 1
     except csv.Error as error:
-        if "field limit" in str(error):
-            raise EdgewiseError(
-                f"{_location(path, number, line)} has a cell past the limit of {MAX_CHARACTERS:,} characters. "
-                "Shorten it, or close the double quote that it starts with."
-            ) from None
-        raise EdgewiseError(f"{_location(path, number, line)} is not valid CSV: {error}. {_HOW_TO_QUOTE}") from None
+        raise EdgewiseError(
+            f"{_location(path, number, line)} is not valid CSV: {error}. {_HOW_TO_QUOTE} Close every quote, and "
+            f"shorten any cell that is past the limit of {MAX_CHARACTERS:,} characters."
+        ) from None
 
 
 def _location(path: Path, number: int, line: int) -> str:
@@ -253,21 +251,13 @@ def _parse(path: Path, text: str, position: int) -> Iterator[tuple[int, Any]]:
 
 
 def _syntax_error(path: Path, error: json.JSONDecodeError, first_line: int) -> EdgewiseError:
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 200]
-    if re.match(r",\s*[\]}]", before[-1:] + rest) or re.match(r",\s*[\]}]", rest):
-        fix = "Remove the comma before the closing bracket."
-    elif rest.startswith(("//", "/*", "#")):
-        fix = "JSON has no comments, so remove this one."
-    elif rest.startswith(("'", "\N{LEFT DOUBLE QUOTATION MARK}")):
-        fix = "JSON takes only straight double quotes."
-    elif not rest.strip():
-        fix = "The file ends too early. Save it again."
-    else:
-        fix = f"The text there is {rest.splitlines()[0][:30]!r}."
-    if first_line != error.lineno:
-        fix += f" This value starts in line {first_line}."
-    fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-    return EdgewiseError(f"{path}, line {error.lineno} is not valid JSON: {fault}. {fix}")
+    rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+    found = f"The text there is {rest!r}." if rest else "The file or the line ends too early."
+    start = f" This value starts in line {first_line}." if first_line != error.lineno else ""
+    return EdgewiseError(
+        f"{path}, line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}). {found}{start} JSON takes "
+        "only straight double quotes, no comments, and no comma before a closing bracket."
+    )
 
 
 def _mark_booleans(value: Any) -> Any:

@@ -46,7 +46,8 @@ class Examples(NamedTuple):
     metric: str = "kl"
 
 
-def read_examples(table: Table, roles: Roles) -> Examples:
+def read_examples(table: Table, roles: Roles, lends_prompts: bool = True) -> Examples:
+    """`lends_prompts` is whether a row without a corrupted prompt will take another row's prompt for it."""
     if is_bbh(table, roles.columns):
         written = [_example(table, roles.columns, row) for row in table.rows]
         problems, prompting = as_problems(written)
@@ -69,8 +70,13 @@ def read_examples(table: Table, roles: Roles) -> Examples:
             f"correct_idx={title}; if it holds the answers' text, --column answer={title}."
         )
     written = [_example(table, columns, row) for row in table.rows]
+    if written[-1].corrupted is None and normalize(written[-1].clean[:20]).rstrip(":") in ("total", "grand_total"):
+        raise EdgewiseError(
+            f"{table.locations[-1]} looks like a spreadsheet's total. Remove it, or move it up if it is a prompt."
+        )
     examples = with_leading_spaces(written)
-    notes = [roles.describe(), *_pair_notes(table, columns, written, examples), *table.notes, *list_notes]
+    pair_notes = _pair_notes(table, columns, written, examples, lends_prompts)
+    notes = [roles.describe(), *pair_notes, *table.notes, *list_notes]
     return Examples(examples, notes, typo_notes(table, written))
 
 
@@ -149,7 +155,11 @@ def typo_notes(table: Table, examples: Sequence[Example]) -> Iterator[str]:
 
 
 def _pair_notes(
-    table: Table, columns: Mapping[str, Column], written: Sequence[Example], examples: Sequence[Example]
+    table: Table,
+    columns: Mapping[str, Column],
+    written: Sequence[Example],
+    examples: Sequence[Example],
+    lends_prompts: bool,
 ) -> Iterator[str]:
     """`written` has the rows as they are in the table, and `examples` has them with their answers' spaces put back."""
 
@@ -161,16 +171,12 @@ def _pair_notes(
     is_padded = table.header_location and "answer" in columns and columns["answer"].header.startswith(" ")
     if is_padded and (count := sum(e.answer.startswith(" ") for e in written)):
         yield f"The space after the separator is read as the start of the answer in {rows(count)}."
-    if "corrupted" in columns and (count := sum(e.corrupted is None for e in examples)):
+    if lends_prompts and "corrupted" in columns and (count := sum(e.corrupted is None for e in examples)):
         yield f"{rows(count)} have no corrupted prompt, and borrow another row's prompt."
     if "wrong_answer" in columns and (count := sum(e.wrong_answer is None for e in examples)):
         yield f"{rows(count)} have no wrong answer."
     if count := sum(e.clean.endswith(" ") for e in examples):
         yield f"In {rows(count)} the prompt ends in a space, which most tokenizers keep apart from the answer's word."
-    if examples[-1].corrupted is None and normalize(examples[-1].clean[:20]).rstrip(":") in ("total", "grand_total"):
-        raise EdgewiseError(
-            f"{table.locations[-1]} looks like a spreadsheet's total. Remove it, or move it up if it is a prompt."
-        )
     if count := sum(e.answer.strip() != "" and e.answer[-1] in " \t" for e in examples):
         yield f"In {rows(count)} the answer ends in a space, which is scored as part of it."
     if count := sum(bool(e.accepted) for e in examples):

@@ -65,7 +65,7 @@ def read_python(data: object, expected: Collection[str]) -> Table:
         index = [name for name in data.index.names if name is not None and name not in data.columns]
         frame = (data.reset_index(index) if index else data).astype(object)
         columns = [column.where(column.notna(), None).tolist() for _, column in frame.items()]
-        return table_of_columns(_SOURCE, frame.columns, columns, _PYTHON_ADVICE, expected)
+        return table_of_columns(_SOURCE, frame.columns, columns, _PYTHON_ADVICE)
     if isinstance(data, Mapping):
         columns = list(map(from_numpy, data.values()))
         if all(isinstance(column, list | tuple) for column in columns):
@@ -86,22 +86,13 @@ _EXCEL_ADVICE = "Format the column as Text and type it again, or start the cell 
 def read_excel(path: Path, expected: Collection[str]) -> Table:
     content = read_bytes(path)
     try:
-        _check_limits(path, zipfile.ZipFile(content))
+        check_size(path, sum(part.file_size for part in zipfile.ZipFile(content).infolist()))
         with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions, which are not read
             return _read_sheets(path, content, expected)
     except EdgewiseError:
         raise
     except Exception as error:  # openpyxl lets through whatever zipfile and its XML parser raise
         raise EdgewiseError(f"{path} is not an Excel workbook ({error}). Save it as .xlsx, with no password.") from None
-
-
-def _check_limits(path: Path, archive: zipfile.ZipFile) -> None:
-    """Counts the rows with a value in each sheet's XML, since openpyxl needs minutes for a million rows."""
-    check_size(path, sum(part.file_size for part in archive.infolist()))
-    for name in archive.namelist():
-        if name.startswith("xl/worksheets/"):
-            rows = archive.read(name).split(b"row>")
-            check_row_count(path, sum(b"v></" in row or b"is></" in row for row in rows) - 1)
 
 
 def _read_sheets(path: Path, content: io.BytesIO, expected: Collection[str]) -> Table:
