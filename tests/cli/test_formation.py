@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from edgewise.formation.interventions import patch_swapped_brackets
+from edgewise.formation.diagnostics import patch_swapped_brackets
 from edgewise.formation.languages import Dyck
 from edgewise.models.loading.language_model import load_model
-from edgewise.recipes import dyck_models
+from edgewise.recipes import dyck
 from tests.formation.small import FLAGS, few_sequences
 
 pytestmark = pytest.mark.usefixtures("few_figures")
@@ -96,15 +96,15 @@ def test_bad_input_is_named_and_leaves_nothing(edgewise, arguments, message):
 
 def test_the_recipe_judges_no_model_at_a_small_budget(edgewise, monkeypatch):
     for name, value in {"d_head": 2, "batch_size": 2, "checkpoints": (0,)}.items():
-        monkeypatch.setitem(dyck_models.QUICK, name, value)
-    for m in dyck_models.DEPTHS:
-        assert dyck_models.GROUPS[f"sweep, m = {m}"]["context"] == 6 * m
-    for options in dyck_models.GROUPS.values():
+        monkeypatch.setitem(dyck.QUICK, name, value)
+    for m in dyck.DEPTHS:
+        assert dyck.GROUPS[f"sweep, m = {m}"]["context"] == 6 * m
+    for options in dyck.GROUPS.values():
         if "language" not in options:
             monkeypatch.setitem(options, "context", options.get("m", 8) + 8)
     said = edgewise(
         "reproduce", "dyck", "--quick", "--training-steps", 1, "--n", 1, "--device", "cpu", "--out", "a"
     ).out
     assert "2 held, 0 did not hold" in said and "not the post's budgets" in said
-    assert len(summary("a")["models"]) == len(dyck_models.GROUPS)
+    assert len(summary("a")["models"]) == len(dyck.GROUPS)
     assert summary("a/sweep-m-32-seed-0")["arguments"]["context"] == 40

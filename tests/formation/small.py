@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 import edgewise
-from edgewise.formation import held_out, interventions
+from edgewise.formation import diagnostics
 
 OPTIONS = {"context": 12, "d_head": 4, "batch_size": 8, "steps": 20, "checkpoints": [0, 13], "n": 4, "device": "cpu"}
 FLAGS = ["--context", 12, "--d-head", 4, "--batch-size", 8, "--checkpoints", "0,13", "--n", 4, "--device", "cpu"]
@@ -14,8 +14,8 @@ FLAGS = ["--context", 12, "--d-head", 4, "--batch-size", 8, "--checkpoints", "0,
 @contextmanager
 def few_sequences():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(held_out, "TOKENS", 1024)
-        patch.setattr(interventions, "CONTROLS", 2)
+        patch.setattr(diagnostics, "TOKENS", 1024)
+        patch.setattr(diagnostics, "CONTROLS", 2)
         yield
 
 

@@ -7,9 +7,17 @@ import numpy as np
 import pytest
 import torch
 
-from edgewise.formation.diagnostics import ablation_costs, copying_scores, depth_correlation, depth_probe, diagnose
-from edgewise.formation.held_out import HeldOut
-from edgewise.formation.interventions import follow_ups, orthogonal_to, subtract
+from edgewise.formation.diagnostics import (
+    HeldOut,
+    ablation_costs,
+    copying_scores,
+    depth_correlation,
+    depth_probe,
+    diagnose,
+    follow_ups,
+    orthogonal_to,
+    subtract,
+)
 from edgewise.formation.languages import FIRST_SYMBOL, language_for
 from edgewise.formation.subtasks import subtask_figures
 from edgewise.formation.trainer import Trainer
@@ -127,9 +135,9 @@ def test_the_gap_is_zero_for_the_truth_and_the_loss_less_the_floor_for_a_guess(l
     held_out = built(rows=4000, language=language)[1]
     truth = torch.as_tensor(held_out.sample.distribution()).log().clamp(min=-1000)
     assert held_out.gap(truth) == pytest.approx(0, abs=1e-12)
-    assert held_out.loss(truth) == pytest.approx(held_out.language.floor(), abs=0.005)
+    assert held_out.loss(truth) == pytest.approx(held_out.language.entropy(), abs=0.005)
     guess = math.log(truth.shape[-1])
-    assert held_out.gap(torch.zeros_like(truth)) == pytest.approx(guess - held_out.language.floor(), abs=0.005)
+    assert held_out.gap(torch.zeros_like(truth)) == pytest.approx(guess - held_out.language.entropy(), abs=0.005)
 
 
 def test_accuracy_is_kept_apart_by_subtask():

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from edgewise.formation.gradients import add_by_autograd, gradients_of, passes, sharing
-from edgewise.formation.gradients.folding import fold
+from edgewise.formation import gradients, passes
+from edgewise.formation.gradients import add_by_autograd, fold, gradients_of
 from edgewise.formation.languages import FIRST_SYMBOL, language_for
 from edgewise.formation.trainer import Trainer, batches
 from edgewise.models.loading.attention_only import BOS
@@ -64,7 +64,7 @@ def by_device(model, tokens, loss_weights):
     ids=str,
 )
 def test_the_gradient_is_that_of_the_plain_model(options, device, add_gradient, threads, monkeypatch):
-    monkeypatch.setattr(sharing, "_SLICE", 3 * (SMALL | options)["context"])  # several slices, the last one short
+    monkeypatch.setattr(gradients, "_SLICE", 3 * (SMALL | options)["context"])  # several slices, the last one short
     training = TrainingOptions(**SMALL | options)
     model = tiny.randomised(Trainer(training, CPU).model).double().to(device)
     tokens, loss_weights = next(batches(training, range(1), device))
@@ -81,19 +81,19 @@ def test_scores_are_looked_up_only_while_their_table_is_small(options, looked_up
 
 
 def test_the_default_batch_is_shared_in_parts_that_shrink():
-    assert sharing.slice_size(256, 64, 2) == 16
-    assert sharing.part_sizes(256, 16, 2) == [80, 80, 32, 32, 16, 16]
+    assert gradients.slice_size(256, 64, 2) == 16
+    assert gradients.part_sizes(256, 16, 2) == [80, 80, 32, 32, 16, 16]
 
 
 @pytest.mark.parametrize("context", [12, 24, 64, 192, 2000])
 def test_threads_on_equal_cores_get_equal_shares_in_whole_slices(context):
     for n_sequences, n_threads in itertools.product([1, 7, 48, 256], range(1, 17)):
-        per_slice = sharing.slice_size(n_sequences, context, n_threads)
-        sizes, done = sharing.part_sizes(n_sequences, per_slice, n_threads), np.zeros(n_threads, int)
+        per_slice = gradients.slice_size(n_sequences, context, n_threads)
+        sizes, done = gradients.part_sizes(n_sequences, per_slice, n_threads), np.zeros(n_threads, int)
         for size in sizes:
             done[done.argmin()] += size
         assert done.sum() == n_sequences
-        assert per_slice == 1 or per_slice * context <= sharing._SLICE
+        assert per_slice == 1 or per_slice * context <= gradients._SLICE
         assert all(size % per_slice == 0 for size in sizes[:-1])
         # Only rounding is left over, of under one sequence for each slice.
         assert done.max() - n_sequences / n_threads < math.ceil(done.max() / per_slice)
@@ -110,8 +110,8 @@ def test_a_sequence_that_the_tables_lack_is_refused(position, token):
 
 @pytest.mark.parametrize("threads", [2], indirect=True)
 def test_the_gradient_is_the_same_to_the_bit_whichever_thread_is_late(threads, monkeypatch):
-    monkeypatch.setattr(sharing, "_SLICE", SMALL["context"])
-    training, on_time, gradients = TrainingOptions(**SMALL | {"batch_size": 32}), passes.Passes.gradient, []
+    monkeypatch.setattr(gradients, "_SLICE", SMALL["context"])
+    training, on_time, found = TrainingOptions(**SMALL | {"batch_size": 32}), passes.Passes.gradient, []
     for late_part in 0, 1:
         started = itertools.count()
 
@@ -122,8 +122,8 @@ def test_the_gradient_is_the_same_to_the_bit_whichever_thread_is_late(threads, m
         monkeypatch.setattr(passes.Passes, "gradient", delayed)
         model = Trainer(training, CPU).model
         by_device(model, *next(batches(training, range(1), CPU)))
-        gradients.append([weight.grad.numpy() for weight in model.parameters()])
-    np.testing.assert_equal(*gradients)
+        found.append([weight.grad.numpy() for weight in model.parameters()])
+    np.testing.assert_equal(*found)
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=str)

@@ -10,7 +10,7 @@ from scipy.stats import spearmanr
 import edgewise
 from edgewise import EdgewiseError
 from edgewise.formation import resuming
-from edgewise.formation.held_out import HeldOut
+from edgewise.formation.diagnostics import HeldOut
 from edgewise.formation.languages import Dyck
 from edgewise.formation.settings import Sweep
 from edgewise.models.loading.folders import SHIPPED, folder_of
@@ -61,7 +61,7 @@ def test_the_summary_has_the_contracts_keys_and_the_gap_of_the_saved_model(train
     summary = json.loads((trained.path / "summary.json").read_text(), parse_constant=pytest.fail)
     held_out = HeldOut(Dyck(2, 3, 12), torch.device("cpu"), 1024)
     assert summary == edgewise.load(trained.path).summary == trained.summary
-    assert summary["floor"] == Dyck(2, 3, 12).floor() and summary["seconds_per_step"] > 0
+    assert summary["floor"] == Dyck(2, 3, 12).entropy() and summary["seconds_per_step"] > 0
     assert summary["gap"] == pytest.approx(held_out.gap(held_out.logits(load_model(trained.path, device="cpu").source)))
     assert [point["step"] for point in summary["checkpoints"]] == [0, 13, 20]
     assert summary["gap"] < summary["checkpoints"][0]["gap"]

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.formation import checkpoints
-from edgewise.formation.checkpoints import _training_trial
+from edgewise.formation import trainer as checkpoints
+from edgewise.formation.trainer import _training_trial
 from edgewise.models import devices
 from edgewise.models.programs import tensors_in
 from edgewise.workers.scorer import scoring_trial

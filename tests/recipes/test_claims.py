@@ -13,10 +13,9 @@ from benchmarks.report import simulated_knockouts
 from edgewise.circuits.shapes import transformer_graph
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.options.groups import AnalysisOptions
-from edgewise.recipes import addition, boolean
-from edgewise.recipes.addition import paper_family
-from edgewise.recipes.case_study import StabilityRun
-from edgewise.recipes.claims import FAILED, HELD, INCONCLUSIVE, gain, judge_rise
+from edgewise.recipes import paper
+from edgewise.recipes.claims import FAILED, HELD, INCONCLUSIVE, StabilityRun, gain, judge_rise
+from edgewise.recipes.paper import paper_family
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.summary import summarise
 from edgewise.store.summaries import StabilitySummary
@@ -60,7 +59,7 @@ def addition_verdicts(key, accuracy, noise):
         for a in range(1, 6)
         for b in range(1, 6)
     ]
-    return [claim.verdict for claim in addition.claims(planted(cells, noise), 5)]
+    return [claim.verdict for claim in paper.addition_claims(planted(cells, noise), 5)]
 
 
 def test_the_papers_own_picture_holds():
@@ -85,13 +84,13 @@ def test_the_five_families_cover_the_grid():
 @pytest.mark.parametrize(("differs", "verdict"), [(True, HELD), (False, INCONCLUSIVE)])
 def test_parentheses_lower_stability_only_where_that_is_planted(differs, verdict):
     cells = [(f"{n}, {d}", {"length": n, "depth": d}, d * differs, 0.5) for n in range(5) for d in (0, 1)]
-    assert boolean.stability_claim("not", planted(cells, 1, contrast="depth=0")).verdict == verdict
+    assert paper.stability_claim("not", planted(cells, 1, contrast="depth=0")).verdict == verdict
 
 
 @pytest.mark.parametrize(("differs", "verdict"), [(True, HELD), (False, FAILED)])
 def test_parentheses_change_the_circuit_only_where_knockouts_say_so(differs, verdict):
     cells = [("without", {}, False, 0.5), ("with", {}, differs, 0.5)]
-    assert boolean.circuit_claim("not", planted(cells, 1)).verdict == verdict
+    assert paper.circuit_claim("not", planted(cells, 1)).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -111,7 +110,7 @@ def test_accuracy_and_self_consistency(operators, without, within, verdicts):
         for s, p in (("a", without), ("b", within))
         for i in range(500)
     ]
-    assert [claim.verdict for claim in boolean.behaviour_claims(operators, answered(rows))] == verdicts
+    assert [claim.verdict for claim in paper.behaviour_claims(operators, answered(rows))] == verdicts
 
 
 def test_the_interval_of_a_gain_is_newcombes():
@@ -140,7 +139,7 @@ def test_a_model_with_one_answer_is_at_chance(operators, constant):
     rows = [
         {"subtask": s.name, "answer": e.answer, "correct": e.answer == constant} for s in subtasks for e in s.source
     ]
-    assert [claim.verdict for claim in boolean.behaviour_claims(operators, answered(rows))] == [
+    assert [claim.verdict for claim in paper.behaviour_claims(operators, answered(rows))] == [
         INCONCLUSIVE,
         INCONCLUSIVE,
     ]

@@ -3,8 +3,7 @@
 from types import SimpleNamespace as Fields
 
 from edgewise.recipes.claims import FAILED, HELD
-from edgewise.recipes.dyck_claims import language_claims, model_claims
-from edgewise.recipes.dyck_models import DEPTHS, HEAD_COUNTS, MAIN, Seeds
+from edgewise.recipes.dyck import DEPTHS, HEAD_COUNTS, MAIN, Seeds, language_claims, model_claims
 
 
 def point(step, gap, depth=(0.5, 0.06), cost=1.0, probe=0.9, concentration=0.5, **heads):

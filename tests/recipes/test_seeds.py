@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from edgewise.recipes.claims import FAILED, HELD, INCONCLUSIVE, in_every_seed, is_highest
-from edgewise.recipes.dyck_models import Seeds
+from edgewise.recipes.dyck import Seeds
 
 
 @pytest.mark.parametrize(("values", "verdict"), [([1, 2], HELD), ([1, -2], INCONCLUSIVE), ([-1, -2], FAILED)])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import edgewise
-from edgewise.formation.held_out import HeldOut
+from edgewise.formation.diagnostics import HeldOut
 from edgewise.formation.languages import Dyck
 from edgewise.models.loading.language_model import load_model
 from edgewise.studies.results import report_again

@@ -1,7 +1,7 @@
 """The two languages: samples, their true next-token distributions, and their exact entropy.
 
 A sequence is BOS and then `context` tokens. Position t reads token t and predicts token t + 1. An annotation at t, such
-as the depth, describes the state after token t. The floor is the least mean loss that any model can expect.
+as the depth, describes the state after token t. The entropy is the least mean loss that a model can expect.
 """
 
 import math
@@ -94,7 +94,7 @@ class Dyck:
             openers[t + 1] = stack[depths[t + 1], row]
         return DyckSample(tokens.T.copy(), depths[:-1].T, openers[:-1].T, self)
 
-    def floor(self) -> float:
+    def entropy(self) -> float:
         """The entropy at a position depends on its depth alone."""
         p_open = self.p_open_by_depth
         return float(self.depth_shares() @ (entr(p_open / self.k) * self.k + entr(1 - p_open)))
@@ -154,7 +154,7 @@ class Induction:
         tokens = np.take_along_axis(cycle, np.arange(self.context) % period[:, None], 1)
         return InductionSample(np.insert(tokens, 0, BOS, 1), period, self)
 
-    def floor(self) -> float:
+    def entropy(self) -> float:
         """A sequence whose shortest period is q can come from any multiple of q, and from no other period.
 
         That is Fine and Wilf's theorem, which holds since no period is over half the context.
@@ -175,3 +175,9 @@ def language_for(training: TrainingOptions) -> Language:
     if training.language == "dyck":
         return Dyck(training.k, training.m, training.context, training.p_open)
     return Induction(SYMBOLS[: training.symbols], training.periods, training.context)
+
+
+def is_withheld(training: TrainingOptions, sample: DyckSample) -> Bool[np.ndarray, "row position"]:
+    """Marks every prediction in a withheld state. Leaving out only the closing brackets would teach that none comes."""
+    chosen = np.isin(sample.depth, training.withhold_depths) | np.isin(sample.distance, training.withhold_distances)
+    return np.asarray(chosen & (sample.depth > 0))

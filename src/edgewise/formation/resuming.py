@@ -14,9 +14,8 @@ from typing import Any
 from safetensors.numpy import save
 
 from edgewise.circuits.blocks import Blocks
-from edgewise.formation.checkpoints import Checkpoint, lacks_interventions, next_checkpoint
 from edgewise.formation.languages import language_for
-from edgewise.formation.trainer import Arrays, config_for
+from edgewise.formation.trainer import Arrays, Checkpoint, config_for, lacks_interventions, next_checkpoint
 from edgewise.models.loading.attention_only import symbol_tokenizer
 from edgewise.options.commands import TrainingOptions
 from edgewise.store.folder import Folder, write_file

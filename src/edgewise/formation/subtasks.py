@@ -9,9 +9,8 @@ import numpy as np
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.engine.pairs import Pair, nearest_in_length, noisy_to_clean
-from edgewise.formation.held_out import HeldOut, Logits
-from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Language
-from edgewise.formation.trainer import is_withheld
+from edgewise.formation.diagnostics import HeldOut, Logits
+from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Language, is_withheld
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.models.decoder.tracing import discover

@@ -12,8 +12,7 @@ import torch
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.shapes import transformer_graph
-from edgewise.formation.diagnostics import even_scores, shown_tokens
-from edgewise.formation.held_out import HeldOut
+from edgewise.formation.diagnostics import HeldOut, even_scores, shown_tokens
 from edgewise.formation.languages import language_for
 from edgewise.formation.series_findings import appearances, when_it_formed
 from edgewise.formation.settings import Sweep
@@ -64,9 +63,9 @@ def summarise_run(
         title=title_of(training),
         notices=sorted({notice for record in records for notice in record.notices or ()}),
         arguments=arguments,
-        floor=language.floor(),
+        floor=language.entropy(),
         gap=last.gap,
-        loss_minus_floor=last.loss - language.floor(),
+        loss_minus_floor=last.loss - language.entropy(),
         seconds_per_step=sum(r.seconds for r in records) / sum(r.step - r.since for r in records),
         reached=next((point.step for point in curve if point.gap <= target_gap), None),
         curve=curve,

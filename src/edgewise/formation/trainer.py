@@ -1,21 +1,40 @@
-"""Next-token training under AdamW. A step's batch depends on the seed and the step alone, so a run resumes exactly."""
+"""Next-token training under AdamW, from one checkpoint to the next, and measuring the model there.
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+A step's batch depends on the seed and the step alone, so a run resumes exactly.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from time import perf_counter
 
 import numpy as np
 import torch
-from jaxtyping import Bool
 from torch import Tensor
 
+from edgewise.circuits.blocks import Blocks
+from edgewise.errors import EdgewiseError
+from edgewise.formation.diagnostics import HeldOut, diagnose, follow_ups, patch_swapped_brackets, shown_attention
 from edgewise.formation.gradients import gradients_of
-from edgewise.formation.languages import FIRST_SYMBOL, DyckSample, language_for
+from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, is_withheld, language_for
+from edgewise.formation.subtasks import (
+    Circuits,
+    partition_stability,
+    subtask_circuits,
+    subtask_figures,
+    withheld_figures,
+)
+from edgewise.models.devices import checked_device
 from edgewise.models.loading.attention_only import BOS, PAD, AttentionOnly, AttentionOnlyConfig
 from edgewise.options.commands import TrainingOptions
+from edgewise.store.formation import CheckpointRecord, CurvePoint
+from edgewise.workers.scorer import scoring_trial
 
 Arrays = Mapping[str, np.ndarray]
 
 _STEPS_PER_DRAW = 10  # their batches are sampled together
+_CURVE_STEPS = 50  # the gap is measured this often, and at every checkpoint
+_BLOCKS = "blocks."
 _LARGE_BLOCK_BYTES = 32_000_000
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -89,7 +108,102 @@ def batches(training: TrainingOptions, steps: range, device: torch.device) -> It
         yield tokens[index], loss_weights[index]
 
 
-def is_withheld(training: TrainingOptions, sample: DyckSample) -> Bool[np.ndarray, "row position"]:
-    """Marks every prediction in a withheld state. Leaving out only the closing brackets would teach that none comes."""
-    chosen = np.isin(sample.depth, training.withhold_depths) | np.isin(sample.distance, training.withhold_distances)
-    return np.asarray(chosen & (sample.depth > 0))
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    state: Arrays
+    """The trainer's state, and each subtask's scores by block of examples."""
+    record: CheckpointRecord
+
+    def blocks(self, training: TrainingOptions) -> dict[str, Blocks]:
+        """Each subtask's scores. Version 0.1.0 stored only their means, so its checkpoints are scored again."""
+        arrays = self.state
+        if not any(name.startswith(_BLOCKS) for name in arrays):
+            trainer = Trainer(training, torch.device("cpu"))
+            trainer.restore(self.record.step, arrays)
+            arrays = _block_arrays(subtask_circuits(trainer.model, language_for(training), training.n))
+        names = self.record.circuits
+        return {name: Blocks(arrays[f"{_BLOCKS}{name}"], arrays[f"{_BLOCKS}{name}.counts"]) for name in names}
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def next_checkpoint(
+    training: TrainingOptions, device_name: str | None, earlier: Checkpoint | None, step: int
+) -> Checkpoint:
+    """Trains from `earlier` to `step`. If a run is cut short to end at `earlier`, only the interventions are added."""
+    device, notices = checked_device(device_name, _training_trial)
+    trainer, language = Trainer(training, device), language_for(training)
+    held_out = HeldOut(language, device)
+    if earlier:
+        trainer.restore(earlier.record.step, earlier.state)
+    checkpoint = earlier if earlier and trainer.step == step else _train_and_measure(trainer, held_out, step, notices)
+    record = checkpoint.record
+    if lacks_interventions(training, record):
+        assert isinstance(language, Dyck)
+        interventions = {
+            "follow_ups": follow_ups(trainer.model, held_out) if training.layers > 1 else None,
+            "patching": patch_swapped_brackets(trainer.model, language) if language.k > 1 else None,
+        }
+        record = record.model_copy(update=interventions)
+    return Checkpoint(checkpoint.state, record)
+
+
+def lacks_interventions(training: TrainingOptions, record: CheckpointRecord) -> bool:
+    """Only a Dyck model's last checkpoint needs the patching and the follow-up experiments."""
+    return training.language == "dyck" and record.step == training.steps and not record.has_interventions
+
+
+def _train_and_measure(trainer: Trainer, held_out: HeldOut, step: int, notices: Sequence[str]) -> Checkpoint:
+    model, since = trainer.model, trainer.step
+    curve, seconds = _train(trainer, held_out, step)
+    cache, circuits = held_out.run_with_cache(model), subtask_circuits(model, held_out.language, trainer.training.n)
+    record = CheckpointRecord(
+        **dict(diagnose(model, held_out, cache)),
+        step=step,
+        subtasks=subtask_figures(held_out, cache.logits),
+        stability={by: partition_stability(subtasks) for by, subtasks in circuits.items() if len(subtasks) > 1},
+        withheld=withheld_figures(trainer.training, held_out, cache.logits, circuits),
+        attention=shown_attention(model, cache),
+        circuits={s.name: s.blocks.mean().tolist() for subtasks in circuits.values() for s in subtasks},
+        since=since,
+        curve=curve,
+        seconds=seconds,
+        device=str(trainer.device),
+        notices=list(notices) or None,
+    )
+    return Checkpoint({**trainer.state(), **_block_arrays(circuits)}, record)
+
+
+def _block_arrays(circuits: Circuits) -> Arrays:
+    return {
+        f"{_BLOCKS}{subtask.name}{suffix}": array
+        for subtasks in circuits.values()
+        for subtask in subtasks
+        for suffix, array in (("", subtask.blocks.scores), (".counts", subtask.blocks.counts))
+    }
+
+
+def _train(trainer: Trainer, held_out: HeldOut, step: int) -> tuple[list[CurvePoint], float]:
+    """Trains up to `step`. Gives the gaps on the way, and the seconds that training alone took."""
+    curve, seconds = [], 0.0
+    for stop in (*range((trainer.step // _CURVE_STEPS + 1) * _CURVE_STEPS, step, _CURVE_STEPS), step):
+        started = perf_counter()
+        trainer.run_to(stop)
+        trainer.model.lm_head.bias.cpu()  # waits for the device
+        seconds += perf_counter() - started
+        curve.append(CurvePoint(step=stop, gap=held_out.gap(held_out.logits(trainer.model))))
+        if not math.isfinite(curve[-1].gap):
+            raise EdgewiseError(f"Training diverged by step {stop:,}. Lower the learning rate, and use a new folder.")
+    return curve, seconds
+
+
+def _training_trial(device: torch.device) -> list[Tensor]:
+    """Trains, diagnoses and scores a tiny model, so that a device's results can be checked against the CPU's."""
+    training = TrainingOptions(m=2, context=8, heads=2, d_head=4, batch_size=8, steps=2)
+    trainer, held_out = Trainer(training, device), HeldOut(language_for(training), device, tokens=256)
+    trainer.run_to(training.steps)
+    cache = held_out.run_with_cache(trainer.model)
+    copying = np.array(diagnose(trainer.model, held_out, cache).heads["copying"], dtype=np.float32)
+    # AdamW's first moments are averages of the gradients. The weights themselves barely move in two steps.
+    moments = np.hstack([value.ravel() for name, value in trainer.state().items() if name.startswith("exp_avg.")])
+    return [cache.logits, torch.as_tensor(copying), torch.as_tensor(moments), *scoring_trial(device)]

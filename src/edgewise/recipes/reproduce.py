@@ -1,8 +1,9 @@
 """`reproduce`: a case study at the paper's size, or at a laptop's."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -10,17 +11,15 @@ import numpy as np
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import short_name
-from edgewise.options.commands import ReproduceKeywords
-from edgewise.options.fields import documented_options, option_fields, options_from, split_options
+from edgewise.options.commands import JudgingOptions, ReproduceKeywords, TrainingOptions
+from edgewise.options.fields import documented_options, option_fields, options_from, split_options, whole_number
 from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptions, ScoringOptions, TaskOptions
-from edgewise.recipes.addition import addition
-from edgewise.recipes.boolean import boolean
-from edgewise.recipes.case_study import CaseStudy, claim_folder
-from edgewise.recipes.chain_of_thought import chain_of_thought
-from edgewise.recipes.dyck import reproduce_dyck
+from edgewise.recipes.claims import CaseStudy, claim_folder
+from edgewise.recipes.paper import addition, boolean, chain_of_thought
 from edgewise.store.claims import PaperReproduction
 from edgewise.store.output import Out
 from edgewise.studies.results import Result, publish
+from edgewise.studies.train import train_models
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import sharing_workers
 
@@ -55,6 +54,7 @@ RECIPES = {
         quick={"n": 10, "max_new_tokens": 64, "data": None, "worked": None},
     ),
 }
+_DYCK_OPTIONS = ("seeds", "seed", "training_steps", "n", "device", "workers", "scheduler")
 _METRIC = "kl"  # the paper's, in every case study
 _CHANGEABLE = ReproduceKeywords.__optional_keys__  # every other option stays as in the paper
 _COMMON_KINDS = ScoringOptions, HardwareOptions, ClusterOptions
@@ -82,7 +82,7 @@ def reproduce(
         options_from(kind, given)  # refuses a value of the wrong type
     if recipe == "dyck":
         models = {name: value for name, value in (("model", model), ("tokenizer", tokenizer)) if value is not None}
-        return reproduce_dyck(quick, out, ProgressDisplay(progress), given | models)
+        return _reproduce_dyck(quick, out, ProgressDisplay(progress), given | models)
     if recipe not in RECIPES:
         raise EdgewiseError(f"Unknown recipe {recipe!r}. Choose from {', '.join(RECIPES)}, dyck.")
     chosen = RECIPES[recipe]
@@ -99,6 +99,36 @@ def reproduce(
     with sharing_workers(), claim_folder(out, title, arguments, "n", ["accuracy_n", "digits"]) as folder:
         summary = chosen.run(CaseStudy(arguments, chosen.papers_models, for_every_run, folder), **for_recipe)
         return Result(summary, publish(summary, folder))
+
+
+def _reproduce_dyck(quick: bool, out: Out | None, progress: ProgressDisplay, options: Mapping[str, Any]) -> Result:
+    if refused := [name for name in options if name not in _DYCK_OPTIONS]:
+        raise EdgewiseError(f"The option {refused[0]} does not apply to the recipe dyck, which trains its own models.")
+    from edgewise.recipes.dyck import GROUPS, QUICK, Seeds, folder_name, judged
+
+    count = whole_number("seeds", options.get("seeds", 1 if quick else 3), 1)
+    first = whole_number("seed", options.get("seed", 0))
+    changed = {name: options[name] for name in ("training_steps", "n") if name in options}
+    budget = (QUICK if quick else {}) | {name.removeprefix("training_"): value for name, value in changed.items()}
+    seeds = range(first, first + count)
+    # The longest trainings start first, so that no worker is left alone with one at the end.
+    order = sorted(product(GROUPS, seeds), key=lambda model: -_work(TrainingOptions(**GROUPS[model[0]])))
+    trainings = {(group, seed): TrainingOptions(**GROUPS[group] | budget, seed=seed) for group, seed in order}
+    cluster = options_from(ClusterOptions, options)
+
+    arguments = {"recipe": "dyck", "quick": quick, "seed": first, **changed, "seeds": count}
+    with claim_folder(out, "reproduce dyck", arguments, "seeds", ["training_steps"]) as folder:
+        wanted = [(each, folder.path / folder_name(*key) if folder else None) for key, each in trainings.items()]
+        trained = train_models(wanted, JudgingOptions.target_gap, options.get("device"), cluster, progress)
+        summaries = {key: summary for key, (summary, _) in zip(trainings, trained, strict=True)}
+        models = {group: Seeds([summaries[group, seed] for seed in seeds]) for group in GROUPS}
+        summary = judged(models, arguments)
+        return Result(summary, publish(summary, folder))
+
+
+def _work(training: TrainingOptions) -> int:
+    """It is greatest for the deepest nesting, whose sequences are the longest."""
+    return training.steps * training.context * training.heads
 
 
 def _split(recipe: str, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.series import Checkpoint
-from edgewise.models.series_files import (
+from edgewise.models.loading.series import (
+    Checkpoint,
     CheckpointFiles,
     common_dtype,
     different_graphs,

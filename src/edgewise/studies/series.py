@@ -6,7 +6,7 @@ from typing import Any
 from scipy.stats import binomtest
 
 from edgewise.formation.series_findings import track_findings
-from edgewise.models.series import labels_of
+from edgewise.models.loading.series import labels_of
 from edgewise.pipeline.summary import effective_responses
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.likeness import SplitCircuit

@@ -9,7 +9,6 @@ from edgewise.options.fields import documented_options
 from edgewise.pipeline.plan import TaskSpec
 from edgewise.store.output import Out, require_free
 from edgewise.studies.results import Result, publish
-from edgewise.studies.tracking_plan import plan_tracking
 from edgewise.workers.model_workers import sharing_workers
 
 
@@ -31,6 +30,8 @@ def track(
     `name@revision`, folders, or models in memory. A mapping gives each a name or a step. `base` is the model that
     training started from, which goes first. `options` are the flags of `edgewise track`.
     """
+    from edgewise.studies.tracking_plan import plan_tracking
+
     plan = plan_tracking(task, model, checkpoints, base, tokenizer, options)
     require_free(out)
     # These import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.

@@ -9,7 +9,7 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import located
-from edgewise.models.series import Checkpoint, after_base, checkpoints_in, labels_of, listed_checkpoints
+from edgewise.models.loading.series import Checkpoint, after_base, checkpoints_in, labels_of, listed_checkpoints
 from edgewise.options.commands import TrackKeywords, TrackOptions
 from edgewise.options.fields import option_fields, options_from
 from edgewise.options.groups import AnalysisOptions
