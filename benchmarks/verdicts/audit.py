@@ -28,7 +28,7 @@ from edgewise.methods.interventions import intervene, knocked_out, runner_on, to
 from edgewise.methods.masks import TEMPERATURE, MaskState, soft_mask
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.pipeline.examples import draw_examples
-from edgewise.stats.own_edges import FIRST_RATIO, Shares
+from edgewise.stats.verdicts import FIRST_RATIO, Shares
 from edgewise.workers.scorer import Scorer, load_scorer
 
 FOLDER = Path("runs/verdicts/audits")

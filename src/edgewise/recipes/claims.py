@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from edgewise.pipeline.plan import plan_study
-from edgewise.report.tables import format_number
+from edgewise.report.figures import format_number
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.estimates import Interval
 from edgewise.store.claims import Claim, ClaimVerdict

@@ -9,6 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from edgewise.errors import EdgewiseError
+from edgewise.findings.similarity import accuracy_confounds
 from edgewise.options.groups import TaskOptions
 from edgewise.recipes.claims import (
     NEGLIGIBLE,
@@ -23,11 +24,10 @@ from edgewise.recipes.claims import (
     lies_above,
     share,
 )
-from edgewise.report.tables import format_interval, format_number, format_p
+from edgewise.report.figures import format_interval, format_number, format_p
 from edgewise.stats.accuracy import DECAY_PARAMETERS, fit_decay
 from edgewise.stats.estimates import LEVEL
 from edgewise.stats.families import components
-from edgewise.stats.findings import accuracy_confounds
 from edgewise.stats.results import GroupTests, RunPair
 from edgewise.store.claims import (
     AdditionReproduction,
