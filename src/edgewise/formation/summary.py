@@ -10,8 +10,7 @@ import torch
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph, transformer_graph
 from edgewise.findings.track import sweep_findings, training_findings
-from edgewise.formation.diagnostics import even_scores, shown_tokens
-from edgewise.formation.held_out import HeldOut
+from edgewise.formation.diagnostics import HeldOut, even_scores, shown_tokens
 from edgewise.formation.languages import language_for
 from edgewise.formation.settings import Sweep
 from edgewise.formation.subtasks import tasks_of
@@ -56,9 +55,9 @@ def summarise_run(
         title=title_of(training),
         notices=sorted({notice for record in records for notice in record.notices or ()}),
         arguments=arguments,
-        floor=language.floor(),
+        floor=language.entropy(),
         gap=last.gap,
-        loss_minus_floor=last.loss - language.floor(),
+        loss_minus_floor=last.loss - language.entropy(),
         seconds_per_step=sum(r.seconds for r in records) / sum(r.step - r.since for r in records),
         reached=next((point.step for point in curve if point.gap <= target_gap), None),
         curve=curve,
