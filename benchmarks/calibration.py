@@ -218,7 +218,7 @@ def settled(correlation: float, trials: int, edges: int, seed: int = 0) -> tuple
         ceilings = noise_ceiling(a.blocks), noise_ceiling(b.blocks)
         p = same_circuit_p(a.blocks, b.blocks)
         pair = Evidence(similarity=similarities(subtasks).pair(0, 1), ceilings=ceilings, p_value=p, n=n)
-        return judge([pair], ComparisonOptions.margin)[0]
+        return judge([pair], ComparisonOptions().margin)[0]
 
     first = [judged(USUAL.n) for _ in range(trials)]
     second = [judged(judgement.n_needed) for judgement in first if judgement.n_needed]

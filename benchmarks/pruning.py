@@ -59,7 +59,7 @@ def ranking(folder: Path) -> list[Row]:
         run.circuit(),
         run._record.graph,
     )
-    by_subtask = split_examples(scorer, run, {}, None, PruningOptions.held_out).reporting.pairs
+    by_subtask = split_examples(scorer, run, {}, None, PruningOptions().held_out).reporting.pairs
     experiment = Experiment(scorer.model.transformer, [p for pairs in by_subtask.values() for p in pairs], "kl", 512)
     batches = [(batch, runner_on(experiment, batch), experiment.metric_on(batch)) for batch in experiment.batches()]
 

@@ -54,7 +54,7 @@ def _splits(pool: Blocks, of_floor: Blocks, sizes: Sequence[int], times: int) ->
     rng, counts = np.random.default_rng(0), Counter[str]()
     for _ in range(times):
         a, b, _ = np.split(rng.permutation(len(pool.counts)), np.cumsum(sizes))
-        counts[verdict_by_shared(_shared(pool.only(a), pool.only(b), of_floor), ComparisonOptions.margin)] += 1
+        counts[verdict_by_shared(_shared(pool.only(a), pool.only(b), of_floor), ComparisonOptions().margin)] += 1
     return {verdict: 100 * counts[verdict] / times for verdict in ("alike", "different")}
 
 
@@ -105,7 +105,7 @@ def _shown(model: str, run: edgewise.Run) -> list[str]:
         samples = cells[a].blocks, cells[b].blocks, run._scores.floor.scores.blocks
         others = [_shared(*(_with_power(each, power) for each in samples)).value for power in POWERS]
         value, low, high = (summary[key][a][b] for key in ("shared", "shared_low", "shared_high"))
-        verdicts.append(verdict_by_shared(Estimate(value=value, low=low, high=high), ComparisonOptions.margin))
+        verdicts.append(verdict_by_shared(Estimate(value=value, low=low, high=high), ComparisonOptions().margin))
         print(
             f"| {model} | {cells[a].name}, {cells[b].name} | {summary['similarity'][a][b]:.2f} "
             f"| {value:.2f} ({low:.2f} to {high:.2f}) | {verdicts[-1]} "

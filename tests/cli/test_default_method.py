@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import edgewise as library
+from edgewise.options.commands import CircuitOptions
 from edgewise.pipeline.plan import plan_study
 from edgewise.studies.invocation import invocation
 
@@ -37,7 +38,7 @@ def total(logits, _):
     ],
 )
 def test_the_method_and_metric_that_a_run_records(task, options, method, metric):
-    arguments = plan_study("circuit", task, None, None, options).arguments
+    arguments = plan_study(CircuitOptions.of(task=task, **options)).arguments
     assert (arguments["method"], arguments["metric"]) == (method, metric)
 
 

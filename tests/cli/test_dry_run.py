@@ -7,6 +7,7 @@ import pytest
 
 import edgewise as library
 from edgewise.cli.printing import show_preview
+from edgewise.options.commands import CircuitOptions
 from edgewise.pipeline.plan import plan_study
 from edgewise.pipeline.preview import preview
 from tests import tiny
@@ -99,7 +100,7 @@ def test_the_estimates_follow_the_work(saved, monkeypatch):
     monkeypatch.setattr("edgewise.pipeline.preview.perf_counter", lambda: next(clock))
     rows = [{"clean": f"{i // 10}:{i % 10}", "corrupted": "xx=", "answer": " 1"} for i in range(80)]
     small, large = (
-        preview(plan_study("circuit", rows, saved("gpt2"), None, {"method": "eap-ig", "n": n, "batch_tokens": 150}))
+        preview(plan_study(CircuitOptions.of(task=rows, model=saved("gpt2"), method="eap-ig", n=n, batch_tokens=150)))
         for n in (8, 80)
     )
     assert (small.seconds, large.seconds) == pytest.approx((200, 2000), abs=5)

@@ -1,8 +1,8 @@
 """What a command prints: a result's tables and findings, or a dry run."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from edgewise.options.commands import CircuitOptions
 from edgewise.terminal import Terminal, duration, names_in, names_of
 
 if TYPE_CHECKING:
@@ -24,10 +24,10 @@ def show_result(result: "Result", *more_tables: "Table") -> None:
         terminal.say(f"\nReport: {result.path / 'report.html'}")
 
 
-def show_preview(command: str, task: str, model: str | None, options: Mapping[str, Any], **checks: Any) -> None:
+def show_preview(options: CircuitOptions) -> None:
     from edgewise.pipeline.plan import plan_study
 
-    plan = plan_study(command, task, model, None, options, **checks)
+    plan = plan_study(options)
     from edgewise.pipeline.preview import preview  # it imports PyTorch, so any mistake has been reported first
 
     found, terminal = preview(plan), Terminal(names_of(plan.task))

@@ -5,8 +5,9 @@ from itertools import product
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.options.commands import _ONLY_FOR, SWEPT, TrainingOptions, _inapplicable, _whole_numbers
-from edgewise.options.fields import split_options
+from edgewise.options.commands import SWEPT, TrainingOptions
+from edgewise.options.fields import Numbers, checked_value
+from edgewise.tasks.builtin.sequences import BRACKETS, SYMBOLS
 
 
 class Sweep:
@@ -17,10 +18,7 @@ class Sweep:
     """
 
     def __init__(self, language: str, options: Mapping[str, Any]) -> None:
-        refused = [name for name in options if name in _inapplicable(language)]
-        if refused and language in _ONLY_FOR:
-            raise EdgewiseError(f"The option {refused[0]} does not apply to {language}.")
-        given = {name: _whole_numbers(name, options[name]) for name in SWEPT if name in options}
+        given = {name: _distinct(name, options[name]) for name in SWEPT if name in options}
         if empty := [name for name, values in given.items() if not values]:
             raise EdgewiseError(f"{empty[0]} needs one value or more.")
         self.language = language
@@ -29,7 +27,11 @@ class Sweep:
         for values in product(*given.values()):
             chosen = dict(zip(given, values, strict=True))
             context = {"context": 6 * chosen["m"]} if "m" in self.axes else {}
-            self.trainings += split_options({**context, **options, **chosen, "language": language}, TrainingOptions)
+            self.trainings.append(TrainingOptions(**{**context, **options, **chosen, "language": language}))
+        if max(each.k for each in self.trainings) > len(BRACKETS):
+            raise EdgewiseError(f"k can be {len(BRACKETS)} at most.")
+        if self.trainings[0].symbols > len(SYMBOLS):
+            raise EdgewiseError(f"There can be {len(SYMBOLS)} symbols at most.")
 
         first = self.trainings[0].arguments
         self.grid = {name: given.get(name, [first[name]]) for name in SWEPT if name in first}
@@ -37,3 +39,7 @@ class Sweep:
 
     def folder_name(self, training: TrainingOptions) -> str:
         return "-".join(f"{name}-{getattr(training, name)}" for name in self.grid)
+
+
+def _distinct(name: str, given: object) -> list[int]:
+    return list(dict.fromkeys(checked_value(name, given, Numbers)))

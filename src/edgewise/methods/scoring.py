@@ -111,7 +111,7 @@ def score_examples(
     """Each example's totals and sketch, under any method. With `edges`, their scores take the place of both."""
     graph, columns = experiment.model.graph, None
     if edges and options.is_exact:
-        options, columns = replace(options, edges=tuple(edges)), np.arange(len(edges))
+        options, columns = options.replace(edges=tuple(edges)), np.arange(len(edges))
     elif edges:
         columns = graph.edge_numbers(edges)
     examples, score = ExampleCollector(graph, columns), partial(score_function(options.method_name), options=options)

@@ -1,86 +1,382 @@
-"""The options of each command."""
+"""The arguments of each command, and the groups of options that only one command has."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
 from itertools import chain, count, takewhile
-from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Annotated, Any
 
+from pydantic import AfterValidator, ValidationInfo, field_validator
+
+from edgewise.circuits import DEFAULT_TOP, METRICS
 from edgewise.errors import EdgewiseError
-from edgewise.options.fields import Options, option
+from edgewise.options.fields import Command, Numbers, Options, as_flags, checked_value, group, option, whole_number
 from edgewise.options.groups import (
+    DEFAULT,
+    DEFAULT_MODEL,
     DEFAULT_N,
+    FIRST,
     METHODS,
     AnalysisOptions,
     ClusterOptions,
+    ComparisonOptions,
     HardwareOptions,
+    Metric,
     ScoringOptions,
     TaskOptions,
 )
-from edgewise.tasks.builtin.sequences import BRACKETS, SYMBOLS
 
+DEFAULT_FAITHFULNESS = 0.9
+TARGET_GAP = 0.01
 SWEPT = ("k", "m", "heads", "seed")
-
-LISTS = ("periods", "withhold_depths", "withhold_distances", "checkpoints")  # options whose one value is a list
+"""The options of `train` of which several values make a sweep."""
 
 _ONLY_FOR = {
     "dyck": ("k", "m", "p_open", "withhold_depths", "withhold_distances"),
     "induction": ("symbols", "periods"),
 }
-
 _STEPS_IN_A_DECADE = (10, 15, 20, 30, 40, 50, 70)
+_A_RUN = "A run's folder."
+_ONE_SUBTASK = "Only this subtask, rather than the whole task."
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainingOptions(Options):
-    language: str = option("dyck", "What to train on.", choices=tuple(_ONLY_FOR))
-    k: int = option(2, "Dyck: the types of bracket.", least=1)
-    m: int = option(8, "Dyck: the deepest nesting.", least=1)
-    p_open: float = option(0.5, "Dyck: the probability of opening a bracket, where there is a choice.")
-    withhold_depths: tuple[int, ...] = option((), "Dyck: leave predictions at these depths out of the loss.")
-    withhold_distances: tuple[int, ...] = option(
-        (), "Dyck: leave out predictions this far from the innermost open bracket."
+def _place(given: Any, field: ValidationInfo) -> Any:
+    """The command line and the recipes ask for a place with the store's own dataclasses."""
+    return given if is_dataclass(given) else checked_value(str(field.field_name), given, str | Path | None)
+
+
+Place = Annotated[Any, AfterValidator(_place)]
+
+
+class Saved(Command):
+    """A command that writes a folder."""
+
+    heading = FIRST
+
+    out: Place = option(
+        None, "The folder to write. By default a new one under runs/.", accepts=str | Path | None, is_stored=False
     )
-    symbols: int = option(32, "Induction: how many symbols there are.", least=2)
-    periods: tuple[int, ...] = option((), "Induction: the periods to draw from. By default half the context.")
-    context: int = option(64, "Tokens to predict after BOS. In a sweep over m, 6m by default.", least=4)
-    layers: int = option(2, "Attention layers.", least=1)
-    heads: int = option(3, "Heads in a layer.", least=1)
-    d_head: int = option(32, "The width of a head.", least=1)
-    d_model: int | None = option(None, "The width of the residual stream. By default heads × d_head.", least=2)
+
+
+class StudyOptions(Saved):
+    """What every command takes that runs a model on a task."""
+
+    positional = ("task", "model")
+
+    task: Any = option(..., "A file of examples, a folder of images, or a built-in task.")
+    model: Any = option(None, f"A hub name, name@revision or a folder. By default {DEFAULT_MODEL}; for dyck, dyck-2.")
+    tokenizer: Any = option(None)
+    progress: bool = option(True, is_stored=False)
+    task_options: TaskOptions = group()
+    scoring: ScoringOptions = group()
+    hardware: HardwareOptions = group()
+    cluster: ClusterOptions = group()
+
+    def resolved_scoring(self, task_metric: Metric) -> ScoringOptions:
+        """With both a method and a metric."""
+        return self.scoring.resolved(task_metric, self.given, self.declared(), self.unfit)
+
+    def unfit(self, scoring: ScoringOptions) -> Mapping[str, bool]:
+        """This command's own reasons to refuse a way of scoring, each with whether it applies."""
+        return {}
+
+
+class CircuitOptions(StudyOptions):
+    name = "circuit"
+
+    verify: int = option(0, "Patch this many top edges, and as many others, exactly.", ge=0, heading="Evidence")
+    positions: bool = option(False, "Also split the scores by token position, or by span.", heading="Evidence")
+
+    def unfit(self, scoring: ScoringOptions) -> Mapping[str, bool]:
+        return {"The method exact gives no estimate to verify.": self.verify > 0 and scoring.is_exact}
+
+
+class StabilityOptions(CircuitOptions):
+    name = "stability"
+
+    knockouts: bool = option(True, "Knock out edges, for verdicts.", heading="Evidence")
+    transfer: bool = option(False, "Run each subtask's --top edges on every subtask.", heading="Evidence")
+    analysis: AnalysisOptions = group()
+
+    def refusals(self) -> Mapping[str, bool]:
+        return {"Stability compares whole circuits. Patch chosen edges with `circuit`.": bool(self.scoring.edges)}
+
+
+class PatchOptions(StudyOptions):
+    name = "patch"
+
+    subtask: str | None = option(None, "By default the first; for dyck, swapped brackets.")
+    metric: Metric | None = option(
+        None, "What is recovered. By default the task's own, with logit-diff for kl.", choices=METRICS
+    )
+    scoring: ScoringOptions = group("n", "metric", "seed", "unequal", "bos", "chat")
+    cluster: ClusterOptions = group(without=ClusterOptions.own())
+
+
+class DiscoveryOptions(Options):
+    """How `discover` finds groups. Its `n`, `method` and `metric` are those of scoring, with other defaults."""
+
+    heading = "Groups"
+
+    groups: int | None = option(None, "Find this many. By default, as many as are distinct.", ge=1, le=64)
+    margin: float = option(DEFAULT.margin, "Groups are distinct if their D is surely above this.", gt=0, lt=1)
+    alpha: float | None = option(None, "Also merge groups whose scores may be this alike.", gt=0, le=1)
+    top: int | None = option(
+        None, "The edges in a group's circuit. By default, enough for a faithfulness of 0.8.", ge=1
+    )
+    n: int | None = option(
+        None, f"Use a file's first n rows, or n of each built-in subtask ({DEFAULT_N}).", ge=1, heading=FIRST
+    )
+    method: str = option(
+        "fisher", "How edges are scored. The others are far noisier.", choices=tuple(METHODS), heading="Scoring"
+    )
+    metric: str = option("kl", "What the scores are of.", choices=("kl", "logit-diff", "prob-diff"), heading="Scoring")
+
+
+class DiscoverOptions(StudyOptions):
+    name = "discover"
+
+    task: Any = option(..., "A file of prompts, with or without answers, or a built-in task.")
+    grouping: DiscoveryOptions = group()
+    task_options: TaskOptions = group(without=("by", "random_cells", "worked", "corruption", "symbols", "periods"))
+    scoring: ScoringOptions = group(
+        without=("refine", "ablation", "patching", "edges", "samples", "blocks", "examples", "accuracy_n")
+    )
+
+    def refusals(self) -> Mapping[str, bool]:
+        return {f"seed must be below 2**32, and is {self.scoring.seed}.": self.scoring.seed >= 2**32}
+
+    def stability_of(self, rows: str, model: str) -> str:
+        """The command that tests the groups in the file `rows`, in the same experiment."""
+        # That file already has the effect of the options that drew the rows, and of those that grouped them.
+        spent = {*self.own(), *DiscoveryOptions.own(), *TaskOptions.own()} - {"forced", "margin"}
+        flags = {"model": model, "method": self.grouping.method, "metric": self.grouping.metric}
+        flags |= {name: value for name, value in self.given.items() if name not in spent}
+        return shlex.join(["edgewise", "stability", rows, *as_flags(flags)])
+
+
+class TrackOptions(StudyOptions):
+    """It lacks the options that let a model's own responses or scores decide what is scored."""
+
+    name = "track"
+
+    checkpoints: str | Path | None = option(None, "A folder of numbered checkpoints or adapters, such as a trainer's.")
+    model: Any = option(
+        None,
+        "In place of --checkpoints: a hub name, name@revision or a folder. Repeat it, in order.",
+        accepts=Iterable[Any] | None,
+    )
+    base: Any = option(None, "The model that training started from. It goes first, as step 0.")
+    tokenizer: Any = option(None, "For every checkpoint. By default the first one's that has one.")
+    method: str = option("fisher", "How edges are scored.", choices=tuple(METHODS), heading="Scoring")
+    scoring: ScoringOptions = group(without=("refine", "patching", "edges", "samples", "examples", "random_weights"))
+
+    def refusals(self) -> Mapping[str, bool]:
+        return {
+            "The metric joint-kl scores text that each model samples itself, so the checkpoints would not be scored "
+            "on the same examples. Leave that out, or run `stability` on each checkpoint and then `compare`.": (
+                self.scoring.metric == "joint-kl"
+            )
+        }
+
+
+class InspectOptions(Command):
+    name, positional = "inspect", ("model",)
+
+    model: Any = option(..., "A hub name, name@revision or a folder, of a model or an adapter.")
+    tokenizer: Any = option(None)
+    hardware: HardwareOptions = group()
+
+
+class PatchableOptions(InspectOptions):
+    name = "PatchableModel"
+
+    scoring: ScoringOptions = group("bos", "chat")
+
+
+class AttributeOptions(Command):
+    name, positional = "attribute", ("model", "clean", "corrupted", "metric", "method")
+
+    model: Any = option()
+    clean: Any = option()
+    corrupted: Any = option()
+    metric: Any = option(accepts=Metric)
+    scoring: ScoringOptions = group("metric", "method", "steps", "probes", "ablation", "edges", "seed", "layer_nodes")
+    hardware: HardwareOptions = group(without=("device_map",))
+
+    def refusals(self) -> Mapping[str, bool]:
+        is_known = callable(self.metric) or self.metric == "kl"
+        return {f"The metric is a function of the model's output, or 'kl', not {self.metric!r}.": not is_known}
+
+
+class ReloadOptions(Command):
+    """What loads a stored run's model again. A folder cannot hold the objects that Python gave the run."""
+
+    model: Any = option(None, "Where the model is, if not where the run found it.", heading="Machines", is_stored=False)
+    tokenizer: Any = option(None, is_stored=False)
+    task: Any = option(None, is_stored=False)
+    metric: Metric | None = option(None, choices=METRICS)
+    subtask: str | None = option(None, _ONE_SUBTASK)
+    progress: bool = option(True, is_stored=False)
+    hardware: HardwareOptions = group()
+
+    def objects(self, remembered: Mapping[str, Any]) -> dict[str, Any]:
+        """The Python objects that a run remembers, or is given again."""
+        again = {"model": self.model, "tokenizer": self.tokenizer, "task": self.task, "metric": self.metric}
+        return {**remembered, **{name: value for name, value in again.items() if value is not None}}
+
+
+class ExampleScoresOptions(ReloadOptions):
+    name, positional = "example_scores", ("edges",)
+
+    edges: Any = option(None)
+
+
+class EvaluateOptions(ReloadOptions):
+    name, positional = "evaluate", ("run", "top")
+
+    run: Any = option(..., _A_RUN)
+    top: int | None = option(None, "Keep this many edges. Without it: the curve, CPR and CMD.", ge=0)
+    rank: str = option(
+        "absolute", "How --top is chosen. The second is by how much an edge helps.", choices=("absolute", "signed")
+    )
+    circuit: Any = option(
+        None, "Run this circuit instead: MIB's JSON, or heads and MLPs as in 'a9.h9,a10.h0,m*', or a file of those."
+    )
+    knockout: bool = option(False, "Ablate the circuit, and keep the rest.")
+    metric: Metric | None = option(None, "What to judge by. By default the run's own metric.", choices=METRICS)
+    fresh: bool = option(False, "Run on examples that the scores have not seen.")
+    random: int = option(3, "Random circuits of the same size to run beside each.", ge=0)
+    save: bool = option(False, is_stored=False)
+
+    @field_validator("top", mode="before")
+    @classmethod
+    def _is_no_circuit(cls, top: object) -> object:
+        if hasattr(top, "edges"):
+            raise EdgewiseError("`top` is a number of edges. Give a HardCircuit as `circuit=`.")
+        return top
+
+    @property
+    def is_curve(self) -> bool:
+        return self.top is None and self.circuit is None
+
+    def refusals(self) -> Mapping[str, bool]:
+        instead = "The whole curve has both rankings." if self.is_curve else "A given circuit is run as it is."
+        return {
+            "A knockout is of one circuit. Give `top` or `circuit`.": self.knockout and self.is_curve,
+            f"`rank` chooses the `top` edges. {instead}": self.top is None and self.rank != "absolute",
+        }
+
+
+class PruningOptions(Options):
+    """How masks are trained, and on how many examples their circuits are judged."""
+
+    heading = "Masks"
+
+    steps: int = option(150, "Training steps of each seed's mask.", ge=1)
+    seeds: int = option(2, "Masks to train. The circuit is that of their mean.", ge=1)
+    seed: int = option(0, "The first mask's seed, which orders its batches and sizes.", ge=0)
+    batch_size: int = option(8, "Pairs in a training step.", ge=1)
+    learning_rate: float = option(0.15, "Of Adam, on the edges' scores.", gt=0)
+    held_out: int = option(128, "Examples that choose the size. As many others give the reported figures.", ge=2)
+
+
+class PruneOptions(ReloadOptions):
+    name, positional = "prune", ("run", "faithfulness")
+
+    run: Any = option(..., _A_RUN)
+    faithfulness: float | None = option(
+        None, f"Find the smallest circuit that is this faithful (default {DEFAULT_FAITHFULNESS}).", gt=0, le=1
+    )
+    edges: int | None = option(None, "Find the best circuit of this size instead.", ge=1)
+    to: Place = option(
+        None,
+        "The circuit's file, in MIB's JSON. By default pruned.json, then pruned-2.json.",
+        accepts=str | Path | None,
+    )
+    pruning: PruningOptions = group()
+
+    def refusals(self) -> Mapping[str, bool]:
+        return {"Give `faithfulness` or `edges`, not both.": None not in (self.faithfulness, self.edges)}
+
+    @property
+    def goal(self) -> float | int:
+        """A faithfulness as a float, or a number of edges as an int."""
+        return self.edges or self.faithfulness or DEFAULT_FAITHFULNESS
+
+
+class ExportOptions(Command):
+    name, positional = "export", ("run", "to")
+
+    run: Any = option(..., _A_RUN)
+    to: str | Path = option(..., "The file to write.")
+    format: str | None = option(
+        None, "The format. By default mib for a .json file, and otherwise csv.", choices=("csv", "mib")
+    )
+    subtask: str | None = option(None, _ONE_SUBTASK)
+    top: int | None = option(None, f"For mib, mark this many edges, pruned, as in_graph (default {DEFAULT_TOP}).", ge=0)
+
+
+class AnalyzeOptions(Command):
+    name, positional, has_defaults = "analyze", ("run",), False
+
+    run: Any = option(..., _A_RUN)
+    save: bool = option(False, is_stored=False)
+    analysis: AnalysisOptions = group()
+
+
+class CompareOptions(Saved):
+    name, positional = "compare", ("runs",)
+
+    runs: Any = option(..., "Two or more runs' folders.", accepts=Iterable[Any])
+    analysis: ComparisonOptions = group("similarity", "top", "margin", "seed")
+
+
+class TrainingOptions(Options):
+    """One model's training. The defaults are those of the Dyck post."""
+
+    heading = "Training"
+
+    language: str = option("dyck", "What to train on.", choices=tuple(_ONLY_FOR))
+    k: int = option(2, "Dyck: the types of bracket.", ge=1)
+    m: int = option(8, "Dyck: the deepest nesting.", ge=1)
+    p_open: float = option(0.5, "Dyck: the probability of opening a bracket, where there is a choice.", gt=0, lt=1)
+    withhold_depths: Numbers = option((), "Dyck: leave predictions at these depths out of the loss.")
+    withhold_distances: Numbers = option((), "Dyck: leave out predictions this far from the innermost open bracket.")
+    symbols: int = option(32, "Induction: how many symbols there are.", ge=2)
+    context: int = option(64, "Tokens to predict after BOS. In a sweep over m, 6m by default.", ge=4)
+    periods: Numbers = option((), "Induction: the periods to draw from. By default half the context.")
+    layers: int = option(2, "Attention layers.", ge=1)
+    heads: int = option(3, "Heads in a layer.", ge=1)
+    d_head: int = option(32, "The width of a head.", ge=1)
+    d_model: int | None = option(None, "The width of the residual stream. By default heads × d_head.", ge=2)
     norm: bool = option(True, "LayerNorm before each layer and before the logits.")
-    steps: int = option(5000, "Steps of AdamW. A finished run goes on to a larger number.", least=1)
-    batch_size: int = option(256, "Sequences in a step.", least=1)
-    learning_rate: float = option(1e-3, "AdamW's learning rate, which stays constant.")
-    weight_decay: float = option(0.01, "AdamW's weight decay, on every weight.")
-    seed: int = option(0, "The seed of the initial weights and of the training data.", least=0)
-    checkpoints: tuple[int, ...] = option(
+    steps: int = option(5000, "Steps of AdamW. A finished run goes on to a larger number.", ge=1)
+    batch_size: int = option(256, "Sequences in a step.", ge=1)
+    learning_rate: float = option(1e-3, "AdamW's learning rate, which stays constant.", ge=0)
+    weight_decay: float = option(0.01, "AdamW's weight decay, on every weight.", ge=0)
+    seed: int = option(0, "The seed of the initial weights and of the training data.", ge=0)
+    checkpoints: Numbers = option(
         (), "Steps to save and measure, beside the last. By default 0, 10, 15, 20, 30, 40, 50, 70, 100, 150 …"
     )
-    n: int = option(32, "Examples per subtask, for each checkpoint's circuits.", least=1)
+    n: int = option(32, "Examples per subtask, for each checkpoint's circuits.", ge=1)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in LISTS:
-            object.__setattr__(self, name, tuple(sorted(_whole_numbers(name, getattr(self, name)))))
-        for name in "p_open", "learning_rate", "weight_decay":
-            value = getattr(self, name)
-            if not 0 <= value < math.inf:
-                raise EdgewiseError(f"{name} must be a number, 0 or more, not {value!r}.")
+    @field_validator("withhold_depths", "withhold_distances", "periods", "checkpoints")
+    @classmethod
+    def _in_order(cls, numbers: Numbers, field: ValidationInfo) -> Numbers:
+        return tuple(sorted({whole_number(str(field.field_name), number) for number in numbers}))
+
+    def model_post_init(self, context: Any) -> None:
         if self.language == "induction" and not self.periods:
-            object.__setattr__(self, "periods", (self.context // 2,))
-        self._check_ranges()
+            vars(self)["periods"] = (self.context // 2,)
+        super().model_post_init(context)
 
-    def _check_ranges(self) -> None:
+    def refusals(self) -> Mapping[str, bool]:
         half = self.context // 2
         can_close = any(distance % 2 and distance < self.context for distance in self.withhold_distances)
-        refusals = {
-            f"k can be {len(BRACKETS)} at most.": self.k > len(BRACKETS),
-            f"There can be {len(SYMBOLS)} symbols at most.": self.symbols > len(SYMBOLS),
+        return {
             "Dyck-(1, 1) has only one sequence, so there is nothing to learn.": self.k == self.m == 1,
-            "p_open must lie between 0 and 1.": not 0 < self.p_open < 1,
             f"A period is from 2 to half the context, {half}.": not all(2 <= p <= half for p in self.periods),
             f"A withheld depth is from 1 to m, {self.m}.": not all(1 <= d <= self.m for d in self.withhold_depths),
             f"Withhold an odd distance under {self.context}, since closing brackets come only at those.": (
@@ -88,9 +384,6 @@ class TrainingOptions(Options):
             ),
             "The stream must be 2 or more wide.": self.width < 2,
         }
-        for message, applies in refusals.items():
-            if applies:
-                raise EdgewiseError(message)
 
     @property
     def width(self) -> int:
@@ -105,277 +398,44 @@ class TrainingOptions(Options):
     @property
     def arguments(self) -> dict[str, Any]:
         """The options that apply to its language, as JSON."""
-        values = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _inapplicable(self.language)}
-        return {name: list(value) if name in LISTS else value for name, value in values.items()}
+        unused = inapplicable(self.language)
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in self if name not in unused}
 
 
-@dataclass(frozen=True, kw_only=True)
-class JudgingOptions(Options):
-    target_gap: float = option(0.01, "The gap at which a model counts as having learnt its language.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 0 < self.target_gap < math.inf:
-            raise EdgewiseError(f"target_gap must be a number above 0, not {self.target_gap!r}.")
-
-
-def _inapplicable(language: str) -> list[str]:
+def inapplicable(language: str) -> list[str]:
+    """The options of training that are for other languages."""
     return [name for other, names in _ONLY_FOR.items() if other != language for name in names]
 
 
-def _whole_numbers(name: str, given: Any) -> list[int]:
-    values = list(given) if isinstance(given, Iterable) else [given]
-    if not all(isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0 for value in values):
-        raise EdgewiseError(f"{name} must be a whole number, 0 or more, or a list of them, not {given!r}.")
-    return list(dict.fromkeys(map(int, values)))
+class TrainOptions(Saved):
+    name, positional = "train", ("language",)
+
+    language: str = option("dyck", "What to train on.", choices=tuple(_ONLY_FOR))
+    target_gap: float = option(TARGET_GAP, "The gap at which a model counts as having learnt its language.", gt=0)
+    progress: bool = option(True, is_stored=False)
+    training: dict[str, Any] = group(of=TrainingOptions, without=("language",), swept=SWEPT)
+    hardware: HardwareOptions = group("device")
+    cluster: ClusterOptions = group()
+
+    def refusals(self) -> Mapping[str, bool]:
+        unused = inapplicable(self.language)
+        return {f"The option {name} does not apply to {self.language}.": name in unused for name in self.training}
 
 
-DEFAULT_FAITHFULNESS = 0.9
+class ReproduceOptions(Saved):
+    """Every option that it lacks stays as in the publication."""
 
+    name, positional, has_defaults = "reproduce", ("recipe", "model"), False
 
-@dataclass(frozen=True, kw_only=True)
-class PruningOptions(Options):
-    """How masks are trained, and on how many examples their circuits are judged."""
-
-    steps: int = option(150, "Training steps of each seed's mask.", least=1)
-    seeds: int = option(2, "Masks to train. The circuit is that of their mean.", least=1)
-    seed: int = option(0, "The first mask's seed, which orders its batches and sizes.", least=0)
-    batch_size: int = option(8, "Pairs in a training step.", least=1)
-    learning_rate: float = option(0.15, "Of Adam, on the edges' scores.")
-    held_out: int = option(128, "Examples that choose the size. As many others give the reported figures.", least=2)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.learning_rate, Real) or not 0 < float(self.learning_rate) < math.inf:
-            raise EdgewiseError(f"learning_rate must be a number above zero, not {self.learning_rate!r}.")
-        object.__setattr__(self, "learning_rate", float(self.learning_rate))
-
-
-Names = str | Iterable[str]
-Numbers = int | Iterable[int]
-Metric = str | Callable[..., Any]
-
-
-class HardwareKeywords(TypedDict, total=False):
-    device: str | None
-    device_map: str | None
-    dtype: str | None
-    batch_tokens: int | None
-
-
-class InspectKeywords(HardwareKeywords):
-    pass
-
-
-class EvaluateKeywords(HardwareKeywords, total=False):
-    model: Any
-    tokenizer: Any
-    task: Any
-
-
-class ClusterKeywords(TypedDict, total=False):
-    workers: int | None
-    scheduler: str | None
-
-
-class _ModelKeywords(HardwareKeywords, total=False):
-    """What every command takes that runs a model on a task."""
-
-    digits: int | None
-    max_length: int | None
-    max_depth: int | None
-    worked: str | Path | None
-    n: int | None
-    seed: int
-    chat: bool
-
-
-class _MethodKeywords(ClusterKeywords, total=False):
-    method: str | None
-    steps: int
-    probes: int
-    accuracy_n: int | None
-    max_new_tokens: int | None
-
-
-class PatchKeywords(_ModelKeywords, total=False):
-    column: Names | Mapping[str, str] | None
-    by: Names | None
-    random_cells: int | None
-    partition: str | None
-    shots: int | None
-    prompting: str | None
-    operators: str | None
-    corruption: str | None
-    k: int | None
-    m: int | None
-    context: int | None
-    symbols: int | None
-    periods: str | Numbers | None
-    metric: Metric | None
-    unequal: str
-    bos: bool
-
-
-class CircuitKeywords(PatchKeywords, _MethodKeywords, total=False):
-    forced: bool | None
-    refine: int
-    floor: str | Path | None
-    ablation: str
-    patching: str
-    edges: Names
-    samples: int
-    blocks: int
-    examples: str
-    random_weights: bool
-    layer_nodes: int | None
-
-
-class AttributeKeywords(TypedDict, total=False):
-    steps: int
-    probes: int
-    ablation: str
-    edges: Names
-    seed: int
-    layer_nodes: int | None
-    device: str | None
-    dtype: str | None
-    batch_tokens: int | None
-
-
-class CompareKeywords(TypedDict, total=False):
-    similarity: str | Callable[[Any, Any], float]
-    top: int
-    margin: float
-    seed: int
-
-
-class AnalyzeKeywords(CompareKeywords, total=False):
-    alpha: float
-    epsilon: float | None
-    pool_by: Names
-    contrast: Names
-
-
-class StabilityKeywords(CircuitKeywords, AnalyzeKeywords):
-    pass
-
-
-class ReproduceKeywords(_ModelKeywords, _MethodKeywords, total=False):
-    data: str | Path | None
-    seeds: int | None
-    training_steps: int | None
-
-
-class TrainKeywords(ClusterKeywords, total=False):
-    k: Numbers
-    m: Numbers
-    heads: Numbers
-    seed: Numbers
-    p_open: float
-    withhold_depths: Numbers
-    withhold_distances: Numbers
-    symbols: int
-    periods: Numbers
-    context: int
-    layers: int
-    d_head: int
-    d_model: int | None
-    norm: bool
-    steps: int
-    batch_size: int
-    learning_rate: float
-    weight_decay: float
-    checkpoints: Numbers
-    n: int
-    target_gap: float
-    device: str | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrackOptions(Options):
-    """The scoring options whose default differs from that of the other commands."""
-
-    method: str = option("fisher", "How edges are scored.", choices=tuple(METHODS))
-
-
-TRACK_OPTIONS = (TrackOptions, TaskOptions, ScoringOptions, HardwareOptions, ClusterOptions)
-
-
-class TrackKeywords(PatchKeywords, ClusterKeywords, total=False):
-    """Those of `circuit`, without the ones that let a model's own responses or scores decide what is scored."""
-
-    method: str
-    steps: int
-    probes: int
-    floor: str | Path | None
-    ablation: str
-    blocks: int
-    forced: bool | None
-    accuracy_n: int | None
-    max_new_tokens: int | None
-    layer_nodes: int | None
-
-
-_MOST_GROUPS_ASKED = 64
-
-
-@dataclass(frozen=True, kw_only=True)
-class DiscoveryOptions(Options):
-    """`n`, `method` and `metric` stand in for those of `ScoringOptions`, since their defaults differ."""
-
-    groups: int | None = option(None, "Find this many groups. By default, as many as are distinct.", least=1)
-    margin: float = option(AnalysisOptions.margin, "Groups are distinct if their dissociation D is surely above this.")
-    alpha: float | None = option(None, "Also merge groups whose scores may be at least this alike.")
-    top: int | None = option(
-        None, "The edges in each group's circuit. By default, enough for a faithfulness of 0.8.", least=1
-    )
-    n: int | None = option(
-        None, f"Use a file's first n rows. For a built-in task, n of each subtask (default {DEFAULT_N}).", least=1
-    )
-    method: str = option("fisher", "How edges are scored. The others are far noisier.", choices=tuple(METHODS))
-    metric: str = option("kl", "What the scores are of.", choices=("kl", "logit-diff", "prob-diff"))
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.margin, Real) or not 0 < self.margin < 1:
-            raise EdgewiseError(f"margin must lie strictly between 0 and 1, and is {self.margin!r}.")
-        if self.alpha is not None and (not isinstance(self.alpha, Real) or not 0 < self.alpha <= 1):
-            raise EdgewiseError(f"alpha must be above 0 and at most 1, and is {self.alpha!r}.")
-        if self.groups and self.groups > _MOST_GROUPS_ASKED:
-            raise EdgewiseError(f"groups can be at most {_MOST_GROUPS_ASKED}, and is {self.groups}.")
-
-
-class DiscoverKeywords(HardwareKeywords, ClusterKeywords, total=False):
-    groups: int | None
-    margin: float
-    alpha: float | None
-    top: int | None
-    n: int | None
-    method: str
-    metric: str
-    column: Names | Mapping[str, str] | None
-    digits: int | None
-    partition: str | None
-    shots: int | None
-    prompting: str | None
-    forced: bool | None
-    operators: str | None
-    max_length: int | None
-    max_depth: int | None
-    k: int | None
-    m: int | None
-    context: int | None
-    steps: int
-    probes: int
-    floor: str | Path | None
-    seed: int
-    max_new_tokens: int | None
-    unequal: str
-    bos: bool
-    chat: bool
-    random_weights: bool
-    layer_nodes: int | None
-
-
-DISCOVERY_OPTIONS = (DiscoveryOptions, TaskOptions, ScoringOptions, HardwareOptions, ClusterOptions)
+    recipe: str = option(..., "What to redo.", choices=("addition", "boolean", "chain-of-thought", "dyck"))
+    model: Any = option(None, f"By default the paper's, or with --quick, {DEFAULT_MODEL}.")
+    quick: bool = option(False, "A size for a laptop, rather than the publication's.")
+    tokenizer: Any = option(None)
+    progress: bool = option(True, is_stored=False)
+    data: str | Path | None = option(None, "A BIG-Bench Hard task file.", heading="Chain of thought")
+    seeds: int | None = option(None, "How many seeds to train each model with.", ge=1, heading="Dyck")
+    training_steps: int | None = option(None, "Train every model for this long.", ge=1, heading="Dyck")
+    task_options: TaskOptions = group("digits", "max_length", "max_depth", "worked")
+    scoring: ScoringOptions = group("n", "method", "steps", "probes", "seed", "accuracy_n", "max_new_tokens", "chat")
+    hardware: HardwareOptions = group()
+    cluster: ClusterOptions = group()

@@ -1,80 +1,331 @@
-"""Dataclasses whose fields are options. Each default, its help and its check are written once, in the field."""
+"""How an option is declared and checked, and how a command is made of groups of options.
+
+An option is a field made by `option`, which holds its default, its help and its range. A `Command` is a model of its
+own options and of shared groups. Its flags, its function's signature, the stub for editors and the command line that
+a summary stores are all read from `Command.declared()`.
+"""
 
 import inspect
+import os
 import re
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import Field, field, fields
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from functools import wraps
-from numbers import Integral, Real
-from os import PathLike
+from functools import cache, reduce, wraps
+from operator import or_
 from pathlib import Path
-from types import UnionType
-from typing import Any, ParamSpec, TypeVar, Union, cast, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, ParamSpec, Self, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from edgewise.errors import EdgewiseError
 
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R")
+C = TypeVar("C", bound="Command")
 
+Names = tuple[str, ...]
+Numbers = tuple[int, ...]
+
+_IN_WORDS: dict[Any, str] = {
+    bool: "True or False",
+    int: "a whole number",
+    float: "a number",
+    str: "a string",
+    Path: "a path",
+    Names: "a string or a list of strings",
+    Numbers: "a whole number or a list of them",
+}
+_BOUNDS = {"ge": "{} or more", "gt": "above {}", "le": "at most {}", "lt": "below {}"}
 _MOST_LISTED = 100_000
 
 
+@dataclass(frozen=True)
+class Option:
+    """All that is declared of one option. The model fills in its `name` and `annotation`."""
+
+    default: Any
+    help: str | None
+    """None for an argument that only Python can give."""
+    bounds: Mapping[str, float]
+    choices: Names = ()
+    accepts: Any = None
+    """What Python may give, if the model's validator takes more than the annotation says."""
+    heading: str = ""
+    """What `--help` lists it under, if not under its group's."""
+    is_stored: bool = True
+    """False if it only says where the work is done or saved, so that the stored command leaves it out."""
+    name: str = ""
+    annotation: Any = None
+
+    @property
+    def flag(self) -> str:
+        return flag_of(self.name)
+
+    @property
+    def kinds(self) -> tuple[Any, ...]:
+        """The types that its value may have. The first is its flag's."""
+        return _kinds(self.annotation)
+
+    @property
+    def accepted(self) -> Any:
+        wider: dict[Any, Any] = {Names: str | Iterable[str], Numbers: int | Iterable[int]}
+        return self.accepts or reduce(or_, (wider.get(kind, kind) for kind in self.kinds))
+
+    def refusal(self, value: object) -> EdgewiseError:
+        if self.choices:
+            return EdgewiseError(f"Unknown {self.name} {value!r}. Choose from {', '.join(self.choices)}.")
+        kinds = [kind for kind in self.kinds if kind in _IN_WORDS and not (kind is str and Path in self.kinds)]
+        limits = " and ".join(_BOUNDS[bound].format(limit) for bound, limit in self.bounds.items())
+        wanted = " or ".join(_IN_WORDS[kind] for kind in kinds) + (f", {limits}" if limits else "")
+        return EdgewiseError(f"{self.name} must be {wanted}, not {reprlib.repr(value)}.")
+
+
 def option(
-    default: Any,
-    help: str,
+    default: Any = ...,
+    help: str | None = None,
     *,
-    choices: tuple[str, ...] = (),
-    or_function: bool = False,
-    least: int | None = None,
-    is_path: bool = False,
+    choices: Names = (),
+    accepts: Any = None,
+    heading: str = "",
+    is_stored: bool = True,
+    **bounds: Any,
 ) -> Any:
-    """A field that is one of `choices` (or a function, with `or_function`), or a whole number of at `least` that."""
-    listed = f" One of: {', '.join(choices)}." if choices else ""
-    metadata = {
-        "help": help + listed,
-        "choices": choices,
-        "or_function": or_function,
-        "least": least,
-        "is_path": is_path,
-    }
-    return field(default=default, metadata=metadata)
+    """A field. `bounds` are pydantic's `ge`, `gt`, `le` and `lt`. A text must be one of any `choices`."""
+    declared: Any = {"option": Option(default, help, bounds, choices, accepts, heading, is_stored)}
+    return Field(default, json_schema_extra=declared, **bounds)
 
 
-class Options:
-    """A base for dataclasses whose fields are made by `option`. It checks their values."""
+class Options(BaseModel):
+    """A group of options. It is strict, so `chat="false"` is refused and not taken as true."""
 
-    def __post_init__(self) -> None:
-        for _, setting in option_fields(type(self)):
-            name, value = setting.name, getattr(self, setting.name)
-            choices, least = setting.metadata["choices"], setting.metadata["least"]
-            if value is None and setting.default is None:
-                continue
-            is_listed = isinstance(value, str) and value in choices
-            if choices and not is_listed and not (setting.metadata["or_function"] and callable(value)):
-                raise EdgewiseError(f"Unknown {name} {value!r}. Choose from {', '.join(choices)}.")
-            if least is not None:
-                object.__setattr__(self, name, whole_number(name, value, least))
-            elif setting.type == tuple[str, ...]:
-                object.__setattr__(self, name, _names(name, value))
-            else:
-                value = checked_value(name, value, Path | str if setting.metadata["is_path"] else setting.type)
-                object.__setattr__(self, name, str(value) if isinstance(value, Path) else value)
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    heading: ClassVar[str] = "Options"
+
+    def __init__(self, **given: Any) -> None:
+        own = self.own()
+        _require_known(given, type(self).model_fields)
+        values = {name: _plain(value, own[name].kinds) if name in own else value for name, value in given.items()}
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            if isinstance(raised := fault.get("ctx", {}).get("error"), EdgewiseError):
+                raise raised from None
+            name = str(fault["loc"][0])
+            raise own[name].refusal(given[name]) from None
+
+    def model_post_init(self, context: Any) -> None:
+        for name, declared in self.own().items():
+            value = getattr(self, name)
+            if declared.choices and isinstance(value, str) and value not in declared.choices:
+                raise declared.refusal(value)
+        for message, applies in self.refusals().items():
+            if applies:
+                raise EdgewiseError(message)
+
+    def refusals(self) -> Mapping[str, bool]:
+        """Error messages about several options together, each with whether it applies."""
+        return {}
+
+    @classmethod
+    @cache
+    def own(cls) -> dict[str, Option]:
+        return {
+            name: replace(declared, name=name, annotation=field.annotation, heading=declared.heading or cls.heading)
+            for name, field in cls.model_fields.items()
+            if (declared := _extra(field).get("option"))
+        }
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> Self:
+        """From those of the `values` that are its own, such as a stored run's arguments."""
+        return cls(**{name: value for name, value in values.items() if name in cls.model_fields})
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**dict(self) | changes)
 
 
-def _names(name: str, value: Any) -> tuple[str, ...]:
-    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(each, str) for each in names):
-        raise EdgewiseError(f"{name} must be a string or a list of strings, not {value!r}.")
-    return names
+def group(*only: str, without: Collection[str] = (), of: type[Options] | None = None, swept: Names = ()) -> Any:
+    """A command's field for a shared group, whose other options keep their defaults and are refused.
+
+    The `swept` options take several values, so that field holds only what was given `of` the group.
+    """
+    declared: Any = {"only": only, "without": without, "of": of, "swept": swept}
+    return Field(json_schema_extra=declared)
+
+
+class Command(Options):
+    """All the arguments of one public function, and of the command of the same `name`."""
+
+    name: ClassVar[str]
+    positional: ClassVar[Names] = ()
+    """What Python may give by position. On the command line, only the first is."""
+    has_defaults: ClassVar[bool] = True
+    """False if its groups' options default to those of a run or of a recipe."""
+    given: dict[str, Any]
+    """The arguments that the caller set, as plain Python values."""
+
+    @classmethod
+    def of(cls, **keywords: Any) -> Self:
+        """From a call's arguments. Where two groups have an option of one name, both get its value."""
+        declared = cls.declared()
+        for kind, _, _ in cls._groups().values():
+            if unfit := [name for name in keywords if name in kind.own() and name not in declared]:
+                raise EdgewiseError(f"The option {unfit[0]} does not apply to `{cls.name}`. Leave it out.")
+        _require_known(keywords, declared)
+        given = {name: _plain(value, declared[name].kinds) for name, value in keywords.items()}
+        values = {name: each.default for name, each in declared.items() if each.default is not ...} | given
+        groups = {
+            field: {n: given[n] for n in names if n in given} if swept else kind.among({n: values[n] for n in names})
+            for field, (kind, names, swept) in cls._groups().items()
+        }
+        own = {name: value for name, value in given.items() if name in cls.own()}
+        return cls(**own, **groups, given=given)
+
+    @classmethod
+    @cache
+    def declared(cls) -> dict[str, Option]:
+        """Every option that it takes. The first declaration of a name gives its default and its help."""
+        declared = dict(cls.own())
+        for kind, names, swept in cls._groups().values():
+            for name in names:
+                each = kind.own()[name]
+                declared.setdefault(name, replace(each, annotation=Numbers) if name in swept else each)
+        return declared
+
+    @classmethod
+    def _groups(cls) -> dict[str, tuple[type[Options], list[str], Names]]:
+        groups = {}
+        for name, field in cls.model_fields.items():
+            if "only" in (extra := _extra(field)):
+                kind: Any = extra["of"] or field.annotation
+                taken = [each for each in extra["only"] or kind.own() if each not in extra["without"]]
+                groups[name] = kind, taken, extra["swept"]
+        return groups
+
+    @classmethod
+    def signature(cls) -> inspect.Signature:
+        """That of its function. A default of `...` is the run's own, or the recipe's."""
+        declared, parameter, parameters = cls.declared(), inspect.Parameter, []
+        for name in dict.fromkeys([*cls.positional, *declared]):
+            each = declared[name]
+            default = parameter.empty if each.default is ... else each.default
+            parameters.append(
+                parameter(
+                    name,
+                    parameter.POSITIONAL_OR_KEYWORD if name in cls.positional else parameter.KEYWORD_ONLY,
+                    default=default if cls.has_defaults or name in cls.own() else ...,
+                    annotation=each.accepted,
+                )
+            )
+        return inspect.Signature(parameters)
+
+    def given_as_checked(self) -> dict[str, Any]:
+        """`given`, with each value as its group holds it."""
+        groups = [dict(getattr(self, field)) for field in self._groups()]
+        return {name: next(each[name] for each in (*groups, dict(self)) if name in each) for name in self.given}
+
+
+def command(kind: type[C]) -> Callable[[Callable[..., R]], Callable[..., R]]:
+    """Makes a public function, or a method, of one whose last argument is a `Command`."""
+
+    def decorate(function: Callable[..., R]) -> Callable[..., R]:
+        written = inspect.signature(function)
+        *before, _ = written.parameters.values()
+        taken = [*before, *kind.signature().parameters.values()]
+        signature = written.replace(parameters=taken)
+
+        @wraps(function)
+        def call(*args: Any, **keywords: Any) -> R:
+            # An unknown keyword is left to the model, which says what may have been meant.
+            unknown = {name: keywords.pop(name) for name in list(keywords) if name not in signature.parameters}
+            given = signature.bind(*args, **keywords).arguments
+            return function(*[given.pop(each.name) for each in before], kind.of(**given, **unknown))
+
+        vars(call).update(__signature__=signature, options=kind)
+        return call
+
+    return decorate
+
+
+def checked(function: Callable[P, R]) -> Callable[P, R]:
+    """Checks the plain arguments of a public function that is no command. It checks its whole numbers itself."""
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def check_and_call(*args: P.args, **keywords: P.kwargs) -> R:
+        given = signature.bind(*args, **keywords)
+        for name, value in given.arguments.items():
+            kinds = _kinds(annotation := signature.parameters[name].annotation)
+            if kinds[0] is not int and all(kind in _IN_WORDS or kind is NoneType for kind in kinds):
+                given.arguments[name] = checked_value(name, value, annotation)
+        return function(*given.args, **given.kwargs)
+
+    return check_and_call
+
+
+def checked_value(name: str, value: Any, annotation: Any, **bounds: float) -> Any:
+    """`value`, checked as an option of this type would be."""
+    try:
+        return _adapter(annotation, **bounds).validate_python(_plain(value, _kinds(annotation)), strict=True)
+    except ValidationError:
+        raise Option(..., None, bounds, name=name, annotation=annotation).refusal(value) from None
 
 
 def whole_number(name: str, value: object, least: int = 0) -> int:
-    """Refuses anything but an integer, which may be one of NumPy's."""
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise EdgewiseError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value)
+    return checked_value(name, value, int, ge=least)
+
+
+@cache
+def _adapter(annotation: Any, **bounds: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(Annotated[annotation, Field(**bounds)])
+
+
+def _plain(value: Any, kinds: tuple[Any, ...]) -> Any:
+    """NumPy's scalars as Python's, any path as a Path, and one name or number, or any list of them, as a tuple."""
+    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, os.PathLike) and Path in kinds:
+        return Path(value)
+    if kinds[0] in (Names, Numbers) and value is not None and not isinstance(value, Mapping):
+        items = value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+        return tuple(_plain(item, (Any,)) for item in items)
+    return value
+
+
+def _kinds(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def _extra(field: Any) -> dict[str, Any]:
+    return field.json_schema_extra or {}
+
+
+def _require_known(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            near = get_close_matches(name, sorted(known), 1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(sorted(known))}."
+            raise EdgewiseError(f"There is no option {name!r} here. {hint}")
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_flags(values: Mapping[str, Any]) -> Iterator[str]:
+    """The words of a command line that set these options."""
+    for name, value in values.items():
+        if isinstance(value, bool):
+            yield flag_of(name if value else f"no_{name}")
+        elif isinstance(value, tuple | list) and value and isinstance(value[0], int):
+            yield from (flag_of(name), format_numbers(list(value)))
+        elif value is not None:
+            for each in value if isinstance(value, tuple | list) else [value]:
+                yield from (flag_of(name), str(each))
 
 
 def parse_numbers(name: str, texts: Iterable[str]) -> list[int]:
@@ -83,102 +334,12 @@ def parse_numbers(name: str, texts: Iterable[str]) -> list[int]:
     for part in ",".join(texts).split(","):
         found = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part)
         if not found or not 0 <= int(found[2] or found[1]) - int(found[1]) < _MOST_LISTED:
-            raise EdgewiseError(f"--{name.replace('_', '-')} takes whole numbers, as in 3 or 2,4 or 0-4, not {part!r}.")
+            raise EdgewiseError(f"{flag_of(name)} takes whole numbers, as in 3 or 2,4 or 0-4, not {part!r}.")
         numbers += range(int(found[1]), int(found[2] or found[1]) + 1)
     return numbers
 
 
-def format_numbers(numbers: list[int]) -> str | None:
+def format_numbers(numbers: list[int]) -> str:
     """As `parse_numbers` reads them: 2,4 or 9-15."""
     is_range = len(numbers) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1))
-    return f"{numbers[0]}-{numbers[-1]}" if is_range else ",".join(map(str, numbers)) or None
-
-
-def option_fields(*kinds: type, only: Collection[str] | None = None) -> Iterator[tuple[type, Field[Any]]]:
-    """The fields of these dataclasses, each with its class. A name that several classes have is given once."""
-    seen = set()
-    for kind in kinds:
-        for setting in fields(kind):
-            if setting.name not in seen and (only is None or setting.name in only):
-                seen.add(setting.name)
-                yield kind, setting
-
-
-def options_from(kind: type[T], keywords: Mapping[str, Any]) -> T:
-    """An object of the dataclass `kind`, from those `keywords` that are its fields."""
-    return kind(
-        **{setting.name: keywords[setting.name] for _, setting in option_fields(kind) if setting.name in keywords}
-    )
-
-
-def split_options(keywords: Mapping[str, Any], *kinds: type) -> list[Any]:
-    """One object of each of the dataclasses `kinds`. A keyword that none of them has is refused."""
-    known = sorted(setting.name for _, setting in option_fields(*kinds))
-    for name in keywords:
-        if name not in known:
-            near = get_close_matches(name, known, 1)
-            hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(known)}."
-            raise EdgewiseError(f"There is no option {name!r} here. {hint}")
-    return [options_from(kind, keywords) for kind in kinds]
-
-
-def documented_options(*kinds: type, only: Collection[str] | None = None, defaults: bool = True) -> Callable[[F], F]:
-    """Checks a function's arguments, and lists in its signature the fields of `kinds` that it takes as `**options`.
-
-    The list is for `help` and for notebooks. Editors and mypy read the TypedDicts in `studies/keywords.py` instead.
-    Without `defaults`, each default is shown as `...`, for a function that takes its defaults from elsewhere.
-    """
-
-    def decorate(function: F) -> F:
-        signature, function = inspect.signature(function), cast("F", checked(function))
-        *named, options = signature.parameters.values()
-        added = [
-            inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default if defaults else ...)
-            for _, f in option_fields(*kinds, only=only)
-            if f.name not in signature.parameters
-        ]
-        function.__signature__ = signature.replace(parameters=[*named, *added, options])  # type: ignore[attr-defined]
-        return function
-
-    return decorate
-
-
-P = ParamSpec("P")
-R = TypeVar("R")
-
-_WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "a string", Path: "a path"}
-
-
-def checked_value(name: str, value: Any, annotation: Any) -> Any:
-    """`value`, with NumPy's scalars as Python's. A collection, or an object such as a run, is left to its reader."""
-    kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-    if kinds[0] not in _WORDS or any(map(get_origin, kinds)):
-        return value
-    plain = value.item() if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () else value
-    if Path in kinds and isinstance(plain, PathLike):
-        return Path(plain)
-    if any(_is_of(kind, plain) for kind in kinds):
-        return plain
-    wanted = [_WORDS[kind] for kind in kinds if kind in _WORDS and not (kind is str and Path in kinds)]
-    raise EdgewiseError(f"{name} must be {' or '.join(wanted)}, not {reprlib.repr(value)}.")
-
-
-def _is_of(kind: type, value: object) -> bool:
-    if kind in (int, float):
-        return isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
-    return isinstance(value, kind)
-
-
-def checked(function: Callable[P, R]) -> Callable[P, R]:
-    """For a public function. It checks its whole numbers itself, with their range, and its `**options` by classes."""
-    signature = inspect.signature(function)
-
-    @wraps(function)
-    def check_and_call(*args: P.args, **keywords: P.kwargs) -> R:
-        given = signature.bind(*args, **keywords)
-        for name, value in given.arguments.items():
-            if (annotation := signature.parameters[name].annotation) not in (int, int | None):
-                given.arguments[name] = checked_value(name, value, annotation)
-        return function(*given.args, **given.kwargs)
-
-    return check_and_call
+    return f"{numbers[0]}-{numbers[-1]}" if is_range else ",".join(map(str, numbers))

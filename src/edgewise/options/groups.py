@@ -1,115 +1,130 @@
-"""The groups of options that several commands share: the task, its scoring, the analysis, and the machines."""
+"""The groups of options that several commands share: the task, its scoring, the analysis, and the machines.
 
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+The table of methods is here too, since it decides which options of scoring go together.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Protocol, Self
 
 import numpy as np
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, field_validator
 
 from edgewise.circuits import DEFAULT_TOP, DIVERGENCES, METRICS
-from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.soft import has_direction
 from edgewise.errors import EdgewiseError
-from edgewise.options.fields import Options, format_numbers, option, parse_numbers
-from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
+from edgewise.options.fields import Names, Options, as_flags, flag_of, format_numbers, option, parse_numbers
+from edgewise.text import and_list
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+DEFAULT_N = 32
+SIMILARITIES = ("spearman", "spearman-abs", "pearson", "top-k")
+_MOST_MENDS = 3
+
+FIRST = "To start with"
+"""The heading of what a newcomer needs."""
+OF_BUILT_INS = "Options of this task"
+"""The heading of the options that only some built-in tasks take. They are in those tasks' own help."""
+
+Metric = str | Callable[..., Any]
+Labels = Mapping[str, Mapping[str, object]]
+"""The labels of each subtask, by its name."""
+AbsolutePath = Annotated[
+    str | None,
+    BeforeValidator(lambda path: str(Path(path).expanduser().resolve()) if isinstance(path, str | PathLike) else path),
+]
 
 
-@dataclass(frozen=True, kw_only=True)
+def _of_built_ins(help: str, accepts: Any = None) -> Any:
+    return option(None, help, heading=OF_BUILT_INS, accepts=accepts)
+
+
 class TaskOptions(Options):
     """What the command line can change about a task. None leaves the task's default."""
 
-    column: tuple[str, ...] | None = option(
-        None, "Files: read a column under another header, as in answer=gold. Repeatable."
-    )
-    by: tuple[str, ...] | None = option(None, "Files: a subtask for each value of this column. Repeat it for a grid.")
-    random_cells: int | None = option(None, "Files and sports: split the problems into this many random subtasks.")
-    digits: int | None = option(None, "Addition: operands have 1 up to this many digits (default 3, at most 8).")
-    partition: str | None = option(
+    heading = "Task and prompts"
+
+    by: Names | None = option(None, "A subtask for each value of this column. Repeatable.", heading=FIRST)
+    column: Names | None = option(
         None,
-        "Addition: by digits (default) or carry. Dyck: depth (default), distance, type. "
-        "Induction: repeated (default) or period.",
+        "Say which column is which, as in answer=gold. Repeatable.",
+        heading=FIRST,
+        accepts=str | Iterable[str] | Mapping[str, str] | None,
     )
+    random_cells: int | None = option(None, "Split a file, or sports, into this many random subtasks.")
     shots: int | None = option(None, "How many solved problems go before each question.")
-    prompting: str | None = option(None, "The prompt's style: zero-shot, few-shot or chain-of-thought.")
-    worked: str | None = option(
-        None, "A BIG-Bench Hard chain-of-thought prompt file, to take the shots from.", is_path=True
+    prompting: str | None = option(None, "zero-shot, few-shot or chain-of-thought.")
+    worked: AbsolutePath = option(None, "Take the shots from a BIG-Bench Hard prompt file.", accepts=str | Path | None)
+    forced: bool | None = option(None, "An example is right if its answer beats its wrong answer.")
+    digits: int | None = _of_built_ins("Operands have 1 up to this many digits (default 3, at most 8).")
+    partition: str | None = _of_built_ins(
+        "Addition: by digits (default) or carry. Dyck: by depth (default), distance or type. "
+        "Induction: by repeated (default) or period."
     )
-    forced: bool | None = option(None, "Count an example as right if its answer is likelier than its wrong answer.")
-    operators: str | None = option(None, "Boolean: not, not-and or not-and-or (default).")
-    max_length: int | None = option(None, "Boolean: the most words, parentheses aside (default 5, at most 9).")
-    max_depth: int | None = option(None, "Boolean: the deepest nesting of parentheses (default 2, at most 6).")
-    corruption: str | None = option(None, "IOI: new-names (default), or swap the two names' roles, as MIB does.")
-    k: int | None = option(None, "Dyck: the types of bracket. By default the checkpoint's, or 2.")
-    m: int | None = option(None, "Dyck: the deepest nesting. By default the checkpoint's, or 8.")
-    context: int | None = option(
-        None, "Dyck, induction: the most tokens in a prompt. By default the checkpoint's, or 64."
+    operators: str | None = _of_built_ins("not, not-and or not-and-or (default).")
+    max_length: int | None = _of_built_ins("The most words, parentheses aside (default 5, at most 9).")
+    max_depth: int | None = _of_built_ins("The deepest nesting of parentheses (default 2, at most 6).")
+    corruption: str | None = _of_built_ins("new-names (default), or swap the two names' roles, as MIB does.")
+    k: int | None = _of_built_ins("The types of bracket. By default the checkpoint's, or 2.")
+    m: int | None = _of_built_ins("The deepest nesting. By default the checkpoint's, or 8.")
+    context: int | None = _of_built_ins("The most tokens in a prompt. By default the checkpoint's, or 64.")
+    symbols: int | None = _of_built_ins("How many symbols there are. By default the checkpoint's, or 32.")
+    periods: str | None = _of_built_ins(
+        "As in 16 or 8-32. By default the checkpoint's, or half the context.", str | int | Iterable[int] | None
     )
-    symbols: int | None = option(None, "Induction: how many symbols there are. By default the checkpoint's, or 32.")
-    periods: str | None = option(None, "Induction: as in 16 or 8-32. By default the checkpoint's, or half the context.")
 
-    def __post_init__(self) -> None:
-        if self.periods is not None:
-            object.__setattr__(self, "periods", _periods(self.periods))
-        super().__post_init__()
-        if self.column is not None:
-            object.__setattr__(self, "column", _column_choices(self.column) or None)
-        if self.worked is not None:
-            object.__setattr__(self, "worked", str(Path(self.worked).expanduser().resolve()))
-        if self.by is not None:
-            object.__setattr__(self, "by", _strings("by", self.by) or None)
-        ways = {"--by": self.by, "--random-cells": self.random_cells}
-        ways["--column subtask"] = tuple(c for c in self.column or () if c.startswith("subtask=")) or None
-        if len(given := [flag for flag, value in ways.items() if value is not None]) > 1:
-            raise EdgewiseError(f"{given[0]} and {given[1]} each give the subtasks. Keep one.")
+    @field_validator("periods", mode="before")
+    @classmethod
+    def _as_the_flag_takes_them(cls, given: object) -> str | None:
+        if given is None:
+            return None
+        values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        return format_numbers(sorted({*parse_numbers("periods", map(str, values))}))
 
+    @field_validator("by", "column", mode="before")
+    @classmethod
+    def _as_names(cls, given: object) -> object:
+        names = tuple(f"{role}={header}" for role, header in given.items()) if isinstance(given, Mapping) else given
+        return names or None
 
-def _column_choices(column: object) -> tuple[str, ...]:
-    if isinstance(column, Mapping):
-        column = [f"{role}={header}" for role, header in column.items()]
-    chosen: dict[str, str] = {}
-    for choice in _strings("column", column):
-        name, _, header = choice.partition("=")
-        role, rank = suggested_role(name)
-        if rank > Rank.SYNONYM or not header.strip():
-            raise EdgewiseError(
-                f"--column takes NAME=HEADER, as in answer=gold, not {choice!r}. NAME is one of {', '.join(ROLES)}."
-            )
-        if chosen.setdefault(role, header) != header:
-            raise EdgewiseError(f"--column gives {role} two headers, {chosen[role]!r} and {header!r}. Keep one.")
-    if chosen.keys() & TEXT_ANSWERS and chosen.keys() & TOKEN_ID_ANSWERS:
-        raise EdgewiseError("--column names answers both as text and as token ids. Keep one kind.")
-    return tuple(f"{role}={header}" for role, header in chosen.items())
+    def refusals(self) -> Mapping[str, bool]:
+        return {
+            f"--by takes a column's name that is not empty, not {self.by!r}.": not all(map(str.strip, self.by or ()))
+        }
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """Those that are not left to the task."""
+        return {name: value for name, value in self if value is not None}
 
 
-def _periods(given: object) -> str | None:
-    """Python may give a number or a list of them. They are recorded as the flag takes them."""
-    values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return format_numbers(sorted({*parse_numbers("periods", map(str, values))}))
+class Edges(Protocol):
+    """As much of a model's graph as the options need."""
 
+    @property
+    def n_edges(self) -> int: ...
 
-def _strings(name: str, value: object) -> tuple[str, ...]:
-    values = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
-    if not all(isinstance(text, str) and text.strip() for text in values):
-        raise EdgewiseError(f"--{name} takes a string that is not empty, or a list of them, not {value!r}.")
-    return tuple(map(str, values))
+    def edge_numbers(self, names: Iterable[str], /) -> NDArray[Any]: ...
 
 
 @dataclass(frozen=True)
 class Method:
-    """The code of `eap-ig` is in eap_ig.py, and so on. scoring.py says what such a file holds."""
+    """The code of `eap-ig` is in methods/eap_ig.py, and so on. methods/scoring.py says what such a file holds."""
 
-    passes: Callable[["ScoringOptions", Graph], float]
+    passes: Callable[["ScoringOptions", Edges], float]
     """Roughly how many forward passes one pair costs."""
     options: Mapping[str, str] = field(default_factory=dict)
     """The options that only it takes, each with the end of the sentence "Only the method … "."""
     refusals: Callable[["ScoringOptions"], Mapping[str, bool]] = lambda options: {}
-    """Error messages, each with whether it applies to these options."""
+    """Why it cannot score, each reason with whether it applies to these options. `resolved` finds the mends."""
     needs_divergence: bool = False
     is_exact: bool = False
 
-    def can_score(self, metric: str | Callable[..., Any]) -> bool:
+    def can_score(self, metric: Metric) -> bool:
         return metric in DIVERGENCES or not self.needs_divergence
 
 
@@ -118,12 +133,11 @@ METHODS = {
         passes=lambda options, graph: 1 + 2 * options.steps,
         options={"steps": "takes steps"},
         refusals=lambda options: {
-            f"The method eap-ig integrates toward the corrupted run, so it has no {options.ablation} ablation. "
-            "Use the method eap, fisher or exact.": options.ablation != "corrupted",
-            f"Under {options.metric}, eap-ig's scores are signed and far larger than exact ones, so the two cannot "
-            "stand in one circuit. Use `refine` with the method fisher.": (
-                options.refine > 0 and options.metric in DIVERGENCES
+            f"The method eap-ig integrates toward the corrupted run, so it has no {options.ablation} ablation.": (
+                options.ablation != "corrupted"
             ),
+            f"Under {options.metric}, eap-ig's scores are signed and far larger than the exact ones of `--refine`, so "
+            "the two cannot stand in one circuit.": options.refine > 0 and options.metric in DIVERGENCES,
         },
     ),
     "fisher": Method(
@@ -135,9 +149,7 @@ METHODS = {
         passes=lambda options, graph: 4,
         refusals=lambda options: {
             f"The method eap cannot score {options.metric}: a KL divergence has no gradient on the clean run, so every "
-            "score would be zero. Use the method eap-ig or fisher, or the metric logit-diff.": (
-                options.metric in DIVERGENCES
-            )
+            "score would be zero.": options.metric in DIVERGENCES
         },
     ),
     "exact": Method(
@@ -148,117 +160,109 @@ METHODS = {
 }
 
 
-def default_method(metric: str | Callable[..., Any], given: Collection[str]) -> str:
-    """The method that takes one of the `given` options, if it can score the metric. Otherwise the metric decides."""
-    for name, method in METHODS.items():
-        if method.can_score(metric) and any(option in given for option in method.options):
-            return name
-    return "fisher" if metric in DIVERGENCES else "eap-ig"
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClusterOptions(Options):
-    """Which processes do the work. By default, this one."""
-
-    workers: int | None = option(None, "Start this many Dask workers on this machine, one for each GPU.", least=1)
-    scheduler: str | None = option(None, "Send the work to the Dask scheduler at this address.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.workers and self.scheduler:
-            raise EdgewiseError("Give workers to start on this machine, or a scheduler that has its own, not both.")
-        if self.scheduler == "":
-            raise EdgewiseError(f"scheduler is an address, such as tcp://127.0.0.1:8786, not {self.scheduler!r}.")
-
-
-DEFAULT_N = 32
-
-
-@dataclass(frozen=True, kw_only=True)
 class ScoringOptions(Options):
     """Everything, beside the task and the model, that decides the scores."""
 
-    n: int | None = option(None, f"Examples per subtask. By default {DEFAULT_N}, or the whole of a file.", least=1)
+    heading = "Scoring"
+
+    n: int | None = option(None, f"Examples per subtask: {DEFAULT_N}, or the whole of a file.", ge=1, heading=FIRST)
     method: str | None = option(
-        None,
-        "How edges are scored. By default fisher under kl and joint-kl, and eap-ig under the others or with --steps.",
-        choices=tuple(METHODS),
+        None, "How edges are scored. By default fisher under a KL divergence, else eap-ig.", choices=tuple(METHODS)
     )
-    steps: int = option(5, "Integration steps of eap-ig.", least=1)
-    probes: int = option(2, "Random probes of fisher for each example. Each costs a backward pass.", least=1)
-    refine: int = option(0, "Replace this many of the largest scores with exact ones.", least=0)
-    floor: str | None = option(
-        None, "For fisher: a file of ordinary text for the floor, in place of the shipped one.", is_path=True
-    )
-    metric: str | Callable[..., Any] | None = option(
-        None,
-        "By default the task's own, or kl; for --method fisher, kl; for `patch`, logit-diff in place of kl.",
-        choices=METRICS,
-        or_function=True,
-    )
-    ablation: str = option("corrupted", "What an ablated edge is given.", choices=("corrupted", "zero", "mean"))
+    metric: Metric | None = option(None, "What scores measure. By default the task's own, or kl.", choices=METRICS)
+    ablation: str = option("corrupted", "What an ablated edge gets.", choices=("corrupted", "zero", "mean"))
     patching: str = option(
         "noisy-to-clean",
-        "Corrupt with another problem, or replace the model's own response with padding.",
+        "How pairs are made. The second pads the model's own response.",
         choices=("noisy-to-clean", "clean-to-clean"),
     )
-    edges: tuple[str, ...] = option((), "With the method exact: patch only this edge. Repeat it for more.")
-    samples: int = option(1, "Continuations that joint-kl samples for each example.", least=1)
-    blocks: int = option(10, "Disjoint blocks of examples per subtask, from which noise is judged.", least=1)
-    seed: int = option(0, "The seed of examples, samples and statistics.", least=0)
-    examples: str = option(
-        "all", "Which examples to score, by the model's answer.", choices=("all", "correct", "wrong")
-    )
-    accuracy_n: int | None = option(None, "Examples per subtask for accuracy; 0 for none. By default n.", least=0)
-    max_new_tokens: int | None = option(
-        None, "The longest response. By default 128 for reasoning, chat or clean-to-clean, else the answer's.", least=1
-    )
-    unequal: str = option("align", "What to do with a pair of unequal lengths.", choices=("align", "skip", "error"))
-    bos: bool = option(True, "Start with the token that the tokenizer puts first, or else with its BOS.")
-    chat: bool = option(False, "Send each prompt as a user's turn, in the model's chat template.")
-    random_weights: bool = option(False, "Use untrained weights, to see what the architecture alone gives.")
-    layer_nodes: int | None = option(
-        None,
-        "MLPs and CNNs: join a layer's channels into at most this many nodes. By default each is a node, or past a "
-        "million edges, a layer has 32.",
-        least=1,
-    )
+    steps: int = option(5, "Integration steps of eap-ig.", ge=1)
+    probes: int = option(2, "Probes of fisher for each example.", ge=1)
+    floor: AbsolutePath = option(None, "A file of ordinary text for fisher's floor.", accepts=str | Path | None)
+    edges: Names = option((), "With the method exact, patch only this edge. Repeatable.")
+    refine: int = option(0, "Make this many of the largest scores exact.", ge=0)
+    samples: int = option(1, "Continuations that joint-kl samples.", ge=1)
+    blocks: int = option(10, "Blocks per subtask, to judge noise by.", ge=1)
+    seed: int = option(0, "The seed of examples, samples and statistics.", ge=0)
+    examples: str = option("all", "Which to score.", choices=("all", "correct", "wrong"))
+    accuracy_n: int | None = option(None, "Examples per subtask to grade: n, or 0 for none.", ge=0)
+    max_new_tokens: int | None = option(None, "The longest response: the answer's, or 128 for free text.", ge=1)
+    unequal: str = option("align", "For pairs of two lengths.", choices=("align", "skip", "error"))
+    bos: bool = option(True, "Start each prompt with the tokenizer's BOS.")
+    chat: bool = option(False, "Put each prompt in the model's chat template.")
+    random_weights: bool = option(False, "Use untrained weights, as a control.")
+    layer_nodes: int | None = option(None, "The most nodes in a layer of an MLP or a CNN.", ge=1)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "edges", tuple(dict.fromkeys(self.edges)))
-        if self.floor is not None:
-            object.__setattr__(self, "floor", str(Path(self.floor).expanduser().resolve()))
-        of_method = self._refusals_of_method() if self.method else {}
-        for message, applies in (of_method | self._refusals()).items():
-            if applies:
-                raise EdgewiseError(message)
+    @field_validator("edges")
+    @classmethod
+    def _each_once(cls, edges: Names) -> Names:
+        return tuple(dict.fromkeys(edges))
 
-    def _refusals(self) -> dict[str, bool]:
+    def resolved(
+        self,
+        task_metric: Metric,
+        given: Collection[str],
+        taken: Collection[str] | None = None,
+        unfit: Callable[[Self], Mapping[str, bool]] = lambda options: {},
+    ) -> Self:
+        """These options with both a method and a metric, or else a refusal with the smallest changes that work.
+
+        `given` names the options that the user set, and `taken` those that the command has. `unfit` gives the
+        command's own reasons to refuse. Each change is tried before it is offered, so it leads to no other refusal.
+        """
+
+        def reason(changes: Mapping[str, Any]) -> str | None:
+            chosen = self.model_copy(update=changes)._with_defaults(task_metric, given, changes)
+            return next((why for why, applies in {**chosen._conflicts(), **unfit(chosen)}.items() if applies), None)
+
+        if (why := reason({})) is None:
+            return self._with_defaults(task_metric, given)
+        changes = [each for each in self._changes(given) if taken is None or each[0] in taken]
+        for size in range(1, len(changes) + 1):
+            tried = [dict(some) for some in combinations(changes, size)]
+            if mends := [_as_advice(each) for each in tried if len(each) == size and not reason(each)]:
+                raise EdgewiseError(f"{why} To mend this, {'; or '.join(mends[:_MOST_MENDS])}.")
+        raise EdgewiseError(why)
+
+    def _with_defaults(self, task_metric: Metric, given: Collection[str], left_out: Collection[str] = ()) -> Self:
+        """An option that only one method takes chooses it, if it can score the metric. Otherwise the metric decides.
+
+        The metric is the one that was asked for, or else the task's own if the method can score it, or else kl.
+        """
+        metric, chosen = self.metric or task_metric, {n for n in given if vars(self).get(n) and n not in left_out}
+        implied = (name for name, each in METHODS.items() if each.can_score(metric) and chosen & each.options.keys())
+        method = self.method or next(implied, "fisher" if metric in DIVERGENCES else "eap-ig")
+        metric = self.metric or (task_metric if METHODS[method].can_score(task_metric) else "kl")
+        return self.model_copy(update={"method": method, "metric": metric})
+
+    def _conflicts(self) -> dict[str, bool]:
+        method = METHODS[self.method_name]
         return {
-            f"Clean-to-clean patching scores the model's own response, which {self.metric} cannot. Use kl.": (
+            f"The method {self.method} estimates a KL divergence, so it cannot score {self.metric_name}.": (
+                method.needs_divergence and self.metric not in DIVERGENCES
+            ),
+            **method.refusals(self),
+            **{why: vars(self)[name] != self.own()[name].default for name, why in self._options_of_others.items()},
+            f"The method {self.method} gives no estimate to refine.": self.refine > 0 and method.is_exact,
+            f"Clean-to-clean patching scores the model's own response, which {self.metric} cannot.": (
                 self.is_own_response and self.metric in METRICS and self.metric != "kl"
             ),
-            "Only the metric joint-kl takes samples.": self.samples > 1 and self.metric not in (None, "joint-kl"),
+            "Only the metric joint-kl takes samples.": self.samples > 1 and self.metric != "joint-kl",
         }
 
-    def _refusals_of_method(self) -> dict[str, bool]:
-        method, is_divergence = METHODS[self.method_name], self.metric in (None, *DIVERGENCES)
-        others = self._options_of_others
-        return {
-            f"The method {self.method} estimates a KL divergence, so it cannot score {self.metric_name}. Use the "
-            "method eap-ig for that, or the metric kl.": method.needs_divergence and not is_divergence,
-            **method.refusals(self),
-            **{message: vars(self)[name] != getattr(ScoringOptions, name) for name, message in others.items()},
-            f"The method {self.method} gives no estimate to refine.": self.refine > 0 and method.is_exact,
-        }
+    def _changes(self, given: Collection[str]) -> Iterator[tuple[str, Any]]:
+        """What advice may be made of, likeliest first. A method that patches every edge is slow, so it comes last."""
+        yield from (("method", name) for name, method in METHODS.items() if not method.is_exact)
+        yield from (("metric", name) for name in ("kl", "logit-diff", *(["joint-kl"] if self.samples > 1 else [])))
+        limiting = ["ablation", "patching", "refine", "samples", *(n for m in METHODS.values() for n in m.options)]
+        yield from ((name, self.own()[name].default) for name in limiting if name in given)
+        yield from (("method", name) for name, method in METHODS.items() if method.is_exact)
 
     @property
     def _options_of_others(self) -> dict[str, str]:
-        """The options that only other methods take, each with its error message."""
+        """The options that only other methods take, each with the reason to refuse it."""
         return {
-            option: f"Only the method {name} {predicate}. This run's method is {self.method}, so leave `--{option}` "
-            f"out, or give `--method {name}`{', which scores a KL divergence' if method.needs_divergence else ''}."
+            option: f"Only the method {name} {predicate}. This run's method is {self.method}."
             for name, method in METHODS.items()
             for option, predicate in method.options.items()
             if option not in METHODS[self.method_name].options
@@ -303,27 +307,17 @@ class ScoringOptions(Options):
         """Goes into the names of units that hold such scores, so that an earlier release's sums are never reused."""
         return ["whole nodes"] if self.scores_whole_nodes else []
 
-    def resolved(self, task_metric: str | Callable[..., Any], given: Collection[str]) -> "ScoringOptions":
-        """These options with both a method and a metric. `given` names the options that the user set.
-
-        The metric is the one that was asked for, or else the task's own if the method can score it, or else kl.
-        """
-        chosen = [name for name in given if vars(self).get(name)]
-        method = self.method or default_method(self.metric or task_metric, chosen)
-        metric = self.metric or (task_metric if METHODS[method].can_score(task_metric) else "kl")
-        return replace(self, method=method, metric=metric)
-
-    def passes(self, graph: Graph) -> float:
+    def passes(self, graph: Edges) -> float:
         """Roughly how many forward passes scoring one pair costs."""
         return METHODS[self.method_name].passes(self, graph)
 
-    def edge_numbers(self, graph: Graph) -> Indices:
+    def edge_numbers(self, graph: Edges) -> NDArray[Any]:
         """The edges that are scored."""
         return graph.edge_numbers(self.edges) if self.edges else np.arange(graph.n_edges)
 
     def to_json(self) -> dict[str, Any]:
         """As a run's summary records them."""
-        stated = {name: value for name, value in vars(self).items() if value or name != "layer_nodes"}
+        stated = {name: value for name, value in self if value or name != "layer_nodes"}
         return stated | {"edges": list(self.edges), "metric": self.metric_name}
 
     def require_classifier_options(self) -> None:
@@ -343,43 +337,26 @@ class ScoringOptions(Options):
         return {key: value for key, value in self.to_json().items() if key not in unused}
 
 
-Labels = Mapping[str, Mapping[str, object]]
-"""The labels of each subtask, by its name."""
-
-SIMILARITIES = ("spearman", "spearman-abs", "pearson", "top-k")
-
-
-COMPARED = ("similarity", "top", "margin", "seed")
-"""The settings that apply to a comparison of runs."""
+def _as_advice(changes: Mapping[str, Any]) -> str:
+    chosen = {name: value for name, value in changes.items() if name in ("method", "metric")}
+    left_out = [f"`{flag_of(name)}`" for name in changes if name not in chosen]
+    steps = [f"give `{' '.join(as_flags(chosen))}`"] if chosen else []
+    return " and ".join([*steps, *([f"leave out {and_list(left_out)}"] if left_out else [])])
 
 
-@dataclass(frozen=True)
 class AnalysisOptions(Options):
-    alpha: float = option(0.6, "Subtasks whose scores are at least this alike are one family. Under fisher, by shared.")
-    similarity: str | Callable[[Any, Any], float] = option(
-        "spearman", "How two circuits are compared.", choices=SIMILARITIES, or_function=True
-    )
-    top: int = option(
-        DEFAULT_TOP, "How many edges, by absolute score, count for top-k and for the shared core.", least=1
-    )
-    margin: float = option(0.3, "Two subtasks are different if their dissociation D is surely above this.")
-    epsilon: float | None = option(None, "Test whether stability exceeds this value on every partition.")
-    pool_by: tuple[str, ...] = option((), "Labels that each give a coarser partition; by default every label does.")
-    contrast: tuple[str, ...] = option(
-        (), "Test these subtasks against the rest: a name, or label=value. Repeat it for more."
-    )
-    seed: int = option(0, "The seed of permutations, resamples and the t-SNE map.", least=0)
+    heading = "Statistics"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not -1 <= self.alpha <= 1:
-            raise EdgewiseError(f"alpha must lie between -1 and 1, and is {self.alpha}.")
-        if not 0 < self.margin < 1:
-            raise EdgewiseError(f"margin must lie strictly between 0 and 1, and is {self.margin}.")
-        if self.epsilon is not None and not (math.isfinite(self.epsilon) and self.epsilon > 0):
-            raise EdgewiseError(f"epsilon must be a number above 0, and is {self.epsilon}.")
-        if self.seed >= 2**32:
-            raise EdgewiseError(f"seed must be below 2**32, and is {self.seed}.")
+    margin: float = option(0.3, "Two subtasks are different if their dissociation D is surely above this.", gt=0, lt=1)
+    alpha: float = option(0.6, "Scores this alike make one family.", ge=-1, le=1)
+    similarity: str | Callable[[Any, Any], float] = option(
+        "spearman", "How two circuits are compared.", choices=SIMILARITIES
+    )
+    top: int = option(DEFAULT_TOP, "The edges in a hard circuit, or in top-k.", ge=1)
+    epsilon: float | None = option(None, "Test whether stability exceeds this on every partition.", gt=0)
+    pool_by: Names = option((), "Pool subtasks by this label, not by each. Repeatable.")
+    contrast: Names = option((), "Test NAME or LABEL=VALUE against the rest. Repeatable.")
+    seed: int = option(0, "The seed of permutations, resamples and the t-SNE map.", ge=0, lt=2**32)
 
     def pooling_labels(self, labels: Labels) -> list[str]:
         """The labels to pool these subtasks by."""
@@ -411,12 +388,14 @@ class AnalysisOptions(Options):
         return f"function {getattr(self.similarity, '__name__', type(self.similarity).__name__)}"
 
 
-@dataclass(frozen=True)
 class ComparisonOptions(AnalysisOptions):
     """A comparison of runs has no knockouts, so its margin is one of likeness."""
 
     margin: float = option(
-        0.2, "The largest gap between scores that counts as small, as a share of the noise ceiling or of shared."
+        0.2,
+        "The largest gap between scores that counts as small, as a share of the noise ceiling or of shared.",
+        gt=0,
+        lt=1,
     )
 
 
@@ -427,25 +406,38 @@ def _contrast_keys(name: str, labels: Labels) -> set[str]:
 DEFAULT = AnalysisOptions()
 
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-
-
-@dataclass(frozen=True, kw_only=True)
 class HardwareOptions(Options):
     """Where and how the model runs."""
 
-    device: str | None = option(None, "Such as cpu or cuda:1. By default CUDA, else MPS, else the CPU.")
+    heading = "Machines"
+
+    device: str | None = option(None, "As in cpu or cuda:1. By default CUDA, MPS or the CPU.", is_stored=False)
     device_map: str | None = option(
-        None, "Split the model's layers over the GPUs.", choices=("auto", "balanced", "sequential")
+        None, "Split over the GPUs.", choices=("auto", "balanced", "sequential"), is_stored=False
     )
     dtype: str | None = option(
         None,
-        "By default float32; on CUDA, bfloat16 where that is safe.",
+        "The precision. By default float32; on CUDA, bfloat16 where safe.",
         choices=("float32", "bfloat16", "float16", "float64"),
     )
-    batch_tokens: int | None = option(
-        None, "Tokens in a batch; fewer take less memory. By default 512, or on CUDA, what fits.", least=1
-    )
+    batch_tokens: int | None = option(None, "Tokens in a batch: 512, or on CUDA, what fits.", ge=1, is_stored=False)
+
+
+class ClusterOptions(Options):
+    """Which processes do the work. By default, this one."""
+
+    heading = "Machines"
+
+    workers: int | None = option(None, "Start this many Dask workers here, one for each GPU.", ge=1, is_stored=False)
+    scheduler: str | None = option(None, "Send the work to the Dask scheduler at this address.", is_stored=False)
+
+    def refusals(self) -> Mapping[str, bool]:
+        return {
+            "Give workers to start on this machine, or a scheduler that has its own, not both.": bool(
+                self.workers and self.scheduler
+            ),
+            "scheduler is an address, such as tcp://127.0.0.1:8786, not ''.": self.scheduler == "",
+        }
 
 
 @dataclass(frozen=True, eq=False)

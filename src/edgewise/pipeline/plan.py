@@ -1,20 +1,18 @@
 """A study's arguments, checked as far as they can be without the model. This module imports no PyTorch."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import SHIPPED, classifier_kind, language_of, pinned, short_name
-from edgewise.options.commands import PatchKeywords
-from edgewise.options.fields import option_fields, split_options, whole_number
+from edgewise.options.commands import CircuitOptions, PatchOptions, StabilityOptions, StudyOptions
 from edgewise.options.groups import (
     DEFAULT_MODEL,
     DEFAULT_N,
     AnalysisOptions,
     ClusterOptions,
-    HardwareOptions,
     ModelSpec,
     ScoringOptions,
     TaskOptions,
@@ -24,7 +22,7 @@ from edgewise.tasks.builtin.ordinary import ordinary_lines
 from edgewise.tasks.builtin.sequences import swapped_brackets
 from edgewise.tasks.examples import Spans
 from edgewise.tasks.pairing import unit_notes
-from edgewise.tasks.registry import BUILT_INS, resolve_task
+from edgewise.tasks.registry import BUILT_INS, resolve_task, with_roles
 from edgewise.tasks.task import Subtask, Task, rows_of, units_of
 from edgewise.terminal import ProgressDisplay, names_of
 from edgewise.text import listed
@@ -35,14 +33,13 @@ if TYPE_CHECKING:
 TaskSpec = Task | str | Path | Iterable[Any]
 """The last kind is rows in memory: a DataFrame, or mappings. They may be a generator, so they are read only once."""
 
-PATCH_OPTIONS = (TaskOptions, ScoringOptions, HardwareOptions)
-STUDY_OPTIONS = (*PATCH_OPTIONS, ClusterOptions)
 _FLOOR_INPUTS = 40
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    command: str
+    call: StudyOptions
+    """The arguments as they were given."""
     task: Task
     is_table: bool
     """Whether the task is a file or rows in memory, whose columns edgewise had to give their roles."""
@@ -52,7 +49,6 @@ class Plan:
     model: ModelSpec
     arguments: dict[str, Any]
     """As the summary records them."""
-    cluster: ClusterOptions = ClusterOptions()  # noqa: RUF009  (it is frozen)
     analysis: AnalysisOptions | None = None
     verify: int = 0
     transfer: bool = False
@@ -66,8 +62,16 @@ class Plan:
     """Whether a later checkpoint follows. This one may not know yet which answers are plausible."""
 
     @property
+    def command(self) -> str:
+        return self.call.name
+
+    @property
     def scoring(self) -> ScoringOptions:
         return self.model.scoring
+
+    @property
+    def cluster(self) -> ClusterOptions:
+        return self.call.cluster
 
     def begin(self, out: Out | None, show_progress: bool) -> ProgressDisplay:
         """Refuse a folder that is in use, and say how a table was read while a mistake in that still costs nothing."""
@@ -96,30 +100,20 @@ class Plan:
         return {"task": self.task, "model": model, "tokenizer": self.model.tokenizer, "metric": self.scoring.metric}
 
 
-def plan_study(
-    command: str,
-    spec: TaskSpec,
-    model: Any,
-    tokenizer: Any,
-    options: Mapping[str, Any],
-    verify: int = 0,
-    transfer: bool = False,
-    positions: bool = False,
-    knockouts: bool = False,
-) -> Plan:
-    kinds = (*STUDY_OPTIONS, AnalysisOptions) if command == "stability" else STUDY_OPTIONS
-    task_options, scoring, hardware, cluster, *rest = split_options(options, *kinds)
-    analysis, verify = next(iter(rest), None), whole_number("verify", verify)
-    model, task_options = _with_defaults(spec, model, task_options)
+def plan_study(call: CircuitOptions) -> Plan:
+    spec, tokenizer, hardware, verify, positions = call.task, call.tokenizer, call.hardware, call.verify, call.positions
+    stability = call if isinstance(call, StabilityOptions) else None
+    analysis = stability.analysis if stability else None
+    model, task_options = _with_defaults(spec, call.model, call.task_options)
     labelled = is_classifier(model)
     if labelled and positions:
         raise EdgewiseError("`positions` needs a language model, and this is a classifier. Leave it out.")
-    task = read_task(spec, task_options, scoring.seed, labelled)
-    scoring = scoring.resolved(task.metric, options)
-    _check_study(task, scoring, analysis, verify, positions)
+    task = read_task(spec, task_options, call.scoring.seed, labelled)
+    scoring = call.resolved_scoring(task.metric)
+    _check_study(task, analysis, positions)
     sizes = {subtask.name: _size_of(spec, subtask, scoring) for subtask in task.subtasks}
     return Plan(
-        command,
+        call,
         replace(task, notes=list(_task_notes(spec, task, sizes))),
         _is_table(spec),
         sizes,
@@ -133,15 +127,14 @@ def plan_study(
             precise=scoring.is_exact or bool(hardware.dtype and (verify or scoring.refine)),
             sample=sample_of(task._inputs),
         ),
-        {"task": _task_source(spec), **asdict(task_options), **scoring.to_json()}
+        {"task": _task_source(spec), **dict(task_options), **scoring.to_json()}
         | ({"positions": True} if positions else {}),
-        cluster,
         analysis,
         verify,
-        transfer,
+        bool(stability and stability.transfer),
         positions,
         floor_lines(scoring, task._inputs) if scoring.has_floor else (),
-        knockouts,
+        bool(stability and stability.knockouts),
     )
 
 
@@ -161,13 +154,7 @@ def floor_lines(scoring: ScoringOptions, inputs: Sequence[str]) -> Sequence[str]
     return distinct[:: max(len(distinct) // _FLOOR_INPUTS, 1)] if inputs else ordinary_lines(scoring.floor)
 
 
-def _check_study(
-    task: Task, scoring: ScoringOptions, analysis: AnalysisOptions | None, verify: int, positions: bool
-) -> None:
-    if verify and scoring.is_exact:
-        raise EdgewiseError("The method exact gives no estimate to verify.")
-    if analysis and scoring.edges:
-        raise EdgewiseError("Stability compares whole circuits. Patch chosen edges with `circuit`.")
+def _check_study(task: Task, analysis: AnalysisOptions | None, positions: bool) -> None:
     if analysis:
         analysis.check({subtask.name: subtask.labels for subtask in task.subtasks})
     for subtask in task.subtasks if positions else ():
@@ -176,17 +163,14 @@ def _check_study(
                 row.spans.check()
 
 
-def plan_patch(spec: TaskSpec, model: Any, subtask: str | None, tokenizer: Any, options: Mapping[str, Any]) -> Plan:
-    for _, setting in option_fields(*PATCH_OPTIONS, only=options):
-        if setting.name not in PatchKeywords.__optional_keys__:
-            raise EdgewiseError(f"The option {setting.name} does not apply to activation patching.")
-    task_options, scoring, hardware = split_options(options, *PATCH_OPTIONS)
-    model, task_options = _with_defaults(spec, model, task_options)
+def plan_patch(call: PatchOptions) -> Plan:
+    spec, subtask, scoring = call.task, call.subtask, call.scoring
+    model, task_options = _with_defaults(spec, call.model, call.task_options)
     if is_classifier(model):
         raise EdgewiseError("`patch` needs a language model. For a classifier, use `circuit --method exact`.")
     task, is_dyck = read_task(spec, task_options, scoring.seed), _task_source(spec) == "dyck"
     if is_dyck and subtask in (None, "swapped") and task_options.partition is None:
-        task = swapped_brackets(**{k: v for k, v in asdict(task_options).items() if v and k in ("k", "m", "context")})
+        task = swapped_brackets(**{k: v for k, v in task_options if v and k in ("k", "m", "context")})
     chosen = next((each for each in task.subtasks if subtask in (None, each.name)), None)
     if chosen is None:
         names, hint = listed([each.name for each in task.subtasks]), " `--partition` gives others." if is_dyck else ""
@@ -196,30 +180,28 @@ def plan_patch(spec: TaskSpec, model: Any, subtask: str | None, tokenizer: Any, 
     notes = list(_task_notes(spec, task, sizes))
     if len(task.subtasks) > 1:
         notes.append(f"This is the subtask {chosen.name!r}, one of {len(task.subtasks)}. `--subtask` picks another.")
-    scoring = replace(
-        scoring, metric=scoring.metric or ("logit-diff" if task.metric == "kl" else task.metric), blocks=1
-    )
-    settings = {name: value for name, value in scoring.to_json().items() if name in PatchKeywords.__optional_keys__}
-    arguments = {"task": _task_source(spec), "subtask": subtask, **asdict(task_options), **settings}
-    model = ModelSpec(model, tokenizer, scoring, hardware, precise=True)
-    return Plan("patch", replace(task, notes=notes), _is_table(spec), sizes, {chosen.name: 1}, model, arguments)
+    scoring = scoring.replace(metric=scoring.metric or ("logit-diff" if task.metric == "kl" else task.metric), blocks=1)
+    settings = {name: value for name, value in scoring.to_json().items() if name in call.declared()}
+    arguments = {"task": _task_source(spec), "subtask": subtask, **dict(task_options), **settings}
+    model = ModelSpec(model, call.tokenizer, scoring, call.hardware, precise=True)
+    return Plan(call, replace(task, notes=notes), _is_table(spec), sizes, {chosen.name: 1}, model, arguments)
 
 
 def _with_defaults(spec: TaskSpec, model: Any, options: TaskOptions) -> tuple[Any, TaskOptions]:
     """For `dyck` and `induction`, the default language is the model's own. For `dyck`, the model is the shipped one."""
-    name = _task_source(spec)
+    name, options = _task_source(spec), with_roles(options)
     model = (SHIPPED if name == "dyck" else DEFAULT_MODEL) if model is None else pinned(model)
     if name not in ("dyck", "induction"):
         return model, options
     language = {key: len(value) if key == "symbols" else value for key, value in language_of(model).items()}
     trained_on: dict[str, Any] = {key: value for key, value in language.items() if key in BUILT_INS[name][1]}
-    return model, replace(options, **{k: v for k, v in trained_on.items() if getattr(options, k) is None})
+    return model, options.replace(**{k: v for k, v in trained_on.items() if getattr(options, k) is None})
 
 
 def read_task(spec: TaskSpec, options: TaskOptions, seed: int, labelled: bool = False) -> Task:
     if not isinstance(spec, Task):
         return resolve_task(spec, options, seed=seed, labelled=labelled)
-    if given := [name for name, value in asdict(options).items() if value is not None]:
+    if given := list(options.stated):
         raise EdgewiseError(f"The option {given[0]} shapes a built-in task or a file. Set it on the Task itself.")
     return spec
 

@@ -1,14 +1,11 @@
 """Getting the task and the model of a stored run again. What it was given as Python objects must be given again."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from edgewise.circuits import METRICS
 from edgewise.errors import EdgewiseError
-from edgewise.options.commands import Metric
-from edgewise.options.fields import options_from, split_options
-from edgewise.options.groups import METHODS, HardwareOptions, ModelSpec, ScoringOptions, TaskOptions
+from edgewise.options.groups import METHODS, HardwareOptions, Metric, ModelSpec, ScoringOptions, TaskOptions
 from edgewise.pipeline.plan import read_task
 from edgewise.store.scores import RunScores
 from edgewise.store.summaries import RunSummary
@@ -18,20 +15,12 @@ from edgewise.tasks.task import Task
 if TYPE_CHECKING:
     from edgewise.workers.scorer import Scorer
 
-_OBJECTS = ("model", "tokenizer", "task", "metric")
-
-
-def split_objects(remembered: Mapping[str, Any], options: Mapping[str, Any], *kinds: type) -> list[Any]:
-    """The Python objects that a run remembers or is given again, and then an object of each options class."""
-    objects = {**remembered, **{name: value for name, value in options.items() if name in _OBJECTS}}
-    return [objects, *split_options({k: v for k, v in options.items() if k not in _OBJECTS}, *kinds)]
-
 
 def reload_task(run: RunSummary, objects: Mapping[str, Any]) -> Task:
     spec = run.arguments.task if objects.get("task") is None else objects["task"]
     if spec is None:
         raise EdgewiseError("The run's task was made in Python. Give it again there, as `task=`.")
-    options = options_from(TaskOptions, {} if isinstance(spec, Task) else run.arguments.to_json())
+    options = TaskOptions.among({} if isinstance(spec, Task) else run.arguments.to_json())
     return read_task(spec, options, run.arguments.seed, bool(run.model.classifier))
 
 
@@ -51,14 +40,14 @@ def own_options(run: RunSummary, objects: Mapping[str, Any]) -> ScoringOptions:
         raise EdgewiseError(f"This works under the run's own metric, {metric}. Only `evaluate` takes another.")
     if metric not in METRICS and not callable(given):
         raise EdgewiseError(f"The run's own metric is the {metric}. Give it again from Python, with `metric=`.")
-    return options_from(ScoringOptions, run.arguments.to_json() | {"metric": given or metric})
+    return ScoringOptions.among(run.arguments.to_json() | {"metric": given or metric})
 
 
 def options_under(run: RunSummary, metric: Metric) -> ScoringOptions:
     """For running circuits under another metric. No edge is scored, so the run's method must not limit the choice."""
     of_methods = {"refine", "samples", *(name for method in METHODS.values() for name in method.options)}
     kept = {name: value for name, value in run.arguments.to_json().items() if name not in of_methods}
-    return options_from(ScoringOptions, kept | {"method": "exact", "metric": metric})
+    return ScoringOptions.among(kept | {"method": "exact", "metric": metric}).resolved(metric, (), taken=["metric"])
 
 
 def reload_scorer(
@@ -75,7 +64,7 @@ def reload_scorer(
         raise EdgewiseError("The run's model was one in memory. Give it again from Python, with `model=`.")
     if source == run.model.source and run.model.revision:
         source = f"{source.partition('@')[0]}@{run.model.revision}"
-    hardware = replace(hardware, dtype=hardware.dtype or run.model.dtype)
+    hardware = hardware.replace(dtype=hardware.dtype or run.model.dtype)
 
     from edgewise.pipeline.stored_tokens import require_own_tokens
     from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first

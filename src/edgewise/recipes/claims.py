@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from edgewise.options.commands import StabilityOptions
 from edgewise.pipeline.plan import plan_study
 from edgewise.report.figures import format_number
 from edgewise.stats.accuracy import wilson
@@ -175,10 +176,10 @@ class CaseStudy:
         """
         ProgressDisplay(self.common["progress"]).say(f"{self.arguments['recipe']}: {name}")
         out = PartOfRecipe(self.folder.path / name.replace(" ", "-")) if self.folder else None
-        keywords = self.common | options
-        model, tokenizer, progress = map(keywords.pop, ("model", "tokenizer", "progress"))
-        plan = plan_study("stability", task, model, tokenizer, keywords, knockouts=tested is not None)
-        self.runs.append(StabilityRun(run_study(replace(plan, tested_pairs=tested or ()), out, progress)))
+        call = StabilityOptions.of(task=task, knockouts=tested is not None, **self.common | options)
+        self.runs.append(
+            StabilityRun(run_study(replace(plan_study(call), tested_pairs=tested or ()), out, call.progress))
+        )
         return self.runs[-1]
 
     def conclusions(self, claims: Sequence[Claim], *findings: str) -> dict[str, Any]:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any, Unpack
-
-import numpy as np
+from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import short_name
-from edgewise.options.commands import JudgingOptions, ReproduceKeywords, TrainingOptions
-from edgewise.options.fields import documented_options, option_fields, options_from, split_options, whole_number
-from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptions, ScoringOptions, TaskOptions
+from edgewise.options.commands import TARGET_GAP, ReproduceOptions, TrainingOptions
+from edgewise.options.fields import (
+    command,
+)
+from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptions, ScoringOptions
 from edgewise.recipes.claims import CaseStudy, claim_folder
 from edgewise.recipes.paper import addition, boolean, chain_of_thought
 from edgewise.store.claims import PaperReproduction
@@ -56,41 +56,33 @@ RECIPES = {
 }
 _DYCK_OPTIONS = ("seeds", "seed", "training_steps", "n", "device", "workers", "scheduler")
 _METRIC = "kl"  # the paper's, in every case study
-_CHANGEABLE = ReproduceKeywords.__optional_keys__  # every other option stays as in the paper
 _COMMON_KINDS = ScoringOptions, HardwareOptions, ClusterOptions
-_HARDWARE = {setting.name for _, setting in option_fields(HardwareOptions, ClusterOptions)}
+_HARDWARE = {*HardwareOptions.own(), *ClusterOptions.own()}
 """These options only say where the work is done, so a run may resume with others."""
 
 
-@documented_options(TaskOptions, *_COMMON_KINDS, only=_CHANGEABLE, defaults=False)
-def reproduce(
-    recipe: str,
-    model: Any = None,
-    *,
-    quick: bool = False,
-    tokenizer: Any = None,
-    out: Out | None = None,
-    progress: bool = True,
-    **options: Unpack[ReproduceKeywords],
-) -> Result:
+@command(ReproduceOptions)
+def reproduce(options: ReproduceOptions) -> Result:
     """Run `addition`, `boolean`, `chain-of-thought` or `dyck`, and judge each of the publication's claims.
 
-    `options` are the flags of `edgewise reproduce`. Each run behind the result is saved in a folder within `out`.
+    The options are the flags of `edgewise reproduce`. Each run behind the result is saved in a folder within `out`.
     """
-    given = {key: _storable(value) for key, value in options.items() if value is not None}
-    for kind in TaskOptions, HardwareOptions:
-        options_from(kind, given)  # refuses a value of the wrong type
+    recipe, model, tokenizer, quick = options.recipe, options.model, options.tokenizer, options.quick
+    out, progress = options.out, options.progress
+    given = {
+        name: str(value) if isinstance(value, Path) else value
+        for name, value in options.given.items()
+        if value is not None and name not in ("recipe", "model", "tokenizer", "quick", "out", "progress")
+    }
     if recipe == "dyck":
         models = {name: value for name, value in (("model", model), ("tokenizer", tokenizer)) if value is not None}
         return _reproduce_dyck(quick, out, ProgressDisplay(progress), given | models)
-    if recipe not in RECIPES:
-        raise EdgewiseError(f"Unknown recipe {recipe!r}. Choose from {', '.join(RECIPES)}, dyck.")
     chosen = RECIPES[recipe]
     if model is None:
         model = DEFAULT_MODEL if quick else chosen.papers_models[0]
     settings = {"seed": 0, **(chosen.quick if quick else chosen.paper), **given}
     for_recipe, for_every_run = _split(recipe, settings)
-    settings["method"] = options_from(ScoringOptions, for_every_run).resolved(_METRIC, given).method
+    settings["method"] = options.scoring.resolved(_METRIC, given, options.declared()).method
     for_every_run |= {"method": settings["method"], "model": model, "tokenizer": tokenizer, "progress": progress}
 
     name = str(model) if isinstance(model, str | Path) else getattr(model, "name_or_path", "") or "a model in memory"
@@ -106,20 +98,19 @@ def _reproduce_dyck(quick: bool, out: Out | None, progress: ProgressDisplay, opt
         raise EdgewiseError(f"The option {refused[0]} does not apply to the recipe dyck, which trains its own models.")
     from edgewise.recipes.dyck import GROUPS, QUICK, Seeds, folder_name, judged
 
-    count = whole_number("seeds", options.get("seeds", 1 if quick else 3), 1)
-    first = whole_number("seed", options.get("seed", 0))
+    count, first = options.get("seeds", 1 if quick else 3), options.get("seed", 0)
     changed = {name: options[name] for name in ("training_steps", "n") if name in options}
     budget = (QUICK if quick else {}) | {name.removeprefix("training_"): value for name, value in changed.items()}
     seeds = range(first, first + count)
     # The longest trainings start first, so that no worker is left alone with one at the end.
     order = sorted(product(GROUPS, seeds), key=lambda model: -_work(TrainingOptions(**GROUPS[model[0]])))
     trainings = {(group, seed): TrainingOptions(**GROUPS[group] | budget, seed=seed) for group, seed in order}
-    cluster = options_from(ClusterOptions, options)
+    cluster = ClusterOptions.among(options)
 
     arguments = {"recipe": "dyck", "quick": quick, "seed": first, **changed, "seeds": count}
     with claim_folder(out, "reproduce dyck", arguments, "seeds", ["training_steps"]) as folder:
         wanted = [(each, folder.path / folder_name(*key) if folder else None) for key, each in trainings.items()]
-        trained = train_models(wanted, JudgingOptions.target_gap, options.get("device"), cluster, progress)
+        trained = train_models(wanted, TARGET_GAP, options.get("device"), cluster, progress)
         summaries = {key: summary for key, (summary, _) in zip(trainings, trained, strict=True)}
         models = {group: Seeds([summaries[group, seed] for seed in seeds]) for group in GROUPS}
         summary = judged(models, arguments)
@@ -134,13 +125,9 @@ def _work(training: TrainingOptions) -> int:
 def _split(recipe: str, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings that the recipe's function takes, and those that each of its runs gets. Any other is refused."""
     _, *parameters = inspect.signature(RECIPES[recipe].run).parameters
-    common = {key: value for key, value in settings.items() if any(hasattr(kind, key) for kind in _COMMON_KINDS)}
-    if refused := [key for key in settings if key not in parameters and not (key in common and key in _CHANGEABLE)]:
+    common = {key: value for key, value in settings.items() if any(key in kind.own() for kind in _COMMON_KINDS)}
+    if refused := [key for key in settings if key not in parameters and key not in common]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to the recipe {recipe}.")
-    if split_options(common, *_COMMON_KINDS)[0].accuracy_n == 0:
+    if common.get("accuracy_n") == 0:
         raise EdgewiseError("The recipes judge claims about accuracy, so accuracy_n cannot be 0.")
     return {key: settings[key] for key in parameters}, common
-
-
-def _storable(value: Any) -> Any:
-    return str(value) if isinstance(value, Path) else value.item() if isinstance(value, np.generic) else value

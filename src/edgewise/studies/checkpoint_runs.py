@@ -90,7 +90,7 @@ class CheckpointRuns:
 
     def _score(self, checkpoint: Checkpoint, last: CheckpointRun | None) -> CheckpointRun:
         study = self._plan.study
-        hardware = replace(study.model.hardware, dtype=last.run._record.model.dtype if last else self._dtype)
+        hardware = study.model.hardware.replace(dtype=last.run._record.model.dtype if last else self._dtype)
         tokenizer = self._tokenizers[checkpoint.name]
         spec = replace(study.model, source=checkpoint.source, tokenizer=tokenizer, hardware=hardware)
         # The scope keeps this model for the run below, and drops the one before it first.

@@ -4,21 +4,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Unpack
 
 from edgewise.circuits.soft import helping_sign
 from edgewise.errors import EdgewiseError
 from edgewise.findings.similarity import comparison_findings
-from edgewise.options.commands import CompareKeywords
-from edgewise.options.fields import documented_options, split_options
-from edgewise.options.groups import COMPARED, ComparisonOptions
+from edgewise.options.commands import CompareOptions
+from edgewise.options.fields import command
 from edgewise.pipeline.summary import effective_responses
 from edgewise.records import digest
 from edgewise.stats import comparison
 from edgewise.stats.results import RunRow
 from edgewise.stats.subtasks import Subtasks
 from edgewise.store.origins import common_corrupted_prompt, lacks_row_text, scores_with_origins
-from edgewise.store.output import Out, open_output
+from edgewise.store.output import open_output
 from edgewise.store.scores import RunScores
 from edgewise.store.summaries import ComparisonSummary
 from edgewise.studies.results import Result, Run, as_run, publish
@@ -29,13 +27,10 @@ Runs = Sequence[Result | str | Path] | Mapping[str, Result | str | Path]
 _WHAT_A_SCORE_IS = ("method", "metric", "ablation", "patching", "steps")
 
 
-@documented_options(ComparisonOptions, only=COMPARED)
-def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeywords]) -> Result:
+@command(CompareOptions)
+def compare(options: CompareOptions) -> Result:
     """Compare the scores of runs that differ in model, checkpoint, prompting or task. A mapping names them."""
-    (analysis,) = split_options(options, ComparisonOptions)
-    if refused := [name for name in options if name not in COMPARED]:
-        raise EdgewiseError(f"The option {refused[0]} does not apply to a comparison.")
-    named = _open_runs(runs)
+    named = _open_runs(options.runs)
     scores = {name: run._scores for name, run in named.items()}
     for run in scores.values():
         run.require_every_edge()
@@ -45,7 +40,7 @@ def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeyw
     by_position = any(map(lacks_row_text, scores.values()))
     statistics = comparison.compare(
         {name: (run.graph, _helping_above_zero(run, by_position)) for name, run in scores.items()},
-        analysis,
+        options.analysis,
         {name: run.floor_scores for name, run in scores.items()},
         lambda a, b: _obstacle(scores[a], scores[b]),
     )
@@ -55,7 +50,7 @@ def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeyw
     summary = ComparisonSummary(command="compare", title=" against ".join(named), findings=findings, **dict(statistics))
 
     identity = {"command": "compare", "runs": digest([[row.name, row.arguments, row.model] for row in rows])}
-    with open_output(out, "compare", identity) as folder:
+    with open_output(options.out, "compare", identity) as folder:
         return Result(summary, publish(summary, folder))
 
 

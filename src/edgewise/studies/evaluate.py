@@ -7,32 +7,30 @@ Its CMD is the area under |1 − faithfulness|, with edges ranked by the size of
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, zip_longest
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from edgewise.circuits.graph import Graph
-from edgewise.circuits.hard import HardCircuit, Mask, Selection, random_like
+from edgewise.circuits.hard import Mask, Selection, random_like
 from edgewise.errors import EdgewiseError
 from edgewise.findings.interventions import curve_findings, disagreement_finding
-from edgewise.options.commands import EvaluateKeywords, Metric
-from edgewise.options.fields import documented_options, whole_number
-from edgewise.options.groups import HardwareOptions
+from edgewise.options.commands import EvaluateOptions
+from edgewise.options.fields import command
+from edgewise.options.groups import Metric
 from edgewise.pipeline.reloading import (
     forced_choices,
     options_under,
     own_options,
     reload_scorer,
     reload_task,
-    split_objects,
 )
 from edgewise.stats.subtasks import probabilities
 from edgewise.store.evaluations import CircuitFaithfulness, Curve, CurvePoint, Evaluation
 from edgewise.store.folder import locked
 from edgewise.store.summaries import RunSummary
-from edgewise.studies.given_circuits import GivenCircuit, read_circuit, unchosen_scores
-from edgewise.studies.results import Result, Run, as_run, publish, read_summary
+from edgewise.studies.given_circuits import read_circuit, unchosen_scores
+from edgewise.studies.results import Run, as_run, publish, read_summary
 from edgewise.tasks.task import Task
 from edgewise.terminal import ProgressDisplay
 
@@ -45,22 +43,8 @@ PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 """The sizes of the curve's circuits, in thousandths of all edges."""
 
 
-@documented_options(HardwareOptions)
-def evaluate(
-    run: Result | str | Path,
-    top: int | None = None,
-    *,
-    circuit: GivenCircuit | None = None,
-    knockout: bool = False,
-    rank: str = "absolute",
-    subtask: str | None = None,
-    metric: Metric | None = None,
-    fresh: bool = False,
-    random: int = 3,
-    save: bool = False,
-    progress: bool = True,
-    **options: Unpack[EvaluateKeywords],
-) -> dict[str, Any]:
+@command(EvaluateOptions)
+def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     """Run the `top` edges of a run's circuit, pruned, or a given `circuit`; with neither, the whole curve.
 
     `circuit` is a `HardCircuit`, the names of edges or of nodes, or a file of such names or of MIB's JSON. It is not
@@ -69,30 +53,27 @@ def evaluate(
     The result is what `edgewise evaluate` prints. `random` circuits of the same size are run beside each.
     `metric` is what the circuits are judged by, by default the run's own. The run's scores rank the edges under any.
     With `save`, the curve goes into the run's summary.json and report.html.
-    `options` are `device`, `dtype` and `batch_tokens`, and for a run from disk that was given its `model`,
-    `tokenizer` or `task` as an object, that object.
+    For a run from disk that was given its `model`, `tokenizer` or `task` as an object, give that again.
     """
-    run, is_curve = as_run(run), top is None and circuit is None
-    objects, hardware = split_objects(run._python_objects, options, HardwareOptions)
-    n_random, rng = whole_number("random", random), np.random.default_rng(run._record.arguments.seed)
+    run, is_curve, save, fresh = as_run(options.run), options.is_curve, options.save, options.fresh
+    subtask, rank, knockout = options.subtask, options.rank, options.knockout
+    objects, rng = options.objects(run._python_objects), np.random.default_rng(run._record.arguments.seed)
     if save and not (is_curve and run.path):
         raise EdgewiseError("Only the whole curve, of a run that has a folder, can be saved.")
-    if knockout and is_curve:
-        raise EdgewiseError("A knockout is of one circuit. Give `top` or `circuit`.")
-    is_own_metric = _is_own_metric(run, metric, save)
-    objects["metric"] = metric or objects.get("metric")
+    is_own_metric = _is_own_metric(run, options.metric, save)
     scoring = own_options(run._record, objects) if is_own_metric else options_under(run._record, objects["metric"])
-    graph, chosen = run._record.graph, _choose_circuits(run, top, circuit, rank, subtask)
+    graph, chosen = run._record.graph, _choose_circuits(run, options.top, options.circuit, rank, subtask)
     circuits = [_edges_kept(each, knockout) for each in chosen]
     rivals = [  # a curve's signed circuits have none
-        [_edges_kept(_random_like(each, rng), knockout) for _ in range(n_random)] for each in chosen[: len(PER_MILLE)]
+        [_edges_kept(_random_like(each, rng), knockout) for _ in range(options.random)]
+        for each in chosen[: len(PER_MILLE)]
     ]
 
     read_task = partial(reload_task, run._record, objects)
     fresh_from = read_task() if fresh else None
-    scorer = reload_scorer(run._record, run._scores, objects, hardware, scoring)
+    scorer = reload_scorer(run._record, run._scores, objects, options.hardware, scoring)
     pairs, notices = _pairs(run, scorer, subtask, fresh_from, read_task)
-    metrics = _run_circuits(run, scorer, pairs, [*circuits, *chain(*rivals)], ProgressDisplay(progress))
+    metrics = _run_circuits(run, scorer, pairs, [*circuits, *chain(*rivals)], ProgressDisplay(options.progress))
     if not is_own_metric and run._record.arguments.has_direction and (is_curve or rank == "signed"):
         notices.append(
             "The signed ranking is by how much an edge helps under the run's own metric, "
@@ -144,15 +125,10 @@ def _is_own_metric(run: Run, metric: Metric | None, save: bool) -> bool:
 
 def _choose_circuits(run: Run, top: int | None, given: object, rank: str, subtask: str | None) -> list[Selection]:
     """One circuit; or for the curve, one of each size by absolute score, and then one of each size by signed score."""
-    if isinstance(top, HardCircuit):
-        raise EdgewiseError("`top` is a number of edges. Give a HardCircuit as `circuit=`.")
     if top is not None and given is not None and (scores := unchosen_scores(given)) is not None:
         return [read_circuit(run._record.graph, scores.top(top, rank=rank))]
     if top is not None and given is not None:
         raise EdgewiseError("Give `top` or `circuit`, not both.")
-    if top is None and rank != "absolute":
-        instead = "The whole curve has both rankings." if given is None else "A given circuit is run as it is."
-        raise EdgewiseError(f"`rank` chooses the `top` edges. {instead}")
     graph, soft = run._record.graph, run.circuit(subtask)
     if given is not None:
         return [read_circuit(graph, given)]

@@ -15,9 +15,9 @@ import numpy as np
 from edgewise.circuits.blocks import ExampleScores
 from edgewise.circuits.hard import HardCircuit
 from edgewise.errors import EdgewiseError
-from edgewise.options.commands import HardwareKeywords, Metric
+from edgewise.options.commands import ExampleScoresOptions
 from edgewise.options.groups import HardwareOptions
-from edgewise.pipeline.reloading import reload_scorer, split_objects
+from edgewise.pipeline.reloading import reload_scorer
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.store.folder import Folder
 from edgewise.store.scores import RunScores, SubtaskResult
@@ -30,13 +30,6 @@ if TYPE_CHECKING:
     from edgewise.workers.scorer import Scorer
 
 
-class ExampleScoresKeywords(HardwareKeywords, total=False):
-    model: Any
-    tokenizer: Any
-    task: Any
-    metric: Metric | None
-
-
 @dataclass(frozen=True, eq=False)
 class ExampleSource:
     """A finished run, as far as its examples' scores need it."""
@@ -46,11 +39,10 @@ class ExampleSource:
     path: Path | None
     python_objects: Mapping[str, Any]
 
-    def table(self, edges: object, subtask: str | None, options: Mapping[str, Any], progress: bool) -> "pd.DataFrame":
+    def table(self, options: ExampleScoresOptions) -> "pd.DataFrame":
         import pandas as pd
 
-        chosen, results = self._edge_names(edges), self.scores.scored(subtask)
-        objects, hardware = split_objects(self.python_objects, options, HardwareOptions)
+        chosen, results = self._edge_names(options.edges), self.scores.scored(options.subtask)
         own_edges = self.summary.arguments.edges
         is_kept = not chosen or set(chosen) <= set(own_edges)
         columns = (own_edges or self.summary.graph.sources) if is_kept else chosen
@@ -58,9 +50,9 @@ class ExampleSource:
         found = {result: self.kept(result) for result in results}
         is_usable = is_kept and not self.scores.lacks_node_scores
         if missing := [result for result in results if not (is_usable and _is_whole(found[result], result))]:
-            self.scores.require_pairs_as_written(subtask)
-            scorer = self._load(objects, hardware, is_kept)
-            with ProgressDisplay(progress).bar("Scoring the examples again") as on_progress:
+            self.scores.require_pairs_as_written(options.subtask)
+            scorer = self._load(options.objects(self.python_objects), options.hardware, is_kept)
+            with ProgressDisplay(options.progress).bar("Scoring the examples again") as on_progress:
                 for result in missing:
                     step = progress_share(on_progress, 1 / len(missing))
                     found[result] = _scored_again(scorer, result, own_edges if is_kept else chosen, found[result], step)

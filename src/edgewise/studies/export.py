@@ -6,30 +6,23 @@ from pathlib import Path
 from edgewise.circuits import DEFAULT_TOP
 from edgewise.circuits.mib import to_mib
 from edgewise.errors import EdgewiseError
-from edgewise.options.fields import checked
+from edgewise.options.commands import ExportOptions
+from edgewise.options.fields import command
 from edgewise.store.folder import write_file
-from edgewise.studies.results import Result, Run, as_run
+from edgewise.studies.results import Run, as_run
 from edgewise.text import to_csv
 
 
-@checked
-def export(
-    run: Result | str | Path,
-    to: str | Path,
-    *,
-    format: str | None = None,
-    subtask: str | None = None,
-    top: int | None = None,
-) -> None:
+@command(ExportOptions)
+def export(options: ExportOptions) -> None:
     """Write the scores as `csv` or as `mib` JSON; by default, as the name `to` suggests.
 
     CSV holds each subtask of a stability run. MIB's format holds one circuit, the whole task's or one
     `subtask`'s, and marks its `top` edges (200 by default), pruned, as `in_graph`.
     """
-    run, to = as_run(run), Path(to).expanduser()
-    format = format or ("mib" if to.suffix.lower() == ".json" else "csv")
-    if format not in ("csv", "mib"):
-        raise EdgewiseError(f"Unknown format {format!r}. Choose from csv, mib.")
+    run, to = as_run(options.run), Path(options.to).expanduser()
+    subtask, top = options.subtask, options.top
+    format = options.format or ("mib" if to.suffix.lower() == ".json" else "csv")
     if format == "csv" and top is not None:
         raise EdgewiseError("A CSV file holds every edge. `top` is for the format mib.")
     require_own_name(run, to)

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgewise.circuits.graph import Graph
 from edgewise.models.loading.folders import pinned
-from edgewise.options.commands import InspectKeywords
-from edgewise.options.fields import documented_options, split_options
-from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
+from edgewise.options.commands import InspectOptions
+from edgewise.options.fields import command
+from edgewise.options.groups import ModelSpec, ScoringOptions
 from edgewise.text import counted
 
 if TYPE_CHECKING:
@@ -69,17 +69,16 @@ class Inspection:
             yield "    layer. The check of each sublayer allows for the first, and decides in place of the others."
 
 
-@documented_options(HardwareOptions)
-def inspect(model: Any, *, tokenizer: Any = None, **options: Unpack[InspectKeywords]) -> Inspection:
+@command(InspectOptions)
+def inspect(options: InspectOptions) -> Inspection:
     """Load a model as a study would, and describe its graph, the memory that a study needs, and each check's result.
 
     `model` is a hub name, `name@revision`, a folder or a model in memory. Print the result to read it.
     A model that cannot be scored raises an `EdgewiseError`, which names the module at fault.
     """
-    (hardware,) = split_options(options, HardwareOptions)
     from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
 
-    scorer = load_scorer(ModelSpec(pinned(model), tokenizer, ScoringOptions(), hardware))
+    scorer = load_scorer(ModelSpec(pinned(options.model), options.tokenizer, ScoringOptions(), options.hardware))
     from edgewise.models.classifiers.classifier import Classifier
 
     loaded, transformer = scorer.model, scorer.model.network

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask, Selection
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import pinned
-from edgewise.options.commands import HardwareKeywords
-from edgewise.options.fields import documented_options, split_options, whole_number
-from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
+from edgewise.options.commands import PatchableOptions
+from edgewise.options.fields import command, whole_number
+from edgewise.options.groups import ModelSpec
 from edgewise.pipeline.plan import is_classifier
 from edgewise.stats.estimates import Floats
 from edgewise.studies.given_circuits import GivenCircuit, read_circuit
@@ -41,23 +41,14 @@ class PatchableModel:
     _model: "Model"
     _chat: bool
 
-    @documented_options(HardwareOptions)
-    def __init__(
-        self,
-        model: Any,
-        *,
-        tokenizer: Any = None,
-        bos: bool = True,
-        chat: bool = False,
-        **options: Unpack[HardwareKeywords],
-    ) -> None:
-        (hardware,) = split_options(options, HardwareOptions)
+    @command(PatchableOptions)
+    def __init__(self, options: PatchableOptions) -> None:
         from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
 
-        spec = ModelSpec(pinned(model), tokenizer, ScoringOptions(bos=bos, chat=chat), hardware, precise=True)
+        spec = ModelSpec(pinned(options.model), options.tokenizer, options.scoring, options.hardware, precise=True)
         if is_classifier(spec.source):
             raise EdgewiseError("`PatchableModel` takes a language model. For a classifier, use `evaluate`.")
-        self._model, self._chat = cast("Model", load_scorer(spec).model), chat
+        self._model, self._chat = cast("Model", load_scorer(spec).model), options.scoring.chat
 
     def __repr__(self) -> str:
         return f"<PatchableModel: {self._model.name}, {self._model.transformer.graph.n_edges:,} edges>"

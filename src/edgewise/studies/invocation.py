@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from edgewise.options.commands import DiscoveryOptions, JudgingOptions, TrackOptions, TrainingOptions
-from edgewise.options.fields import format_numbers, option_fields
-from edgewise.options.groups import AnalysisOptions, ComparisonOptions, ScoringOptions, TaskOptions
+from edgewise.options.commands import DiscoveryOptions, TrackOptions, TrainingOptions, TrainOptions
+from edgewise.options.fields import format_numbers
+from edgewise.options.groups import AnalysisOptions, ComparisonOptions, ScoringOptions
 from edgewise.report.page import Invocation
 from edgewise.store.output import with_method
 from edgewise.store.summaries import ComparisonSummary, RunSummary, Summary
@@ -37,15 +37,6 @@ def invocation(summary: Summary) -> Invocation:
     return Invocation(commands=[shlex.join(["edgewise", *words]) for words in commands], objects=objects)
 
 
-def stability_of_groups(rows: str, discovery: Flags, given: Flags) -> str:
-    """The command that tests a discovery's groups in the same experiment. `given` are the flags that it was given."""
-    # The file of rows already has the effect of the options that drew them, and of those that grouped them.
-    spent = {setting.name for _, setting in option_fields(DiscoveryOptions, TaskOptions)} - {"forced", "margin"}
-    flags = {"model": discovery["model"]["name"]} | {key: discovery["arguments"][key] for key in ("method", "metric")}
-    flags |= {name: value for name, value in given.items() if name not in spent}
-    return shlex.join(["edgewise", "stability", rows, *_words(flags)])
-
-
 def _commands(summary: Summary, arguments: Flags, analysis: Flags, model: Flags) -> list[list[str]]:
     if isinstance(summary, ComparisonSummary):
         return [["compare", *(str(run.folder) for run in summary.runs), *_words(_changed(analysis, ComparisonOptions))]]
@@ -55,8 +46,10 @@ def _commands(summary: Summary, arguments: Flags, analysis: Flags, model: Flags)
     if isinstance(summary, RunSummary):
         return _run_commands(summary, command, _changed(flags, ScoringOptions), analysis)
     if summary.command == "train":
-        as_typed = {name: format_numbers(value) if isinstance(value, list) else value for name, value in flags.items()}
-        flags = _changed(as_typed, TrainingOptions, JudgingOptions)
+        as_typed = {
+            name: format_numbers(value) or None if isinstance(value, list) else value for name, value in flags.items()
+        }
+        flags = _changed(as_typed, TrainingOptions, TrainOptions)
         if isinstance(arguments.get("m"), list):  # a sweep over m has another default context
             flags["context"] = arguments.get("context")
     elif summary.command != "reproduce":  # a recipe has defaults of its own
@@ -98,8 +91,8 @@ def _model_flags(model: Flags) -> dict[str, Any]:
     return {"model": name, "dtype": None if is_default_dtype else model["dtype"]}
 
 
-def _changed(flags: Flags, *kinds: type) -> dict[str, Any]:
-    defaults = {setting.name: setting.default for _, setting in option_fields(*kinds)}
+def _changed(flags: Flags, *kinds: Any) -> dict[str, Any]:
+    defaults = {name: each.default for kind in kinds[::-1] for name, each in kind.own().items()}
     return {name: value for name, value in flags.items() if name not in defaults or value != defaults[name]}
 
 

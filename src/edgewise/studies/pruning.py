@@ -4,10 +4,9 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import combinations, count
-from numbers import Real
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,17 +15,16 @@ from edgewise.circuits.hard import HardCircuit, Mask, pruned_to_size
 from edgewise.circuits.mib import to_circuit_file
 from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
-from edgewise.options.commands import DEFAULT_FAITHFULNESS, EvaluateKeywords, Metric, PruningOptions
-from edgewise.options.fields import documented_options, whole_number
-from edgewise.options.groups import HardwareOptions
-from edgewise.pipeline.reloading import forced_choices, reload_scorer, split_objects
+from edgewise.options.commands import PruneOptions, PruningOptions
+from edgewise.options.fields import command
+from edgewise.pipeline.reloading import forced_choices, reload_scorer
 from edgewise.progress import ProgressCallback
 from edgewise.stats.estimates import Floats
 from edgewise.store.evaluations import CircuitFaithfulness, ExampleCounts, PruningDetails, SeedSpread, SizeTried
 from edgewise.store.folder import lock
 from edgewise.store.output import NewIn
 from edgewise.studies.export import require_own_name, write_export
-from edgewise.studies.results import Result, Run, as_run
+from edgewise.studies.results import Run, as_run
 from edgewise.terminal import ProgressDisplay
 from edgewise.text import listed
 
@@ -38,16 +36,6 @@ if TYPE_CHECKING:
 _SUBTASK_SLACK = 0.1  # a subtask has few of the unseen examples, so its faithfulness is noisier than the task's
 
 
-class PruneKeywords(EvaluateKeywords, total=False):
-    metric: Metric | None
-    steps: int
-    seeds: int
-    seed: int
-    batch_size: int
-    learning_rate: float
-    held_out: int
-
-
 class Pruned(dict[str, Any]):
     """What `edgewise prune` prints, with the `circuit` itself, and the `mask` whose `top(k)` is one of any size."""
 
@@ -56,33 +44,26 @@ class Pruned(dict[str, Any]):
         self.circuit, self.mask = circuit, mask
 
 
-@documented_options(PruningOptions, HardwareOptions)
-def prune(
-    run: Result | str | Path,
-    faithfulness: float | None = None,
-    *,
-    edges: int | None = None,
-    to: str | Path | NewIn | None = None,
-    subtask: str | None = None,
-    progress: bool = True,
-    **options: Unpack[PruneKeywords],
-) -> Pruned:
+@command(PruneOptions)
+def prune(options: PruneOptions) -> Pruned:
     """Find the smallest circuit whose `faithfulness` is at least this (0.9 by default), or the best one of `edges`.
 
     A mask over the edges is trained from the run's scores, and is kept in the run's folder, so that another size needs
     no training. `to` names a file for the circuit, in MIB's JSON. For a run from disk that was given its `model`,
     `tokenizer`, `task` or `metric` as an object, give that again.
     """
-    run, goal = as_run(run), _goal(faithfulness, edges)
-    objects, pruning, hardware = split_objects(run._python_objects, options, PruningOptions, HardwareOptions)
+    run, subtask, to = as_run(options.run), options.subtask, options.to
+    objects = options.objects(run._python_objects)
     helpfulness(run.circuit(subtask))  # refuses an unknown subtask, and a run that scored only some edges
     if to is not None:
         to = to if isinstance(to, NewIn) else Path(to).expanduser()
         _require_writable(run, to.parent / "pruned.json" if isinstance(to, NewIn) else to)
     # A folder that is read-only can still be pruned, and nothing in it can be lost.
     with lock(run.path) if run.path and os.access(run.path, os.W_OK) else nullcontext():
-        scorer = reload_scorer(run._record, run._scores, objects, hardware)
-        return _prune(run, scorer, objects, subtask, goal, pruning, to, ProgressDisplay(progress))
+        scorer = reload_scorer(run._record, run._scores, objects, options.hardware)
+        return _prune(
+            run, scorer, objects, subtask, options.goal, options.pruning, to, ProgressDisplay(options.progress)
+        )
 
 
 def _prune(
@@ -123,21 +104,6 @@ def _prune(
         sizes=sizes,
     )
     return Pruned(result.to_json() | metrics.evaluation(True, notices).to_json() | details.to_json(), hard, soft)
-
-
-def _goal(faithfulness: object, edges: object) -> float | int:
-    """A faithfulness as a float, or a number of edges as an int."""
-    if edges is not None:
-        if faithfulness is not None:
-            raise EdgewiseError("Give `faithfulness` or `edges`, not both.")
-        return whole_number("edges", edges, 1)
-    if faithfulness is None:
-        return DEFAULT_FAITHFULNESS
-    if not isinstance(faithfulness, Real) or not 0 < float(faithfulness) <= 1:
-        raise EdgewiseError(
-            f"faithfulness must be above 0 and at most 1, such as 0.9, not {faithfulness!r}. For a size, give `edges`."
-        )
-    return float(faithfulness)
 
 
 def _require_writable(run: Run, path: Path) -> None:

@@ -1,11 +1,11 @@
 """What a study gives back, and how it is saved and opened again."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import ValidationError
@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from edgewise.circuits.hard import HardCircuit
 from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
-from edgewise.options.fields import checked
+from edgewise.options.commands import ExampleScoresOptions
+from edgewise.options.fields import checked, command
 from edgewise.options.groups import AnalysisOptions
 from edgewise.records import Matrix
 from edgewise.report.figures import Figure, Table
@@ -22,7 +23,7 @@ from edgewise.stats.top_edges import differences
 from edgewise.store.folder import Folder, locked, write_file
 from edgewise.store.scores import RunScores, position_table
 from edgewise.store.summaries import RunSummary, StabilitySummary, Summary
-from edgewise.studies.example_scores import ExampleScoresKeywords, ExampleSource
+from edgewise.studies.example_scores import ExampleSource
 from edgewise.studies.stored_summaries import summary_from_json
 
 if TYPE_CHECKING:
@@ -150,23 +151,16 @@ class Run(Result):
         """Each prompt that accuracy was measured on, with the model's response and its grade."""
         return _frame([{"subtask": s.name, **r.to_json()} for s in self._scores.subtasks for r in s.record.responses])
 
-    @checked
-    def example_scores(
-        self,
-        edges: HardCircuit | Iterable[str] | str | None = None,
-        *,
-        subtask: str | None = None,
-        progress: bool = True,
-        **options: Unpack[ExampleScoresKeywords],
-    ) -> "pd.DataFrame":
+    @command(ExampleScoresOptions)
+    def example_scores(self, options: ExampleScoresOptions) -> "pd.DataFrame":
         """A row for each scored example: its `subtask`, its number as `example`, `prompt`, `answer` and `correct`.
 
         Then comes a column for each node, with its score on that example, as in `node_scores`. With `edges`
-        there is a column for each of those instead, and the model is loaded to score the examples again. `options`
-        are for that, and are those of `evaluate`.
+        there is a column for each of those instead, and the model is loaded to score the examples again. The other
+        options are for that, and are those of `evaluate`.
         """
         source = ExampleSource(self._record, self._scores, self.path, self._python_objects)
-        return source.table(edges, subtask, options, progress)
+        return source.table(options)
 
     def _differences(self, a: str, b: str) -> Differences:
         (first,), (second,), record = self._scores.scored(a), self._scores.scored(b), self._record

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.options.commands import AnalyzeKeywords, CircuitKeywords, PatchKeywords, StabilityKeywords
-from edgewise.options.fields import documented_options, split_options
+from edgewise.options.commands import AnalyzeOptions, CircuitOptions, PatchOptions, StabilityOptions
+from edgewise.options.fields import command
 from edgewise.options.groups import SIMILARITIES, AnalysisOptions
-from edgewise.pipeline.plan import PATCH_OPTIONS, STUDY_OPTIONS, Plan, TaskSpec, plan_patch, plan_study
+from edgewise.pipeline.plan import Plan, plan_patch, plan_study
 from edgewise.pipeline.summary import summarise_run
 from edgewise.store.folder import locked
 from edgewise.store.output import Out
@@ -18,51 +17,28 @@ from edgewise.studies.results import Result, Run, as_run, publish
 from edgewise.workers.model_workers import ModelWorkers, sharing_workers
 
 
-@documented_options(*STUDY_OPTIONS)
-def circuit(
-    task: TaskSpec,
-    model: Any = None,
-    *,
-    tokenizer: Any = None,
-    out: Out | None = None,
-    verify: int = 0,
-    positions: bool = False,
-    progress: bool = True,
-    **options: Unpack[CircuitKeywords],
-) -> Run:
+@command(CircuitOptions)
+def circuit(options: CircuitOptions) -> Run:
     """Score every edge of `model` on `task`. `run.circuit()` of the result is the soft circuit.
 
     `task` is a `Task`, a built-in name, a file, a DataFrame or an iterable of mappings. `model` is a hub name,
     `name@revision`, a folder, or a Hugging Face model, which is left as it was found. `out` is a folder to save the
     run in. With no `model`, it is SmolLM2-135M, or for `dyck` the checkpoint that comes with edgewise. `verify`
     patches that many top edges, and as many random ones, exactly. `positions` also splits the scores by token position,
-    for `run.position_scores()`. `options` are the flags of `edgewise circuit`.
+    for `run.position_scores()`. The other options are the flags of `edgewise circuit`.
     """
-    return run_study(plan_study("circuit", task, model, tokenizer, options, verify, positions=positions), out, progress)
+    return run_study(plan_study(options), options.out, options.progress)
 
 
-@documented_options(*STUDY_OPTIONS, AnalysisOptions)
-def stability(
-    task: TaskSpec,
-    model: Any = None,
-    *,
-    tokenizer: Any = None,
-    out: Out | None = None,
-    knockouts: bool = True,
-    verify: int = 0,
-    transfer: bool = False,
-    positions: bool = False,
-    progress: bool = True,
-    **options: Unpack[StabilityKeywords],
-) -> Run:
+@command(StabilityOptions)
+def stability(options: StabilityOptions) -> Run:
     """Say which subtasks the model solves with the same circuit, and prove it by knocking out edges.
 
-    The arguments are those of `circuit`, and `options` the flags of `edgewise stability`. Without `knockouts` there is
+    The arguments are those of `circuit`, and the flags of `edgewise stability`. Without `knockouts` there is
     no verdict, only the likeness of the scores. `transfer` also runs each subtask's hard circuit on fresh examples of
     every subtask.
     """
-    plan = plan_study("stability", task, model, tokenizer, options, verify, transfer, positions, knockouts)
-    return run_study(plan, out, progress)
+    return run_study(plan_study(options), options.out, options.progress)
 
 
 def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
@@ -116,20 +92,21 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     return Run(record, path, replace(run, summary=record), plan.python_objects())
 
 
-@documented_options(AnalysisOptions, defaults=False)
-def analyze(run: Result | str | Path, *, save: bool = False, **options: Unpack[AnalyzeKeywords]) -> Run:
-    """Redo a run's statistics with other `options`, the flags of `edgewise analyze`; the rest stay as they were.
+@command(AnalyzeOptions)
+def analyze(options: AnalyzeOptions) -> Run:
+    """Redo a run's statistics with other options, the flags of `edgewise analyze`; the rest stay as they were.
 
     With `save`, its summary.json and report.html are replaced. Its scores never are.
     """
-    if not save:
+    run, changed = options.run, {name: value for name, value in options.analysis if name in options.given}
+    if not options.save:
         run = as_run(run)
-        return _analysed(run, run, options)
+        return _analysed(run, run, changed)
     if (path := run.path if isinstance(run, Result) else run) is None:
         raise EdgewiseError("This run has no folder to be saved in. Give the study an `out`.")
     with locked(path) as folder:
         stored = as_run(path)  # the folder may have gained examples or a curve since the caller's run was made
-        analysed = _analysed(stored, run if isinstance(run, Run) else stored, options)
+        analysed = _analysed(stored, run if isinstance(run, Run) else stored, changed)
         publish(analysed._record, folder)
         return analysed
 
@@ -142,31 +119,22 @@ def _analysed(run: Run, earlier: Run, options: Mapping[str, Any]) -> Run:
         if "similarity" not in options and before["similarity"] not in SIMILARITIES:
             raise EdgewiseError(f"The run was analysed with the {before['similarity']}. Give a `similarity`.")
     run._scores.require_every_edge()
-    (analysis,) = split_options({**before, **options}, AnalysisOptions)
+    analysis = AnalysisOptions(**{**before, **options})
     analysis.check({result.name: result.record.labels for result in run._scores.subtasks})
     summary = summarise_run(run._scores, analysis)
     return Run(summary, run.path, replace(run._scores, summary=summary), earlier._python_objects)
 
 
-@documented_options(*PATCH_OPTIONS, only=PatchKeywords.__optional_keys__)
-def patch(
-    task: TaskSpec,
-    model: Any = None,
-    *,
-    subtask: str | None = None,
-    tokenizer: Any = None,
-    out: Out | None = None,
-    progress: bool = True,
-    **options: Unpack[PatchKeywords],
-) -> Result:
+@command(PatchOptions)
+def patch(options: PatchOptions) -> Result:
     """Patch clean activations into the corrupted run: the stream by layer and position, and each head.
 
     Prompts are alike only within a subtask, so one is patched: `subtask`, or else the first. For `dyck` that is the
-    post's swapped brackets, and `model` is by default the checkpoint that comes with edgewise. `options` are the flags
-    of `edgewise patch`.
+    post's swapped brackets, and `model` is by default the checkpoint that comes with edgewise. The options are the
+    flags of `edgewise patch`.
     """
-    plan = plan_patch(task, model, subtask, tokenizer, options)
-    display = plan.begin(out, progress)
+    plan = plan_patch(options)
+    display = plan.begin(options.out, options.progress)
     from edgewise.studies.patching import run_patching  # it imports PyTorch, so any mistake has been reported first
 
-    return run_patching(plan, out, display)
+    return run_patching(plan, options.out, display)

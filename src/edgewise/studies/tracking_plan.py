@@ -10,10 +10,8 @@ from typing import Any
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import located
 from edgewise.models.loading.series import Checkpoint, after_base, checkpoints_in, labels_of, listed_checkpoints
-from edgewise.options.commands import TrackKeywords, TrackOptions
-from edgewise.options.fields import option_fields, options_from
-from edgewise.options.groups import AnalysisOptions
-from edgewise.pipeline.plan import STUDY_OPTIONS, Plan, TaskSpec, plan_study
+from edgewise.options.commands import CircuitOptions, StabilityOptions, TrackOptions
+from edgewise.pipeline.plan import Plan, plan_study
 from edgewise.records import digest
 from edgewise.store.folder import Folder, Settings
 from edgewise.store.output import Out, compare_arguments, open_output
@@ -59,15 +57,8 @@ class TrackingPlan:
         return open_output(out, title, identity, self.extent, _would_lose, compare_files=compare)
 
 
-def plan_tracking(
-    task: TaskSpec, models: Any, checkpoints: str | Path | None, base: Any, tokenizer: Any, options: Mapping[str, Any]
-) -> TrackingPlan:
-    for _, setting in option_fields(*STUDY_OPTIONS, AnalysisOptions, only=options):
-        if setting.name not in TrackKeywords.__optional_keys__:
-            raise EdgewiseError(
-                f"The option {setting.name} does not apply to `track`, which scores every edge of each checkpoint "
-                "in the same way, on the same examples."
-            )
+def plan_tracking(call: TrackOptions) -> TrackingPlan:
+    models, checkpoints, base, tokenizer = call.model, call.checkpoints, call.base, call.tokenizer
     folder = None if checkpoints is None else Path(checkpoints).expanduser().resolve()
     given, notices = _series(models, checkpoints)
     series = given if base is None else after_base(base, given)
@@ -76,18 +67,19 @@ def plan_tracking(
         mend = "Give another, or the model that training started from as `--base`."
         raise EdgewiseError(" ".join([f"`track` compares two or more checkpoints. {found}", *notices, mend]))
 
-    method = options_from(TrackOptions, options).method
-    study = plan_study("stability", task, series[-1].source, tokenizer, {**options, "method": method})
+    each_run = {name: value for name, value in call.given.items() if name in CircuitOptions.declared()}
+    each_run |= {"model": series[-1].source, "method": call.method}
+    study = plan_study(StabilityOptions.of(**each_run, knockouts=False))
     _require_fixed_examples(study)
     if len(study.task.subtasks) == 1:
-        study = replace(study, command="circuit", analysis=None)
+        study = replace(study, call=CircuitOptions.of(**each_run), analysis=None)
     sources = {"model": [] if folder else [each.source for each in given], "base": base, "tokenizer": tokenizer}
     arguments = {
         "task": study.arguments["task"],
         "checkpoints": folder and str(folder),
         "model": list(map(_address, sources["model"])),
         **{name: _address(sources[name]) for name in ("base", "tokenizer")},
-        **{name: value for name, value in study.arguments.items() if name in TrackKeywords.__optional_keys__},
+        **{name: value for name, value in study.arguments.items() if name in call.declared()},
         "dtype": study.model.hardware.dtype,
     }
     objects = [name for name in ("base", "tokenizer") if sources[name] is not None and arguments[name] is None]
@@ -110,16 +102,11 @@ def _series(models: Any, checkpoints: str | Path | None) -> tuple[list[Checkpoin
 
 
 def _require_fixed_examples(study: Plan) -> None:
-    causes = {
-        "The metric joint-kl scores text that each model samples itself": study.scoring.metric == "joint-kl",
-        "A chain of thought is text that each model writes itself": study.task.prompting.reasons,
-    }
-    for cause, applies in causes.items():
-        if applies:
-            raise EdgewiseError(
-                f"{cause}, so the checkpoints would not be scored on the same examples. Leave that out, or run "
-                "`stability` on each checkpoint and then `compare`."
-            )
+    if study.task.prompting.reasons:
+        raise EdgewiseError(
+            "A chain of thought is text that each model writes itself, so the checkpoints would not be scored on the "
+            "same examples. Leave that out, or run `stability` on each checkpoint and then `compare`."
+        )
 
 
 def _address(source: Any) -> str | None:

@@ -6,12 +6,12 @@ PyTorch takes seconds to import, so the modules that need it are imported only o
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING
 
 from edgewise.formation.settings import Sweep
-from edgewise.options.commands import JudgingOptions, TrainingOptions, TrainKeywords
-from edgewise.options.fields import documented_options, option_fields, split_options
-from edgewise.options.groups import ClusterOptions, HardwareOptions
+from edgewise.options.commands import TrainingOptions, TrainOptions
+from edgewise.options.fields import command
+from edgewise.options.groups import ClusterOptions
 from edgewise.store.formation import TrainingSummary
 from edgewise.store.output import Out
 from edgewise.studies.results import Result, publish
@@ -22,34 +22,27 @@ if TYPE_CHECKING:
     from edgewise.formation.resuming import TrainingRun
 
 
-@documented_options(
-    TrainingOptions, JudgingOptions, HardwareOptions, ClusterOptions, only=TrainKeywords.__optional_keys__
-)
-def train(
-    language: str = "dyck", *, out: Out | None = None, progress: bool = True, **options: Unpack[TrainKeywords]
-) -> Result:
+@command(TrainOptions)
+def train(options: TrainOptions) -> Result:
     """Train an attention-only model on `dyck` or `induction`, and measure its heads and circuits as they form.
 
-    `options` are the flags of `edgewise train`. A list for `k`, `m`, `heads` or `seed` makes a sweep. Checkpoints are
+    The options are the flags of `edgewise train`. A list for `k`, `m`, `heads` or `seed` makes a sweep. Checkpoints are
     kept only in `out`, whose path then serves as a `model` for the other functions.
     """
-    given: dict[str, Any] = dict(options)
-    device = HardwareOptions(device=given.pop("device", None)).device
-    others = {f.name: given.pop(f.name) for _, f in option_fields(JudgingOptions, ClusterOptions, only=options)}
-    judging, cluster = split_options(others, JudgingOptions, ClusterOptions)
-    sweep, shown = Sweep(language, given), ProgressDisplay(progress)
+    sweep, shown = Sweep(options.language, options.training), ProgressDisplay(options.progress)
+    out, device, cluster = options.out, options.hardware.device, options.cluster
 
     if not sweep.axes:
-        [(model, path)] = train_models([(sweep.trainings[0], out)], judging.target_gap, device, cluster, shown)
+        [(model, path)] = train_models([(sweep.trainings[0], out)], options.target_gap, device, cluster, shown)
         return Result(model, path)
 
     from edgewise.formation.resuming import claim_folder
     from edgewise.formation.summary import summarise_sweep
 
-    with claim_folder(out, f"{language} sweep", sweep.shared, sweep.grid) as folder:
+    with claim_folder(out, f"{options.language} sweep", sweep.shared, sweep.grid) as folder:
         models = [(t, folder.path / sweep.folder_name(t) if folder else None) for t in sweep.trainings]
-        trained = train_models(models, judging.target_gap, device, cluster, shown)
-        summary = summarise_sweep(sweep, [model for model, _ in trained], judging.target_gap)
+        trained = train_models(models, options.target_gap, device, cluster, shown)
+        summary = summarise_sweep(sweep, [model for model, _ in trained], options.target_gap)
         return Result(summary, publish(summary, folder))
 
 

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
+from edgewise.options.fields import flag_of
 from edgewise.options.groups import TaskOptions
 from edgewise.tasks.builtin.reasoning import addition, boolean, sports
 from edgewise.tasks.builtin.sequences import dyck, induction
 from edgewise.tasks.builtin.templates import greater_than, ioi, look_alikes
+from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
 from edgewise.tasks.files.read import read_task
 from edgewise.tasks.files.to_examples import read_worked
 from edgewise.tasks.prompting import Prompting
@@ -35,6 +37,7 @@ def resolve_task(spec: object, options: TaskOptions, *, seed: int = 0, labelled:
 
     A `labelled` task is for a classifier.
     """
+    options = with_roles(options)
     if isinstance(spec, str) and spec in BUILT_INS:
         build, allowed = BUILT_INS[spec]
         arguments = _task_arguments(spec, options, allowed)
@@ -55,6 +58,26 @@ def resolve_task(spec: object, options: TaskOptions, *, seed: int = 0, labelled:
     return task
 
 
+def with_roles(options: TaskOptions) -> TaskOptions:
+    """With each `column` under its role's own name, where a synonym was given."""
+    chosen: dict[str, str] = {}
+    for choice in options.column or ():
+        name, _, header = choice.partition("=")
+        role, rank = suggested_role(name)
+        if rank > Rank.SYNONYM or not header.strip():
+            raise EdgewiseError(
+                f"--column takes NAME=HEADER, as in answer=gold, not {choice!r}. NAME is one of {', '.join(ROLES)}."
+            )
+        if chosen.setdefault(role, header) != header:
+            raise EdgewiseError(f"--column gives {role} two headers, {chosen[role]!r} and {header!r}. Keep one.")
+    if chosen.keys() & TEXT_ANSWERS and chosen.keys() & TOKEN_ID_ANSWERS:
+        raise EdgewiseError("--column names answers both as text and as token ids. Keep one kind.")
+    ways = {"--by": options.by, "--random-cells": options.random_cells, "--column subtask": chosen.get("subtask")}
+    if len(given := [flag for flag, value in ways.items() if value is not None]) > 1:
+        raise EdgewiseError(f"{given[0]} and {given[1]} each give the subtasks. Keep one.")
+    return options.replace(column=chosen)
+
+
 def _require_file(spec: str, labelled: bool = False) -> None:
     if os.path.isdir(spec):  # noqa: PTH112  (Path.is_dir raises for a very long name)
         if labelled:
@@ -68,16 +91,12 @@ def _require_file(spec: str, labelled: bool = False) -> None:
 
 def _task_arguments(spec: str, options: TaskOptions, allowed: tuple[str, ...]) -> dict[str, Any]:
     """The given options, other than those for prompting. Refuses any that is not `allowed`."""
-    given = {name: value for name, value in asdict(options).items() if value is not None}
+    given = options.stated
     for name in given:
         if name not in allowed:
-            takes = ", ".join(map(_flag, allowed)) or "no task options"
-            raise EdgewiseError(f"{_flag(name)} does not apply to {spec}, which takes {takes}.")
+            takes = ", ".join(map(flag_of, allowed)) or "no task options"
+            raise EdgewiseError(f"{flag_of(name)} does not apply to {spec}, which takes {takes}.")
     return {name: value for name, value in given.items() if name not in PROMPT_OPTIONS}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _prompting(prompting: Prompting, options: TaskOptions) -> Prompting:

@@ -121,7 +121,7 @@ class ModelWorkers:
 
     def in_float32(self) -> "ModelWorkers":
         """The same processes, which load the same weights in float32. Each holds one of the two at a time."""
-        hardware = replace(self._spec.hardware, dtype="float32")
+        hardware = self._spec.hardware.replace(dtype="float32")
         spec = replace(self._spec, hardware=hardware, drawn_in=self.model.record.dtype)
         return ModelWorkers(self._scope, spec, self._cluster, self.progress)
 

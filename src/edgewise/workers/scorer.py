@@ -51,7 +51,7 @@ class Scorer:
     _cache: dict[str, tuple[Hashable, Any]] = field(default_factory=dict, init=False, repr=False)
 
     def with_options(self, **changes: Any) -> "Scorer":
-        return replace(self, options=replace(self.options, **changes))
+        return replace(self, options=self.options.replace(**changes))
 
     def measure(
         self,

@@ -1,13 +1,12 @@
 """The arguments of `discover`, checked as far as they can be without the model. This module imports no PyTorch."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.options.commands import DISCOVERY_OPTIONS, DiscoverKeywords, DiscoveryOptions
-from edgewise.options.fields import option_fields, split_options
+from edgewise.options.commands import DiscoverOptions, DiscoveryOptions
 from edgewise.options.groups import ClusterOptions, ModelSpec, ScoringOptions, TaskOptions
 from edgewise.pipeline.plan import (
     TaskSpec,
@@ -50,15 +49,10 @@ class DiscoveryPlan:
         return {"command": "discover", "model": model.checksum, "dtype": model.record.dtype} | self.scoring.identity()
 
 
-def plan_discovery(spec: TaskSpec, model: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> DiscoveryPlan:
-    for _, setting in option_fields(*DISCOVERY_OPTIONS, only=keywords):
-        if setting.name not in DiscoverKeywords.__optional_keys__:
-            raise EdgewiseError(f"The option {setting.name} does not apply to discover.")
-    defaults = {"method": DiscoveryOptions.method, "metric": DiscoveryOptions.metric}
-    options, task_options, scoring, hardware, cluster = split_options({**defaults, **keywords}, *DISCOVERY_OPTIONS)
-    if scoring.seed >= 2**32:
-        raise EdgewiseError(f"seed must be below 2**32, and is {scoring.seed}.")
-    model, task_options = _with_defaults(spec, model, task_options)
+def plan_discovery(call: DiscoverOptions) -> DiscoveryPlan:
+    spec, tokenizer, options, hardware, cluster = call.task, call.tokenizer, call.grouping, call.hardware, call.cluster
+    scoring = call.resolved_scoring("kl")
+    model, task_options = _with_defaults(spec, call.model, call.task_options)
     source: Prompts | Task
     if _is_table(spec):
         source = _read_rows(spec, task_options, options, is_classifier(model))
@@ -67,8 +61,8 @@ def plan_discovery(spec: TaskSpec, model: Any, tokenizer: Any, keywords: Mapping
     inputs = source.inputs if isinstance(source, Prompts) else source._inputs
     if source.prompting.reasons:
         raise EdgewiseError("discover scores the answer straight after the prompt, so it takes no chain of thought.")
-    given = {**asdict(task_options), **scoring.to_json(), **asdict(options)}
-    arguments = {name: value for name, value in given.items() if name in DiscoverKeywords.__optional_keys__}
+    given = {**dict(task_options), **scoring.to_json(), **dict(options)}
+    arguments = {name: value for name, value in given.items() if name in call.declared()}
     return DiscoveryPlan(
         source,
         options,
@@ -80,7 +74,7 @@ def plan_discovery(spec: TaskSpec, model: Any, tokenizer: Any, keywords: Mapping
 
 
 def _read_rows(spec: TaskSpec, task_options: TaskOptions, options: DiscoveryOptions, labelled: bool) -> Prompts:
-    for name, value in asdict(task_options).items():
+    for name, value in task_options:
         if value is not None and name not in ("column", "forced"):
             raise EdgewiseError(
                 f"--{name.replace('_', '-')} applies only to a built-in task here. discover takes a table's prompts "

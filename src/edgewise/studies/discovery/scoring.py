@@ -271,7 +271,7 @@ def score_floor(lines: Sequence[str], questions: Sequence[Question], jobs: Store
     pairs = jobs.workers.call(_floor_pairs, lines, next(blanked, None))
 
     def score(scorer: Scorer, on_progress: ProgressCallback) -> Unit:
-        fisher = scorer.with_options(method="fisher", metric="kl", steps=ScoringOptions.steps)
+        fisher = scorer.with_options(method="fisher", metric="kl", steps=ScoringOptions().steps)
         return Unit(_scores(fisher, pairs, on_progress).tensors(), {})
 
     (unit,) = jobs.run("Scoring ordinary text, for the floor", {jobs.unit_name("floor", repr(pairs)): score}).values()
