@@ -13,16 +13,15 @@ from sklearn.metrics import adjusted_rand_score
 from benchmarks.ground_truth import planted as planted_model
 from benchmarks.ground_truth.tasks import MODELS, examples
 from benchmarks.measuring import Row
-from edgewise import Example
-from edgewise.options.commands import DiscoveryOptions
+from edgewise import Example, discover
+from edgewise.pipeline.distinct_rows import prepare_rows
+from edgewise.pipeline.grouping import ScoredRows, scored_rows
+from edgewise.pipeline.plan import plan_discovery
 from edgewise.stats.clusters import Sample, clusters_with_gaps, find_groups, hold_out, k_means
 from edgewise.stats.group_traits import text_clusters
 from edgewise.store.folder import Folder
 from edgewise.store.store import StoredJobs
-from edgewise.studies.discovery.grouping import Grouping
-from edgewise.studies.discovery.knockouts import GroupKnockouts
-from edgewise.studies.discovery.plan import plan_discovery
-from edgewise.studies.discovery.stages import prepare_rows, score_and_group, tested_groups
+from edgewise.studies.discovery.scoring import score
 from edgewise.tasks.builtin.templates import look_alikes as look_alikes_task
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import ModelWorkers, sharing_workers
@@ -35,32 +34,32 @@ TUNED_ON = 440
 
 
 @contextmanager
-def scored(task: Any, model: Any, tokenizer: Any = None, **options: Any) -> Iterator[tuple[Grouping, GroupKnockouts]]:
-    """What `discover` does before it runs the groups' circuits."""
-    plan = plan_discovery(task, model, tokenizer, {"device": "cpu", **options})
+def scored(task: Any, model: Any, **options: Any) -> Iterator[ScoredRows]:
+    """The first stages of `discover`, so that many draws can be grouped from examples that are scored once."""
+    plan = plan_discovery(task, model, None, {"device": "cpu", **options})
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.cluster, ProgressDisplay(False))
         jobs = StoredJobs(workers, Folder(Path("runs/discovery")), plan.identity(workers.model), plan.scoring)
-        yield score_and_group(plan, *prepare_rows(plan, workers), jobs)
+        rows, drawn, floor, _ = prepare_rows(plan, workers)
+        yield scored_rows(plan, rows, *score([drawn, floor], jobs), jobs)
 
 
-def grouped(*arguments: Any, **options: Any) -> Grouping:
-    with scored(*arguments, **options) as (grouping, _):
-        return grouping
+def column(pool: ScoredRows, header: str) -> list[str]:
+    return [pool.distinct.rows[each.place].cells[header] for each in pool.examples]
 
 
-def groups_of_draw(pool: GroupKnockouts, chosen: Sequence[int], seed: int) -> np.ndarray:
-    """The examples are scored once, and a draw runs only its own knockouts."""
+def groups_of_draw(pool: ScoredRows, chosen: Sequence[int], seed: int) -> np.ndarray:
+    """A draw runs only its own knockouts."""
     units = pool.sample.units[chosen]
     draw = replace(pool.sample, sketches=pool.sample.sketches[chosen], units=units, held_out=hold_out(units, seed))
-    return tested_groups(replace(pool, pairs=[pool.pairs[i] for i in chosen], sample=draw), seed)[0]
+    return replace(pool, examples=[pool.examples[i] for i in chosen], sample=draw).find_groups(seed)[0]
 
 
 def _draws(model: str, way: str, drawn: Mapping[str, Sequence[Example]], *mixes: Sequence[str]) -> Iterator[Row]:
     """Each mix has `EACH` examples of each of its kinds. A rewording's name goes on from its task's."""
     rows = [{field: getattr(e, field) for field in WAYS[way]} | {"kind": kind} for kind in drawn for e in drawn[kind]]
-    with scored(rows, MODELS[model], groups=1) as (found, pool):
-        pool, truth = replace(pool, options=DiscoveryOptions()), np.array(found.columns["kind"])
+    with scored(rows, MODELS[model]) as pool:
+        truth = np.array(column(pool, "kind"))
         for kinds in mixes:
             indices, splits = [], 0
             for seed in range(DRAWS):
@@ -99,23 +98,23 @@ def planted() -> Iterator[Row]:
                 for i in range(40)
                 for subtask in task.subtasks
             ]
-            rows = [
-                {field: getattr(e, field) for field in fields} | {"mechanism": str(name == "C")} for name, e in drawn
-            ]
-            found = grouped(rows, *planted_model.model(seed=seed))
-            truth, prompts = found.columns["mechanism"], [pair.prompt_tokens[0] for pair in found.pairs]
-            by_circuit.append(adjusted_rand_score(truth, found.groups))
+            rows = [{field: getattr(e, field) for field in fields} for _, e in drawn]
+            model, tokenizer = planted_model.model(seed=seed)
+            groups = discover(rows, model, tokenizer=tokenizer, device="cpu", progress=False).summary["groups"]
+            truth, prompts = [name == "C" for name, _ in drawn], [tuple(tokenizer.encode(e.clean)) for _, e in drawn]
+            by_circuit.append(adjusted_rand_score(truth, groups))
             by_text.append(adjusted_rand_score(truth, text_clusters(prompts, 2, seed)))
         yield Row(f"planted, {way}: least index against the mechanism, of 10", min(by_circuit), "", least=0.9)
         yield Row("  the greatest for the text in two clusters", max(by_text), "")
 
 
 def addition() -> Iterator[Row]:
-    found = grouped("addition", MODELS["SmolLM2"], n=24)
-    cells, prompts = found.columns["subtask"], [pair.prompt_tokens[0] for pair in found.pairs]
+    with scored("addition", MODELS["SmolLM2"], n=24) as found:
+        groups = found.find_groups(0)[0]
+    cells, prompts = column(found, "earlier_subtask"), [each.pair.prompt_tokens[0] for each in found.examples]
     lengths, count = np.array([[len(prompt)] for prompt in prompts]), len(set(cells))
-    yield Row(f"SmolLM2, {len(cells)} sums in {count} digit cells: groups found", found.count, "")
-    yield Row("  their index against the cells", adjusted_rand_score(cells, found.groups), "")
+    yield Row(f"SmolLM2, {len(cells)} sums in {count} digit cells: groups found", groups.max(), "")
+    yield Row("  their index against the cells", adjusted_rand_score(cells, groups), "")
     ways = {
         "scores": lambda seed: find_groups(
             replace(found.sample, held_out=hold_out(found.sample.units, seed)), seed, list, count

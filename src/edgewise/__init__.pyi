@@ -5,7 +5,7 @@ from .errors import EdgewiseError as EdgewiseError
 from .recipes.reproduce import reproduce as reproduce
 from .studies.attribution import attribute as attribute
 from .studies.compare import compare as compare
-from .studies.discovery.study import discover as discover
+from .studies.discover import discover as discover
 from .studies.evaluate import evaluate as evaluate
 from .studies.export import export as export
 from .studies.inspection import inspect as inspect

@@ -254,7 +254,7 @@ def test_the_keywords_are_the_functions_options():
     ],
 )
 def test_a_circuit_that_fails_on_its_own_group_is_named_and_is_no_standard_for_others(faithfulness, failed, transfers):
-    _, *sentences = transfer_findings(SimpleNamespace(transfer=SimpleNamespace(faithfulness=faithfulness)))
+    _, *sentences = transfer_findings(SimpleNamespace(faithfulness=faithfulness))
     assert len(sentences) == bool(failed) + bool(transfers)
     assert not failed or sentences[0].startswith(f"The circuit found for {failed} does too little")
     assert not transfers or sentences[-1].endswith(f": {transfers}.")

@@ -1,13 +1,14 @@
 """What `discover` found, in plain sentences, with the answer first."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
+from edgewise.options.commands import DiscoveryOptions
 from edgewise.stats.clusters import FEWEST_UNITS, Separation
+from edgewise.stats.group_traits import Explanation
 from edgewise.stats.verdict_findings import clearest, dissociation_text, knockout_text
-from edgewise.store.discovery import DiscoverySummary, Group
-from edgewise.studies.discovery.grouping import Grouping
+from edgewise.store.discovery import Group, GroupTransfer
 from edgewise.text import and_list, counted, listed
 
 _EXPLAINS, _MOST_DESCRIBED = 0.8, 6
@@ -19,29 +20,60 @@ _WHY_LEFT_OUT = {
 }
 
 
-def discovery_findings(summary: DiscoverySummary) -> Iterator[str]:
-    if summary.n_groups == 1:
-        yield from _one_group(summary)
+@dataclass(frozen=True, kw_only=True)
+class FoundGroups:
+    details: list[Group]
+    separations: list[Separation]
+    """With one group, that of its best cut in two, if one was tried."""
+    held_out_clusters: int
+    explanations: list[Explanation]
+    transfer: GroupTransfer | None
+    options: DiscoveryOptions
+    is_classifier: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowCounts:
+    """What became of the rows on their way to the groups."""
+
+    given: int
+    used: int
+    distinct: int
+    uncorrupted: Sequence[str]
+    """The places of those that have no corrupted prompt."""
+    are_inputs: bool
+    """Whether they are images or tensors."""
+    unanswered: int
+    unknown_labels: Sequence[str]
+    left_out: Mapping[str, int]
+    are_chained: bool
+    has_cut_chain: bool
+    groups_with_one_answer: Sequence[int]
+
+
+def discovery_findings(found: FoundGroups) -> Iterator[str]:
+    if len(found.details) == 1:
+        yield from _one_group(found)
     else:
-        yield from _several_groups(summary)
-        yield from map(_description, summary.details[:_MOST_DESCRIBED])
-        yield from _explanations(summary)
-        yield from _transfer(summary)
+        yield from _several_groups(found)
+        yield from map(_description, found.details[:_MOST_DESCRIBED])
+        yield from _explanations(found)
+        yield from _transfer(found.transfer)
 
 
-def _one_group(summary: DiscoverySummary) -> Iterator[str]:
-    examples, split = f"{summary.n:,} examples", summary.best_split
-    if summary.arguments["groups"] or split is None:
+def _one_group(found: FoundGroups) -> Iterator[str]:
+    examples, split = f"{found.details[0].n:,} examples", next(iter(found.separations), None)
+    if found.options.groups or split is None:
         yield f"All {examples} are in one group."
-    elif summary.held_out_units < 2 * FEWEST_UNITS:
+    elif found.held_out_clusters < 2 * FEWEST_UNITS:
         yield f"The {examples} stay in one group, because they are too few to show two."
         yield "Knockouts are tested on the held-out half alone. Give about 30 independent examples for each group."
     else:
         yield f"The {examples} form one group: no way of splitting them held up on held-out examples."
-        yield f"The best split in two fails, because {_why_not_distinct(split, summary)}."
+        yield f"The best split in two fails, because {_why_not_distinct(split, found)}."
         yield "A group of fewer than about 20 examples could have been missed. `--groups K` splits them regardless."
-    if summary.details[0].accuracy is not None:
-        yield f"The model's accuracy is {_accuracy(summary.details[0])}."
+    if found.details[0].accuracy is not None:
+        yield f"The model's accuracy is {_accuracy(found.details[0])}."
 
 
 def _accuracy(group: Group) -> str:
@@ -53,8 +85,8 @@ def _accuracy(group: Group) -> str:
     return text
 
 
-def _why_not_distinct(pair: Separation, summary: DiscoverySummary) -> str:
-    figure, margin, alpha = pair.dissociation, summary.arguments["margin"], summary.arguments["alpha"]
+def _why_not_distinct(pair: Separation, found: FoundGroups) -> str:
+    figure, margin, alpha = pair.dissociation, found.options.margin, found.options.alpha
     if figure.low is None:
         return "too few held-out examples are left to test them by knockouts"
     if alpha and (pair.shared.high or 0) >= alpha:
@@ -62,10 +94,10 @@ def _why_not_distinct(pair: Separation, summary: DiscoverySummary) -> str:
     return f"knockouts do not surely tell them apart: {dissociation_text(figure)}, against a margin of {margin:g}"
 
 
-def _several_groups(summary: DiscoverySummary) -> Iterator[str]:
-    sizes, pairs = [f"{group.n:,}" for group in summary.details], summary.separations
+def _several_groups(found: FoundGroups) -> Iterator[str]:
+    sizes, pairs = [f"{group.n:,}" for group in found.details], found.separations
     of_sizes = f"of {and_list(sizes)}" if len(sizes) <= _MOST_DESCRIBED else f"of {sizes[-1]} to {sizes[0]}"
-    groups = f"{summary.n_groups} groups, {of_sizes} examples"
+    groups = f"{len(found.details)} groups, {of_sizes} examples"
     if alike := [pair for pair in pairs if not pair.distinct]:
         held = (
             f"only {len(pairs) - len(alike)} of their {len(pairs)} pairs differ"
@@ -74,12 +106,12 @@ def _several_groups(summary: DiscoverySummary) -> Iterator[str]:
         )
         yield f"The examples were split as asked into {groups}, but on held-out examples {held} enough to count."
         closest = min(alike, key=lambda pair: pair.dissociation.value or 0)
-        why = _why_not_distinct(closest, summary)
+        why = _why_not_distinct(closest, found)
         yield f"Groups {closest.groups[0]} and {closest.groups[1]} are not distinct: {why}."
         return
-    inputs = "inputs" if summary.model.classifier else "prompts"
+    inputs = "inputs" if found.is_classifier else "prompts"
     tests = [pair.knockouts for pair in pairs if pair.knockouts]
-    proof = knockout_text(clearest(tests), summary.arguments["margin"])
+    proof = knockout_text(clearest(tests), found.options.margin)
     yield f"The model uses different circuits for these {inputs}. They fall into {groups}. {proof}"
     least = min(tests, key=lambda test: test.dissociation.value or 0)
     which = "the two" if len(tests) == 1 else f"even the closest two, {and_list(least.names)},"
@@ -98,8 +130,8 @@ def _description(group: Group) -> str:
     return f"Group {group.number} has {examples}.{accuracy}{leaning}"
 
 
-def _explanations(summary: DiscoverySummary) -> Iterator[str]:
-    known = [each for each in summary.explanations if each.explained is not None]
+def _explanations(found: FoundGroups) -> Iterator[str]:
+    known = [each for each in found.explanations if each.explained is not None]
     known.sort(key=lambda each: -(each.explained or 0))
     named = [f"{f'the column {e.name!r}' if e.is_column else e.name} ({e.explained:.0%})" for e in known]
     strong = [name for name, each in zip(named, known, strict=True) if (each.explained or 0) >= _EXPLAINS]
@@ -112,8 +144,8 @@ def _explanations(summary: DiscoverySummary) -> Iterator[str]:
         yield f"The grouping is not explained by {' or '.join(tried)}. The nearest is {named[0]}."
 
 
-def _transfer(summary: DiscoverySummary) -> Iterator[str]:
-    rows = summary.transfer.faithfulness if summary.transfer else []
+def _transfer(transfer: GroupTransfer | None) -> Iterator[str]:
+    rows = transfer.faithfulness if transfer else []
     known = [(a, b, value) for a, row in enumerate(rows, 1) for b, value in enumerate(row, 1) if value is not None]
     own, others = {a: value for a, b, value in known if a == b}, [each for each in known if each[0] != each[1]]
     if not own or not others:
@@ -135,37 +167,31 @@ def _transfer(summary: DiscoverySummary) -> Iterator[str]:
         yield f"Some work on another group nearly as well as that group's own, or better: {listed(works)}."
 
 
-def discovery_notices(grouping: Grouping) -> Iterator[str]:
-    distinct = grouping.distinct
-    used, n_rows = distinct.used, len(distinct.prompts.rows)
-    if len(used) < n_rows:
-        yield f"Only the first {len(used):,} of {n_rows:,} rows are used. If they are sorted, shuffle them."
-    if repeats := len(used) - len(distinct.rows):
+def discovery_notices(rows: RowCounts, found: FoundGroups) -> Iterator[str]:
+    if rows.used < rows.given:
+        yield f"Only the first {rows.used:,} of {rows.given:,} rows are used. If they are sorted, shuffle them."
+    if repeats := rows.used - rows.distinct:
         yield f"{counted(repeats, 'row repeats', 'rows repeat')} an earlier one, whose group it gets. It counts once."
-    if not distinct.are_paired:
-        lacking = [row for row in used if row.example.corrupted is None]
-        which = f"{lacking[0].location} has no corrupted prompt, so none is used" if len(lacking) < len(used) else ""
+    if lacking := rows.uncorrupted:
+        which = f"{lacking[0]} has no corrupted prompt, so none is used" if len(lacking) < rows.used else ""
         how = (
-            "input is set against zeros"
-            if distinct.prompts.inputs
-            else "prompt is set against itself with its tokens blanked"
+            "input is set against zeros" if rows.are_inputs else "prompt is set against itself with its tokens blanked"
         )
         yield f"{which or 'There are no corrupted prompts'}. Each {how}."
-    if unanswered := sum(not row.has_answer for row in used):
+    if unanswered := rows.unanswered:
         yield f"For {counted(unanswered, 'row', 'rows')} with no answer, the model's own is scored, and is not graded."
-    graded = zip(distinct.rows, grouping.outcomes, strict=True)
-    if unknown := [row.example.answer for row, each in graded if row.has_answer and each.pair and each.correct is None]:
+    if unknown := rows.unknown_labels:
         yield f"{counted(len(unknown), 'row is', 'rows are')} not graded, since the model has no class {unknown[0]!r}."
-    for reason, count in Counter(outcome.left_out for outcome in grouping.outcomes if outcome.left_out).items():
+    for reason, count in rows.left_out.items():
         yield f"{counted(count, 'example has', 'examples have')} no group, because {_WHY_LEFT_OUT[reason]}."
-    if distinct.are_chained:
+    if rows.are_chained:
         yield (
             "Many rows are each other's corrupted prompts, which leaves fewer independent examples to test the groups "
             "on. For more power, give each row prompts of its own."
         )
-    elif distinct.units()[1]:
+    elif rows.has_cut_chain:
         yield "A corrupted prompt that many rows have is taken as part of the design, and so is in both halves."
-    for number in range(1, grouping.count + 1) if not distinct.are_paired else ():
-        places = (place for place, group in zip(grouping.places, grouping.groups, strict=True) if group == number)
-        if len({grouping.outcomes[place].answer.strip() for place in places}) == 1:
-            yield f"Group {number} has only one answer, so `stability` needs corrupted prompts for its rows."
+    for number in rows.groups_with_one_answer if rows.uncorrupted else ():
+        yield f"Group {number} has only one answer, so `stability` needs corrupted prompts for its rows."
+    if len(found.details) < (found.options.groups or 0):
+        yield f"The examples have too few distinct circuits to fill {found.options.groups} groups."

@@ -59,15 +59,23 @@ def score_blocks(
     subtask: str,
     n_blocks: int,
     on_progress: ProgressCallback = ignore_progress,
+    sketches: bool = False,
 ) -> BlockScores:
     named = replace(experiment, subtask=subtask)
-    return score_blocks_together(named, options, {subtask: n_blocks}, on_progress)[subtask]
+    return score_blocks_together(named, options, {subtask: n_blocks}, on_progress, sketches)[subtask]
 
 
 def score_blocks_together(
-    experiment: Experiment, options: ScoringOptions, n_blocks: Mapping[str, int], on_progress: ProgressCallback
+    experiment: Experiment,
+    options: ScoringOptions,
+    n_blocks: Mapping[str, int],
+    on_progress: ProgressCallback,
+    sketches: bool = False,
 ) -> dict[str, BlockScores]:
-    """For each subtask that has a pair in the experiment. `n_blocks` is by the subtask's name."""
+    """For each subtask that has a pair in the experiment. `n_blocks` is by the subtask's name.
+
+    Profiles and their sketches are made under Fisher's method, and with `sketches` under any.
+    """
     graph, columns = experiment.model.graph, np.arange(len(options.edges)) if options.edges else None
     collectors = defaultdict[str, ExampleCollector](lambda: ExampleCollector(graph, columns))
     first_rows = dict(zip(n_blocks, accumulate(n_blocks.values(), initial=0), strict=False))
@@ -91,7 +99,7 @@ def score_blocks_together(
             collectors[name].add([pairs[i] for i in own], scores[rows], own_profiles, own_nodes)
 
     score = partial(score_function(options.method_name), options=options)
-    sums = sum_blocks(experiment, score, n_rows, on_progress, False, options.has_floor, collect, row_of)
+    sums = sum_blocks(experiment, score, n_rows, on_progress, False, options.has_floor or sketches, collect, row_of)
     counts, results = np.bincount(list(map(row_of, experiment.pairs)), minlength=n_rows), {}
     for name, examples in collectors.items():
         rows = slice(first_rows[name], first_rows[name] + n_blocks[name])

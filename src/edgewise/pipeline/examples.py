@@ -152,11 +152,19 @@ def _blanked(pairs: Sequence[Pair], tokenizer: Tokenizer) -> dict[int, Pair | Dr
     most = max(min(map(len, prompts)) - 1, tokenizer.bos is not None)  # so that the shortest still has a blank
     start = min(common_length(*prompts), most)
     end = min(common_length(*(prompt[::-1] for prompt in prompts)), most - start)
-    blanked = (with_blanks(pair, start, end, tokenizer) for pair in pairs)
+    blanked = (_with_blanks(pair, start, end, tokenizer) for pair in pairs)
     return {pair.index: "identical" if pair.corrupted == pair.clean else pair for pair in blanked}
 
 
-def with_blanks(pair: Pair, kept_at_start: int, kept_at_end: int, tokenizer: Tokenizer) -> Pair:
+def blanked_like(blanked: Pair, pairs: Sequence[Pair], tokenizer: Tokenizer) -> list[Pair]:
+    """`pairs`, which keep as many of their last tokens as `blanked` does, or half of them at most."""
+    start = common_length(*(pair.clean for pair in pairs))
+    end = common_length(*(tokens[::-1] for tokens in blanked.prompt_tokens))
+    end = min(end, (len(pairs[0].clean) - start) // 2)
+    return [_with_blanks(replace(pair, answer=pair.answer[-1:]), start, end, tokenizer) for pair in pairs]
+
+
+def _with_blanks(pair: Pair, kept_at_start: int, kept_at_end: int, tokenizer: Tokenizer) -> Pair:
     stop = max(pair.prompt_length - kept_at_end, kept_at_start)
     padding = (tokenizer.pad,) * (stop - kept_at_start)
     return replace(pair, corrupted=pair.clean[:kept_at_start] + padding + pair.clean[stop:])

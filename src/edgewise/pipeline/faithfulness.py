@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from hashlib import sha256
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -242,37 +243,41 @@ def _run_in_pieces(
     return np.vstack(values)
 
 
+class Transferred(NamedTuple):
+    """A matrix is [the circuit, the subtask that it ran on]."""
+
+    edges: list[int]
+    faithfulness: list[list[float | None]]
+    error: list[list[float | None]]
+
+
+def transfer(circuits: Sequence[Indices], subtasks: Sequence[SubtaskExamples | None], jobs: StoredJobs) -> Transferred:
+    """Run each circuit on each subtask. One that has no pairs gets no figures."""
+    of_circuits = digest([edges.tolist() for edges in circuits])
+    names = [jobs.unit_name("transfer", of_circuits, drawn and drawn.pairs_digest()) for drawn in subtasks]
+    runs = {name: partial(_transfer_column, drawn, circuits) for name, drawn in zip(names, subtasks, strict=True)}
+    columns = jobs.run("Running each circuit on each subtask", runs)
+    faithfulness, error = (
+        [[columns[name].record[key][row] for name in names] for row in range(len(circuits))]
+        for key in ("faithfulness", "error")
+    )
+    return Transferred(list(map(len, circuits)), faithfulness, error)
+
+
+def _transfer_column(
+    drawn: SubtaskExamples | None, circuits: Sequence[Indices], scorer: Scorer, on_progress: ProgressCallback
+) -> Unit:
+    if drawn is None or not (pairs := make_pairs(scorer, drawn)[0]):
+        return Unit({}, {"faithfulness": [None] * len(circuits), "error": [None] * len(circuits)})
+    masks = [np.isin(np.arange(scorer.model.network.graph.n_edges), edges) for edges in circuits]
+    results = list(map(measure_circuits(scorer, {drawn.name: pairs}, [1.0], masks, on_progress).faithfulness, masks))
+    return Unit({}, {"faithfulness": [r.faithfulness for r in results], "error": [r.error for r in results]})
+
+
 def measure_transfer(run: RunScores, plan: Plan, fresh: FreshExamples, jobs: StoredJobs) -> RunScores:
     """`--transfer`: each subtask's hard circuit, run on fresh examples of every subtask."""
     assert plan.analysis
     names, top = [result.name for result in run.scored()], plan.analysis.top
     circuits = [np.flatnonzero(mask_on(run.graph, run.circuit(name).top(top))) for name in names]
-    circuits_digest = digest([edges.tolist() for edges in circuits])
-    drawn = {name: fresh.subtasks[name] for name in names if name in fresh.subtasks}
-    units = {name: jobs.unit_name("transfer", circuits_digest, name, drawn[name].pairs_digest()) for name in drawn}
-    column_jobs = {units[name]: partial(_transfer_column, drawn[name], circuits) for name in drawn}
-    done = jobs.run("Running each circuit on each subtask", column_jobs)
-    columns = [(done[units[name]] if name in drawn else _no_column(len(names))).record for name in names]
-    transfer = Transfer(
-        top=top,
-        edges=list(map(len, circuits)),
-        faithfulness=[[column["faithfulness"][row] for column in columns] for row in range(len(names))],
-        error=[[column["error"][row] for column in columns] for row in range(len(names))],
-        notices=fresh.notices,
-    )
-    return run.with_summary(transfer=transfer)
-
-
-def _no_column(n_circuits: int) -> Unit:
-    return Unit({}, {"faithfulness": [None] * n_circuits, "error": [None] * n_circuits})
-
-
-def _transfer_column(
-    drawn: SubtaskExamples, circuits: Sequence[Indices], scorer: Scorer, on_progress: ProgressCallback
-) -> Unit:
-    pairs = make_pairs(scorer, drawn)[0]
-    if not pairs:
-        return _no_column(len(circuits))
-    masks = [np.isin(np.arange(scorer.model.network.graph.n_edges), edges) for edges in circuits]
-    results = list(map(measure_circuits(scorer, {drawn.name: pairs}, [1.0], masks, on_progress).faithfulness, masks))
-    return Unit({}, {"faithfulness": [r.faithfulness for r in results], "error": [r.error for r in results]})
+    found = transfer(circuits, list(map(fresh.subtasks.get, names)), jobs)
+    return run.with_summary(transfer=Transfer(top=top, notices=fresh.notices, **found._asdict()))

@@ -71,6 +71,8 @@ def make_pairs(
     scorer: Scorer, drawn: SubtaskExamples, responses: ResponseCache | None = None
 ) -> tuple[list[Pair], Counter[str]]:
     """The pairs to score, and how many examples were left out for each reason."""
+    if not drawn.examples:
+        return drawn.known_pairs(), Counter()
     options, responses = scorer.options, responses or ResponseCache(scorer, drawn)
     kept = list(drawn.to_score)
     if options.examples != "all":

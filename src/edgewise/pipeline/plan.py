@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import SHIPPED, classifier_kind, language_of, pinned, short_name
-from edgewise.options.commands import PatchKeywords
+from edgewise.options.commands import DISCOVERY_OPTIONS, DiscoverKeywords, DiscoveryOptions, PatchKeywords
 from edgewise.options.fields import option_fields, split_options, whole_number
 from edgewise.options.groups import (
     DEFAULT_MODEL,
@@ -20,24 +20,30 @@ from edgewise.options.groups import (
     TaskOptions,
 )
 from edgewise.store.output import Out, require_free
+from edgewise.store.summaries import ModelRecord
 from edgewise.tasks.builtin.ordinary import ordinary_lines
 from edgewise.tasks.builtin.sequences import swapped_brackets
 from edgewise.tasks.examples import Spans
-from edgewise.tasks.pairing import unit_notes
-from edgewise.tasks.registry import BUILT_INS, resolve_task
+from edgewise.tasks.files.read import Prompts, read_prompts
+from edgewise.tasks.pairing import Rows, unit_notes
+from edgewise.tasks.registry import BUILT_INS, _require_file, resolve_task
 from edgewise.tasks.task import Subtask, Task, rows_of, units_of
 from edgewise.terminal import ProgressDisplay, names_of
-from edgewise.text import listed
+from edgewise.text import counted, listed
 
 if TYPE_CHECKING:
     from edgewise.workers.scorer import ModelInfo
+
 
 TaskSpec = Task | str | Path | Iterable[Any]
 """The last kind is rows in memory: a DataFrame, or mappings. They may be a generator, so they are read only once."""
 
 PATCH_OPTIONS = (TaskOptions, ScoringOptions, HardwareOptions)
 STUDY_OPTIONS = (*PATCH_OPTIONS, ClusterOptions)
+ALL_ROWS = "all"
+"""The one subtask of `discover`. The probes' seeds are made from this name."""
 _FLOOR_INPUTS = 40
+_FEWEST_TO_GROUP = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +70,9 @@ class Plan:
     """Pairs of subtasks that the knockouts must test, however many subtasks there are."""
     is_early_checkpoint: bool = False
     """Whether a later checkpoint follows. This one may not know yet which answers are plausible."""
+    discovery: DiscoveryOptions | None = None
+    table: Prompts | None = None
+    """For `discover`, the user's rows with all of their cells, since it writes them out again."""
 
     @property
     def scoring(self) -> ScoringOptions:
@@ -86,6 +95,9 @@ class Plan:
     def identity(self, model: "ModelInfo") -> dict[str, Any]:
         """What makes this run differ from others, however many examples and subtasks it has."""
         return {"command": self.command, "model": model.checksum, "dtype": model.record.dtype} | self.scoring.identity()
+
+    def model_record(self, model: "ModelInfo") -> ModelRecord:
+        return model.record.model_copy(update={"own_tokenizer": self.model.tokenizer is not None or None})
 
     def folder_title(self, model: "ModelInfo") -> str:
         return f"{self.task.name} {short_name(model.record.name)}"
@@ -203,6 +215,74 @@ def plan_patch(spec: TaskSpec, model: Any, subtask: str | None, tokenizer: Any, 
     arguments = {"task": _task_source(spec), "subtask": subtask, **asdict(task_options), **settings}
     model = ModelSpec(model, tokenizer, scoring, hardware, precise=True)
     return Plan("patch", replace(task, notes=notes), _is_table(spec), sizes, {chosen.name: 1}, model, arguments)
+
+
+def plan_discovery(spec: TaskSpec, model: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Plan:
+    for _, setting in option_fields(*DISCOVERY_OPTIONS, only=keywords):
+        if setting.name not in DiscoverKeywords.__optional_keys__:
+            raise EdgewiseError(f"The option {setting.name} does not apply to discover.")
+    defaults = {"method": DiscoveryOptions.method, "metric": DiscoveryOptions.metric}
+    options, task_options, scoring, hardware, cluster = split_options({**defaults, **keywords}, *DISCOVERY_OPTIONS)
+    if scoring.seed >= 2**32:
+        raise EdgewiseError(f"seed must be below 2**32, and is {scoring.seed}.")
+    model, task_options = _with_defaults(spec, model, task_options)
+    table = _read_rows(spec, task_options, options, is_classifier(model)) if _is_table(spec) else None
+    task = _as_one_subtask(table) if table else read_task(spec, task_options, scoring.seed)
+    if task.prompting.reasons:
+        raise EdgewiseError("discover scores the answer straight after the prompt, so it takes no chain of thought.")
+    given = {**asdict(task_options), **scoring.to_json(), **asdict(options)}
+    arguments = {name: value for name, value in given.items() if name in DiscoverKeywords.__optional_keys__}
+    return Plan(
+        "discover",
+        task,
+        _is_table(spec),
+        {subtask.name: _size_of(spec, subtask, scoring) for subtask in task.subtasks},
+        {subtask.name: 1 for subtask in task.subtasks},
+        ModelSpec(model, tokenizer, scoring, hardware, precise=scoring.is_exact, sample=sample_of(task._inputs)),
+        {"task": _task_source(spec), **arguments},
+        cluster,
+        ordinary_text=floor_lines(scoring, task._inputs),
+        discovery=options,
+        table=table,
+    )
+
+
+def _as_one_subtask(table: Prompts) -> Task:
+    everything = Subtask(ALL_ROWS, Rows.of((row.example for row in table.rows), None))
+    return Task(table.name, [everything], prompting=table.prompting, notes=table.notes, _inputs=table.inputs)
+
+
+def _read_rows(spec: TaskSpec, task_options: TaskOptions, options: DiscoveryOptions, labelled: bool) -> Prompts:
+    for name, value in asdict(task_options).items():
+        if value is not None and name not in ("column", "forced"):
+            raise EdgewiseError(
+                f"--{name.replace('_', '-')} applies only to a built-in task here. discover takes a table's prompts "
+                "as they are written, so put any shots into them."
+            )
+    if isinstance(spec, str | Path):
+        _require_file(str(Path(spec).expanduser()), labelled)
+    prompts = read_prompts(spec, task_options.column or (), labelled)
+    if task_options.forced is not None:
+        prompts = replace(prompts, prompting=replace(prompts.prompting, forced=task_options.forced))
+    if options.metric != "kl":
+        used = prompts.rows[: options.n]
+        if lacking := next((row for row in used if not (row.has_answer and row.example.corrupted)), None):
+            raise EdgewiseError(
+                f"{lacking.location} lacks an answer or a corrupted prompt, and the metric {options.metric} needs "
+                "both. Give them, or use the metric kl."
+            )
+    require_enough(len({row.example for row in prompts.rows[: options.n]}), options, "are given")
+    return prompts
+
+
+def require_enough(n_examples: int, options: DiscoveryOptions, that: str) -> None:
+    """Half of the examples find the groups, and each group needs one."""
+    if n_examples < (needed := max(_FEWEST_TO_GROUP, 2 * (options.groups or 0))):
+        fix = ", or ask for fewer groups" if needed > _FEWEST_TO_GROUP else ""
+        raise EdgewiseError(
+            f"Too few distinct examples {that}: {counted(n_examples, 'example', 'examples')}, where {needed} are the "
+            f"least. Give about 30 for each group that you expect{fix}."
+        )
 
 
 def _with_defaults(spec: TaskSpec, model: Any, options: TaskOptions) -> tuple[Any, TaskOptions]:

@@ -138,7 +138,7 @@ def _collect(plan: Plan, model: ModelInfo, subtasks: Sequence[ResumableSubtask],
             sample=plan.model.sample,
             forced=list(task.prompting.choices) if task.prompting.forced else None,
         ),
-        model=model.record.model_copy(update={"own_tokenizer": plan.model.tokenizer is not None or None}),
+        model=plan.model_record(model),
         graph=model.graph,
         stored_subtasks=[subtask.reference() for subtask in subtasks] if is_stored else [],
         n=sum(result.blocks.n for result in results),
@@ -161,7 +161,7 @@ def score_piece(
             return SubtaskResult(record)
         started = perf_counter()
         mean = scorer.cached("mean", whole.name, lambda: _mean_outputs(scorer, whole)) if whole else None
-        result = score_pairs(scorer, record, drawn.n_blocks, scoring, mean)
+        result = score_pairs(scorer, record, drawn.n_blocks, scoring, mean, drawn.needs_sketches)
     return _finished(result, drawn, perf_counter() - started)
 
 
@@ -190,12 +190,17 @@ def score_pieces(
 
 
 def score_pairs(
-    scorer: Scorer, record: SubtaskRecord, n_blocks: int, on_progress: ProgressCallback, mean: Outputs | None = None
+    scorer: Scorer,
+    record: SubtaskRecord,
+    n_blocks: int,
+    on_progress: ProgressCallback,
+    mean: Outputs | None = None,
+    sketches: bool = False,
 ) -> SubtaskResult:
     """Score the record's pairs by the run's method. The arithmetic is in `methods/`."""
 
     def score(experiment: Experiment, on_progress: ProgressCallback) -> SubtaskResult:
-        return _result(record, score_blocks(experiment, scorer.options, record.name, n_blocks, on_progress))
+        return _result(record, score_blocks(experiment, scorer.options, record.name, n_blocks, on_progress, sketches))
 
     return scorer.measure(record.name, record.pairs, score, on_progress, mean)
 
@@ -240,7 +245,9 @@ def _result(record: SubtaskRecord, scores: BlockScores) -> SubtaskResult:
 
 def _finished(result: SubtaskResult, drawn: SubtaskExamples, seconds: float) -> SubtaskResult:
     (scored,) = result.examples
-    texts = [(drawn.examples[i].clean, str(drawn.examples[i].answer)) for i in scored.indices.tolist()]
+    texts = [
+        (drawn.examples[i].clean, str(drawn.examples[i].answer)) for i in scored.indices.tolist() if i in drawn.examples
+    ]
     with_texts = replace(result, examples=[replace(scored, texts=texts)])
     return with_texts.with_record(seconds=result.record.seconds + seconds)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from edgewise.engine.pairs import Dropped, Pair
 from edgewise.records import digest
@@ -35,13 +36,24 @@ class SubtaskExamples:
     """Whether grading sets each answer against the wrong one: beside the model's own reply, or as a forced class."""
     places: Mapping[int, str] = field(default_factory=dict)
     """Where each example stands in the user's file, if errors are to name it by that."""
+    changed_options: Mapping[str, Any] = field(default_factory=dict)
+    """The scoring options in which these examples differ from the run, as those of the floor do."""
+    needs_sketches: bool = False
+    """Whether each example's sketch is kept under any method, and not only under Fisher's."""
+
+    @staticmethod
+    def of_pairs(name: str, pairs: Sequence[Pair], n_blocks: int = 1, **changed_options: Any) -> "SubtaskExamples":
+        """Pairs that are made already, and are scored as they are. They have no text, and so none is graded."""
+        made = {pair.index: pair for pair in pairs}
+        drawn = SubtaskExamples(name, Prompting(), n_blocks, list(made), range(0), {}, made, {}, {}, "", 0.0)
+        return replace(drawn, changed_options=changed_options)
 
     def subset(self, to_score: Sequence[int], to_grade: range = range(0)) -> "SubtaskExamples":
         return replace(
             self,
             to_score=to_score,
             to_grade=to_grade,
-            examples={i: self.examples[i] for i in (*to_score, *to_grade)},
+            examples={i: self.examples[i] for i in (*to_score, *to_grade) if i in self.examples},
             pairs={i: self.pairs[i] for i in to_score if i in self.pairs},
             partners={i: self.partners[i] for i in to_score if i in self.partners},
             rows={i: self.rows[i] for i in to_score if i in self.rows},
@@ -87,5 +99,5 @@ class SubtaskExamples:
 
     @cached_property
     def _example_digests(self) -> list[str]:
-        parts = {i: [self.examples[i], self.pairs.get(i), self.partners.get(i)] for i in self.to_score}
+        parts = {i: [self.examples.get(i), self.pairs.get(i), self.partners.get(i)] for i in self.to_score}
         return [digest(repr([*parts[i], "completed"] if i in self.completed else parts[i])) for i in self.to_score]

@@ -1,0 +1,120 @@
+"""`discover`: score the rows as one subtask, find the groups among them, and test those by knockouts."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Unpack
+
+from edgewise.findings.discover import FoundGroups, discovery_findings, discovery_notices
+from edgewise.options.commands import DISCOVERY_OPTIONS, DiscoverKeywords
+from edgewise.options.fields import documented_options
+from edgewise.pipeline.plan import Plan, TaskSpec, plan_discovery
+from edgewise.store.discovery import DiscoverySummary, RowsExtent
+from edgewise.store.folder import Folder
+from edgewise.store.output import Out, open_output
+from edgewise.store.store import StoredJobs
+from edgewise.studies.results import Result, publish
+from edgewise.terminal import ProgressDisplay
+from edgewise.workers.model_workers import ModelWorkers, sharing_workers
+
+if TYPE_CHECKING:
+    from edgewise.workers.scorer import ModelInfo
+
+
+@documented_options(*DISCOVERY_OPTIONS, only=DiscoverKeywords.__optional_keys__)
+def discover(
+    task: TaskSpec,
+    model: Any = None,
+    *,
+    tokenizer: Any = None,
+    out: Out | None = None,
+    progress: bool = True,
+    **options: Unpack[DiscoverKeywords],
+) -> Result:
+    """Find the groups of prompts that `model` solves with one circuit. `summary["groups"]` has each row's group.
+
+    `task` is a file, a DataFrame, or a list of prompts or of mappings, with or without answers and corrupted prompts.
+    It may also be a `Task` or a built-in name, whose subtasks are then mixed. The other arguments are those of
+    `circuit`, and `options` are the flags of `edgewise discover`.
+    """
+    plan = plan_discovery(task, model, tokenizer, options)
+    return run_discovery(plan, out, plan.begin(out, progress))
+
+
+def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Result:
+    # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
+    from edgewise.pipeline import distinct_rows, grouping
+    from edgewise.studies.discovery.scoring import score
+
+    assert plan.discovery
+    seed = plan.scoring.seed
+    with sharing_workers() as scope:
+        workers = ModelWorkers(scope, plan.model, plan.cluster, progress)
+        model = workers.model
+
+        # Rows. All are tokenised before any is scored, so that a fault in the last one costs no work.
+        rows, drawn, floor, notes = distinct_rows.prepare_rows(plan, workers)
+
+        with _open_folder(out, plan, model, len(rows.used), rows.extent) as folder:
+            # Scores, starting from whatever the folder already holds.
+            jobs = StoredJobs(workers, folder, plan.identity(model), plan.scoring)
+            of_floor, of_rows = score([floor, drawn], jobs)
+            scored = grouping.scored_rows(plan, rows, of_rows, of_floor, jobs)
+
+            # Groups, the knockouts that test them, and their circuits.
+            numbers, tests = scored.find_groups(seed)
+            groups = grouping.Grouping(scored, numbers)
+            found = FoundGroups(
+                details=list(groups.details(model.graph)),
+                separations=tests,
+                held_out_clusters=len(set(scored.sample.units[scored.sample.held_out])),
+                explanations=groups.explanations(seed),
+                transfer=scored.transfer(numbers) if groups.count > 1 else None,
+                options=plan.discovery,
+                is_classifier=bool(model.record.classifier),
+            )
+
+            # The rows with their groups, and the report.
+            summary = DiscoverySummary(
+                command=plan.command,
+                whole_nodes=plan.scoring.scores_whole_nodes or None,
+                title=f"Groups in {plan.task.name}, on {model.record.name}",
+                arguments=plan.arguments,
+                model=plan.model_record(model),
+                graph=model.graph,
+                groups=groups.of_rows,
+                n=len(numbers),
+                n_groups=groups.count,
+                held_out_units=found.held_out_clusters,
+                corruption="given" if rows.are_paired else "blanked",
+                details=found.details,
+                separations=tests if groups.count > 1 else [],
+                best_split=next(iter(tests), None) if groups.count == 1 else None,
+                explanations=found.explanations,
+                transfer=found.transfer,
+                map=groups.map(seed),
+                extent=rows.extent(),
+                rows_file=distinct_rows.write_rows(folder, rows, groups.of_rows, of_rows.record.responses)
+                if folder
+                else None,
+                findings=list(discovery_findings(found)),
+                notices=[*model.notices, *notes, *discovery_notices(groups.row_counts(of_rows.record.left_out), found)],
+            )
+            path = publish(summary, folder)
+            jobs.delete_unused()
+    return Result(summary, path)
+
+
+def _open_folder(
+    out: Out | None, plan: Plan, model: "ModelInfo", n_rows: int, extent: Callable[[int], RowsExtent]
+) -> AbstractContextManager[Folder | None]:
+    """A finished folder takes the same rows again, and any that are appended to them."""
+
+    def would_lose(folder: Folder, *_: object) -> list[str]:
+        if not (stored := folder.summary().get("extent")):
+            return []
+        if stored["rows"] > n_rows:
+            return [f"the number of rows, which there is {stored['rows']:,} and can only grow"]
+        return [] if stored == extent(stored["rows"]).to_json() else ["task, which there has other rows"]
+
+    title = f"discover {plan.folder_title(model)}"
+    return open_output(out, title, plan.identity(model), extent(n_rows).to_json(), would_lose)
