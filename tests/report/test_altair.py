@@ -12,7 +12,7 @@ import vl_convert
 from edgewise.records import digest
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
-from edgewise.report.page import render
+from edgewise.report.page import render, spec_of
 from edgewise.studies.stored_summaries import summary_from_json
 
 STORED = Path(__file__).parents[1] / "runs/format-1"
@@ -39,7 +39,7 @@ def test_every_chart_is_valid_vega_lite(kind):
     shown = sections(stored(kind))
     for figure in shown:
         if isinstance(figure, Figure):
-            alt.Root.validate(figure.spec() | {"datasets": {}})
+            alt.Root.validate(spec_of(figure) | {"datasets": {}})
 
 
 def test_a_page_is_the_same_in_another_process_whose_user_has_set_up_altair():

@@ -3,6 +3,34 @@
 `--help` reads the names below, so this module imports nothing slow.
 """
 
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+if TYPE_CHECKING:
+    import pandas as pd
+
 DEFAULT_TOP = 200
 DIVERGENCES = ("kl", "joint-kl")
 METRICS = (*DIVERGENCES, "logit-diff", "prob-diff")
+
+
+class Drawing(Protocol):
+    """A chart like those of `result.charts`. A notebook shows it with its controls."""
+
+    @property
+    def data(self) -> "dict[str, pd.DataFrame]": ...
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+    def save(self, path: str | Path) -> None: ...
+
+
+class Drawable:
+    """A circuit draws nothing itself. The package's own `__init__.py` says what does."""
+
+    _drawn_by: ClassVar[Callable[[Any], Drawing]]
+
+    def draw(self) -> Drawing:
+        """The report's drawing of this circuit, to explore in a notebook or to `save` as a figure."""
+        return Drawable._drawn_by(self)

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise.circuits.display import Drawing, draw_hard
+from edgewise.circuits import Drawable
 from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import whole_number
@@ -18,7 +18,7 @@ Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, eq=False)
-class HardCircuit:
+class HardCircuit(Drawable):
     """A set of edges. `a - b`, `a & b` and `a | b` are as for sets, and their results are not pruned."""
 
     _graph: Graph
@@ -52,10 +52,6 @@ class HardCircuit:
     def nodes(self) -> list[str]:
         ends = np.union1d(self._graph.edge_sources[self._mask], self._graph.edge_targets[self._mask])
         return [self._graph.nodes[node] for node in ends]
-
-    def draw(self) -> Drawing:
-        """The report's drawing of these edges, to explore in a notebook or to `save` as a figure."""
-        return draw_hard(self._graph, self.edges, None if self._scores is None else self._scores[self._mask].tolist())
 
     def overlap(self, other: "HardCircuit") -> float:
         """The edges in both, as a share of those in either (Jaccard). 1 for two empty circuits."""

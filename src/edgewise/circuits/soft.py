@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise.circuits import DEFAULT_TOP, DIVERGENCES
-from edgewise.circuits.display import Drawing, draw_soft
+from edgewise.circuits import DEFAULT_TOP, DIVERGENCES, Drawable
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import HardCircuit, prune, top_edges
 from edgewise.errors import EdgewiseError
@@ -23,7 +22,7 @@ NO_NODE_SCORES = (
 
 
 @dataclass(frozen=True, eq=False)
-class SoftCircuit:
+class SoftCircuit(Drawable):
     """The scores of a model's edges."""
 
     _graph: Graph
@@ -72,13 +71,6 @@ class SoftCircuit:
         helps = helpfulness(self)
         mask = top_edges(np.abs(helps) if rank == "absolute" else helps, k)
         return HardCircuit(self._graph, prune(self._graph, mask) if pruned else mask, helps)
-
-    def draw(self) -> Drawing:
-        """The report's drawing of the top edges, to explore in a notebook or to `save` as a figure."""
-        nodes = node_values(self)
-        return draw_soft(
-            self._graph, self._values * self._sign, self._edges, None if nodes is None else nodes * self._sign
-        )
 
 
 def node_values(circuit: SoftCircuit) -> NDArray[np.float64] | None:

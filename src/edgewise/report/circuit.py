@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 import altair as alt
 
-from edgewise.circuits.graph import Graph, Indices
+from edgewise.circuits.graph import Graph
+from edgewise.circuits.hard import HardCircuit
+from edgewise.circuits.soft import SoftCircuit, node_values
 from edgewise.report.drawing import MOST_EDGES, Circuit, Details, circuits_figure, unscored_figure
 from edgewise.report.figures import (
-    ALTAIR_LOCK,
     MISSING,
     Control,
     Figure,
@@ -27,14 +28,13 @@ from edgewise.report.figures import (
     rounded,
 )
 from edgewise.report.nodes import MLP, Node, inner_nodes, node_map
-from edgewise.report.page import Chart
 from edgewise.report.style import BLUE, DASHED_LINE, GREY, ORANGE, WIDTH, layered, picked_figure, tooltip
-from edgewise.stats.estimates import Floats
 from edgewise.stats.results import CircuitOutline, SideBySide, StabilityStatistics
 from edgewise.stats.top_edges import DRAWN_EDGES, node_edges, outline
 from edgewise.store.claims import AdditionReproduction
 from edgewise.store.evaluations import Curve, CurvePoint, Verification
 from edgewise.store.summaries import ExamplePair, RunSummary
+from edgewise.text import counted
 
 if TYPE_CHECKING:
     pass
@@ -321,17 +321,21 @@ def verification_table(run: RunSummary) -> Table:
     return Table("Verification", caption, ["subtask", "edges", "count", "Spearman", "Pearson", "same sign"], rows)
 
 
-def soft_circuit_chart(graph: Graph, scores: Floats, edges: Indices | None, nodes: Floats | None) -> Chart:
-    drawn = outline(scores, graph, edges, nodes)
-    details = Details([drawn.node_scores], node_edges(scores, graph) if edges is None else {})
-    with ALTAIR_LOCK:
-        return Chart(circuits_figure("circuit", "The circuit", FLOW, [edge_scores(drawn)], graph, details=details))
+def drawing_of(circuit: SoftCircuit | HardCircuit) -> Figure:
+    """What a circuit's `draw()` shows."""
+    return _soft_drawing(circuit) if isinstance(circuit, SoftCircuit) else _hard_drawing(circuit)
 
 
-def hard_circuit_chart(graph: Graph, edges: Sequence[str], scores: Sequence[float] | None) -> Chart:
-    title = f"A circuit of {len(edges):,} {'edge' if len(edges) == 1 else 'edges'}"
-    with ALTAIR_LOCK:
-        if scores is None:
-            return Chart(unscored_figure("circuit", title, FLOW, edges, graph))
-        circuit = dict(zip(edges, scores, strict=True))
-        return Chart(circuits_figure("circuit", title, FLOW, [circuit], graph, edges_shown=MOST_EDGES))
+def _soft_drawing(circuit: SoftCircuit) -> Figure:
+    graph, scores, nodes = circuit._graph, circuit._values * circuit._sign, node_values(circuit)
+    drawn = outline(scores, graph, circuit._edges, None if nodes is None else nodes * circuit._sign)
+    details = Details([drawn.node_scores], node_edges(scores, graph) if circuit._edges is None else {})
+    return circuits_figure("circuit", "The circuit", FLOW, [edge_scores(drawn)], graph, details=details)
+
+
+def _hard_drawing(circuit: HardCircuit) -> Figure:
+    graph, edges, title = circuit._graph, circuit.edges, f"A circuit of {counted(len(circuit), 'edge')}"
+    if circuit._scores is None:
+        return unscored_figure("circuit", title, FLOW, edges, graph)
+    scores = dict(zip(edges, circuit._scores[circuit._mask].tolist(), strict=True))
+    return circuits_figure("circuit", title, FLOW, [scores], graph, edges_shown=MOST_EDGES)

@@ -82,24 +82,6 @@ class Figure:
     exported: Callable[[], Datasets] | None = None  # gives the plotted values, if the chart computes them from `data`
     explorer: Mapping[str, Any] | None = None  # what explorer.js shows beside a drawing
 
-    def spec(self, *, for_paper: bool = False) -> dict[str, Any]:
-        """The Vega-Lite specification. The data bypasses Altair, which would take seconds to copy and validate it."""
-        from edgewise.report.style import CONFIG
-
-        # As a part of a larger chart, it is converted without the user's Altair theme and data transformer.
-        as_part = {"top_level": False, "pre_transform": False, "data": None}
-        with ALTAIR_LOCK:
-            chart = self.paper() if for_paper and self.paper else self.chart
-            spec = chart.to_dict(validate=False, context=as_part)
-        params = {control.name: control.start for control in self.controls} | dict(self.lookups)
-        return {
-            "data": {"name": next(iter(self.data))},
-            **spec,
-            "params": [{"name": name, "value": value} for name, value in params.items()],
-            "datasets": dict(self.data),
-            "config": CONFIG,
-        }
-
     def plotted_values(self) -> dict[str, list[Row]]:
         """The tables for CSV files, which hold every choice of the controls."""
         datasets = self.exported() if self.exported else self.data

@@ -18,9 +18,13 @@ import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from pydantic import BaseModel
 
+from edgewise.circuits.hard import HardCircuit
+from edgewise.circuits.soft import SoftCircuit
 from edgewise.errors import EdgewiseError
+from edgewise.report.circuit import drawing_of
 from edgewise.report.contents import sections
-from edgewise.report.figures import Figure, Section, Table
+from edgewise.report.figures import ALTAIR_LOCK, Figure, Section, Table
+from edgewise.report.style import CONFIG
 from edgewise.report.terms import Glossary
 from edgewise.store.folder import write_file
 from edgewise.store.summaries import Summary
@@ -79,8 +83,25 @@ def _page(title: str, shown: Sequence[Section], summary: Summary | None, **more:
     )
 
 
+def spec_of(figure: Figure, *, for_paper: bool = False) -> dict[str, Any]:
+    """The Vega-Lite specification. The data bypasses Altair, which would take seconds to copy and validate it."""
+    # As a part of a larger chart, it is converted without the user's Altair theme and data transformer.
+    as_part = {"top_level": False, "pre_transform": False, "data": None}
+    with ALTAIR_LOCK:
+        chart = figure.paper() if for_paper and figure.paper else figure.chart
+        spec = chart.to_dict(validate=False, context=as_part)
+    params = {control.name: control.start for control in figure.controls} | dict(figure.lookups)
+    return {
+        "data": {"name": next(iter(figure.data))},
+        **spec,
+        "params": [{"name": name, "value": value} for name, value in params.items()],
+        "datasets": dict(figure.data),
+        "config": CONFIG,
+    }
+
+
 def _for_script(figure: Figure) -> dict[str, Any]:
-    return {"name": figure.name, "spec": figure.spec(), "clicks": figure.clicks, "explorer": figure.explorer}
+    return {"name": figure.name, "spec": spec_of(figure), "clicks": figure.clicks, "explorer": figure.explorer}
 
 
 def _setting_text(value: object) -> object:
@@ -151,7 +172,7 @@ class Chart:
 
     def to_dict(self) -> dict[str, Any]:
         """The Vega-Lite specification of the chart for paper, with its data."""
-        return _printable(_labelled(self._figure.spec(for_paper=True), self._figure))
+        return _printable(_labelled(spec_of(self._figure, for_paper=True), self._figure))
 
     def save(self, path: str | Path) -> None:
         """Write the chart for paper as PDF, SVG or PNG, by the suffix of `path`."""
@@ -164,6 +185,11 @@ class Chart:
             write_file(path, vl_convert.vegalite_to_pdf(spec))
         else:
             write_file(path, vl_convert.vegalite_to_png(spec, scale=3))  # about 300 dots an inch on a page
+
+
+def circuit_chart(circuit: SoftCircuit | HardCircuit) -> Chart:
+    with ALTAIR_LOCK:
+        return Chart(drawing_of(circuit))
 
 
 def require_format(format: str) -> None:

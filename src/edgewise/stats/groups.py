@@ -176,7 +176,7 @@ def _directions(sample: Sample) -> Sample:
 
 def k_means(points: NDArray[np.floating], count: int, seed: int) -> Indices:
     """There are fewer than `count` parts if there are fewer distinct points."""
-    from sklearn.part import KMeans
+    from sklearn.cluster import KMeans
 
     with warnings.catch_warnings(action="ignore"):  # scikit-learn warns of just that
         return np.asarray(KMeans(min(count, points.shape[0]), n_init=10, random_state=seed).fit_predict(points))
