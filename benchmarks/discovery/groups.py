@@ -17,8 +17,7 @@ from edgewise import Example, discover
 from edgewise.pipeline.distinct_rows import prepare_rows
 from edgewise.pipeline.grouping import ScoredRows, scored_rows
 from edgewise.pipeline.plan import plan_discovery
-from edgewise.stats.clusters import Sample, clusters_with_gaps, find_groups, hold_out, k_means
-from edgewise.stats.group_traits import text_clusters
+from edgewise.stats.groups import Sample, find_groups, hold_out, k_means, parts_with_gaps, text_parts
 from edgewise.store.folder import Folder
 from edgewise.store.store import StoredJobs
 from edgewise.studies.discovery.scoring import score
@@ -50,8 +49,10 @@ def column(pool: ScoredRows, header: str) -> list[str]:
 
 def groups_of_draw(pool: ScoredRows, chosen: Sequence[int], seed: int) -> np.ndarray:
     """A draw runs only its own knockouts."""
-    units = pool.sample.units[chosen]
-    draw = replace(pool.sample, sketches=pool.sample.sketches[chosen], units=units, held_out=hold_out(units, seed))
+    clusters = pool.sample.clusters[chosen]
+    draw = replace(
+        pool.sample, sketches=pool.sample.sketches[chosen], clusters=clusters, held_out=hold_out(clusters, seed)
+    )
     return replace(pool, examples=[pool.examples[i] for i in chosen], sample=draw).find_groups(seed)[0]
 
 
@@ -103,7 +104,7 @@ def planted() -> Iterator[Row]:
             groups = discover(rows, model, tokenizer=tokenizer, device="cpu", progress=False).summary["groups"]
             truth, prompts = [name == "C" for name, _ in drawn], [tuple(tokenizer.encode(e.clean)) for _, e in drawn]
             by_circuit.append(adjusted_rand_score(truth, groups))
-            by_text.append(adjusted_rand_score(truth, text_clusters(prompts, 2, seed)))
+            by_text.append(adjusted_rand_score(truth, text_parts(prompts, 2, seed)))
         yield Row(f"planted, {way}: least index against the mechanism, of 10", min(by_circuit), "", least=0.9)
         yield Row("  the greatest for the text in two clusters", max(by_text), "")
 
@@ -117,9 +118,9 @@ def addition() -> Iterator[Row]:
     yield Row("  their index against the cells", adjusted_rand_score(cells, groups), "")
     ways = {
         "scores": lambda seed: find_groups(
-            replace(found.sample, held_out=hold_out(found.sample.units, seed)), seed, list, count
+            replace(found.sample, held_out=hold_out(found.sample.clusters, seed)), seed, list, count
         ),
-        "the text": lambda seed: text_clusters(prompts, count, seed),
+        "the text": lambda seed: text_parts(prompts, count, seed),
         "length": lambda seed: k_means(lengths, count, seed),
     }
     for name, cluster in ways.items():
@@ -142,5 +143,5 @@ def simulated() -> Iterator[Row]:
             spread = draw(size=n)
             sketches[:, 1] += spread - spread.mean()
             sample = Sample(sketches, np.arange(n), hold_out(np.arange(n), seed), floor)
-            splits.append(clusters_with_gaps(sample, seed).max() > 1)
+            splits.append(parts_with_gaps(sample, seed).max() > 1)
         yield Row(f"200 simulated {name} clouds: a gap found", 100 * np.mean(splits), "%", 5)

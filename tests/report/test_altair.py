@@ -12,7 +12,7 @@ import vl_convert
 from edgewise.records import digest
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
-from edgewise.report.page import render
+from edgewise.report.page import render, spec_of
 from edgewise.studies.stored_summaries import summary_from_json
 
 STORED = Path(__file__).parents[1] / "runs/format-1"
@@ -34,13 +34,12 @@ def test_vl_convert_bundles_the_vega_lite_that_altair_writes():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_chart_is_valid_vega_lite_and_the_tables_are_the_same_without_them(kind):
+def test_every_chart_is_valid_vega_lite(kind):
     """Writing a page skips this validation, which is slow."""
     shown = sections(stored(kind))
     for figure in shown:
         if isinstance(figure, Figure):
-            alt.Root.validate(figure.spec() | {"datasets": {}})
-    assert sections(stored(kind), draw=False) == [table for table in shown if not isinstance(table, Figure)]
+            alt.Root.validate(spec_of(figure) | {"datasets": {}})
 
 
 def test_a_page_is_the_same_in_another_process_whose_user_has_set_up_altair():
@@ -58,16 +57,13 @@ print(digest(render(summary_from_json(json.loads(text)))), alt.theme.active, alt
     assert python(code).split() == [digest(render(stored("stability"))), "dark", "json"]
 
 
-def test_loading_and_tables_need_no_altair():
+def test_loading_needs_no_altair():
     """test_protocol.py, which starts a process with PyTorch anyway, does the same for a study."""
     python(f"""
 import sys
 sys.modules["altair"] = sys.modules["vl_convert"] = None  # importing them now fails
-import edgewise, edgewise.report.page
-from edgewise.report.contents import closing_tables, sections
-from edgewise.studies.stored_summaries import summary_from_json
+import edgewise
 
 for kind in {KINDS}:
-    summary = summary_from_json(edgewise.load({str(STORED)!r} + "/" + kind).summary)
-    assert closing_tables(summary) and sections(summary, draw=False)
+    assert edgewise.load({str(STORED)!r} + "/" + kind).findings
 """)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from edgewise.findings.stability import dissociation_text, knockout_text
 from edgewise.options.commands import DiscoveryOptions
-from edgewise.stats.clusters import FEWEST_UNITS, Separation
-from edgewise.stats.group_traits import Explanation
-from edgewise.stats.verdict_findings import clearest, dissociation_text, knockout_text
+from edgewise.stats.groups import FEWEST_CLUSTERS, Explanation, Separation
+from edgewise.stats.verdicts import clearest
 from edgewise.store.discovery import Group, GroupTransfer
 from edgewise.text import and_list, counted, listed
 
@@ -65,7 +65,7 @@ def _one_group(found: FoundGroups) -> Iterator[str]:
     examples, split = f"{found.details[0].n:,} examples", next(iter(found.separations), None)
     if found.options.groups or split is None:
         yield f"All {examples} are in one group."
-    elif found.held_out_clusters < 2 * FEWEST_UNITS:
+    elif found.held_out_clusters < 2 * FEWEST_CLUSTERS:
         yield f"The {examples} stay in one group, because they are too few to show two."
         yield "Knockouts are tested on the held-out half alone. Give about 30 independent examples for each group."
     else:

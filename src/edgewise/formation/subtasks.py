@@ -9,17 +9,15 @@ import numpy as np
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.engine.pairs import Pair, nearest_in_length, noisy_to_clean
-from edgewise.formation.held_out import HeldOut, Logits
-from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Language
-from edgewise.formation.trainer import is_withheld
+from edgewise.formation.diagnostics import HeldOut, Logits
+from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Language, is_withheld
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.models.decoder.tracing import discover
 from edgewise.models.loading.attention_only import BOS, AttentionOnly, symbol_tokenizer
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.options.commands import TrainingOptions
-from edgewise.stats.noise_ceiling import noise_ceiling
-from edgewise.stats.similarity import similarities
+from edgewise.stats.similarity import noise_ceiling, similarities
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.store.formation import PartitionStability, SubtaskFigures, Withheld
 from edgewise.tasks.builtin.sequences import DYCK_PARTITIONS, dyck, induction_example, span_of

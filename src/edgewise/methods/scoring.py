@@ -17,10 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from edgewise.circuits.blocks import Blocks
-from edgewise.circuits.example_scores import ExampleScores
+from edgewise.circuits.blocks import Blocks, ExampleScores, PositionSums
 from edgewise.circuits.graph import Graph, Indices
-from edgewise.circuits.positions import PositionSums
 from edgewise.engine.batches import Batch, bytes_per_token, chunks
 from edgewise.engine.pairs import Pair, subtask_of
 from edgewise.engine.positions import TokenNames, in_order

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgewise.circuits.example_scores import ExampleScores
+from edgewise.circuits.blocks import ExampleScores
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import Mask, prune, top_edges
 from edgewise.engine.language import up_to_first_text
@@ -29,22 +29,26 @@ from edgewise.pipeline.faithfulness import measure_circuits, transfer
 from edgewise.pipeline.knockouts import EdgeSets, Halves, knock_out_pairs, run_on_held_out, shares_of
 from edgewise.pipeline.plan import ALL_ROWS, Plan
 from edgewise.progress import ProgressCallback
-from edgewise.stats.clusters import (
+from edgewise.stats.accuracy import only_forced_shows_skill, share_true
+from edgewise.stats.estimates import Floats
+from edgewise.stats.groups import (
+    Explanation,
     Sample,
     Separation,
     Vectors,
     cut_in_two,
+    explanation,
     find_groups,
     hold_out,
     largest_first,
+    map_of,
+    marking_nodes,
     placed_by_knockouts,
     separation,
+    text_parts,
+    typical_examples,
 )
-from edgewise.stats.grades import only_forced_shows_skill, share_true
-from edgewise.stats.group_traits import Explanation, explanation, map_of, marking_nodes, text_clusters, typical_examples
-from edgewise.stats.own_edges import Shares, pairs_to_test
-from edgewise.stats.subtasks import Floats
-from edgewise.stats.verdicts import judge_pairs
+from edgewise.stats.verdicts import Shares, judge_pairs, pairs_to_test
 from edgewise.store.discovery import ExampleMap, Group, GroupTransfer, MapPoint
 from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Unit
@@ -148,7 +152,7 @@ class ScoredRows:
 
     def _some(self, members: Mask, most: int) -> list[Pair]:
         """The clusters' numbers are in no order, so their first few are a random sample."""
-        pairs, clusters = [each.pair for each in self.examples], self.sample.units
+        pairs, clusters = [each.pair for each in self.examples], self.sample.clusters
         chosen = sorted(np.flatnonzero(members).tolist(), key=lambda i: (clusters[i], pairs[i].clean))
         numbers = np.unique(clusters[chosen[:most]], return_inverse=True)[1].tolist()
         return self._paired([replace(pairs[chosen[i]], index=i, unit=number) for i, number in enumerate(numbers)])
@@ -260,7 +264,7 @@ class Grouping:
             own = {
                 "the prompt's length": list(map(len, prompts)),
                 "the answer's first token": answers,
-                "clustering the text": list(map(str, text_clusters(prompts, self.count, seed))),
+                "clustering the text": list(map(str, text_parts(prompts, self.count, seed))),
             }
         columns = {name: _numbers_if_all_are(texts) for name, texts in self._columns.items()}
         return [

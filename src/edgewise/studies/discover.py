@@ -66,7 +66,7 @@ def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Res
             found = FoundGroups(
                 details=list(groups.details(model.graph)),
                 separations=tests,
-                held_out_clusters=len(set(scored.sample.units[scored.sample.held_out])),
+                held_out_clusters=len(set(scored.sample.clusters[scored.sample.held_out])),
                 explanations=groups.explanations(seed),
                 transfer=scored.transfer(numbers) if groups.count > 1 else None,
                 options=plan.discovery,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial, reduce
 from operator import add
 
-from edgewise.circuits.example_scores import ExampleScores
+from edgewise.circuits.blocks import ExampleScores
 from edgewise.pipeline.pieces import cut_subtask
 from edgewise.pipeline.score import score_piece
 from edgewise.progress import ProgressCallback

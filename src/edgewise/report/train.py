@@ -1,0 +1,453 @@
+"""What `train` measured: one run's gap, heads, layers, circuit and attention, and the seeds of a sweep."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import altair as alt
+
+from edgewise.circuits.soft import helping_sign, sign_sentence
+from edgewise.report.drawing import circuits_figure
+from edgewise.report.figures import (
+    MISSING,
+    Control,
+    Figure,
+    Row,
+    Section,
+    Table,
+    choice,
+    format_number,
+    rounded,
+)
+from edgewise.report.nodes import heads
+from edgewise.report.patching import patching_figures
+from edgewise.report.style import (
+    BLUE,
+    DASHED_LINE,
+    GREY,
+    INK,
+    ONE_ROW,
+    ORANGE,
+    RED,
+    WIDTH,
+    colour_scale,
+    dataset,
+    layered,
+    log_steps,
+    panel,
+    panelled,
+    tooltip,
+    y_of,
+)
+from edgewise.report.track import series_sections
+from edgewise.store.formation import CheckpointSummary, FollowUps, Outcome, SweptModel, TrainingSummary
+from edgewise.tasks.builtin.sequences import BRACKETS
+
+if TYPE_CHECKING:
+    pass
+
+
+_LAYER_TITLES = {
+    "depth_correlation": "depth: first component",
+    "depth_probe": "depth: probe's R²",
+    "ablation_cost": "cost of ablation (nats)",
+}
+_HEAD_MEANINGS = {
+    "bracket_match": (
+        "Bracket-match is its attention from a closing bracket to the matching open one, and type-match to any open "
+        'one of that type. "Predicting" measures it one token earlier, where the closing bracket is predicted.'
+    ),
+    "induction": "Induction is its attention to the token that followed the last occurrence of the current one.",
+    "copying": "Copying is above zero where it raises the logit of the token that it attends to.",
+    "ablation_cost": "The cost is the rise in loss when it is ablated.",
+}
+_MODEL_TITLES = {"readout_concentration": "readout concentration", "likeness": "likeness to last scores"}
+_WIDE: dict[str, Any] = {"width": WIDTH, "height": 220}
+_BY_SEED = alt.Chart().encode(alt.Color("seed:N").legend(orient="top", columns=12))
+
+
+def training_sections(run: TrainingSummary) -> Iterator[Section]:
+    yield gap_figure(run)
+    yield head_scores_figure(run)
+    yield trained_heads(run)
+    if run.series:
+        yield from series_sections(run.series, run.graph)
+    yield from checkpoint_figures(run)
+    if run.follow_ups:
+        yield zeroed_positions(run.follow_ups)
+
+
+def _gap_axis(title: str | None = "gap (nats)") -> dict[str, Any]:
+    scale = alt.Scale(type="log", nice=False, padding=8)
+    return {"title": title, "scale": scale, "axis": alt.Axis(format="~g", tickCount=4, labelSeparation=4)}
+
+
+def _details(field: str, title: str, *names: str, format: str = ".3f") -> list[alt.Tooltip]:
+    """A curve's tooltip: which curve it is, the step, and the value."""
+    return [*tooltip(*names, step=",d"), alt.Tooltip(f"{field}:Q", title=title, format=format)]
+
+
+def _step_slider(run: TrainingSummary) -> Control:
+    steps = [f"{point.step:,}" for point in run.checkpoints]
+    return choice("checkpoint", "step", steps, len(steps) - 1, is_slider=True)
+
+
+def gap_figure(run: TrainingSummary) -> Figure:
+    rows = [{"step": point.step, "gap": rounded(point.gap)} for point in run.curve]
+    steps = [point.step for point in run.checkpoints]
+    x, y = log_steps(steps[-1]), alt.Y("gap:Q", **_gap_axis())
+    line = alt.Chart().mark_line().encode(x, y, tooltip(step=",d", gap=".4f"))
+    target = DASHED_LINE.encode(alt.YDatum(run.arguments["target_gap"]))
+    chosen = ONE_ROW.mark_rule(color=ORANGE).encode(alt.XDatum(alt.expr(f"{steps}[checkpoint]"), type="quantitative"))
+    caption = (
+        "The gap is how far the expected loss on held-out sequences is above the least that is possible. The dashed "
+        "line is the target. The slider also moves the circuit and the attention below."
+    )
+    chart, controls = layered(target, chosen, line, **_WIDE), [_step_slider(run)]
+
+    def paper() -> alt.LayerChart:
+        return layered(target, line, **_WIDE)
+
+    return Figure("gap", "The gap over training", caption, chart, {"curve": rows}, controls, paper)
+
+
+def head_scores_figure(run: TrainingSummary) -> Figure:
+    last = run.checkpoints[-1]
+    names = [name for name in HEAD_SCORES if name in last.heads]
+    rows = [
+        {"step": point.step, "node": node, "layer": layer, "head": head}
+        | {name: rounded(point.heads[name][layer][head]) for name in names}
+        for point in run.checkpoints
+        for node, layer, head in heads(run.graph)
+    ]
+    legend = alt.Legend(orient="top", symbolType="stroke")
+    colour = alt.Color("head:N", legend=legend)
+    dashes = alt.StrokeDash("layer:N", sort="descending", legend=legend)
+    lines, panels = alt.Chart().mark_line(strokeWidth=1.6).encode(log_steps(last.step), colour, dashes), []
+    for name in names:
+        baseline = ONE_ROW.mark_rule(color=GREY).encode(alt.YDatum(run.even_scores.get(name, 0)))
+        details = _details(name, HEAD_SCORES[name], "node")
+        panels.append(panel(HEAD_SCORES[name], baseline, lines.encode(y_of(name), details)))
+    caption = " ".join(["Each line is a head.", *(_HEAD_MEANINGS[name] for name in names if name in _HEAD_MEANINGS)])
+    caption += " The grey line is zero or, for a share of attention, what even attention scores."
+    return Figure("head-scores", "Each head over training", caption, panelled(*panels, columns=3), {"heads": rows})
+
+
+def checkpoint_figures(run: TrainingSummary) -> Iterator[Figure]:
+    yield _layers(run)
+    sign = helping_sign(run.metric)
+    circuits = [{e: sign * x for e, x in zip(run.edges, point.circuit, strict=True)} for point in run.checkpoints]
+    caption = f"These are exact scores under {run.metric}. {sign_sentence('exact', run.metric)}"
+    yield circuits_figure("circuit", "The circuit over training", caption, circuits, run.graph, _step_slider(run))
+    yield attention_figure(run, _step_slider(run))
+    if run.checkpoints[-1].stability:
+        yield _subtasks(run.checkpoints)
+    if run.checkpoints[-1].withheld:
+        yield _withheld(run.checkpoints)
+    if run.patching:
+        yield from patching_figures(run.patching)
+    if run.follow_ups:
+        yield depth_direction_figure(run.follow_ups)
+
+
+def _layers(run: TrainingSummary) -> Figure:
+    """A summary that has a `series` shows likeness with that."""
+    points = run.checkpoints
+    titles = {name: title for name, title in _MODEL_TITLES.items() if name != "likeness" or not run.series}
+    names = [name for name in _LAYER_TITLES if getattr(points[-1].layers, name)]
+    layers = [
+        {"step": point.step, "layer": layer} | {name: rounded(getattr(point.layers, name)[layer]) for name in names}
+        for point in points
+        for layer in range(len(point.layers.ablation_cost))
+    ]
+    model = [{"step": point.step} | {name: rounded(getattr(point, name)) for name in titles} for point in points]
+    x = log_steps(points[-1].step)
+    by_layer = alt.Chart().mark_line().encode(x, alt.Color("layer:N").legend(orient="top"))
+    whole = dataset("model").mark_line(color=GREY).encode(x)
+    panels = [panel(_LAYER_TITLES[f], by_layer.encode(y_of(f), _details(f, _LAYER_TITLES[f], "layer"))) for f in names]
+    panels += [panel(title, whole.encode(y_of(f), _details(f, title))) for f, title in titles.items()]
+    caption = "Depth is read from the residual stream after each layer. " if "depth_probe" in names else ""
+    caption += (
+        "A layer that costs nothing to ablate is unused. Readout concentration is the largest head's share of the last "
+        "layer's copying scores."
+    )
+    if not run.series:
+        caption += (
+            " This run's likeness has the same examples on both sides, which flatters it. Repeat the run's command to "
+            "measure it on different ones."
+        )
+    chart = panelled(*panels, columns=3)
+    return Figure("layers", "Each layer over training", caption, chart, {"layers": layers, "model": model})
+
+
+def _subtasks(points: Sequence[CheckpointSummary]) -> Figure:
+    subtasks: list[Row] = [
+        {"step": point.step, "partition": name.split()[0], "subtask": name.split()[1]}
+        | {"accuracy": rounded(subtask.accuracy), "likeness": rounded(subtask.likeness)}
+        for point in points
+        for name, subtask in point.subtasks.items()
+    ]
+    stability: list[Row] = [
+        {"step": point.step, "partition": partition}
+        | {key: rounded(getattr(estimate, key)) for key in ("value", "low", "high", "ceiling")}
+        for point in points
+        for partition, estimate in point.stability.items()
+    ]
+    x = log_steps(points[-1].step)
+    rows = [_partition_panels(partition, subtasks, x) for partition in points[-1].stability]
+    chart = panelled(*rows, columns=1).resolve_scale(color="independent").resolve_legend(color="independent")
+    caption = "Each line is a subtask. Stability has its 95% interval, and its noise ceiling is dashed."
+    data = {"subtasks": subtasks, "stability": stability}
+    return Figure("subtasks", "Accuracy and stability over training", caption, chart, data)
+
+
+def _partition_panels(partition: str, subtasks: Sequence[Row], x: alt.X) -> alt.ConcatChart:
+    names = list(dict.fromkeys(row["subtask"] for row in subtasks if row["partition"] == partition))
+    scheme = alt.SchemeParams("viridis", extent=[0, 0.9], count=max(len(names), 2))
+    colour = alt.Color("subtask:O", title=partition).scale(domain=names, scheme=scheme).legend(orient="top", columns=10)
+    lines = alt.Chart().transform_filter(partition=partition).mark_line().encode(x, colour)
+    stability = dataset("stability").transform_filter(partition=partition).encode(x)
+    panels = [
+        panel(title, lines.encode(y_of(field).scale(zero=False), _details(field, title, "partition", "subtask")))
+        for field, title in (("accuracy", "closing accuracy"), ("likeness", _MODEL_TITLES["likeness"]))
+    ]
+    details = [*_details("value", "stability", "partition"), *tooltip(low=".3f", high=".3f", ceiling=".3f")]
+    band = stability.mark_area(opacity=0.25).encode(y_of("low").scale(zero=False), alt.Y2("high"))
+    ceiling = stability.mark_line(color=GREY, strokeDash=[3, 3]).encode(y_of("ceiling"), details)
+    panels.append(
+        panel(f"stability by {partition}", band, ceiling, stability.mark_line().encode(y_of("value"), details))
+    )
+    return panelled(*panels, columns=3)
+
+
+def _withheld(points: Sequence[CheckpointSummary]) -> Figure:
+    rows = [
+        {"step": point.step, "measure": name, "value": rounded(value)}
+        for point in points
+        if point.withheld
+        for name, value in (
+            ("accuracy where withheld", point.withheld.accuracy),
+            ("accuracy elsewhere", point.withheld.other_accuracy),
+            ("similarity of their scores", point.withheld.similarity.value),
+        )
+    ]
+    chart = (
+        alt.Chart(**_WIDE)
+        .mark_line()
+        .encode(
+            log_steps(points[-1].step),
+            alt.Y("value:Q", title="accuracy, or Spearman's ρ"),
+            alt.Color("measure:N", title=None, sort=None).legend(orient="top"),
+            tooltip("measure", step=",d", value=".3f"),
+        )
+    )
+    caption = "The similarity is between the scores of the subtasks whose loss was withheld and those of the others."
+    return Figure("withheld", "Generalisation", caption, chart, {"withheld": rows})
+
+
+def sweep_figures(models: Sequence[SweptModel]) -> list[Figure]:
+    groups = list(dict.fromkeys(model.group for model in models))
+    return [_seed_curves(models, groups), _seed_outcomes(models, groups)]
+
+
+def _seed_curves(models: Sequence[SweptModel], groups: list[str]) -> Figure:
+    rows: list[Row] = [
+        {"_panel": groups.index(model.group), "model": model.group, "seed": model.arguments["seed"]}
+        | {"step": [point.step for point in model.curve], "gap": [rounded(point.gap) for point in model.curve]}
+        for model in models
+    ]
+    lines = _BY_SEED.transform_flatten(["step", "gap"]).mark_line(strokeWidth=1.2)
+    lines = lines.encode(
+        log_steps(max(row["step"][-1] for row in rows)), tooltip("model", "seed", step=",d", gap=".4f")
+    )
+    target, panels = DASHED_LINE.encode(alt.YDatum(models[0].arguments["target_gap"])), []
+    for i, group in enumerate(groups):
+        y = alt.Y("gap:Q", **_gap_axis(None if i % 3 else "gap (nats)"))
+        panels.append(panel(group, target, lines.transform_filter(f"datum._panel == {i}").encode(y)))
+    caption = "Each line is one seed's held-out loss minus the least possible loss. The dashed line is the target."
+    chart = panelled(*panels, columns=3, spacing=14).resolve_scale(y="shared")
+    return Figure("gaps", "The gap over training", caption, chart, {"curves": rows})
+
+
+def _seed_outcomes(models: Sequence[SweptModel], groups: list[str]) -> Figure:
+    rows = [
+        {"model": model.group, "seed": model.arguments["seed"]}
+        | {name: rounded(value) for name, value in outcomes(model).items()}
+        for model in models
+    ]
+    names = [name for name in OUTCOME_TITLES if any(row[name] is not None for row in rows)]
+    points, panels = _BY_SEED.mark_point(opacity=0.8, size=45).properties(width=165, height=20 * len(groups)), []
+    for i, name in enumerate(names):
+        x = alt.X(f"{name}:Q", title=OUTCOME_TITLES[name]).axis(tickCount=3)
+        if name == "gap":
+            x = alt.X("gap:Q", **_gap_axis())
+        y = alt.Y("model:N", title=None).scale(domain=groups).axis(labels=i % 3 == 0, grid=True)
+        panels.append(points.encode(x, y, tooltip("model", "seed", **{name: ".4~g"})))
+    caption = "Each point is one seed's last checkpoint. Two models differ only if their seeds lie apart."
+    return Figure("outcomes", "Where each seed ended", caption, panelled(*panels, columns=3), {"models": rows})
+
+
+_CHANGES = ["ablated", "random directions", "random, of the same size"]
+
+
+def depth_direction_figure(follow_ups: FollowUps) -> Figure:
+    rows = [
+        {"direction": direction, "change": change, **_summed_over_heads(outcome)}
+        for direction, ablation in follow_ups.depth_directions.items()
+        for change, outcomes in zip(_CHANGES, ([ablation.ablated], ablation.random, ablation.same_size), strict=True)
+        for outcome in outcomes
+    ]
+    colour = alt.expr(f"datum.change == 'ablated' ? '{RED}' : '{GREY}'")
+    intact, panels = _summed_over_heads(follow_ups.intact), []
+    for direction, heading in ("component", "the first component"), ("probe", "the probe's direction"):
+        points = alt.Chart().transform_filter(direction=direction).mark_point(opacity=0.7, size=40, color=colour)
+        for name in "gap", "bracket_match", "bracket_match_predicting":
+            x = alt.X(f"{name}:Q", title=HEAD_SCORES.get(name, "gap (nats)")).scale(zero=False, padding=8)
+            y = alt.Y("change:N", title=None).scale(domain=_CHANGES).axis(labels=name == "gap")
+            details = tooltip("direction", "change", **{name: ".4~g"})
+            layers = DASHED_LINE.encode(alt.XDatum(intact[name])), points.encode(x.axis(tickCount=3), y, details)
+            panels.append(layered(*layers, width=165, height=70, title=heading if name == "gap" else " "))
+    caption = (
+        "A direction matters if its coloured point lies beyond the grey ones. Scores are summed over the last layer. "
+        "The dashed line is the intact model, on the eighth of the held-out sequences that the follow-ups use."
+    )
+    chart = panelled(*panels, columns=3)
+    return Figure("depth-direction", "Ablating the depth direction", caption, chart, {"ablations": rows})
+
+
+def _summed_over_heads(outcome: Outcome) -> Row:
+    return {name: rounded(sum(value) if isinstance(value, list) else value) for name, value in outcome}
+
+
+_CELL = 13  # in pixels
+_TOKENS: dict[str, Any] = {
+    "labelFont": "Menlo, Consolas, DejaVu Sans Mono, monospace",
+    "labelFontSize": 12,
+    "labelFontWeight": "bold",
+    "labelColor": alt.expr("inks[datum.value]"),
+    "labelAngle": 0,
+    "labelOverlap": False,
+    "labelPadding": 4,
+    "ticks": False,
+}
+_SPACE = "\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}"  # Vega trims white space from the end of a label
+_TYPE_COLOURS = (INK, RED, BLUE)
+
+
+def attention_figure(run: TrainingSummary, step_slider: Control) -> Figure:
+    tokens = run.tokens
+    rows = [
+        {"checkpoint": i, "node": node, "layer": layer, "head": head, "query": query, "query_token": tokens[query]}
+        | {"key": list(range(query + 1)), "key_token": tokens[: query + 1], "percent": row[: query + 1]}
+        for i, point in enumerate(run.checkpoints)
+        for node, layer, head in heads(run.graph)
+        for query, row in enumerate(point.attention[layer][head])
+    ]
+    cells = _cells(len(tokens))
+    # With two layers, each has a column.
+    order = sorted(heads(run.graph), key=lambda each: each[2]) if run.graph.n_layers == 2 else heads(run.graph)
+    panels = [cells.transform_filter(node=node).properties(title=node) for node, _, _ in order]
+    caption = (
+        "Each row shows where one token of a held-out sequence attends, as the model predicts the next token. "
+        f"The sequence starts with the BOS token, {tokens[0]}."
+    )
+    chart, title = panelled(*panels, columns=2, spacing=10), "Attention on one sequence"
+    return Figure("attention", title, caption, chart, {"attention": rows}, [step_slider], lookups=_labels(run))
+
+
+def _labels(run: TrainingSummary) -> dict[str, list[str]]:
+    """In a column, brackets would run together. So each type has a colour, and open ones stand to the left."""
+    types = {b: i for i, pair in enumerate(BRACKETS) for b in pair} if run.arguments["language"] == "dyck" else {}
+    opens = {BRACKETS[i][0] for i in types.values()}
+    return {
+        "tokens": run.tokens,
+        "staggered": [token + _SPACE * (token in opens) for token in run.tokens],
+        "inks": [_TYPE_COLOURS[types.get(token, 0) % len(_TYPE_COLOURS)] for token in run.tokens],
+    }
+
+
+def _cells(n_tokens: int) -> alt.Chart:
+    positions, shades = alt.Scale(domain=range(n_tokens)), colour_scale(100, signed=False)
+    shades.type = "sqrt"
+    cells = alt.Chart(width=_CELL * n_tokens, height=_CELL * n_tokens)
+    cells = cells.transform_filter("datum.checkpoint == checkpoint").transform_flatten(["key", "key_token", "percent"])
+    titles = {"node": "head", "query_token": "from", "query": "from position", "key_token": "to", "key": "to position"}
+    return cells.mark_rect().encode(
+        alt.X("key:N", title="attends to", scale=positions).axis(labelExpr="tokens[datum.value]", **_TOKENS),
+        alt.Y("query:N", title="from", scale=positions).axis(labelExpr="staggered[datum.value]", **_TOKENS),
+        alt.Color("percent:Q", title="attention (%)", scale=shades).legend(orient="top"),
+        [alt.Tooltip(f"{field}:N", title=title) for field, title in (titles | {"percent": "attention (%)"}).items()],
+    )
+
+
+HEAD_SCORES = {
+    "bracket_match": "bracket-match",
+    "bracket_match_predicting": "bracket-match, predicting",
+    "type_match": "type-match",
+    "type_match_predicting": "type-match, predicting",
+    "previous_token": "previous token",
+    "induction": "induction",
+    "copying": "copying",
+    "ablation_cost": "cost of ablation (nats)",
+}
+OUTCOME_TITLES = {
+    "gap": "gap (nats)",
+    "correlation": "depth: first component",
+    "probe": "depth: probe's R²",
+    "concentration": "readout concentration",
+    "cost": "last layer's cost (nats)",
+    "stability": "stability by depth",
+}
+
+
+def trained_heads(run: TrainingSummary) -> Table:
+    last = run.checkpoints[-1]
+    names = [name for name in HEAD_SCORES if name in last.heads]
+    rows = [
+        [node, *(format_number(last.heads[name][layer][head], ".3f") for name in names)]
+        for node, layer, head in heads(run.graph)
+    ]
+    rows.append(["even", *(format_number(run.even_scores.get(name), ".3f") for name in names)])
+    caption = "The last row is the score of a head that attends evenly to every token so far."
+    return Table(f"The heads at step {last.step:,}", caption, ["head", *(HEAD_SCORES[name] for name in names)], rows)
+
+
+def zeroed_positions(follow_ups: FollowUps) -> Table:
+    names = [name for name in HEAD_SCORES if hasattr(follow_ups.intact, name)]
+    rows = [
+        [label, format_number(outcome.gap, ".4f"), format_number(outcome.accuracy, ".1%")]
+        + [", ".join(map(format_number, getattr(outcome, name))) for name in names]
+        for label, outcome in (("intact", follow_ups.intact), ("no positions", follow_ups.no_positions))
+    ]
+    caption = (
+        "A model that matches brackets by content alone keeps its accuracy, which here leaves out distance 1. "
+        "Scores are those of the last layer's heads. The follow-ups use an eighth of the held-out sequences, so the "
+        "intact model's gap here differs a little from the one at the top of the page."
+    )
+    columns = ["model", "gap", "accuracy", *(HEAD_SCORES[name] for name in names)]
+    return Table("Zeroing the positions", caption, columns, rows)
+
+
+def outcomes(model: SweptModel) -> dict[str, float | None]:
+    """The figures of `OUTCOME_TITLES` at a model's last checkpoint."""
+    last, layers = model.last, model.last.layers
+    return {
+        "gap": model.gap,
+        "correlation": layers.depth_correlation[0] if layers.depth_correlation else None,
+        "probe": layers.depth_probe[0] if layers.depth_probe else None,
+        "concentration": last.readout_concentration,
+        "cost": layers.ablation_cost[-1],
+        "stability": last.stability["depth"].value if "depth" in last.stability else None,
+    }
+
+
+def swept_models(models: Sequence[SweptModel]) -> Table:
+    rows = [
+        [
+            *(model.group, str(model.arguments["seed"]), f"{model.arguments['steps']:,}"),
+            MISSING if model.reached is None else f"{model.reached:,}",
+            *(format_number(value, ".4f" if name == "gap" else ".2f") for name, value in outcomes(model).items()),
+        ]
+        for model in models
+    ]
+    columns = ["model", "seed", "steps", f"reached {models[0].arguments['target_gap']:g} by", *OUTCOME_TITLES.values()]
+    return Table("The models", "Depth is read after layer 0. Each model's folder has its own report.", columns, rows)
