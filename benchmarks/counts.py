@@ -13,9 +13,8 @@ from torch.utils.flop_counter import flop_registry
 from transformers import AutoModelForCausalLM
 
 from benchmarks.measuring import Row
-from edgewise.engine.batches import bytes_per_token
-from edgewise.models.decoder.tracing import Discovery, discover
-from edgewise.models.loading.language_model import Model
+from edgewise.models.decoder.tracing import TracedDecoder, trace_decoder
+from edgewise.models.loading.language_model import LanguageModel
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import draw_examples
@@ -49,7 +48,7 @@ class Counting(TorchDispatchMode):
         return result
 
 
-def without_values(source: Any) -> Discovery:
+def without_values(source: Any) -> TracedDecoder:
     """Finding a graph takes real numbers. So it is found with weights that share one buffer, which is then dropped."""
     with init_empty_weights():
         model = AutoModelForCausalLM.from_config(source.config, dtype=source.dtype)
@@ -61,7 +60,7 @@ def without_values(source: Any) -> Discovery:
         torch.device: lambda *_: torch.device("meta"),
     }
     with patch("edgewise.models.copies._FUSING_DEVICES", ("cpu",)):
-        discovery = discover(model)
+        discovery = trace_decoder(model)
     with patch.dict(copy._deepcopy_dispatch, to_meta):
         return copy.deepcopy(discovery)
 
@@ -71,9 +70,9 @@ def grid_counts(source: Any, inner: Any, n: int) -> list[Row]:
     discovery = without_values(source)
     transformer = discovery.transformer
     tokenizer = Tokenizer(inner, inner.bos_token_id, frozenset({inner.eos_token_id}), len(inner))
-    batch_tokens, task = FREE // 2 // bytes_per_token(transformer), addition(digits=8)
+    batch_tokens, task = FREE // 2 // transformer.bytes_per_token, addition(digits=8)
     options = ScoringOptions(method="eap-ig", metric="kl")
-    scorer = Scorer(Model("", None, discovery, tokenizer, source), options, batch_tokens)
+    scorer = Scorer(LanguageModel("", None, discovery, tokenizer, source), options, batch_tokens)
     drawn = draw_examples(scorer, task, next(each for each in task.subtasks if each.name == MIDDLE), range(n), range(n))
     # PyTorch writes RMSNorm out on this device. On CUDA it is one operation each way, as this product is.
     with patch("torch.nn.functional.rms_norm", lambda x, _, gain, eps: x * gain), Counting() as counting:

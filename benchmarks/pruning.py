@@ -22,7 +22,6 @@ from benchmarks.ground_truth.known_circuits import PUBLISHED_NODES
 from benchmarks.measuring import GPT2, Row
 from edgewise.circuits.hard import Mask, mask_on
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.interventions import runner_on
 from edgewise.options.commands import PruningOptions
 from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline.reloading import reload_scorer
@@ -61,7 +60,7 @@ def ranking(folder: Path) -> list[Row]:
     )
     by_subtask = split_examples(scorer, run, {}, None, PruningOptions.held_out).reporting.pairs
     experiment = Experiment(scorer.model.transformer, [p for pairs in by_subtask.values() for p in pairs], "kl", 512)
-    batches = [(batch, runner_on(experiment, batch), experiment.metric_on(batch)) for batch in experiment.batches()]
+    batches = [(batch, experiment.runner_on(batch), experiment.metric_on(batch)) for batch in experiment.batches()]
 
     def divergence(circuit: Mask) -> float:
         return sum(float(metric(runner.run(circuit, batch.clean)).sum()) for batch, runner, metric in batches)

@@ -11,7 +11,7 @@ from edgewise.methods.fisher import Probes, RandomSigns, probe_seed
 from edgewise.methods.scoring import method_sums
 from edgewise.models.decoder.heads import SplitAttention
 from edgewise.models.decoder.sublayers import Sublayer
-from edgewise.models.loading.language_model import Model
+from edgewise.models.loading.language_model import LanguageModel
 from edgewise.models.programs import Program, Value
 from edgewise.options.groups import ScoringOptions
 from tests import tiny
@@ -23,11 +23,11 @@ PAIRS = tiny.pairs((1,))
 _COMPARED = 2  # the shortest pair, which is padded in its batch and has a cached prefix
 
 
-def disagreements(model: Model) -> dict[str, float]:
+def disagreements(model: LanguageModel) -> dict[str, float]:
     """For each method, the largest error on an edge into each kind of destination of each sublayer."""
-    graph, pair, discovery = model.transformer.graph, PAIRS[_COMPARED], model.discovery
+    graph, pair, traced = model.transformer.graph, PAIRS[_COMPARED], model.traced
     described = [_describe(sublayer) for sublayer in model.transformer.sublayers]
-    oracle = hooks.Oracle(model.source, described, _readers(discovery.trace.unembedding), pair.clean, pair.corrupted)
+    oracle = hooks.Oracle(model.source, described, _readers(traced.trace.unembedding), pair.clean, pair.corrupted)
     assert sorted(oracle.edges()) == sorted(graph.edge_names())
     oracle.check_roles()
     edges, metric = list(_sample_edges(model)), hooks.logit_diff(pair.answer[0], pair.wrong[0])
@@ -41,7 +41,7 @@ def disagreements(model: Model) -> dict[str, float]:
     by_hooks = {
         "exact": lambda edge: oracle.exact(edge, metric),
         "eap": lambda edge: slopes[edge][0],
-        "eap-ig": lambda edge: oracle.eap_ig(edge, metric, 2, discovery.trace.first_block),
+        "eap-ig": lambda edge: oracle.eap_ig(edge, metric, 2, traced.trace.first_block),
         "fisher": lambda edge: slopes[edge][1] ** 2 / 2,
     }
     options = {"exact": {"edges": edges}, "eap": {}, "eap-ig": {"steps": 2}, "fisher": {"probes": 1}}
@@ -54,7 +54,7 @@ def disagreements(model: Model) -> dict[str, float]:
     return errors
 
 
-def _sample_edges(model: Model) -> Iterator[str]:
+def _sample_edges(model: LanguageModel) -> Iterator[str]:
     """Each from a random source. Under grouped-query attention, the last head is not the first of its group."""
     graph, rng = model.transformer.graph, np.random.default_rng(0)
     chosen = ["logits", "logits"]

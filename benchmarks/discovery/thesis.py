@@ -25,7 +25,7 @@ from edgewise.engine.language import respond
 from edgewise.engine.pairs import nearest_in_length, noisy_to_clean
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.scoring import score_examples
-from edgewise.models.loading.language_model import Model, load_model
+from edgewise.models.loading.language_model import LanguageModel, load_model
 from edgewise.options.groups import ScoringOptions
 from edgewise.store.folder import Folder
 from edgewise.store.output import NewIn
@@ -90,7 +90,7 @@ def _new_prompts() -> dict[str, np.ndarray]:
 
 
 @torch.no_grad()
-def _score_cell(model: Model, task: Task, cell: Subtask) -> dict[str, np.ndarray]:
+def _score_cell(model: LanguageModel, task: Task, cell: Subtask) -> dict[str, np.ndarray]:
     tokenizer = model.tokenizer
     drawn = [nearest_in_length(task.candidates(cell, i, seed=0, blocks=1), tokenizer, "kl") for i in range(PER_CELL)]
     responses = respond(model, drawn, task.prompting, False, 8, 512)

@@ -24,7 +24,7 @@ from edgewise.engine.batches import Batch
 from edgewise.engine.pairs import Pair
 from edgewise.methods import fisher
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.interventions import intervene, knocked_out, runner_on, total_variation
+from edgewise.methods.interventions import intervene, knocked_out, total_variation
 from edgewise.methods.masks import TEMPERATURE, MaskState, soft_mask
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.pipeline.examples import draw_examples
@@ -92,7 +92,7 @@ def _unseen_pairs(scorer: Scorer, name: str, side: int) -> list[Pair]:
 class _MixedBatch:
     def __init__(self, experiment: Experiment, batch: Batch) -> None:
         model = batch.model
-        self._experiment, self._batch, self._runner = experiment, batch, runner_on(experiment, batch)
+        self._experiment, self._batch, self._runner = experiment, batch, experiment.runner_on(batch)
         self._sides = torch.tensor([pair.unit for pair in batch.pairs])
         clean = model.logits(model.final_stream(batch.clean, batch.packed)).softmax(-1)
         self._distance = partial(total_variation, clean, lengths=[len(pair.answer) for pair in batch.pairs])

@@ -16,7 +16,7 @@ def test_it_prints_the_graph_the_memory_and_the_checks(edgewise, saved):
     assert "layers 0-2: 4 heads (a, packed), MLP (m) in parallel" in out
     assert "a batch of 100 tokens" in out and "float32 on cpu" in out
     rows = re.findall(r"(\d\.\de[-+]\d+) +(\d\.\de-\d+)$", out, re.MULTILINE)
-    assert len(rows) == 1 + len(model.discovery.checks)
+    assert len(rows) == 1 + len(model.traced.checks)
     assert all(float(error) < float(tolerance) for error, tolerance in rows)
     assert out == f"{library.inspect(saved('pythia'), batch_tokens=100)}\n"
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from edgewise.engine.batches import batches, cached_cost, chunks
+from edgewise.engine.batches import batches, chunks
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.language_model import load_model
 from edgewise.progress import ignore_progress
@@ -78,10 +78,10 @@ def test_a_cached_token_holds_its_id_and_its_keys_and_values_in_the_models_dtype
 
 def test_a_cached_token_costs_less_in_a_deep_model_unless_its_row_is_long():
     deep, shallow = (tiny.model("llama3", layers=layers).transformer for layers in (12, 1))
-    assert cached_cost(deep, 10) < cached_cost(deep, 500) < cached_cost(deep, 5000) == cached_cost(shallow, 10) == 1 / 8
+    assert deep.cached_cost(10) < deep.cached_cost(500) < deep.cached_cost(5000) == shallow.cached_cost(10) == 1 / 8
 
 
 def test_a_cached_token_costs_the_most_in_a_model_that_runs_whole_rows_again():
     config = transformers.MambaConfig(vocab_size=tiny.VOCAB, hidden_size=16, state_size=2, num_hidden_layers=12)
     model = load_model(tiny.randomised(transformers.MambaForCausalLM(config)), tiny.tokenizer()).transformer
-    assert model.reruns_whole_rows and cached_cost(model, 10) == 1 / 8
+    assert model.reruns_whole_rows and model.cached_cost(10) == 1 / 8

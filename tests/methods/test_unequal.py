@@ -14,7 +14,7 @@ from edgewise.engine.positions import from_the_end
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.interventions import intervene, knocked_out, run_alone, runner_on
+from edgewise.methods.interventions import intervene, knocked_out, run_alone
 from edgewise.methods.scoring import method_sums, score_positions
 from edgewise.models.loading.language_model import load_model
 from edgewise.options.groups import ScoringOptions
@@ -67,7 +67,7 @@ def test_the_empty_circuit_is_the_corrupted_prompts_own_run_and_the_whole_graph_
     graph, experiment = model.transformer.graph, Experiment(model.transformer, random_pairs(seed), "kl", 80)
     cases = [(np.zeros(graph.n_edges, bool), "corrupted"), (graph.edge_sources > 0, "corrupted")]
     for batch in experiment.batches():
-        runner = runner_on(experiment, batch)
+        runner = experiment.runner_on(batch)
         for circuit, side in [*cases, (np.ones(graph.n_edges, bool), "clean")]:
             *_, knocked = knocked_out(experiment, batch, [np.flatnonzero(~circuit)])
             for final in runner.run(circuit, batch.clean), knocked[0]:
@@ -130,7 +130,7 @@ def test_fisher_scores_equal_slow():
 def test_a_masks_gradient_is_that_of_its_run(family):
     experiment, rng = Experiment(loaded(family).transformer, PAIRS, "kl", 512), np.random.default_rng(0)
     (batch,) = experiment.batches()
-    runner, metric = runner_on(experiment, batch), experiment.metric_on(batch)
+    runner, metric = experiment.runner_on(batch), experiment.metric_on(batch)
     weights, direction = rng.uniform(0.1, 0.9, (2, experiment.model.graph.n_edges))
     high, low = (float(metric(runner.run(weights + h * direction, batch.clean)).sum()) for h in (1e-6, -1e-6))
     gradient = runner.gradient(weights, batch.clean, metric.objective)

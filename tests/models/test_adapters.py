@@ -56,7 +56,7 @@ def test_other_adapters_score_as_they_do_merged(family, config):
 def test_an_adapter_in_float32_stays_so_on_a_model_in_bfloat16():
     model = adopt(adapted(tiny.hugging_face("llama", layers=2).bfloat16()))
     assert model.transformer.sublayers[0].out.module.lora_A["default"].weight.dtype == torch.float32
-    assert not model.discovery.kept_whole
+    assert not model.traced.kept_whole
 
 
 def test_whatever_changes_what_an_adapter_does_changes_the_digest():

@@ -7,7 +7,7 @@ import torch
 
 from edgewise import EdgewiseError
 from edgewise.engine.batches import default_batch_tokens
-from edgewise.models.decoder.tracing import discover
+from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.loading import digests
 from edgewise.models.loading.language_model import load_model
 from tests import tiny
@@ -44,7 +44,7 @@ def split(family):
 @pytest.mark.parametrize("family", SPLITS)
 def test_a_model_on_two_devices_gives_what_it_gives_on_one(family):
     with simulated():
-        model = discover(split(family)).transformer
+        model = trace_decoder(split(family)).transformer
         found = {name: method(model) for name, method in METHODS.items()}
     first, *middle, last = SPLITS[family]
     assert [each.device for each in model.sublayers if each.name.startswith("a")] == middle
@@ -64,7 +64,7 @@ def test_the_simulated_device_does_not_mix_with_the_cpu():
 
 def test_a_model_that_was_split_by_hand_keeps_no_hook():
     with simulated():
-        discover(source := split("gemma2"))
+        trace_decoder(source := split("gemma2"))
         with pytest.raises(RuntimeError, match="same device"):
             source(torch.tensor([[2, 3]]))
 

@@ -11,7 +11,6 @@ from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.engine.labelled import labelled_floor, labelled_pair
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.interventions import runner_on
 from edgewise.models.classifiers.classifier import load_classifier
 from edgewise.models.loading.folders import classifier_kind
 from edgewise.pipeline import examples
@@ -122,7 +121,7 @@ def test_a_text_classifiers_empty_circuit_is_its_own_output_on_the_corrupted_tex
     experiment, everything = Experiment(network, pairs, "kl", 512), np.ones(network.graph.n_edges, bool)
     (batch,) = experiment.batches()
     for side, circuit in enumerate([everything, ~everything]):
-        logits = network.logits(runner_on(experiment, batch).run(circuit, batch.clean))
+        logits = network.logits(experiment.runner_on(batch).run(circuit, batch.clean))
         torch.testing.assert_close(logits, torch.stack([own(written[pair.index][side]) for pair in batch.pairs]))
 
 

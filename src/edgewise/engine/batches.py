@@ -1,8 +1,14 @@
-"""Pairs in batches. Before a pair's first difference Δ is zero, so those tokens are only cached."""
+"""Pairs in batches, with the same calls on a batch whatever runs it.
 
+A decoder's batch is packed. Before a pair's first difference Δ is zero, so those tokens are only cached. Any other
+network takes its inputs whole.
+"""
+
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,23 +21,19 @@ from edgewise.circuits.graph import Indices
 from edgewise.engine.pairs import Pair, counterparts_around
 from edgewise.errors import EdgewiseError
 from edgewise.models.classifiers.encoder import Encoder
-from edgewise.models.classifiers.network import Inputs, Network, Pass
+from edgewise.models.classifiers.network import Inputs, Network, NetworkRunner, Pass
 from edgewise.models.decoder.gradients import Gradients, edge_products
 from edgewise.models.decoder.packing import PackedBatch, Prefixes
-from edgewise.models.decoder.patching import patch_edges
-from edgewise.models.decoder.transformer import Recording, Transformer
+from edgewise.models.decoder.patching import knock_out, patch_edges
+from edgewise.models.decoder.transformer import LONG_ROW, Recording, Transformer
+from edgewise.models.decoder.weighted import CircuitRunner
 from edgewise.models.tensors import Buffers, FinalStream, Outputs, Stream
 from edgewise.models.tokenizer import common_length
-from edgewise.progress import ProgressCallback, ProgressTally, progress_share
+from edgewise.progress import ProgressCallback, ProgressTally, ignore_progress, progress_share
 
 T = TypeVar("T")
-
-_MOST_CACHED_COST = 1 / 8
-"""A token that is only cached takes at most an eighth of the memory of one that gradients pass through."""
-_LONG_ROW = 1000
-"""In a row of so many tokens, a token's attention patterns take as much memory as all its other activations."""
-_NETWORK_TOKEN = 1_500_000
-"""A `Network`'s batches are counted in tokens of so many bytes, which is what one of GPT-2's takes."""
+AnyNetwork = Transformer | Network
+Runner = CircuitRunner | NetworkRunner
 
 
 class Unaligned(NamedTuple):
@@ -51,8 +53,8 @@ class Unaligned(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
-    model: Transformer | Network
+class Batch(ABC):
+    model: AnyNetwork
     pairs: Sequence[Pair]
     packed: Any  # a Transformer's `PackedBatch`, or a Network's `Inputs`
     clean: Stream  # the embeddings
@@ -99,74 +101,46 @@ class Batch:
         into.add(objective(run.final_stream()), run, at_writes=self.unaligned is not None)
         return run
 
+    @abstractmethod
     def contract(
         self, delta: Outputs, gradients: Sequence[Gradients], pairs: slice = slice(None), buffers: Buffers | None = None
     ) -> Float[Tensor, "gradient group edge"]:
         """Δ · ∇ for every edge, summed over the tokens of each group that `pairs` belong to."""
-        if isinstance(self.model, Network):
-            own, at_taps = delta.map(lambda x: x[pairs]), (each.at_streams.items() for each in gradients)
-            return torch.stack([self.model.edge_products(own, {k: x[pairs] for k, x in each}) for each in at_taps])
-        groups, first = self.groups[pairs], int(self.lengths[: pairs.start or 0].sum())
-        members = np.unique(groups)[:, None] == groups.repeat(self.lengths[pairs])
-        if self.positions is not None:
-            at_position = np.arange(self.n_positions)[:, None] == self.positions[first : first + members.shape[1]]
-            members = (members[:, None] & at_position).reshape(-1, members.shape[1])
-        sums = self.model.zeros(len(gradients), len(members), self.model.graph.n_edges)
-        buffers = buffers or Buffers()
-        for start in range(0, members.shape[1], self.tokens_at_once):
-            some = members[:, start : start + self.tokens_at_once]
-            present = np.flatnonzero(some.any(1))  # the other groups' rows would only be multiplied by zero
-            rows, tokens = slice(present[0], present[-1] + 1), slice(first + start, first + start + some.shape[1])
-            marks = torch.as_tensor(some[rows]).to(sums)
-            sums[:, rows] += edge_products(self.model, delta, gradients, tokens, marks, buffers)
-        return sums.view(len(gradients), len(members) // self.n_positions, -1)
 
-    def patched(self, run: Recording | Pass, delta: Outputs, edges: Indices) -> Iterator[tuple[Indices, FinalStream]]:
-        """Repeat `run` with each edge patched. Yields some places in `edges` at a time, and their final streams."""
-        if isinstance(run, Recording):
-            return patch_edges(run, delta, edges, self.variants)
-        assert isinstance(self.model, Network)
-        return self.model.patch_edges(run, delta, edges)
+    @abstractmethod
+    def patched(self, run: Any, delta: Outputs, edges: Indices) -> Iterator[tuple[Indices, FinalStream]]:
+        """Repeat a recorded `run` with each edge patched. Yields some places in `edges`, and their final streams."""
+
+    @abstractmethod
+    def without(self, sets: Sequence[Indices], ablated: Outputs) -> Iterator[FinalStream]:
+        """The final stream with each set of edges ablated and the rest kept, a few sets at a time."""
+
+    @abstractmethod
+    def runner(self, ablated: Outputs | None, once: bool) -> Runner:
+        """For runs with a weight on every edge. With no `ablated` outputs, those of the corrupted run are used."""
+
+    @staticmethod
+    @abstractmethod
+    def cut(
+        model: Any, pairs: Sequence[Pair], batch_tokens: int, on_progress: ProgressCallback, cache: bool
+    ) -> "Iterator[Batch]":
+        """The pairs in batches, with those of like length together."""
+
+    @staticmethod
+    @abstractmethod
+    def shares_of_mean(model: Any, pairs: Sequence[Pair], batch_tokens: int) -> Iterator[Outputs]:
+        """Terms that add up to each source's mean output over the pairs' clean tokens."""
 
 
-def default_batch_tokens(model: Transformer | Network) -> int:
+def default_batch_tokens(model: AnyNetwork) -> int:
     """A CPU is as fast at 512 tokens as at more. On CUDA, a batch takes half of the fullest card's free memory."""
     free = [_free_bytes(device) for device in model.devices if device.type == "cuda"]
-    return int(min(max(min(free) / 2 / bytes_per_token(model), 64), 16384)) if free else 512
+    return int(min(max(min(free) / 2 / model.bytes_per_token, 64), 16384)) if free else 512
 
 
 def _free_bytes(device: torch.device) -> int:
     """Memory that PyTorch has cached is free too, though the driver counts it as taken."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-def scored_cost(model: Transformer | Network) -> float:
-    """How many tokens of a batch one token's logits count as. A metric holds about 8 float32 rows of the vocabulary."""
-    return max(32 * model.vocab / bytes_per_token(model), 1.0)
-
-
-def cached_cost(model: Transformer, row_length: int) -> float:
-    """How many tokens of a batch a token counts as if it is only cached, and no gradient passes through it.
-
-    Its keys and values are held up to three times: as they are computed, among the kept prefixes, and in the batch.
-    Computing them takes about half of one layer's activations.
-    """
-    if model.reruns_whole_rows:
-        return _MOST_CACHED_COST
-    one_layer = (1 + row_length / _LONG_ROW) / model.graph.n_layers
-    return min(3 * model.cache_bytes / bytes_per_token(model) + one_layer / 2, _MOST_CACHED_COST)
-
-
-def bytes_per_token(model: Transformer | Network) -> int:
-    """A layer holds about 30 streams' worth in the model's dtype, and 10 in float32."""
-    if isinstance(model, Network):
-        return _NETWORK_TOKEN
-    return (30 * model.dtype.itemsize + 40) * model.graph.n_layers * model.graph.d_model
-
-
-def input_cost(network: Network, n_tokens: int) -> float:
-    """How many tokens of a batch an input counts as. Scoring holds about four copies of what one pass keeps."""
-    return max(4 * network.dtype.itemsize * network.values_per_token * n_tokens / _NETWORK_TOKEN, 1.0)
 
 
 def chunks(items: Iterable[T], cost: Callable[[T], float], budget: int | float) -> Iterator[list[T]]:
@@ -188,49 +162,101 @@ def chunks(items: Iterable[T], cost: Callable[[T], float], budget: int | float) 
 
 
 def batches(
-    model: Transformer | Network,
-    pairs: Sequence[Pair],
-    batch_tokens: int,
-    on_progress: ProgressCallback,
-    *,
-    cache: bool,
+    model: AnyNetwork, pairs: Sequence[Pair], batch_tokens: int, on_progress: ProgressCallback, *, cache: bool
 ) -> Iterator[Batch]:
-    """Pairs of like length together. Zero and mean ablation change the shared tokens too, and so cannot `cache`."""
-    if isinstance(model, Network):
-        yield from _whole_inputs(model, pairs, batch_tokens, on_progress)
-        return
-    starts = {pair: pair.start if cache else 0 for pair in pairs}
-    shared, costs = common_length(*(pair.clean[:start] for pair, start in starts.items())), {}
-    per_cached = cached_cost(model, max(starts.values()))
-    for pair, start in starts.items():
-        live = (pair.longest - start) * (1 + pair.longest / _LONG_ROW)
-        costs[pair] = live + len(pair.answer) * scored_cost(model) + (start - shared) * per_cached
-    # What all the batches start with is run once. If the pairs have only a few short prefixes, that is all of them.
-    rows, known = list(dict.fromkeys(pair.clean[:start] for pair, start in starts.items())), model.prefixes()
-    known = known.with_rows(rows) if sum(map(len, rows)) <= batch_tokens / 4 else known.with_start_of(rows)
-    for chunk in chunks(
-        sorted(pairs, key=lambda pair: len(pair.clean) - starts[pair]), costs.__getitem__, batch_tokens
-    ):
-        rows = [pair.clean[starts[pair] :] for pair in chunk]
-        kv_cache = known.cache_of([pair.clean[: starts[pair]] for pair in chunk])
-        packed = PackedBatch(rows, [starts[p] for p in chunk], kv_cache, [len(p.answer) for p in chunk], model.device)
-        corrupted, unaligned = _corrupted(model, chunk, [starts[pair] for pair in chunk], packed, known)
-        tally = ProgressTally(progress_share(on_progress, len(chunk) / len(pairs)))
-        yield Batch(
-            model=model,
-            pairs=chunk,
-            packed=packed,
-            clean=model.embed(packed.tokens, packed),
-            corrupted=corrupted,
-            lengths=np.array(list(map(len, rows))),
-            groups=np.arange(len(chunk)),
-            variants=max(int(2 * batch_tokens / sum(costs[pair] for pair in chunk)), 1),  # no gradients are kept
-            tokens_at_once=max(batch_tokens // 3, 1),
-            on_progress=tally,
-            unaligned=unaligned,
-        )
-        tally(1 - tally.done)
-        del kv_cache, packed, unaligned  # so that two batches' caches are never held at once
+    """Zero and mean ablation change the tokens before a pair's first difference too, and so cannot `cache`."""
+    return _kind_of_batch(model).cut(model, pairs, batch_tokens, on_progress, cache)
+
+
+def mean_outputs(model: AnyNetwork, pairs: Sequence[Pair], batch_tokens: int) -> Outputs:
+    """Each source's mean output over the pairs' clean tokens."""
+    shares = _kind_of_batch(model).shares_of_mean(model, pairs, batch_tokens)
+    return reduce(lambda total, share: total.map(torch.add, share), shares)
+
+
+def _kind_of_batch(model: AnyNetwork) -> type[Batch]:
+    return _DecoderBatch if isinstance(model, Transformer) else _WholeBatch
+
+
+class _DecoderBatch(Batch):
+    model: Transformer
+
+    @staticmethod
+    def cut(
+        model: Transformer, pairs: Sequence[Pair], batch_tokens: int, on_progress: ProgressCallback, cache: bool
+    ) -> Iterator[Batch]:
+        starts = {pair: pair.start if cache else 0 for pair in pairs}
+        shared, costs = common_length(*(pair.clean[:start] for pair, start in starts.items())), {}
+        per_cached = model.cached_cost(max(starts.values()))
+        for pair, start in starts.items():
+            live = (pair.longest - start) * (1 + pair.longest / LONG_ROW)
+            costs[pair] = live + len(pair.answer) * model.scored_cost + (start - shared) * per_cached
+        # What all the batches start with is run once. If the pairs have only a few short prefixes, that is all of them.
+        rows, known = list(dict.fromkeys(pair.clean[:start] for pair, start in starts.items())), model.prefixes()
+        known = known.with_rows(rows) if sum(map(len, rows)) <= batch_tokens / 4 else known.with_start_of(rows)
+        for chunk in chunks(
+            sorted(pairs, key=lambda pair: len(pair.clean) - starts[pair]), costs.__getitem__, batch_tokens
+        ):
+            rows = [pair.clean[starts[pair] :] for pair in chunk]
+            kv_cache = known.cache_of([pair.clean[: starts[pair]] for pair in chunk])
+            packed = PackedBatch(
+                rows, [starts[p] for p in chunk], kv_cache, [len(p.answer) for p in chunk], model.device
+            )
+            corrupted, unaligned = _corrupted(model, chunk, [starts[pair] for pair in chunk], packed, known)
+            tally = ProgressTally(progress_share(on_progress, len(chunk) / len(pairs)))
+            yield _DecoderBatch(
+                model=model,
+                pairs=chunk,
+                packed=packed,
+                clean=model.embed(packed.tokens, packed),
+                corrupted=corrupted,
+                lengths=np.array(list(map(len, rows))),
+                groups=np.arange(len(chunk)),
+                variants=max(int(2 * batch_tokens / sum(costs[pair] for pair in chunk)), 1),  # no gradients are kept
+                tokens_at_once=max(batch_tokens // 3, 1),
+                on_progress=tally,
+                unaligned=unaligned,
+            )
+            tally(1 - tally.done)
+            del kv_cache, packed, unaligned  # so that two batches' caches are never held at once
+
+    @staticmethod
+    def shares_of_mean(model: Transformer, pairs: Sequence[Pair], batch_tokens: int) -> Iterator[Outputs]:
+        count = sum(len(pair.clean) for pair in pairs)
+        for rows in chunks((pair.clean for pair in pairs), len, batch_tokens):
+            packed = PackedBatch(rows, [0] * len(rows), (), list(map(len, rows)), model.device)
+            outputs, _ = model.run(model.embed(packed.tokens, packed), packed)
+            yield outputs.map(lambda x: x.sum(0, keepdim=True) / count)
+
+    def contract(
+        self, delta: Outputs, gradients: Sequence[Gradients], pairs: slice = slice(None), buffers: Buffers | None = None
+    ) -> Float[Tensor, "gradient group edge"]:
+        groups, first = self.groups[pairs], int(self.lengths[: pairs.start or 0].sum())
+        members = np.unique(groups)[:, None] == groups.repeat(self.lengths[pairs])
+        if self.positions is not None:
+            at_position = np.arange(self.n_positions)[:, None] == self.positions[first : first + members.shape[1]]
+            members = (members[:, None] & at_position).reshape(-1, members.shape[1])
+        sums = self.model.zeros(len(gradients), len(members), self.model.graph.n_edges)
+        buffers = buffers or Buffers()
+        for start in range(0, members.shape[1], self.tokens_at_once):
+            some = members[:, start : start + self.tokens_at_once]
+            present = np.flatnonzero(some.any(1))  # the other groups' rows would only be multiplied by zero
+            rows, tokens = slice(present[0], present[-1] + 1), slice(first + start, first + start + some.shape[1])
+            marks = torch.as_tensor(some[rows]).to(sums)
+            sums[:, rows] += edge_products(self.model, delta, gradients, tokens, marks, buffers)
+        return sums.view(len(gradients), len(members) // self.n_positions, -1)
+
+    def patched(self, run: Recording, delta: Outputs, edges: Indices) -> Iterator[tuple[Indices, FinalStream]]:
+        return patch_edges(run, delta, edges, self.variants)
+
+    def without(self, sets: Sequence[Indices], ablated: Outputs) -> Iterator[FinalStream]:
+        for some in chunks(sets, lambda _: 1, self.variants):
+            yield knock_out(self.model, self.packed, self.clean, ablated, some)
+
+    def runner(self, ablated: Outputs | None, once: bool) -> Runner:
+        if ablated is None and self.unaligned:
+            ablated = self.run_corrupted()[0]
+        return CircuitRunner(self.model, self.packed, ablated or self.corrupted, once)
 
 
 def _corrupted(
@@ -254,21 +280,48 @@ def _corrupted(
     return unaligned.lined_up(unaligned.embedding), unaligned
 
 
-def _whole_inputs(
-    network: Network, pairs: Sequence[Pair], batch_tokens: int, on_progress: ProgressCallback
-) -> Iterator[Batch]:
-    by_length = sorted(pairs, key=lambda pair: len(pair.clean))
-    for chunk in chunks(by_length, lambda pair: input_cost(network, pair.longest), batch_tokens):
-        clean = network.feed([(pair.clean, pair.inputs and pair.inputs[0]) for pair in chunk])
-        corrupted = network.feed([(pair.corrupted, pair.inputs and pair.inputs[1]) for pair in chunk])
-        tally, n = ProgressTally(progress_share(on_progress, len(chunk) / len(pairs))), len(chunk)
-        embedding, places = network.embed(corrupted), _places_in_texts(network, chunk, clean, corrupted)
-        unaligned = None if places is None else Unaligned(corrupted, embedding, places)
-        embeddings = network.embed(clean), unaligned.lined_up(embedding) if unaligned else embedding
-        yield Batch(
-            network, chunk, clean, *embeddings, np.ones(n, np.int64), np.arange(n), 1, n, tally, unaligned=unaligned
-        )
-        tally(1 - tally.done)
+class _WholeBatch(Batch):
+    model: Network
+
+    @staticmethod
+    def cut(
+        model: Network, pairs: Sequence[Pair], batch_tokens: int, on_progress: ProgressCallback, cache: bool
+    ) -> Iterator[Batch]:
+        by_length = sorted(pairs, key=lambda pair: len(pair.clean))
+        for chunk in chunks(by_length, lambda pair: model.cost_of(pair.longest), batch_tokens):
+            clean = model.feed([(pair.clean, pair.inputs and pair.inputs[0]) for pair in chunk])
+            corrupted = model.feed([(pair.corrupted, pair.inputs and pair.inputs[1]) for pair in chunk])
+            tally, n = ProgressTally(progress_share(on_progress, len(chunk) / len(pairs))), len(chunk)
+            embedding, places = model.embed(corrupted), _places_in_texts(model, chunk, clean, corrupted)
+            unaligned = None if places is None else Unaligned(corrupted, embedding, places)
+            embeddings = model.embed(clean), unaligned.lined_up(embedding) if unaligned else embedding
+            yield _WholeBatch(
+                model, chunk, clean, *embeddings, np.ones(n, np.int64), np.arange(n), 1, n, tally, unaligned=unaligned
+            )
+            tally(1 - tally.done)
+
+    @staticmethod
+    def shares_of_mean(model: Network, pairs: Sequence[Pair], batch_tokens: int) -> Iterator[Outputs]:
+        count = sum(len(pair.clean) for pair in pairs)
+        for batch in batches(model, pairs, 0, ignore_progress, cache=False):  # singly, so that no padding is counted
+            weight = len(batch.pairs[0].clean) / count
+            yield batch.run(batch.clean)[0].map(model.mean_of).map(partial(torch.mul, other=weight))
+
+    def contract(
+        self, delta: Outputs, gradients: Sequence[Gradients], pairs: slice = slice(None), buffers: Buffers | None = None
+    ) -> Float[Tensor, "gradient group edge"]:
+        own, at_taps = delta.map(lambda x: x[pairs]), (each.at_streams.items() for each in gradients)
+        return torch.stack([self.model.edge_products(own, {k: x[pairs] for k, x in each}) for each in at_taps])
+
+    def patched(self, run: Pass, delta: Outputs, edges: Indices) -> Iterator[tuple[Indices, FinalStream]]:
+        return self.model.patch_edges(run, delta, edges)
+
+    def without(self, sets: Sequence[Indices], ablated: Outputs) -> Iterator[FinalStream]:
+        runner, n_edges = self.runner(ablated, once=False), self.model.graph.n_edges
+        return (runner.run(np.bincount(edges, minlength=n_edges) == 0, self.clean)[None] for edges in sets)
+
+    def runner(self, ablated: Outputs | None, once: bool) -> Runner:
+        return NetworkRunner(self.model, self.packed, ablated or self.run_corrupted()[0])
 
 
 def _places_in_texts(network: Network, pairs: Sequence[Pair], clean: Inputs, corrupted: Inputs) -> Tensor | None:

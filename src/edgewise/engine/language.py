@@ -10,14 +10,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 
-from edgewise.engine.batches import cached_cost, chunks, scored_cost
+from edgewise.engine.batches import chunks
 from edgewise.engine.labelled import classify
 from edgewise.engine.pairs import Pair, clean_to_clean, with_reply, with_some_answer
 from edgewise.errors import EdgewiseError
 from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.decoder.generation import Request, generate
 from edgewise.models.decoder.transformer import Transformer
-from edgewise.models.loading.language_model import Model
+from edgewise.models.loading.language_model import LanguageModel
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.tasks.examples import Example, TokenId
@@ -44,7 +44,7 @@ class Response:
 
 
 def respond(
-    model: Model | Classifier,
+    model: LanguageModel | Classifier,
     examples: Sequence[Example],
     prompting: Prompting,
     chat: bool,
@@ -101,7 +101,9 @@ def _texts_to_encode(example: Example) -> list[str]:
     return [example.clean.rstrip(" "), *([example.clean + example.answer] if may_merge else [])]
 
 
-def prefers_answers(model: Model | Classifier, examples: Sequence[Example], batch_tokens: int) -> list[bool | None]:
+def prefers_answers(
+    model: LanguageModel | Classifier, examples: Sequence[Example], batch_tokens: int
+) -> list[bool | None]:
     """The grades of forced replies. An example has none if no token tells its answer from a wrong one."""
     if isinstance(model, Classifier):
         classes = classify(model, examples, batch_tokens, ignore_progress, forced=True)
@@ -208,8 +210,8 @@ def _generate(
     if not requests:
         return []
     shared = common_length(*(request.prompt for request in requests))
-    per_cached = cached_cost(model, max(len(request.prompt) for request in requests))
-    costs = [scored_cost(model) + (len(x.prompt) - shared + x.limit) * per_cached for x in requests]
+    per_cached = model.cached_cost(max(len(request.prompt) for request in requests))
+    costs = [model.scored_cost + (len(x.prompt) - shared + x.limit) * per_cached for x in requests]
     replies: dict[int, Tokens] = {}
     for chunk in chunks(sorted(range(len(requests)), key=costs.__getitem__), costs.__getitem__, batch_tokens):
         replies.update(zip(chunk, generate(model, [requests[i] for i in chunk]), strict=True))

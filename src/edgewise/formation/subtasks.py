@@ -14,7 +14,7 @@ from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Languag
 from edgewise.formation.trainer import is_withheld
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.models.decoder.tracing import discover
+from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.loading.attention_only import BOS, AttentionOnly, symbol_tokenizer
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.options.commands import TrainingOptions
@@ -43,7 +43,7 @@ def subtask_circuits(model: AttentionOnly, language: Language, n: int) -> Circui
     """Scores every edge exactly, on `n` examples of each subtask. A subtask that has no usable pair is left out."""
     tasks, pairs = tasks_of(language), _pairs(language, n)
     subtasks = [(by, subtask.name) for by, task in tasks.items() for subtask in task.subtasks]
-    transformer = discover(model).transformer
+    transformer = trace_decoder(model).transformer
     batch_tokens = 8192 if model.device.type == "cuda" else 2048  # few enough for many models to share a GPU
     experiment = Experiment(transformer, pairs, next(iter(tasks.values())).metric, batch_tokens)
     sums = patch_exactly(experiment, np.arange(transformer.graph.n_edges), len(subtasks) * min(_BLOCKS, n)).numpy()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from edgewise.circuits.graph import Graph
-from edgewise.engine.batches import Batch, default_batch_tokens
+from edgewise.engine.batches import AnyNetwork, Batch, default_batch_tokens
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import ROUNDING, Experiment, Metric, MetricMaker, score_function
@@ -24,16 +24,15 @@ from edgewise.models.classifiers.classifier import (
     require_class_logits,
     require_one_class,
 )
-from edgewise.models.classifiers.network import Inputs, Network
-from edgewise.models.decoder.tracing import discover
-from edgewise.models.decoder.transformer import Transformer
+from edgewise.models.classifiers.network import Inputs
+from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.devices import device_of, precise_convolutions
 from edgewise.models.loading.folders import classifier_kind
 from edgewise.models.loading.language_model import dtype_in_memory, language_model_in, unwrapped
 from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ignore_progress
 
-Prepared = tuple[Network | Transformer, list[Pair], tuple[int, ...]]
+Prepared = tuple[AnyNetwork, list[Pair], tuple[int, ...]]
 """The network, the pairs, and the shape of one example's output."""
 
 _FIRST_ARGUMENTS = ("input_ids", "pixel_values")
@@ -133,7 +132,7 @@ def _decoder(module: Any, both: Inputs, options: ScoringOptions, place: Any, dty
     source = EveryPosition(module) if has_head else language_model_in(module)
     precision = getattr(torch, dtype) if dtype else dtype_in_memory(source, options.is_exact)
     is_own = not dtype and precision == source.get_input_embeddings().weight.dtype  # an adapter may be wider
-    found = discover(source, place, None if is_own else precision)
+    found = trace_decoder(source, place, None if is_own else precision)
     found.transformer.require_room(ids.shape[1])
     _require_known_tokens(ids, len(source.get_input_embeddings().weight))
     n_scored = ids.shape[1] if callable(options.metric) and not has_head else 1

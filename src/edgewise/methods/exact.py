@@ -4,7 +4,6 @@ To ablate an edge, its source's Δ, the ablated output minus the clean one, is a
 Under a divergence each node is also patched as a whole, since its edges' scores have no sign and cannot cancel.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -13,12 +12,10 @@ import torch
 from torch import Tensor
 
 from edgewise.circuits.graph import Graph, Indices
-from edgewise.engine.batches import Batch, chunks
+from edgewise.engine.batches import Batch
 from edgewise.methods.experiment import Experiment, WithNodes
 from edgewise.methods.scoring import sum_blocks
-from edgewise.models.classifiers.network import Network, NetworkRunner
-from edgewise.models.decoder.patching import knock_out
-from edgewise.models.tensors import FinalStream, Outputs, Scores
+from edgewise.models.tensors import Outputs, Scores
 from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 
@@ -40,18 +37,9 @@ def _score_nodes(experiment: Experiment, batch: Batch, amount: float | Tensor) -
     clean, final = batch.run(batch.clean)
     metric = experiment.metric_on(batch, final)
     ablated = clean.map(torch.add, _scaled(experiment.ablated(batch) - clean, amount))
-    return (torch.cat(list(map(metric, _without_each_node(batch, ablated)))) - metric(final)).cpu().double().T
-
-
-def _without_each_node(batch: Batch, ablated: Outputs) -> Iterator[FinalStream]:
-    model, sources = batch.model, batch.model.graph.edge_sources
-    numbers = range(len(model.graph.sources))
-    if isinstance(model, Network):
-        runner = NetworkRunner(model, batch.packed, ablated)
-        yield from (runner.run(sources != number, batch.clean)[None] for number in numbers)
-        return
-    for some in chunks(numbers, lambda _: 1, batch.variants):
-        yield knock_out(model, batch.packed, batch.clean, ablated, [np.flatnonzero(sources == i) for i in some])
+    graph = batch.model.graph
+    edges_out = [np.flatnonzero(graph.edge_sources == source) for source in range(len(graph.sources))]
+    return (torch.cat(list(map(metric, batch.without(edges_out, ablated)))) - metric(final)).cpu().double().T
 
 
 def _scaled(delta: Outputs, amount: float | Tensor) -> Outputs:

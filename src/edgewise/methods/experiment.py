@@ -8,7 +8,7 @@ prob-diff   P(accepted answers) − P(rejected answers). Ablating an edge that h
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -16,12 +16,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from edgewise.engine.batches import Batch, batches, chunks
+from edgewise.engine.batches import AnyNetwork, Batch, Runner, batches, mean_outputs
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
-from edgewise.models.classifiers.network import Network
-from edgewise.models.decoder.packing import PackedBatch
-from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.tensors import FinalStream, Logits, Outputs
 from edgewise.progress import ProgressCallback, ignore_progress
 
@@ -154,7 +151,7 @@ NAMED_METRICS = {"kl": _KL, "joint-kl": _KL, "logit-diff": _LogitDifference, "pr
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
-    model: Transformer | Network
+    model: AnyNetwork
     pairs: Sequence[Pair]
     metric: str | MetricFunction | MetricMaker
     batch_tokens: int
@@ -167,9 +164,8 @@ class Experiment:
         """This experiment with `corrupted`, `zero` or `mean` ablation. The mean is over these pairs' clean tokens."""
         if ablation == "corrupted":
             return replace(self, constant=None)
-        if ablation == "zero":
-            return replace(self, constant=self._mean_outputs(self.pairs[:1]).map(torch.zeros_like))
-        return replace(self, constant=self._mean_outputs(self.pairs))
+        mean = mean_outputs(self.model, self.pairs[:1] if ablation == "zero" else self.pairs, self.batch_tokens)
+        return replace(self, constant=mean.map(torch.zeros_like) if ablation == "zero" else mean)
 
     def batches(self, on_progress: ProgressCallback = ignore_progress) -> Iterator[Batch]:
         return batches(self.model, self.pairs, self.batch_tokens, on_progress, cache=self.constant is None)
@@ -191,21 +187,9 @@ class Experiment:
             return batch.run_corrupted()[0]
         return self.constant.map(lambda x: x.expand(len(batch.clean), *x.shape[1:]))
 
-    def _mean_outputs(self, pairs: Sequence[Pair]) -> Outputs:
-        shares = self._shares_of_mean(pairs)
-        return reduce(lambda total, share: total.map(torch.add, share), shares)
-
-    def _shares_of_mean(self, pairs: Sequence[Pair]) -> Iterator[Outputs]:
-        model, count = self.model, sum(len(pair.clean) for pair in pairs)
-        if isinstance(model, Network):  # one pair at a time, so that no padding is counted
-            for batch in batches(model, pairs, 0, ignore_progress, cache=False):
-                weight = len(batch.pairs[0].clean) / count
-                yield batch.run(batch.clean)[0].map(model.mean_of).map(partial(torch.mul, other=weight))
-            return
-        for rows in chunks((pair.clean for pair in pairs), len, self.batch_tokens):
-            packed = PackedBatch(rows, [0] * len(rows), (), list(map(len, rows)), model.device)
-            outputs, _ = model.run(model.embed(packed.tokens, packed), packed)
-            yield outputs.map(lambda x: x.sum(0, keepdim=True) / count)
+    def runner_on(self, batch: Batch, once: bool = False) -> Runner:
+        """For runs with a weight on every edge. One that will run only `once` need not hold the ablated run."""
+        return batch.runner(None if self.constant is None else self.ablated(batch), once)
 
 
 class WithNodes(NamedTuple):

@@ -19,12 +19,9 @@ from torch import Tensor
 
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
-from edgewise.engine.batches import Batch, chunks
+from edgewise.engine.batches import Batch
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.experiment import Experiment, require_finite
-from edgewise.models.classifiers.network import Network, NetworkRunner
-from edgewise.models.decoder.patching import knock_out
-from edgewise.models.decoder.weighted import CircuitRunner
 from edgewise.models.tensors import FinalStream, Logits
 from edgewise.models.tokenizer import Tokens
 from edgewise.progress import ProgressCallback, ignore_progress
@@ -47,7 +44,7 @@ def run_circuits(
     """The pairs are in order of their `index`."""
     values, indices = [], []
     for batch in experiment.batches(on_progress):
-        runner = runner_on(experiment, batch, once=len(circuits) == 1)
+        runner = experiment.runner_on(batch, once=len(circuits) == 1)
         measure, results = measure_on(experiment, batch), []
         for circuit in circuits:
             results.append(measure(runner.run(circuit, batch.clean)))
@@ -56,13 +53,6 @@ def run_circuits(
         indices += [pair.index for pair in batch.pairs]
         del runner  # before the next batch's is made
     return torch.cat(values, 1)[:, np.argsort(indices, kind="stable")]
-
-
-def runner_on(experiment: Experiment, batch: Batch, once: bool = False) -> CircuitRunner | NetworkRunner:
-    if isinstance(batch.model, Network):
-        return NetworkRunner(batch.model, batch.packed, experiment.ablated(batch))
-    ablated = batch.corrupted if experiment.constant is None and not batch.unaligned else experiment.ablated(batch)
-    return CircuitRunner(batch.model, batch.packed, ablated, once)
 
 
 def metric_and_grades(experiment: Experiment, batch: Batch, forced: Sequence[Tokens] | None = None) -> Measure:
@@ -90,23 +80,20 @@ def metric_and_grades(experiment: Experiment, batch: Batch, forced: Sequence[Tok
 
 def knocked_out(experiment: Experiment, batch: Batch, sets: Sequence[Indices]) -> Iterator[FinalStream]:
     """Each set is ablated, and the rest of the model is kept."""
-    model = batch.model
-    if isinstance(model, Network):
-        yield from _circuits(experiment, batch, [~_mask(batch, edges) for edges in sets])
-        return
     if experiment.constant is None:
         ablated, final = batch.run_corrupted()
         yield final[None]
     else:
         ablated = experiment.ablated(batch)
-        yield from _circuits(experiment, batch, [])
-    for some in chunks(sets, lambda _: 1, batch.variants):
-        yield knock_out(model, batch.packed, batch.clean, ablated, some)
+        yield from run_alone(experiment, batch, [])
+    yield from batch.without(sets, ablated)
 
 
 def run_alone(experiment: Experiment, batch: Batch, sets: Sequence[Indices]) -> Iterator[FinalStream]:
     """Each set is kept, and the rest of the model is ablated."""
-    return _circuits(experiment, batch, [_mask(batch, edges) for edges in sets])
+    runner, n_edges = experiment.runner_on(batch), batch.model.graph.n_edges
+    circuits = [np.zeros(n_edges, bool), *(np.bincount(edges, minlength=n_edges) > 0 for edges in sets)]
+    return (runner.run(circuit, batch.clean)[None] for circuit in circuits)
 
 
 @torch.no_grad()
@@ -141,15 +128,6 @@ def total_variation(clean: Tensor, logits: Logits, lengths: Sequence[int]) -> Fl
     """`clean` holds probabilities, and `lengths` says how many scored tokens each pair has."""
     kept = 1 - (logits.softmax(-1) - clean).abs().sum(-1) / 2
     return 1 - torch.stack([part.prod(-1) for part in kept.split(list(lengths), -1)], -1)
-
-
-def _circuits(experiment: Experiment, batch: Batch, circuits: Sequence[Mask]) -> Iterator[FinalStream]:
-    runner, empty = runner_on(experiment, batch), np.zeros(batch.model.graph.n_edges, bool)
-    return (runner.run(circuit, batch.clean)[None] for circuit in (empty, *circuits))
-
-
-def _mask(batch: Batch, edges: Indices) -> Mask:
-    return np.bincount(edges, minlength=batch.model.graph.n_edges) > 0
 
 
 def are_right(

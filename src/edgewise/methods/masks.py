@@ -21,12 +21,9 @@ from scipy.stats import rankdata
 from torch import Tensor
 
 from edgewise.circuits import DIVERGENCES
-from edgewise.engine.batches import Batch
+from edgewise.engine.batches import Batch, Runner
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.interventions import runner_on
-from edgewise.models.classifiers.network import NetworkRunner
-from edgewise.models.decoder.weighted import CircuitRunner
 from edgewise.models.tensors import FinalStream
 
 ByEdge = NDArray[np.float64]
@@ -84,7 +81,7 @@ class TrainingBatch:
     """A batch with its clean and its ablated run, which every step on it shares."""
 
     batch: Batch
-    runner: CircuitRunner | NetworkRunner
+    runner: Runner
     loss: Callable[[FinalStream], Tensor]
 
     @staticmethod
@@ -93,7 +90,7 @@ class TrainingBatch:
         clean = batch.model.final_stream(batch.clean, batch.packed)
         metric = experiment.metric_on(batch, clean)
         loss = metric.objective if experiment.metric in DIVERGENCES else partial(_distance, metric, metric(clean))
-        return TrainingBatch(batch, runner_on(experiment, batch), loss)
+        return TrainingBatch(batch, experiment.runner_on(batch), loss)
 
     def gradient(self, weights: ByEdge) -> ByEdge:
         return self.runner.gradient(weights, self.batch.clean, self.loss)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from edgewise.circuits.blocks import Blocks, ExampleScores, PositionSums
 from edgewise.circuits.graph import Graph, Indices
-from edgewise.engine.batches import Batch, bytes_per_token, chunks
+from edgewise.engine.batches import Batch, chunks
 from edgewise.engine.pairs import Pair, subtask_of
 from edgewise.engine.positions import TokenNames, in_order
 from edgewise.methods.experiment import Experiment, WithNodes, edges_and_nodes, score_function
@@ -174,7 +174,7 @@ def _batches_whose_rows_fit(experiment: Experiment, on_progress: ProgressCallbac
     That limits the batches only of a model that is very narrow for its number of edges.
     """
     model, pairs = experiment.model, experiment.pairs
-    room = max(experiment.batch_tokens * bytes_per_token(model), _LEAST_ROOM)
+    room = max(experiment.batch_tokens * model.bytes_per_token, _LEAST_ROOM)
     for some in chunks(pairs, lambda _: _BYTES_PER_SCORE * model.graph.n_edges, room):
         yield from replace(experiment, pairs=some).batches(progress_share(on_progress, len(some) / len(pairs)))
 

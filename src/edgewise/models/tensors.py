@@ -32,6 +32,11 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def logits_cost(vocab: int, bytes_per_token: int) -> float:
+    """How many tokens of a batch one token's logits count as. A metric holds about 8 float32 rows of the vocabulary."""
+    return max(32 * vocab / bytes_per_token, 1.0)
+
+
 def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """NumPy asks for huge pages where PyTorch does not, so that a large buffer takes far fewer faults to fill."""
     if device.type != "cpu" or 0 in shape:

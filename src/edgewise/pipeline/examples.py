@@ -23,7 +23,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.classifiers.readers import ImageReader
 from edgewise.models.decoder.generation import log_probabilities
-from edgewise.models.loading.language_model import Model
+from edgewise.models.loading.language_model import LanguageModel
 from edgewise.models.tokenizer import Tokenizer, common_length
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
@@ -162,7 +162,7 @@ def with_blanks(pair: Pair, kept_at_start: int, kept_at_end: int, tokenizer: Tok
     return replace(pair, corrupted=pair.clean[:kept_at_start] + padding + pair.clean[stop:])
 
 
-def _reading_digest(model: Model | Classifier, prompt: str) -> str:
+def _reading_digest(model: LanguageModel | Classifier, prompt: str) -> str:
     """It changes with the tokenizer, or with the way that images are prepared."""
     if not isinstance(model, Classifier):
         return digest([model.tokenizer.prompt(prompt), sorted(model.tokenizer.ends)])
@@ -219,7 +219,7 @@ def check_token_ids(scorer: Scorer, examples: Sequence[Example], judge: bool = T
     return [reading]
 
 
-def _signs_of_foreign_ids(model: Model, rows: Sequence[tuple[str, int]]) -> Iterator[str]:
+def _signs_of_foreign_ids(model: LanguageModel, rows: Sequence[tuple[str, int]]) -> Iterator[str]:
     """Another tokenizer's ids decode to arbitrary tokens.
 
     A model that reads the prompts well finds most such tokens less likely than a blind guess, which it seldom does of

@@ -18,12 +18,10 @@ import torch
 
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask, pruned_to_size
-from edgewise.engine.batches import input_cost, scored_cost
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment, require_finite
 from edgewise.methods.masks import ByEdge, MaskState, TrainingBatch, score_gradient, size_and_batch
-from edgewise.models.classifiers.network import Network
 from edgewise.options.commands import PruningOptions
 from edgewise.pipeline.faithfulness import CircuitMetrics
 from edgewise.pipeline.splits import ExampleSet, Split
@@ -118,11 +116,8 @@ class _Trainer:
 
 
 def _cached_tokens(experiment: Experiment, pair: Pair) -> float:
-    """A token before the first difference keeps only its keys and values, and a scored one keeps its logits too."""
-    if isinstance(experiment.model, Network):
-        return input_cost(experiment.model, len(pair.clean))
-    prefix = pair.start if experiment.constant is None else 0
-    return len(pair.clean) - prefix * 0.7 + len(pair.answer) * scored_cost(experiment.model)
+    n_cached = pair.start if experiment.constant is None else 0
+    return experiment.model.kept_cost(len(pair.clean), n_cached, len(pair.answer))
 
 
 Measure = Callable[[Sequence[Mask], ProgressCallback], CircuitMetrics]

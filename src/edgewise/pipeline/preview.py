@@ -7,12 +7,10 @@ from functools import partial
 from itertools import chain, groupby, islice, zip_longest
 from time import perf_counter
 
-from edgewise.engine.batches import bytes_per_token, input_cost, scored_cost
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import WHY_LEFT_OUT
 from edgewise.models.classifiers.classifier import Classifier
-from edgewise.models.classifiers.network import Network
 from edgewise.models.quantised import stored_bytes
 from edgewise.models.tokenizer import Tokenizer, Tokens
 from edgewise.pipeline.examples import check_token_ids, draw_all, examples_with_ids
@@ -142,12 +140,12 @@ def _model_memory(scorer: Scorer, subtasks: Sequence[Sequence[tuple[int, int]]])
     model, options, tokens = scorer.model.network, scorer.options, 0.0
     always_fills = options.is_exact or options.ablation != "corrupted"  # with edges, or with whole prompts
     for lengths in subtasks:
-        per_token = input_cost(model, 1) if isinstance(model, Network) else 1
-        costs = [run * per_token + scored * scored_cost(model) for run, scored in lengths]
+        per_token = model.cost_of(1)
+        costs = [run * per_token + scored * model.scored_cost for run, scored in lengths]
         filled = scorer.batch_tokens if always_fills else min(sum(costs) * options.samples, scorer.batch_tokens)
         tokens = max(tokens, filled, *costs)
     weights = sum(stored_bytes(weight) for weight in scorer.model.source.parameters())
-    return {"the weights": weights, "a batch": int(tokens * bytes_per_token(model))}
+    return {"the weights": weights, "a batch": int(tokens * model.bytes_per_token)}
 
 
 def first_pair(subtasks: Sequence[SubtaskExamples], workers: ModelWorkers) -> str:

@@ -15,7 +15,7 @@ from edgewise.text import counted
 
 if TYPE_CHECKING:
     from edgewise.models.decoder.sublayers import Sublayer
-    from edgewise.models.loading.language_model import Model
+    from edgewise.models.loading.language_model import LanguageModel
     from edgewise.workers.scorer import Scorer
 
 
@@ -97,7 +97,7 @@ def inspect(model: Any, *, tokenizer: Any = None, **options: Unpack[InspectKeywo
         )
     by_layer = groupby(loaded.transformer.sublayers, lambda sublayer: sublayer.name[1:])
     layers = [", ".join(map(_describe, sublayers)) for _, sublayers in by_layer]
-    kept_whole, checks = dict(loaded.discovery.kept_whole), list(_checks(loaded))
+    kept_whole, checks = dict(loaded.traced.kept_whole), list(_checks(loaded))
     return Inspection(title, layers, kept_whole, len(graph.nodes), graph.n_edges, _memory(scorer), checks, notices)
 
 
@@ -125,25 +125,24 @@ def _describe(sublayer: "Sublayer") -> str:
 
 
 def _memory(scorer: "Scorer") -> dict[str, int]:
-    from edgewise.engine.batches import bytes_per_token
     from edgewise.models.quantised import stored_bytes
 
     transformer, blocks = scorer.model.network, scorer.options.blocks
     return {
         "the weights": sum(map(stored_bytes, scorer.model.source.parameters())),
-        f"a batch of {scorer.batch_tokens:,} tokens": scorer.batch_tokens * bytes_per_token(transformer),
+        f"a batch of {scorer.batch_tokens:,} tokens": scorer.batch_tokens * transformer.bytes_per_token,
         f"the scores of each subtask, in {blocks} blocks": 4 * transformer.graph.n_edges * blocks,
     }
 
 
-def _checks(model: "Model") -> Iterator[Check]:
+def _checks(model: "LanguageModel") -> Iterator[Check]:
     from edgewise.models.decoder.tracing import TOLERANCE
     from edgewise.models.quantised import KERNEL_TOLERANCE
 
     tolerance = TOLERANCE[model.transformer.dtype]
-    worst, error = max(model.discovery.errors.items(), key=lambda item: item[1])
+    worst, error = max(model.traced.errors.items(), key=lambda item: item[1])
     yield Check(f"Each sublayer gives its own output beside another example (worst: {worst})", error, tolerance)
-    yield from (Check(claim, error, tolerance) for claim, error in model.discovery.checks.items())
+    yield from (Check(claim, error, tolerance) for claim, error in model.traced.checks.items())
     if model.kernel_error is not None:
         yield Check("Each quantised layer gives its library's own output", model.kernel_error, KERNEL_TOLERANCE)
 

@@ -22,7 +22,7 @@ from edgewise.studies.given_circuits import GivenCircuit, read_circuit
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from edgewise.models.loading.language_model import Model
+    from edgewise.models.loading.language_model import LanguageModel
     from edgewise.models.tokenizer import Tokens
 
 
@@ -38,7 +38,7 @@ class PatchableModel:
         keep     a circuit to run alone: every other edge is patched if there is a `source`, and otherwise ablated
     """
 
-    _model: "Model"
+    _model: "LanguageModel"
     _chat: bool
 
     @documented_options(HardwareOptions)
@@ -57,7 +57,7 @@ class PatchableModel:
         spec = ModelSpec(pinned(model), tokenizer, ScoringOptions(bos=bos, chat=chat), hardware, precise=True)
         if is_classifier(spec.source):
             raise EdgewiseError("`PatchableModel` takes a language model. For a classifier, use `evaluate`.")
-        self._model, self._chat = cast("Model", load_scorer(spec).model), chat
+        self._model, self._chat = cast("LanguageModel", load_scorer(spec).model), chat
 
     def __repr__(self) -> str:
         return f"<PatchableModel: {self._model.name}, {self._model.transformer.graph.n_edges:,} edges>"

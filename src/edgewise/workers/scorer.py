@@ -1,7 +1,7 @@
 """A loaded model, with the options by which it is scored. This is what each worker holds."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import GPT2Config, LlamaConfig
 
 from edgewise.circuits.graph import Graph
-from edgewise.engine.batches import bytes_per_token, default_batch_tokens
+from edgewise.engine.batches import default_batch_tokens
 from edgewise.engine.pairs import Pair, subtask_of
 from edgewise.errors import EdgewiseError
 from edgewise.methods.exact import patch_exactly
@@ -21,11 +21,11 @@ from edgewise.methods.scoring import method_sums
 from edgewise.models.classifiers.classifier import Classifier, load_classifier
 from edgewise.models.classifiers.network import Network
 from edgewise.models.decoder.generation import Request, generate
-from edgewise.models.decoder.tracing import discover
+from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.devices import checked_device, within_memory
 from edgewise.models.loading.folders import classifier_kind, located
-from edgewise.models.loading.language_model import Model, bears_16_bits, load_model, random_model
+from edgewise.models.loading.language_model import LanguageModel, bears_16_bits, load_model, random_model
 from edgewise.models.tensors import Outputs
 from edgewise.options.groups import ModelSpec, ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress
@@ -44,7 +44,7 @@ _TRIAL_PAIRS = (
 
 @dataclass(eq=False)
 class Scorer:
-    model: Model | Classifier
+    model: LanguageModel | Classifier
     options: ScoringOptions
     batch_tokens: int
     """Tokens in a batch. It is halved when memory runs out."""
@@ -92,9 +92,7 @@ class Scorer:
         It should span one job and no more, so that a job's rounding does not depend on which jobs came before it.
         """
         model = self.model.network
-        if isinstance(model, Network):
-            return nullcontext()
-        return model.kept.keeping(lambda: self.batch_tokens * bytes_per_token(model) // 4)
+        return model.keeping_prefixes(lambda: self.batch_tokens * model.bytes_per_token // 4)
 
     def cached(self, name: str, key: Hashable, compute: Callable[[], T]) -> T:
         """For something costly that several jobs need. Under each name, only the latest key's value is kept."""
@@ -176,7 +174,7 @@ def _model_notices(scorer: Scorer, record: ModelRecord, precise: bool) -> Iterat
     yield from scorer.model.weight_notices
     if isinstance(scorer.model, Classifier):
         return
-    if kept_whole := scorer.model.discovery.kept_whole:
+    if kept_whole := scorer.model.traced.kept_whole:
         reason = next(iter(kept_whole.values()))
         yield f"The attention of {listed(list(kept_whole))} is one node, and is not split into heads, since {reason}."
     if date := record.chat_date:
@@ -197,7 +195,7 @@ def scoring_trial(device: torch.device) -> list[Tensor]:
     sizes = {"vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     common = sizes | {"initializer_range": 0.3, "bos_token_id": 1, "eos_token_id": 1}
     configs = GPT2Config(**common), LlamaConfig(**common, intermediate_size=16, num_key_value_heads=1)
-    models = (discover(random_model(config, torch.float32, 0), device).transformer for config in configs)
+    models = (trace_decoder(random_model(config, torch.float32, 0), device).transformer for config in configs)
     return [result for model in models for result in _trial_results(model)]
 
 

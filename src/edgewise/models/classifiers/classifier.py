@@ -21,7 +21,7 @@ from edgewise.models.classifiers.encoder import Encoder, trace_encoder
 from edgewise.models.classifiers.network import Inputs, Network, Patch
 from edgewise.models.classifiers.readers import ImageReader, TextReader, pillow
 from edgewise.models.copies import working_copy
-from edgewise.models.decoder.tracing import discover
+from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.devices import device_of, precise_convolutions, refusing
 from edgewise.models.loading.digests import digest_of
@@ -166,7 +166,7 @@ def load_classifier(
             raise EdgewiseError(
                 "A decoder with a classification head needs two or more classes, and takes no `layer_nodes`."
             )
-        found = discover(EveryPosition(model), place, precision)
+        found = trace_decoder(EveryPosition(model), place, precision)
         return Classifier(name, files.commit, found.transformer, reader, model, found.checks, found.trace.logits)
     probes = _probes(reader, sample, model)
     network, checks = build_network(model, probes, place, precision, layer_nodes)

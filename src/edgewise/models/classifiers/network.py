@@ -5,6 +5,7 @@ The network runs by its own `forward`, which is watched and patched as it goes. 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from edgewise.circuits.graph import Graph, Indices
 from edgewise.errors import EdgewiseError
 from edgewise.models.copies import full_precision
 from edgewise.models.programs import tensors_in
-from edgewise.models.tensors import Outputs
+from edgewise.models.tensors import Outputs, logits_cost
 from edgewise.models.tokenizer import Tokens
 
 
@@ -62,6 +63,8 @@ class Pass:
 class Network(ABC):
     graph: Graph
     feed: Feed
+    bytes_per_token = 1_500_000
+    """Batches are counted in tokens of this size, which is what one of GPT-2's takes."""
 
     def __init__(self, module: Any, sample: Inputs) -> None:
         """`module` is a working copy."""
@@ -89,6 +92,21 @@ class Network(ABC):
     @abstractmethod
     def edge_products(self, delta: Outputs, gradients: Mapping[str, Tensor]) -> Tensor:
         """Δ · ∇ as [example, edge], from the gradient at each of a pass's taps."""
+
+    @property
+    def scored_cost(self) -> float:
+        return logits_cost(self.vocab, self.bytes_per_token)
+
+    def cost_of(self, n_tokens: int) -> float:
+        """How many tokens of a batch an input counts as. Scoring holds about four copies of what one pass keeps."""
+        return max(4 * self.dtype.itemsize * self.values_per_token * n_tokens / self.bytes_per_token, 1.0)
+
+    def kept_cost(self, n_tokens: int, n_cached: int, n_scored: int) -> float:
+        return self.cost_of(n_tokens)
+
+    def keeping_prefixes(self, room: Callable[[], int]) -> AbstractContextManager[None]:
+        """A whole input shares nothing with another, so nothing is kept."""
+        return nullcontext()
 
     def mean_of(self, output: Tensor) -> Tensor:
         """What one example's output adds to the mean that ablates an edge."""

@@ -40,7 +40,7 @@ _LONGEST_WINDOW = 1024  # a longer sliding window would take too long to cross
 
 
 @dataclass(frozen=True, eq=False)
-class Discovery:
+class TracedDecoder:
     transformer: Transformer
     trace: Trace
     errors: dict[str, float]
@@ -52,7 +52,7 @@ class Discovery:
 
 
 @torch.no_grad()
-def discover(source: Any, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Discovery:
+def trace_decoder(source: Any, device: torch.device | None = None, dtype: torch.dtype | None = None) -> TracedDecoder:
     """With a `device` or a `dtype`, the weights are copied there. `source` itself is never changed."""
     with refusing("The model cannot be run on token ids alone"):
         model = working_copy(source, _plain_attention(source, dtype), device, dtype)
@@ -83,7 +83,7 @@ def discover(source: Any, device: torch.device | None = None, dtype: torch.dtype
     d_model, vocab = traced.embedding.shape[-1], min(len(embedding), traced.logits.shape[-1])
     transformer = Transformer(embedder, tuple(sublayers), unembedding, d_model, vocab, context, dtype, device)
     with refusing("The model's sublayers cannot be run one after another"):
-        return Discovery(transformer, traced, errors, check_whole(transformer, traced), kept_whole)
+        return TracedDecoder(transformer, traced, errors, check_whole(transformer, traced), kept_whole)
 
 
 def _whole_sublayers(model: Any, traced: Trace) -> list[tuple[Sublayer, Tensor]]:

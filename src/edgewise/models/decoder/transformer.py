@@ -5,6 +5,7 @@ sublayer moves the stream to its own, and what it computes stays there.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -19,8 +20,13 @@ from edgewise.models.decoder.heads import SplitAttention
 from edgewise.models.decoder.layouts import EMBEDDING, Layout, Padded
 from edgewise.models.decoder.packing import CachedState, KeptPrefixes, KVCache, KVSegment, PackedBatch, Prefixes
 from edgewise.models.decoder.sublayers import Activations, Sublayer, Unembedding
-from edgewise.models.tensors import QKV, FinalStream, Logits, Outputs, Stream, large_empty, widen
+from edgewise.models.tensors import QKV, FinalStream, Logits, Outputs, Stream, large_empty, logits_cost, widen
 from edgewise.models.tokenizer import Tokens
+
+LONG_ROW = 1000
+"""In a row of so many tokens, a token's attention patterns take as much memory as all its other activations."""
+_MOST_CACHED_COST = 1 / 8
+"""A token that is only cached takes at most an eighth of the memory of one that gradients pass through."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +81,38 @@ class Transformer:
         """What the cache holds for one token."""
         segment, _ = self.extend_cache(PackedBatch([(0,)], [0], (), [1], self.device))
         return sum(x.nbytes for state in segment.states.values() for x in state)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """A layer holds about 30 streams' worth in the model's dtype, and 10 in float32."""
+        return (30 * self.dtype.itemsize + 40) * self.graph.n_layers * self.graph.d_model
+
+    @property
+    def scored_cost(self) -> float:
+        return logits_cost(self.vocab, self.bytes_per_token)
+
+    def cost_of(self, n_tokens: int) -> float:
+        """How many tokens of a batch an input counts as."""
+        return n_tokens
+
+    def cached_cost(self, row_length: int) -> float:
+        """How many tokens of a batch a token counts as if it is only cached, and no gradient passes through it.
+
+        Its keys and values are held up to three times: as they are computed, among the kept prefixes, and in the batch.
+        Computing them takes about half of one layer's activations.
+        """
+        if self.reruns_whole_rows:
+            return _MOST_CACHED_COST
+        one_layer = (1 + row_length / LONG_ROW) / self.graph.n_layers
+        return min(3 * self.cache_bytes / self.bytes_per_token + one_layer / 2, _MOST_CACHED_COST)
+
+    def kept_cost(self, n_tokens: int, n_cached: int, n_scored: int) -> float:
+        """Of an input whose run is kept. A cached token keeps only its keys and values, and a scored one its logits."""
+        return n_tokens - n_cached * 0.7 + n_scored * self.scored_cost
+
+    def keeping_prefixes(self, room: Callable[[], int]) -> AbstractContextManager[None]:
+        """Within this, the prompts that are answered stay cached, in up to `room()` bytes."""
+        return self.kept.keeping(room)
 
     def zeros(self, *shape: int) -> Tensor:
         """A tensor to sum into: on `device`, in float32 or wider."""

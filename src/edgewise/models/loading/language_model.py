@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, 
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.copies import working_copy
-from edgewise.models.decoder.tracing import Discovery, discover
+from edgewise.models.decoder.tracing import TracedDecoder, trace_decoder
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.devices import device_of, devices_of, first_line, is_out_of_memory, place_new_model
 from edgewise.models.loading import attention_only  # noqa: F401  (it makes its checkpoints known to transformers)
@@ -35,11 +35,11 @@ _PROBE = [[2, 1, 2]]
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class LanguageModel:
     name: str
     revision: str | None
     """The hub's commit, if the model was loaded from there."""
-    discovery: Discovery
+    traced: TracedDecoder
     tokenizer: Tokenizer
     source: Any
     """Hugging Face's model, with any adapter inside it, or a `CustomModel`."""
@@ -52,7 +52,7 @@ class Model:
 
     @property
     def transformer(self) -> Transformer:
-        return self.discovery.transformer
+        return self.traced.transformer
 
     network = transformer
     """The name by which a `Classifier` has it too."""
@@ -64,7 +64,7 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the model, and is the same whether it was loaded in float32 or in bfloat16."""
-        return digest_of(self.source, self.transformer, self.discovery.trace.logits, torch.bfloat16)
+        return digest_of(self.source, self.transformer, self.traced.trace.logits, torch.bfloat16)
 
     @cached_property
     def checksum(self) -> str:
@@ -73,7 +73,7 @@ class Model:
         return (
             self.fingerprint
             if dtype == torch.bfloat16
-            else digest_of(self.source, self.transformer, self.discovery.trace.logits, dtype)
+            else digest_of(self.source, self.transformer, self.traced.trace.logits, dtype)
         )
 
 
@@ -90,7 +90,7 @@ def load_model(
     chat: bool = False,
     random_seed: int | None = None,
     drawn_in: str | None = None,
-) -> Model:
+) -> LanguageModel:
     """`model` is a hub name, `name@revision`, a folder, or a model in memory, which is never changed.
 
     A model in memory keeps its devices unless one is given. `precise` makes the default dtype at least float32. With
@@ -126,11 +126,11 @@ def load_model(
         devices_of(model)  # refuses one that has been offloaded
         kernel_error = check_quantised_layers(model, _dtype_of(model))
         # An adapter may be in float32 on a model in 16 bits, and stays so unless another dtype is asked for.
-        discovery = discover(model, place, None if precision == _dtype_of(model) else precision)
+        traced = trace_decoder(model, place, None if precision == _dtype_of(model) else precision)
     first = first_tokens(tokenizer, chat) if bos else ()
-    ends, vocab = _end_tokens(model, tokenizer), discovery.transformer.vocab
+    ends, vocab = _end_tokens(model, tokenizer), traced.transformer.vocab
     rules = Tokenizer(tokenizer, next(iter(first), None), ends, vocab, first[1:])
-    return Model(name, files.commit, discovery, rules, model, tuple(_notices(adapter, kernel_error)), kernel_error)
+    return LanguageModel(name, files.commit, traced, rules, model, tuple(_notices(adapter, kernel_error)), kernel_error)
 
 
 def _notices(adapter: SavedAdapter | None, kernel_error: float | None) -> Iterator[str]:
