@@ -175,7 +175,8 @@ def _tokenise_rows(scorer: Scorer, rows: Sequence[PromptRow], prompting: Prompti
     any_label = scorer.with_options(accuracy_n=0)  # a label that is none of a classifier's classes is not refused
     drawn = tokenise(any_label, ALL_ROWS, prompting, lambda index: iter([examples[index]]), every, every, places)
     compares = not prompting.forced and any(example.wrong_answer for example in examples)
-    return replace(drawn, rows=dict.fromkeys(every, (0, ())), compares_answers=compares, needs_sketches=True)
+    one_cluster = dict.fromkeys(every, (0, ()))
+    return replace(drawn, rows=one_cluster, compares_answers=compares, needs_sketches=True, keeps_prefixes=False)
 
 
 def group_name(number: int | None) -> str:

@@ -1,7 +1,7 @@
 """Scoring every subtask, a piece at a time, in this process or on workers."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -155,7 +155,7 @@ def score_piece(
 ) -> SubtaskResult:
     """Under mean ablation, `whole` is the subtask whose mean ablates an edge."""
     grading, scoring = _shares([drawn], on_progress)
-    with scorer.keeping_prefixes():
+    with scorer.keeping_prefixes() if drawn.keeps_prefixes else nullcontext():
         record = _record(scorer, drawn, respond_together(scorer, [drawn], grading)[0])
         if not record.pairs:
             return SubtaskResult(record)

@@ -40,13 +40,15 @@ class SubtaskExamples:
     """The scoring options in which these examples differ from the run, as those of the floor do."""
     needs_sketches: bool = False
     """Whether each example's sketch is kept under any method, and not only under Fisher's."""
+    keeps_prefixes: bool = True
+    """Whether scoring reuses what grading has run of the prompts. That changes the scores' rounding."""
 
     @staticmethod
     def of_pairs(name: str, pairs: Sequence[Pair], n_blocks: int = 1, **changed_options: Any) -> "SubtaskExamples":
         """Pairs that are made already, and are scored as they are. They have no text, and so none is graded."""
         made = {pair.index: pair for pair in pairs}
         drawn = SubtaskExamples(name, Prompting(), n_blocks, list(made), range(0), {}, made, {}, {}, "", 0.0)
-        return replace(drawn, changed_options=changed_options)
+        return replace(drawn, changed_options=changed_options, keeps_prefixes=False)
 
     def subset(self, to_score: Sequence[int], to_grade: range = range(0)) -> "SubtaskExamples":
         return replace(
