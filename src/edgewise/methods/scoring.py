@@ -19,7 +19,7 @@ from torch import Tensor
 
 from edgewise.circuits.blocks import Blocks, ExampleScores, PositionSums
 from edgewise.circuits.graph import Graph, Indices
-from edgewise.engine.batches import Batch, bytes_per_token, chunks
+from edgewise.engine.batches import Batch, chunks
 from edgewise.engine.pairs import Pair, subtask_of
 from edgewise.engine.positions import TokenNames, in_order
 from edgewise.methods.experiment import Experiment, WithNodes, edges_and_nodes, score_function
@@ -57,15 +57,23 @@ def score_blocks(
     subtask: str,
     n_blocks: int,
     on_progress: ProgressCallback = ignore_progress,
+    sketches: bool = False,
 ) -> BlockScores:
     named = replace(experiment, subtask=subtask)
-    return score_blocks_together(named, options, {subtask: n_blocks}, on_progress)[subtask]
+    return score_blocks_together(named, options, {subtask: n_blocks}, on_progress, sketches)[subtask]
 
 
 def score_blocks_together(
-    experiment: Experiment, options: ScoringOptions, n_blocks: Mapping[str, int], on_progress: ProgressCallback
+    experiment: Experiment,
+    options: ScoringOptions,
+    n_blocks: Mapping[str, int],
+    on_progress: ProgressCallback,
+    sketches: bool = False,
 ) -> dict[str, BlockScores]:
-    """For each subtask that has a pair in the experiment. `n_blocks` is by the subtask's name."""
+    """For each subtask that has a pair in the experiment. `n_blocks` is by the subtask's name.
+
+    Profiles and their sketches are made under Fisher's method, and with `sketches` under any.
+    """
     graph, columns = experiment.model.graph, np.arange(len(options.edges)) if options.edges else None
     collectors = defaultdict[str, ExampleCollector](lambda: ExampleCollector(graph, columns))
     first_rows = dict(zip(n_blocks, accumulate(n_blocks.values(), initial=0), strict=False))
@@ -89,7 +97,7 @@ def score_blocks_together(
             collectors[name].add([pairs[i] for i in own], scores[rows], own_profiles, own_nodes)
 
     score = partial(score_function(options.method_name), options=options)
-    sums = sum_blocks(experiment, score, n_rows, on_progress, False, options.has_floor, collect, row_of)
+    sums = sum_blocks(experiment, score, n_rows, on_progress, False, options.has_floor or sketches, collect, row_of)
     counts, results = np.bincount(list(map(row_of, experiment.pairs)), minlength=n_rows), {}
     for name, examples in collectors.items():
         rows = slice(first_rows[name], first_rows[name] + n_blocks[name])
@@ -174,7 +182,7 @@ def _batches_whose_rows_fit(experiment: Experiment, on_progress: ProgressCallbac
     That limits the batches only of a model that is very narrow for its number of edges.
     """
     model, pairs = experiment.model, experiment.pairs
-    room = max(experiment.batch_tokens * bytes_per_token(model), _LEAST_ROOM)
+    room = max(experiment.batch_tokens * model.bytes_per_token, _LEAST_ROOM)
     for some in chunks(pairs, lambda _: _BYTES_PER_SCORE * model.graph.n_edges, room):
         yield from replace(experiment, pairs=some).batches(progress_share(on_progress, len(some) / len(pairs)))
 

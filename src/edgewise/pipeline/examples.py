@@ -23,7 +23,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.classifiers.readers import ImageReader
 from edgewise.models.decoder.generation import log_probabilities
-from edgewise.models.loading.language_model import Model
+from edgewise.models.loading.language_model import LanguageModel
 from edgewise.models.tokenizer import Tokenizer, common_length
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
@@ -152,17 +152,25 @@ def _blanked(pairs: Sequence[Pair], tokenizer: Tokenizer) -> dict[int, Pair | Dr
     most = max(min(map(len, prompts)) - 1, tokenizer.bos is not None)  # so that the shortest still has a blank
     start = min(common_length(*prompts), most)
     end = min(common_length(*(prompt[::-1] for prompt in prompts)), most - start)
-    blanked = (with_blanks(pair, start, end, tokenizer) for pair in pairs)
+    blanked = (_with_blanks(pair, start, end, tokenizer) for pair in pairs)
     return {pair.index: "identical" if pair.corrupted == pair.clean else pair for pair in blanked}
 
 
-def with_blanks(pair: Pair, kept_at_start: int, kept_at_end: int, tokenizer: Tokenizer) -> Pair:
+def blanked_like(blanked: Pair, pairs: Sequence[Pair], tokenizer: Tokenizer) -> list[Pair]:
+    """`pairs`, which keep as many of their last tokens as `blanked` does, or half of them at most."""
+    start = common_length(*(pair.clean for pair in pairs))
+    end = common_length(*(tokens[::-1] for tokens in blanked.prompt_tokens))
+    end = min(end, (len(pairs[0].clean) - start) // 2)
+    return [_with_blanks(replace(pair, answer=pair.answer[-1:]), start, end, tokenizer) for pair in pairs]
+
+
+def _with_blanks(pair: Pair, kept_at_start: int, kept_at_end: int, tokenizer: Tokenizer) -> Pair:
     stop = max(pair.prompt_length - kept_at_end, kept_at_start)
     padding = (tokenizer.pad,) * (stop - kept_at_start)
     return replace(pair, corrupted=pair.clean[:kept_at_start] + padding + pair.clean[stop:])
 
 
-def _reading_digest(model: Model | Classifier, prompt: str) -> str:
+def _reading_digest(model: LanguageModel | Classifier, prompt: str) -> str:
     """It changes with the tokenizer, or with the way that images are prepared."""
     if not isinstance(model, Classifier):
         return digest([model.tokenizer.prompt(prompt), sorted(model.tokenizer.ends)])
@@ -219,7 +227,7 @@ def check_token_ids(scorer: Scorer, examples: Sequence[Example], judge: bool = T
     return [reading]
 
 
-def _signs_of_foreign_ids(model: Model, rows: Sequence[tuple[str, int]]) -> Iterator[str]:
+def _signs_of_foreign_ids(model: LanguageModel, rows: Sequence[tuple[str, int]]) -> Iterator[str]:
     """Another tokenizer's ids decode to arbitrary tokens.
 
     A model that reads the prompts well finds most such tokens less likely than a blind guess, which it seldom does of
