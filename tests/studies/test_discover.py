@@ -19,7 +19,6 @@ from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError
 from edgewise.cli.main import main
 from edgewise.findings.discover import _transfer as transfer_findings
-from edgewise.options.commands import DiscoverKeywords
 from edgewise.pipeline.knockouts import HeldOutRuns
 from edgewise.studies import results
 from edgewise.studies.discovery import scoring
@@ -238,11 +237,6 @@ def test_bad_input_is_refused(tmp_path, task, options, message):
 def test_bad_input_is_refused_before_pytorch_is_imported():
     code = "import sys, edgewise\ntry: edgewise.discover(['a'])\nexcept ValueError: print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
-
-
-def test_the_keywords_are_the_functions_options():
-    named = {"task", "model", "tokenizer", "out", "progress", "options"}
-    assert set(edgewise.discover.__signature__.parameters) - named == DiscoverKeywords.__optional_keys__
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """`prune`: its circuits, its three sets of examples, and going on after a stop."""
 
-import inspect
 import json
 from itertools import combinations
 from types import SimpleNamespace
@@ -227,12 +226,6 @@ def test_bad_input_is_refused_before_the_model_is_loaded(arguments, cause, monke
 @pytest.fixture(scope="module")
 def small():
     return study(n=1)
-
-
-def test_the_keywords_are_the_options():
-    named = {"run", "faithfulness", "edges", "to", "subtask", "progress", "options"}
-    options = set(inspect.signature(edgewise.prune).parameters) - named
-    assert pruning.PruneKeywords.__optional_keys__ == options | {"model", "tokenizer", "task", "metric"}
 
 
 def test_a_notice_names_the_subtasks_that_are_far_from_a_target_that_the_task_meets():

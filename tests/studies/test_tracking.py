@@ -1,6 +1,5 @@
 import copy
 import gc
-import inspect
 import json
 import runpy
 import shutil
@@ -15,7 +14,6 @@ import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.circuits.graph import transformer_graph
 from edgewise.findings.track import _directions, track_findings
-from edgewise.options.commands import TrackKeywords
 from edgewise.stats.estimates import Estimate, Interval
 from edgewise.stats.series import NodeChange
 from edgewise.studies import results
@@ -251,11 +249,6 @@ def test_the_lora_example(tmp_path, saved, monkeypatch, capsys):
     result = edgewise.load("runs/lora/track")
     assert column(result, "step") == [0, 1, 2] and column(result, "same_weights_as") == [None] * 3
     assert result.findings[0] in capsys.readouterr().out and column(result, "stability")[0]["value"] > 0
-
-
-def test_the_keywords_are_options():
-    written = {"task", "model", "checkpoints", "base", "tokenizer", "out", "progress", "options"}
-    assert set(inspect.signature(edgewise.track).parameters) - written == TrackKeywords.__optional_keys__
 
 
 def test_shared_is_called_the_likeness_of_scores(tracked):

@@ -115,7 +115,7 @@ class PatchOptions(StudyOptions):
 
 
 class DiscoveryOptions(Options):
-    """How `discover` finds groups. Its `n`, `method` and `metric` are those of scoring, with other defaults."""
+    """How `discover` finds groups."""
 
     heading = "Groups"
 
@@ -125,6 +125,12 @@ class DiscoveryOptions(Options):
     top: int | None = option(
         None, "The edges in a group's circuit. By default, enough for a faithfulness of 0.8.", ge=1
     )
+
+
+class DiscoverOptions(StudyOptions):
+    name = "discover"
+
+    task: Any = option(..., "A file of prompts, with or without answers, or a built-in task.")
     n: int | None = option(
         None, f"Use a file's first n rows, or n of each built-in subtask ({DEFAULT_N}).", ge=1, heading=FIRST
     )
@@ -132,12 +138,6 @@ class DiscoveryOptions(Options):
         "fisher", "How edges are scored. The others are far noisier.", choices=tuple(METHODS), heading="Scoring"
     )
     metric: str = option("kl", "What the scores are of.", choices=("kl", "logit-diff", "prob-diff"), heading="Scoring")
-
-
-class DiscoverOptions(StudyOptions):
-    name = "discover"
-
-    task: Any = option(..., "A file of prompts, with or without answers, or a built-in task.")
     grouping: DiscoveryOptions = group()
     task_options: TaskOptions = group(without=("by", "random_cells", "worked", "corruption", "symbols", "periods"))
     scoring: ScoringOptions = group(
@@ -151,7 +151,7 @@ class DiscoverOptions(StudyOptions):
         """The command that tests the groups in the file `rows`, in the same experiment."""
         # That file already has the effect of the options that drew the rows, and of those that grouped them.
         spent = {*self.own(), *DiscoveryOptions.own(), *TaskOptions.own()} - {"forced", "margin"}
-        flags = {"model": model, "method": self.grouping.method, "metric": self.grouping.metric}
+        flags = {"model": model, "method": self.method, "metric": self.metric}
         flags |= {name: value for name, value in self.given.items() if name not in spent}
         return shlex.join(["edgewise", "stability", rows, *as_flags(flags)])
 

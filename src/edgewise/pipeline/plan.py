@@ -209,7 +209,7 @@ def plan_patch(call: PatchOptions) -> Plan:
 def plan_discovery(call: DiscoverOptions) -> Plan:
     spec, options, scoring = call.task, call.grouping, call.resolved_scoring("kl")
     model, task_options = _with_defaults(spec, call.model, call.task_options)
-    table = _read_rows(spec, task_options, options, is_classifier(model)) if _is_table(spec) else None
+    table = _read_rows(call, task_options, is_classifier(model)) if _is_table(spec) else None
     task = _as_one_subtask(table) if table else read_task(spec, task_options, scoring.seed)
     if task.prompting.reasons:
         raise EdgewiseError("discover scores the answer straight after the prompt, so it takes no chain of thought.")
@@ -234,7 +234,8 @@ def _as_one_subtask(table: Prompts) -> Task:
     return Task(table.name, [everything], prompting=table.prompting, notes=table.notes, _inputs=table.inputs)
 
 
-def _read_rows(spec: TaskSpec, task_options: TaskOptions, options: DiscoveryOptions, labelled: bool) -> Prompts:
+def _read_rows(options: DiscoverOptions, task_options: TaskOptions, labelled: bool) -> Prompts:
+    spec = options.task
     for name, value in task_options:
         if value is not None and name not in ("column", "forced"):
             raise EdgewiseError(
@@ -253,7 +254,7 @@ def _read_rows(spec: TaskSpec, task_options: TaskOptions, options: DiscoveryOpti
                 f"{lacking.location} lacks an answer or a corrupted prompt, and the metric {options.metric} needs "
                 "both. Give them, or use the metric kl."
             )
-    require_enough(len({row.example for row in prompts.rows[: options.n]}), options, "are given")
+    require_enough(len({row.example for row in prompts.rows[: options.n]}), options.grouping, "are given")
     return prompts
 
 

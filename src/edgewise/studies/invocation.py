@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from edgewise.options.commands import DiscoveryOptions, TrackOptions, TrainingOptions, TrainOptions
+from edgewise.options.commands import DiscoverOptions, DiscoveryOptions, TrackOptions, TrainingOptions, TrainOptions
 from edgewise.options.fields import format_numbers
 from edgewise.options.groups import AnalysisOptions, ComparisonOptions, ScoringOptions
 from edgewise.report.page import Invocation
@@ -15,7 +15,7 @@ Flags = Mapping[str, Any]
 
 _POSITIONAL = ("task", "recipe", "language")
 _FOLDER = "runs/repeat"  # where a later command finds the run
-_OWN_DEFAULTS: dict[str, list[type]] = {"discover": [DiscoveryOptions], "track": [TrackOptions]}
+_OWN_DEFAULTS: dict[str, list[type]] = {"discover": [DiscoverOptions, DiscoveryOptions], "track": [TrackOptions]}
 
 
 def invocation(summary: Summary) -> Invocation:
