@@ -16,7 +16,7 @@ from edgewise.circuits.blocks import Blocks
 from edgewise.stats.noise_ceiling import noise_ceiling
 from edgewise.stats.permutation_test import same_circuit_p
 from edgewise.stats.subtasks import merge_blocks
-from edgewise.store.output import NewIn
+from edgewise.store.keys import NewIn
 
 N = 512
 SPLITS = 100

@@ -83,7 +83,7 @@ def few_figures(monkeypatch):
 @pytest.fixture
 def no_attention_patterns(monkeypatch):
     """For tests of long prompts that do not look at the explorer, whose patterns would take a third of their time."""
-    monkeypatch.setattr("edgewise.pipeline.attention.add_example_pairs", lambda run, _: run)
+    monkeypatch.setattr("edgewise.pipeline.attention.example_pairs", lambda *_: [])
 
 
 @pytest.fixture(scope="session", autouse=True)

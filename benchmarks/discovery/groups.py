@@ -18,14 +18,13 @@ from edgewise.options.commands import DiscoveryOptions
 from edgewise.stats.clusters import Sample, clusters_with_gaps, find_groups, hold_out, k_means
 from edgewise.stats.group_traits import text_clusters
 from edgewise.store.folder import Folder
-from edgewise.store.store import StoredJobs
 from edgewise.studies.discovery.grouping import Grouping
 from edgewise.studies.discovery.knockouts import GroupKnockouts
 from edgewise.studies.discovery.plan import plan_discovery
 from edgewise.studies.discovery.stages import prepare_rows, score_and_group, tested_groups
 from edgewise.tasks.builtin.look_alikes import look_alikes as look_alikes_task
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_workers import ModelWorkers, sharing_workers
+from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
 
 TASKS = ("ioi", "addition", "agreement")
 WAYS = {"pairs": ("clean", "corrupted", "answer"), "prompts alone": ("clean",)}

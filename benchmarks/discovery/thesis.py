@@ -28,7 +28,7 @@ from edgewise.methods.scoring import score_examples
 from edgewise.models.loading import Model, load_model
 from edgewise.options.groups import ScoringOptions
 from edgewise.store.folder import Folder
-from edgewise.store.output import NewIn
+from edgewise.store.keys import NewIn
 from edgewise.tasks.builtin.addition import addition
 from edgewise.tasks.task import Subtask, Task
 
@@ -82,10 +82,10 @@ def _new_prompts() -> dict[str, np.ndarray]:
     task, model, parts = addition(digits=4), None, []
     for number, cell in enumerate(each for each in task.subtasks if each.name in NEW_CELLS):
         name = f"thesis/{cell.name}-{PER_CELL}"
-        if FOLDER.read_unit(name) is None:
+        if FOLDER.read_piece(name) is None:
             model = model or load_model(MODELS["SmolLM2"], device="cpu")
-            FOLDER.write_unit(name, _score_cell(model, task, cell), {})
-        parts.append(FOLDER.read_unit(name).tensors | {"cell": np.full(PER_CELL, number)})
+            FOLDER.write_piece(name, _score_cell(model, task, cell), {})
+        parts.append(FOLDER.read_piece(name).tensors | {"cell": np.full(PER_CELL, number)})
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 

@@ -14,7 +14,7 @@ from edgewise.engine.pairs import noisy_to_clean
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.faithfulness import run_circuits
 from edgewise.models.loading import load_model
-from edgewise.store.output import NewIn
+from edgewise.store.keys import NewIn
 from edgewise.studies.evaluate import PER_MILLE
 from edgewise.tasks.builtin.ioi import ioi
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import edgewise
 from edgewise import Example, Subtask, Task
-from edgewise.store.output import NewIn
+from edgewise.store.keys import NewIn
 from edgewise.tasks.builtin.addition import addition
 from edgewise.tasks.builtin.ioi import ioi
 from edgewise.tasks.prompting import prefixed

@@ -20,7 +20,7 @@ from edgewise.options.groups import DEFAULT
 from edgewise.pipeline import knockouts
 from edgewise.pipeline import score as scores
 from edgewise.stats.verdicts import judge_pairs
-from edgewise.store.output import NewIn
+from edgewise.store.keys import NewIn
 from edgewise.workers.model_workers import sharing_workers
 
 UNCOUNTED = 0.1

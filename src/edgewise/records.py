@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from dataclasses import fields, is_dataclass
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
@@ -37,5 +38,13 @@ class SparseRecord(Record):
 
 
 def digest(value: object) -> str:
-    """A hash of anything that JSON can hold. Stored runs contain these, so how it is made must never change."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    """A hash of anything that JSON can hold, and of dataclasses and arrays. Models' fingerprints and the seeds of
+    random controls are made of these, so what it gives for JSON must never change."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_contents).encode()).hexdigest()
+
+
+def _contents(value: Any) -> object:
+    """A dataclass stands for the fields by which it is compared."""
+    if is_dataclass(value):
+        return {each.name: getattr(value, each.name) for each in fields(value) if each.compare}
+    return [value.dtype.name, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]

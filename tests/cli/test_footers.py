@@ -13,9 +13,9 @@ import pytest
 import edgewise as library
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
+from edgewise.store.reading import summary_from_json
 from edgewise.store.summaries import Summary
 from edgewise.studies.invocation import invocation
-from edgewise.studies.stored_summaries import summary_from_json
 from tests.cli.test_reports import NAMES, QUICK, ROWS
 from tests.formation import small
 from tests.tracked import lesioned_series

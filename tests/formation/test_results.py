@@ -22,7 +22,7 @@ def test_a_stored_summary_is_written_back_unchanged(kind, folder):
 
 @pytest.mark.parametrize(("step", "is_last"), [(0, False), (3, True)])
 def test_a_stored_checkpoint_is_written_back_unchanged(step, is_last):
-    stored = Folder(MODEL).read_unit(f"states/step-{step:06d}").record
+    stored = Folder(MODEL).read_piece(f"states/step-{step:06d}").record
     record = CheckpointRecord.model_validate(stored)
     assert record.to_json() == stored and not record.model_extra
     assert record.has_interventions == is_last

@@ -17,7 +17,7 @@ from edgewise.models.folders import SHIPPED, folder_of
 from edgewise.models.loading import load_model
 from edgewise.options.commands import TrainingOptions
 from edgewise.store.folder import Folder
-from edgewise.store.output import NewIn
+from edgewise.store.keys import NewIn
 from tests.formation.small import train
 
 pytestmark = pytest.mark.unchecked_shapes
@@ -81,8 +81,8 @@ def test_likeness_shares_no_examples_and_is_what_track_finds_in_the_runs_folder(
 def test_a_run_that_stored_only_mean_scores_gets_the_same_likeness(trained, tmp_path, advanced):
     folder = Folder(shutil.copytree(trained.path, tmp_path / "run"))
     for name in folder.units("states/*"):
-        tensors, record, _ = folder.read_unit(name)
-        folder.write_unit(name, {k: v for k, v in tensors.items() if not k.startswith("blocks.")}, record)
+        tensors, record, _ = folder.read_piece(name)
+        folder.write_piece(name, {k: v for k, v in tensors.items() if not k.startswith("blocks.")}, record)
     assert train(out=folder.path, m=3).summary == trained.summary and not advanced
 
 

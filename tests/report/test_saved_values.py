@@ -12,7 +12,7 @@ from benchmarks.report import simulated_summary
 from edgewise.options.groups import AnalysisOptions
 from edgewise.report.signs import as_shown
 from edgewise.store.claims import AdditionReproduction, BooleanReproduction
-from edgewise.studies.stored_summaries import summary_from_json
+from edgewise.store.reading import summary_from_json
 from tests import tiny
 from tests.formation.small import train
 from tests.report.test_page import PLANTED, RECIPE, planted_circuit

@@ -3,7 +3,7 @@ import multiprocessing
 import pytest
 import torch
 
-from edgewise.pipeline import score as scores
+from tests import seams
 from tests.runs import rig
 
 
@@ -41,7 +41,6 @@ def start(tmp_path):
 def scored(monkeypatch):
     """Cuts work into small pieces, and lists each (subtask, example) that is scored, and each that is `asked`."""
     rig.in_small_pieces(monkeypatch)
-    score = scores.score_piece
 
     class Seen(list):
         asked: list
@@ -49,12 +48,11 @@ def scored(monkeypatch):
         def clear(self):
             self[:], self.asked = [], []
 
-    def counting(drawn, *arguments):
-        seen.extend((drawn.name, index) for index in drawn.to_score)
-        seen.asked.extend((drawn.name, index) for index in drawn.to_grade)
-        return score(drawn, *arguments)
+    def note(_, examples):
+        seen.extend((drawn.name, index) for drawn in examples for index in drawn.to_score)
+        seen.asked.extend((drawn.name, index) for drawn in examples for index in drawn.to_grade)
 
     seen = Seen()
     seen.clear()
-    monkeypatch.setattr(scores, "score_piece", counting)
+    seams.watch_work(monkeypatch, note)
     return seen

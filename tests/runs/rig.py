@@ -12,16 +12,9 @@ import pytest
 import torch
 
 import edgewise
-from edgewise.methods import activations
-from edgewise.pipeline import exact, floor
-from edgewise.pipeline import faithfulness as circuits
-from edgewise.pipeline import knockouts as held_out
-from edgewise.pipeline import score as scores
 from edgewise.store import folder as locks
-from edgewise.store import resume
-from edgewise.store.output import NewIn
-from edgewise.studies import results
-from tests import tiny
+from edgewise.store.keys import NewIn
+from tests import seams, tiny
 
 PATIENCE = 120
 OPTIONS = {"digits": 2, "partition": "carry", "n": 9, "shots": 1, "blocks": 4, "steps": 1, "progress": False}
@@ -36,14 +29,8 @@ def shallow_model():
 def in_small_pieces(patch):
     """Pieces of three examples, each stored at once; and no page is drawn."""
 
-    def threes(drawn, *_):
-        return [(range(i, min(i + 3, len(drawn.examples))), 1.0) for i in range(0, len(drawn.examples), 3)]
-
-    patch.setattr(scores, "cut_subtask", threes)
-    patch.setattr(exact, "tokens_per_piece", lambda *_: 0)  # an edge in each
-    patch.setattr(circuits, "tokens_per_piece", lambda _, least: least)
-    patch.setattr(resume, "_WORK_PER_WRITE", 0)
-    patch.setattr(results, "_page", lambda summary: "page")
+    seams.small_pieces(patch)
+    seams.no_page(patch)
 
 
 def without_flock(patch):
@@ -135,7 +122,10 @@ def heard(pipe):
 
 
 def victim(out, act, moment, count, pipe=None, work=study):
-    """Does `act` when `work` comes to `moment` for the `count`th time. It exits as the command does."""
+    """Does `act` when `work` comes to `moment` for the `count`th time. It exits as the command does.
+
+    A moment is "written", "renamed", a kind of job, or "after" and such a kind.
+    """
     patch, seen = pytest.MonkeyPatch(), []
     torch.set_num_threads(1)
     in_small_pieces(patch)
@@ -152,19 +142,9 @@ def victim(out, act, moment, count, pipe=None, work=study):
         else:
             os.kill(os.getpid(), act)
 
-    def around(owner, name, before, after):
-        function = getattr(owner, name)
-        patch.setattr(owner, name, lambda *arguments: (reach(before), function(*arguments), reach(after))[1])
-
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    around(Path, "replace", "written", "renamed")
-    around(scores, "score_piece", "scoring", "scored")
-    around(floor, "score_pairs", "floor", "floor scored")
-    around(held_out, "intervene", "knocking out", "knocked out")
-    around(exact, "patch_exactly", "patching", "patched")
-    around(circuits, "measure_circuits", "transferring", "transferred")
-    around(circuits, "run_circuits", "evaluating", "evaluated")
-    around(activations, "_patch_batch", "patching a batch", "batch patched")
+    seams.watch_writes(patch, lambda _: reach("written"), lambda _: reach("renamed"))
+    seams.watch_work(patch, lambda kind, _: reach(kind), lambda kind: reach(f"after {kind}"))
     try:
         work(out)
     except KeyboardInterrupt:

@@ -4,11 +4,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from edgewise.store.output import open_output
 
 import edgewise
 from edgewise import EdgewiseError
 from edgewise.store.folder import Folder, locked
-from edgewise.store.output import NewIn, open_output
+from edgewise.store.keys import NewIn
 from edgewise.studies.results import report_again
 from tests.runs.format_1 import FOLDER
 from tests.runs.rig import files, study
@@ -32,9 +33,9 @@ def test_a_newer_format_is_neither_read_nor_written_to(stored):
 def test_a_unit_gives_back_its_arrays_and_its_record(tmp_path):
     tensors = {"turned": np.arange(6.0).reshape(2, 3).T, "scalar": np.array(3), "empty": np.zeros((0, 2), np.float32)}
     folder, record = Folder(tmp_path), {"text": "é \ud800", "list": [1, None]}
-    assert folder.read_unit("seeds/1.5") is None
-    checksum = folder.write_unit("seeds/1.5", tensors, record)
-    unit = folder.read_unit("seeds/1.5")
+    assert folder.read_piece("seeds/1.5") is None
+    checksum = folder.write_piece("seeds/1.5", tensors, record)
+    unit = folder.read_piece("seeds/1.5")
     assert (unit.record, unit.checksum, folder.units("seeds/*")) == (record, checksum, ["seeds/1.5"])
     assert set(unit.tensors) == set(tensors)
     for name, array in tensors.items():
@@ -43,11 +44,11 @@ def test_a_unit_gives_back_its_arrays_and_its_record(tmp_path):
 
 def test_no_flipped_bit_gives_other_contents(tmp_path):
     folder = Folder(tmp_path)
-    folder.write_unit("u", {"a": np.arange(4.0).reshape(1, 4)}, {"b": 1})
-    whole, noticed = folder.unit_path("u").read_bytes(), 0
+    folder.write_piece("u", {"a": np.arange(4.0).reshape(1, 4)}, {"b": 1})
+    whole, noticed = folder.piece_path("u").read_bytes(), 0
     for place in range(len(whole)):
-        folder.unit_path("u").write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
-        noticed += folder.read_unit("u") is None
+        folder.piece_path("u").write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
+        noticed += folder.read_piece("u") is None
     assert noticed == len(whole)
 
 

@@ -13,7 +13,7 @@ from edgewise.pipeline import score as scores
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.pieces import cut_subtask
 from edgewise.store import resume
-from edgewise.store.output import NewIn
+from edgewise.store.keys import NewIn
 from edgewise.store.summaries import ModelRecord
 from edgewise.workers import model_workers, scorer
 from edgewise.workers.scorer import ModelInfo, Scorer
@@ -190,8 +190,8 @@ def test_pieces_that_finish_out_of_order_add_up_alike(scored, monkeypatch):
 
 def test_a_costly_unit_is_written_seldom_but_always_at_its_end(tmp_path, scored, monkeypatch):
     monkeypatch.setattr(resume, "_WORK_PER_WRITE", 1e9)
-    written, write = [], resume.Folder.write_unit
-    monkeypatch.setattr(resume.Folder, "write_unit", lambda *each: (written.append(each[3]), write(*each))[1])
+    written, write = [], resume.Folder.write_piece
+    monkeypatch.setattr(resume.Folder, "write_piece", lambda *each: (written.append(each[3]), write(*each))[1])
     study(tmp_path, n=12)
     assert [record["drawn"] for record in written if "drawn" in record] == [3, 12, 3, 12]
     assert [len(record["texts"]) for record in written if "texts" in record] == [3, 9, 3, 9]

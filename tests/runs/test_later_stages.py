@@ -87,7 +87,7 @@ def test_workers_go_on_from_a_killed_process_and_from_each_other(tmp_path, saved
     model, folder = saved("gpt2", layers=1), Folder(tmp_path / "run")
     expected = checked(tmp_path / "whole", model=model)
     ended(start(signal.SIGKILL, "knocking out", 2, partial(checked, model=model))[0])
-    before, written, write = folder.units("stages/*"), [], Folder.write_unit
+    before, written, write = folder.units("stages/*"), [], Folder.write_piece
 
     def interrupted(self, name, *contents):
         written.append(name)
@@ -96,7 +96,7 @@ def test_workers_go_on_from_a_killed_process_and_from_each_other(tmp_path, saved
             raise KeyboardInterrupt
         return checksum
 
-    monkeypatch.setattr(Folder, "write_unit", interrupted)
+    monkeypatch.setattr(Folder, "write_piece", interrupted)
     # The workers fork from the server that `start` began, and so need not import PyTorch.
     monkeypatch.setitem(cluster._LOCAL_CONFIG, "distributed.worker.multiprocessing-method", "forkserver")
     with model_workers.sharing_workers():
@@ -173,6 +173,6 @@ def test_a_stages_unit_keeps_the_name_that_stored_runs_gave_it(tmp_path, scored)
     assert run.summary["stored_floor"]["unit"] == name("floor", of_floor)
 
     subtask = run.summary["stored_subtasks"][0]
-    record, refined = folder.read_unit(subtask["unit"]).record, subtask["refined"][0]["unit"]
-    edges = folder.read_unit(refined).tensors["edges"].tolist()
+    record, refined = folder.read_piece(subtask["unit"]).record, subtask["refined"][0]["unit"]
+    edges = folder.read_piece(refined).tensors["edges"].tolist()
     assert refined == name("exact", record["name"], digest(record["pairs"]), rig.OPTIONS["blocks"], edges)

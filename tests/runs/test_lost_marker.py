@@ -14,7 +14,7 @@ from edgewise.models.folders import folder_of
 from edgewise.pipeline import score as scores
 from edgewise.recipes import dyck
 from edgewise.store.claims import Reproduction
-from edgewise.store.output import NewIn
+from edgewise.store.keys import NewIn
 from tests.formation.small import few_sequences, train
 from tests.runs.format_1 import FOLDER, SWEEP
 from tests.runs.rig import assert_refused, assert_same, ended, reproduction, study

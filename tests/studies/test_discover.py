@@ -175,7 +175,7 @@ def test_blanking_keeps_what_every_prompt_starts_and_ends_with(tmp_path, monkeyp
     for pair in floor:  # ordinary text is blanked alike, so that what padding itself does is part of the floor
         assert pair.corrupted == (pair.clean[0], *[model.tokenizer.pad] * (len(pair.clean) - 2), pair.clean[-1])
     folder = results.Folder(tmp_path)
-    stored = folder.read_unit(folder.units("stages/rows-*")[0]).record["rows"]
+    stored = folder.read_piece(folder.units("stages/rows-*")[0]).record["rows"]
     for prompt, row in zip(prompts, stored, strict=True):
         clean = list(model.tokenizer.prompt(prompt))
         assert row["pair"]["corrupted"][: len(clean)] == [

@@ -170,7 +170,7 @@ def test_only_a_lost_piece_is_run_again_and_the_folder_opens_with_the_evidence(t
     first = study(out=tmp_path)
     names = Folder(tmp_path).units("stages/knocked-out-*")
     assert len(names) > 6
-    Folder(tmp_path).unit_path(names[0]).write_bytes(b"cut short")
+    Folder(tmp_path).piece_path(names[0]).write_bytes(b"cut short")
     pieces.clear()
     assert study(out=tmp_path).knockouts.equals(first.knockouts) and len(pieces) == 1
     stored = edgewise.load(tmp_path)

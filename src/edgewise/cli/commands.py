@@ -39,12 +39,12 @@ from edgewise.options.groups import (
     ScoringOptions,
     TaskOptions,
 )
-from edgewise.store.output import NewIn
+from edgewise.store.keys import NewIn
 from edgewise.tasks.registry import BUILT_INS
 from edgewise.terminal import Terminal
 
 if TYPE_CHECKING:
-    from edgewise.store.output import NewIn
+    from edgewise.store.keys import NewIn
 
 
 TaskName = Annotated[
@@ -212,7 +212,7 @@ def inspect(
 
 
 def _folder_for(out: Path | None) -> "Path | NewIn":
-    from edgewise.store.output import NewIn  # `--help` need not wait for NumPy
+    from edgewise.store.keys import NewIn  # `--help` need not wait for NumPy
 
     return out or NewIn(Path("runs"))
 

@@ -19,9 +19,10 @@ from edgewise.formation.languages import language_for
 from edgewise.formation.trainer import Arrays, config_for
 from edgewise.models.attention_only import symbol_tokenizer
 from edgewise.options.commands import TrainingOptions
-from edgewise.store.folder import Folder, write_file
+from edgewise.store.folder import Folder, Piece, write_file
 from edgewise.store.formation import CheckpointRecord
-from edgewise.store.output import Out, differing, open_output
+from edgewise.store.keys import Key, Out
+from edgewise.store.store import Store, open_store
 
 Grid = Mapping[str, list[int]]
 """A sweep's values of k, m, heads and seed. It is empty for a single model."""
@@ -58,11 +59,11 @@ class TrainingRun:
     def store(self, checkpoint: Checkpoint) -> None:
         if self.folder:
             name = f"states/{_name(checkpoint.record.step)}"
-            self.folder.write_unit(name, checkpoint.state, checkpoint.record.to_json())
+            self.folder.write_piece(name, Piece(dict(checkpoint.state), checkpoint.record.to_json()))
         self._append(checkpoint)
 
     def _load(self, step: int) -> Checkpoint | None:
-        unit = self.folder.read_unit(f"states/{_name(step)}") if self.folder else None
+        unit = self.folder.read_piece(f"states/{_name(step)}") if self.folder else None
         return Checkpoint(unit.tensors, CheckpointRecord.model_validate(unit.record)) if unit else None
 
     def _append(self, checkpoint: Checkpoint) -> None:
@@ -76,39 +77,14 @@ class TrainingRun:
                     write_file(path, content)
 
 
-def claim_folder(
+def open_training(
     out: Out | None, title: str, arguments: Mapping[str, Any], grid: Grid
-) -> AbstractContextManager[Folder | None]:
-    """Locks `out`, unless it holds another run. A run may gain steps and checkpoints, and a sweep may gain values."""
-    growing = ("steps", "checkpoints", "target_gap", *grid)
-    identity = {"command": "train", "sweep": bool(grid)} | {k: v for k, v in arguments.items() if k not in growing}
-
-    def shrinking_options(folder: Folder, stored_grid: Grid | None, _: object) -> list[str]:
-        reached = max(_stored_steps(folder, "*/" if grid else ""), default=0)
-        if reached > arguments["steps"]:
-            return [f"steps, which there are {reached:,} and can only grow"]
-        return _shrinking_axes(folder, stored_grid, grid)
-
-    def differences_by_summary(folder: Folder) -> list[str] | None:
-        summary = folder.summary()
-        if "command" not in summary:
-            return None
-        stored = {"command": summary["command"], "sweep": "models" in summary, **summary.get("arguments", {})}
-        return differing(stored, identity, growing)
-
-    return open_output(
-        out, f"train {title}", identity, dict(grid), shrinking_options, compare_files=differences_by_summary
-    )
-
-
-def _shrinking_axes(folder: Folder, stored: Grid | None, wanted: Grid) -> list[str]:
-    """Values that were added since the sweep last finished may be taken back, by a command that adds no others."""
-    shrinking = [axis for axis in wanted if stored is None or not {*stored[axis]} <= {*wanted[axis]}]
-    adds_values = stored is not None and any(not {*wanted[axis]} <= {*stored[axis]} for axis in wanted)
-    if not shrinking or adds_values:
-        return shrinking
-    finished = folder.read("summary.json")["models"] if folder.is_finished() else []
-    return [axis for axis in shrinking if any(model["arguments"][axis] not in wanted[axis] for model in finished)]
+) -> AbstractContextManager[Store]:
+    """A run may gain steps and checkpoints, and a sweep may gain values."""
+    free = ("steps", "checkpoints", "target_gap", *grid)
+    fixed = {"command": "train", "sweep": bool(grid)} | {k: v for k, v in arguments.items() if k not in free}
+    values = {f"{axis} {value}": 1 for axis in grid for value in grid[axis]}
+    return open_store(out, f"train {title}", Key(fixed, {"steps": arguments["steps"], **values}))
 
 
 def _model_files(training: TrainingOptions, state: Arrays) -> dict[str, bytes]:
@@ -124,7 +100,7 @@ def _model_files(training: TrainingOptions, state: Arrays) -> dict[str, bytes]:
 
 
 def _stored_steps(folder: Folder, within: str = "") -> list[int]:
-    return [int(name.rpartition("-")[2]) for name in folder.units(f"{within}states/step-*[0-9]")]
+    return [int(name.rpartition("-")[2]) for name in folder.pieces(f"{within}states/step-*[0-9]")]
 
 
 def _name(step: int) -> str:

@@ -31,7 +31,7 @@ from edgewise.models.tokenizer import Tokenizer
 from edgewise.models.transformer import Transformer
 from edgewise.progress import ProgressCallback, ignore_progress
 
-BatchStore = Callable[[object, Callable[[ProgressCallback], np.ndarray], ProgressCallback], np.ndarray]
+BatchStore = Callable[[object, Callable[[], np.ndarray]], np.ndarray]
 """Is given what a batch's values depend on and a function that computes them. It may return stored values instead."""
 
 
@@ -41,7 +41,7 @@ def patch_activations(
     tokenizer: Tokenizer,
     on_progress: ProgressCallback = ignore_progress,
     by_part: bool = False,
-    store: BatchStore = lambda _, compute, on_progress: compute(on_progress),
+    store: BatchStore = lambda _, compute: compute(),
     spans: Mapping[Pair, TokenNames] | None = None,
 ) -> PatchingResult:
     pairs, graph = experiment.pairs, experiment.model.graph
@@ -50,8 +50,8 @@ def patch_activations(
     patched_at = {pair: [column[i] for column in columns] for i, pair in enumerate(pairs)}
     values, cluster_ids = [], list[int]()
     for batch in experiment.batches(on_progress):
-        inputs = [repr(batch.pairs), [patched_at[pair] for pair in batch.pairs]]
-        values.append(store(inputs, partial(_patch_batch, experiment, batch, patched_at), batch.on_progress))
+        inputs = [batch.pairs, [patched_at[pair] for pair in batch.pairs]]
+        values.append(store(inputs, partial(_patch_batch, experiment, batch, patched_at, batch.on_progress)))
         cluster_ids += [pair.cluster for pair in batch.pairs]
     clusters = np.unique(cluster_ids)[:, None] == cluster_ids
     clean, corrupted, *patched = np.hstack(values)

@@ -298,11 +298,6 @@ class ScoringOptions(Options):
         """Whether each node is scored by itself, because its edges' scores have no sign and so cannot cancel."""
         return not (has_direction(self.method_name, self.metric_name) or self.edges)
 
-    @property
-    def node_key(self) -> list[str]:
-        """Goes into the names of units that hold such scores, so that an earlier release's sums are never reused."""
-        return ["whole nodes"] if self.scores_whole_nodes else []
-
     def resolved(self, task_metric: str | Callable[..., Any], given: Collection[str]) -> "ScoringOptions":
         """These options with both a method and a metric. `given` names the options that the user set.
 

@@ -15,32 +15,34 @@ from edgewise.models.images import thumbnail
 from edgewise.models.tokenizer import Tokenizer, Tokens
 from edgewise.progress import ProgressCallback
 from edgewise.stats.top_edges import outline
-from edgewise.store.folder import Unit
+from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores, SubtaskResult
-from edgewise.store.store import StoredJobs
+from edgewise.store.store import Work
 from edgewise.store.summaries import ATTENDED_TOKENS, MOST_PATTERNS, PAIRS_OF_A_SUBTASK, ExamplePair
 from edgewise.text import around_difference
+from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 _MOST_TOKENS = 200
 _MOST_CHARACTERS = 400
 
 
-def add_example_pairs(run: RunScores, jobs: StoredJobs) -> RunScores:
-    """The stored unit has every head, and depends only on the pairs, so a run that grows keeps it."""
+def example_pairs(run: RunScores, jobs: StoredJobs) -> list[ExamplePair]:
+    """The stored piece has every head, and depends only on the pairs, so a run that grows keeps it."""
     chosen = {result.name: _first_pairs(result.record.pairs) for result in run.scored()}
-    name = jobs.unit_name("attention", repr(chosen))
-    unit = jobs.run("Reading the heads' attention", {name: partial(_read, chosen)})[name]
-    texts, room = unit.record["pairs"], MOST_PATTERNS // len(unit.record["pairs"])
+    (piece,) = jobs.map(
+        "Reading the heads' attention", "attention", [Work(list(chosen.items()), partial(_read, chosen))]
+    )
+    texts, room = piece.record["pairs"], MOST_PATTERNS // len(piece.record["pairs"])
     of_whole_task, number, examples = _nodes_by_rank(run, None), 0, []
     for result in run.scored():
-        heads = _heads_to_keep(unit.record["heads"], room, _nodes_by_rank(run, result.name), of_whole_task)
+        heads = _heads_to_keep(piece.record["heads"], room, _nodes_by_rank(run, result.name), of_whole_task)
         for pair in chosen[result.name]:
-            positions, percents = unit.tensors["positions"][number], unit.tensors["percents"][number]
+            positions, percents = piece.tensors["positions"][number], piece.tensors["percents"][number]
             attention = {head: _nonzero(positions[i], percents[i]) for head, i in heads.items()}
             examples.append(ExamplePair(**texts[number] | _response(result, pair), attention=attention))
             number += 1
-    return run.with_summary(examples=examples)
+    return examples
 
 
 def _first_pairs(pairs: Iterable[Pair]) -> list[Pair]:
@@ -80,12 +82,12 @@ def _response(result: SubtaskResult, pair: Pair) -> dict[str, Any]:
     return fields | {"answer": graded.answer, "response": graded.response, "correct": graded.correct}
 
 
-def _read(chosen: Mapping[str, Sequence[Pair]], scorer: Scorer, on_progress: ProgressCallback) -> Unit:
+def _read(chosen: Mapping[str, Sequence[Pair]], scorer: Scorer, on_progress: ProgressCallback) -> Piece:
     """The job that a worker does. Its tensors are [pair, head, `ATTENDED_TOKENS`]."""
     if isinstance(scorer.model, Classifier):
         shown = [_as_shown(pair, scorer.model) for pairs in chosen.values() for pair in pairs]
         nothing = np.zeros((len(shown), 0, ATTENDED_TOKENS), np.uint8)
-        return Unit({"positions": nothing, "percents": nothing}, {"heads": [], "pairs": shown})
+        return Piece({"positions": nothing, "percents": nothing}, {"heads": [], "pairs": shown})
     model = scorer.model.transformer
 
     def read(pairs: Sequence[Pair], _: ProgressCallback) -> list[torch.Tensor]:
@@ -103,7 +105,7 @@ def _read(chosen: Mapping[str, Sequence[Pair]], scorer: Scorer, on_progress: Pro
     on_progress(1)
     positions, percents = map(np.stack, zip(*largest, strict=True))
     texts = [_as_text(pair, scorer.model.tokenizer) for pairs in chosen.values() for pair in pairs]
-    return Unit({"positions": positions, "percents": percents}, {"heads": head_names(model), "pairs": texts})
+    return Piece({"positions": positions, "percents": percents}, {"heads": head_names(model), "pairs": texts})
 
 
 def _largest(weights: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:

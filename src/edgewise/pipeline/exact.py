@@ -12,60 +12,54 @@ from edgewise.circuits.conventions import DIVERGENCES
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
 from edgewise.engine.batches import chunks
-from edgewise.engine.pairs import Pair, pairs_digest
+from edgewise.engine.pairs import Pair
 from edgewise.methods.exact import layers_to_run, patch_exactly
 from edgewise.methods.scoring import pairs_in_blocks
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
+from edgewise.records import digest
 from edgewise.stats.subtasks import Floats
 from edgewise.store.evaluations import Agreement, Verification, VerifiedEdge
-from edgewise.store.folder import Unit
+from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores, SubtaskResult
-from edgewise.store.store import StoredJobs
+from edgewise.store.store import Work
+from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import ModelInfo, Scorer
 
 
-def refine(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
+def refine(run: RunScores, plan: Plan, jobs: StoredJobs) -> tuple[RunScores, int]:
     """Replace the largest scores with exact ones: the whole task's largest, or in a stability study each subtask's.
 
     An edge that is refined in one subtask is refined in all. Otherwise the error of its estimate would pass for a
-    difference between them. Profiles, and so `shared`, stay those of the estimates.
+    difference between them. Profiles, and so `shared`, stay those of the estimates. Also gives how many edges that is.
     """
-    run, jobs = _in_enough_bits(run, plan, jobs)
     largest = [top_edges(np.abs(run.circuit(name)._values), plan.scoring.refine) for name in _circuit_names(run, plan)]
     edges = np.flatnonzero(np.any(largest, axis=0))
-    units = _exact_scores(f"Refining {len(edges):,} edges", dict.fromkeys(run.scored(), edges), plan, jobs)
-    subtasks = [result.with_exact_scores(units.get(result, {}).values()) for result in run.subtasks]
-    references = [
-        reference.model_copy(update={"refined": list(map(jobs.reference, units.get(result, ())))})
-        for reference, result in zip(run.summary.stored_subtasks, run.subtasks, strict=False)  # none, without a folder
-    ]
-    return replace(run, subtasks=subtasks).with_summary(refined_edges=len(edges), stored_subtasks=references)
+    exact = _exact_scores(f"Refining {len(edges):,} edges", dict.fromkeys(run.scored(), edges), plan, jobs)
+    return replace(run, subtasks=[each.with_exact_scores(exact.get(each, ())) for each in run.subtasks]), len(edges)
 
 
-def verify(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
+def verify(run: RunScores, plan: Plan, jobs: StoredJobs) -> list[Verification]:
     """Compare the scores of each circuit's top edges, and of as many random ones, with their exact scores."""
-    run, jobs = _in_enough_bits(run, plan, jobs)
     rng, chosen = np.random.default_rng(plan.scoring.seed), {}
     for name in _circuit_names(run, plan):
         is_top = top_edges(np.abs(run.circuit(name)._values), plan.verify)
         chosen[name] = np.append(np.flatnonzero(is_top), rng.permutation(np.flatnonzero(~is_top))[: plan.verify])
     by_subtask = {result: edges for name, edges in chosen.items() for result in run.scored(name)}
-    units = _exact_scores("Verifying by exact patching", by_subtask, plan, jobs)
+    pieces = _exact_scores("Verifying by exact patching", by_subtask, plan, jobs)
 
     checks = []
     for name, edges in chosen.items():
-        exact = [result.with_exact_scores(units[result].values()).blocks.mean()[edges] for result in run.scored(name)]
+        exact = [result.with_exact_scores(pieces[result]).blocks.mean()[edges] for result in run.scored(name)]
         checks.append(_verification(run, name, edges, run.weights(name) @ exact, plan.verify))
-    return run.with_summary(verification=checks)
+    return checks
 
 
-def _in_enough_bits(run: RunScores, plan: Plan, jobs: StoredJobs) -> tuple[RunScores, StoredJobs]:
+def exact_dtype(plan: Plan, model: ModelInfo) -> str | None:
     """Most single edges change the metric by less than 16 bits resolve, so those are used only if asked for."""
-    if plan.model.hardware.dtype or run.summary.model.dtype not in ("bfloat16", "float16"):
-        return run, jobs
-    return run.with_summary(model=run.summary.model.model_copy(update={"exact_dtype": "float32"})), jobs.in_float32()
+    is_coarse = not plan.model.hardware.dtype and model.record.dtype in ("bfloat16", "float16")
+    return "float32" if is_coarse and (plan.verify or plan.scoring.refine) else None
 
 
 def _circuit_names(run: RunScores, plan: Plan) -> Sequence[str | None]:
@@ -75,18 +69,19 @@ def _circuit_names(run: RunScores, plan: Plan) -> Sequence[str | None]:
 
 def _exact_scores(
     description: str, edges: Mapping[SubtaskResult, Indices], plan: Plan, jobs: StoredJobs
-) -> dict[SubtaskResult, dict[str, Unit]]:
-    """For each subtask, units by name that each hold some of its `edges` and their `scores` as [block, edge]."""
-    pieces, costs, names = {}, {}, {result: list[str]() for result in edges}
+) -> dict[SubtaskResult, list[Piece]]:
+    """For each subtask, pieces that each hold some of its `edges` and their `scores` as [block, edge]."""
+    if exact_dtype(plan, jobs.workers.model):
+        jobs = replace(jobs, workers=jobs.workers.in_float32())
+    model, work = jobs.workers.model, {}
     for result, chosen in edges.items():
         pairs, n_blocks = result.record.pairs, plan.blocks[result.name]
-        of_pairs = pairs_digest(pairs)
-        for some, cost in _cut_edges(np.sort(chosen), pairs, jobs.workers.model):
-            name = jobs.unit_name("exact", result.name, of_pairs, n_blocks, some.tolist())
-            pieces[name], costs[name] = partial(_patch, result.name, pairs, some, n_blocks), cost
-            names[result].append(name)
-    units = jobs.run(description, pieces, costs)
-    return {result: {name: units[name] for name in names[result]} for result in edges}
+        about = digest([result.name, pairs, n_blocks, model.record.dtype])
+        work[result] = [
+            Work([about, some], partial(_patch, result.name, pairs, some, n_blocks), cost)
+            for some, cost in _cut_edges(np.sort(chosen), pairs, model)
+        ]
+    return jobs.map_each(description, "exact", work)
 
 
 def _cut_edges(edges: Indices, pairs: Sequence[Pair], model: ModelInfo) -> Iterator[tuple[Indices, float]]:
@@ -99,9 +94,11 @@ def _cut_edges(edges: Indices, pairs: Sequence[Pair], model: ModelInfo) -> Itera
 
 def _patch(
     subtask: str, pairs: Sequence[Pair], edges: Indices, n_blocks: int, scorer: Scorer, on_progress: ProgressCallback
-) -> Unit:
+) -> Piece:
     sums = scorer.measure(subtask, pairs, lambda each, step: patch_exactly(each, edges, n_blocks, step), on_progress)
-    return Unit({"edges": edges, "scores": Blocks.from_sums(sums.numpy(), pairs_in_blocks(pairs, n_blocks)).scores}, {})
+    return Piece(
+        {"edges": edges, "scores": Blocks.from_sums(sums.numpy(), pairs_in_blocks(pairs, n_blocks)).scores}, {}
+    )
 
 
 def _verification(run: RunScores, subtask: str | None, edges: Indices, exact: Floats, n_top: int) -> Verification:

@@ -96,7 +96,9 @@ def draw_examples(
     else:
         compares = bool(to_grade) and not task.prompting.reasons and gives_wrong_answers(subtask, options.seed)
     made = examples, pairs, partners, rows, tokenised, seconds, frozenset(completed), compares
-    return SubtaskExamples(subtask.name, task.prompting, n_blocks, to_score, to_grade, *made)
+    return SubtaskExamples(
+        subtask.name, task.prompting, n_blocks, to_score, to_grade, *made, subtask.weight, subtask.labels
+    )
 
 
 def best_pair(scorer: Scorer, index: int, candidates: Iterable[Example]) -> tuple[Example, Pair | Dropped]:

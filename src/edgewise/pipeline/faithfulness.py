@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from hashlib import sha256
 from itertools import chain
 from pathlib import Path
 
@@ -31,10 +30,11 @@ from edgewise.stats.disagreement import Measured, widest_disagreement
 from edgewise.stats.subtasks import Floats
 from edgewise.store.evaluations import CircuitFaithfulness, Evaluation, SizeTried, Spread, SubtaskFaithfulness, Transfer
 from edgewise.store.examples import SubtaskExamples
-from edgewise.store.folder import Folder, Unit
+from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores
-from edgewise.store.store import StoredJobs, TemporaryPieces, temporary_pieces
+from edgewise.store.store import Store, Work, temporary_store
 from edgewise.tasks.independence import connected_groups
+from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer, describe_model
 
 _LEAST_CIRCUITS_IN_PIECE = 16  # each piece makes the clean and the ablated run again, which cost about two circuits
@@ -166,7 +166,7 @@ def measure_circuits(
     subtask_weights: Sequence[float] | Floats,
     circuits: Sequence[Mask],
     on_progress: ProgressCallback,
-    pieces: TemporaryPieces | None = None,
+    store: Store | None = None,
     forced: Sequence[str] | None = None,
 ) -> CircuitMetrics:
     """If replies are forced, `forced` has any choices."""
@@ -177,7 +177,7 @@ def measure_circuits(
     for (name, pairs), weight in zip(subtasks.items(), subtask_weights, strict=True):
         step = progress_share(on_progress, 1 / len(subtasks))
         masks = list(distinct.values())
-        values = _run_in_pieces(scorer, name, pairs, masks, pieces or TemporaryPieces(), choices, step)
+        values = _run_in_pieces(scorer, name, pairs, masks, store, choices, step)
         examples = dict(sorted({pair.index: pair for pair in pairs}.items()))  # joint-kl has several pairs for each
         columns.append(values.reshape(len(distinct), len(examples), -1, 4).mean(2))
         weights += [weight / len(examples)] * len(examples)
@@ -209,11 +209,11 @@ def _choice_tokens(scorer: Scorer, choices: Sequence[str]) -> list[Tokens]:
     return [tokens for tokens in spellings if len(set(tokens)) == len(choices)]
 
 
-def pieces_for(scorer: Scorer, path: Path | None) -> AbstractContextManager[TemporaryPieces]:
+def store_for(scorer: Scorer, path: Path | None) -> AbstractContextManager[Store]:
     """Where `measure_circuits` keeps its work in a run's folder, until the command is done."""
     model, options = scorer.model, scorer.options
-    identity = [model.checksum, model.dtype, options.metric_name, options.ablation, "with forced grades"]
-    return temporary_pieces(Folder(path) if path and options.is_reusable else None, identity)
+    identity = [model.checksum, model.dtype, options.metric_name, options.ablation]
+    return temporary_store(path if options.is_reusable else None, identity)
 
 
 def _run_in_pieces(
@@ -221,7 +221,7 @@ def _run_in_pieces(
     subtask: str,
     pairs: Sequence[Pair],
     circuits: Sequence[Mask],
-    pieces: TemporaryPieces,
+    store: Store | None,
     choices: Sequence[Tokens] | None,
     on_progress: ProgressCallback,
 ) -> Floats:
@@ -233,47 +233,49 @@ def _run_in_pieces(
             subtask, pairs, lambda each, step: run_circuits(each, some, step, measure_on), on_progress
         ).numpy()
 
-    if pieces.folder is None:
+    if not (store and store.folder):
         return run(circuits, on_progress)
-    tokens, pairs_digest, values = sum(len(pair.clean) - pair.start for pair in pairs), digest(repr(pairs)), []
+
+    def piece(some: Sequence[Mask]) -> Piece:
+        return Piece({"values": run(some, progress_share(on_progress, len(some) / len(circuits)))}, {})
+
+    tokens, about = sum(len(pair.clean) - pair.start for pair in pairs), digest([pairs, choices])
     size = tokens_per_piece(describe_model(False, scorer), _LEAST_CIRCUITS_IN_PIECE * tokens)
-    for some in chunks(circuits, lambda _: tokens, size):
-        inputs = [pairs_digest, sha256(np.packbits(some).tobytes()).hexdigest(), repr(choices)]
-        values.append(pieces.get(inputs, partial(run, some), progress_share(on_progress, len(some) / len(circuits))))
-    return np.vstack(values)
+    work = [Work([about, np.packbits(some)], partial(piece, some)) for some in chunks(circuits, lambda _: tokens, size)]
+    return np.vstack([each.tensors["values"] for each in store.map("circuits", work)])
 
 
-def measure_transfer(run: RunScores, plan: Plan, fresh: FreshExamples, jobs: StoredJobs) -> RunScores:
+def measure_transfer(run: RunScores, plan: Plan, fresh: FreshExamples, jobs: StoredJobs) -> Transfer:
     """`--transfer`: each subtask's hard circuit, run on fresh examples of every subtask."""
     assert plan.analysis
     names, top = [result.name for result in run.scored()], plan.analysis.top
     circuits = [np.flatnonzero(mask_on(run.graph, run.circuit(name).top(top))) for name in names]
-    circuits_digest = digest([edges.tolist() for edges in circuits])
     drawn = {name: fresh.subtasks[name] for name in names if name in fresh.subtasks}
-    units = {name: jobs.unit_name("transfer", circuits_digest, name, drawn[name].pairs_digest()) for name in drawn}
-    column_jobs = {units[name]: partial(_transfer_column, drawn[name], circuits) for name in drawn}
-    done = jobs.run("Running each circuit on each subtask", column_jobs)
-    columns = [(done[units[name]] if name in drawn else _no_column(len(names))).record for name in names]
-    transfer = Transfer(
+    work = {
+        name: [Work([circuits, each.pairs_digest()], partial(_transfer_column, each, circuits))]
+        for name, each in drawn.items()
+    }
+    done = jobs.map_each("Running each circuit on each subtask", "transfer", work)
+    columns = [(done[name][0] if name in drawn else _no_column(len(names))).record for name in names]
+    return Transfer(
         top=top,
         edges=list(map(len, circuits)),
         faithfulness=[[column["faithfulness"][row] for column in columns] for row in range(len(names))],
         error=[[column["error"][row] for column in columns] for row in range(len(names))],
         notices=fresh.notices,
     )
-    return run.with_summary(transfer=transfer)
 
 
-def _no_column(n_circuits: int) -> Unit:
-    return Unit({}, {"faithfulness": [None] * n_circuits, "error": [None] * n_circuits})
+def _no_column(n_circuits: int) -> Piece:
+    return Piece({}, {"faithfulness": [None] * n_circuits, "error": [None] * n_circuits})
 
 
 def _transfer_column(
     drawn: SubtaskExamples, circuits: Sequence[Indices], scorer: Scorer, on_progress: ProgressCallback
-) -> Unit:
+) -> Piece:
     pairs = make_pairs(scorer, drawn)[0]
     if not pairs:
         return _no_column(len(circuits))
     masks = [np.isin(np.arange(scorer.model.network.graph.n_edges), edges) for edges in circuits]
     results = list(map(measure_circuits(scorer, {drawn.name: pairs}, [1.0], masks, on_progress).faithfulness, masks))
-    return Unit({}, {"faithfulness": [r.faithfulness for r in results], "error": [r.error for r in results]})
+    return Piece({}, {"faithfulness": [r.faithfulness for r in results], "error": [r.error for r in results]})

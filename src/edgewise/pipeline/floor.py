@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from edgewise.engine.labelled import labelled_floor
 from edgewise.methods.floor import FLOOR_BLOCKS, FLOOR_PAIRS, can_spell, floor_pairs, passages_of, random_passages
@@ -11,9 +10,10 @@ from edgewise.models.classifiers import Classifier
 from edgewise.models.images import ImageReader
 from edgewise.pipeline.score import score_pairs
 from edgewise.progress import ProgressCallback
-from edgewise.store.folder import Unit
-from edgewise.store.scores import RunScores, SubtaskRecord, SubtaskResult
-from edgewise.store.store import StoredJobs
+from edgewise.store.folder import Piece
+from edgewise.store.scores import SubtaskRecord, SubtaskResult
+from edgewise.store.store import Work
+from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 
@@ -35,19 +35,11 @@ def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: bool = False) -> S
     return SubtaskRecord(name=name, pairs=[replace(pair, prompts=()) for pair in pairs])  # they are no list's rows
 
 
-def score_floor(run: RunScores, record: SubtaskRecord, jobs: StoredJobs) -> RunScores:
-    name = jobs.unit_name("floor", _stored_form(record))
-    units = jobs.run(f"Scoring {record.name}, for the floor", {name: partial(_score, record)})
-    run = replace(run, floor=SubtaskResult.from_unit(units[name]))
-    return run.with_summary(stored_floor=jobs.reference(name)) if jobs.folder else run
+def score_floor(record: SubtaskRecord, jobs: StoredJobs) -> SubtaskResult:
+    description = f"Scoring {record.name}, for the floor"
+    return SubtaskResult.from_piece(jobs.map(description, "floor", [Work(record.pairs, partial(_score, record))])[0])
 
 
-def _score(record: SubtaskRecord, scorer: Scorer, on_progress: ProgressCallback) -> Unit:
+def _score(record: SubtaskRecord, scorer: Scorer, on_progress: ProgressCallback) -> Piece:
     """Under joint-kl, the text itself stands for a sampled continuation."""
-    result = score_pairs(scorer.with_options(samples=1), record, FLOOR_BLOCKS, on_progress)
-    return Unit(result.tensors(), _stored_form(record))
-
-
-def _stored_form(record: SubtaskRecord) -> dict[str, Any]:
-    """The floor's unit is named after a digest of this, so another key would make stored runs score it again."""
-    return record.model_dump(mode="json", include={"name", "weight", "labels", "pairs", "responses"})
+    return score_pairs(scorer.with_options(samples=1), record, FLOOR_BLOCKS, on_progress).to_piece()

@@ -8,14 +8,12 @@ from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.pairs import make_pairs
-from edgewise.records import digest
 from edgewise.store.examples import SubtaskExamples
-from edgewise.store.origins import draws_shots, lacks_row_text
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.tasks.examples import corrupted_of, question_of
 from edgewise.tasks.independence import Rows
 from edgewise.tasks.prompting import apply_template
-from edgewise.tasks.task import Subtask, Task, first_draw, has_dependent_rows, rows_of
+from edgewise.tasks.task import Subtask, Task, first_draw, rows_of
 from edgewise.text import listed
 from edgewise.workers.scorer import Scorer
 
@@ -96,8 +94,8 @@ def unseen_draws(scorer: Scorer, task: Task, subtask: Subtask, first: int, count
 
 def stored_pairs(run: RunScores, subtask: str | None) -> dict[str, list[Pair]]:
     """The pairs that were scored, by subtask."""
-    run.require_pairs_as_written(subtask)
-    return {result.name: _with_prompts(run, result.record.pairs) for result in run.scored(subtask)}
+    run.require_sound(subtask)
+    return {result.name: result.record.pairs for result in run.scored(subtask)}
 
 
 def fresh_pairs(
@@ -107,17 +105,12 @@ def fresh_pairs(
 
     Under another metric than the run's, a subtask may get no pairs.
     """
-    run.require_pairs_as_written(subtask)
+    run.require_sound(subtask)
     results, own = run.scored(subtask), as_scored(scorer, run)
-    # Version 0.1.0 drew such rows otherwise, so its digests cannot vouch for them. Its stored prompts do instead.
-    was_drawn_otherwise = lacks_row_text(run) and has_dependent_rows(task)
-    if not was_drawn_otherwise or draws_shots(run.arguments):
-        _require_unchanged(own, task, results, was_drawn_otherwise)
-    scored = (pair for result in results for pair in result.record.pairs)
-    seen = {prompt for pair in scored for prompt in pair.prompt_tokens} if was_drawn_otherwise else set()
+    _require_unchanged(own, task, results)
     fresh, pairs = draw_fresh(scorer, task, {result.name: result.record.drawn for result in results}, count, own), {}
     for name, drawn in fresh.subtasks.items():
-        pairs[name] = _with_prompts(run, [p for p in make_pairs(scorer, drawn)[0] if p.prompt_tokens[0] not in seen])
+        pairs[name] = make_pairs(scorer, drawn)[0]
         if not pairs[name] and own is scorer:
             raise EdgewiseError(f"None of the fresh examples of subtask {name!r} can be scored.")
     return pairs, fresh
@@ -129,13 +122,6 @@ def as_scored(scorer: Scorer, run: RunScores) -> Scorer:
     if scorer.options.metric_name == metric:
         return scorer
     return scorer.with_options(metric=metric if metric in METRICS else "kl")
-
-
-def _with_prompts(run: RunScores, pairs: list[Pair]) -> list[Pair]:
-    """A row that was stored without its text is known by its tokens."""
-    if not lacks_row_text(run):
-        return pairs
-    return [replace(pair, prompts=pair.prompts or (digest(pair.prompt_tokens[0]),)) for pair in pairs]
 
 
 def _unseen_rows(name: str, rows: Rows, n_scored: int, seen: set[str]) -> Sequence[int]:
@@ -160,14 +146,14 @@ def _borrowed_prompts(scorer: Scorer, task: Task, subtask: Subtask, indices: ran
             yield str(example.corrupted).removeprefix(before.rstrip()).removesuffix(after.lstrip()).strip()
 
 
-def _require_unchanged(scorer: Scorer, task: Task, results: Sequence[SubtaskResult], was_drawn_otherwise: bool) -> None:
+def _require_unchanged(scorer: Scorer, task: Task, results: Sequence[SubtaskResult]) -> None:
     """In a list that was edited since, the examples after the first n may be the very ones that were scored."""
     records = {result.name: result.record for result in results}
     for subtask in task.subtasks:
-        if subtask.size and (record := records.get(subtask.name)) and record.digests:
+        if subtask.size and (record := records.get(subtask.name)):
             drawn = draw_examples(scorer, task, subtask, range(min(record.drawn, subtask.size)))
-            if drawn.pairs_digest() != record.digests.pairs:
-                why = (
-                    "has rows that the run counted twice" if was_drawn_otherwise else "has changed since it was scored"
+            if not drawn.gave(record):
+                raise EdgewiseError(
+                    f"Subtask {subtask.name!r} has changed since it was scored, so none of it is surely fresh. "
+                    "Score it again."
                 )
-                raise EdgewiseError(f"Subtask {subtask.name!r} {why}, so none of it is surely fresh. Score it again.")

@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from hashlib import sha256
 from math import ceil
 from statistics import fmean
 from typing import NamedTuple
@@ -31,16 +30,18 @@ from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
+from edgewise.records import digest
 from edgewise.stats.dissociation import HeldOut, KnockedOut, Outcome, dissociate, stronger
 from edgewise.stats.grades import only_forced_shows_skill
 from edgewise.stats.own_edges import FIRST_RATIO, HIGH_RATIO, LOW_RATIO, Shares, least_alike, own_edges, pairs_to_test
 from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.subtasks import Floats
 from edgewise.stats.verdicts import circuit_groups, judge_pairs, may_be_alike
-from edgewise.store.folder import Unit
+from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores, SubtaskResult
-from edgewise.store.store import StoredJobs
+from edgewise.store.store import Work
 from edgewise.tasks.independence import connected_groups
+from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 _MOST_ROUNDS = 4
@@ -108,21 +109,23 @@ def run_on_held_out(
     description: str, intervention: Intervention, sets: EdgeSets, jobs: StoredJobs, forced: bool = False
 ) -> dict[Halves, HeldOutRuns]:
     """A piece of work is all of a subtask's sets, on some of its pairs."""
-    pieces, costs, names = {}, {}, defaultdict[Halves, list[str]](list)
+    work = {}
     for subtask, by_key in sets.items():
         edges = list(by_key.values())
         mean_of = [*subtask.choosing, *subtask.held_out] if jobs.options.ablation == "mean" else []
         is_forced = forced or subtask.forced
-        about = [[sha256(each.tobytes()).hexdigest() for each in edges], is_forced, pairs_digest(mean_of)]
-        cost = partial(_cost, len(edges) + 2)
-        for some in chunks(subtask.held_out, cost, tokens_per_piece(jobs.workers.model, 0)):
-            name = jobs.unit_name(intervention.__name__.replace("_", "-"), about, pairs_digest(some))
-            pieces[name] = partial(_run_piece, subtask.name, some, mean_of, intervention, edges, is_forced)
-            costs[name] = sum(map(cost, some))
-            names[subtask].append(name)
-    units, runs = jobs.run(description, pieces, costs), {}
+        about, cost = digest([edges, is_forced, mean_of]), partial(_cost, len(edges) + 2)
+        work[subtask] = [
+            Work(
+                [about, some],
+                partial(_run_piece, subtask.name, some, mean_of, intervention, edges, is_forced),
+                sum(map(cost, some)),
+            )
+            for some in chunks(subtask.held_out, cost, tokens_per_piece(jobs.workers.model, 0))
+        ]
+    pieces, runs = jobs.map_each(description, intervention.__name__.replace("_", "-"), work), {}
     for subtask, by_key in sets.items():
-        parts = [np.zeros((len(by_key) + 2, 2, 0)), *(units[name].tensors["values"] for name in names[subtask])]
+        parts = [np.zeros((len(by_key) + 2, 2, 0)), *(piece.tensors["values"] for piece in pieces[subtask])]
         values = dict(zip(("clean", "corrupted", *by_key), np.concatenate(parts, -1), strict=True))
         runs[subtask] = HeldOutRuns(subtask, subtask.held_out, values)
     return runs
@@ -141,7 +144,7 @@ def _run_piece(
     forced: bool,
     scorer: Scorer,
     on_progress: ProgressCallback,
-) -> Unit:
+) -> Piece:
     def run(experiment: Experiment, on_progress: ProgressCallback) -> Floats:
         return intervene(experiment, intervention, sets, forced, on_progress).numpy()
 
@@ -150,13 +153,13 @@ def _run_piece(
     # Such a pair goes on with the model's own text, or has a label that is none of the classes, so nothing is right.
     has_no_answer = scorer.options.metric == "joint-kl" or scorer.options.is_own_response
     values[:, 1, [has_no_answer or UNKNOWN_CLASS in pair.answer for pair in pairs]] = np.nan
-    return Unit({"values": values}, {})
+    return Piece({"values": values}, {})
 
 
 SubtaskPair = tuple[Halves, Halves]
 
 
-def dissociate_subtasks(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScores:
+def dissociate_subtasks(run: RunScores, plan: Plan, jobs: StoredJobs) -> list[PairTest]:
     assert plan.analysis
     margin, scored = plan.analysis.margin, [result for result in run.scored() if len(result.blocks.counts) > 1]
     subtasks = [_halves(result, plan.blocks[result.name], plan.scoring) for result in scored]
@@ -169,7 +172,7 @@ def dissociate_subtasks(run: RunScores, plan: Plan, jobs: StoredJobs) -> RunScor
         tests.update(zip(new, _test([(subtasks[a], subtasks[b]) for a, b in new], margin, plan, jobs), strict=True))
         groups = circuit_groups(names, [*tests.values()], judge_pairs([*tests.values()], margin))
         numbers = least_alike(shares, [list(map(names.index, group)) for group in groups])
-    return run.with_summary(knockouts=[tests[pair] for pair in sorted(tests)])
+    return [tests[pair] for pair in sorted(tests)]
 
 
 def _test(pairs: Sequence[SubtaskPair], margin: float, plan: Plan, jobs: StoredJobs) -> list[PairTest]:

@@ -5,9 +5,7 @@ stopped does, and a longer one can go on from a shorter one.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from hashlib import sha256
 from itertools import pairwise
 from math import ceil
 from pathlib import Path
@@ -31,7 +29,8 @@ from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import digest
 from edgewise.stats.subtasks import Floats
 from edgewise.store.evaluations import SizeTried
-from edgewise.store.folder import Folder
+from edgewise.store.folder import Folder, Piece
+from edgewise.store.store import Store
 from edgewise.workers.scorer import Scorer
 
 _SECONDS_PER_WRITE = 15
@@ -44,33 +43,27 @@ def train_masks(
 ) -> list[ByEdge]:
     """Each seed's scores. A mask that the folder at `path` holds is not trained again."""
     model, scoring, start = scorer.model, scorer.options, MaskState.starting_from(split.scores)
-    folder, trainer = Folder(path) if path and scoring.is_reusable else None, _Trainer(scorer, split.training, options)
+    trainer = _Trainer(scorer, split.training, options)
     identity = [
         *(model.checksum, model.dtype, scoring.metric_name, scoring.ablation),
-        *(digest(repr(split.training.pairs)), split.training.weights.tolist(), sha256(start.scores.data).hexdigest()),
+        *(digest(list(split.training.pairs.items())), split.training.weights, start.scores),
         *(options.batch_size, options.learning_rate),
     ]
+    store = Store(Folder(path) if path and scoring.is_reusable else None, digest(identity), is_optional=True)
     masks, on_step = [], progress_share(on_progress, 1 / (options.seeds * options.steps))
     for seed in range(options.seed, options.seed + options.seeds):
-        name = f"masks/{digest([identity, seed])[:24]}"
-        (state, done), written_at = _furthest_stored(folder, name, options.steps) or (start, 0), monotonic()
+        stored = store.latest("mask", seed, lambda p: p.record["steps"] if p.record["steps"] <= options.steps else None)
+        state, done = (MaskState(**stored.tensors), stored.record["steps"]) if stored else (start, 0)
+        saved, saved_at = "", monotonic()
         on_step(done)
         for step in range(done, options.steps):
             state = trainer.step(state, seed, step)
-            if folder and (monotonic() - written_at >= _SECONDS_PER_WRITE or step + 1 == options.steps):
-                with suppress(EdgewiseError):  # a folder that is read-only can still be pruned
-                    folder.write_unit(f"{name}-{options.steps}", state._asdict(), {"steps": step + 1})
-                written_at = monotonic()
+            if monotonic() - saved_at >= _SECONDS_PER_WRITE or step + 1 == options.steps:
+                saved = store.save("mask", seed, Piece(state._asdict(), {"steps": step + 1}), replacing=saved).name
+                saved_at = monotonic()
             on_step(1)
         masks.append(state.scores)
     return masks
-
-
-def _furthest_stored(folder: Folder | None, name: str, steps: int) -> tuple[MaskState, int] | None:
-    """Of the trainings that differ only in their length, the one that got furthest without passing `steps`."""
-    units = map(folder.read_unit, folder.units(f"{name}-*")) if folder else ()
-    usable = ((MaskState(**u.tensors), u.record["steps"]) for u in units if u and u.record["steps"] <= steps)
-    return max(usable, key=lambda stored: stored[1], default=None)
 
 
 class _Trainer:

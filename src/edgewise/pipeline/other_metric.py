@@ -72,7 +72,7 @@ def _unchanged(task: Task, as_run: Scorer, run: RunScores, subtask: str | None) 
     for record in (result.record for result in run.scored(subtask)):
         found = subtasks.get(record.name)
         drawn = found and draw_examples(as_run, task, found, range(min(record.drawn, found.size or record.drawn)))
-        if not (drawn and record.digests and drawn.pairs_digest() == record.digests.pairs):
+        if not (drawn and drawn.gave(record)):
             raise EdgewiseError(
                 f"Subtask {record.name!r} no longer gives the examples that were scored. Restore it, or score it again."
             )

@@ -20,7 +20,7 @@ from edgewise.options.groups import (
     ScoringOptions,
     TaskOptions,
 )
-from edgewise.store.output import Out, require_free
+from edgewise.store.keys import Out, require_free
 from edgewise.tasks.builtin.dyck import swapped_brackets
 from edgewise.tasks.builtin.ordinary import ordinary_lines
 from edgewise.tasks.independence import unit_notes

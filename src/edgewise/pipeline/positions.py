@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 from edgewise.circuits.positions import PositionSums
@@ -13,13 +13,13 @@ from edgewise.methods.positions import score_positions
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
-from edgewise.records import digest
 from edgewise.stats.positions import position_statistics
 from edgewise.store.examples import SubtaskExamples
-from edgewise.store.folder import Unit
-from edgewise.store.scores import RunScores, from_unit, to_unit
-from edgewise.store.store import StoredJobs
+from edgewise.store.folder import Piece
+from edgewise.store.scores import RunScores, position_sums
+from edgewise.store.store import Work
 from edgewise.store.summaries import Positions
+from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 Named = Mapping[Pair, TokenNames]
@@ -41,42 +41,41 @@ def name_tokens(scorer: Scorer, drawn: SubtaskExamples, pairs: Sequence[Pair], u
     return {pair: by_spans(pair, drawn.examples[pair.index], scorer.model.tokenizer) for pair in pairs}
 
 
-def score_by_position(run: RunScores, plan: Plan, drawn: Sequence[SubtaskExamples], jobs: StoredJobs) -> RunScores:
+def score_by_position(
+    run: RunScores, plan: Plan, drawn: Sequence[SubtaskExamples], jobs: StoredJobs
+) -> tuple[RunScores, Positions]:
     examples, use_spans = {each.name: each for each in drawn}, has_spans(drawn)
     pairs = {result.name: result.record.pairs for result in run.scored()}
     named = {name: jobs.workers.call(name_tokens, examples[name], own, use_spans) for name, own in pairs.items()}
-    units = _score_pieces(pairs, named, plan, jobs)
+    pieces = _score_pieces(pairs, named, plan, jobs)
 
     is_cached = plan.scoring.ablation == "corrupted"
     scored = [(pair, own, pair.start if is_cached else 0) for each in named.values() for pair, own in each.items()]
     names = in_order(scored)
-    sums = {name: PositionSums.total(map(from_unit, own.values()), names) for name, own in units.items()}
-    present = {name: [at for unit in own.values() for at in unit.record["names"]] for name, own in units.items()}
+    sums = {name: position_sums(own, names) for name, own in pieces.items()}
+    present = {name: [at for piece in own for at in piece.record["names"]] for name, own in pieces.items()}
     record = Positions(
         **dict(position_statistics(sums, present, run.weights(), run.graph)),
         tokens=jobs.workers.call(_usual_tokens, names, _token_counts(scored)),
         by_spans=use_spans,
-        units={name: list(map(jobs.reference, own)) for name, own in units.items()} if jobs.folder else {},
+        units={name: [piece.reference for piece in own if piece.reference] for name, own in pieces.items()}
+        if jobs.store.folder
+        else {},
     )
-    notices = [*(run.summary.notices or ()), *_notices(drawn, use_spans)]
-    return replace(run, positions=sums).with_summary(positions=record, notices=notices)
+    return replace(run, positions=sums), record
 
 
 def _score_pieces(
     pairs: Mapping[str, Sequence[Pair]], named: Mapping[str, Named], plan: Plan, jobs: StoredJobs
-) -> dict[str, dict[str, Unit]]:
-    """For each subtask, its units by name."""
-    pieces, costs, unit_names = {}, {}, defaultdict(list)
+) -> dict[str, list[Piece]]:
+    work = defaultdict(list)
     for subtask, own in pairs.items():
         whole = own if plan.scoring.ablation == "mean" else None  # the pairs whose mean ablates an edge
         for some, cost in _cut_pairs(own, plan, jobs):
             names, n_blocks = {pair: named[subtask][pair] for pair in some}, plan.blocks[subtask]
-            inputs = digest([list(map(asdict, some)), list(map(names.get, some)), list(map(asdict, whole or ()))])
-            name = jobs.unit_name("positions", subtask, inputs, n_blocks, *plan.scoring.node_key)
-            pieces[name], costs[name] = partial(_score, subtask, some, names, whole, n_blocks), cost
-            unit_names[subtask].append(name)
-    units = jobs.run("Scoring by position", pieces, costs)
-    return {subtask: {name: units[name] for name in names} for subtask, names in unit_names.items()}
+            inputs = [subtask, some, list(map(names.get, some)), whole, n_blocks]
+            work[subtask].append(Work(inputs, partial(_score, subtask, some, names, whole, n_blocks), cost))
+    return jobs.map_each("Scoring by position", "positions", work)
 
 
 def _cut_pairs(pairs: Sequence[Pair], plan: Plan, jobs: StoredJobs) -> Iterator[tuple[Sequence[Pair], float]]:
@@ -97,12 +96,13 @@ def _score(
     n_blocks: int,
     scorer: Scorer,
     on_progress: ProgressCallback,
-) -> Unit:
+) -> Piece:
     def score(experiment: Experiment, on_progress: ProgressCallback) -> PositionSums:
         return score_positions(replace(experiment, subtask=subtask), scorer.options, names, n_blocks, on_progress)
 
     mean = whole and scorer.cached("mean", subtask, lambda: scorer.measure(subtask, whole, lambda e, _: e.constant))
-    return to_unit(scorer.measure(subtask, pairs, score, on_progress, mean or None))
+    sums = scorer.measure(subtask, pairs, score, on_progress, mean or None)
+    return Piece({"edges": sums.edges, "nodes": sums.nodes, "counts": sums.counts}, {"names": list(sums.names)})
 
 
 def _token_counts(scored: Sequence[tuple[Pair, TokenNames, int]]) -> dict[str, Counter[int]]:
@@ -119,7 +119,8 @@ def _usual_tokens(scorer: Scorer, names: Sequence[str], counts: Mapping[str, Cou
     return [scorer.model.tokenizer.inner.decode(token) if 2 * n > total else None for token, n, total in commonest]
 
 
-def _notices(drawn: Sequence[SubtaskExamples], use_spans: bool) -> Iterator[str]:
+def span_notices(drawn: Sequence[SubtaskExamples]) -> Iterator[str]:
+    use_spans = has_spans(drawn)
     examples = [each.examples[index] for each in drawn for index in each.to_score]
     if use_spans and (lacking := sum(not example.spans for example in examples)):
         yield f"{lacking:,} of {len(examples):,} examples have no spans, so most of their tokens are 'other tokens'."

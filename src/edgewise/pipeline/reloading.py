@@ -10,9 +10,9 @@ from edgewise.options.commands import Metric
 from edgewise.options.fields import options_from, split_options
 from edgewise.options.groups import METHODS, HardwareOptions, ModelSpec, ScoringOptions, TaskOptions
 from edgewise.pipeline.plan import read_task
+from edgewise.store.legacy import require_own_tokens
 from edgewise.store.scores import RunScores
 from edgewise.store.summaries import RunSummary
-from edgewise.tasks.registry import BUILT_INS
 from edgewise.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -33,16 +33,6 @@ def reload_task(run: RunSummary, objects: Mapping[str, Any]) -> Task:
         raise EdgewiseError("The run's task was made in Python. Give it again there, as `task=`.")
     options = options_from(TaskOptions, {} if isinstance(spec, Task) else run.arguments.to_json())
     return read_task(spec, options, run.arguments.seed, bool(run.model.classifier))
-
-
-def forced_choices(run: RunSummary) -> list[str] | None:
-    """None unless the run's replies were forced. Version 0.2.0 recorded that only among the arguments."""
-    if run.task.forced is not None or run.subtask_blocks:
-        return run.task.forced
-    if run.arguments.task in BUILT_INS and not run.task.listed:
-        prompting = reload_task(run, {}).prompting
-        return list(prompting.choices) if prompting.forced else None
-    return [] if dict(run.arguments).get("forced") else None
 
 
 def own_options(run: RunSummary, objects: Mapping[str, Any]) -> ScoringOptions:
@@ -77,7 +67,6 @@ def reload_scorer(
         source = f"{source.partition('@')[0]}@{run.model.revision}"
     hardware = replace(hardware, dtype=hardware.dtype or run.model.dtype)
 
-    from edgewise.pipeline.stored_tokens import require_own_tokens
     from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
 
     # Inputs in memory can be found by their names only while a task holds them.
@@ -89,5 +78,6 @@ def reload_scorer(
             f"The weights or settings of {scorer.model.name} are not those that the run scored, or are now rounded to "
             "float16. To try a circuit on another model, give it to `evaluate` with a run of that model."
         )
-    require_own_tokens(scorer, scores)
+    if not run.model.classifier:
+        require_own_tokens(scores, scorer.model.tokenizer, scoring.chat)
     return scorer

@@ -1,15 +1,19 @@
-"""Scoring every subtask, a piece at a time, in this process or on workers."""
+"""`score`, which every command scores by: each subtask is cut into pieces, and their results are added up.
 
-from collections.abc import Iterator, Sequence
+The store keeps each subtask's running total, which holds its first so many examples, so a run that is resumed or
+grown goes on from there. Single examples' scores are stored beside it as they come, and the total lists them.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from time import perf_counter
-from typing import NamedTuple
+from time import monotonic, perf_counter
 
 import numpy as np
 
+from edgewise.circuits.example_scores import ExampleScores
 from edgewise.engine.pairs import SharedPair
 from edgewise.errors import EdgewiseError
 from edgewise.findings.runs import example_notices, low_accuracy_notices
@@ -17,65 +21,139 @@ from edgewise.methods.exact import layers_to_run, patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.scoring import BlockScores, score_blocks, score_blocks_together
 from edgewise.models.transformer import Outputs
+from edgewise.options.groups import ScoringOptions
+from edgewise.pipeline.exact import exact_dtype
 from edgewise.pipeline.pairs import ResponseCache, make_pairs, respond_together
 from edgewise.pipeline.pieces import cut_subtask, joined
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.store.examples import SubtaskExamples
-from edgewise.store.resume import ResumableSubtask
-from edgewise.store.scores import RunScores, SubtaskRecord, SubtaskResult
+from edgewise.store.folder import Piece
+from edgewise.store.scores import Digests, SubtaskRecord, SubtaskResult
+from edgewise.store.store import Store
 from edgewise.store.summaries import GradedResponse, RunArguments, ScoringSummary, TaskRecord
 from edgewise.terminal import duration
-from edgewise.workers.model_workers import Job, ModelWorkers
+from edgewise.workers.model_workers import Job, ModelWorkers, StoredJobs
 from edgewise.workers.scorer import ModelInfo, Scorer
 
+_WORK_PER_WRITE = 20  # an unfinished subtask is stored only so often that writing takes a twentieth of the time
 
-def score_subtasks(
-    plan: Plan, subtasks: Sequence[ResumableSubtask], workers: ModelWorkers, is_stored: bool
-) -> RunScores:
-    jobs, costs = {}, {}
-    for group in _remaining_work(plan, subtasks, workers.model):
-        key = tuple((piece.subtask, piece.number) for piece in group)
-        jobs[key], costs[key] = _job(plan, group), sum(piece.cost for piece in group)
 
-    n_left = sum(plan.sizes.values()) - sum(subtask.n_done for subtask in subtasks)
-    if n_left and plan.scoring.is_exact:
-        _announce_time(plan, subtasks[0].drawn, n_left, workers)
+def score(subtasks: Sequence[SubtaskExamples], jobs: StoredJobs, description: str = "") -> list[SubtaskResult]:
+    """The scores and the responses of each subtask. Only what the store lacks is run."""
+    workers, options, folder = jobs.workers, jobs.options, jobs.store.folder
+    totals = [_Total(drawn, options, jobs.store) for drawn in subtasks]
+    n_all, n_done = sum(len(drawn.to_score) for drawn in subtasks), sum(total.result.record.drawn for total in totals)
+    if folder and n_done and not description:
+        workers.progress.say(f"{folder.path} already holds {n_done:,} of the {n_all:,} examples.")
+    if n_all > n_done and options.is_exact:
+        _announce_time(subtasks[0], n_all - n_done, workers)
+
+    batched = {tuple(group): _job(group, options) for group in _pieces_left(totals, options, workers.model)}
+    costs = {group: sum(piece.cost for piece in group) for group in batched}
     try:
-        with workers.progress.bar(f"Scoring {n_left:,} examples") as on_progress:
-            for key, results in workers.run(jobs, on_progress, costs):
-                for (subtask, number), result in zip(key, results, strict=True):
-                    subtask.add(number, result)
+        with workers.progress.bar(description or f"Scoring {n_all - n_done:,} examples") as on_progress:
+            for group, results in workers.run(batched, on_progress, costs):
+                for piece, result in zip(group, results, strict=True):
+                    piece.total.add(piece.number, result)
     except BaseException:
         with suppress(EdgewiseError):  # the first error is the one to show
-            _store(subtasks)
+            for total in totals:
+                total.saved()
         raise
-    _store(subtasks)
-    return _collect(plan, workers.model, subtasks, is_stored)
+    return [total.saved() for total in totals]
 
 
-class _Piece(NamedTuple):
-    subtask: ResumableSubtask
+class _Total:
+    """The result of a subtask's first so many examples."""
+
+    def __init__(self, drawn: SubtaskExamples, options: ScoringOptions, store: Store) -> None:
+        self.drawn, self._store, self._full_size = drawn, store, (len(drawn.to_score), len(drawn.to_grade))
+        # Under mean ablation, every example's scores depend on all the others.
+        self._inputs = drawn.pairs_digest(None if options.ablation == "mean" else 1)
+        self._waiting, self._next_piece, self._next_write, self._last_saved = dict[int, SubtaskResult](), 0, 0.0, ""
+        stored = store.latest("subtask", self._inputs, self._reach)
+        self.result = SubtaskResult.from_piece(stored) if stored else SubtaskResult(SubtaskRecord(name=drawn.name))
+        if stored:
+            self.result = self.result.with_record(responses=self._valid_responses(self.result.record))
+
+    def _reach(self, piece: Piece) -> tuple[int, int] | None:
+        """A total cannot be taken back, so one that has gone further than this command is of no use."""
+        record = SubtaskRecord.model_validate(piece.record)
+        fits = all(done <= wanted for done, wanted in zip(record.size, self._full_size, strict=True))
+        is_ours = fits and record.digests and record.digests.pairs == self.drawn.pairs_digest(record.drawn)
+        return (record.drawn, len(self._valid_responses(record))) if is_ours else None
+
+    def _valid_responses(self, record: SubtaskRecord) -> list[GradedResponse]:
+        """An example that was only graded before may have been drawn again now, for a partner of its own length."""
+        is_same = record.digests and record.digests.asked == self.drawn.questions_digest(len(record.responses))
+        return record.responses if is_same else record.responses[: record.drawn]
+
+    def left_of(self, span: range) -> SubtaskExamples:
+        scored, graded = self.result.record.size
+        to_score = self.drawn.to_score[max(span.start, scored) : span.stop]
+        return self.drawn.subset(to_score, self.drawn.to_grade[max(span.start, graded) : span.stop])
+
+    def add(self, number: int, piece: SubtaskResult) -> None:
+        """Pieces may finish in any order. They are added in the order of their numbers, so rounding is the same."""
+        self._waiting[number] = piece
+        while self._next_piece in self._waiting:
+            self.result += self._waiting.pop(self._next_piece)
+            self._next_piece += 1
+        if self.result.record.size == self._full_size or monotonic() > self._next_write:
+            self.saved()
+
+    def saved(self) -> SubtaskResult:
+        drawn, (scored, graded), started = self.drawn, self.result.record.size, monotonic()
+        digests = Digests(pairs=drawn.pairs_digest(scored), asked=drawn.questions_digest(graded))
+        result = self.result.with_record(weight=drawn.weight, labels=dict(drawn.labels), digests=digests)
+        if self._store.folder and (scored or graded) and (not result.reference or result.record != self.result.record):
+            result = self._with_examples_stored(result)
+            piece = self._store.save("subtask", self._inputs, result.to_piece(), replacing=self._last_saved)
+            result, self._last_saved = replace(result, reference=piece.reference), piece.name
+            self._next_write = monotonic() + _WORK_PER_WRITE * (monotonic() - started)
+        self._store.used.update(each.unit for each in (result.reference, *(result.record.example_units or ())) if each)
+        self.result = result
+        return result
+
+    def _with_examples_stored(self, result: SubtaskResult) -> SubtaskResult:
+        """Moves the new examples' scores out of memory, which then stays flat however many there are."""
+        if not result.examples:
+            return result
+        examples = ExampleScores.joined(result.examples)
+        piece = Piece(examples.tensors(), {"subtask": result.name, "texts": examples.texts})
+        references = [*(result.record.example_units or ()), self._store.save("examples", self._inputs, piece).reference]
+        return replace(result.with_record(example_units=references), examples=())
+
+
+@dataclass(frozen=True, eq=False)
+class _PieceLeft:
+    total: _Total
     number: int
     """Its place among the pieces of its subtask that are still to do."""
     drawn: SubtaskExamples
     cost: float
 
 
-def _remaining_work(plan: Plan, subtasks: Sequence[ResumableSubtask], model: ModelInfo) -> Iterator[list[_Piece]]:
+def _pieces_left(totals: Sequence[_Total], options: ScoringOptions, model: ModelInfo) -> Iterator[list[_PieceLeft]]:
     """The pieces of each job. They are joined as if none were done, so that a resumed run has the same batches."""
-    cuts = [(subtask, cut) for subtask in subtasks for cut in cut_subtask(subtask.drawn, plan.scoring, model)]
-    numbers = {subtask: count() for subtask in subtasks}
-    for group in joined(cuts, lambda each: each[1][1], plan.scoring, model):
-        if pieces := [_Piece(s, next(numbers[s]), *left) for s, cut in group for left in s.remaining([cut])]:
+    cuts = [(total, *cut) for total in totals for cut in cut_subtask(total.drawn, options, model)]
+    numbers = {total: count() for total in totals}
+    for group in joined(cuts, lambda cut: cut[2], options, model):
+        pieces = [
+            _PieceLeft(total, next(numbers[total]), left, cost * len(left.examples) / len(span))
+            for total, span, cost in group
+            if (left := total.left_of(span)).examples
+        ]
+        if pieces:
             yield pieces
 
 
-def _job(plan: Plan, group: Sequence[_Piece]) -> Job[list[SubtaskResult]]:
+def _job(group: Sequence[_PieceLeft], options: ScoringOptions) -> Job[list[SubtaskResult]]:
     if len(group) > 1:
         return partial(score_pieces, [piece.drawn for piece in group])
-    drawn, whole = group[0].drawn, group[0].subtask.drawn
-    needs_whole = plan.scoring.ablation == "mean" and drawn.to_score != whole.to_score
+    drawn, whole = group[0].drawn, group[0].total.drawn
+    needs_whole = options.ablation == "mean" and drawn.to_score != whole.to_score
     return partial(_score_alone, drawn, whole if needs_whole else None)
 
 
@@ -106,20 +184,22 @@ def time_exact_patching(scorer: Scorer, drawn: SubtaskExamples) -> float:
     return scorer.measure(drawn.name, pairs, seconds) / len(trial.to_score)
 
 
-def _announce_time(plan: Plan, first: SubtaskExamples, n_left: int, workers: ModelWorkers) -> None:
+def _announce_time(first: SubtaskExamples, n_left: int, workers: ModelWorkers) -> None:
     seconds = n_left * workers.call(time_exact_patching, first.subset(first.to_score[:8]))
-    n_edges = len(plan.scoring.edge_numbers(workers.model.graph))
+    n_edges = len(workers.options.edge_numbers(workers.model.graph))
     shared = ", shared among the workers" if workers.is_remote else ""
     workers.progress.say(f"Patching {n_edges:,} edges exactly will take about {duration(seconds)}{shared}.")
 
 
-def _store(subtasks: Sequence[ResumableSubtask]) -> None:
-    for subtask in subtasks:
-        subtask.store()
-
-
-def _collect(plan: Plan, model: ModelInfo, subtasks: Sequence[ResumableSubtask], is_stored: bool) -> RunScores:
-    task, results = plan.task, [subtask.result() for subtask in subtasks]
+def describe_run(
+    plan: Plan,
+    model: ModelInfo,
+    drawn: Sequence[SubtaskExamples],
+    results: Sequence[SubtaskResult],
+    notes: Iterable[str],
+) -> ScoringSummary:
+    """What was scored, and what a reader should know of its examples. `notes` are further notices."""
+    task = plan.task
     notices = list(example_notices(results, plan.scoring))
     if not any(result.blocks.n for result in results):
         raise EdgewiseError(" ".join(["There is nothing to score.", *notices]))
@@ -127,7 +207,7 @@ def _collect(plan: Plan, model: ModelInfo, subtasks: Sequence[ResumableSubtask],
         is_free_text = not (model.record.classifier or task.prompting.forced or task.prompting.reasons)
         notices += low_accuracy_notices(results, can_force=is_free_text)
     weights = ", with random weights" if plan.scoring.random_weights else ""
-    summary = ScoringSummary(
+    return ScoringSummary(
         command=plan.command,
         whole_nodes=plan.scoring.scores_whole_nodes or None,
         title=f"{task.name} on {model.record.name}{weights}",
@@ -138,16 +218,14 @@ def _collect(plan: Plan, model: ModelInfo, subtasks: Sequence[ResumableSubtask],
             sample=plan.model.sample,
             forced=list(task.prompting.choices) if task.prompting.forced else None,
         ),
-        model=model.record.model_copy(update={"own_tokenizer": plan.model.tokenizer is not None or None}),
+        model=model.record_for(plan.model, exact_dtype(plan, model)),
         graph=model.graph,
-        stored_subtasks=[subtask.reference() for subtask in subtasks] if is_stored else [],
         n=sum(result.blocks.n for result in results),
-        seconds=sum(subtask.drawn.seconds for subtask in subtasks) + sum(result.record.seconds for result in results),
+        seconds=sum(each.seconds for each in drawn) + sum(result.record.seconds for result in results),
         subtask_names=[result.name for result in results],
-        subtask_blocks={subtask.drawn.name: subtask.drawn.n_blocks for subtask in subtasks},
-        notices=[*model.notices, *task.notes, *notices],
+        subtask_blocks={each.name: each.n_blocks for each in drawn},
+        notices=[*model.notices, *task.notes, *notices, *notes],
     )
-    return RunScores(summary, results)
 
 
 def score_piece(

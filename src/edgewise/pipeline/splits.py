@@ -58,7 +58,7 @@ class _SubtaskSplit(NamedTuple):
 
 def split_examples(scorer: Scorer, run: Run, objects: Mapping[str, Any], subtask: str | None, held_out: int) -> Split:
     scores, weights = run._scores, run._scores.weights(subtask)
-    scores.require_pairs_as_written(subtask)
+    scores.require_sound(subtask)
     each, notices = max(ceil(held_out / len(weights)), 2), [_OWN]
     try:
         parts = _with_fresh(scorer, reload_task(run._record, objects), scores, subtask, each)
@@ -140,7 +140,7 @@ def _leave_out_shared(sets: Sequence[dict[str, list[Pair]]], run: RunScores) -> 
     has_baseline, seen, n_shared = bool(common_corrupted_prompt(run)), set[Hashable](), 0
 
     def is_row(pair: Pair) -> bool:
-        return run.summary.task.listed if pair.prompts is None else bool(pair.prompts)
+        return bool(pair.prompts)
 
     def keys(pair: Pair) -> list[Hashable]:
         tokens = pair.prompt_tokens

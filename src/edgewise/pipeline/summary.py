@@ -20,11 +20,12 @@ from edgewise.stats.results import SubtaskRow
 from edgewise.stats.subtasks import SubtaskScores, pool
 from edgewise.stats.summary import describe, summarise
 from edgewise.stats.top_edges import mean_score, node_edges, outline
-from edgewise.store.origins import draws_shots, lacks_row_text, scores_with_origins
+from edgewise.store.origins import scores_with_origins
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.summaries import (
     AnalysedCircuitSummary,
     CircuitSummary,
+    Interventions,
     RunSummary,
     SampleResponse,
     StabilitySummary,
@@ -34,16 +35,20 @@ from edgewise.text import counted, listed
 _SAMPLE_RESPONSES = 4
 
 
-def summarise_run(run: RunScores, analysis: AnalysisOptions | None) -> RunSummary:
+def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOptions | None) -> RunSummary:
     """Every figure that follows from the scores. With an `analysis`, that includes how the subtasks compare."""
     subtasks, circuit, is_circuit = scores_with_origins(run), run.circuit(), run.summary.command == "circuit"
     fields: dict[str, Any] = dict(run.summary) | dict(
         outline(circuit._values, run.graph, circuit._edges, node_values(circuit))
     )
+    fields |= {name: getattr(found, name) for name in Interventions.model_fields}
+    fields["stored_subtasks"] = [result.reference for result in run.subtasks if result.reference]
+    fields["stored_floor"] = run.floor and run.floor.reference
+    fields["caveats"] = {about: text for about, text in run.summary.caveats.items() if about != "verdicts"}
     if circuit._edges is None:
         fields["node_edges"] = node_edges(circuit._values, run.graph)
     if analysis:
-        fields |= dict(summarise(subtasks, run.graph, analysis, run.floor_scores, run.summary.knockouts))
+        fields |= dict(summarise(subtasks, run.graph, analysis, run.floor_scores, found.knockouts))
     if is_circuit:
         whole = pool(subtasks, "all")
         fields |= {"accuracy": whole.accuracy, "ceiling": None if run.arguments.edges else noise_ceiling(whole.blocks)}
@@ -61,7 +66,7 @@ def summarise_run(run: RunScores, analysis: AnalysisOptions | None) -> RunSummar
         summary = CircuitSummary(**fields)
         headline, *details = _circuit_findings(run, subtasks, summary)
     details += _forced_findings(summary)
-    details = [*_upgrade_findings(run, subtasks), *details, *method_findings(summary), *verification_findings(summary)]
+    details = [*_joined_blocks(run, subtasks), *details, *method_findings(summary), *verification_findings(summary)]
     if not run.lacks_node_scores:
         details += position_findings(summary.positions, circuit._sign, circuit._has_direction)
     details += [*transfer_findings(summary), *curve_findings(summary)]
@@ -150,16 +155,11 @@ def _largest_edge(subtasks: Sequence[SubtaskScores], circuit: SoftCircuit, summa
     return f"The edge with the largest score is {largest.edge}, at {sign * (largest.score or 0):.3g}{interval}."
 
 
-def _upgrade_findings(run: RunScores, subtasks: Sequence[SubtaskScores]) -> Iterator[str]:
-    """What version 0.1.0 may have counted twice."""
+def _joined_blocks(run: RunScores, subtasks: Sequence[SubtaskScores]) -> Iterator[str]:
+    """Blocks that share a prompt were joined, so that no example counts twice."""
     both = zip(subtasks, run.scored(), strict=True)
     if joined := [used.name for used, stored in both if len(used.blocks.counts) < len(stored.blocks.counts)]:
         yield (
             f"In {listed(joined)}, stored blocks have prompts in common, so they are counted as one. To keep more "
             "blocks, repeat the run's command."
-        )
-    elif lacks_row_text(run) and draws_shots(run.arguments):
-        yield (
-            "This run was stored without its rows' own text, so its shots would hide a repeated row, and one would "
-            "make these figures too sure. If the file may repeat rows, repeat the run's command."
         )

@@ -1,10 +1,8 @@
 """What a recipe works with: its folder, the runs of `stability` that it makes, and the figures that it reads."""
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from statistics import fmean, median
 from typing import Any
 
@@ -16,7 +14,7 @@ from edgewise.report.tables import format_number
 from edgewise.stats.estimates import Interval
 from edgewise.store.claims import Claim
 from edgewise.store.folder import Folder
-from edgewise.store.output import Out, PartOfRecipe, compare_arguments, open_output
+from edgewise.store.keys import Key, PartOfRun
 from edgewise.store.summaries import StabilitySummary
 from edgewise.studies.results import Run
 from edgewise.studies.stability import run_study
@@ -88,7 +86,7 @@ class CaseStudy:
         The knockouts include the pairs that are `tested`, however many subtasks there are. With None, there are none.
         """
         ProgressDisplay(self.common["progress"]).say(f"{self.arguments['recipe']}: {name}")
-        out = PartOfRecipe(self.folder.path / name.replace(" ", "-")) if self.folder else None
+        out = PartOfRun(self.folder.path / name.replace(" ", "-")) if self.folder else None
         keywords = self.common | options
         model, tokenizer, progress = map(keywords.pop, ("model", "tokenizer", "progress"))
         plan = plan_study("stability", task, model, tokenizer, keywords, knockouts=tested is not None)
@@ -111,10 +109,7 @@ class CaseStudy:
         }
 
 
-def claim_folder(
-    out: Out | None, title: str, arguments: dict[str, Any], growing: str, adjustable: Sequence[str]
-) -> AbstractContextManager[Folder | None]:
-    """Locks `out`, unless it holds another run. A finished recipe may go on to a larger value of `growing`."""
-    identity = {key: value for key, value in arguments.items() if key != growing}
-    extent, compare = {growing: arguments[growing]}, partial(compare_arguments, identity, [growing])
-    return open_output(out, title, identity, extent, adjustable=adjustable, compare_files=compare)
+def recipe_key(arguments: Mapping[str, Any], growing: str, sizes: Sequence[str]) -> Key:
+    """A finished recipe may go on to a larger value of `growing`. Its other `sizes` are free only until it finishes."""
+    fixed = {name: value for name, value in arguments.items() if name not in (growing, *sizes)}
+    return Key(fixed, {growing: arguments[growing], **{f"{name} {arguments.get(name)}": 1 for name in sizes}})

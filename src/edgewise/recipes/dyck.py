@@ -10,12 +10,13 @@ from edgewise.errors import EdgewiseError
 from edgewise.options.commands import JudgingOptions, TrainingOptions
 from edgewise.options.fields import options_from, whole_number
 from edgewise.options.groups import ClusterOptions
-from edgewise.recipes.case_study import claim_folder
+from edgewise.recipes.case_study import recipe_key
 from edgewise.recipes.claims import by_seed, judge, tally
 from edgewise.recipes.dyck_models import GROUPS, MAIN, POST_STEPS, QUICK, Seeds, folder_name
 from edgewise.store.claims import StoredTable
 from edgewise.store.formation import DyckReproduction
-from edgewise.store.output import Out
+from edgewise.store.keys import Out
+from edgewise.store.store import open_store
 from edgewise.studies.results import Result, publish
 from edgewise.studies.training import train_models
 from edgewise.terminal import ProgressDisplay
@@ -37,7 +38,8 @@ def reproduce_dyck(quick: bool, out: Out | None, progress: ProgressDisplay, opti
     cluster = options_from(ClusterOptions, options)
 
     arguments = {"recipe": "dyck", "quick": quick, "seed": first, **changed, "seeds": count}
-    with claim_folder(out, "reproduce dyck", arguments, "seeds", ["training_steps"]) as folder:
+    with open_store(out, "reproduce dyck", recipe_key(arguments, "seeds", ["training_steps"])) as store:
+        folder = store.folder
         wanted = [(each, folder.path / folder_name(*key) if folder else None) for key, each in trainings.items()]
         trained = train_models(wanted, JudgingOptions.target_gap, options.get("device"), cluster, progress)
         summaries = {key: summary for key, (summary, _) in zip(trainings, trained, strict=True)}

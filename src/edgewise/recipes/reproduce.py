@@ -15,11 +15,12 @@ from edgewise.options.fields import documented_options, option_fields, options_f
 from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptions, ScoringOptions, TaskOptions
 from edgewise.recipes.addition import addition
 from edgewise.recipes.boolean import boolean
-from edgewise.recipes.case_study import CaseStudy, claim_folder
+from edgewise.recipes.case_study import CaseStudy, recipe_key
 from edgewise.recipes.chain_of_thought import chain_of_thought
 from edgewise.recipes.dyck import reproduce_dyck
 from edgewise.store.claims import PaperReproduction
-from edgewise.store.output import Out
+from edgewise.store.keys import Out
+from edgewise.store.store import open_store
 from edgewise.studies.results import Result, publish
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import sharing_workers
@@ -96,7 +97,8 @@ def reproduce(
     name = str(model) if isinstance(model, str | Path) else getattr(model, "name_or_path", "") or "a model in memory"
     arguments = {"recipe": recipe, "model": name} | {k: v for k, v in settings.items() if k not in _HARDWARE}
     title = f"reproduce {recipe} {short_name(name)}"
-    with sharing_workers(), claim_folder(out, title, arguments, "n", ["accuracy_n", "digits"]) as folder:
+    with sharing_workers(), open_store(out, title, recipe_key(arguments, "n", ["accuracy_n", "digits"])) as store:
+        folder = store.folder
         summary = chosen.run(CaseStudy(arguments, chosen.papers_models, for_every_run, folder), **for_recipe)
         return Result(summary, publish(summary, folder))
 

@@ -33,7 +33,7 @@ def as_shown(summary: AnySummary) -> AnySummary:
     if not isinstance(summary, RunSummary | TrackSummary):
         return summary
     shown: AnySummary = summary
-    if summary.predates_whole_nodes and isinstance(summary, RunSummary):
+    if "nodes" in summary.caveats and isinstance(summary, RunSummary):
         shown = _without_nodes(summary)
     elif helping_sign(dict(summary.arguments)["metric"]) < 0:
         shown = _turned(summary)

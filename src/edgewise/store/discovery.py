@@ -84,7 +84,3 @@ class DiscoverySummary(Summary):
     extent: RowsExtent
     rows_file: IfPresent[str] = None
     """The name of the file in the folder that has the rows with their subtasks."""
-
-    @property
-    def predates_knockouts(self) -> bool:
-        return "margin" not in self.arguments

@@ -1,11 +1,12 @@
-"""A subtask's examples, and the digests by which a stored run recognises them. The digests must never change."""
+"""A subtask's examples, and the digests by which the store recognises them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from edgewise.engine.pairs import Dropped, Pair
 from edgewise.records import digest
+from edgewise.store.scores import SubtaskRecord
 from edgewise.tasks.examples import Example
 from edgewise.tasks.prompting import Prompting
 
@@ -33,6 +34,8 @@ class SubtaskExamples:
     """The examples whose response starts by completing the prompt's last token, which their answers merge with."""
     compares_answers: bool = False
     """Whether grading sets each answer against the wrong one: beside the model's own reply, or as a forced class."""
+    weight: float = 1.0
+    labels: Mapping[str, object] = field(default_factory=dict)
 
     def subset(self, to_score: Sequence[int], to_grade: range = range(0)) -> "SubtaskExamples":
         return replace(
@@ -59,20 +62,39 @@ class SubtaskExamples:
         """Examples are independent of each other only if this differs."""
         return self.rows[index][0] if index in self.rows else index
 
-    def pairs_digest(self, n: int | None = None) -> str:
-        """A digest of all that the scores of the first `n` examples depend on, or those of all of them."""
-        n = len(self.to_score) if n is None else n
-        about = [self.name, repr(self.prompting), self.tokenizer_digest]
-        return digest([*about, min(self.n_blocks, n), self._example_digests[:n]])
+    def growing(self) -> dict[str, int | Sequence[str]]:
+        """This subtask's part of a run's key."""
+        return {
+            f"the subtask {self.name!r}": 1,
+            f"n for {self.name!r}": len(self.to_score),
+            f"accuracy_n for {self.name!r}": len(self.to_grade),
+            f"the pairs or blocks of {self.name!r}": self._example_digests,
+        }
 
-    def units_digest(self, n: int) -> str | None:
-        """A digest of which of the first `n` rows share a prompt, which a later row can change. None if none do."""
-        units = list(map(self.unit_of, self.to_score[:n]))
-        return None if units == list(self.to_score[:n]) else digest(units)
+    def pairs_digest(self, n: int | None = None) -> str:
+        """A digest of all that the scores of the first `n` examples depend on, or those of all of them.
+
+        That includes which rows share a prompt, which a later row can change.
+        """
+        return digest([self._example_digests[:n], list(map(self.unit_of, self.to_score[:n]))])
 
     def questions_digest(self, n: int) -> str:
-        """A digest of all that the first `n` responses depend on, beside the prompting."""
-        return digest([repr(self.question_of(self.examples[i])) for i in range(n)])
+        """A digest of all that the first `n` responses depend on."""
+        return digest([self.prompting, self.tokenizer_digest, [self.question_of(self.examples[i]) for i in range(n)]])
+
+    def gave(self, record: SubtaskRecord) -> bool:
+        """Whether these are the examples that a stored result was made of."""
+
+        def is_ours(stored: Pair) -> bool:
+            if self.pairs:
+                return (
+                    isinstance(own := self.pairs.get(stored.index), Pair) and own.prompt_tokens == stored.prompt_tokens
+                )
+            return stored.prompts == self.rows.get(stored.index, (None, ()))[1]
+
+        answered = zip((self.examples[index] for index in self.to_score), record.responses, strict=False)
+        is_asked_alike = all((own.clean, own.answer) == (stored.prompt, stored.answer) for own, stored in answered)
+        return is_asked_alike and all(map(is_ours, record.pairs))
 
     def question_of(self, example: Example) -> Example:
         """The part of an example that its response and its grade depend on."""
@@ -81,5 +103,17 @@ class SubtaskExamples:
 
     @cached_property
     def _example_digests(self) -> list[str]:
-        parts = {i: [self.examples[i], self.pairs.get(i), self.partners.get(i)] for i in self.to_score}
-        return [digest(repr([*parts[i], "completed"] if i in self.completed else parts[i])) for i in self.to_score]
+        about = digest([self.name, self.prompting, self.tokenizer_digest])
+        return [
+            digest(
+                [
+                    about,
+                    self.examples[i],
+                    self.pairs.get(i),
+                    self.partners.get(i),
+                    i in self.completed,
+                    i % self.n_blocks,
+                ]
+            )
+            for i in self.to_score
+        ]

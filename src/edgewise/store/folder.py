@@ -8,7 +8,7 @@ import errno
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,26 +21,48 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from edgewise.errors import EdgewiseError
-from edgewise.records import digest
+from edgewise.records import IfPresent, Record
 
-FORMAT = 1
-MARKER, COPY = "run.json", ".run.copy.json"
-"""The marker says what run a folder holds. Its copy has a checksum, and stands in for it if it is damaged."""
-UNFINISHED = "unfinished"
-"""Holds pieces that are named after all that they depend on, and so do not bind their folder to one run."""
+FORMAT = 2
+MARKER, SUMMARY, PIECES = "run.json", "summary.json", "pieces"
+LOCK, LEASE = ".lock", ".lease"
 _RECORD, _CHECKSUM = "record.json", "sha256"
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_LEASE_SECONDS, _TOUCH_SECONDS = 30.0, 1.0
 
 Tensors = dict[str, NDArray[Any]]
-Settings = dict[str, Any]
-"""Settings by name. Commands are compared key by key, whatever keys they have."""
 
 
-class Unit(NamedTuple):
-    """Work that is stored whole or not at all."""
+class PieceReference(Record):
+    """A summary is never read with a piece that has another checksum."""
+
+    unit: str
+    """The piece's name."""
+    checksum: str
+    refined: "IfPresent[list[PieceReference]]" = None
+    """The pieces whose exact scores replace some of this one's."""
+
+
+class Piece(NamedTuple):
+    """The result of some work, which is stored whole or not at all, as one safetensors file."""
 
     tensors: Tensors
     record: dict[str, Any]
     checksum: str = ""
+    name: str = ""
+    """It has one once it is stored."""
+
+    @property
+    def reference(self) -> PieceReference | None:
+        return PieceReference(unit=self.name, checksum=self.checksum) if self.name else None
+
+    def sealed(self) -> "Piece":
+        return self if self.checksum else self._replace(checksum=_checksum(self.arrays()).hex())
+
+    def arrays(self) -> Tensors:
+        record = json.dumps(self.record, allow_nan=False, separators=(",", ":")).encode()
+        arrays = {key: np.asarray(array, order="C") for key, array in self.tensors.items()}
+        return arrays | {_RECORD: np.frombuffer(record, np.uint8)}
 
 
 @dataclass(frozen=True)
@@ -52,7 +74,8 @@ class Folder:
     def open(path: str | Path) -> "Folder":
         """The folder of a finished run. Its summary says all that a reader needs, so run.json may be lost."""
         folder = Folder(Path(path).expanduser())
-        if not (read_marker(folder.path) or "command" in folder.summary() or folder.has_units()):
+        is_marked = folder.read_versioned(MARKER).keys() & {"fixed", "extent"}
+        if not (is_marked or "command" in folder.summary() or folder.pieces(f"{PIECES}/*")):
             raise EdgewiseError(f"{path} is not a run's folder: it has no run.json or summary.json of edgewise's.")
         if not folder.is_finished():
             raise EdgewiseError(f"The run in {path} did not finish. Repeat its command to go on with it.")
@@ -60,39 +83,49 @@ class Folder:
 
     def is_finished(self) -> bool:
         """Whether a run has finished here. A larger one may have been started since."""
-        return (self.path / "summary.json").is_file()
+        return (self.path / SUMMARY).is_file()
 
-    def has_units(self) -> bool:
-        return bool(self.units("subtasks/*") or self.units("states/*"))
+    def has_work(self) -> bool:
+        """A run that was killed before it stored anything has only a run.json, as have the runs within it."""
+        return any(not (x.is_dir() or x.name == MARKER or _is_left_behind(x)) for x in self.path.rglob("*"))
+
+    def contents(self) -> list[str]:
+        return [entry.name for entry in self.path.glob("*") if not _is_left_behind(entry)]
 
     def summary(self) -> dict[str, Any]:
         """The JSON of summary.json, unchecked. It is empty if the file is missing or damaged."""
-        return _read_versioned(self.path / "summary.json")
+        return self.read_versioned(SUMMARY)
 
-    def read(self, name: str) -> dict[str, Any]:
+    def read_versioned(self, name: str) -> dict[str, Any]:
+        """A JSON file that names its format. One that is missing, damaged or not edgewise's gives nothing."""
         try:
-            return dict(json.loads((self.path / name).read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
+            content = json.loads((self.path / name).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+            return {}
+        except OSError as error:
+            raise EdgewiseError(f"Cannot read {self.path / name}: {error.strerror}.") from error
+        if not isinstance(content, dict) or type(found := content.get("format")) is not int or found < 1:
+            return {}
+        if found > FORMAT:
             raise EdgewiseError(
-                f"{self.path / name} is missing or damaged ({error}). Repeat the run's command."
-            ) from error
+                f"{self.path} is in format {found}, and this edgewise reads {FORMAT}. Upgrade edgewise."
+            )
+        return content
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         self.require_lock()
-        write_file(self.path / name, _encoded(content))
+        write_file(self.path / name, json.dumps(content, allow_nan=False, ensure_ascii=False).encode())
 
-    def write_unit(self, name: str, tensors: Mapping[str, NDArray[Any]], record: dict[str, Any]) -> str:
-        """Store arrays and a record as the one file `name`.safetensors, and give its checksum."""
+    def write_piece(self, name: str, piece: Piece) -> Piece:
         self.require_lock()
-        arrays = {key: np.asarray(array, order="C") for key, array in tensors.items()}
-        arrays[_RECORD] = np.frombuffer(json.dumps(record, allow_nan=False, separators=(",", ":")).encode(), np.uint8)
-        checksum = _checksum(arrays)
-        write_file(self.unit_path(name), save(arrays | {_CHECKSUM: np.frombuffer(checksum, np.uint8)}))
-        return checksum.hex()
+        piece = piece.sealed()
+        checksum = np.frombuffer(bytes.fromhex(piece.checksum), np.uint8)
+        write_file(self.piece_path(name), save(piece.arrays() | {_CHECKSUM: checksum}))
+        return piece._replace(name=name)
 
-    def read_unit(self, name: str) -> Unit | None:
-        """None, if the unit is missing or damaged, and so has to be done again."""
-        path = self.unit_path(name)
+    def read_piece(self, name: str) -> Piece | None:
+        """None, if the piece is missing or damaged, and so has to be done again."""
+        path = self.piece_path(name)
         try:
             arrays = load(path.read_bytes())
             checksum = arrays.pop(_CHECKSUM).tobytes()
@@ -103,21 +136,33 @@ class Folder:
         if checksum != _checksum(arrays):
             return None
         record = json.loads(arrays.pop(_RECORD).tobytes())
-        return Unit(arrays, record, checksum.hex())
+        return Piece(arrays, record, checksum.hex(), name)
 
-    def unit_path(self, name: str) -> Path:
+    def require_piece(self, reference: PieceReference) -> Piece:
+        piece = self.read_piece(reference.unit)
+        if piece is None or piece.checksum != reference.checksum:
+            fault = "is missing or damaged" if piece is None else "has changed since summary.json was written"
+            raise EdgewiseError(f"{self.piece_path(reference.unit)} {fault}. Repeat the run's command to mend it.")
+        return piece
+
+    def piece_path(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
 
-    def units(self, pattern: str) -> list[str]:
-        """The names of the units that match a glob, whole or not."""
+    def pieces(self, pattern: str) -> list[str]:
+        """The names of the pieces that match a glob, whole or not."""
         paths = sorted(self.path.glob(f"{pattern}.safetensors"))
         return [path.relative_to(self.path).with_suffix("").as_posix() for path in paths]
 
-    def keep_only(self, directory: str, units: Collection[str]) -> None:
-        """Delete the other units in `directory`, and those that a killed process left half written."""
-        unwanted = [self.unit_path(name) for name in self.units(f"{directory}/*") if name not in units]
-        for path in [*unwanted, *self.path.glob(f"{directory}/.*.partial")]:
+    def delete_pieces(self, names: Iterable[str]) -> None:
+        """Names are looked for among the store's own files, since a run.json could list any path."""
+        for name in {*names} & {*self.pieces(f"{PIECES}/*")}:
             with suppress(OSError):  # they only take room
+                self.piece_path(name).unlink()
+
+    def delete_partial_files(self) -> None:
+        """Those that a killed process left half written."""
+        for path in self.path.glob(f"{PIECES}/.*.partial"):
+            with suppress(OSError):
                 path.unlink()
 
 
@@ -153,42 +198,9 @@ def _checksum(arrays: Tensors) -> bytes:
     return checksum.digest()
 
 
-def read_marker(folder: Path) -> Settings | None:
-    """None if neither file is sound. Its `extent` is None where the two disagree, since either may be the later."""
-    original, copy = _read_versioned(folder / MARKER), _read_versioned(folder / COPY)
-    if not copy or copy.pop("sha256", None) != digest(copy):
-        return original if isinstance(original.get("extent"), dict) else None
-    return copy if copy == original else copy | {"extent": None}
-
-
-def write_marker(folder: Path, marker: Settings) -> None:
-    for path, content in (folder / MARKER, marker), (folder / COPY, marker | {"sha256": digest(marker)}):
-        if not path.is_file() or path.read_bytes() != _encoded(content):
-            write_file(path, _encoded(content))
-
-
-def _encoded(content: dict[str, Any]) -> bytes:
-    return json.dumps(content, allow_nan=False, ensure_ascii=False).encode()
-
-
-def _read_versioned(path: Path) -> dict[str, Any]:
-    """A JSON file that names its format. One that is missing, damaged or not edgewise's gives nothing."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
-        return {}
-    except OSError as error:
-        raise EdgewiseError(f"Cannot read {path}: {error.strerror}.") from error
-    if not isinstance(content, dict) or type(found := content.get("format")) is not int or found < 1:
-        return {}
-    if found != FORMAT:
-        raise EdgewiseError(f"{path.parent} is in format {found}, and this edgewise reads {FORMAT}. Upgrade edgewise.")
-    return content
-
-
-LOCK, LEASE = ".lock", ".lease"
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_LEASE_SECONDS, _TOUCH_SECONDS = 30.0, 1.0
+def _is_left_behind(file: Path) -> bool:
+    """Whether it is one of the hidden files that a killed process leaves, none of which is work."""
+    return (file.name.startswith(".") and file.suffix == ".partial") or file.name.startswith((LOCK, LEASE))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.stats.overlap import join_overlapping
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.store.scores import RunScores, SubtaskResult
-from edgewise.store.summaries import RunArguments, ScoringSummary
+from edgewise.store.summaries import ScoringSummary
 
 
 def scores_with_origins(run: RunScores, by_position: bool = False) -> list[SubtaskScores]:
@@ -26,7 +26,7 @@ def scores_with_origins(run: RunScores, by_position: bool = False) -> list[Subta
         clean, corrupted = pair.prompt_tokens
         prompts: set[Hashable] = {clean} if has_common_baseline else {clean, corrupted}
         position = task.name, subtask, pair.index
-        is_row = task.listed if pair.prompts is None else bool(pair.prompts)
+        is_row = bool(pair.prompts)
         if is_row:
             return Origin(frozenset([*prompts, *(pair.prompts or ()), *([position] if by_position else [])]))
         # A draw is the same under another prompting, where its tokens change, and under another name for the task.
@@ -47,17 +47,6 @@ def common_corrupted_prompt(run: RunScores) -> tuple[int, ...] | None:
     pairs = (pair for result in run.subtasks for pair in result.record.pairs)
     unpadded = [pair.prompt_tokens[1] for pair in pairs if not pair.was_rewritten]
     return unpadded[0] if len(set(unpadded)) == 1 and len(unpadded) > run.arguments.samples else None
-
-
-def draws_shots(arguments: RunArguments) -> bool:
-    """Whether each of a file's rows stands behind shots of its own."""
-    return not arguments.worked and bool(arguments.shots or arguments.prompting == "few-shot")
-
-
-def lacks_row_text(run: RunScores) -> bool:
-    """Whether a list's rows were stored as tokens alone, as version 0.1.0 did. Another prompting changes those."""
-    pairs = (pair for result in run.subtasks for pair in result.record.pairs)
-    return run.summary.task.listed and any(pair.prompts is None for pair in pairs)
 
 
 def pairs_by_block(result: SubtaskResult, summary: ScoringSummary) -> list[Sequence[Pair]]:

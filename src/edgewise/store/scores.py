@@ -20,8 +20,8 @@ from edgewise.errors import EdgewiseError
 from edgewise.records import IfPresent, Record
 from edgewise.stats.grades import share_true
 from edgewise.stats.subtasks import Floats, SubtaskScores, probabilities
-from edgewise.store.folder import Folder, Tensors, Unit
-from edgewise.store.summaries import GradedResponse, RunArguments, ScoringSummary, UnitReference
+from edgewise.store.folder import Folder, Piece, PieceReference
+from edgewise.store.summaries import GradedResponse, Positions, RunArguments, RunSummary, ScoringSummary
 from edgewise.text import listed
 
 if TYPE_CHECKING:
@@ -34,10 +34,8 @@ _NO_BLOCKS = Blocks(np.zeros((0, 0), np.float32), np.zeros(0, np.int64))
 class Digests(Record):
     """What a stored result depends on. A later command reuses it only if it arrives at the same digests."""
 
-    run: str
     pairs: str
     asked: str
-    units: IfPresent[str] = None
 
 
 class SubtaskRecord(Record):
@@ -51,12 +49,8 @@ class SubtaskRecord(Record):
     responses: list[GradedResponse] = Field(default_factory=list)
     seconds: float = 0.0
     digests: IfPresent[Digests] = None
-    spaced_choices: IfPresent[bool] = None
-    """Says that forced replies compared the choices with the space before them, which version 0.1.0 did not."""
-    compared_answers: IfPresent[bool] = None
-    """Says that grading also set each answer against the wrong one, which version 0.2.0 did not."""
-    example_units: IfPresent[list[UnitReference]] = None
-    """The units that hold single examples' scores. Examples that version 0.1.0 scored are in none."""
+    example_units: IfPresent[list[PieceReference]] = None
+    """The pieces that hold single examples' scores."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -66,10 +60,6 @@ class SubtaskRecord(Record):
     @property
     def accuracy(self) -> float | None:
         return fmean(response.correct for response in self.responses) if self.responses else None
-
-    @property
-    def has_rewritten_pairs(self) -> bool:
-        return any(pair.was_rewritten for pair in self.pairs)
 
     @property
     def forced_accuracy(self) -> float | None:
@@ -82,7 +72,7 @@ class SubtaskRecord(Record):
 
 @dataclass(frozen=True, eq=False)
 class SubtaskResult:
-    """What scoring gives for a subtask, or for a piece of one. It is also what the subtask's unit stores."""
+    """What scoring gives for a subtask, or for a piece of one. It is also what the store keeps of it."""
 
     record: SubtaskRecord
     blocks: Blocks = _NO_BLOCKS
@@ -90,14 +80,16 @@ class SubtaskResult:
     """Which of the subtask's blocks these are. Empty ones are left out."""
     examples: Sequence[ExampleScores] = ()
     """Single examples' scores, piece by piece, unless they have been moved to the record's `example_units`."""
+    reference: PieceReference | None = None
+    """Where it is stored, if it is."""
 
     @staticmethod
-    def from_unit(unit: Unit) -> "SubtaskResult":
-        record = SubtaskRecord.model_validate(unit.record)
-        return SubtaskResult(record, Blocks.from_tensors(unit.tensors), unit.tensors["numbers"])
+    def from_piece(piece: Piece) -> "SubtaskResult":
+        record, tensors = SubtaskRecord.model_validate(piece.record), piece.tensors
+        return SubtaskResult(record, Blocks.from_tensors(tensors), tensors["numbers"], (), piece.reference)
 
-    def tensors(self) -> Tensors:
-        return self.blocks.tensors() | {"numbers": self.block_numbers}
+    def to_piece(self) -> Piece:
+        return Piece(self.blocks.tensors() | {"numbers": self.block_numbers}, self.record.to_json())
 
     @property
     def name(self) -> str:
@@ -113,13 +105,16 @@ class SubtaskResult:
     def with_record(self, **changes: Any) -> "SubtaskResult":
         return replace(self, record=self.record.model_copy(update=changes))
 
-    def with_exact_scores(self, units: Iterable[Unit]) -> "SubtaskResult":
-        """With some edges' scores replaced. Each unit holds the numbers of its `edges`, and their `scores`."""
-        scores = self.blocks.scores
-        for unit in units:
-            scores = scores.copy() if scores is self.blocks.scores else scores
-            scores[:, unit.tensors["edges"]] = unit.tensors["scores"]
-        return replace(self, blocks=replace(self.blocks, scores=scores))
+    def with_exact_scores(self, pieces: Sequence[Piece]) -> "SubtaskResult":
+        """With some edges' scores replaced. Each piece holds the numbers of its `edges`, and their `scores`."""
+        if not pieces:
+            return self
+        scores, stored = self.blocks.scores.copy(), self.reference
+        for piece in pieces:
+            scores[:, piece.tensors["edges"]] = piece.tensors["scores"]
+        refined = [piece.reference for piece in pieces if piece.reference]
+        reference = stored and PieceReference(unit=stored.unit, checksum=stored.checksum, refined=refined)
+        return replace(self, blocks=replace(self.blocks, scores=scores), reference=reference)
 
     def __add__(self, later: "SubtaskResult") -> "SubtaskResult":
         """The result of two pieces of one subtask together."""
@@ -135,7 +130,7 @@ class SubtaskResult:
         )
         examples = (*self.examples, *later.examples)
         if not self.blocks.n or not later.blocks.n:
-            return replace(self if self.blocks.n else later, record=record, examples=examples)
+            return replace(self if self.blocks.n else later, record=record, examples=examples, reference=None)
         numbers = np.union1d(self.block_numbers, later.block_numbers)
         counts, sums = np.zeros(len(numbers), np.int64), dict[str, Any]()
         for piece in self, later:
@@ -147,25 +142,12 @@ class SubtaskResult:
         blocks = Blocks.from_sums(sums["scores"], counts, sums.get("profiles"), sums.get("nodes"))
         return SubtaskResult(record, blocks, numbers, examples)
 
-    def with_examples_stored(self, folder: Folder, name: str) -> "SubtaskResult":
-        """Move the examples' scores from memory into a new unit. Those that are stored already are left as they are."""
-        examples = ExampleScores.joined(self.examples)
-        checksum = folder.write_unit(name, examples.tensors(), {"subtask": self.name, "texts": examples.texts})
-        units = [*(self.record.example_units or ()), UnitReference(unit=name, checksum=checksum)]
-        return replace(self.with_record(example_units=units), examples=())
-
     def kept_examples(self, folder: Folder | None) -> Iterator[ExampleScores]:
-        """All that there is of single examples' scores, in order. A unit that is lost or damaged is passed over."""
+        """All that there is of single examples' scores, in order. A piece that is lost or damaged is passed over."""
         for reference in self.record.example_units or ():
-            if folder and (unit := folder.read_unit(reference.unit)) and unit.checksum == reference.checksum:
-                yield ExampleScores.from_tensors(unit.tensors, unit.record["texts"])
+            if folder and (piece := folder.read_piece(reference.unit)) and piece.checksum == reference.checksum:
+                yield ExampleScores.from_tensors(piece.tensors, piece.record["texts"])
         yield from self.examples
-
-
-def stored_records(folder: Folder) -> dict[str, SubtaskRecord]:
-    """The record of each subtask's unit that is not damaged, by the unit's name."""
-    units = ((name, folder.read_unit(name)) for name in folder.units("subtasks/*"))
-    return {name: SubtaskRecord.model_validate(unit.record) for name, unit in units if unit}
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,12 +158,19 @@ class RunScores:
     """In a Fisher run, the scores of ordinary text."""
     positions: Mapping[str, PositionSums] = field(default_factory=dict)
     """Each subtask's scores by position, if they were made by this process."""
+    knows_rows: bool = True
+    """Whether a list's pairs have digests of their rows' own text, and not only of their tokens."""
+    faults: Mapping[str | None, str] = field(default_factory=dict)
+    """Why a stored subtask, or under None the floor, may not be run again or compared."""
 
     @staticmethod
-    def read(folder: Folder, summary: ScoringSummary) -> "RunScores":
-        subtasks = [_read_subtask(folder, reference) for reference in summary.stored_subtasks]
-        floor = _read_subtask(folder, summary.stored_floor) if summary.stored_floor else None
-        return RunScores(summary, subtasks, floor)
+    def read(folder: Folder, summary: RunSummary) -> "RunScores":
+        def read(reference: PieceReference) -> SubtaskResult:
+            result = SubtaskResult.from_piece(folder.require_piece(reference))
+            return result.with_exact_scores(list(map(folder.require_piece, reference.refined or ())))
+
+        floor = read(summary.stored_floor) if summary.stored_floor else None
+        return RunScores(summary, list(map(read, summary.stored_subtasks)), floor)
 
     @property
     def graph(self) -> Graph:
@@ -194,9 +183,6 @@ class RunScores:
     @property
     def floor_scores(self) -> SubtaskScores | None:
         return self.floor.scores if self.floor else None
-
-    def with_summary(self, **changes: Any) -> "RunScores":
-        return replace(self, summary=self.summary.model_copy(update=changes))
 
     def scored(self, subtask: str | None = None) -> list[SubtaskResult]:
         """The subtasks that have any scores, or only the one that is named."""
@@ -219,76 +205,41 @@ class RunScores:
 
     @property
     def lacks_node_scores(self) -> bool:
-        """Whether an earlier release stored this run, with sums over edges that are not the nodes' scores."""
-        has_own_nodes = not (self.arguments.has_direction or self.arguments.edges)
-        return has_own_nodes and any(result.blocks.nodes is None for result in self.scored())
+        return "nodes" in self.summary.caveats
 
-    def require_pairs_as_written(self, subtask: str | None = None) -> None:
+    def require_sound(self, subtask: str | None = None, floor: bool = False) -> None:
         """Before the stored pairs are run again, or their scores are set against another run's."""
-        if rewritten := [each.name for each in self.scored(subtask) if each.record.has_rewritten_pairs]:
-            raise EdgewiseError(
-                f"An earlier version padded or cut corrupted prompts of subtask {rewritten[0]!r}, so its scores are "
-                "of text that nobody wrote. Score the task again, in a new folder."
-            )
-
-    def require_floor_as_written(self) -> None:
-        """Only a text classifier's floor has pairs of different lengths."""
-        if self.floor and self.floor.record.has_rewritten_pairs:
-            raise EdgewiseError(
-                "An earlier version padded or cut the texts of a run's floor. Repeat that run's command, which scores "
-                "only the floor again."
-            )
+        for name in [*(each.name for each in self.scored(subtask)), *[None] * floor]:
+            if name in self.faults:
+                raise EdgewiseError(self.faults[name])
 
     def require_every_edge(self) -> None:
         if self.arguments.edges:
             raise EdgewiseError("Statistics need every edge's score, and this run patched only chosen edges.")
 
 
-def _read_subtask(folder: Folder, reference: UnitReference) -> SubtaskResult:
-    def read(reference: UnitReference) -> Unit:
-        unit = folder.read_unit(reference.unit)
-        if unit is None or unit.checksum != reference.checksum:
-            fault = "is missing or damaged" if unit is None else "has changed since summary.json was written"
-            raise EdgewiseError(f"{folder.unit_path(reference.unit)} {fault}. Repeat the run's command to mend it.")
-        return unit
-
-    return SubtaskResult.from_unit(read(reference)).with_exact_scores(map(read, reference.refined or ()))
+def position_sums(pieces: Iterable[Piece], names: Sequence[str]) -> PositionSums:
+    return PositionSums.total((PositionSums(piece.record["names"], **piece.tensors) for piece in pieces), names)
 
 
-def to_unit(sums: PositionSums) -> Unit:
-    return Unit({"edges": sums.edges, "nodes": sums.nodes, "counts": sums.counts}, {"names": list(sums.names)})
-
-
-def from_unit(unit: Unit) -> PositionSums:
-    return PositionSums(unit.record["names"], **unit.tensors)
-
-
-def position_table(run: RunScores, folder: Folder | None, subtask: str | None, by_edge: bool) -> "pd.DataFrame":
+def position_table(
+    run: RunScores, record: Positions | None, folder: Folder | None, subtask: str | None, by_edge: bool
+) -> "pd.DataFrame":
     """A run that was opened from its `folder` reads these scores only now, since they are as large as all the rest."""
     import pandas as pd
 
-    if (record := run.summary.positions) is None:
+    if record is None:
         raise EdgewiseError("This run has no scores by position. Repeat its command with `--positions`.")
     if run.lacks_node_scores and not by_edge:
         raise EdgewiseError(NO_NODE_SCORES)
     graph, means = run.graph, []
-    for result in run.scored(subtask):
-        sums = run.positions.get(result.name) or _read(folder, record.units, result.name, record.names)
+    for name in (result.name for result in run.scored(subtask)):
+        sums = (
+            position_sums(map(folder.require_piece, record.units[name]), record.names)
+            if folder
+            else run.positions[name]
+        )
         means.append(sums.mean_edges().T if by_edge else sums.nodes.sum(axis=0).T / sums.counts.sum())
     names = list(run.arguments.edges) or graph.edge_names() if by_edge else list(graph.sources)
     index = pd.Index(names, name="edge" if by_edge else "node")
     return pd.DataFrame(np.tensordot(run.weights(subtask), means, 1), index, pd.Index(record.names, name="position"))
-
-
-def _read(
-    folder: Folder | None, units: Mapping[str, Sequence[UnitReference]], subtask: str, names: Sequence[str]
-) -> PositionSums:
-    assert folder is not None
-    parts = []
-    for reference in units[subtask]:
-        unit = folder.read_unit(reference.unit)
-        if unit is None or unit.checksum != reference.checksum:
-            path = folder.unit_path(reference.unit)
-            raise EdgewiseError(f"{path} is missing, damaged or changed. Repeat the run's command to mend it.")
-        parts.append(from_unit(unit))
-    return PositionSums.total(parts, names)

@@ -1,90 +1,165 @@
-"""How the later stages resume: each piece is stored under a name that is a digest of all that it depends on."""
+"""The one store. Everything that resumes keeps its work here, as pieces that are named after all that they depend on.
 
-from collections.abc import Callable, Iterator, Mapping
+    map            independent jobs: each one's result is a piece, and a job whose piece is stored is not run
+    latest, save   a state that advances, such as a subtask's running total or a mask in training
+
+So a piece is never wrong for the command that finds it, and work that a command does not need is simply left there.
+When a run finishes, only the pieces that it has replaced are deleted.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from edgewise.errors import EdgewiseError
-from edgewise.options.groups import ScoringOptions
-from edgewise.progress import ProgressCallback
 from edgewise.records import digest
-from edgewise.stats.subtasks import Floats
-from edgewise.store.folder import UNFINISHED, Folder, Unit
-from edgewise.store.summaries import UnitReference
-from edgewise.workers.model_workers import Job, ModelWorkers
+from edgewise.store.folder import FORMAT, MARKER, PIECES, Folder, Piece, lock
+from edgewise.store.keys import Extent, Key, Marker, Out, PartOfRun, folder_for, read_marker, refusal
+from edgewise.store.legacy import set_aside
+
+
+class Work(NamedTuple):
+    inputs: object
+    """All that the job's result depends on, beside the store's identity."""
+    job: Callable[..., Piece]
+    cost: float = 1
+
+
+Runner = Callable[[Mapping[str, Work]], Iterable[tuple[str, Piece]]]
+"""Is given the jobs that are left, by name, and yields their results as they finish."""
+
+
+def run_here(left: Mapping[str, Work]) -> Iterator[tuple[str, Piece]]:
+    return ((name, work.job()) for name, work in left.items())
 
 
 @dataclass(eq=False)
-class StoredJobs:
-    """For the floor, `--refine`, `--verify` and `--transfer`, whose units stay in the finished run."""
+class Store:
+    """With no folder, nothing is written."""
 
-    workers: ModelWorkers
     folder: Folder | None
-    identity: dict[str, Any]
-    """The model and the settings that every result depends on."""
-    options: ScoringOptions
-    _units: dict[str, Unit] = field(default_factory=dict)
+    identity: object
+    """The model and the settings that every piece depends on."""
+    is_reusable: bool = True
+    """Under a metric that is a function, stored pieces are not taken, since it may have changed under its name."""
+    is_optional: bool = False
+    """Whether the command goes on in a folder that cannot be written to."""
+    say: Callable[[str], None] = lambda _: None
+    used: set[str] = field(default_factory=set, init=False)
+    _passed: set[str] = field(default_factory=set, init=False)
+    _mapped: dict[str, Piece] = field(default_factory=dict, init=False)
 
-    def in_float32(self) -> "StoredJobs":
-        """For a stage that 16 bits cannot resolve. Its units belong to the same run, and have names of their own."""
-        return replace(self, workers=self.workers.in_float32(), identity=self.identity | {"stage dtype": "float32"})
+    def map(self, kind: str, work: Sequence[Work], run: Runner = run_here) -> list[Piece]:
+        """Each job's piece, in their order."""
+        names = [self._name(kind, each.inputs) for each in work]
+        for name in {*names} - self._mapped.keys():
+            if stored := self._read(name):
+                self._mapped[name] = stored
+        if left := {name: each for name, each in zip(names, work, strict=True) if name not in self._mapped}:
+            for name, piece in run(left):
+                self._mapped[name] = self._write(name, piece)
+        self.used.update(names)
+        return [self._mapped[name] for name in names]
 
-    def unit_name(self, kind: str, *inputs: object) -> str:
-        """`inputs` are all else that the job's result depends on."""
-        return f"stages/{kind}-{digest([self.identity, inputs])[:24]}"
+    def latest(self, kind: str, inputs: object, reach: Callable[[Piece], Any]) -> Piece | None:
+        """The saved state that has got furthest. `reach` says how far one has, or gives None if it is of no use."""
+        names = self.folder.pieces(f"{self._name(kind, inputs)}-*") if self.folder else []
+        furthest: tuple[Any, Piece] | None = None
+        for piece in filter(None, map(self._read, names)):
+            if (reached := reach(piece)) is not None:
+                self._passed.add(piece.name)
+                if furthest is None or reached > furthest[0]:
+                    furthest = reached, piece
+        return furthest[1] if furthest else None
 
-    def run(self, description: str, jobs: Mapping[str, Job[Unit]], costs: Mapping[str, float] = {}) -> dict[str, Unit]:
-        """Each job's unit, by its name. A job whose unit is stored already is not run."""
-        for name in jobs.keys() - self._units.keys():
-            if self.folder and self.options.is_reusable and (stored := self.folder.read_unit(name)):
-                self._units[name] = stored
-        if left := {name: job for name, job in jobs.items() if name not in self._units}:
-            with self.workers.progress.bar(description) as on_progress:
-                for name, unit in self.workers.run(left, on_progress, {name: costs.get(name, 1) for name in left}):
-                    checksum = self.folder.write_unit(name, unit.tensors, unit.record) if self.folder else ""
-                    self._units[name] = unit._replace(checksum=checksum)
-        return {name: self._units[name] for name in jobs}
+    def save(self, kind: str, inputs: object, state: Piece, replacing: str = "") -> Piece:
+        """A state is also named after its contents, so it never overwrites one that a finished run still needs.
 
-    def reference(self, name: str) -> UnitReference:
-        return UnitReference(unit=name, checksum=self._units[name].checksum)
+        `replacing` names the state that this command saved before it.
+        """
+        sealed = state.sealed()
+        saved = self._write(f"{self._name(kind, inputs)}-{sealed.checksum[:8]}", sealed)
+        self.used.add(saved.name)
+        if self.folder and replacing not in ("", saved.name):
+            self.used.discard(replacing)
+            self.folder.delete_pieces([replacing])
+        return saved
 
-    def delete_unused(self) -> None:
-        if self.folder:
-            self.folder.keep_only("stages", self._units)
+    def _name(self, kind: str, inputs: object) -> str:
+        return f"{PIECES}/{kind}-{digest([self.identity, inputs])[:24]}"
 
+    def _read(self, name: str) -> Piece | None:
+        if not (self.folder and self.is_reusable and self.folder.piece_path(name).exists()):
+            return None
+        if (piece := self.folder.read_piece(name)) is None:
+            self.say(f"{self.folder.piece_path(name)} is damaged, so its work is redone.")
+            self._passed.add(name)
+        return piece
 
-@dataclass(frozen=True, eq=False)
-class TemporaryPieces:
-    """For `evaluate` and `patch`, whose pieces are deleted when they are done. With no folder, none is stored."""
-
-    folder: Folder | None = None
-    identity: object = None
-    used: list[str] = field(default_factory=list, init=False)
-
-    def get(
-        self, inputs: object, compute: Callable[[ProgressCallback], Floats], on_progress: ProgressCallback
-    ) -> Floats:
-        if self.folder is None:
-            return compute(on_progress)
-        name = f"{UNFINISHED}/{digest([self.identity, inputs])[:24]}"
-        self.used.append(name)
-        if unit := self.folder.read_unit(name):
-            on_progress(1)
-            return unit.tensors["values"]
-        values = compute(on_progress)
-        with suppress(EdgewiseError):  # a folder that is read-only can still be evaluated
-            self.folder.write_unit(name, {"values": values}, {})
-        return values
+    def _write(self, name: str, piece: Piece) -> Piece:
+        with suppress(*[EdgewiseError] * self.is_optional):
+            if self.folder:
+                return self.folder.write_piece(name, piece)
+        return piece
 
 
 @contextmanager
-def temporary_pieces(folder: Folder | None, identity: object) -> Iterator[TemporaryPieces]:
-    """This takes no lock. Two processes that write a piece of the same name write the same values."""
-    pieces = TemporaryPieces(folder, identity)
-    yield pieces
-    if folder:
+def open_store(
+    out: Out | None, title: str, key: Key, say: Callable[[str], None] = lambda _: None, is_reusable: bool = True
+) -> Iterator[Store]:
+    """Lock a folder that takes this key. The command writes its summary before it leaves, and has then finished."""
+    if out is None:
+        yield Store(None, key.settings)
+        return
+    path = folder_for(out, title, key)
+    _require_usable(path, key, out)  # before locking too, since the lock's file has no place in a stranger's folder
+    with _removed_if_empty(path), lock(path) as require_lock:
+        _require_usable(path, key, out)
+        folder = Folder(path, require_lock)
+        before = read_marker(folder) or Marker(fixed={})
+        if before.format != FORMAT and folder.has_work():
+            say(set_aside(folder, before.format))
+        store = Store(folder, key.settings, is_reusable, say=say)
+        try:
+            _mark(folder, key, before.finished, before.pieces)
+            yield store
+        finally:
+            if folder.contents() == [MARKER]:  # the work failed before it had written anything
+                (path / MARKER).unlink()
+        if folder.is_finished():
+            _mark(folder, key, key.extent, sorted(store.used))
+            replaced = () if key.shortfall(before.finished) else before.pieces
+            folder.delete_pieces({*replaced, *store._passed} - store.used)
+            folder.delete_partial_files()
+
+
+@contextmanager
+def temporary_store(path: Path | None, identity: object) -> Iterator[Store]:
+    """For a command that only reads a run. It takes no lock, and its pieces are deleted when it is done."""
+    store = Store(Folder(path) if path else None, identity, is_optional=True)
+    yield store
+    if store.folder:
+        store.folder.delete_pieces(store.used)
+
+
+def _require_usable(path: Path, key: Key, out: Out) -> None:
+    if message := refusal(Folder(path), key, isinstance(out, PartOfRun)):
+        raise EdgewiseError(message)
+
+
+def _mark(folder: Folder, key: Key, finished: Extent, pieces: list[str]) -> None:
+    folder.write(MARKER, Marker(fixed=key.settings, started=key.extent, finished=finished, pieces=pieces).to_json())
+
+
+@contextmanager
+def _removed_if_empty(path: Path) -> Iterator[None]:
+    new_folders = list(takewhile(lambda folder: not folder.exists(), [path, *path.parents]))
+    try:
+        yield
+    finally:
         with suppress(OSError):
-            for name in pieces.used:
-                folder.unit_path(name).unlink(missing_ok=True)
-            (folder.path / UNFINISHED).rmdir()
+            for folder in new_folders:
+                folder.rmdir()

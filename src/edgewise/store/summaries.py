@@ -15,16 +15,7 @@ from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.positions import PositionStatistics
 from edgewise.stats.results import CircuitOutline, ComparisonStatistics, StabilityStatistics, SubtaskRow
 from edgewise.store.evaluations import Curve, Transfer, Verification
-from edgewise.store.folder import FORMAT
-
-_NO_KNOCKOUTS = (
-    "An earlier release made this result, and its verdicts were not tested by knockouts. They go by the likeness of "
-    "scores, which can be high where the circuits differ. Repeat the command to test them."
-)
-_NO_WHOLE_NODES = (
-    "An earlier release made this result, and took a node's score to be the sum of its edges', which can cancel. "
-    "Repeat the command before you rely on what it says of nodes."
-)
+from edgewise.store.folder import FORMAT, PieceReference
 
 
 @cache
@@ -45,25 +36,12 @@ class Summary(Record):
     whole_nodes: IfPresent[bool] = None
     """Says that each node was scored as a whole, where its edges' scores do not add up."""
 
-    @property
-    def predates_whole_nodes(self) -> bool:
-        arguments = dict(getattr(self, "arguments", {}))
-        if (
-            self.whole_nodes
-            or arguments.get("edges")
-            or self.command not in ("circuit", "stability", "discover", "track")
-        ):
-            return False
-        return not has_direction(arguments.get("method", ""), arguments.get("metric", ""))
+    caveats: dict[str, str] = Field(default_factory=dict, exclude=True)
+    """What a reader must know of an earlier release's "verdicts", "nodes" or "rows". legacy.py adds them."""
 
     @property
     def shown_findings(self) -> list[str]:
-        """A stored summary is never rewritten, so what a reader must know of an earlier release's is added here."""
-        earlier = {
-            _NO_KNOCKOUTS: getattr(self, "predates_knockouts", False),
-            _NO_WHOLE_NODES: self.predates_whole_nodes,
-        }
-        return [*(sentence for sentence, applies in earlier.items() if applies), *self.findings]
+        return [*self.caveats.values(), *self.findings]
 
 
 class ModelRecord(Record):
@@ -116,15 +94,6 @@ class RunArguments(Record):
         return has_direction(self.method, self.metric)
 
 
-class UnitReference(Record):
-    """A stored unit. A summary is never read with a unit that has another checksum."""
-
-    unit: str
-    checksum: str
-    refined: "IfPresent[list[UnitReference]]" = None
-    """The units whose exact scores replace some of this one's."""
-
-
 class GradedResponse(Record):
     prompt: str
     answer: str
@@ -174,8 +143,8 @@ class Positions(PositionStatistics):
     """Each position's token, where most examples have the same one."""
     by_spans: bool
     """Whether positions are named spans. Otherwise they are counted from the prompt's end."""
-    units: dict[str, list[UnitReference]]
-    """For each subtask, the stored units that add up to its scores by position."""
+    units: dict[str, list[PieceReference]]
+    """For each subtask, the pieces that add up to its scores by position."""
 
 
 class ScoringSummary(Summary):
@@ -190,8 +159,11 @@ class ScoringSummary(Summary):
     subtask_names: IfPresent[list[str]] = None
     subtask_blocks: IfPresent[dict[str, int]] = None
     """How many blocks each subtask's examples were dealt into, with any that stayed empty."""
-    stored_subtasks: list[UnitReference]
-    stored_floor: IfPresent[UnitReference] = None
+
+
+class Interventions(Record):
+    """What the stages after scoring found, as far as they were asked for."""
+
     refined_edges: IfPresent[int] = None
     verification: IfPresent[list[Verification]] = None
     knockouts: IfPresent[list[PairTest]] = None
@@ -201,9 +173,11 @@ class ScoringSummary(Summary):
     examples: IfPresent[list[ExamplePair]] = None
 
 
-class RunSummary(ScoringSummary, CircuitOutline):
+class RunSummary(ScoringSummary, Interventions, CircuitOutline):
     """What `circuit` and `stability` both give."""
 
+    stored_subtasks: list[PieceReference]
+    stored_floor: IfPresent[PieceReference] = None
     samples: list[SampleResponse]
     subtasks: list[SubtaskRow]
 

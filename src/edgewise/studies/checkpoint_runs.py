@@ -21,8 +21,8 @@ from edgewise.models.series_files import (
     shared_tokenizer,
 )
 from edgewise.records import Record, digest
-from edgewise.store.folder import Folder
-from edgewise.store.output import PartOfRecipe
+from edgewise.store.folder import Folder, Piece
+from edgewise.store.keys import PartOfRun
 from edgewise.studies.results import Run, as_run
 from edgewise.studies.stability import run_study
 from edgewise.studies.tracking_plan import TrackingPlan
@@ -72,7 +72,7 @@ class CheckpointRuns:
             self.notices = []
         self._signatures = {each.name: each.signature for each in files}
 
-        unit = folder.read_unit(_INDEX) if folder else None
+        unit = folder.read_piece(_INDEX) if folder else None
         self._index = {name: IndexEntry(**entry) for name, entry in unit.record.items()} if unit else {}
         progress.say(
             f"Starting with the last checkpoint, {plan.checkpoints[-1].name}, which the others are compared with."
@@ -101,7 +101,7 @@ class CheckpointRuns:
         # New weights under an old name get a new folder.
         words = re.findall(r"[a-z0-9]+", Path(checkpoint.name).name.lower())
         name = f"runs/{'-'.join(words)[-60:]}-{digest([checkpoint.name, model.checksum])[:8]}"
-        out = PartOfRecipe(self._folder.path / name) if self._folder else None
+        out = PartOfRun(self._folder.path / name) if self._folder else None
         try:
             # How a table was read is said once, with the run that comes first.
             plan = replace(study, model=spec, is_table=study.is_table and not last, is_early_checkpoint=bool(last))
@@ -122,7 +122,7 @@ class CheckpointRuns:
         )
         self._index[checkpoint.name] = entry
         if self._folder:
-            self._folder.write_unit(_INDEX, {}, {name: each.to_json() for name, each in self._index.items()})
+            self._folder.write_piece(_INDEX, Piece({}, {name: each.to_json() for name, each in self._index.items()}))
         return CheckpointRun(checkpoint, entry, run)
 
     def _stored(self, checkpoint: Checkpoint) -> CheckpointRun | None:
@@ -134,8 +134,6 @@ class CheckpointRuns:
         try:
             run = as_run(self._folder.path / entry.folder)
         except EdgewiseError:  # it is damaged, and scoring it again mends it
-            return None
-        if run._scores.lacks_node_scores:
             return None
         return CheckpointRun(checkpoint, entry, run) if _conditions_of(run) == _conditions_of(self.last.run) else None
 

@@ -17,9 +17,10 @@ from edgewise.stats import comparison
 from edgewise.stats.comparison import comparison_findings
 from edgewise.stats.results import RunRow
 from edgewise.stats.subtasks import Subtasks
-from edgewise.store.origins import common_corrupted_prompt, lacks_row_text, scores_with_origins
-from edgewise.store.output import Out, open_output
+from edgewise.store.keys import Key, Out
+from edgewise.store.origins import common_corrupted_prompt, scores_with_origins
 from edgewise.store.scores import RunScores
+from edgewise.store.store import open_store
 from edgewise.store.summaries import ComparisonSummary
 from edgewise.studies.results import Result, Run, as_run, publish
 from edgewise.text import and_list
@@ -39,10 +40,9 @@ def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeyw
     scores = {name: run._scores for name, run in named.items()}
     for run in scores.values():
         run.require_every_edge()
-        run.require_pairs_as_written()
-        run.require_floor_as_written()
+        run.require_sound(floor=True)
 
-    by_position = any(map(lacks_row_text, scores.values()))
+    by_position = not all(run.knows_rows for run in scores.values())
     statistics = comparison.compare(
         {name: (run.graph, _helping_above_zero(run, by_position)) for name, run in scores.items()},
         analysis,
@@ -55,8 +55,8 @@ def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeyw
     summary = ComparisonSummary(command="compare", title=" against ".join(named), findings=findings, **dict(statistics))
 
     identity = {"command": "compare", "runs": digest([[row.name, row.arguments, row.model] for row in rows])}
-    with open_output(out, "compare", identity) as folder:
-        return Result(summary, publish(summary, folder))
+    with open_store(out, "compare", Key(identity)) as store:
+        return Result(summary, publish(summary, store.folder))
 
 
 def _open_runs(runs: Runs) -> dict[str, Run]:

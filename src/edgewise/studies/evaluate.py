@@ -21,7 +21,6 @@ from edgewise.options.commands import EvaluateKeywords, Metric
 from edgewise.options.fields import documented_options, whole_number
 from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline.reloading import (
-    forced_choices,
     options_under,
     own_options,
     reload_scorer,
@@ -31,9 +30,10 @@ from edgewise.pipeline.reloading import (
 from edgewise.stats.subtasks import probabilities
 from edgewise.store.evaluations import CircuitFaithfulness, Curve, CurvePoint, Evaluation
 from edgewise.store.folder import locked
+from edgewise.store.reading import read_summary
 from edgewise.store.summaries import RunSummary
 from edgewise.studies.given_circuits import GivenCircuit, read_circuit, unchosen_scores
-from edgewise.studies.results import Result, Run, as_run, publish, read_summary
+from edgewise.studies.results import Result, Run, as_run, publish
 from edgewise.tasks.task import Task
 from edgewise.terminal import ProgressDisplay
 
@@ -206,11 +206,11 @@ def _pairs(
 def _run_circuits(
     run: Run, scorer: "Scorer", pairs: dict[str, list["Pair"]], circuits: Sequence[Mask], progress: ProgressDisplay
 ) -> "CircuitMetrics":
-    from edgewise.pipeline.faithfulness import measure_circuits, pieces_for
+    from edgewise.pipeline.faithfulness import measure_circuits, store_for
 
     weights = probabilities([result.scores for result in run._scores.scored() if result.name in pairs])
-    with progress.bar("Running circuits") as on_progress, pieces_for(scorer, run.path) as pieces:
-        return measure_circuits(scorer, pairs, weights, circuits, on_progress, pieces, forced_choices(run._record))
+    with progress.bar("Running circuits") as on_progress, store_for(scorer, run.path) as store:
+        return measure_circuits(scorer, pairs, weights, circuits, on_progress, store, run._record.task.forced)
 
 
 def _one_circuit(

@@ -58,7 +58,7 @@ class ExampleSource:
         found = {result: self.kept(result) for result in results}
         is_usable = is_kept and not self.scores.lacks_node_scores
         if missing := [result for result in results if not (is_usable and _is_whole(found[result], result))]:
-            self.scores.require_pairs_as_written(subtask)
+            self.scores.require_sound(subtask)
             scorer = self._load(objects, hardware, is_kept)
             with ProgressDisplay(progress).bar("Scoring the examples again") as on_progress:
                 for result in missing:

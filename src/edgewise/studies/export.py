@@ -7,7 +7,7 @@ from edgewise.circuits.conventions import DEFAULT_TOP
 from edgewise.circuits.mib import to_mib
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import checked
-from edgewise.store.folder import write_file
+from edgewise.store.folder import MARKER, SUMMARY, write_file
 from edgewise.studies.results import Result, Run, as_run
 from edgewise.text import to_csv
 
@@ -57,7 +57,7 @@ def write_export(to: Path, content: bytes) -> None:
 
 
 def _own_files(folder: Path) -> list[Path]:
-    return [folder / "run.json", folder / "summary.json", folder / "report.html", *folder.glob("*/*.safetensors")]
+    return [folder / MARKER, folder / SUMMARY, folder / "report.html", *folder.glob("*/*.safetensors")]
 
 
 def _csv(run: Run, subtask: str | None) -> bytes:

@@ -8,7 +8,6 @@ from edgewise.options.commands import DiscoveryOptions, JudgingOptions, TrackOpt
 from edgewise.options.fields import format_numbers, option_fields
 from edgewise.options.groups import AnalysisOptions, ComparisonOptions, ScoringOptions, TaskOptions
 from edgewise.report.page import Invocation
-from edgewise.store.output import with_method
 from edgewise.store.summaries import ComparisonSummary, RunSummary, Summary
 
 Flags = Mapping[str, Any]
@@ -50,7 +49,7 @@ def _commands(summary: Summary, arguments: Flags, analysis: Flags, model: Flags)
     if isinstance(summary, ComparisonSummary):
         return [["compare", *(str(run.folder) for run in summary.runs), *_words(_changed(analysis, ComparisonOptions))]]
     command = [summary.command, *(arguments[key] for key in _POSITIONAL if key in arguments)]
-    given = {name: value for name, value in with_method(arguments).items() if name not in _POSITIONAL}
+    given = {name: value for name, value in arguments.items() if name not in _POSITIONAL}
     flags = _model_flags(model) | given | _model_flags(model)  # they come first, and pin what was given
     if isinstance(summary, RunSummary):
         return _run_commands(summary, command, _changed(flags, ScoringOptions), analysis)
@@ -70,7 +69,7 @@ def _run_commands(run: RunSummary, command: list[str], flags: dict[str, Any], an
     """The scoring command, and then any `analyze` and `evaluate` that the folder has had since."""
     if run.verification:
         flags["verify"] = run.verification[0].top.edges
-    first_analysis, predates_knockouts = {}, getattr(run, "predates_knockouts", False)
+    first_analysis, predates_knockouts = {}, "verdicts" in run.caveats
     if predates_knockouts:  # its margin was one of likeness
         analysis = {name: value for name, value in analysis.items() if name != "margin"}
     if run.command == "stability":  # one seed serves scores and statistics, and one `top` statistics and transfer

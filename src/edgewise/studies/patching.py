@@ -1,6 +1,6 @@
 """The stages of `patch`: its pairs, their patched runs, and the report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from edgewise.engine.alignment import is_shifted, share_positions
 from edgewise.engine.pairs import Pair
@@ -17,11 +17,11 @@ from edgewise.pipeline.positions import Named, has_spans, name_tokens
 from edgewise.pipeline.preview import describe_first_pair, stretches_of
 from edgewise.pipeline.token_ids import check_token_ids, examples_with_ids
 from edgewise.progress import ProgressCallback
-from edgewise.records import digest
+from edgewise.stats.subtasks import Floats
 from edgewise.store.examples import SubtaskExamples
-from edgewise.store.folder import Folder
-from edgewise.store.output import Out, compare_arguments, open_output
-from edgewise.store.store import temporary_pieces
+from edgewise.store.folder import Piece
+from edgewise.store.keys import Key, Out
+from edgewise.store.store import Work, open_store
 from edgewise.store.summaries import PatchSummary
 from edgewise.studies.results import Result, publish
 from edgewise.terminal import ProgressDisplay
@@ -35,28 +35,24 @@ def run_patching(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Resu
     (chosen,) = (each for each in task.subtasks if each.name == subtask)
     drawn = draw_examples(scorer, task, chosen, range(plan.sizes[subtask]))
     plan = plan.with_notes(check_token_ids(scorer, examples_with_ids([drawn])), progress)
-    pairs, pairs_digest, notices = _pairs_to_patch(plan, scorer, drawn)
+    pairs, notices = _pairs_to_patch(plan, scorer, drawn)
     spans = _named_spans(scorer, drawn, pairs, notices)
     if plan.is_table:
         progress.say(describe_first_pair(subtask, pairs[0].index, list(stretches_of(pairs[0], scorer))))
     settings = {name: value for name, value in plan.scoring.to_json().items() if name in plan.arguments}
-    identity = {"command": "patch", "model": model.checksum, "task": pairs_digest, **settings}
+    fixed = {"command": "patch", "model": model.checksum, "dtype": model.record.dtype, **settings, "n": None}
+    key = Key(fixed, {f"n for {subtask!r}": len(drawn.to_score), "the pairs": pairs})
+    with open_store(out, f"patch {plan.folder_title(model)}", key, progress.say, plan.scoring.is_reusable) as store:
 
-    def compare_files(folder: Folder) -> list[str] | None:
-        differences = compare_arguments(plan.arguments, (), folder)
-        is_same_model = folder.summary().get("model", {}).get("fingerprint") == model.record.fingerprint
-        return differences if differences is None or is_same_model else [*differences, "model"]
+        def stored(inputs: object, compute: Callable[[], Floats]) -> Floats:
+            work = Work(inputs, lambda: Piece({"values": compute()}, {}))
+            return store.map("patched", [work])[0].tensors["values"]
 
-    with open_output(out, f"patch {plan.folder_title(model)}", identity, compare_files=compare_files) as folder:
-        with (
-            progress.bar(f"Patching {len(pairs):,} pairs") as on_progress,
-            temporary_pieces(folder if plan.scoring.is_reusable else None, [identity, model.record.dtype]) as pieces,
-        ):
+        def run(experiment: Experiment, step: ProgressCallback) -> PatchingResult:
+            tokenizer = scorer.model.tokenizer
+            return patch_activations(experiment, tokenizer, step, not share_positions(pairs), stored, spans)
 
-            def run(experiment: Experiment, step: ProgressCallback) -> PatchingResult:
-                tokenizer = scorer.model.tokenizer
-                return patch_activations(experiment, tokenizer, step, not share_positions(pairs), pieces.get, spans)
-
+        with progress.bar(f"Patching {len(pairs):,} pairs") as on_progress:
             patching = scorer.measure(subtask, pairs, run, on_progress)
         summary = PatchSummary(
             command="patch",
@@ -68,7 +64,7 @@ def run_patching(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Resu
             findings=list(patching_findings(patching)),
             notices=[*model.notices, *notices],
         )
-        return Result(summary, publish(summary, folder))
+        return Result(summary, publish(summary, store.folder))
 
 
 def _named_spans(scorer: Scorer, drawn: SubtaskExamples, pairs: Sequence[Pair], notices: list[str]) -> Named | None:
@@ -80,8 +76,8 @@ def _named_spans(scorer: Scorer, drawn: SubtaskExamples, pairs: Sequence[Pair], 
         return None
 
 
-def _pairs_to_patch(plan: Plan, scorer: Scorer, drawn: SubtaskExamples) -> tuple[list[Pair], str, list[str]]:
-    """The pairs to patch, a digest of them, and the notices on them."""
+def _pairs_to_patch(plan: Plan, scorer: Scorer, drawn: SubtaskExamples) -> tuple[list[Pair], list[str]]:
+    """The pairs to patch, and the notices on them."""
     pairs, left_out = make_pairs(scorer, drawn)
     resized, merged = sum(pair.resized for pair in pairs), sum(pair.merged for pair in pairs)
     notices = [*plan.task.notes, *pair_notices(len(drawn.to_score), left_out, resized, merged)]
@@ -89,7 +85,7 @@ def _pairs_to_patch(plan: Plan, scorer: Scorer, drawn: SubtaskExamples) -> tuple
     if not pairs:
         nothing = f"No example of {drawn.name!r} gives two different prompts and answers to patch between."
         raise EdgewiseError(" ".join([nothing, *notices]))
-    return pairs, digest(repr(pairs)), notices
+    return pairs, notices
 
 
 def _alignment_notices(pairs: Sequence[Pair]) -> Iterator[str]:

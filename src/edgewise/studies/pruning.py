@@ -20,12 +20,12 @@ from edgewise.errors import EdgewiseError
 from edgewise.options.commands import DEFAULT_FAITHFULNESS, EvaluateKeywords, Metric, PruningOptions
 from edgewise.options.fields import documented_options, whole_number
 from edgewise.options.groups import HardwareOptions
-from edgewise.pipeline.reloading import forced_choices, reload_scorer, split_objects
+from edgewise.pipeline.reloading import reload_scorer, split_objects
 from edgewise.progress import ProgressCallback
 from edgewise.stats.subtasks import Floats
 from edgewise.store.evaluations import CircuitFaithfulness, ExampleCounts, PruningDetails, SeedSpread, SizeTried
 from edgewise.store.folder import lock
-from edgewise.store.output import NewIn
+from edgewise.store.keys import NewIn
 from edgewise.studies.export import require_own_name, write_export
 from edgewise.studies.results import Result, Run, as_run
 from edgewise.terminal import ProgressDisplay
@@ -164,15 +164,15 @@ def _choose_and_measure(
     run: Run, scorer: "Scorer", split: "Split", masks: Sequence[Floats], goal: float | int, display: ProgressDisplay
 ) -> tuple[Mask, list[SizeTried], list[Mask], "CircuitMetrics"]:
     """The circuit; the sizes that were tried; the run's and each seed's circuit of its size; and how they all do."""
-    from edgewise.pipeline.faithfulness import measure_circuits, pieces_for
+    from edgewise.pipeline.faithfulness import measure_circuits, store_for
     from edgewise.pipeline.masks import smallest_faithful
 
     graph, scores, choosing, reporting = run._record.graph, np.mean(masks, axis=0), split.choosing, split.reporting
-    forced = forced_choices(run._record)
-    with pieces_for(scorer, run.path) as pieces:
+    forced = run._record.task.forced
+    with store_for(scorer, run.path) as store:
 
         def on_choosing(circuits: Sequence[Mask], on_progress: ProgressCallback) -> "CircuitMetrics":
-            return measure_circuits(scorer, choosing.pairs, choosing.weights, circuits, on_progress, pieces)
+            return measure_circuits(scorer, choosing.pairs, choosing.weights, circuits, on_progress, store)
 
         if isinstance(goal, int):
             circuit, sizes = pruned_to_size(graph, scores, goal), list[SizeTried]()
@@ -182,7 +182,7 @@ def _choose_and_measure(
         others = [pruned_to_size(graph, values, int(circuit.sum())) for values in (np.abs(split.scores), *masks)]
         with display.bar(f"Testing the circuit on {reporting.n:,} unseen examples") as on_progress:
             metrics = measure_circuits(
-                scorer, reporting.pairs, reporting.weights, [circuit, *others], on_progress, pieces, forced
+                scorer, reporting.pairs, reporting.weights, [circuit, *others], on_progress, store, forced
             )
     return circuit, sizes, others, metrics
 

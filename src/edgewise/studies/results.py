@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import numpy as np
-from pydantic import ValidationError
 
 from edgewise.circuits.hard import HardCircuit
 from edgewise.circuits.soft import SoftCircuit, helpfulness
@@ -24,10 +23,11 @@ from edgewise.stats.pair_tests import PairTest
 from edgewise.stats.results import Differences
 from edgewise.stats.top_edges import differences
 from edgewise.store.folder import Folder, locked, write_file
+from edgewise.store.legacy import upgrade_scores
+from edgewise.store.reading import read_summary
 from edgewise.store.scores import RunScores, position_table
 from edgewise.store.summaries import RunSummary, StabilitySummary, Summary
 from edgewise.studies.example_scores import ExampleScoresKeywords, ExampleSource
-from edgewise.studies.stored_summaries import summary_from_json
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -92,7 +92,7 @@ class Run(Result):
     def position_scores(self, subtask: str | None = None, *, edges: bool = False) -> "pd.DataFrame":
         """For a run with `positions=True`: a column for each position, and a row for each node, or for each edge."""
         folder = Folder.open(self.path) if self.path and not self._scores.positions else None
-        return position_table(self._scores, folder, subtask, edges)
+        return position_table(self._scores, self._record.positions, folder, subtask, edges)
 
     @checked
     def differences(self, a: str, b: str) -> "pd.DataFrame":
@@ -195,7 +195,8 @@ def load(path: str | Path) -> Result:
     folder = Folder.open(path)
     summary = read_summary(folder)
     if isinstance(summary, RunSummary):
-        return Run(summary, folder.path, RunScores.read(folder, summary))
+        scores = upgrade_scores(RunScores.read(folder, summary))
+        return Run(cast("RunSummary", scores.summary), folder.path, scores)
     return Result(summary, folder.path)
 
 
@@ -209,17 +210,6 @@ def as_run(run: Result | str | Path) -> Run:
             "of its own. Give a run of `circuit` or `stability`."
         )
     return result
-
-
-def read_summary(folder: Folder) -> Summary:
-    stored = folder.read("summary.json")
-    try:
-        return summary_from_json(stored)
-    except (ValidationError, KeyError, TypeError) as error:
-        fault = ".".join(map(str, error.errors()[0]["loc"])) if isinstance(error, ValidationError) else "command"
-        raise EdgewiseError(
-            f"{folder.path / 'summary.json'} is damaged at {fault!r}. Repeat the run's command."
-        ) from error
 
 
 def publish(summary: Summary, folder: Folder | None) -> Path | None:

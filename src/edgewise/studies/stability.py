@@ -12,10 +12,12 @@ from edgewise.options.groups import SIMILARITIES, AnalysisOptions
 from edgewise.pipeline.plan import PATCH_OPTIONS, STUDY_OPTIONS, Plan, TaskSpec, plan_patch, plan_study
 from edgewise.pipeline.summary import summarise_run
 from edgewise.store.folder import locked
-from edgewise.store.output import Out
-from edgewise.store.summaries import StabilitySummary
+from edgewise.store.keys import Key, Out
+from edgewise.store.scores import RunScores
+from edgewise.store.store import open_store
+from edgewise.store.summaries import Interventions, StabilitySummary
 from edgewise.studies.results import Result, Run, as_run, publish
-from edgewise.workers.model_workers import ModelWorkers, sharing_workers
+from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
 
 
 @documented_options(*STUDY_OPTIONS)
@@ -71,10 +73,8 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     from edgewise.pipeline import attention, exact, examples, floor, knockouts, positions, token_ids
     from edgewise.pipeline import faithfulness as circuits
     from edgewise.pipeline import held_out as fresh
-    from edgewise.pipeline import score as scores
     from edgewise.pipeline.preview import first_pair
-    from edgewise.store import growing, resume
-    from edgewise.store import store as stored_jobs
+    from edgewise.pipeline.score import describe_run, score
 
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.cluster, progress)
@@ -92,28 +92,32 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
         floor_record = workers.call(floor.draw_floor, plan.ordinary_text) if plan.scoring.has_floor else None
         held_out = workers.call(fresh.draw_fresh, plan.task, plan.sizes) if plan.transfer else None
 
-        title, identity = plan.folder_title(workers.model), plan.identity(workers.model)
-        with growing.open_run_folder(out, title, identity, plan.task, drawn, progress) as folder:
-            # Pairs and scores, starting from whatever the folder already holds.
-            subtasks = resume.resume_subtasks(plan.task, drawn, plan.scoring, identity, folder, progress)
-            run = scores.score_subtasks(plan, subtasks, workers, is_stored=folder is not None)
+        key = Key(plan.identity(workers.model), {name: x for each in drawn for name, x in each.growing().items()})
+        with open_store(out, plan.folder_title(workers.model), key, progress.say, plan.scoring.is_reusable) as store:
+            # Scores, starting from whatever the store already holds.
+            jobs = StoredJobs(workers, store)
+            results = score(drawn, jobs)
+            scored = describe_run(
+                plan, workers.model, drawn, results, positions.span_notices(drawn) if plan.positions else ()
+            )
+            run = RunScores(scored, results, floor.score_floor(floor_record, jobs) if floor_record else None)
 
-            # The floor, and the interventions that test the scores.
-            jobs = stored_jobs.StoredJobs(workers, folder, identity, plan.scoring)
-            run = floor.score_floor(run, floor_record, jobs) if floor_record else run
-            run = knockouts.dissociate_subtasks(run, plan, jobs) if plan.knockouts else run
-            run = exact.refine(run, plan, jobs) if plan.scoring.refine else run
-            run = positions.score_by_position(run, plan, drawn, jobs) if plan.positions else run
-            run = exact.verify(run, plan, jobs) if plan.verify else run
-            run = circuits.measure_transfer(run, plan, held_out, jobs) if held_out else run
+            # The interventions that test the scores.
+            tests = knockouts.dissociate_subtasks(run, plan, jobs) if plan.knockouts else None
+            run, refined = exact.refine(run, plan, jobs) if plan.scoring.refine else (run, None)
+            run, by_position = positions.score_by_position(run, plan, drawn, jobs) if plan.positions else (run, None)
+            found = Interventions(
+                knockouts=tests,
+                refined_edges=refined,
+                positions=by_position,
+                verification=exact.verify(run, plan, jobs) if plan.verify else None,
+                transfer=circuits.measure_transfer(run, plan, held_out, jobs) if held_out else None,
+                examples=attention.example_pairs(run, jobs),
+            )
 
-            # A few pairs to show, the statistics, and the report.
-            run = attention.add_example_pairs(run, jobs)
-            record = summarise_run(run, plan.analysis)
-            path = publish(record, folder)
-            if folder:
-                resume.delete_replaced_units(subtasks, jobs, folder)
-    return Run(record, path, replace(run, summary=record), plan.python_objects())
+            # The statistics, the findings and the report.
+            summary = summarise_run(run, found, plan.analysis)
+            return Run(summary, publish(summary, store.folder), replace(run, summary=summary), plan.python_objects())
 
 
 @documented_options(AnalysisOptions, defaults=False)
@@ -144,7 +148,7 @@ def _analysed(run: Run, earlier: Run, options: Mapping[str, Any]) -> Run:
     run._scores.require_every_edge()
     (analysis,) = split_options({**before, **options}, AnalysisOptions)
     analysis.check({result.name: result.record.labels for result in run._scores.subtasks})
-    summary = summarise_run(run._scores, analysis)
+    summary = summarise_run(run._scores, run._record, analysis)
     return Run(summary, run.path, replace(run._scores, summary=summary), earlier._python_objects)
 
 

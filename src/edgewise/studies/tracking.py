@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from edgewise.options.commands import TRACK_OPTIONS, TrackKeywords
 from edgewise.options.fields import documented_options
 from edgewise.pipeline.plan import TaskSpec
-from edgewise.store.output import Out, require_free
+from edgewise.store.keys import Out, require_free
 from edgewise.studies.results import Result, publish
 from edgewise.studies.tracking_plan import plan_tracking
 from edgewise.workers.model_workers import sharing_workers
@@ -37,6 +37,6 @@ def track(
     from edgewise.studies.checkpoint_runs import CheckpointRuns
     from edgewise.studies.series import summarise_series
 
-    with plan.claim_folder(out) as folder, sharing_workers() as scope:
-        summary = summarise_series(plan, CheckpointRuns(plan, scope, folder, progress))
-        return Result(summary, publish(summary, folder))
+    with plan.open_store(out) as store, sharing_workers() as scope:
+        summary = summarise_series(plan, CheckpointRuns(plan, scope, store.folder, progress))
+        return Result(summary, publish(summary, store.folder))

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from edgewise.options.fields import option_fields, options_from
 from edgewise.options.groups import AnalysisOptions
 from edgewise.pipeline.plan import STUDY_OPTIONS, Plan, TaskSpec, plan_study
 from edgewise.records import digest
-from edgewise.store.folder import Folder, Settings
-from edgewise.store.output import Out, compare_arguments, open_output
+from edgewise.store.keys import Key, Out
+from edgewise.store.store import Store, open_store
 
 _GROWING = ("n", "accuracy_n", "model", "base")
 """The arguments that may change within one folder, so long as it loses nothing."""
@@ -39,7 +38,7 @@ class TrackingPlan:
         return f"{task} through {self.folder.name}" if self.folder else f"{task} from {labels[0]} to {labels[-1]}"
 
     @property
-    def extent(self) -> Settings:
+    def extent(self) -> dict[str, Any]:
         n, accuracy_n = max(self.study.sizes.values()), self.study.scoring.accuracy_n
         listed = [each for each in self.checkpoints if not self.folder or not self.is_in_folder(each)]
         models = [str(located(each.source)) if each.is_named else each.name for each in listed]
@@ -48,15 +47,17 @@ class TrackingPlan:
     def is_in_folder(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.is_named and self.folder in Path(checkpoint.source).absolute().parents[:2]
 
-    def claim_folder(self, out: Out | None) -> AbstractContextManager[Folder | None]:
-        """Locks `out`, unless it holds another run. A series may gain examples and checkpoints."""
-        task = self.study.task
-        rows = [[each.name, list(map(repr, each.source))] for each in task.subtasks if not callable(each.source)]
-        fixed = {name: value for name, value in self.arguments.items() if name not in _GROWING}
-        identity = {"command": "track", **fixed, "task": task.name, "rows of the task": digest(rows)}
+    def open_store(self, out: Out | None) -> AbstractContextManager[Store]:
+        """A series may gain examples and checkpoints."""
+        task, extent = self.study.task, self.extent
+        rows = [[each.name, list(each.source)] for each in task.subtasks if not callable(each.source)]
+        settings = {name: value for name, value in self.arguments.items() if name not in _GROWING}
+        fixed = {"command": "track", **settings, "task": task.name, "rows of the task": digest(rows)}
+        growing = {"n": extent["n"], "accuracy_n": extent["accuracy_n"]} | {
+            f"the model {x}": 1 for x in extent["model"]
+        }
         title = f"track {task.name} {self.folder.name if self.folder else Path(self.checkpoints[0].name).name}"
-        compare = partial(compare_arguments, self.arguments, _GROWING)
-        return open_output(out, title, identity, self.extent, _would_lose, compare_files=compare)
+        return open_store(out, title, Key(fixed, growing))
 
 
 def plan_tracking(
@@ -124,17 +125,3 @@ def _require_fixed_examples(study: Plan) -> None:
 
 def _address(source: Any) -> str | None:
     return str(located(source)) if isinstance(source, str | Path) else None
-
-
-def _would_lose(folder: Folder, _: Settings | None, wanted: Settings) -> list[str]:
-    """Only a finished run binds a later command, since an unfinished one may have been mistyped."""
-    finished = folder.summary().get("extent")
-    if not finished:
-        return []
-    smaller = [
-        f"{key}, which there is {finished[key]:,} and can only grow"
-        for key in ("n", "accuracy_n")
-        if wanted[key] < finished[key]
-    ]
-    missing = [f"model, which there includes {name}" for name in finished["model"] if name not in wanted["model"]]
-    return [*smaller, *missing][:1]

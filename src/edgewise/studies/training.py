@@ -13,7 +13,7 @@ from edgewise.options.commands import JudgingOptions, TrainingOptions, TrainKeyw
 from edgewise.options.fields import documented_options, option_fields, split_options
 from edgewise.options.groups import ClusterOptions, HardwareOptions
 from edgewise.store.formation import TrainingSummary
-from edgewise.store.output import Out
+from edgewise.store.keys import Out
 from edgewise.studies.results import Result, publish
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.pool import pool_of
@@ -43,10 +43,11 @@ def train(
         [(model, path)] = train_models([(sweep.trainings[0], out)], judging.target_gap, device, cluster, shown)
         return Result(model, path)
 
-    from edgewise.formation.resuming import claim_folder
+    from edgewise.formation.resuming import open_training
     from edgewise.formation.summary import summarise_sweep
 
-    with claim_folder(out, f"{language} sweep", sweep.shared, sweep.grid) as folder:
+    with open_training(out, f"{language} sweep", sweep.shared, sweep.grid) as store:
+        folder = store.folder
         models = [(t, folder.path / sweep.folder_name(t) if folder else None) for t in sweep.trainings]
         trained = train_models(models, judging.target_gap, device, cluster, shown)
         summary = summarise_sweep(sweep, [model for model, _ in trained], judging.target_gap)
@@ -61,12 +62,14 @@ def train_models(
     progress: ProgressDisplay,
 ) -> list[tuple[TrainingSummary, Path | None]]:
     """Claims each model's folder, trains what is not stored there yet, and writes its summary and report."""
-    from edgewise.formation.resuming import TrainingRun, claim_folder
+    from edgewise.formation.resuming import TrainingRun, open_training
     from edgewise.formation.summary import summarise_run, title_of
 
     with ExitStack() as locks:
         runs = [
-            TrainingRun(training, locks.enter_context(claim_folder(out, title_of(training), training.arguments, {})))
+            TrainingRun(
+                training, locks.enter_context(open_training(out, title_of(training), training.arguments, {})).folder
+            )
             for training, out in models
         ]
         _train_to_the_end(runs, device, cluster, progress)

@@ -65,7 +65,7 @@ class Example:
     accepted: tuple[str, ...] = ()
     """Every right answer, where there are several. `prob-diff` sets them against `rejected`."""
     rejected: tuple[str, ...] = ()
-    # Stored runs hold a digest of the repr, and spans change no score, so they stay out of it.
+    # Spans change no score, so they are not compared, and stay out of the digests of stored work.
     spans: SpanSpec | Spans | None = field(default=None, repr=False, compare=False)
     """Named parts of the clean prompt, as in `{"subject": "Mary"}`, by which positions line up between examples."""
 

@@ -1,19 +1,22 @@
 """Running jobs that need the model, in this process or on Dask workers. The driver of a cluster never loads it."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVarTuple
 from uuid import uuid4
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.folders import located
-from edgewise.options.groups import ClusterOptions, ModelSpec
+from edgewise.options.groups import ClusterOptions, ModelSpec, ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
+from edgewise.store.folder import Piece
+from edgewise.store.store import Store, Work
 from edgewise.tasks.inputs import is_in_memory
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.pool import K, Pool, T, pool_of
@@ -107,7 +110,7 @@ class ModelWorkers:
     def __init__(self, scope: Scope, spec: ModelSpec, cluster: ClusterOptions, progress: ProgressDisplay) -> None:
         from edgewise.workers.scorer import describe_model
 
-        self._scope, self._spec, self._cluster = scope, spec, cluster
+        self._scope, self._spec, self._cluster, self.options = scope, spec, cluster, spec.scoring
         self.progress, self.is_remote = progress, bool(cluster.workers or cluster.scheduler)
         self._request = _ModelRequest(_sendable(spec, cluster) if self.is_remote else spec, scope.id, uuid4().hex)
         self._local_cache = None if self.is_remote else scope.cache
@@ -146,6 +149,33 @@ class ModelWorkers:
             if self.is_remote:
                 callbacks[key](1)
             yield key, result
+
+
+@dataclass(frozen=True, eq=False)
+class StoredJobs:
+    """The workers and the store together. A stage needs no more to have its jobs run, or taken from the store."""
+
+    workers: ModelWorkers
+    store: Store
+
+    @property
+    def options(self) -> ScoringOptions:
+        return self.workers.options
+
+    def map(self, description: str, kind: str, work: Sequence[Work]) -> list[Piece]:
+        """Each job is a `Job`. Those that the store lacks are run under a progress bar with this description."""
+
+        def run(left: Mapping[str, Work]) -> Iterator[tuple[str, Piece]]:
+            jobs, costs = {name: w.job for name, w in left.items()}, {name: w.cost for name, w in left.items()}
+            with self.workers.progress.bar(description) as on_progress:
+                yield from self.workers.run(jobs, on_progress, costs)
+
+        return self.store.map(kind, work, run)
+
+    def map_each(self, description: str, kind: str, work: Mapping[K, Sequence[Work]]) -> dict[K, list[Piece]]:
+        """One `map` for the jobs of several subtasks."""
+        pieces = iter(self.map(description, kind, list(chain(*work.values()))))
+        return {key: list(islice(pieces, len(some))) for key, some in work.items()}
 
 
 def _run_job(

@@ -138,6 +138,11 @@ class ModelInfo:
         names = {"name": str(spec.source), "source": str(located(spec.source))} if spec.is_named else {}
         return replace(self, record=self.record.model_copy(update=names))
 
+    def record_for(self, spec: ModelSpec, exact_dtype: str | None = None) -> ModelRecord:
+        """As the summary of a study with this `spec` has it."""
+        of_study = {"exact_dtype": exact_dtype, "own_tokenizer": spec.tokenizer is not None or None}
+        return ModelRecord.model_validate(dict(self.record) | of_study)
+
 
 def describe_model(precise: bool, scorer: Scorer, _: ProgressCallback = ignore_progress) -> ModelInfo:
     model = scorer.model

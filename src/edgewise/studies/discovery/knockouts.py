@@ -8,7 +8,7 @@ import numpy as np
 
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
-from edgewise.engine.pairs import Pair, pairs_digest, with_partner
+from edgewise.engine.pairs import Pair, with_partner
 from edgewise.methods.knockouts import knocked_out
 from edgewise.models.classifiers import Classifier
 from edgewise.options.commands import DiscoveryOptions
@@ -20,11 +20,12 @@ from edgewise.stats.grades import only_forced_shows_skill, share_true
 from edgewise.stats.own_edges import Shares, pairs_to_test
 from edgewise.stats.subtasks import Floats
 from edgewise.stats.verdicts import judge_pairs
-from edgewise.store.folder import Unit
+from edgewise.store.folder import Piece
 from edgewise.store.scores import SubtaskRecord
-from edgewise.store.store import StoredJobs
+from edgewise.store.store import Work
 from edgewise.studies.discovery.rows import group_name
 from edgewise.studies.discovery.scoring import SUBTASK, ScoredRow
+from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 _CHOOSING, _HELD_OUT, _BLOCKS = 16, 32, 5
@@ -59,19 +60,19 @@ class GroupKnockouts:
     def halves(self, groups: Indices) -> list[Halves]:
         members, held_out = [groups == number for number in range(1, groups.max() + 1)], self.sample.held_out
         choosing = [self._some(each & ~held_out, _CHOOSING) for each in members]
-        names = [self.jobs.unit_name("shares", pairs_digest(own)) for own in choosing]
-        jobs = {name: partial(_score, own) for name, own in zip(names, choosing, strict=True)}
-        units = self.jobs.run("Scoring each group's edges", jobs)
+        pieces = self.jobs.map(
+            "Scoring each group's edges", "shares", [Work(own, partial(_score, own)) for own in choosing]
+        )
         return [
             Halves(
                 group_name(number),
-                Shares(**units[name].tensors),
+                Shares(**piece.tensors),
                 own,
                 self._some(each & held_out, _HELD_OUT),
                 self.has_baseline,
                 self._needs_forcing(each),
             )
-            for number, (name, own, each) in enumerate(zip(names, choosing, members, strict=True), 1)
+            for number, (piece, own, each) in enumerate(zip(pieces, choosing, members, strict=True), 1)
         ]
 
     def needs_first(self, groups: Indices, pair: Separation) -> Floats:
@@ -119,6 +120,6 @@ def _with_partners(scorer: Scorer, pairs: list[Pair]) -> list[Pair]:
     return [with_partner(pair, pairs[partners[i]]) if partners else pair for i, pair in enumerate(pairs)]
 
 
-def _score(pairs: list[Pair], scorer: Scorer, on_progress: ProgressCallback) -> Unit:
+def _score(pairs: list[Pair], scorer: Scorer, on_progress: ProgressCallback) -> Piece:
     blocks = score_pairs(scorer, SubtaskRecord(name=SUBTASK, pairs=pairs), _BLOCKS, on_progress).blocks
-    return Unit(vars(shares_of(blocks.scores, scorer.options)), {})
+    return Piece(vars(shares_of(blocks.scores, scorer.options)), {})

@@ -29,11 +29,12 @@ from edgewise.pipeline.pieces import response_limit, tokens_per_piece
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import IfPresent, Record
 from edgewise.stats.clusters import Vectors
-from edgewise.store.folder import Unit
-from edgewise.store.store import StoredJobs
+from edgewise.store.folder import Piece
+from edgewise.store.store import Work
 from edgewise.tasks.examples import Example, TokenId
 from edgewise.tasks.files.prompts import PromptRow
 from edgewise.tasks.prompting import Prompting
+from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 SUBTASK = "all"
@@ -135,14 +136,15 @@ def score_rows(
     questions: Sequence[Question], prompting: Prompting, jobs: StoredJobs
 ) -> tuple[list[ScoredRow], ExampleScores]:
     """What became of each question, and the scores of those that gave a pair."""
-    pieces, costs = {}, {}
-    # Version 0.2.0 stored a classifier's likeliest class under the same prompting.
-    forces_classes = ["forced classes"] if prompting.forced and jobs.workers.model.record.classifier else []
-    for piece, cost in _cut(questions, jobs):
-        inputs = [repr([q.example, q.has_answer, q.pair]) + "completed" * q.is_completed for q in piece]
-        name = jobs.unit_name("rows", repr(prompting), inputs, *forces_classes, *jobs.options.node_key)
-        pieces[name], costs[name] = partial(_score_piece, piece, prompting), cost
-    stored = jobs.run(f"Scoring {len(questions):,} examples", pieces, costs).values()
+    work = [
+        Work(
+            [prompting, [[q.example, q.has_answer, q.pair, q.is_completed] for q in piece]],
+            partial(_score_piece, piece, prompting),
+            cost,
+        )
+        for piece, cost in _cut(questions, jobs)
+    ]
+    stored = jobs.map(f"Scoring {len(questions):,} examples", "rows", work)
     rows = [ScoredRow.model_validate(row) for unit in stored for row in unit.record["rows"]]
     parts = [ExampleScores.from_tensors(unit.tensors) for unit in stored if unit.tensors]
     if not prompting.forced and any(question.example.wrong_answer for question in questions):
@@ -153,17 +155,17 @@ def score_rows(
 
 def _compare_answers(questions: Sequence[Question], jobs: StoredJobs) -> list[bool | None]:
     parts = [[question.example for question in piece] for piece, _ in _cut(questions, jobs)]
-    pieces = {jobs.unit_name("forced", repr(part)): partial(_compare_piece, part) for part in parts}
-    done = jobs.run("Setting each answer against the wrong one", pieces)
-    return [prefers for name in pieces for prefers in done[name].record["prefers"]]
+    work = [Work(part, partial(_compare_piece, part)) for part in parts]
+    done = jobs.map("Setting each answer against the wrong one", "forced", work)
+    return [prefers for piece in done for prefers in piece.record["prefers"]]
 
 
-def _compare_piece(examples: Sequence[Example], scorer: Scorer, on_progress: ProgressCallback) -> Unit:
+def _compare_piece(examples: Sequence[Example], scorer: Scorer, on_progress: ProgressCallback) -> Piece:
     def compare(some: Sequence[Example], _: ProgressCallback) -> list[bool | None]:
         return prefers_answers(scorer.model, some, scorer.batch_tokens)
 
     prefers = within_memory(scorer, compare, examples, lambda each: len(each.clean), lambda _: "A row", on_progress)
-    return Unit({}, {"prefers": prefers})
+    return Piece({}, {"prefers": prefers})
 
 
 def _cut(questions: Sequence[Question], jobs: StoredJobs) -> Iterator[tuple[Sequence[Question], float]]:
@@ -180,7 +182,7 @@ def _cut(questions: Sequence[Question], jobs: StoredJobs) -> Iterator[tuple[Sequ
 
 def _score_piece(
     questions: Sequence[Question], prompting: Prompting, scorer: Scorer, on_progress: ProgressCallback
-) -> Unit:
+) -> Piece:
     responses = _responses(scorer, questions, prompting, progress_share(on_progress, 0.2))
     answered, model = zip(questions, responses, strict=True), scorer.model
     rows = [
@@ -189,7 +191,7 @@ def _score_piece(
     ]
     record = {"rows": [row.to_json() for row in rows]}
     pairs = [replace(row.pair, index=index) for index, row in enumerate(rows) if row.pair]
-    return Unit(_scores(scorer, pairs, progress_share(on_progress, 0.8)).tensors() if pairs else {}, record)
+    return Piece(_scores(scorer, pairs, progress_share(on_progress, 0.8)).tensors() if pairs else {}, record)
 
 
 def _scores(scorer: Scorer, pairs: Sequence[Pair], on_progress: ProgressCallback) -> ExampleScores:
@@ -270,9 +272,12 @@ def score_floor(lines: Sequence[str], questions: Sequence[Question], jobs: Store
     blanked = (each.pair for each in questions if each.example.corrupted is None and isinstance(each.pair, Pair))
     pairs = jobs.workers.call(_floor_pairs, lines, next(blanked, None))
 
-    def score(scorer: Scorer, on_progress: ProgressCallback) -> Unit:
+    def score(scorer: Scorer, on_progress: ProgressCallback) -> Piece:
         fisher = scorer.with_options(method="fisher", metric="kl", steps=ScoringOptions.steps)
-        return Unit(_scores(fisher, pairs, on_progress).tensors(), {})
+        return Piece(_scores(fisher, pairs, on_progress).tensors(), {})
 
-    (unit,) = jobs.run("Scoring ordinary text, for the floor", {jobs.unit_name("floor", repr(pairs)): score}).values()
-    return unit.tensors["sketches"].astype(np.float32)
+    return (
+        jobs.map("Scoring ordinary text, for the floor", "floor", [Work(pairs, score)])[0]
+        .tensors["sketches"]
+        .astype(np.float32)
+    )

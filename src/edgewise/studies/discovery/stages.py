@@ -1,7 +1,6 @@
 """A discovery from end to end: rows, scores, groups, their circuits, and the report."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
@@ -21,9 +20,8 @@ from edgewise.stats.clusters import (
     placed_by_knockouts,
 )
 from edgewise.store.discovery import DiscoverySummary
-from edgewise.store.folder import Folder, Settings
-from edgewise.store.output import Out, open_output
-from edgewise.store.store import StoredJobs
+from edgewise.store.keys import Key, Out
+from edgewise.store.store import open_store
 from edgewise.studies.discovery.grouping import Grouping
 from edgewise.studies.discovery.knockouts import GroupKnockouts
 from edgewise.studies.discovery.plan import DiscoveryPlan, require_enough
@@ -34,7 +32,7 @@ from edgewise.studies.results import Result, publish
 from edgewise.tasks.examples import TokenId
 from edgewise.tasks.task import Task
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_workers import ModelWorkers, sharing_workers
+from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
 from edgewise.workers.scorer import ModelInfo
 
 
@@ -42,8 +40,14 @@ def run_discovery(plan: DiscoveryPlan, out: Out | None, progress: ProgressDispla
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.cluster, progress)
         rows, questions = prepare_rows(plan, workers)
-        with _open_folder(out, rows, workers.model, plan.identity(workers.model)) as folder:
-            jobs = StoredJobs(workers, folder, plan.identity(workers.model), plan.scoring)
+        key = Key(
+            plan.identity(workers.model),
+            {"the number of rows": len(rows.used), "the rows": [row.example for row in rows.used]},
+        )
+        with open_store(
+            out, f"discover {rows.prompts.name} {short_name(workers.model.record.name)}", key, progress.say
+        ) as store:
+            jobs, folder = StoredJobs(workers, store), store.folder
             grouping, knockouts = score_and_group(plan, rows, questions, jobs)
             summary = _summarise(plan, grouping, workers.model)
             if grouping.count > 1:
@@ -53,7 +57,6 @@ def run_discovery(plan: DiscoveryPlan, out: Out | None, progress: ProgressDispla
             rows_file = write_rows(folder, rows, summary.groups, answers) if folder else None
             summary = summary.model_copy(update={"rows_file": rows_file, "findings": list(discovery_findings(summary))})
             path = publish(summary, folder)
-            jobs.delete_unused()
     return Result(summary, path)
 
 
@@ -105,22 +108,6 @@ def tested_groups(knockouts: GroupKnockouts, seed: int) -> tuple[Indices, list[S
     groups, numbers = largest_first(placed), np.zeros(found.max() + 1, np.int64)
     numbers[placed] = groups
     return groups, knockouts.separations(numbers[found])
-
-
-def _open_folder(
-    out: Out | None, rows: DistinctRows, model: ModelInfo, identity: Settings
-) -> AbstractContextManager[Folder | None]:
-    """A finished folder takes the same rows again, and any that are appended to them."""
-
-    def would_lose(folder: Folder, *_: object) -> list[str]:
-        if not (stored := folder.summary().get("extent")):
-            return []
-        if stored["rows"] > len(rows.used):
-            return [f"the number of rows, which there is {stored['rows']:,} and can only grow"]
-        return [] if stored == rows.extent(stored["rows"]).to_json() else ["task, which there has other rows"]
-
-    title = f"discover {rows.prompts.name} {short_name(model.record.name)}"
-    return open_output(out, title, identity, rows.extent().to_json(), would_lose)
 
 
 def _summarise(plan: DiscoveryPlan, grouping: Grouping, model: ModelInfo) -> DiscoverySummary:

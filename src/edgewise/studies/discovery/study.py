@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from edgewise.options.commands import DISCOVERY_OPTIONS, DiscoverKeywords
 from edgewise.options.fields import documented_options
 from edgewise.pipeline.plan import TaskSpec
-from edgewise.store.output import Out, require_free
+from edgewise.store.keys import Out, require_free
 from edgewise.studies.discovery.plan import plan_discovery
 from edgewise.studies.results import Result
 from edgewise.tasks.files.prompts import Prompts
