@@ -14,14 +14,14 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.measuring import Row
 from edgewise.engine.batches import bytes_per_token
-from edgewise.models.discovery import Discovery, discover
-from edgewise.models.loading import Model
+from edgewise.models.decoder.tracing import Discovery, discover
+from edgewise.models.loading.language_model import Model
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.score import score_piece
 from edgewise.progress import ignore_progress
-from edgewise.tasks.builtin.addition import addition
+from edgewise.tasks.builtin.reasoning import addition
 from edgewise.workers.scorer import Scorer
 
 FREE = 78 * 10**9  # bytes of an H100 80GB, beside gemma-2-2b
@@ -60,7 +60,7 @@ def without_values(source: Any) -> Discovery:
         torch.nn.Parameter: lambda x, _: torch.nn.Parameter(x.to("meta"), requires_grad=False),
         torch.device: lambda *_: torch.device("meta"),
     }
-    with patch("edgewise.models.fused_norms._DEVICES", ("cpu",)):
+    with patch("edgewise.models.copies._FUSING_DEVICES", ("cpu",)):
         discovery = discover(model)
     with patch.dict(copy._deepcopy_dispatch, to_meta):
         return copy.deepcopy(discovery)

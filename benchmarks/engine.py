@@ -7,15 +7,15 @@ import numpy as np
 
 import edgewise
 from benchmarks.measuring import GPT2, Row, gpt2, pairs, peak_gib, plain_pass, seconds
+from edgewise.circuits.graph import transformer_graph
 from edgewise.circuits.hard import Mask, mask_on
-from edgewise.circuits.shapes import transformer_graph
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.engine.pairs import clean_to_clean
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.faithfulness import run_circuits
+from edgewise.methods.interventions import run_circuits
 from edgewise.methods.scoring import method_sums
-from edgewise.models.loading import load_model
+from edgewise.models.loading.language_model import load_model
 from edgewise.options.groups import DEFAULT_MODEL, ScoringOptions
 from edgewise.studies.evaluate import PER_MILLE
 

@@ -16,9 +16,8 @@ from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask, mask_on
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
-from edgewise.methods.faithfulness import metric_and_grades, run_circuits
-from edgewise.methods.grades import against_wrong
-from edgewise.models.classifiers import Classifier
+from edgewise.methods.interventions import against_wrong, metric_and_grades, run_circuits
+from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.tokenizer import Tokens
 from edgewise.pipeline.held_out import FreshExamples
 from edgewise.pipeline.pairs import make_pairs
@@ -26,14 +25,13 @@ from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import digest
-from edgewise.stats.disagreement import Measured, widest_disagreement
-from edgewise.stats.subtasks import Floats
+from edgewise.stats.estimates import Floats, Measured, widest_disagreement
 from edgewise.store.evaluations import CircuitFaithfulness, Evaluation, SizeTried, Spread, SubtaskFaithfulness, Transfer
 from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores
 from edgewise.store.store import Store, Work, temporary_store
-from edgewise.tasks.independence import connected_groups
+from edgewise.tasks.pairing import connected_groups
 from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer, describe_model
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from edgewise.circuits.conventions import METRICS
+from edgewise.circuits import METRICS
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.pipeline.examples import draw_examples
@@ -11,7 +11,7 @@ from edgewise.pipeline.pairs import make_pairs
 from edgewise.store.examples import SubtaskExamples
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.tasks.examples import corrupted_of, question_of
-from edgewise.tasks.independence import Rows
+from edgewise.tasks.pairing import Rows
 from edgewise.tasks.prompting import apply_template
 from edgewise.tasks.task import Subtask, Task, first_draw, rows_of
 from edgewise.text import listed

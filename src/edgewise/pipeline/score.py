@@ -13,14 +13,14 @@ from time import monotonic, perf_counter
 
 import numpy as np
 
-from edgewise.circuits.example_scores import ExampleScores
+from edgewise.circuits.blocks import ExampleScores
 from edgewise.engine.pairs import SharedPair
 from edgewise.errors import EdgewiseError
-from edgewise.findings.runs import example_notices, low_accuracy_notices
+from edgewise.findings.circuit import example_notices, low_accuracy_notices
 from edgewise.methods.exact import layers_to_run, patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.scoring import BlockScores, score_blocks, score_blocks_together
-from edgewise.models.transformer import Outputs
+from edgewise.models.tensors import Outputs
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.exact import exact_dtype
 from edgewise.pipeline.pairs import ResponseCache, make_pairs, respond_together

@@ -36,6 +36,8 @@ class SubtaskExamples:
     """Whether grading sets each answer against the wrong one: beside the model's own reply, or as a forced class."""
     weight: float = 1.0
     labels: Mapping[str, object] = field(default_factory=dict)
+    places: Mapping[int, str] = field(default_factory=dict)
+    """Where each example stands in the user's file, if errors are to name it by that."""
 
     def subset(self, to_score: Sequence[int], to_grade: range = range(0)) -> "SubtaskExamples":
         return replace(
@@ -46,7 +48,11 @@ class SubtaskExamples:
             pairs={i: self.pairs[i] for i in to_score if i in self.pairs},
             partners={i: self.partners[i] for i in to_score if i in self.partners},
             rows={i: self.rows[i] for i in to_score if i in self.rows},
+            places={i: self.places[i] for i in (*to_score, *to_grade) if i in self.places},
         )
+
+    def place_of(self, index: int) -> str:
+        return self.places.get(index) or f"Example {index + 1} of subtask {self.name!r}"
 
     def known_pairs(self) -> list[Pair]:
         return [pair for pair in self.pairs.values() if isinstance(pair, Pair)]

@@ -217,10 +217,10 @@ BAD_FILES = [
     ("csv", 'clean,correct_idx,incorrect_idx\na,"[3, 4]",1\n', "row 2 has '3, 4' .* one token's id"),
     ("csv", f"clean,answer\n{'a' * 100_001},b\n", "row 2 .* past the limit of 100,000"),
     ("csv", f"clean,answer\n{'a' * 200_000},b\n", "row 2 .* past the limit of 100,000"),
-    ("json", '[{"clean": "a", "answer": "b"},\n]', "line [12] .* Remove the comma"),
-    ("json", '[\n// mine\n{"clean": "a", "answer": "b"}]', "line 2 .* no comments"),
-    ("json", "[{'clean': 'a', 'answer': 'b'}]", "line 1 .* double quotes"),
-    ("json", '[{"clean": "a", "answer": "b"}', "line 1 .* ends too early"),
+    ("json", '[{"clean": "a", "answer": "b"},\n]', "line [12], .* no comma before"),
+    ("json", '[\n// mine\n{"clean": "a", "answer": "b"}]', "line 2, .*// mine.* no comments"),
+    ("json", "[{'clean': 'a', 'answer': 'b'}]", "line 1, .* double quotes"),
+    ("json", '[{"clean": "a", "answer": "b"}', "line 1, .* ends too early"),
     ("json", '[{"clean": "a", "answer": "b", "answer": "c"}]', "the key 'answer' twice"),
     ("json", '[{"clean": "a", "answer": true}]', "example 1 has, under answer, a boolean.* double quotes"),
     ("json", '[{"clean": "a", "answer": null}]', "example 1 has nothing under answer"),
@@ -231,8 +231,8 @@ BAD_FILES = [
     ("json", '{"clean": ["a", "b"], "answer": ["c"]}', "unequal lengths"),
     ("json", "[" * 100_000, "nested too deeply"),
     ("jsonl", '{"clean": "a", "answer": "b"}\n\n["c", "d"]', "line 3 is .* must be a mapping"),
-    ("jsonl", '"clean": "a", "answer": "b"}\n{"clean": "c", "answer": "d"}', "line 1 is not valid JSON"),
-    ("jsonl", '{"clean": "a", "answer": "b"\n{"clean": "c", "answer": "d"}', "line 2 .* starts in line 1"),
+    ("jsonl", '"clean": "a", "answer": "b"}\n{"clean": "c", "answer": "d"}', "line 1, column 8 is not valid JSON"),
+    ("jsonl", '{"clean": "a", "answer": "b"\n{"clean": "c", "answer": "d"}', "line 2, .* starts in line 1"),
     ("jsonl", '{"clean": "a"}\n{"clean": "c", "answer": "d"}', "line 1 has nothing under answer"),
     ("parquet", "clean,answer\na,b\n", "not a complete Parquet file"),
     ("parquet", pd.DataFrame({"clean": ["a"], "answer": [1.5]}).to_parquet(), "row 1 .* floating-point.* as strings"),
@@ -296,11 +296,11 @@ def test_limits(tmp_path, read, monkeypatch):
     with pytest.raises(EdgewiseError, match="501 subtasks, past the limit"):
         Task("many", [Subtask(str(i), [Example("a", "b")]) for i in range(501)])
 
-    monkeypatch.setattr("edgewise.tasks.limits.MAX_BYTES", 50_000)
+    monkeypatch.setattr("edgewise.tasks.files.table.MAX_BYTES", 50_000)
     with pytest.raises(EdgewiseError, match="past the limit"):
         read(workbook([HEADER, *([f"{i}" + "a" * 30_000, "b"] for i in range(3))]), "packed.xlsx")
     assert (tmp_path / "packed.xlsx").stat().st_size < 50_000
-    monkeypatch.setattr("edgewise.tasks.limits.MAX_ROWS", 100)
+    monkeypatch.setattr("edgewise.tasks.files.table.MAX_ROWS", 100)
     with pytest.raises(EdgewiseError, match="rows, which is the limit"):
         resolve_task(({"clean": f"{i}=", "answer": "a"} for i in count()), TaskOptions())
 

@@ -19,7 +19,7 @@ from edgewise.pipeline.plan import (
     read_task,
     sample_of,
 )
-from edgewise.tasks.files.prompts import Prompts, read_prompts
+from edgewise.tasks.files.read import Prompts, read_prompts
 from edgewise.tasks.registry import _require_file
 from edgewise.tasks.task import Task
 from edgewise.text import counted

@@ -11,16 +11,16 @@ from functools import partial
 
 import numpy as np
 
-from edgewise.circuits.example_scores import ExampleScores
+from edgewise.circuits.blocks import ExampleScores
 from edgewise.engine.labelled import best_labelled_pair
-from edgewise.engine.memory import within_memory
+from edgewise.engine.language import Response, prefers_answers, respond, tokens_to_complete
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, noisy_to_clean
-from edgewise.engine.responses import Response, prefers_answers, respond, tokens_to_complete
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.scoring import score_examples
-from edgewise.models.classifiers import Classifier
-from edgewise.models.images import thumbnail
+from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.classifiers.readers import thumbnail
+from edgewise.models.devices import within_memory
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import _in_chat
@@ -28,11 +28,11 @@ from edgewise.pipeline.floor import draw_floor
 from edgewise.pipeline.pieces import response_limit, tokens_per_piece
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import IfPresent, Record
-from edgewise.stats.clusters import Vectors
+from edgewise.stats.groups import Vectors
 from edgewise.store.folder import Piece
 from edgewise.store.store import Work
 from edgewise.tasks.examples import Example, TokenId
-from edgewise.tasks.files.prompts import PromptRow
+from edgewise.tasks.files.read import PromptRow
 from edgewise.tasks.prompting import Prompting
 from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer

@@ -1,5 +1,6 @@
-"""The table that every format is read into, and the text that its cells stand for."""
+"""The table that every format is read into, how large it may be, and the text that its cells stand for."""
 
+import io
 import math
 import re
 import unicodedata
@@ -8,11 +9,61 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import islice, starmap
+from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.known_headers import HeadersOfPrompts, count_headers, normalize, suggested_role
-from edgewise.tasks.limits import MAX_CHARACTERS, check_row_count, limited_list
+from edgewise.tasks.files.headers import HeadersOfPrompts, count_headers, normalize, suggested_role
+
+MAX_BYTES = 500 * 10**6
+MAX_ROWS = 1_000_000
+MAX_CHARACTERS = 100_000
+"""In one cell. It must stay below 131,072, where the csv module gives up."""
+
+
+def check_size(path: Path, size: int) -> None:
+    """`size` is in bytes: on disk, or once a compressed file is unpacked."""
+    if size > MAX_BYTES:
+        raise EdgewiseError(
+            f"{path} holds {size / 1e6:,.0f} MB, past the limit of {MAX_BYTES / 1e6:,.0f} MB. Take a sample of it."
+        )
+
+
+def check_row_count(source: str | Path, count: int) -> None:
+    if count > MAX_ROWS:
+        raise EdgewiseError(f"{source} has more than {MAX_ROWS:,} rows, which is the limit. Take a sample of them.")
+
+
+def limited_list(source: str | Path, rows: Iterable[Any]) -> list[Any]:
+    """Like `list(rows)`, but it stops at the limit, so an endless generator is refused too."""
+    taken = list(islice(rows, MAX_ROWS + 1))
+    check_row_count(source, len(taken))
+    return taken
+
+
+def read_bytes(path: Path) -> io.BytesIO:
+    try:
+        check_size(path, path.stat().st_size)
+        return io.BytesIO(path.read_bytes())
+    except OSError as error:
+        raise EdgewiseError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return io.TextIOWrapper(read_bytes(path), encoding="utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise EdgewiseError(f"{path}, line {line} is not UTF-8 text. Save it as UTF-8 (in Excel, CSV UTF-8).") from None
+
+
+def read_unfenced(path: Path) -> str:
+    """Text that was copied from a chat or a README may still have its Markdown code fence. This drops it."""
+    text = read_text(path)
+    if text.startswith("```") and text.rstrip().endswith("\n```"):
+        return text[text.index("\n") :].rstrip().removesuffix("```")
+    return text
+
 
 HEADER_SEARCH_ROWS = 20
 """How far down the header may be, not counting empty rows."""
@@ -70,7 +121,7 @@ class Column:
         return EdgewiseError(f"{self.locations[row]} has, under {self.title}, {problem}")
 
     def blank_error(self, row: int) -> EdgewiseError:
-        hint = PANDAS_HINT if PANDAS_HINT in self.advice else ""
+        hint = PANDAS_HINT if row in self.cells and _as_text(self.cells[row]) is None else ""  # a missing value
         return EdgewiseError(
             f"{self.locations[row]} has nothing under {self.title}. Fill the cell in, or remove the row.{hint}"
         )
@@ -140,21 +191,13 @@ def table_of_mappings(
     return _table_of_rows(source, {key: str(key) for row in rows for key in row.cells}, rows, advice)
 
 
-def table_of_columns(
-    source: str, headers: Iterable[Any], columns: Sequence[Sequence[Any]], advice: str, expected: Collection[str] = ()
-) -> Table:
-    """pandas may have taken a sheet's title for its `headers`. The `expected` ones are then in one of the rows."""
+def table_of_columns(source: str, headers: Iterable[Any], columns: Sequence[Sequence[Any]], advice: str) -> Table:
     check_row_count(source, max(map(len, columns), default=0))
     if len(set(map(len, columns))) > 1:
         raise EdgewiseError(f"{source} has columns of unequal lengths. Give each a cell for every row.")
     numbered = enumerate(zip(*columns, strict=True), 1)
     rows = non_empty(Row(f"{source}, row {number}", dict(enumerate(cells))) for number, cells in numbered)
-    texts: dict[Hashable, str] = dict(enumerate(map(str, headers)))
-    title = non_empty([Row(source, {key: text for key, text in texts.items() if normalize(text)})])
-    start = find_header(title + rows, expected)
-    if start is not None and start >= len(title):
-        return table_under_header(source, title + rows, expected, advice)
-    return _table_of_rows(source, texts, rows, advice)
+    return _table_of_rows(source, dict(enumerate(map(str, headers))), rows, advice)
 
 
 def table_under_header(source: str, rows: Sequence[Row], expected: Collection[str], advice: str = "") -> Table:
@@ -162,15 +205,11 @@ def table_under_header(source: str, rows: Sequence[Row], expected: Collection[st
     if not rows:
         raise EdgewiseError(f"{source} is empty. Give it a header, and a row for each prompt.")
     check_row_count(source, len(rows) - 1)
-    start = find_header(rows, expected)
-    if start is None:
-        # The error about missing columns should list the table's first row, rather than a title of one cell.
-        wide = [sum(not is_blank(cell) for cell in row.cells.values()) > 1 for row in rows[:HEADER_SEARCH_ROWS]]
-        start = next((i for i in range(len(wide) - 1) if all(wide[i:]) and not any(wide[:i])), 0)
+    start = find_header(rows, expected) or 0
     header = rows[start]
     headers = {key: "" if cell is None else str(cell) for key, cell in header.cells.items()}
     title = [", ".join(text for cell in row.cells.values() for text in spellings(cell)) for row in rows[:start]]
-    notes = title_notes(title, f"the header in {header.location.rpartition(', ')[2]}")
+    notes = title_notes(title, f"the header in {place_in(source, header.location)}")
     table = _table_of_rows(source, headers, rows[start + 1 :], advice)
     return replace(table, header_location=header.location, notes=notes)
 
@@ -181,6 +220,11 @@ def find_header(rows: Iterable[Row], expected: Collection[str]) -> int | None:
     if first is not None and max(counts[first : first + 2]) > counts[first]:
         return first + 1  # The first names groups of columns, such as Prompt and Answer, and the next the columns.
     return first
+
+
+def place_in(source: str, location: str) -> str:
+    """A row's location without its table's name, for a sentence that has given that already."""
+    return location.removeprefix(f"{source}, ")
 
 
 def title_notes(title: Sequence[str], below: str) -> list[str]:
