@@ -81,7 +81,9 @@ def draw_examples(
     else:
         compares = bool(to_grade) and not task.prompting.reasons and gives_wrong_answers(subtask, options.seed)
     rows = _rows(task, subtask, to_score) if subtask.size else {}
-    return replace(drawn, n_blocks=n_blocks, rows=rows, compares_answers=compares)
+    return replace(
+        drawn, n_blocks=n_blocks, rows=rows, compares_answers=compares, weight=subtask.weight, labels=subtask.labels
+    )
 
 
 def tokenise(
