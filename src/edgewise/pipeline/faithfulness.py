@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -243,37 +244,42 @@ def _run_in_pieces(
     return np.vstack([each.tensors["values"] for each in store.map("circuits", work)])
 
 
+class Transferred(NamedTuple):
+    """A matrix is [the circuit, the subtask that it ran on]."""
+
+    edges: list[int]
+    faithfulness: list[list[float | None]]
+    error: list[list[float | None]]
+
+
+def transfer(circuits: Sequence[Indices], subtasks: Sequence[SubtaskExamples | None], jobs: StoredJobs) -> Transferred:
+    """Run each circuit on each subtask. One that has no pairs gets no figures."""
+    work = [
+        Work([circuits, drawn and drawn.pairs_digest()], partial(_transfer_column, drawn, circuits))
+        for drawn in subtasks
+    ]
+    columns = jobs.map("Running each circuit on each subtask", "transfer", work)
+    faithfulness, error = (
+        [[column.record[key][row] for column in columns] for row in range(len(circuits))]
+        for key in ("faithfulness", "error")
+    )
+    return Transferred(list(map(len, circuits)), faithfulness, error)
+
+
+def _transfer_column(
+    drawn: SubtaskExamples | None, circuits: Sequence[Indices], scorer: Scorer, on_progress: ProgressCallback
+) -> Piece:
+    if drawn is None or not (pairs := make_pairs(scorer, drawn)[0]):
+        return Piece({}, {"faithfulness": [None] * len(circuits), "error": [None] * len(circuits)})
+    masks = [np.isin(np.arange(scorer.model.network.graph.n_edges), edges) for edges in circuits]
+    results = list(map(measure_circuits(scorer, {drawn.name: pairs}, [1.0], masks, on_progress).faithfulness, masks))
+    return Piece({}, {"faithfulness": [r.faithfulness for r in results], "error": [r.error for r in results]})
+
+
 def measure_transfer(run: RunScores, plan: Plan, fresh: FreshExamples, jobs: StoredJobs) -> Transfer:
     """`--transfer`: each subtask's hard circuit, run on fresh examples of every subtask."""
     assert plan.analysis
     names, top = [result.name for result in run.scored()], plan.analysis.top
     circuits = [np.flatnonzero(mask_on(run.graph, run.circuit(name).top(top))) for name in names]
-    drawn = {name: fresh.subtasks[name] for name in names if name in fresh.subtasks}
-    work = {
-        name: [Work([circuits, each.pairs_digest()], partial(_transfer_column, each, circuits))]
-        for name, each in drawn.items()
-    }
-    done = jobs.map_each("Running each circuit on each subtask", "transfer", work)
-    columns = [(done[name][0] if name in drawn else _no_column(len(names))).record for name in names]
-    return Transfer(
-        top=top,
-        edges=list(map(len, circuits)),
-        faithfulness=[[column["faithfulness"][row] for column in columns] for row in range(len(names))],
-        error=[[column["error"][row] for column in columns] for row in range(len(names))],
-        notices=fresh.notices,
-    )
-
-
-def _no_column(n_circuits: int) -> Piece:
-    return Piece({}, {"faithfulness": [None] * n_circuits, "error": [None] * n_circuits})
-
-
-def _transfer_column(
-    drawn: SubtaskExamples, circuits: Sequence[Indices], scorer: Scorer, on_progress: ProgressCallback
-) -> Piece:
-    pairs = make_pairs(scorer, drawn)[0]
-    if not pairs:
-        return _no_column(len(circuits))
-    masks = [np.isin(np.arange(scorer.model.network.graph.n_edges), edges) for edges in circuits]
-    results = list(map(measure_circuits(scorer, {drawn.name: pairs}, [1.0], masks, on_progress).faithfulness, masks))
-    return Piece({}, {"faithfulness": [r.faithfulness for r in results], "error": [r.error for r in results]})
+    found = transfer(circuits, list(map(fresh.subtasks.get, names)), jobs)
+    return Transfer(top=top, notices=fresh.notices, **found._asdict())

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from edgewise.engine.pairs import Dropped, Pair
 from edgewise.records import digest
@@ -38,13 +39,26 @@ class SubtaskExamples:
     labels: Mapping[str, object] = field(default_factory=dict)
     places: Mapping[int, str] = field(default_factory=dict)
     """Where each example stands in the user's file, if errors are to name it by that."""
+    changed_options: Mapping[str, Any] = field(default_factory=dict)
+    """The scoring options in which these examples differ from the run, as those of the floor do."""
+    needs_sketches: bool = False
+    """Whether each example's sketch is kept under any method, and not only under Fisher's."""
+    keeps_prefixes: bool = True
+    """Whether scoring reuses what grading has run of the prompts. That changes the scores' rounding."""
+
+    @staticmethod
+    def of_pairs(name: str, pairs: Sequence[Pair], n_blocks: int = 1, **changed_options: Any) -> "SubtaskExamples":
+        """Pairs that are made already, and are scored as they are. They have no text, and so none is graded."""
+        made = {pair.index: pair for pair in pairs}
+        drawn = SubtaskExamples(name, Prompting(), n_blocks, list(made), range(0), {}, made, {}, {}, "", 0.0)
+        return replace(drawn, changed_options=changed_options, keeps_prefixes=False)
 
     def subset(self, to_score: Sequence[int], to_grade: range = range(0)) -> "SubtaskExamples":
         return replace(
             self,
             to_score=to_score,
             to_grade=to_grade,
-            examples={i: self.examples[i] for i in (*to_score, *to_grade)},
+            examples={i: self.examples[i] for i in (*to_score, *to_grade) if i in self.examples},
             pairs={i: self.pairs[i] for i in to_score if i in self.pairs},
             partners={i: self.partners[i] for i in to_score if i in self.partners},
             rows={i: self.rows[i] for i in to_score if i in self.rows},
@@ -109,12 +123,12 @@ class SubtaskExamples:
 
     @cached_property
     def _example_digests(self) -> list[str]:
-        about = digest([self.name, self.prompting, self.tokenizer_digest])
+        about = digest([self.name, self.prompting, self.tokenizer_digest, dict(self.changed_options)])
         return [
             digest(
                 [
                     about,
-                    self.examples[i],
+                    self.examples.get(i),
                     self.pairs.get(i),
                     self.partners.get(i),
                     i in self.completed,
