@@ -173,7 +173,7 @@ def scored_rows(
         linked = replace(pair, prompts=distinct.links[pair.index] if is_linked else None)
         answer = response.answer if has_answer else response.response
         examples.append(ScoredRow(pair.index, linked, answer, correct, response.prefers_answer))
-    scores, of_floor = (ExampleScores.joined(list(each.kept_examples(jobs.folder))) for each in (result, floor))
+    scores, of_floor = (ExampleScores.joined(list(each.kept_examples(jobs.store.folder))) for each in (result, floor))
     assert scores.sketches is not None and of_floor.sketches is not None
     clusters = distinct.clusters[scores.indices]
     held_out = hold_out(clusters, plan.scoring.seed)
