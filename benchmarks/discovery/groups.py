@@ -20,11 +20,10 @@ from edgewise.pipeline.grouping import ScoredRows, scored_rows
 from edgewise.pipeline.plan import plan_discovery
 from edgewise.stats.groups import Sample, find_groups, hold_out, k_means, parts_with_gaps, text_parts
 from edgewise.store.folder import Folder
-from edgewise.store.store import StoredJobs
 from edgewise.studies.discovery.scoring import score
 from edgewise.tasks.builtin.templates import look_alikes as look_alikes_task
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_workers import ModelWorkers, sharing_workers
+from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
 
 TASKS = ("ioi", "addition", "agreement")
 WAYS = {"pairs": ("clean", "corrupted", "answer"), "prompts alone": ("clean",)}

@@ -27,7 +27,7 @@ from edgewise.options.commands import (
 )
 from edgewise.options.fields import Command, Option, Options, option
 from edgewise.options.groups import FIRST
-from edgewise.store.output import NewIn
+from edgewise.store.keys import NewIn
 from edgewise.terminal import Terminal
 
 _IN_RUNS: dict[str, Any] = {"out": NewIn(Path("runs"))}

@@ -302,11 +302,6 @@ class ScoringOptions(Options):
         """Whether each node is scored by itself, because its edges' scores have no sign and so cannot cancel."""
         return not (has_direction(self.method_name, self.metric_name) or self.edges)
 
-    @property
-    def node_key(self) -> list[str]:
-        """Goes into the names of units that hold such scores, so that an earlier release's sums are never reused."""
-        return ["whole nodes"] if self.scores_whole_nodes else []
-
     def passes(self, graph: Edges) -> float:
         """Roughly how many forward passes scoring one pair costs."""
         return METHODS[self.method_name].passes(self, graph)

@@ -19,7 +19,7 @@ from edgewise.circuits.blocks import ExampleScores
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import Mask, prune, top_edges
 from edgewise.engine.language import up_to_first_text
-from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, pairs_digest, with_partner
+from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, with_partner
 from edgewise.findings.discover import RowCounts
 from edgewise.methods.interventions import knocked_out
 from edgewise.models.classifiers.readers import thumbnail
@@ -51,10 +51,11 @@ from edgewise.stats.groups import (
 from edgewise.stats.verdicts import Shares, judge_pairs, pairs_to_test
 from edgewise.store.discovery import ExampleMap, Group, GroupTransfer, MapPoint
 from edgewise.store.examples import SubtaskExamples
-from edgewise.store.folder import Unit
+from edgewise.store.folder import Piece
 from edgewise.store.scores import SubtaskResult
-from edgewise.store.store import StoredJobs
+from edgewise.store.store import Work
 from edgewise.studies.discovery.scoring import score
+from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 _CHOOSING, _HELD_OUT, _TRANSFERRED, _BLOCKS = 16, 32, 16, 5
@@ -101,13 +102,10 @@ class ScoredRows:
 
     def transfer(self, groups: Indices) -> GroupTransfer:
         halves, top = self._halves(groups), self.options.top
-        names = [self.jobs.unit_name("circuit", pairs_digest(each.choosing), top) for each in halves]
-        made = {name: partial(_circuit, each, top) for name, each in zip(names, halves, strict=True)}
-        found = self.jobs.run("Finding each group's circuit", made)
+        work = [Work([each.choosing, top], partial(_circuit, each, top)) for each in halves]
+        found = self.jobs.map("Finding each group's circuit", "circuit", work)
         held_out = [SubtaskExamples.of_pairs(each.name, each.held_out[:_TRANSFERRED]) for each in halves]
-        return GroupTransfer(
-            **transfer([found[name].tensors["edges"] for name in names], held_out, self.jobs)._asdict()
-        )
+        return GroupTransfer(**transfer([piece.tensors["edges"] for piece in found], held_out, self.jobs)._asdict())
 
     def among(self, members: Mask) -> list[ScoredRow]:
         return [self.examples[i] for i in np.flatnonzero(members).tolist()]
@@ -175,7 +173,7 @@ def scored_rows(
         linked = replace(pair, prompts=distinct.links[pair.index] if is_linked else None)
         answer = response.answer if has_answer else response.response
         examples.append(ScoredRow(pair.index, linked, answer, correct, response.prefers_answer))
-    scores, of_floor = (ExampleScores.joined(list(each.kept_examples(jobs.folder))) for each in (result, floor))
+    scores, of_floor = (ExampleScores.joined(list(each.kept_examples(jobs.store.folder))) for each in (result, floor))
     assert scores.sketches is not None and of_floor.sketches is not None
     clusters = distinct.clusters[scores.indices]
     held_out = hold_out(clusters, plan.scoring.seed)
@@ -203,7 +201,7 @@ def _with_partners(pairs: list[Pair]) -> list[Pair]:
     return [with_partner(pair, pairs[partners[i]]) if partners else pair for i, pair in enumerate(pairs)]
 
 
-def _circuit(group: Halves, top: int | None, scorer: Scorer, on_progress: ProgressCallback) -> Unit:
+def _circuit(group: Halves, top: int | None, scorer: Scorer, on_progress: ProgressCallback) -> Piece:
     """The `top` edges, pruned, or else the smallest circuit that is faithful enough on the pairs that chose them."""
     graph = scorer.model.network.graph
     counts = [top] if top else [max(round(share * graph.n_edges), 1) for share in _SIZES]
@@ -211,7 +209,7 @@ def _circuit(group: Halves, top: int | None, scorer: Scorer, on_progress: Progre
     if smaller:
         metrics = measure_circuits(scorer, {group.name: group.choosing}, [1.0], smaller, on_progress)
         smaller = [mask for mask in smaller if (metrics.faithfulness(mask).faithfulness or 0) >= _ENOUGH]
-    return Unit({"edges": np.flatnonzero([*smaller, largest][0])}, {})
+    return Piece({"edges": np.flatnonzero([*smaller, largest][0])}, {})
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,7 @@ from edgewise.options.groups import (
     ScoringOptions,
     TaskOptions,
 )
-from edgewise.store.output import Out, require_free
+from edgewise.store.keys import Out, require_free
 from edgewise.store.summaries import ModelRecord
 from edgewise.tasks.builtin.ordinary import ordinary_lines
 from edgewise.tasks.builtin.sequences import swapped_brackets
@@ -107,8 +107,9 @@ class Plan:
         """What makes this run differ from others, however many examples and subtasks it has."""
         return {"command": self.command, "model": model.checksum, "dtype": model.record.dtype} | self.scoring.identity()
 
-    def model_record(self, model: "ModelInfo") -> ModelRecord:
-        return model.record.model_copy(update={"own_tokenizer": self.model.tokenizer is not None or None})
+    def model_record(self, model: "ModelInfo", exact_dtype: str | None = None) -> ModelRecord:
+        of_study = {"exact_dtype": exact_dtype, "own_tokenizer": self.model.tokenizer is not None or None}
+        return ModelRecord.model_validate(dict(model.record) | of_study)
 
     def folder_title(self, model: "ModelInfo") -> str:
         return f"{self.task.name} {short_name(model.record.name)}"

@@ -14,10 +14,11 @@ from edgewise.options.fields import (
     command,
 )
 from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptions, ScoringOptions
-from edgewise.recipes.claims import CaseStudy, claim_folder
+from edgewise.recipes.claims import CaseStudy, recipe_key
 from edgewise.recipes.paper import addition, boolean, chain_of_thought
 from edgewise.store.claims import PaperReproduction
-from edgewise.store.output import Out
+from edgewise.store.keys import Out
+from edgewise.store.store import open_store
 from edgewise.studies.results import Result, publish
 from edgewise.studies.train import train_models
 from edgewise.terminal import ProgressDisplay
@@ -88,7 +89,8 @@ def reproduce(options: ReproduceOptions) -> Result:
     name = str(model) if isinstance(model, str | Path) else getattr(model, "name_or_path", "") or "a model in memory"
     arguments = {"recipe": recipe, "model": name} | {k: v for k, v in settings.items() if k not in _HARDWARE}
     title = f"reproduce {recipe} {short_name(name)}"
-    with sharing_workers(), claim_folder(out, title, arguments, "n", ["accuracy_n", "digits"]) as folder:
+    with sharing_workers(), open_store(out, title, recipe_key(arguments, "n", ["accuracy_n", "digits"])) as store:
+        folder = store.folder
         summary = chosen.run(CaseStudy(arguments, chosen.papers_models, for_every_run, folder), **for_recipe)
         return Result(summary, publish(summary, folder))
 
@@ -108,7 +110,8 @@ def _reproduce_dyck(quick: bool, out: Out | None, progress: ProgressDisplay, opt
     cluster = ClusterOptions.among(options)
 
     arguments = {"recipe": "dyck", "quick": quick, "seed": first, **changed, "seeds": count}
-    with claim_folder(out, "reproduce dyck", arguments, "seeds", ["training_steps"]) as folder:
+    with open_store(out, "reproduce dyck", recipe_key(arguments, "seeds", ["training_steps"])) as store:
+        folder = store.folder
         wanted = [(each, folder.path / folder_name(*key) if folder else None) for key, each in trainings.items()]
         trained = train_models(wanted, TARGET_GAP, options.get("device"), cluster, progress)
         summaries = {key: summary for key, (summary, _) in zip(trainings, trained, strict=True)}

@@ -1,23 +1,20 @@
 """`discover`: score the rows as one subtask, find the groups among them, and test those by knockouts."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from edgewise.findings.discover import FoundGroups, discovery_findings, discovery_notices
 from edgewise.options.commands import DiscoverOptions
 from edgewise.options.fields import command
 from edgewise.pipeline.plan import Plan, plan_discovery
-from edgewise.store.discovery import DiscoverySummary, RowsExtent
-from edgewise.store.folder import Folder
-from edgewise.store.output import Out, open_output
-from edgewise.store.store import StoredJobs
+from edgewise.store.discovery import DiscoverySummary
+from edgewise.store.keys import Key, Out
+from edgewise.store.store import open_store
 from edgewise.studies.results import Result, publish
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_workers import ModelWorkers, sharing_workers
+from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
 
 if TYPE_CHECKING:
-    from edgewise.workers.scorer import ModelInfo
+    pass
 
 
 @command(DiscoverOptions)
@@ -46,9 +43,12 @@ def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Res
         # Rows. All are tokenised before any is scored, so that a fault in the last one costs no work.
         rows, drawn, floor, notes = distinct_rows.prepare_rows(plan, workers)
 
-        with _open_folder(out, plan, model, len(rows.used), rows.extent) as folder:
+        key = Key(
+            plan.identity(model), {"the number of rows": len(rows.used), "the rows": [row.example for row in rows.used]}
+        )
+        with open_store(out, f"discover {plan.folder_title(model)}", key, workers.progress.say) as store:
             # Scores, starting from whatever the folder already holds.
-            jobs = StoredJobs(workers, folder, plan.identity(model), plan.scoring)
+            jobs, folder = StoredJobs(workers, store), store.folder
             of_floor, of_rows = score([floor, drawn], jobs)
             scored = grouping.scored_rows(plan, rows, of_rows, of_floor, jobs)
 
@@ -92,21 +92,4 @@ def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Res
                 notices=[*model.notices, *notes, *discovery_notices(groups.row_counts(of_rows.record.left_out), found)],
             )
             path = publish(summary, folder)
-            jobs.delete_unused()
     return Result(summary, path)
-
-
-def _open_folder(
-    out: Out | None, plan: Plan, model: "ModelInfo", n_rows: int, extent: Callable[[int], RowsExtent]
-) -> AbstractContextManager[Folder | None]:
-    """A finished folder takes the same rows again, and any that are appended to them."""
-
-    def would_lose(folder: Folder, *_: object) -> list[str]:
-        if not (stored := folder.summary().get("extent")):
-            return []
-        if stored["rows"] > n_rows:
-            return [f"the number of rows, which there is {stored['rows']:,} and can only grow"]
-        return [] if stored == extent(stored["rows"]).to_json() else ["task, which there has other rows"]
-
-    title = f"discover {plan.folder_title(model)}"
-    return open_output(out, title, plan.identity(model), extent(n_rows).to_json(), would_lose)

@@ -50,7 +50,7 @@ class ExampleSource:
         found = {result: self.kept(result) for result in results}
         is_usable = is_kept and not self.scores.lacks_node_scores
         if missing := [result for result in results if not (is_usable and _is_whole(found[result], result))]:
-            self.scores.require_pairs_as_written(options.subtask)
+            self.scores.require_sound(options.subtask)
             scorer = self._load(options.objects(self.python_objects), options.hardware, is_kept)
             with ProgressDisplay(options.progress).bar("Scoring the examples again") as on_progress:
                 for result in missing:

@@ -2,7 +2,7 @@
 
 from edgewise.options.commands import TrackOptions
 from edgewise.options.fields import command
-from edgewise.store.output import require_free
+from edgewise.store.keys import require_free
 from edgewise.studies.results import Result, publish
 from edgewise.workers.model_workers import sharing_workers
 
@@ -23,6 +23,6 @@ def track(options: TrackOptions) -> Result:
     from edgewise.studies.checkpoint_runs import CheckpointRuns
     from edgewise.studies.series import summarise_series
 
-    with plan.claim_folder(options.out) as folder, sharing_workers() as scope:
-        summary = summarise_series(plan, CheckpointRuns(plan, scope, folder, options.progress))
-        return Result(summary, publish(summary, folder))
+    with plan.open_store(options.out) as store, sharing_workers() as scope:
+        summary = summarise_series(plan, CheckpointRuns(plan, scope, store.folder, options.progress))
+        return Result(summary, publish(summary, store.folder))

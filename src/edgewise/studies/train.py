@@ -13,7 +13,7 @@ from edgewise.options.commands import TrainingOptions, TrainOptions
 from edgewise.options.fields import command
 from edgewise.options.groups import ClusterOptions
 from edgewise.store.formation import TrainingSummary
-from edgewise.store.output import Out
+from edgewise.store.keys import Out
 from edgewise.studies.results import Result, publish
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.pool import pool_of
@@ -36,10 +36,11 @@ def train(options: TrainOptions) -> Result:
         [(model, path)] = train_models([(sweep.trainings[0], out)], options.target_gap, device, cluster, shown)
         return Result(model, path)
 
-    from edgewise.formation.resuming import claim_folder
+    from edgewise.formation.resuming import open_training
     from edgewise.formation.summary import summarise_sweep
 
-    with claim_folder(out, f"{options.language} sweep", sweep.shared, sweep.grid) as folder:
+    with open_training(out, f"{options.language} sweep", sweep.shared, sweep.grid) as store:
+        folder = store.folder
         models = [(t, folder.path / sweep.folder_name(t) if folder else None) for t in sweep.trainings]
         trained = train_models(models, options.target_gap, device, cluster, shown)
         summary = summarise_sweep(sweep, [model for model, _ in trained], options.target_gap)
@@ -54,12 +55,14 @@ def train_models(
     progress: ProgressDisplay,
 ) -> list[tuple[TrainingSummary, Path | None]]:
     """Claims each model's folder, trains what is not stored there yet, and writes its summary and report."""
-    from edgewise.formation.resuming import TrainingRun, claim_folder
+    from edgewise.formation.resuming import TrainingRun, open_training
     from edgewise.formation.summary import summarise_run, title_of
 
     with ExitStack() as locks:
         runs = [
-            TrainingRun(training, locks.enter_context(claim_folder(out, title_of(training), training.arguments, {})))
+            TrainingRun(
+                training, locks.enter_context(open_training(out, title_of(training), training.arguments, {})).folder
+            )
             for training, out in models
         ]
         _train_to_the_end(runs, device, cluster, progress)
