@@ -127,7 +127,7 @@ def prepare_rows(plan: Plan, workers: ModelWorkers) -> tuple[DistinctRows, Subta
     """The rows, the subtask that they make, its floor, and the notes on how they were read."""
     assert plan.discovery
     if plan.table:
-        rows = DistinctRows(plan.table, plan.discovery.n)
+        rows = DistinctRows(plan.table, plan.scoring.n)
     else:
         rows = DistinctRows(workers.call(_draw_rows, plan.task, plan.sizes), None)
     drawn, notes = workers.call(_tokenise_rows, rows.rows, plan.task.prompting), list(plan.task.notes)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from edgewise.circuits.soft import has_direction
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
-from edgewise.options.fields import options_from
 from edgewise.options.groups import TaskOptions
 from edgewise.records import digest
 from edgewise.store.folder import FORMAT, MARKER, Folder, write_file
@@ -120,7 +119,7 @@ def _with_method(settings: Json) -> Json:
 def _forced_choices(task: Json, arguments: Json) -> Json:
     """That replies were forced was recorded only among the arguments."""
     if arguments["task"] in BUILT_INS and not task["listed"] and arguments.get("forced") is not False:
-        options = options_from(TaskOptions, arguments | {"worked": None, "shots": None, "prompting": None})
+        options = TaskOptions.among(arguments | {"worked": None, "shots": None, "prompting": None})
         prompting = resolve_task(arguments["task"], options, seed=arguments["seed"]).prompting
         return {"forced": list(prompting.choices)} if prompting.forced else {}
     return {"forced": []} if arguments.get("forced") else {}
