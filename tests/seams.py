@@ -82,6 +82,18 @@ def stop_at(patch, kind, number=1):
     watch_work(patch, stop)
 
 
+def watch_checkpoints(patch, before):
+    """Before the store saves each checkpoint of a training. `before` gets the steps that it lies between."""
+    save = Store.save
+
+    def watched(store, kind, inputs, state, *replacing):
+        if kind == "checkpoint":
+            before(state.record["since"], state.record["step"])
+        return save(store, kind, inputs, state, *replacing)
+
+    patch.setattr(Store, "save", watched)
+
+
 def finish_in_reverse(patch):
     patch.setattr(Pool, "run", lambda _, jobs: ((key, jobs[key]()) for key in reversed(jobs)))
 

@@ -18,7 +18,7 @@ from .studies.stability import analyze as analyze
 from .studies.stability import circuit as circuit
 from .studies.stability import patch as patch
 from .studies.stability import stability as stability
-from .studies.tracking import track as track
+from .studies.track import track as track
 from .studies.train import train as train
 from .tasks.examples import Example as Example
 from .tasks.examples import Problem as Problem

@@ -80,7 +80,7 @@ def test_dyck_samples_are_valid_and_annotated_as_a_stack_scan_finds(language, se
 
 
 @pytest.mark.parametrize(("language", "probabilities"), SMALL)
-def test_samples_distribution_and_floor_agree_with_a_list_of_every_sequence(language, probabilities):
+def test_samples_distribution_and_entropy_agree_with_a_list_of_every_sequence(language, probabilities):
     exact = probabilities(language)
     assert language.entropy() == pytest.approx(-sum(p * math.log(p) for p in exact.values()) / language.context, 1e-12)
 
@@ -95,9 +95,9 @@ def test_samples_distribution_and_floor_agree_with_a_list_of_every_sequence(lang
     np.testing.assert_allclose(along, [exact[tuple(row)] for row in sample.tokens.tolist()])
 
 
-@pytest.mark.parametrize(("k", "floor"), [(1, 0.59297), (2, 0.96108), (3, 1.17642)])
-def test_the_floors_at_the_posts_settings(k, floor):
-    assert Dyck(k, 8, 64).entropy() == pytest.approx(floor, abs=5e-6)
+@pytest.mark.parametrize(("k", "entropy"), [(1, 0.59297), (2, 0.96108), (3, 1.17642)])
+def test_the_entropies_at_the_posts_settings(k, entropy):
+    assert Dyck(k, 8, 64).entropy() == pytest.approx(entropy, abs=5e-6)
 
 
 @seeded

@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from edgewise.store.folder import Folder
-from edgewise.store.formation import CheckpointRecord, SubtaskFigures, SweepSummary, TrainingSummary
+from edgewise.store.formation import SubtaskFigures, SweepSummary, TrainingSummary
 from tests.runs.format_1 import FOLDER
 
 MODEL = FOLDER / "sweep/k-2-m-2-heads-2-seed-0"
@@ -18,14 +17,6 @@ def test_a_stored_summary_is_written_back_unchanged(kind, folder):
     stored = json.loads((folder / "summary.json").read_text())
     summary = kind.model_validate(stored)
     assert summary.to_json() == stored and not summary.model_extra
-
-
-@pytest.mark.parametrize(("step", "is_last"), [(0, False), (3, True)])
-def test_a_stored_checkpoint_is_written_back_unchanged(step, is_last):
-    stored = Folder(MODEL).read_piece(f"states/step-{step:06d}").record
-    record = CheckpointRecord.model_validate(stored)
-    assert record.to_json() == stored and not record.model_extra
-    assert record.has_interventions == is_last
 
 
 def test_a_figure_that_does_not_exist_differs_from_one_that_was_never_measured():

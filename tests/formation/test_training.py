@@ -1,6 +1,6 @@
 import json
 import shutil
-from dataclasses import replace
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -9,15 +9,15 @@ from scipy.stats import spearmanr
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.formation import resuming
 from edgewise.formation.diagnostics import HeldOut
 from edgewise.formation.languages import Dyck
-from edgewise.formation.settings import Sweep
 from edgewise.models.loading.folders import SHIPPED, folder_of
 from edgewise.models.loading.language_model import load_model
 from edgewise.options.commands import TrainingOptions
 from edgewise.store.folder import Folder
 from edgewise.store.keys import NewIn
+from edgewise.studies.train import Sweep
+from tests import seams
 from tests.formation.small import train
 
 pytestmark = pytest.mark.unchecked_shapes
@@ -39,14 +39,29 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def advanced(monkeypatch):
     """From which step to which the model is trained, from here on."""
-    steps, original = [], resuming.next_checkpoint
-
-    def noted(training, device, earlier, step):
-        steps.append((earlier and earlier.record.step, step))
-        return original(training, device, earlier, step)
-
-    monkeypatch.setattr(resuming, "next_checkpoint", noted)
+    steps = []
+    seams.watch_checkpoints(monkeypatch, lambda *between: steps.append(between))
     return steps
+
+
+@contextmanager
+def stopped_before(last):
+    """The command ends where it would have saved the checkpoint at this step."""
+
+    def stop(_, step):
+        if step == last:
+            raise seams.Stopped
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(seams.Stopped):
+        seams.watch_checkpoints(patch, stop)
+        yield
+
+
+def stored_checkpoint(path, step):
+    folder = Folder(path)
+    pieces = map(folder.read_piece, folder.pieces("pieces/checkpoint-*"))
+    (piece,) = (piece for piece in pieces if piece.record["step"] == step)
+    return piece
 
 
 def weights(folder):
@@ -76,14 +91,6 @@ def test_likeness_shares_no_examples_and_is_what_track_finds_in_the_runs_folder(
         assert point["likeness"] == pytest.approx(theirs["likeness_to_last"]["value"], abs=0.01)
         assert point["likeness"] < spearmanr(point["circuit"], points[-1]["circuit"]).statistic
     assert all(subtask["likeness"] < 1 for subtask in points[-1]["subtasks"].values())
-
-
-def test_a_run_that_stored_only_mean_scores_gets_the_same_likeness(trained, tmp_path, advanced):
-    folder = Folder(shutil.copytree(trained.path, tmp_path / "run"))
-    for name in folder.units("states/*"):
-        tensors, record, _ = folder.read_piece(name)
-        folder.write_piece(name, {k: v for k, v in tensors.items() if not k.startswith("blocks.")}, record)
-    assert train(out=folder.path, m=3).summary == trained.summary and not advanced
 
 
 @pytest.mark.parametrize("partition", ["depth", "distance", "type"])
@@ -137,27 +144,30 @@ def test_a_checkpoint_works_as_any_hugging_face_model(trained):
 def test_a_longer_run_goes_on_from_a_shorter_one_to_the_same_result(trained, tmp_path, advanced):
     train(out=tmp_path, m=3, steps=17)
     longer = train(out=tmp_path, m=3)
-    assert advanced == [(None, 0), (0, 13), (13, 17), (17, 20)]
+    assert advanced == [(0, 0), (0, 13), (13, 17), (17, 20)]
     assert [point for point in longer.summary["checkpoints"] if point["step"] != 17] == trained.summary["checkpoints"]
     assert weights(tmp_path)["step-000020"] == weights(trained.path)["step-000020"]
 
 
-def test_an_interrupted_run_resumes(trained, tmp_path, monkeypatch):
-    def until_the_last(*arguments):
-        if arguments[-1] == 20:
-            raise KeyboardInterrupt
-        return original(*arguments)
-
-    original = resuming.next_checkpoint
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(resuming, "next_checkpoint", until_the_last)
+def test_an_interrupted_run_resumes(trained, tmp_path, advanced):
+    with stopped_before(20):
         train(out=tmp_path, m=3)
     assert measured(train(out=tmp_path, m=3)) == measured(trained)
+    assert advanced == [(0, 0), (0, 13), (13, 20)]
+
+
+def test_a_finished_run_does_no_work_and_keeps_all_that_it_has(trained, tmp_path, monkeypatch):
+    folder = shutil.copytree(trained.path, tmp_path / "run")
+    pieces, written = sorted(folder.glob("pieces/*")), []
+    seams.watch_writes(monkeypatch, written.append)
+    assert train(out=folder, m=3).summary == trained.summary
+    assert set(written) == {"run.json", "summary.json", "report.html"}
+    assert sorted(folder.glob("pieces/*")) == pieces and len(pieces) == 4
 
 
 def test_a_damaged_state_or_model_is_made_again(trained, tmp_path, advanced):
     folder = shutil.copytree(trained.path, tmp_path / "run")
-    state = folder / "states/step-000013.safetensors"
+    state = Folder(folder).piece_path(stored_checkpoint(folder, 13).name)
     state.write_bytes(state.read_bytes()[:-9] + bytes(9))
     (folder / "checkpoints/step-000020/model.safetensors").write_bytes(b"cut short")
     assert measured(train(out=folder, m=3)) == measured(trained)
@@ -189,14 +199,12 @@ def test_a_sweep_holds_the_runs_that_would_be_trained_alone(trained, tmp_path, a
     assert swept.findings[2].startswith("heads=3: 2 of 2 seeds reached a gap of 5")
 
 
-def test_a_value_that_was_added_to_a_sweep_by_mistake_can_be_taken_back(tmp_path, monkeypatch):
+def test_a_value_that_was_added_to_a_sweep_by_mistake_can_be_taken_back(tmp_path):
     first = train(out=tmp_path, seed=[0, 1], steps=1)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(resuming, "next_checkpoint", lambda *_: 1 / 0)
+    with stopped_before(1):
         train(out=tmp_path, seed=range(9), steps=1)
-    for seeds in [1, 2], [0, 1, 9]:
-        with pytest.raises(EdgewiseError, match="differs in: seed"):
-            train(out=tmp_path, seed=seeds, steps=1)
+    with pytest.raises(EdgewiseError, match="differs in: seed 0"):
+        train(out=tmp_path, seed=[1, 2], steps=1)
     assert train(out=tmp_path, seed=[0, 1], steps=1).summary == first.summary
 
 
@@ -209,36 +217,35 @@ def test_a_run_kept_in_the_folder_of_another_is_not_part_of_it(tmp_path):
 def test_a_sweep_gains_an_axis_and_is_no_model_itself(tmp_path, advanced):
     train(out=tmp_path, heads=[1, 2], steps=1)
     assert len(train(out=tmp_path, heads=[1, 2], seed=[0, 1], steps=1).summary["models"]) == 4
-    assert advanced == [(None, 0), (0, 1)] * 4
+    assert advanced == [(0, 0), (0, 1)] * 4
     with pytest.raises(EdgewiseError, match=r"such as .*k-2-m-8-heads-1-seed-0"):
         edgewise.patch("dyck", tmp_path)
 
 
-def test_a_run_that_was_stopped_can_end_at_its_last_checkpoint(trained, tmp_path, monkeypatch, advanced):
-    original = resuming.next_checkpoint
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(resuming, "next_checkpoint", lambda *each: 1 / 0 if each[-1] > 20 else original(*each))
-        train(out=tmp_path, m=3, steps=10**6, checkpoints=[0, 13, 20])
-    with pytest.raises(EdgewiseError, match="steps, which there are 20"):
+def test_a_run_that_was_stopped_can_end_at_its_last_checkpoint(trained, tmp_path, advanced):
+    with stopped_before(21):
+        train(out=tmp_path, m=3, steps=10**6, checkpoints=[0, 13, 20, 21])
+    with pytest.raises(EdgewiseError, match="last checkpoint, which is at step 20"):
         train(out=tmp_path, m=3, steps=19)
     assert measured(train(out=tmp_path, m=3)) == measured(trained)
-    assert advanced == [(None, 0), (0, 13), (13, 20), (20, 20)]
+    assert advanced == [(0, 0), (0, 13), (13, 20)]
 
 
 def test_a_checkpoint_can_be_added_on_the_way(tmp_path, advanced):
     train(out=tmp_path, steps=60, checkpoints=[0])
     added = train(out=tmp_path, steps=60, checkpoints=[55])
-    assert advanced == [(None, 0), (0, 60), (0, 55)]
+    assert advanced == [(0, 0), (0, 60), (0, 55)]
     assert measured(added) == measured(train(steps=60, checkpoints=[0, 55]))
     assert added.summary["strayed"] == []
 
 
-def test_an_added_checkpoint_that_took_another_course_is_named(tmp_path, monkeypatch):
+def test_an_added_checkpoint_that_took_another_course_is_named(tmp_path):
     first = train(out=tmp_path, seed=[0, 1], steps=60, checkpoints=[0]).summary["models"][0]
-    original = resuming.next_checkpoint
-    monkeypatch.setattr(
-        resuming, "next_checkpoint", lambda own, *rest: original(replace(own, learning_rate=0.01), *rest)
-    )
+    folder, start = Folder(tmp_path / first["folder"]), stored_checkpoint(tmp_path / first["folder"], 0)
+    start.tensors["model.lm_head.weight"] *= -3
+    other = start._replace(checksum="").sealed()
+    folder.delete_pieces([start.name])
+    folder.write_piece(start.name.replace(start.checksum[:8], other.checksum[:8]), other)
     swept = train(out=tmp_path, seed=[0, 1], steps=60, checkpoints=[55, 57])
     assert swept.summary["arguments"]["checkpoints"] == [0, 55, 57] and first["folder"] in swept.findings[-1]
     added = edgewise.load(tmp_path / first["folder"])

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from edgewise import EdgewiseError
-from edgewise.models.loading.series import after_base, checkpoints_in, labels_of, listed_checkpoints
+from edgewise.models.loading.folders import after_base, checkpoints_in, labels_of, listed_checkpoints
 
 
 def write(folder, *names):

@@ -9,7 +9,7 @@ import pytest
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.formation import resuming
+from edgewise.formation import checkpoints as resuming
 from edgewise.models.loading.folders import folder_of
 from edgewise.pipeline import score as scores
 from edgewise.recipes import dyck

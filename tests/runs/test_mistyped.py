@@ -7,7 +7,7 @@ import pytest
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.formation import resuming
+from edgewise.formation import checkpoints as resuming
 from tests.formation.small import train
 from tests.runs.rig import assert_refused, assert_same, ended, heard, in_default_folder, reproduction, study
 

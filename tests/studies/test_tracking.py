@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 import json
 import runpy
 import shutil
@@ -16,9 +17,7 @@ from edgewise.circuits.graph import transformer_graph
 from edgewise.findings.track import _directions, track_findings
 from edgewise.stats.estimates import Estimate, Interval
 from edgewise.stats.series import NodeChange
-from edgewise.studies import results
-from edgewise.workers import scorer
-from tests import tiny
+from tests import seams, tiny
 from tests.tracked import SMALL, lesioned_series, save, track, without_head
 from tests.variants import peft
 
@@ -26,7 +25,7 @@ from tests.variants import peft
 @pytest.fixture(scope="module", autouse=True)
 def no_pages():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(results, "_page", lambda summary: "page")
+        seams.no_page(patch)
         yield
 
 
@@ -43,20 +42,21 @@ def tracked(series, tmp_path_factory):
 @pytest.fixture
 def loaded(monkeypatch):
     """The name of each model that is loaded from here on. No earlier one may still be in memory by then."""
-    names, alive, original = [], [], scorer.load_model
+    names, alive, original = [], [], AutoModelForCausalLM.from_pretrained
 
     def load(source, *arguments, **options):
         assert all(reference() is None for reference in alive)
-        model = original(source, *arguments, **options)
+        found = original(source, *arguments, **options)
+        model = found[0] if isinstance(found, tuple) else found
         names.append(Path(source).name)
-        alive.extend(map(weakref.ref, [model.source, *model.source.parameters()]))
-        return model
+        alive.extend(map(weakref.ref, [model, *model.parameters()]))
+        return found
 
     def forget():
         gc.collect()
         names.clear()
 
-    monkeypatch.setattr(scorer, "load_model", load)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
     return names, forget
 
 
@@ -88,7 +88,7 @@ def test_the_summary_names_the_zeroed_heads_and_nothing_between_copies(tracked):
 
 def test_each_checkpoint_is_an_ordinary_run_on_the_same_pairs(tracked, series):
     runs = [edgewise.load(tracked.path / folder) for folder in column(tracked, "folder")]
-    assert len({repr(run._scores.subtasks[0].record.pairs) for run in runs}) == 1
+    assert len({tuple(run.example_scores()["prompt"]) for run in runs}) == 1
     assert column(tracked, "accuracy") == [run.responses["correct"].mean() for run in runs]
     alone = edgewise.circuit("addition", series / "checkpoint-50", method="fisher", **SMALL)
     assert runs[1].circuit().scores.equals(alone.circuit().scores)
@@ -143,11 +143,28 @@ def test_a_series_that_has_moved_on_loads_only_what_is_new_and_one_model_at_a_ti
     assert "no longer in the folder" in grown.summary["notices"][0]
 
     shutil.copy(weights, folder / "checkpoint-1000")  # other weights under the same name
-    next((out / column(grown, "folder")[1]).glob("subtasks/*")).write_bytes(b"damaged")
+    next((out / column(grown, "folder")[1]).glob("pieces/subtask-*")).write_bytes(b"damaged")
     forget()
     changed = track(checkpoints=folder, out=out)
     assert names == ["checkpoint-1500", "checkpoint-500", "checkpoint-1000"]
     assert column(changed, "same_weights_as") == [None, "checkpoint-50", None, "checkpoint-1000"]
+
+
+def test_a_checkpoint_that_an_interrupted_run_scored_stays_when_it_is_deleted(tracked, series, tmp_path, monkeypatch):
+    def stop(name):
+        if name == "summary.json" and next(summaries) == 3:
+            raise seams.Stopped
+
+    folder, out, summaries = shutil.copytree(series, tmp_path / "series"), tmp_path / "out", itertools.count(1)
+    tiny.tokenizer().save_pretrained(folder)
+    with monkeypatch.context() as patch, pytest.raises(seams.Stopped):
+        seams.watch_writes(patch, stop)
+        track(checkpoints=folder, out=out)
+    shutil.rmtree(folder / "checkpoint-50")
+    assert track(checkpoints=folder, out=out).findings == tracked.findings
+    assert len(list(out.glob("pieces/*"))) == 1
+    larger = track(checkpoints=folder, out=out, n=7)
+    assert column(larger, "step") == [500, 1000, 1500] and "deleted before" in larger.summary["notices"][0]
 
 
 def test_a_run_grows_and_another_is_refused(series, tmp_path):
@@ -157,7 +174,7 @@ def test_a_run_grows_and_another_is_refused(series, tmp_path):
     for change, cause in ({"n": 3}, "n, which there is 4"), ({"n": 4, "seed": 1}, "seed"):
         with pytest.raises(EdgewiseError, match=f"differs in: {cause}"):
             track(models, out=tmp_path, **change)
-    with pytest.raises(EdgewiseError, match=r"differs in: model, which there includes .*checkpoint-1000"):
+    with pytest.raises(EdgewiseError, match=r"differs in: the model .*checkpoint-1000, which this command lacks"):
         track([models[0], series / "checkpoint-1500"], out=tmp_path, n=4)
 
 
@@ -197,9 +214,11 @@ def test_checkpoints_that_cannot_be_compared_are_refused(tmp_path, saved):
 
 
 def test_examples_that_would_differ_between_checkpoints_are_refused(series):
-    for options in {"examples": "correct"}, {"patching": "clean-to-clean"}, {"refine": 5}, {"metric": "joint-kl"}:
-        with pytest.raises(EdgewiseError, match="same examples"):
+    for options in {"examples": "correct"}, {"patching": "clean-to-clean"}, {"refine": 5}:
+        with pytest.raises(EdgewiseError, match="does not apply to `track`"):
             track(checkpoints=series, **options)
+    with pytest.raises(EdgewiseError, match="same examples"):
+        track(checkpoints=series, metric="joint-kl")
     numbers = iter(range(100, 10**6))
     task = Task("unseeded", [Subtask("all", lambda _: Example(f"{next(numbers)}a", "x", corrupted="999b"))])
     with pytest.raises(EdgewiseError, match="got different examples"):

@@ -13,8 +13,8 @@ from edgewise.stats.series import FORMED, LARGEST_FACTOR, MARGIN, NodeChange, Se
 from edgewise.store.formation import (
     CheckpointSummary,
     SweptModel,
-    TrackSummary,
-    TrainingSummary,
+    Tracked,
+    Training,
 )
 from edgewise.text import and_list, counted, listed
 
@@ -23,7 +23,7 @@ _MOST_APPEARANCES = 6
 _LEAST_COST = 0.001  # in nats, of ablating a head that matters
 
 
-def track_findings(summary: TrackSummary) -> Iterator[str]:
+def track_findings(summary: Tracked) -> Iterator[str]:
     first, last = summary.checkpoints[0], summary.checkpoints[-1]
     yield " ".join([_what_changed(summary), *_accuracy(summary)])
     yield from _identical_weights(summary)
@@ -137,7 +137,7 @@ def _moved(factor: float | None) -> str:
     return f"rose {times}-fold" if factor > 1 else f"fell {times}-fold"
 
 
-def _accuracy(summary: TrackSummary) -> Iterator[str]:
+def _accuracy(summary: Tracked) -> Iterator[str]:
     first, last, change = summary.checkpoints[0].accuracy, summary.checkpoints[-1].accuracy, summary.accuracy_change
     if first is None or last is None or change is None:
         return
@@ -148,14 +148,14 @@ def _accuracy(summary: TrackSummary) -> Iterator[str]:
         yield f"Accuracy went from {first:.0%} to {last:.0%}{doubt}."
 
 
-def _identical_weights(summary: TrackSummary) -> Iterator[str]:
+def _identical_weights(summary: Tracked) -> Iterator[str]:
     for original in summary.checkpoints:
         if copies := [each.name for each in summary.checkpoints if each.same_weights_as == original.name]:
             names = and_list([original.name, *copies])
             yield f"{names} have identical weights. If they should differ, the series is at fault."
 
 
-def _likeness(summary: TrackSummary) -> Iterator[str]:
+def _likeness(summary: Tracked) -> Iterator[str]:
     first, last = summary.checkpoints[0], summary.checkpoints[-1]
     if first.likeness_to_last.value is None or last.likeness_to_itself is None:
         return
@@ -180,7 +180,7 @@ def _estimate(estimate: Interval) -> str:
     return f"{estimate.value:{form}} (95%: {estimate.low:{form}} to {estimate.high:{form}})"
 
 
-def training_findings(summary: TrainingSummary, series: Series) -> Iterator[str]:
+def training_findings(summary: Training, series: Series) -> Iterator[str]:
     last = summary.checkpoints[-1]
     yield f"{when_it_formed(series)} {_head_that_matters(last)}"
     yield from _convergence_findings(summary)
@@ -221,7 +221,7 @@ def _head_that_matters(last: CheckpointSummary) -> str:
     )
 
 
-def _convergence_findings(summary: TrainingSummary) -> Iterator[str]:
+def _convergence_findings(summary: Training) -> Iterator[str]:
     last, target = summary.checkpoints[-1], summary.arguments["target_gap"]
     yield (
         f"After {counted(last.step, 'step', 'steps')} the gap is {last.gap:.4f} ± {last.gap_error:.4f} nats. That is "
@@ -241,7 +241,7 @@ def _convergence_findings(summary: TrainingSummary) -> Iterator[str]:
         )
 
 
-def _dyck_findings(summary: TrainingSummary) -> Iterator[str]:
+def _dyck_findings(summary: Training) -> Iterator[str]:
     first, last = summary.checkpoints[0], summary.checkpoints[-1]
     if summary.arguments["k"] > 1:
         yield f"The likeliest closing bracket is the right one at {last.accuracy:.1%} of positions."

@@ -5,7 +5,7 @@ A step's batch depends on the seed and the step alone, so a run resumes exactly.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from time import perf_counter
 
 import numpy as np
@@ -27,7 +27,8 @@ from edgewise.formation.subtasks import (
 from edgewise.models.devices import checked_device
 from edgewise.models.loading.attention_only import BOS, PAD, AttentionOnly, AttentionOnlyConfig
 from edgewise.options.commands import TrainingOptions
-from edgewise.store.formation import CheckpointRecord, CurvePoint
+from edgewise.store.folder import Piece
+from edgewise.store.formation import CheckpointRecord, CurvePoint, LastInterventions
 from edgewise.workers.scorer import scoring_trial
 
 Arrays = Mapping[str, np.ndarray]
@@ -108,61 +109,20 @@ def batches(training: TrainingOptions, steps: range, device: torch.device) -> It
         yield tokens[index], loss_weights[index]
 
 
-@dataclass(frozen=True, eq=False)
-class Checkpoint:
-    state: Arrays
-    """The trainer's state, and each subtask's scores by block of examples."""
-    record: CheckpointRecord
-
-    def blocks(self, training: TrainingOptions) -> dict[str, Blocks]:
-        """Each subtask's scores. Version 0.1.0 stored only their means, so its checkpoints are scored again."""
-        arrays = self.state
-        if not any(name.startswith(_BLOCKS) for name in arrays):
-            trainer = Trainer(training, torch.device("cpu"))
-            trainer.restore(self.record.step, arrays)
-            arrays = _block_arrays(subtask_circuits(trainer.model, language_for(training), training.n))
-        names = self.record.circuits
-        return {name: Blocks(arrays[f"{_BLOCKS}{name}"], arrays[f"{_BLOCKS}{name}.counts"]) for name in names}
-
-
 @torch.inference_mode(False)
 @torch.enable_grad()
-def next_checkpoint(
-    training: TrainingOptions, device_name: str | None, earlier: Checkpoint | None, step: int
-) -> Checkpoint:
-    """Trains from `earlier` to `step`. If a run is cut short to end at `earlier`, only the interventions are added."""
-    device, notices = checked_device(device_name, _training_trial)
-    trainer, language = Trainer(training, device), language_for(training)
-    held_out = HeldOut(language, device)
-    if earlier:
-        trainer.restore(earlier.record.step, earlier.state)
-    checkpoint = earlier if earlier and trainer.step == step else _train_and_measure(trainer, held_out, step, notices)
-    record = checkpoint.record
-    if lacks_interventions(training, record):
-        assert isinstance(language, Dyck)
-        interventions = {
-            "follow_ups": follow_ups(trainer.model, held_out) if training.layers > 1 else None,
-            "patching": patch_swapped_brackets(trainer.model, language) if language.k > 1 else None,
-        }
-        record = record.model_copy(update=interventions)
-    return Checkpoint(checkpoint.state, record)
-
-
-def lacks_interventions(training: TrainingOptions, record: CheckpointRecord) -> bool:
-    """Only a Dyck model's last checkpoint needs the patching and the follow-up experiments."""
-    return training.language == "dyck" and record.step == training.steps and not record.has_interventions
-
-
-def _train_and_measure(trainer: Trainer, held_out: HeldOut, step: int, notices: Sequence[str]) -> Checkpoint:
+def next_checkpoint(training: TrainingOptions, device_name: str | None, earlier: Piece | None, step: int) -> Piece:
+    """Trains from `earlier` to `step`. The piece has the trainer's state, each subtask's scores and the figures."""
+    trainer, held_out, notices = _restored(training, device_name, earlier)
     model, since = trainer.model, trainer.step
     curve, seconds = _train(trainer, held_out, step)
-    cache, circuits = held_out.run_with_cache(model), subtask_circuits(model, held_out.language, trainer.training.n)
+    cache, circuits = held_out.run_with_cache(model), subtask_circuits(model, held_out.language, training.n)
     record = CheckpointRecord(
         **dict(diagnose(model, held_out, cache)),
         step=step,
         subtasks=subtask_figures(held_out, cache.logits),
         stability={by: partition_stability(subtasks) for by, subtasks in circuits.items() if len(subtasks) > 1},
-        withheld=withheld_figures(trainer.training, held_out, cache.logits, circuits),
+        withheld=withheld_figures(training, held_out, cache.logits, circuits),
         attention=shown_attention(model, cache),
         circuits={s.name: s.blocks.mean().tolist() for subtasks in circuits.values() for s in subtasks},
         since=since,
@@ -171,7 +131,37 @@ def _train_and_measure(trainer: Trainer, held_out: HeldOut, step: int, notices: 
         device=str(trainer.device),
         notices=list(notices) or None,
     )
-    return Checkpoint({**trainer.state(), **_block_arrays(circuits)}, record)
+    return Piece({**trainer.state(), **_block_arrays(circuits)}, record.to_json())
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def intervene(training: TrainingOptions, device_name: str | None, checkpoint: Piece) -> Piece:
+    """The post's experiments on a Dyck model."""
+    trainer, held_out, _ = _restored(training, device_name, checkpoint)
+    assert isinstance(held_out.language, Dyck)
+    found = LastInterventions(
+        follow_ups=follow_ups(trainer.model, held_out) if training.layers > 1 else None,
+        patching=patch_swapped_brackets(trainer.model, held_out.language) if training.k > 1 else None,
+    )
+    return Piece({}, found.to_json())
+
+
+def blocks_in(checkpoint: Piece) -> dict[str, Blocks]:
+    """Each subtask's scores, by block of examples."""
+    arrays, names = checkpoint.tensors, checkpoint.record["circuits"]
+    return {name: Blocks(arrays[f"{_BLOCKS}{name}"], arrays[f"{_BLOCKS}{name}.counts"]) for name in names}
+
+
+def _restored(
+    training: TrainingOptions, device_name: str | None, checkpoint: Piece | None
+) -> tuple[Trainer, HeldOut, Sequence[str]]:
+    """The last item is the notices about the device."""
+    device, notices = checked_device(device_name, _training_trial)
+    trainer = Trainer(training, device)
+    if checkpoint:
+        trainer.restore(checkpoint.record["step"], checkpoint.tensors)
+    return trainer, HeldOut(language_for(training), device), notices
 
 
 def _block_arrays(circuits: Circuits) -> Arrays:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 from typing import Any, get_args
@@ -18,7 +18,7 @@ from edgewise.stats.accuracy import wilson
 from edgewise.stats.estimates import Interval
 from edgewise.store.claims import Claim, ClaimVerdict
 from edgewise.store.folder import Folder
-from edgewise.store.keys import Key, PartOfRun
+from edgewise.store.keys import part_of
 from edgewise.store.summaries import StabilitySummary
 from edgewise.studies.results import Run
 from edgewise.studies.stability import run_study
@@ -173,7 +173,7 @@ class CaseStudy:
         The knockouts include the pairs that are `tested`, however many subtasks there are. With None, there are none.
         """
         ProgressDisplay(self.common["progress"]).say(f"{self.arguments['recipe']}: {name}")
-        out = PartOfRun(self.folder.path / name.replace(" ", "-")) if self.folder else None
+        out = part_of(self.folder, name.replace(" ", "-"))
         call = StabilityOptions.of(task=task, knockouts=tested is not None, **self.common | options)
         self.runs.append(
             StabilityRun(run_study(replace(plan_study(call), tested_pairs=tested or ()), out, call.progress))
@@ -194,9 +194,3 @@ class CaseStudy:
             "claims": claims,
             "findings": [*opening, *findings],
         }
-
-
-def recipe_key(arguments: Mapping[str, Any], growing: str, sizes: Sequence[str]) -> Key:
-    """A finished recipe may go on to a larger value of `growing`. Its other `sizes` are free only until it finishes."""
-    fixed = {name: value for name, value in arguments.items() if name not in (growing, *sizes)}
-    return Key(fixed, {growing: arguments[growing], **{f"{name} {arguments.get(name)}": 1 for name in sizes}})

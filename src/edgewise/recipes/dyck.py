@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from edgewise.formation.languages import Dyck
-from edgewise.formation.summary import swept_model
 from edgewise.recipes.claims import by_seed, falls, in_every_seed, is_highest, judge, tally
 from edgewise.store.claims import Claim, StoredTable
-from edgewise.store.formation import DyckReproduction, FollowUps, Outcome, TrainingSummary
+from edgewise.store.formation import DyckReproduction, FollowUps, Outcome, SweptModel, TrainingSummary
 
 POST_STEPS = 5000
 MAIN = "Dyck-2, 3 heads"
@@ -101,7 +100,7 @@ def judged(models: Mapping[str, Seeds], arguments: dict[str, Any]) -> DyckReprod
         findings=[tally(claims), *caveats, *_beyond_the_post(models)],
         tables=[_heads_table(models[MAIN]), _width_table(models["Dyck-2, 2 heads"], models[MAIN])],
         models=[
-            swept_model(folder_name(group, summary.arguments["seed"]), group, summary)
+            SweptModel.of(summary, folder_name(group, summary.arguments["seed"]), group)
             for group, seeds in models.items()
             for summary in seeds.summaries
         ],

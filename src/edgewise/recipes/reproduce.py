@@ -1,7 +1,7 @@
 """`reproduce`: a case study at the paper's size, or at a laptop's."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -10,14 +10,12 @@ from typing import Any
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import short_name
 from edgewise.options.commands import TARGET_GAP, ReproduceOptions, TrainingOptions
-from edgewise.options.fields import (
-    command,
-)
+from edgewise.options.fields import command
 from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptions, ScoringOptions
-from edgewise.recipes.claims import CaseStudy, recipe_key
+from edgewise.recipes.claims import CaseStudy
 from edgewise.recipes.paper import addition, boolean, chain_of_thought
 from edgewise.store.claims import PaperReproduction
-from edgewise.store.keys import Out
+from edgewise.store.keys import Key, Out, part_of
 from edgewise.store.store import open_store
 from edgewise.studies.results import Result, publish
 from edgewise.studies.train import train_models
@@ -89,15 +87,16 @@ def reproduce(options: ReproduceOptions) -> Result:
     name = str(model) if isinstance(model, str | Path) else getattr(model, "name_or_path", "") or "a model in memory"
     arguments = {"recipe": recipe, "model": name} | {k: v for k, v in settings.items() if k not in _HARDWARE}
     title = f"reproduce {recipe} {short_name(name)}"
-    with sharing_workers(), open_store(out, title, recipe_key(arguments, "n", ["accuracy_n", "digits"])) as store:
-        folder = store.folder
-        summary = chosen.run(CaseStudy(arguments, chosen.papers_models, for_every_run, folder), **for_recipe)
-        return Result(summary, publish(summary, folder))
+    key = _key(arguments, "n", ["accuracy_n", "digits"])
+    with sharing_workers(), open_store(out, title, key, ProgressDisplay(progress).say) as store:
+        summary = chosen.run(CaseStudy(arguments, chosen.papers_models, for_every_run, store.folder), **for_recipe)
+        return Result(summary, publish(summary, store.folder))
 
 
 def _reproduce_dyck(quick: bool, out: Out | None, progress: ProgressDisplay, options: Mapping[str, Any]) -> Result:
     if refused := [name for name in options if name not in _DYCK_OPTIONS]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to the recipe dyck, which trains its own models.")
+    # This imports PyTorch, which takes seconds, so any mistake in the options has been reported by now.
     from edgewise.recipes.dyck import GROUPS, QUICK, Seeds, folder_name, judged
 
     count, first = options.get("seeds", 1 if quick else 3), options.get("seed", 0)
@@ -110,14 +109,19 @@ def _reproduce_dyck(quick: bool, out: Out | None, progress: ProgressDisplay, opt
     cluster = ClusterOptions.among(options)
 
     arguments = {"recipe": "dyck", "quick": quick, "seed": first, **changed, "seeds": count}
-    with open_store(out, "reproduce dyck", recipe_key(arguments, "seeds", ["training_steps"])) as store:
-        folder = store.folder
-        wanted = [(each, folder.path / folder_name(*key) if folder else None) for key, each in trainings.items()]
+    with open_store(out, "reproduce dyck", _key(arguments, "seeds", ["training_steps"]), progress.say) as store:
+        wanted = [(each, part_of(store.folder, folder_name(*key))) for key, each in trainings.items()]
         trained = train_models(wanted, TARGET_GAP, options.get("device"), cluster, progress)
         summaries = {key: summary for key, (summary, _) in zip(trainings, trained, strict=True)}
         models = {group: Seeds([summaries[group, seed] for seed in seeds]) for group in GROUPS}
         summary = judged(models, arguments)
-        return Result(summary, publish(summary, folder))
+        return Result(summary, publish(summary, store.folder))
+
+
+def _key(arguments: Mapping[str, Any], growing: str, sizes: Sequence[str]) -> Key:
+    """A finished recipe may go on to a larger value of `growing`. Its other `sizes` are free only until it finishes."""
+    fixed = {name: value for name, value in arguments.items() if name not in (growing, *sizes)}
+    return Key(fixed, {growing: arguments[growing], **{f"{name} {arguments.get(name)}": 1 for name in sizes}})
 
 
 def _work(training: TrainingOptions) -> int:

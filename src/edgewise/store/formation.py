@@ -4,7 +4,7 @@ docs/formation.md and docs/tracking.md define each figure.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from edgewise.circuits.graph import StoredGraph
 from edgewise.methods.patching_result import PatchingResult
@@ -107,7 +107,7 @@ class FollowUps(Record):
     no_positions: Outcome
 
 
-class CheckpointRecord(Measurements, SparseRecord):
+class CheckpointRecord(Measurements):
     """What is stored beside a checkpoint's weights."""
 
     attention: Attention
@@ -119,13 +119,13 @@ class CheckpointRecord(Measurements, SparseRecord):
     seconds: float
     device: str
     notices: IfPresent[list[str]] = None
+
+
+class LastInterventions(Record):
+    """Those on a Dyck model's last checkpoint. The follow-ups need two layers, and patching two types of bracket."""
+
     follow_ups: FollowUps | None = None
     patching: PatchingResult | None = None
-
-    @property
-    def has_interventions(self) -> bool:
-        """Whether they were tried. `follow_ups` is still None with one layer, and `patching` with one bracket type."""
-        return "patching" in self.model_fields_set
 
 
 class BriefCheckpoint(Measurements):
@@ -155,7 +155,9 @@ class TrainingCourse(Record):
     """The steps of checkpoints that were added later, and whose training took another course."""
 
 
-class TrainingSummary(TrainingCourse, Summary):
+class Training(TrainingCourse, LastInterventions):
+    """All that was measured of one model."""
+
     graph: StoredGraph
     devices: list[str]
     metric: str
@@ -167,8 +169,10 @@ class TrainingSummary(TrainingCourse, Summary):
     checkpoints: list[CheckpointSummary]
     series: IfPresent[Series] = None
     """What `track` also measures. A summary without it is older, and its `likeness` is from the same examples."""
-    follow_ups: FollowUps | None
-    patching: PatchingResult | None
+
+
+class TrainingSummary(Training, Summary):
+    pass
 
 
 class SweptModel(TrainingCourse):
@@ -178,6 +182,11 @@ class SweptModel(TrainingCourse):
     group: str
     """Models that differ only in their seed are in one group."""
     last: BriefCheckpoint
+
+    @classmethod
+    def of(cls, training: Training, folder: str, group: str) -> Self:
+        last = BriefCheckpoint(**fields_of(BriefCheckpoint, training.checkpoints[-1]))
+        return cls(folder=folder, group=group, last=last, **fields_of(TrainingCourse, training))
 
 
 class SweepSummary(Summary):
@@ -212,15 +221,25 @@ class AccuracyChange(Record):
     p_value: float
 
 
-class TrackSummary(Series, Summary):
-    arguments: dict[str, Any]
-    given_in_python: list[str]
-    """The arguments that were objects, which no command can give again."""
-    extent: dict[str, Any]
-    """How far the run goes. A later command in its folder may only go further."""
+class Tracked(Series):
+    """All that `track` measured."""
+
     graph: StoredGraph
     n: int
     checkpoints: Sequence[TrackedCheckpoint]
     accuracy_change: AccuracyChange | None
     floor_likeness: Number
     """For Fisher scores: the likeness of the last checkpoint's scores to its scores for ordinary text."""
+
+
+class TrackSummary(Tracked, Summary):
+    arguments: dict[str, Any]
+    given_in_python: list[str]
+    """The arguments that were objects, which no command can give again."""
+    extent: dict[str, Any]
+    """How far the run goes. A later command in its folder may only go further."""
+
+
+def fields_of(kind: type[Record], record: Record) -> dict[str, Any]:
+    """Those of `record`'s fields that `kind` has too."""
+    return {name: value for name, value in record if name in kind.model_fields}

@@ -152,6 +152,10 @@ def folder_for(out: Out, title: str, key: Key) -> Path:
     return next(chain(same, free, (path for path in numbered if path not in existing)))
 
 
+def part_of(whole: Folder | None, name: str) -> PartOfRun | None:
+    return PartOfRun(whole.path / name) if whole else None
+
+
 def require_free(out: Out | None) -> None:
     """Refuse a folder that is in use now, before a model is loaded beside the one that is working on it."""
     if out is not None and not isinstance(out, NewIn):

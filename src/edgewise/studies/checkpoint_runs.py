@@ -1,4 +1,4 @@
-"""Giving each checkpoint of a series an ordinary run, in a folder of its own, with one model in memory at a time.
+"""An ordinary run for each checkpoint of a series, with one model in memory at a time, and what the runs show together.
 
 The last checkpoint is scored first, since every other is compared with it. It is always loaded, so its run shows what
 the examples are. Another checkpoint's stored run is used without loading the model, if it has those same examples and
@@ -9,10 +9,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+from scipy.stats import binomtest
 
 from edgewise.errors import EdgewiseError
+from edgewise.models.loading.folders import Checkpoint, Checkpoints, labels_of
 from edgewise.models.loading.series import (
-    Checkpoint,
     CheckpointFiles,
     common_dtype,
     different_graphs,
@@ -20,21 +23,32 @@ from edgewise.models.loading.series import (
     shared_processor,
     shared_tokenizer,
 )
+from edgewise.pipeline.plan import Plan
+from edgewise.pipeline.summary import effective_responses
 from edgewise.records import Record, digest
-from edgewise.store.folder import Folder, Piece
-from edgewise.store.keys import PartOfRun
+from edgewise.stats.accuracy import wilson
+from edgewise.stats.series import SplitCircuit, Stage, interval_of, measure_series
+from edgewise.stats.subtasks import Subtasks
+from edgewise.store.folder import Piece
+from edgewise.store.formation import AccuracyChange, ScoredCheckpoint, Tracked, TrackedCheckpoint
+from edgewise.store.keys import part_of
+from edgewise.store.origins import scores_with_origins
+from edgewise.store.store import Store
+from edgewise.store.summaries import StabilitySummary
 from edgewise.studies.results import Run, as_run
 from edgewise.studies.stability import run_study
-from edgewise.studies.tracking_plan import TrackingPlan
 from edgewise.terminal import ProgressDisplay
 from edgewise.text import listed
 from edgewise.workers.model_workers import ModelWorkers, Scope
 
-_INDEX = "checkpoints"
+_DRAWN_EDGES = 100
+
+Grades = dict[str, bool]
+"""Whether the response to each prompt was right."""
 
 
-class IndexEntry(Record):
-    """What the folder remembers of a checkpoint that it has scored."""
+class Entry(Record):
+    """What the store remembers of a checkpoint that it has scored."""
 
     source: str | None
     step: int | None
@@ -43,53 +57,58 @@ class IndexEntry(Record):
     folder: str | None
 
 
+class Index(Record):
+    """The state of a series, which advances with each checkpoint that is scored."""
+
+    runs_made: int
+    entries: dict[str, Entry]
+
+
 @dataclass(frozen=True, eq=False)
 class CheckpointRun:
     checkpoint: Checkpoint
-    entry: IndexEntry
+    entry: Entry
     run: Run
 
 
 class CheckpointRuns:
     """Creating this checks that the checkpoints can be compared, and scores the last one."""
 
-    def __init__(self, plan: TrackingPlan, scope: Scope, folder: Folder | None, show_progress: bool) -> None:
-        self._plan, self._scope, self._folder, self._shown = plan, scope, folder, show_progress
-        self._progress = progress = ProgressDisplay(show_progress)
-        given = plan.study.model.tokenizer
-        is_text = plan.study.model.sample is None
+    def __init__(self, plan: Plan, series: Checkpoints, scope: Scope, store: Store) -> None:
+        self._plan, self._series, self._scope, self._store = plan, series, scope, store
+        given = plan.model.tokenizer
+        is_text = plan.model.sample is None
         files = [
-            CheckpointFiles.of(checkpoint, may_look_up=given is None and is_text) for checkpoint in plan.checkpoints
+            CheckpointFiles.of(checkpoint, may_look_up=given is None and is_text) for checkpoint in series.in_order
         ]
         require_one_architecture(files)
-        self._dtype = plan.study.model.hardware.dtype or common_dtype(plan.checkpoints, files)
+        self._dtype = plan.model.hardware.dtype or common_dtype(series.in_order, files)
         if is_text:
-            self._tokenizers, self.notices = shared_tokenizer(files, given, plan.folder, plan.study.scoring.chat)
+            self._tokenizers, self.notices = shared_tokenizer(files, given, series.folder, plan.scoring.chat)
         else:
             self._tokenizers = dict.fromkeys(
-                (each.name for each in files), given or shared_processor(plan.checkpoints, plan.folder)
+                (each.name for each in files), given or shared_processor(series.in_order, series.folder)
             )
             self.notices = []
         self._signatures = {each.name: each.signature for each in files}
 
-        unit = folder.read_piece(_INDEX) if folder else None
-        self._index = {name: IndexEntry(**entry) for name, entry in unit.record.items()} if unit else {}
-        progress.say(
-            f"Starting with the last checkpoint, {plan.checkpoints[-1].name}, which the others are compared with."
-        )
-        self.last = self._score(plan.checkpoints[-1], None)
-        self.checkpoints = self._with_deleted(list(plan.checkpoints))
+        stored = store.latest("series", None, lambda piece: piece.record["runs_made"])
+        self._index, self._saved = Index.model_validate(stored.record) if stored else Index(runs_made=0, entries={}), ""
+        self._say = ProgressDisplay(plan.call.progress).say
+        self._say(f"Starting with the last checkpoint, {series.in_order[-1].name}, which the others are compared with.")
+        self.last = self._score(series.in_order[-1], None)
+        self.checkpoints = self._with_deleted(list(series.in_order))
 
     def __iter__(self) -> Iterator[CheckpointRun]:
         for number, checkpoint in enumerate(self.checkpoints[:-1], 1):
             stored = self._stored(checkpoint)
             state = "is stored already" if stored else "is next"
-            self._progress.say(f"{checkpoint.name} {state} ({number} of {len(self.checkpoints)}).")
+            self._say(f"{checkpoint.name} {state} ({number} of {len(self.checkpoints)}).")
             yield stored or self._score(checkpoint, self.last)
         yield self.last
 
     def _score(self, checkpoint: Checkpoint, last: CheckpointRun | None) -> CheckpointRun:
-        study = self._plan.study
+        study = self._plan
         hardware = study.model.hardware.replace(dtype=last.run._record.model.dtype if last else self._dtype)
         tokenizer = self._tokenizers[checkpoint.name]
         spec = replace(study.model, source=checkpoint.source, tokenizer=tokenizer, hardware=hardware)
@@ -101,11 +120,10 @@ class CheckpointRuns:
         # New weights under an old name get a new folder.
         words = re.findall(r"[a-z0-9]+", Path(checkpoint.name).name.lower())
         name = f"runs/{'-'.join(words)[-60:]}-{digest([checkpoint.name, model.checksum])[:8]}"
-        out = PartOfRun(self._folder.path / name) if self._folder else None
         try:
             # How a table was read is said once, with the run that comes first.
             plan = replace(study, model=spec, is_table=study.is_table and not last, is_early_checkpoint=bool(last))
-            run = run_study(plan, out, self._shown)
+            run = run_study(plan, part_of(self._store.folder, name), plan.call.progress)
         except EdgewiseError as error:
             raise EdgewiseError(f"At {checkpoint.name}: {error}") from error
         if last and _pairs_of(run) != _pairs_of(last.run):
@@ -113,26 +131,25 @@ class CheckpointRuns:
                 f"{checkpoint.name} and {last.checkpoint.name} got different examples, so they cannot be compared. A "
                 "subtask's function must draw only from the generator that it is given."
             )
-        entry = IndexEntry(
+        entry = Entry(
             source=run._record.model.source,
             step=checkpoint.step,
             signature=self._signatures[checkpoint.name],
             checksum=model.checksum,
-            folder=name if self._folder else None,
+            folder=name if self._store.folder else None,
         )
-        self._index[checkpoint.name] = entry
-        if self._folder:
-            self._folder.write_piece(_INDEX, Piece({}, {name: each.to_json() for name, each in self._index.items()}))
+        self._index = Index(runs_made=self._index.runs_made + 1, entries=self._index.entries | {checkpoint.name: entry})
+        self._saved = self._store.save("series", None, Piece({}, self._index.to_json()), self._saved).name
         return CheckpointRun(checkpoint, entry, run)
 
     def _stored(self, checkpoint: Checkpoint) -> CheckpointRun | None:
-        entry = self._index.get(checkpoint.name)
-        if not (self._folder and entry and entry.folder and entry.signature and self._plan.study.scoring.is_reusable):
+        entry = self._index.entries.get(checkpoint.name)
+        if not (self._store.folder and entry and entry.folder and entry.signature):
             return None
         if entry.signature != self._signatures.get(checkpoint.name, entry.signature):
             return None
         try:
-            run = as_run(self._folder.path / entry.folder)
+            run = as_run(self._store.folder.path / entry.folder)
         except EdgewiseError:  # it is damaged, and scoring it again mends it
             return None
         return CheckpointRun(checkpoint, entry, run) if _conditions_of(run) == _conditions_of(self.last.run) else None
@@ -142,9 +159,9 @@ class CheckpointRuns:
         steps, last_step = {each.step for each in checkpoints}, checkpoints[-1].step or 0
         deleted = [
             Checkpoint(name, entry.source, entry.step)
-            for name, entry in self._index.items()
+            for name, entry in self._index.entries.items()
             if name not in self._signatures and entry.source and not Path(entry.source).exists()
-            if self._plan.folder and entry.step is not None and entry.step not in steps and entry.step < last_step
+            if self._series.folder and entry.step is not None and entry.step not in steps and entry.step < last_step
         ]
         kept = [each for each in deleted if self._stored(each)]
         if kept:
@@ -171,3 +188,74 @@ def _conditions_of(run: Run) -> list[object]:
         for each in (result.record for result in run._scores.subtasks)
     ]
     return [record.arguments, record.graph, record.model.dtype, _pairs_of(run), subtasks, floor and floor.record.pairs]
+
+
+def measure_runs(runs: CheckpointRuns) -> tuple[Tracked, list[str]]:
+    """What is measured along the series, and the notices of its runs."""
+    scored, grades, notices, first_with = list[ScoredCheckpoint](), list[Grades](), dict[str, None](), dict[str, str]()
+
+    def stages() -> Iterator[tuple[Stage, Subtasks]]:
+        """Notes what the summary needs of each run, which is then dropped."""
+        for each, label in zip(runs, labels_of(runs.checkpoints), strict=True):
+            scored.append(_scored(each, first_with.setdefault(each.entry.checksum, each.checkpoint.name)))
+            grades.append(
+                {r.prompt: r.correct for result in each.run._scores.subtasks for r in result.record.responses}
+            )
+            notices.update(dict.fromkeys(each.run._record.notices or ()))
+            yield _stage(each, label), scores_with_origins(each.run._scores)
+
+    last = runs.last.run
+    series = measure_series(last._record.graph, stages(), scores_with_origins(last._scores))
+    checkpoints = [TrackedCheckpoint(**dict(a), **dict(b)) for a, b in zip(series.checkpoints, scored, strict=True)]
+    measured: dict[str, Any] = dict(series) | {"checkpoints": checkpoints}
+    tracked = Tracked(
+        **measured,
+        graph=last._record.graph,
+        n=last._record.n,
+        accuracy_change=_accuracy_change(grades[0], grades[-1]),
+        floor_likeness=_floor_likeness(last),
+    )
+    return tracked, list(notices)
+
+
+def _stage(each: CheckpointRun, label: str) -> Stage:
+    record, scores = each.run._record, each.run._scores
+    accuracies = {row.name: row.accuracy for row in record.subtasks}
+    n_responses = effective_responses(scores)
+    accuracy = wilson(float(scores.weights() @ list(accuracies.values())) if n_responses else None, n_responses)
+    return Stage(
+        name=each.checkpoint.name,
+        label=label,
+        step=each.checkpoint.step,
+        accuracy=accuracy.value,
+        accuracy_low=accuracy.low,
+        accuracy_high=accuracy.high,
+        subtask_accuracy=accuracies,
+        stability=interval_of(record.stability) if isinstance(record, StabilitySummary) else None,
+        shared=record.mean_shared if isinstance(record, StabilitySummary) else None,
+    )
+
+
+def _scored(each: CheckpointRun, first_with_its_weights: str) -> ScoredCheckpoint:
+    record = each.run._record
+    return ScoredCheckpoint(
+        model=record.model,
+        folder=each.entry.folder,
+        same_weights_as=None if first_with_its_weights == each.checkpoint.name else first_with_its_weights,
+        top_edges={top.edge: top.score or 0 for top in record.top_edges[:_DRAWN_EDGES]},
+    )
+
+
+def _accuracy_change(first: Grades, last: Grades) -> AccuracyChange | None:
+    """A prompt that was drawn twice counts once, since it gets the same response."""
+    if not first:
+        return None
+    gained, lost = sum(last[p] and not first[p] for p in first), sum(first[p] and not last[p] for p in first)
+    return AccuracyChange(
+        gained=gained, lost=lost, p_value=binomtest(gained, gained + lost).pvalue if gained + lost else 1
+    )
+
+
+def _floor_likeness(run: Run) -> float | None:
+    floor = run._scores.floor
+    return SplitCircuit(scores_with_origins(run._scores)).likeness_to(floor.blocks.mean()) if floor else None
