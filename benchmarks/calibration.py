@@ -15,10 +15,9 @@ import numpy as np
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.options.groups import ComparisonOptions
-from edgewise.stats.comparison import judge
+from edgewise.stats.comparison import Evidence, Judgement, judge
 from edgewise.stats.estimates import LEVEL, Estimate, Floats
 from edgewise.stats.families import families
-from edgewise.stats.results import Evidence, Judgement
 from edgewise.stats.significance import compare_groups, compare_stability, same_circuit_p
 from edgewise.stats.similarity import noise_ceiling, similarities
 from edgewise.stats.subtasks import SubtaskScores

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,13 +12,14 @@ from playwright.sync_api import Browser, Playwright, sync_playwright
 from benchmarks.measuring import Row, seconds
 from benchmarks.stats import addition_study
 from edgewise.circuits.graph import Graph, transformer_graph
-from edgewise.findings.similarity import findings
+from edgewise.findings.similarity import stability_notes
+from edgewise.findings.stability import stability_findings
 from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.report.nodes import heads
 from edgewise.report.page import render
 from edgewise.stats.results import PairTest
 from edgewise.stats.subtasks import SubtaskScores
-from edgewise.stats.summary import summarise
+from edgewise.stats.summary import MeasuredRun, summarise
 from edgewise.stats.top_edges import node_edges, outline_of, side_by_side
 from edgewise.stats.verdicts import OWN_EDGES, HeldOut, KnockedOut, Outcome, Shares, dissociate, pairs_to_test
 from edgewise.store.summaries import ATTENDED_TOKENS, MOST_PATTERNS, PAIRS_OF_A_SUBTASK, ExamplePair, StabilitySummary
@@ -68,15 +70,17 @@ def simulated_summary(
         )
         for a, b in sorted(pairs)
     ]
-    stats = summarise(subtasks, graph, analysis, knockouts=tests)
+    run = MeasuredRun([replace(each, counts={"accuracy_n": each.blocks.n}) for each in subtasks], graph, analysis)
+    stats = summarise(run, tests)
     arguments = dict.fromkeys(["task", "method", "ablation", "patching"], "simulated") | {"metric": "kl"}
     arguments |= dict.fromkeys(["shots", "prompting", "worked"]) | {"edges": [], "samples": 1, "blocks": 10, "seed": 0}
     return StabilitySummary(
-        **dict(stats) | {"subtasks": [row.model_copy(update={"accuracy_n": row.n}) for row in stats.subtasks]},
+        **dict(stats),
         **dict(outline_of(subtasks[0].blocks, graph)),
         command="stability",
         title=f"A simulated study of {len(subtasks)} subtasks",
-        findings=findings(stats),
+        findings=stability_findings(stats, run.sampling, graph),
+        notes=stability_notes(stats, run.sampling),
         arguments=arguments,
         task={"name": "simulated", "listed": False},
         model=dict.fromkeys(["name", "source", "revision", "fingerprint", "device", "dtype"], "simulated"),

@@ -3,9 +3,9 @@
 from benchmarks.calibration import Sampling, World
 from benchmarks.measuring import Row, peak_gib, seconds
 from edgewise.circuits.graph import Graph, transformer_graph
-from edgewise.findings.similarity import findings
+from edgewise.findings.stability import stability_findings
 from edgewise.stats.subtasks import SubtaskScores
-from edgewise.stats.summary import summarise
+from edgewise.stats.summary import MeasuredRun, summarise
 
 GEMMA_2_2B = transformer_graph(n_layers=26, n_heads=8, d_model=2304)
 
@@ -30,7 +30,12 @@ def addition_study(graph: Graph, digits: int, seed: int = 0) -> list[SubtaskScor
 
 def statistics() -> list[Row]:
     subtasks = addition_study(GEMMA_2_2B, digits=8)
-    taken = seconds(lambda: findings(summarise(subtasks, GEMMA_2_2B)))
+
+    def study() -> list[str]:
+        run = MeasuredRun(subtasks, GEMMA_2_2B)
+        return stability_findings(summarise(run), run.sampling, GEMMA_2_2B)
+
+    taken = seconds(study)
     return [
         Row(f"all statistics, 64 subtasks × 10 blocks × {GEMMA_2_2B.n_edges:,} edges", taken, "s", 120),
         Row("  their peak memory, with the scores and PyTorch loaded", peak_gib(), "GiB", 2),

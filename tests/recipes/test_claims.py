@@ -17,9 +17,9 @@ from edgewise.recipes import paper
 from edgewise.recipes.claims import FAILED, HELD, INCONCLUSIVE, StabilityRun, gain, judge_rise
 from edgewise.recipes.paper import paper_family
 from edgewise.stats.subtasks import SubtaskScores
-from edgewise.stats.summary import summarise
 from edgewise.store.summaries import StabilitySummary
 from edgewise.tasks.builtin.reasoning import boolean_consistency
+from tests.stats.studied import studied
 
 GRAPH = transformer_graph(6, 8, 8)
 
@@ -49,7 +49,7 @@ def planted(cells, noise, **analysis):
         for (a, _, key, _), (b, _, other, _) in combinations(cells, 2)
         if noise != 100
     ]
-    statistics = summarise([*subtasks.values()], GRAPH, AnalysisOptions(**analysis), knockouts=tests)
+    statistics = studied([*subtasks.values()], GRAPH, AnalysisOptions(**analysis), knockouts=tests)
     return stand_in(responses, lambda name: SoftCircuit(GRAPH, subtasks[name].blocks.mean(), 1), **dict(statistics))
 
 

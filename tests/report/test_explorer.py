@@ -1,4 +1,4 @@
-"""The explorer, and the terms that a page explains, on a real run of a tiny model, against its summary.json.
+"""The explorer, and the captions, on a real run of a tiny model, against its summary.json.
 
 The metric is logit-diff, so the page shows the negatives of the stored scores.
 """
@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 
 import edgewise
+from edgewise.circuits.graph import transformer_graph
 from edgewise.circuits.hard import HardCircuit
 from edgewise.report.figures import format_interval, format_number
+from edgewise.report.nodes import names_key
 from edgewise.stats.estimates import Interval
 
 FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"
@@ -143,31 +145,21 @@ def test_a_run_from_format_1_says_why_it_shows_no_attention(show):
     assert len(listed(shown, "scores")) == 5 and len(shown.table("Sample responses")) == 4
 
 
-def test_terms_are_explained_once_where_they_first_appear(show, run, stored):
+def test_captions_explain_the_names_and_the_scores_of_this_run(show, run):
     shown = show(run.path / "report.html", only="heads")
-    blocks = shown.page.evaluate("""() => [...document.querySelectorAll(".lead, header > ul, section")].map((block) => {
-      const terms = block.matches("section") ? block.querySelector(".terms") : block.nextElementSibling;
-      const texts = block.matches("section") ? [...block.querySelectorAll("h2, .caption, th, li")] : [block];
-      const names = terms?.matches(".terms") ? [...terms.querySelectorAll("dt")].map((dt) => dt.textContent) : [];
-      return [texts.map((each) => each.textContent).join(" "), names];
-    })""")
-    explained = [name for _, names in blocks for name in names]
-    assert len(explained) == len(set(explained))
-    for term, word in ("subtask", "subtask"), ("family, α", "α"), ("edge", r"\bedge"), ("stability", "Stability"):
-        assert term in next(names for text, names in blocks if re.search(word, text))
-    meanings = dict(zip(explained, shown.page.locator(".terms dd").all_text_contents(), strict=True))
-    name, a_digits, asked = re.search(r"called (\S+) has a_digits = (\d).*“(.*?)”, with", meanings["subtask"]).groups()
-    assert name[0] == a_digits and run.responses.query("subtask == @name")["prompt"].iloc[0].strip().endswith(asked)
-    (head,) = (term for term in explained if re.fullmatch(r"a\d\.h\d", term))
-    assert meanings[head].startswith(f"Attention head {head[-1]} of layer {head[1]}")
-    assert "logit-diff" in meanings["score"] and "above zero" in meanings["score"]
-    shown.page.locator(".lead .term", has_text="subtask").hover()
-    assert shown.page.inner_text("#tooltip") == meanings["subtask"]
+    drawing = shown.page.inner_text("#circuit .caption")
+    assert re.search(r"a1\.h(\d) is head \1 of layer 1 and m1 is layer 1's MLP", drawing)
+    scores = shown.page.locator("section", has=shown.page.get_by_role("heading", name="Top edges")).inner_text()
+    assert "logit-diff is the logit of the right answer" in scores and "shown above zero" in scores
+
+
+def test_a_caption_names_only_the_kinds_of_node_that_the_model_has():
+    assert "MLP" not in names_key(transformer_graph(2, 2, 8, mlps=False))
 
 
 def test_the_text_has_no_backticks_nulls_or_negative_zeros(show, run):
     shown = show(run.path / "report.html", only="similarity")
-    assert "`" not in "".join(shown.page.locator(".lead, li, .caption, dd").all_text_contents())
+    assert "`" not in "".join(shown.page.locator(".lead, li, .caption").all_text_contents())
     assert "run.responses" in shown.page.locator("code").all_text_contents()
     tooltip = shown.hover("similarity", "rect", {"row": "1+1", "column": "1+1"})
     assert tooltip["verdict"] == "noise ceiling" and not {"corrected", "p"} & set(tooltip)

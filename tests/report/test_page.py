@@ -17,11 +17,11 @@ from edgewise.circuits.soft import SoftCircuit
 from edgewise.options.groups import AnalysisOptions
 from edgewise.report.page import Chart
 from edgewise.report.subtasks import similarity_figure
-from edgewise.stats.comparison import compare
 from edgewise.stats.families import components
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.store.claims import AdditionReproduction, BooleanReproduction, Reproduction
 from edgewise.store.summaries import ComparisonSummary
+from tests.stats.studied import compared
 
 NAMES = ["</script><img src=//x.invalid>", "<!--<script>\\", "a.b['c\"] + alert(1)", "__proto__"]
 LABELS = ['x\\" + alert(2) + "', "y.z[0]"]
@@ -175,7 +175,7 @@ def test_the_papers_64_subtasks_fit_the_page(show, tmp_path):
 
 def test_a_comparison(show):
     runs = {name: (SMALL, addition_study(SMALL, 2, seed)) for seed, name in enumerate(NAMES[:3])}
-    summary = ComparisonSummary(command="compare", title="Three runs", **dict(compare(runs))).to_json()
+    summary = ComparisonSummary(command="compare", title="Three runs", **dict(compared(runs))).to_json()
     shown = show(summary)
     assert shown.figures[:3] == ["conditions", "tests", "between-runs"]
     assert shown.figures[3:] == ["edge-differences", "head-differences", "overlay", "circuit"]

@@ -14,8 +14,8 @@ from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
 from edgewise.report.page import Chart
 from edgewise.stats.subtasks import SubtaskScores
-from edgewise.stats.summary import summarise
 from edgewise.stats.top_edges import differences
+from tests.stats.studied import studied
 
 SUBTASKS = {subtask.name: subtask for subtask in addition_study(SMALL, digits=3)}
 NUMBERS = {name: number for number, name in enumerate(SUBTASKS)}
@@ -92,7 +92,7 @@ def test_the_map_and_the_tables_follow_alpha_in_the_networks_colours(show, plant
     order = [row["subtask"] for row in shown.marks("families", "symbol") if "place" in row]
     for alpha in 0.1, 0.6, 0.75, 0.9:
         shown.choose("map", "alpha", str(alpha))
-        stats = summarise(list(SUBTASKS.values()), SMALL, AnalysisOptions(alpha=alpha))
+        stats = studied(list(SUBTASKS.values()), SMALL, AnalysisOptions(alpha=alpha))
         counts.add(len(stats.families))
         table = shown.table("Families")
         assert [row[1].split("; ") for row in table] == [family.members for family in stats.families]

@@ -5,15 +5,14 @@ import pytest
 from benchmarks.calibration import Sampling, World
 from edgewise.circuits.graph import transformer_graph
 from edgewise.errors import EdgewiseError
-from edgewise.findings.similarity import comparison_findings
-from edgewise.stats.comparison import compare
-from edgewise.stats.results import ComparisonStatistics
+from edgewise.stats.comparison import ComparisonStatistics
+from tests.stats.studied import compared
 
 
 def test_a_comparison_of_runs(graph, world):
     signal, larger = world.signal(), transformer_graph(n_layers=5, n_heads=4, d_model=8)
     other, many = World(larger.n_edges, seed=1), Sampling(n=1000)
-    result = compare(
+    result = compared(
         {
             "base": (graph, world.subtasks([signal] * 3, many)),
             "again": (graph, world.subtasks([signal] * 2, many)),
@@ -26,7 +25,7 @@ def test_a_comparison_of_runs(graph, world):
     assert [(row.name, row.verdict) for row in again.subtasks] == [("s0", "alike"), ("s1", "alike")]
     assert (again.pooled.verdict, unrelated.pooled.verdict) == ("alike", "different")
     assert (different_graph.same_graph, different_graph.pooled) == (False, None)
-    text = " ".join(comparison_findings(result))
+    text = " ".join(result.findings)
     assert "base is more stable than larger" in text
     assert "scores of base and unrelated are different" in text
     assert "the scores are different in 0, alike in 2, and too noisy or untested in 0" in text
@@ -41,11 +40,11 @@ def test_runs_with_nothing_to_measure_are_compared_without_nan(graph, world):
         "flat": (graph, world.subtasks([world.signal()] * 3, Sampling(scale=0))),
         "thin": (graph, world.subtasks([world.signal()] * 3, Sampling(n=1))),
     }
-    result = compare(runs)
+    result = compared(runs)
     assert ComparisonStatistics.model_validate_json(json.dumps(result.to_json(), allow_nan=False)) == result
     assert {pair.pooled.verdict for pair in result.pairs} == {"untested"}
-    text = " ".join(comparison_findings(result))
+    text = " ".join(result.findings)
     assert "one subtask" in text
     assert "constant" in text
     with pytest.raises(EdgewiseError, match="two runs"):
-        compare({"single": runs["single"]})
+        compared({"single": runs["single"]})

@@ -5,10 +5,9 @@ import pytest
 
 from benchmarks.calibration import Sampling, World
 from edgewise.circuits.graph import Graph
-from edgewise.findings.similarity import comparison_findings
-from edgewise.stats.comparison import compare
-from edgewise.stats.results import ComparisonStatistics, StabilityStatistics
-from edgewise.stats.summary import summarise
+from edgewise.stats.comparison import ComparisonStatistics
+from edgewise.stats.results import StabilityStatistics
+from tests.stats.studied import compared, studied
 
 
 def graph_of(*sublayers):
@@ -44,7 +43,7 @@ def planted(graph, node):
 )
 def test_a_changed_node_is_found(graph, node, layer):
     subtasks = planted(graph, node)
-    stats = summarise(subtasks, graph)
+    stats = studied(subtasks, graph)
     assert stats.p_values[0][1] > 0.05 > stats.p_values[0][2]
     gaps = stats.differences[0]
     assert gaps.edges[0].name.startswith(f"{node}->") and gaps.layers[0].name == layer
@@ -60,8 +59,8 @@ def test_a_changed_node_is_found(graph, node, layer):
 def test_irregular_runs_are_compared():
     first, second, changed = planted(MIXED, "s2")
     runs = {"a": (MIXED, [first, second]), "b": (MIXED, [changed]), "c": (HEADLESS, planted(HEADLESS, "s3"))}
-    stats = compare(runs)
+    stats = compared(runs)
     assert [pair.same_graph for pair in stats.pairs] == [True, False, False]
     assert stats.pairs[0].differences.layers[0].name == "s2"
-    assert "scores of a and b are different" in " ".join(comparison_findings(stats))
+    assert "scores of a and b are different" in " ".join(stats.findings)
     assert ComparisonStatistics.model_validate(stats.to_json()) == stats

@@ -8,10 +8,8 @@ from hypothesis import strategies as st
 
 from edgewise.circuits.blocks import Blocks, Origin
 from edgewise.circuits.graph import transformer_graph
-from edgewise.findings.similarity import findings
-from edgewise.stats.comparison import compare
 from edgewise.stats.subtasks import SubtaskScores, disjoint_blocks
-from edgewise.stats.summary import summarise
+from tests.stats.studied import compared, studied
 
 GRAPH = transformer_graph(4, 4, 8)
 
@@ -32,9 +30,9 @@ NOISE = np.random.default_rng(0).normal(scale=3, size=(10, GRAPH.n_edges))
 
 def test_noise_that_two_runs_share_does_not_pass_for_likeness():
     subtasks = {name: subtask("s", seed, NOISE) for name, seed in (("a", 1), ("b", 2))}
-    unknown = compare({name: (GRAPH, [each]) for name, each in subtasks.items()})
+    unknown = compared({name: (GRAPH, [each]) for name, each in subtasks.items()})
     assert unknown.pairs[0].pooled.verdict == "alike"  # what it must not say
-    found = compare({name: (GRAPH, [known(each)]) for name, each in subtasks.items()})
+    found = compared({name: (GRAPH, [known(each)]) for name, each in subtasks.items()})
     assert found.pairs[0].pooled.verdict == "different"
     assert abs(found.pairs[0].pooled.similarity.value) < 0.1
     assert "opposite halves" in found.notes[0]
@@ -42,13 +40,13 @@ def test_noise_that_two_runs_share_does_not_pass_for_likeness():
 
 def test_two_subtasks_with_examples_in_common_get_the_figures_of_their_separate_blocks():
     a, b, other = subtask("a", 1, NOISE), subtask("b", 2, NOISE), subtask("c", 3, NOISE[::-1] * -0.1)
-    found = summarise([known(a), known(b), other], GRAPH)
-    halves = summarise([each.only(np.arange(10) % 2 == side) for side, each in enumerate((a, b))], GRAPH)
+    found = studied([known(a), known(b), other], GRAPH)
+    halves = studied([each.only(np.arange(10) % 2 == side) for side, each in enumerate((a, b))], GRAPH)
     for key in "similarity", "similarity_low", "similarity_high", "p_values", "corrected", "verdicts":
         assert getattr(found, key)[0][1] == getattr(found, key)[1][0] == getattr(halves, key)[0][1]
-    assert found.similarity[0][2] == summarise([a, other], GRAPH).similarity[0][1]
-    assert found.overlapping == [("a", "b")] and "have prompts in common in a and b" in findings(found)[1]
-    pair_alone = summarise([known(a), known(b)], GRAPH).stability
+    assert found.similarity[0][2] == studied([a, other], GRAPH).similarity[0][1]
+    assert found.overlapping == [("a", "b")] and "have prompts in common in a and b" in found.findings[1]
+    pair_alone = studied([known(a), known(b)], GRAPH).stability
     assert pair_alone.error == pytest.approx(halves.stability.error)
 
 
@@ -59,9 +57,9 @@ def test_blocks_that_cannot_be_separated_give_no_figure():
         across,
         *(subtask(name, 3, NOISE * scale) for name, scale in {"c": 1, "d": 2}.items()),
     ]
-    found = summarise(subtasks, GRAPH)
+    found = studied(subtasks, GRAPH)
     assert (found.similarity[0][1], found.p_values[0][1], found.verdicts[0][1]) == (None, None, "untested")
-    assert "cannot be separated, so there is no figure. To get one," in findings(found)[1]
+    assert "cannot be separated, so there is no figure. To get one," in found.findings[1]
     assert found.stability.low is not None and found.tsne is None
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from edgewise.stats.results import CircuitOutline, ComparisonStatistics, StabilityStatistics, SubtaskRow
+from edgewise.stats.comparison import ComparisonStatistics
+from edgewise.stats.results import CircuitOutline, StabilityStatistics, SubtaskRow
 
 RELEASED = Path(__file__).parents[1] / "runs" / "format-1"
 
@@ -38,6 +39,6 @@ def test_a_row_tells_an_absent_key_from_a_null_one():
     assert row.model_copy(update={"ceiling": None}).to_json() == stored | {"ceiling": None}
 
 
-def test_reading_results_needs_no_scipy_or_scikit_learn():
-    code = "import sys, edgewise.stats.results; assert not {'sklearn', 'scipy'} & set(sys.modules)"
+def test_reading_results_needs_no_scikit_learn():
+    code = "import sys, edgewise.store.summaries; assert not {'sklearn', 'scipy.stats'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

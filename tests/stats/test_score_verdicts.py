@@ -1,8 +1,7 @@
 import pytest
 
-from edgewise.stats.comparison import judge
+from edgewise.stats.comparison import Evidence, judge
 from edgewise.stats.estimates import Estimate
-from edgewise.stats.results import Evidence
 
 
 def evidence(low, ceiling, p):

@@ -9,15 +9,14 @@ import torch
 
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import transformer_graph
-from edgewise.findings.similarity import findings
 from edgewise.methods.scoring import profile_of
 from edgewise.options.groups import AnalysisOptions
-from edgewise.stats.comparison import judge
+from edgewise.stats.comparison import Evidence, judge
 from edgewise.stats.estimates import Estimate
-from edgewise.stats.results import Evidence, StabilityStatistics
+from edgewise.stats.results import StabilityStatistics
 from edgewise.stats.similarity import shared_circuits
 from edgewise.stats.subtasks import SubtaskScores, merge_blocks
-from edgewise.stats.summary import summarise
+from tests.stats.studied import studied
 
 GRAPH = transformer_graph(6, 6, 8)
 
@@ -151,8 +150,8 @@ def test_verdicts_go_by_size_and_not_by_significance(shared, verdict, n_needed, 
 
 
 def checked(world, subtasks, **settings):
-    summary = summarise(subtasks, GRAPH, AnalysisOptions(**settings), world.subtask("ordinary text", 0))
-    sentences = findings(StabilityStatistics.model_validate_json(json.dumps(summary.to_json(), allow_nan=False)))
+    summary = studied(subtasks, GRAPH, AnalysisOptions(**settings), world.subtask("ordinary text", 0))
+    sentences = StabilityStatistics.model_validate_json(json.dumps(summary.to_json(), allow_nan=False)).findings
     assert not re.search(r"\b(nan|None|inf)\b", " ".join([*sentences, *summary.notes]))
     return summary, sentences
 

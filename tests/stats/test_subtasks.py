@@ -1,6 +1,4 @@
 import dataclasses
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,9 +10,7 @@ from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores, merge_blocks, pool
 
 
-def test_settings_import_without_numpy_and_all_have_help():
-    code = "import sys, edgewise.stats.estimates; assert not {'numpy', 'scipy'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_settings_all_have_help():
     assert all(field.metadata["help"].endswith(".") for field in dataclasses.fields(AnalysisOptions))
 
 

@@ -10,20 +10,19 @@ from benchmarks.stats import addition_study
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import transformer_graph
 from edgewise.errors import EdgewiseError
-from edgewise.findings.similarity import findings
 from edgewise.options.groups import SIMILARITIES, AnalysisOptions
 from edgewise.stats.results import StabilityStatistics
 from edgewise.stats.subtasks import SubtaskScores
-from edgewise.stats.summary import summarise
+from tests.stats.studied import studied
 
 
 def checked(subtasks, graph, **settings):
     """The summary and its findings, once both are known to be plain and free of NaN."""
-    summary = summarise(subtasks, graph, AnalysisOptions(**settings))
+    summary = studied(subtasks, graph, AnalysisOptions(**settings))
     stored = summary.to_json()
     assert repr(json.loads(json.dumps(stored, allow_nan=False))) == repr(stored)
     assert StabilityStatistics.model_validate(stored).to_json() == stored
-    text = " ".join(findings(summary))
+    text = " ".join(summary.findings)
     assert not re.search(r"\b(nan|None|inf)\b", text + " ".join(summary.notes))
     return summary, text
 
@@ -44,7 +43,7 @@ def test_a_study_with_planted_families():
     assert (len(summary.differences), len(summary.tsne)) == (66, 25)
     assert "form 3 families" in text
     assert "is ε-stable" in text
-    answer, *figures = findings(summary)
+    answer, *figures = summary.findings
     assert answer.startswith("No edges were knocked out, so there is no verdict")
     assert len(" ".join(figures)) < 1_200
 
@@ -81,7 +80,7 @@ def test_constant_scores(graph, world, similarity, varied, level):
     assert summary.subtasks[0].ceiling is None
     assert "constant" in text
     assert "flat; level" in text
-    expected = summarise(others, graph, AnalysisOptions(similarity=similarity)).stability.value if others else None
+    expected = studied(others, graph, AnalysisOptions(similarity=similarity)).stability.value if others else None
     assert summary.stability.value == pytest.approx(expected)
 
 
@@ -99,8 +98,8 @@ def test_alpha_above_the_ceiling_is_called_out(graph, world):
 def test_bad_partitions_are_refused(graph, world):
     subtasks = world.subtasks([world.signal()])
     with pytest.raises(EdgewiseError, match="no subtasks"):
-        summarise([], graph)
+        studied([], graph)
     with pytest.raises(EdgewiseError, match="called 's0'"):
-        summarise(subtasks * 2, graph)
+        studied(subtasks * 2, graph)
     with pytest.raises(EdgewiseError, match="different graphs"):
-        summarise(subtasks, transformer_graph(1, 1, 8))
+        studied(subtasks, transformer_graph(1, 1, 8))

@@ -5,8 +5,6 @@ import pytest
 
 from benchmarks.report import SMALL, simulated_knockouts
 from benchmarks.stats import addition_study
-from edgewise.findings.similarity import findings
-from edgewise.stats.summary import summarise
 from edgewise.stats.verdicts import (
     HeldOut,
     KnockedOut,
@@ -20,6 +18,7 @@ from edgewise.stats.verdicts import (
     pairs_to_test,
     stronger,
 )
+from tests.stats.studied import studied
 
 MARGIN = 0.3
 SUBTASKS = addition_study(SMALL, digits=2)
@@ -124,7 +123,7 @@ def test_a_chain_is_checked_on_its_ends():
 
 
 def sentences(*tests, count=4):
-    return findings(summarise(SUBTASKS[:count], SMALL, knockouts=tests))
+    return studied(SUBTASKS[:count], SMALL, knockouts=tests).findings
 
 
 def test_the_first_finding_names_the_groups_and_the_clearest_knockout():
@@ -168,5 +167,5 @@ def test_alike_names_its_grain_and_finding_nothing_is_not_alike():
 
 
 def test_without_knockouts_there_is_no_verdict():
-    stats = summarise(SUBTASKS, SMALL)
-    assert stats.pairs.untested == 6 and "there is no verdict" in findings(stats)[0]
+    stats = studied(SUBTASKS, SMALL)
+    assert stats.pairs.untested == 6 and "there is no verdict" in stats.findings[0]

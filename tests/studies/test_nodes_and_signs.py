@@ -12,7 +12,7 @@ from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import RandomSigns, probe_seed
 from edgewise.methods.scoring import score_blocks
 from edgewise.options.groups import ScoringOptions
-from edgewise.report.terms import Glossary
+from edgewise.report.circuit import top_edges_table
 from edgewise.stats.series import NodeBlocks
 from edgewise.store.origins import scores_with_origins
 from edgewise.studies import results
@@ -149,7 +149,7 @@ def test_stored_groups_and_series_get_their_nodes_again(tmp_path):
 @pytest.mark.parametrize("method", ["fisher", "exact"])
 def test_scores_that_have_no_sign_are_not_said_to_help(method):
     run = dyck(method=method, metric="kl", positions=True)
-    said = [*run.findings, *(term.meaning for term in Glossary(run._record).new_in(["score"]))]
+    said = [*run.findings, top_edges_table(run._record).caption]
     assert "the nodes that matter most" in " ".join(said) and "help" not in " ".join(said)
     with pytest.raises(EdgewiseError, match="no signed ranking"):
         run.circuit().top(5, rank="signed")

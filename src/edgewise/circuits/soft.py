@@ -15,6 +15,7 @@ from edgewise.options.fields import checked
 if TYPE_CHECKING:
     import pandas as pd
 
+
 NO_NODE_SCORES = (
     "An earlier release stored this run without its nodes' scores, and its edges' scores do not add up to them. "
     "Repeat the run's command, with the same `--out`, to score the nodes."
@@ -91,15 +92,6 @@ def helpfulness(circuit: SoftCircuit) -> NDArray[np.float64]:
 def has_direction(method: str, metric: str) -> bool:
     """A divergence, and Fisher's estimate of it, is above zero whichever way an edge moves the prediction."""
     return not (metric in DIVERGENCES and method in ("fisher", "exact"))
-
-
-def sign_sentence(method: str, metric: str) -> str:
-    """How to read the sign of a score in findings and figures."""
-    if not has_direction(method, metric):
-        return "A score says how far an edge moves the prediction, whether toward the answer or away from it."
-    if helping_sign(metric) > 0:
-        return "An edge that helps scores above zero."
-    return "An edge that helps is shown above zero, by how far the metric falls. Stored scores have the other sign."
 
 
 def helping_sign(metric: str) -> int:

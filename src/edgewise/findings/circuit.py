@@ -3,15 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
+from typing import TYPE_CHECKING
 
-import numpy as np
-
+from edgewise.circuits.soft import has_direction, helping_sign
 from edgewise.options.groups import ScoringOptions
-from edgewise.stats.accuracy import only_forced_shows_skill
-from edgewise.stats.top_edges import PositionStatistics
+from edgewise.stats.accuracy import only_forced_shows_skill, wilson
+from edgewise.stats.estimates import Estimate
+from edgewise.stats.results import CircuitOutline, SubtaskRow
 from edgewise.store.scores import SubtaskResult
-from edgewise.store.summaries import CircuitSummary, StabilitySummary
+from edgewise.store.summaries import RunArguments, ScoringSummary, WholeTask
 from edgewise.text import counted, listed
+
+if TYPE_CHECKING:
+    pass
+
 
 _LOW_ACCURACY = 0.1
 _SHOWN = 30  # characters of a reply
@@ -23,11 +28,63 @@ WHY_LEFT_OUT = {
 }
 
 
-def method_findings(summary: CircuitSummary | StabilitySummary) -> Iterator[str]:
-    if summary.refined_edges:
-        edges = counted(summary.refined_edges, "edge")
-        checked = ", and a check of the top edges includes them" if summary.verification else ""
-        yield f"The scores of {edges}, the largest, come from exact patching{checked}."
+def largest_edge(arguments: RunArguments, drawn: CircuitOutline, score: Estimate | None) -> str:
+    """The headline of `circuit`. `score` is that of the largest edge, or None if every edge scores 0."""
+    if score is None:
+        if arguments.edges:
+            return "Every chosen edge scores 0: ablating it leaves the metric as it was."
+        return (
+            "Every edge scores 0, so there is no circuit. Check that the corruption changes what the model predicts, "
+            "and that the metric depends on that."
+        )
+    largest, sign = drawn.top_edges[0], helping_sign(arguments.metric)
+    ends = sorted(sign * end for end in (score.low, score.high) if end is not None)
+    interval = " (95% interval {:.3g} to {:.3g})".format(*ends) if ends else ""
+    return f"The edge with the largest score is {largest.edge}, at {sign * (largest.score or 0):.3g}{interval}."
+
+
+def circuit_findings(scored: ScoringSummary, n_edges: int, whole: WholeTask, responses: float | None) -> Iterator[str]:
+    """`responses` is how many independent ones the accuracy is worth."""
+    method, metric = scored.arguments.method, scored.arguments.metric
+    yield (
+        f"Scored {counted(n_edges, 'edge')} on {counted(scored.n, 'example')}, "
+        f"by {method} under {metric}. {sign_sentence(method, metric)}"
+    )
+    if whole.accuracy is not None:
+        accuracy, forced = wilson(whole.accuracy, responses), whole.forced_accuracy
+        figure = f"{accuracy.value:.0%} (95% interval {accuracy.low:.0%} to {accuracy.high:.0%})"
+        prefers = "" if forced is None else f" It prefers the answer to the wrong answer in {forced:.0%} of examples."
+        yield f"The model's accuracy is {figure}.{prefers}"
+    if whole.ceiling is not None:
+        yield f"Scores from as many fresh examples would rank the edges alike to about ρ = {whole.ceiling:.2f}."
+
+
+def sign_sentence(method: str, metric: str) -> str:
+    """How to read the sign of a score in findings and figures."""
+    if not has_direction(method, metric):
+        return "A score says how far an edge moves the prediction, whether toward the answer or away from it."
+    if helping_sign(metric) > 0:
+        return "An edge that helps scores above zero."
+    return "An edge that helps is shown above zero, by how far the metric falls. Stored scores have the other sign."
+
+
+def forced_findings(subtasks: Sequence[SubtaskRow]) -> Iterator[str]:
+    """Where accuracy alone would say that the model cannot do a subtask."""
+    if rows := [row for row in subtasks if only_forced_shows_skill(row.accuracy, row.forced_accuracy)]:
+        least, most = min(row.forced_accuracy or 0 for row in rows), max(row.accuracy or 0 for row in rows)
+        yield (
+            f"In {listed([row.name for row in rows])}, the model prefers the answer to the wrong answer in at least "
+            f"{least:.0%} of examples, though its own reply is the answer in at most {most:.0%}."
+        )
+
+
+def joined_blocks(subtasks: Sequence[str]) -> Iterator[str]:
+    """In these subtasks, blocks that share a prompt were joined, so that no example counts twice."""
+    if subtasks:
+        yield (
+            f"In {listed(subtasks)}, stored blocks have prompts in common, so they are counted as one. To keep more "
+            "blocks, repeat the run's command."
+        )
 
 
 def example_notices(results: Sequence[SubtaskResult], options: ScoringOptions) -> Iterator[str]:
@@ -99,23 +156,3 @@ def _few_distinct_prompts(results: Sequence[SubtaskResult]) -> Iterator[str]:
                 "If these are a sample of more, give them as a list, in which each counts once."
             )
             return
-
-
-def position_findings(positions: PositionStatistics | None, sign: int, has_direction: bool) -> Iterator[str]:
-    """`sign` is that of the score of a node that helps."""
-    if positions is None:
-        return
-    whole = np.nan_to_num(np.array(positions.circuits[0].scores, dtype=float)) * sign
-    whole[np.array(positions.nodes) == "input"] = 0  # it scores wherever the two prompts differ
-    leaders = []
-    for column in sorted(np.argsort(-whole.clip(min=0).sum(axis=0), kind="stable")[:3]):
-        if nodes := [positions.nodes[row] for row in np.argsort(-whole[:, column])[:3] if whole[row, column] > 0]:
-            leaders.append(f"at {positions.names[column]!r}, {', '.join(nodes)}")
-    if leaders:
-        yield f"By position, the nodes that {'help' if has_direction else 'matter'} most are: {'; '.join(leaders)}."
-    if gap := positions.largest_gap:
-        yield (
-            f"By position, {gap.a!r} and {gap.b!r} differ most: {gap.node} at {gap.position!r} has "
-            f"{abs(gap.shares[0]):.1%} of the score in the first, and {abs(gap.shares[1]):.1%} in the second"
-            f"{', with the opposite sign' if gap.shares[0] * gap.shares[1] < 0 else ''}."
-        )

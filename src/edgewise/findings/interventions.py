@@ -1,24 +1,42 @@
-"""What interventions showed: `--verify` and `--transfer`, and the commands `evaluate`, `prune` and `patch`."""
+"""What interventions showed: a run's stages after scoring, and the commands `evaluate`, `prune` and `patch`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import fmean, median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from edgewise.circuits.soft import helping_sign
 from edgewise.methods.patching_result import PatchingResult
-from edgewise.store.evaluations import CircuitFaithfulness
-from edgewise.store.summaries import RunSummary
+from edgewise.stats.top_edges import PositionStatistics
+from edgewise.store.evaluations import CircuitFaithfulness, Curve, Transfer, Verification
+from edgewise.store.summaries import Interventions, RunArguments
 from edgewise.text import counted
+
+if TYPE_CHECKING:
+    pass
+
 
 FAITHFUL = 0.9
 
 
-def verification_findings(summary: RunSummary) -> Iterator[str]:
-    if not (checks := summary.verification):
-        return
-    has_signs_removed = checks[0].by_magnitude and summary.arguments.method != "fisher"
+def intervention_findings(found: Interventions, arguments: RunArguments, has_nodes: bool) -> Iterator[str]:
+    """What a run's stages after scoring found, with its curves last."""
+    if found.refined_edges:
+        checked = ", and a check of the top edges includes them" if found.verification else ""
+        yield f"The scores of {counted(found.refined_edges, 'edge')}, the largest, come from exact patching{checked}."
+    if found.verification:
+        yield from _verification_findings(found.verification, arguments.method)
+    if found.positions and has_nodes:
+        yield from position_findings(found.positions, helping_sign(arguments.metric), arguments.has_direction)
+    if found.transfer:
+        yield from _transfer_findings(found.transfer)
+    yield from curve_findings(found.curves or (), arguments.metric)
+
+
+def _verification_findings(checks: Sequence[Verification], method: str) -> Iterator[str]:
+    has_signs_removed = checks[0].by_magnitude and method != "fisher"
     compared = "estimates' magnitudes" if has_signs_removed else "estimates"
     for kind, agreements in ("top", [check.top for check in checks]), ("random", [check.random for check in checks]):
         if known := [agreement.spearman for agreement in agreements if agreement.spearman is not None]:
@@ -29,9 +47,25 @@ def verification_findings(summary: RunSummary) -> Iterator[str]:
             )
 
 
-def transfer_findings(summary: RunSummary) -> Iterator[str]:
-    if not (transfer := summary.transfer):
-        return
+def position_findings(positions: PositionStatistics, sign: int, has_direction: bool) -> Iterator[str]:
+    """`sign` is that of the score of a node that helps."""
+    whole = np.nan_to_num(np.array(positions.circuits[0].scores, dtype=float)) * sign
+    whole[np.array(positions.nodes) == "input"] = 0  # it scores wherever the two prompts differ
+    leaders = []
+    for column in sorted(np.argsort(-whole.clip(min=0).sum(axis=0), kind="stable")[:3]):
+        if nodes := [positions.nodes[row] for row in np.argsort(-whole[:, column])[:3] if whole[row, column] > 0]:
+            leaders.append(f"at {positions.names[column]!r}, {', '.join(nodes)}")
+    if leaders:
+        yield f"By position, the nodes that {'help' if has_direction else 'matter'} most are: {'; '.join(leaders)}."
+    if gap := positions.largest_gap:
+        yield (
+            f"By position, {gap.a!r} and {gap.b!r} differ most: {gap.node} at {gap.position!r} has "
+            f"{abs(gap.shares[0]):.1%} of the score in the first, and {abs(gap.shares[1]):.1%} in the second"
+            f"{', with the opposite sign' if gap.shares[0] * gap.shares[1] < 0 else ''}."
+        )
+
+
+def _transfer_findings(transfer: Transfer) -> Iterator[str]:
     yield from transfer.notices or ()
     known = [(a == b, x) for a, row in enumerate(transfer.faithfulness) for b, x in enumerate(row) if x is not None]
     on_own, on_others = [x for is_own, x in known if is_own], [x for is_own, x in known if not is_own]
@@ -44,14 +78,15 @@ def transfer_findings(summary: RunSummary) -> Iterator[str]:
             yield "Circuits this small do too little of their own work to say much about transfer. Raise `--top`."
 
 
-def curve_findings(summary: RunSummary) -> Iterator[str]:
-    for curve in summary.curves or ():
+def curve_findings(curves: Sequence[Curve], metric: str) -> Iterator[str]:
+    """`metric` is the one that the edges were scored under."""
+    for curve in curves:
         if curve.cpr is None:  # the whole model and the empty circuit score the same
             continue
         whose = "" if curve.subtask is None else f" of {curve.subtask}"
         examples = f"On {'fresh' if curve.fresh else 'the scored'} examples{whose}"
-        if curve.metric_name != summary.arguments.metric:
-            examples += f", judged by {curve.metric_name} with edges scored under {summary.arguments.metric}"
+        if curve.metric_name != metric:
+            examples += f", judged by {curve.metric_name} with edges scored under {metric}"
         faithful = [
             (circuit, ranking, [x for x in point.absolute.random or () if x is not None])
             for point in curve.curve[:-1]

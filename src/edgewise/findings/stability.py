@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from edgewise.circuits.graph import Graph
+from edgewise.findings.similarity import ceiling_findings, sample_notes, similarity_findings
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.results import PairTest, Side, StabilityStatistics
+from edgewise.stats.summary import Sampling
 from edgewise.stats.verdicts import (
     FEWEST_EXAMPLES,
     LEAST_KEPT,
@@ -18,6 +21,14 @@ from edgewise.stats.verdicts import (
 from edgewise.text import and_list, counted
 
 _MOST_GROUPS, _MOST_MEMBERS = 5, 6
+
+
+def stability_findings(stats: StabilityStatistics, sampling: Sampling, graph: Graph) -> list[str]:
+    """The verdict comes first, and then the likeness of the scores."""
+    if stats.stability.value is None:
+        return [*sample_notes(sampling), *ceiling_findings(stats)]
+    parts = "neurons and channels" if graph.layers else "heads and MLPs"
+    return [headline(stats, parts), *verdict_findings(stats, parts), *similarity_findings(stats, sampling)]
 
 
 def headline(stats: StabilityStatistics, parts: str) -> str:

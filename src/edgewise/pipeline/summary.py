@@ -2,23 +2,24 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from edgewise.circuits.soft import SoftCircuit, node_values, sign_sentence
-from edgewise.findings.circuit import method_findings, position_findings
-from edgewise.findings.interventions import curve_findings, transfer_findings, verification_findings
-from edgewise.findings.similarity import findings
+from edgewise.circuits.soft import node_values
+from edgewise.findings.circuit import circuit_findings, forced_findings, joined_blocks, largest_edge
+from edgewise.findings.interventions import curve_findings, intervention_findings
+from edgewise.findings.similarity import stability_notes
+from edgewise.findings.stability import stability_findings
 from edgewise.options.groups import AnalysisOptions
-from edgewise.stats.accuracy import only_forced_shows_skill, wilson
-from edgewise.stats.results import SubtaskRow
 from edgewise.stats.similarity import noise_ceiling
 from edgewise.stats.subtasks import SubtaskScores, pool
-from edgewise.stats.summary import describe, summarise
+from edgewise.stats.summary import MeasuredRun, describe, summarise
 from edgewise.stats.top_edges import mean_score, node_edges, outline
+from edgewise.store.evaluations import Curve
 from edgewise.store.origins import scores_with_origins
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.summaries import (
@@ -28,48 +29,76 @@ from edgewise.store.summaries import (
     RunSummary,
     SampleResponse,
     StabilitySummary,
+    WholeTask,
 )
-from edgewise.text import counted, listed
 
 _SAMPLE_RESPONSES = 4
 
 
 def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOptions | None) -> RunSummary:
     """Every figure that follows from the scores. With an `analysis`, that includes how the subtasks compare."""
-    subtasks, circuit, is_circuit = scores_with_origins(run), run.circuit(), run.summary.command == "circuit"
-    fields: dict[str, Any] = dict(run.summary) | dict(
-        outline(circuit._values, run.graph, circuit._edges, node_values(circuit))
-    )
-    fields |= {name: getattr(found, name) for name in Interventions.model_fields}
-    fields["stored_subtasks"] = [result.reference for result in run.subtasks if result.reference]
-    fields["stored_floor"] = run.floor and run.floor.reference
-    fields["caveats"] = {about: text for about, text in run.summary.caveats.items() if about != "verdicts"}
-    if circuit._edges is None:
-        fields["node_edges"] = node_edges(circuit._values, run.graph)
-    if analysis:
-        fields |= dict(summarise(subtasks, run.graph, analysis, run.floor_scores, found.knockouts))
-    if is_circuit:
-        whole = pool(subtasks, "all")
-        fields |= {"accuracy": whole.accuracy, "ceiling": None if run.arguments.edges else noise_ceiling(whole.blocks)}
-        forced = [result.record.forced_accuracy for result in run.scored()]
-        fields["forced_accuracy"] = None if None in forced else float(run.weights() @ np.array(forced))
-    rows = fields["subtasks"] if analysis else map(describe, subtasks)
-    fields["subtasks"] = [_with_counts(run, row, result) for row, result in zip(rows, run.scored(), strict=True)]
-    fields["samples"] = _sample_responses(run)
+    subtasks, circuit = _subtasks(run), run.circuit()
+    drawn = outline(circuit._values, run.graph, circuit._edges, node_values(circuit))
+    whole = _whole_task(run, subtasks) if run.summary.command == "circuit" else None
 
-    summary: CircuitSummary | StabilitySummary
+    kind: type[RunSummary]
+    figures: dict[str, Any]
     if analysis:
-        summary = (AnalysedCircuitSummary if is_circuit else StabilitySummary)(**fields)
-        headline, *details = findings(summary, "neurons and channels" if run.graph.layers else "heads and MLPs")
+        measured = MeasuredRun(subtasks, run.graph, analysis, run.floor_scores)
+        stats = summarise(measured, found.knockouts)
+        kind = AnalysedCircuitSummary if whole else StabilitySummary
+        figures = dict(stats, notes=stability_notes(stats, measured.sampling))
+        headline, *details = stability_findings(stats, measured.sampling, run.graph)
     else:
-        summary = CircuitSummary(**fields)
-        headline, *details = _circuit_findings(run, subtasks, summary)
-    details += _forced_findings(summary)
-    details = [*_joined_blocks(run, subtasks), *details, *method_findings(summary), *verification_findings(summary)]
-    if not run.lacks_node_scores:
-        details += position_findings(summary.positions, circuit._sign, circuit._has_direction)
-    details += [*transfer_findings(summary), *curve_findings(summary)]
-    return summary.model_copy(update={"findings": [headline, *details]})
+        assert whole
+        kind, figures = CircuitSummary, {"subtasks": list(map(describe, subtasks))}
+        largest = mean_score(subtasks, int(np.argmax(np.abs(circuit._values)))) if circuit._values.any() else None
+        headline = largest_edge(run.arguments, drawn, largest)
+        details = list(circuit_findings(run.summary, len(circuit._values), whole, effective_responses(run)))
+
+    both = zip(subtasks, run.scored(), strict=True)
+    joined = [used.name for used, stored in both if len(used.blocks.counts) < len(stored.blocks.counts)]
+    findings = [
+        headline,
+        *joined_blocks(joined),
+        *details,
+        *(forced_findings(figures["subtasks"]) if analysis or len(subtasks) > 1 else ()),
+        *intervention_findings(found, run.arguments, has_nodes=not run.lacks_node_scores),
+    ]
+    fields = dict(run.summary) | {name: getattr(found, name) for name in Interventions.model_fields}
+    fields |= dict(drawn) | dict(whole or {}) | figures
+    fields |= {
+        "node_edges": node_edges(circuit._values, run.graph) if circuit._edges is None else None,
+        "samples": _sample_responses(run),
+        "stored_subtasks": [result.reference for result in run.subtasks if result.reference],
+        "stored_floor": run.floor and run.floor.reference,
+        "findings": findings,
+        "caveats": {about: text for about, text in run.summary.caveats.items() if about != "verdicts"},
+    }
+    return kind.model_validate(fields)
+
+
+def with_curve(summary: RunSummary, curve: Curve) -> RunSummary:
+    """A stored summary with one more curve, which replaces any of the same subtask, examples and metric."""
+    earlier, metric = summary.curves or [], summary.arguments.metric
+    curves = list({(each.subtask, each.fresh, each.metric_name): each for each in [*earlier, curve]}.values())
+    # The curves' findings are the last, so the others are kept without computing their statistics again.
+    others = summary.findings[: len(summary.findings) - len(list(curve_findings(earlier, metric)))]
+    return type(summary)(**dict(summary) | {"curves": curves, "findings": [*others, *curve_findings(curves, metric)]})
+
+
+def _subtasks(run: RunScores) -> list[SubtaskScores]:
+    both = zip(scores_with_origins(run), run.scored(), strict=True)
+    return [replace(scores, counts=_counts(run, result)) for scores, result in both]
+
+
+def _whole_task(run: RunScores, subtasks: Sequence[SubtaskScores]) -> WholeTask:
+    pooled, forced = pool(subtasks, "all"), [result.record.forced_accuracy for result in run.scored()]
+    return WholeTask(
+        accuracy=pooled.accuracy,
+        forced_accuracy=None if None in forced else float(run.weights() @ np.array(forced)),
+        ceiling=None if run.arguments.edges else noise_ceiling(pooled.blocks),
+    )
 
 
 def effective_responses(run: RunScores) -> float | None:
@@ -89,7 +118,7 @@ def _distinct_responses(run: RunScores, result: SubtaskResult) -> Counter[Hashab
     return Counter(response.prompt if run.summary.task.listed else (result.name, i) for i, response in responses)
 
 
-def _with_counts(run: RunScores, row: SubtaskRow, result: SubtaskResult) -> SubtaskRow:
+def _counts(run: RunScores, result: SubtaskResult) -> dict[str, Any]:
     record = result.record
     counts = {
         "accuracy_n": len(record.responses),
@@ -102,63 +131,10 @@ def _with_counts(run: RunScores, row: SubtaskRow, result: SubtaskResult) -> Subt
         "distinct_responses": len(_distinct_responses(run, result)),
     }
     forced = {} if record.forced_accuracy is None else {"forced_accuracy": record.forced_accuracy}
-    return row.model_copy(update=counts | forced)
+    return counts | forced
 
 
 def _sample_responses(run: RunScores) -> list[SampleResponse]:
     """The first response in each of a few subtasks, evenly chosen."""
     firsts = [SampleResponse(subtask=s.name, **dict(first)) for s in run.scored() for first in s.record.responses[:1]]
     return firsts[:: math.ceil(len(firsts) / _SAMPLE_RESPONSES) or 1]
-
-
-def _circuit_findings(run: RunScores, subtasks: Sequence[SubtaskScores], summary: CircuitSummary) -> Iterator[str]:
-    circuit, method, metric = run.circuit(), run.arguments.method, run.arguments.metric
-    yield _largest_edge(subtasks, circuit, summary)
-    yield (
-        f"Scored {counted(len(circuit._values), 'edge')} on {counted(summary.n, 'example')}, "
-        f"by {method} under {metric}. {sign_sentence(method, metric)}"
-    )
-    if summary.accuracy is not None:
-        accuracy = wilson(summary.accuracy, effective_responses(run))
-        figure = f"{accuracy.value:.0%} (95% interval {accuracy.low:.0%} to {accuracy.high:.0%})"
-        forced = summary.forced_accuracy
-        prefers = "" if forced is None else f" It prefers the answer to the wrong answer in {forced:.0%} of examples."
-        yield f"The model's accuracy is {figure}.{prefers}"
-    if summary.ceiling is not None:
-        yield f"Scores from as many fresh examples would rank the edges alike to about ρ = {summary.ceiling:.2f}."
-
-
-def _forced_findings(summary: RunSummary) -> Iterator[str]:
-    """Where accuracy alone would say that the model cannot do a subtask, and no figure of the whole task mends that."""
-    rows = [row for row in summary.subtasks if only_forced_shows_skill(row.accuracy, row.forced_accuracy)]
-    if rows and (len(summary.subtasks) > 1 or isinstance(summary, StabilitySummary)):
-        least, most = min(row.forced_accuracy or 0 for row in rows), max(row.accuracy or 0 for row in rows)
-        yield (
-            f"In {listed([row.name for row in rows])}, the model prefers the answer to the wrong answer in at least "
-            f"{least:.0%} of examples, though its own reply is the answer in at most {most:.0%}."
-        )
-
-
-def _largest_edge(subtasks: Sequence[SubtaskScores], circuit: SoftCircuit, summary: CircuitSummary) -> str:
-    if not circuit._values.any():
-        if circuit._edges is not None:
-            return "Every chosen edge scores 0: ablating it leaves the metric as it was."
-        return (
-            "Every edge scores 0, so there is no circuit. Check that the corruption changes what the model predicts, "
-            "and that the metric depends on that."
-        )
-    largest, sign = summary.top_edges[0], circuit._sign
-    score = mean_score(subtasks, int(np.argmax(np.abs(circuit._values))))
-    ends = sorted(sign * end for end in (score.low, score.high) if end is not None)
-    interval = " (95% interval {:.3g} to {:.3g})".format(*ends) if ends else ""
-    return f"The edge with the largest score is {largest.edge}, at {sign * (largest.score or 0):.3g}{interval}."
-
-
-def _joined_blocks(run: RunScores, subtasks: Sequence[SubtaskScores]) -> Iterator[str]:
-    """Blocks that share a prompt were joined, so that no example counts twice."""
-    both = zip(subtasks, run.scored(), strict=True)
-    if joined := [used.name for used, stored in both if len(used.blocks.counts) < len(stored.blocks.counts)]:
-        yield (
-            f"In {listed(joined)}, stored blocks have prompts in common, so they are counted as one. To keep more "
-            "blocks, repeat the run's command."
-        )

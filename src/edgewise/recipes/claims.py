@@ -15,6 +15,7 @@ from edgewise.pipeline.plan import plan_study
 from edgewise.report.figures import format_number
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.estimates import Interval
+from edgewise.stats.results import Measure
 from edgewise.store.claims import Claim, ClaimVerdict
 from edgewise.store.folder import Folder
 from edgewise.store.keys import Key, PartOfRun
@@ -115,14 +116,17 @@ class StabilityRun:
 
     def __init__(self, run: Run) -> None:
         self.run, self.summary = run, StabilitySummary.model_validate(run._record)
-        self.measure = "shared" if self.summary.shared else "ρ"
         ceilings = [subtask.ceiling for subtask in self.summary.subtasks if subtask.ceiling is not None]
         self.median_ceiling = median(ceilings) if ceilings else None
+
+    @property
+    def measure(self) -> Measure:
+        return self.summary.measure
 
     def similarity(self, a: str, b: str) -> Interval:
         """Of two subtasks' scores: `shared` for Fisher scores, and otherwise ρ."""
         i, j = map(self.summary.names.index, (a, b))
-        return self.summary.shared_of(i, j) or self.summary.similarity_of(i, j)
+        return self.measure.of(i, j)
 
     def verdict(self, a: str, b: str) -> str:
         i, j = map(self.summary.names.index, (a, b))

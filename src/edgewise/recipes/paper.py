@@ -26,9 +26,10 @@ from edgewise.recipes.claims import (
 )
 from edgewise.report.figures import format_interval, format_number, format_p
 from edgewise.stats.accuracy import DECAY_PARAMETERS, fit_decay
+from edgewise.stats.comparison import RunPair
 from edgewise.stats.estimates import LEVEL
 from edgewise.stats.families import components
-from edgewise.stats.results import GroupTests, RunPair
+from edgewise.stats.results import GroupTests
 from edgewise.store.claims import (
     AdditionReproduction,
     Behaviour,
@@ -109,10 +110,10 @@ def _drawn_subtasks(digits: int) -> tuple[str, str, str]:
 def _families(grid: StabilityRun) -> Iterator[Claim]:
     from sklearn.metrics import adjusted_rand_score
 
-    sweep, similarities = grid.summary.sweep, np.array(grid.summary.likeness, dtype=float)
+    sweep, similarities = grid.summary.sweep, np.array(grid.measure.values, dtype=float)
     # Above the noise ceiling, noise alone splits families, so a claim can fail only at an α below it.
     ceiling = grid.median_ceiling or 0
-    if grid.summary.shared:  # families then go by `shared`, which is already corrected for noise
+    if grid.measure.is_corrected:
         ceiling = 1 if np.isfinite(similarities).all() else 0
     paper = [paper_family(*map(int, name.split("+"))) for name in grid.summary.names]
     agreement = {alpha: adjusted_rand_score(paper, components(similarities, alpha)) for alpha in sweep.alphas}
@@ -198,7 +199,7 @@ def _pairs_table(title: str, grid: StabilityRun, pairs: SubtaskPairs) -> StoredT
         ]
         for a, b in pairs
     ]
-    columns = ["cells", "D (95%)", "verdict", f"{grid.measure} (95%)", "accuracy"]
+    columns = ["cells", "D (95%)", "verdict", f"{grid.measure.symbol} (95%)", "accuracy"]
     caption = "Each pair of cells, in circuit and in accuracy."
     return StoredTable(title=title, caption=caption, columns=columns, rows=rows)
 
@@ -286,8 +287,8 @@ def behaviour_claims(operators: str, paired: StabilityRun) -> Iterator[Claim]:
 
 def _contrast(grid: StabilityRun) -> GroupTests:
     """The tests of depth 0 against the other depths. For Fisher scores, they go by `shared`."""
-    assert grid.summary.contrast
-    return grid.summary.contrast.shared or grid.summary.contrast
+    assert grid.measure.contrast
+    return grid.measure.contrast
 
 
 def _change(paired: StabilityRun) -> Share:
@@ -301,7 +302,7 @@ def _consistency(paired: StabilityRun) -> Share:
 
 
 def _stability_table(grids: Mapping[str, StabilityRun]) -> StoredTable:
-    rows, measure = [], "likeness of scores" if any(grid.summary.shared for grid in grids.values()) else "ρ"
+    rows, measure = [], "likeness of scores" if any(grid.measure.is_corrected for grid in grids.values()) else "ρ"
     for operators, grid in grids.items():
         test = _contrast(grid)
         means = map(format_interval, (test.within_a, test.within_b, test.across))

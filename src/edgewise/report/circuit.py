@@ -2,17 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from statistics import fmean, median
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import altair as alt
 
+from edgewise.circuits import DIVERGENCES
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit
 from edgewise.circuits.soft import SoftCircuit, node_values
+from edgewise.findings.circuit import sign_sentence
 from edgewise.report.drawing import MOST_EDGES, Circuit, Details, circuits_figure, unscored_figure
 from edgewise.report.figures import (
     MISSING,
@@ -44,6 +46,16 @@ ExploredRun = RunSummary | AdditionReproduction
 
 _WHOLE_TASK_EXAMPLES = 4
 FLOW = "Information flows from the input at the bottom to the logits at the top."
+_ABLATIONS: dict[str | None, str] = {
+    "corrupted": "its value on the corrupted prompt",
+    "zero": "zero",
+    "mean": "its mean over the examples",
+}
+_METRICS = {
+    **dict.fromkeys(DIVERGENCES, "the KL divergence from the intact model's prediction of the answer, in nats"),
+    "logit-diff": "the logit of the right answer minus that of the wrong one",
+    "prob-diff": "the probability of the right answers minus that of the wrong ones",
+}
 _NO_PROMPTS = (
     "This run was stored without what its heads attend to. Repeat its command, with the same --out, to add that."
 )
@@ -151,8 +163,12 @@ def _heads(outlines: Sequence[CircuitOutline], graph: Graph, picker: Control | N
 
 
 def _faithfulness(curves: Sequence[Curve], own_metric: str, has_direction: bool) -> Figure:
-    rows = [{"curve": i, **row} for i, curve in enumerate(curves) for point in curve.curve for row in _points(point)]
-    rows = [row for row in rows if has_direction or row["chosen"] != "most helpful"]
+    rows = [
+        {"curve": i, **row}
+        for i, curve in enumerate(curves)
+        for point in curve.curve
+        for row in _points(point, has_direction)
+    ]
     names = [
         f"{'whole task' if curve.subtask is None else curve.subtask}, {'fresh' if curve.fresh else 'scored'} examples"
         + ("" if curve.metric_name == own_metric else f", under {curve.metric_name}")
@@ -173,7 +189,8 @@ def _faithfulness(curves: Sequence[Curve], own_metric: str, has_direction: bool)
         base.mark_point(size=35).encode(details),
     ]
     caption = (
-        "Every edge outside the circuit is ablated. The whole model scores 1, and the empty circuit 0. A band is one "
+        "Faithfulness is how much of the model's behaviour a circuit keeps when every other edge is ablated. "
+        "The whole model scores 1, and the empty circuit 0. A band is one "
         "standard error or, for random circuits as large as the pruned top ones, their range."
     )
     if others := list(dict.fromkeys(curve.metric_name for curve in curves if curve.metric_name != own_metric)):
@@ -183,12 +200,13 @@ def _faithfulness(curves: Sequence[Curve], own_metric: str, has_direction: bool)
     return picked_figure(figure, choice("curve", "curve", names, len(names) - 1))
 
 
-def _points(point: CurvePoint) -> Iterator[Row]:
+def _points(point: CurvePoint, has_direction: bool) -> Iterator[Row]:
     def row(chosen: str, edges: int, value: float, low: float, high: float) -> Row:
         figures = {"faithfulness": rounded(value), "low": rounded(low), "high": rounded(high)}
         return {"chosen": chosen, "share": point.fraction, "edges": edges, **figures}
 
-    for chosen, circuit in ("largest scores", point.absolute), ("most helpful", point.signed):
+    rankings = {"largest scores": point.absolute} | ({"most helpful": point.signed} if has_direction else {})
+    for chosen, circuit in rankings.items():
         value, error = circuit.faithfulness or 0, circuit.error or 0
         yield row(chosen, circuit.edges, value, value - error, value + error)
     if random := [value for value in point.absolute.random or () if value is not None]:
@@ -264,8 +282,21 @@ def top_edges_table(run: ExploredRun) -> Table:
     def rows_at(circuit: int) -> list[list[str]]:
         return [[top.edge, format_number(top.score, ".4g")] for top in outlines_of(run)[circuit].top_edges[:20]]
 
-    caption = "A score is the change in the metric when that edge is ablated."
+    caption = f"The edge a->b carries the output of a to b. {score_key(dict(run.arguments))}"
     return Table("Top edges", caption, ["edge", "score"], rows_at(0), subtask_picker(run), rows_at)
+
+
+def score_key(arguments: Mapping[str, Any]) -> str:
+    """What the scores of a run with these arguments are, for a caption."""
+    if "metric" not in arguments:  # a reproduction's arguments are its own
+        return "An edge's score is the change in the metric when it is ablated."
+    metric = arguments["metric"]
+    meaning = f" {metric} is {_METRICS[metric]}." if metric in _METRICS else ""
+    return (
+        f"An edge's score is the change in the metric ({metric}) when it is ablated: what it carries is replaced by "
+        f"{_ABLATIONS.get(arguments.get('ablation'), _ABLATIONS['corrupted'])}.{meaning} "
+        f"{sign_sentence(arguments.get('method', 'exact'), metric)}"
+    )
 
 
 def samples_table(run: ExploredRun) -> Table:
@@ -283,7 +314,7 @@ def samples_table(run: ExploredRun) -> Table:
 
     caption = (
         "A few of the pairs that were scored, with their difference marked, and the model's response to the prompt. "
-        "In Python, `run.responses` has every response."
+        "A corrupted prompt is like the prompt, but has another answer. In Python, `run.responses` has every response."
     )
     if dict(run.arguments).get("metric") == "logit-diff":
         caption += " Where the right and the wrong answer start alike, the scored prompts go on with that start."

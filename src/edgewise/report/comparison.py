@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import altair as alt
 
 from edgewise.findings.similarity import p_text
-from edgewise.report.figures import Figure, Table, choice, format_interval, format_number
+from edgewise.report.figures import STABILITY, Figure, Table, choice, format_interval, format_number
 from edgewise.report.style import (
     SHARE,
     interval_row,
@@ -15,8 +15,9 @@ from edgewise.report.style import (
     picked_figure,
 )
 from edgewise.stats.accuracy import wilson
+from edgewise.stats.comparison import RunPair, RunRow
 from edgewise.stats.estimates import LEVEL, Interval
-from edgewise.stats.results import GroupTests, RunPair, RunRow
+from edgewise.stats.results import GroupTests
 from edgewise.store.claims import Behaviour, Reproduction
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def contrasts(tests: Mapping[str, GroupTests], label_a: str, label_b: str) -> Fi
         panels.append(panel.transform_filter(f"datum._panel == {i}").properties(title=title))
     caption = (
         "The scores of two groups of subtasks differ if stability across them is below that within each. "
-        f"Lines are 95% intervals. {_STAR}"
+        f"{STABILITY} Lines are 95% intervals. {_STAR}"
     )
     chart = panelled(*panels, columns=1, spacing=14)
     return Figure("contrast", "Stability within and across groups", caption, chart, {"groups": rows})
@@ -84,7 +85,7 @@ def _conditions(runs: Sequence[RunRow]) -> Figure:
         panels.append(panel.properties(data=alt.NamedData(name)))
     caption = "Lines are 95% intervals."
     if "stability" in data:
-        caption += " An orange tick is the noise ceiling: the stability that samples of one subtask would show."
+        caption += f" {STABILITY} An orange tick is the noise ceiling: what samples of one subtask would show."
     return Figure("conditions", "Runs side by side", caption, panelled(*panels), data)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import altair as alt
 
 from edgewise.report.figures import (
+    DISSOCIATION,
     MISSING,
     Figure,
     Row,
@@ -158,7 +159,7 @@ def evidence_tables(summary: DiscoverySummary) -> Iterator[Table]:
     ]
     caption = "On held-out examples, with 95% intervals. The gap is one between the two groups' scores."
     if margin := summary.arguments.get("margin"):
-        caption += f" Two groups are distinct if their dissociation D is surely above {margin:g}."
+        caption += f" Two groups are distinct if their dissociation D is surely above {margin:g}. {DISSOCIATION}"
     yield Table("How the groups differ", caption, ["groups", "D", "distinct", "likeness", "p of the gap"], rows)
 
     rows = [

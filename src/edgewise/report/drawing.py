@@ -15,7 +15,7 @@ import altair as alt
 
 from edgewise.circuits.graph import Graph
 from edgewise.report.figures import Control, Figure, Row, rounded, search_box, slider
-from edgewise.report.nodes import Layout, inner_nodes
+from edgewise.report.nodes import Layout, inner_nodes, names_key
 from edgewise.report.style import BLUE, GREY, INK, RED, SLATE, WIDTH, layered, panelled, tooltip
 from edgewise.store.summaries import ATTENDED_TOKENS
 
@@ -124,7 +124,15 @@ def circuits_figure(
     chart = _signed(layout, picker.name if picker else 0)
     controls = [*filter(None, [picker]), edge_count_slider(circuits, edges_shown), FOCUS]
     return Figure(
-        *(name, title, f"{caption} {EDGE_KEY}", chart, {"edges": rows}, controls, paper if picker else None),
+        *(
+            name,
+            title,
+            f"{caption} {EDGE_KEY} {names_key(graph)}",
+            chart,
+            {"edges": rows},
+            controls,
+            paper if picker else None,
+        ),
         lookups={"places": layout.positions},
         clicks=["focus"],
         paper_keeps=["shown"],

@@ -31,11 +31,6 @@ class ShownFamily(NamedTuple):
     weakest_link: Link | None
 
 
-def family_measure(stats: StabilityStatistics) -> str:
-    """The name of the measure that α is a threshold on."""
-    return "likeness of scores" if stats.shared else "similarity"
-
-
 def alpha_slider(stats: StabilityStatistics) -> Control:
     return slider("alpha", "α", stats.sweep.alphas, stats.analysis.alpha)
 
@@ -104,14 +99,14 @@ def families_at(alpha: float | str) -> alt.Chart:
 
 def families_figure(stats: StabilityStatistics) -> Figure:
     names, (order, spans), control = stats.names, family_tree(stats), alpha_slider(stats)
-    strengths = [link.similarity for link in stats.sweep.links]
+    strengths, likeness = [link.similarity for link in stats.sweep.links], stats.measure.values
     data: dict[str, list[Row]] = {
         "counts": [{"alpha": a, "families": len(names) - sum(s >= a for s in strengths)} for a in control.values],
         "subtasks": [{"subtask": names[subtask], "place": place} for place, subtask in enumerate(order)],
         "links": [
             {"a": names[i], "b": names[j], "from": order.index(i), "to": order.index(j), "similarity": value}
             for i, j in combinations(range(len(names)), 2)
-            if (value := stats.likeness[i][j]) is not None
+            if (value := likeness[i][j]) is not None
         ],
         "families": spans,
     }
@@ -132,7 +127,7 @@ def families_figure(stats: StabilityStatistics) -> Figure:
         return {"counts": data["counts"], "families": member_rows(stats), "links": links}
 
     caption = (
-        f"Lines join subtasks whose {family_measure(stats)} is α or more, and a coloured arc is a family. "
+        f"Lines join subtasks whose {stats.measure.name} is α or more, and a coloured arc is a family. "
         "80% of the families appear in the shaded range of α."
     )
     return Figure("families", "Families over α", caption, chart, data, [control], paper, exported=exported)
@@ -308,9 +303,9 @@ def families_table(stats: StabilityStatistics) -> Table:
         ]
 
     caption = (
-        f"A family is joined by a chain of pairs whose {family_measure(stats)} is α or more. Support is the share of "
-        f"resamples that give the same family. It is measured only at α = {own_alpha:g}, which "
-        "`edgewise analyze --alpha` changes."
+        f"A family is joined by a chain of pairs whose {stats.measure.name} is α or more. Support is the share of "
+        "resamples that give the same family, where a resample adds as much noise as the examples show. "
+        f"It is measured only at α = {own_alpha:g}, which `edgewise analyze --alpha` changes."
     )
     columns, rows = ["family", "subtasks", "weakest link", "support"], rows_at(own_alpha) if stats.sweep.links else []
     return Table("Families", caption, columns, rows, alpha_slider(stats), rows_at)

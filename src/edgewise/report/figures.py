@@ -28,6 +28,13 @@ Row = dict[str, Any]
 
 Datasets = Mapping[str, Sequence[Row]]
 
+# The terms that several captions define.
+STABILITY = "Stability is the mean similarity of two subtasks' scores, and is 1 if all rank the edges alike."
+DISSOCIATION = (
+    "D is the damage that knocking out one side's own edges does to it, minus the damage to the other side, averaged "
+    "over the two. Damage is how far the prediction moves, where 1 is as far as corrupting the prompt moves it."
+)
+
 ALTAIR_LOCK = Lock()
 """Held while charts are built, since Altair's setters, such as `.scale()`, share their state between threads."""
 

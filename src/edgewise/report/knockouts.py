@@ -10,6 +10,7 @@ import altair as alt
 from edgewise.circuits.graph import Graph
 from edgewise.report.families import family_tree
 from edgewise.report.figures import (
+    DISSOCIATION,
     MISSING,
     Figure,
     Row,
@@ -79,7 +80,8 @@ def _verdicts(stats: StabilityStatistics) -> Figure:
     caption = (
         f"A pair is different (≠) if its dissociation D is surely above {stats.analysis.margin:g}. It is alike (=) if "
         "D is surely below that, and each one's circuit does the other's job when it runs alone. Subtasks with like "
-        "scores stand together. Click a pair for its knockouts' damage, and the accuracy before and after."
+        "scores stand together. Click a pair for its knockouts' damage, and the accuracy before and after. "
+        f"A knockout ablates some edges, on examples that played no part in choosing them. {DISSOCIATION}"
     )
     chart = panelled(_matrix(stats), _two_by_two(), spacing=20).resolve_scale(color="independent")
     data = {"cells": cells, "knockouts": knockouts}

@@ -9,9 +9,16 @@ import altair as alt
 
 from edgewise.circuits.graph import Graph
 from edgewise.report.style import WIDTH, colour_scale, legend_length
+from edgewise.text import and_list
 
 MLP = "MLP"
 _SUBLAYERS = {"m": MLP, "a": "attention", "s": "mixer", "na": "norm 1", "nm": "norm 2"}
+_MEANINGS: dict[int | str, str] = {
+    "attention": "attention, taken whole",
+    "mixer": "mixer, such as a state-space layer",
+    "norm 1": "norm after attention, which restarts the residual stream",
+    "norm 2": "norm after the MLP",
+}
 _CHANNEL_COLUMNS = 24
 """A layer's channels are spread over this many columns, however many they are."""
 
@@ -48,6 +55,25 @@ def is_head(node: Node) -> bool:
 def heads(graph: Graph) -> list[tuple[str, int, int]]:
     """Each attention head's name, layer and number."""
     return [(name, layer, head) for name, layer, head in inner_nodes(graph) if isinstance(head, int)]
+
+
+def names_key(graph: Graph) -> str:
+    """How to read the names of this graph's nodes and edges, for a caption."""
+    if graph.layers:
+        return (
+            "A node is named by its module: fc.n3 is neuron 3 of fc, conv.c3 is channel 3 of conv, and conv.b3 is its "
+            "block 3 of neighbouring channels. logits<3> is the logit of class 3, and <a> and <b> are the two terms of "
+            "a sum. All count from 0."
+        )
+    last = {"head" if is_head(node) else node.head: node for node in inner_nodes(graph)}
+    examples = [
+        f"{node.node} is head {node.head} of layer {node.layer}"
+        if kind == "head"
+        else f"{node.node} is layer {node.layer}'s {_MEANINGS.get(kind, kind)}"
+        for kind, node in last.items()
+    ]
+    inputs = " A head's inputs <q>, <k> and <v> are its query, key and value." if "head" in last else ""
+    return f"Counting from 0, {and_list(examples)}.{inputs}" if examples else ""
 
 
 class Layout:

@@ -25,7 +25,6 @@ from edgewise.report.circuit import drawing_of
 from edgewise.report.contents import sections
 from edgewise.report.figures import ALTAIR_LOCK, Figure, Section, Table
 from edgewise.report.style import CONFIG
-from edgewise.report.terms import Glossary
 from edgewise.store.folder import write_file
 from edgewise.store.summaries import Summary
 from edgewise.tasks.files.labelled import is_image_path
@@ -74,7 +73,6 @@ def _page(title: str, shown: Sequence[Section], summary: Summary | None, **more:
         summary=summary,
         sections=shown,
         figures=list(map(_for_script, figures)),
-        glossary=Glossary(summary),
         pieces=partial(_pieces, names=getattr(summary, "subtask_names", None) or ()),
         rows_of=_distinct_rows,
         vega=_vega() if figures else "",

@@ -136,13 +136,14 @@ def _nodes(outlines: SideBySide) -> Figure:
             ]
         return tables
 
-    caption = (
-        "The bars are each layer's attention, with all its heads together, and its MLP. A node is blue if it "
-        "scores higher in the first circuit, and orange if in the second, as a share of the top edges' scores."
-    )
     title = "Which layers and heads differ"
+    bars = "each layer's attention, with all its heads together, and its MLP"
     if outlines.graph.layers:
-        title, caption = "Which layers and nodes differ", f"The bars are whole layers. {caption.partition('. ')[2]}"
+        title, bars = "Which layers and nodes differ", "whole layers"
+    caption = (
+        f"The bars are {bars}. A node is blue if it scores higher in the first circuit, and orange if in the second, "
+        "as a share of the top edges' scores."
+    )
     return Figure(
         *("head-differences", title, caption, chart, {"nodes": rows}),
         lookups={"scores": scores, "totals": totals},

@@ -32,7 +32,10 @@ def patching_figures(patching: PatchingResult) -> Iterator[Figure]:
     details = tooltip("layer", "position", recovery=".3f", error=".3f")
     grid = Grid(Categories("position", title, labels), Categories("layer", "read by layer", layers), details)
     chart = grid.heat_map("recovery", ".0%", signed=True)
-    caption = "The share of the clean run's metric that comes back when its residual stream is patched in at one place."
+    caption = (
+        "The corrupted prompt is run with the clean run's residual stream patched in at one place. Recovery is how far "
+        "that moves the metric from its corrupted value (0%) to its clean one (100%)."
+    )
     yield Figure("patched-stream", "Patching the residual stream", caption, chart, {"stream": stream})
 
     heads = patched_heads(patching)
@@ -40,7 +43,10 @@ def patching_figures(patching: PatchingResult) -> Iterator[Figure]:
     details = tooltip("node", "place", recovery=".3f", error=".3f")
     base = Grid(numbers, Categories("layer", "layer", layers), details, 270).heat_map("recovery", ".0%", signed=True)
     maps = [base.transform_filter(place=place).properties(title=f"at the {place}") for place in patching.heads]
-    caption = "The same for one head's output, patched where the two prompts differ or where the answer is predicted."
+    caption = (
+        "The same for one head's output, patched at the swap, where the two prompts differ, or where the answer is "
+        "predicted. Head 0 of layer 1 is called a1.h0."
+    )
     yield Figure("patched-heads", "Patching heads", caption, panelled(*maps, columns=2), {"heads": heads})
 
 

@@ -20,6 +20,7 @@ from edgewise.report.families import (
     member_rows,
 )
 from edgewise.report.figures import (
+    STABILITY,
     Figure,
     Row,
     Table,
@@ -51,19 +52,22 @@ from edgewise.report.style import (
 )
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.estimates import Interval
-from edgewise.stats.results import FamilyFit, Mantel, StabilityStatistics, SubtaskRow
+from edgewise.stats.results import FamilyFit, Mantel, Measure, StabilityStatistics, SubtaskRow
 from edgewise.store.evaluations import Transfer
 
-_SCALES = {"raw": "raw", "corrected": "corrected for noise"}
-_FISHER_SCALES = {"shared": "likeness beyond the floor", "raw": "raw"}
+_SCALES = {
+    "raw": {"raw": "raw", "corrected": "corrected for noise"},
+    "shared": {"shared": "likeness beyond the floor", "raw": "raw"},
+}
+"""The scales that the matrix offers, by the key of the study's measure."""
 _ENDS = {"low": "95% from", "high": "95% to"}
 _SMALLEST_DOTTED_CELL = 14
 
 
 def similarity_figure(stats: StabilityStatistics) -> Figure:
     order, spans = family_tree(stats)
-    cells = [_cell(stats, i, j) for i in order for j in order]
-    scales = _FISHER_SCALES if stats.shared else _SCALES
+    measures = {measure.key: measure for measure in (stats.measure, stats.raw_measure)}
+    cells, scales = [_cell(stats, measures, i, j) for i in order for j in order], _SCALES[stats.measure.key]
     names = [stats.names[i] for i in order]
     grid = Grid(Categories("column", "subtask", names), Categories("row", "subtask", names), _details(scales))
     values = {scale: [cell[scale] for cell in cells if cell[scale] is not None] for scale in scales}
@@ -139,19 +143,20 @@ def _caption(stats: StabilityStatistics, has_dots: bool) -> str:
         )
     dots = " A dot marks a pair whose verdict is different." if stats.pairs.different else ""
     rest = (
-        "Black boxes are the families at α. Click a cell to see below where that pair's scores differ, or the diagonal "
-        "to open one subtask's circuit."
+        "A noise ceiling is how similar two samples of one subtask are. Nearly all edges do nothing, so scores can be "
+        "alike where circuits differ. Black boxes are the families: subtasks that are joined by pairs at α or above. "
+        "Click a cell to see below where that pair's scores differ, or the diagonal to open one subtask's circuit."
     )
     return f"{cells}{dots if has_dots else ''} {rest}"
 
 
-def _cell(stats: StabilityStatistics, i: int, j: int) -> Row:
-    a, b, shared = stats.subtasks[i], stats.subtasks[j], stats.shared_of(i, j)
-    similarity = Interval(value=a.ceiling) if i == j else stats.similarity_of(i, j)
+def _cell(stats: StabilityStatistics, measures: dict[str, Measure], i: int, j: int) -> Row:
+    a, b = stats.subtasks[i], stats.subtasks[j]
     cell: Row = {"row": a.name, "column": b.name, "verdict": stats.verdicts[i][j] or "noise ceiling"}
-    for scale, interval in ({"shared": shared, "raw": similarity} if shared else {"raw": similarity}).items():
+    for scale, measure in measures.items():
+        interval = Interval(value=a.ceiling) if i == j and not measure.is_corrected else measure.of(i, j)
         cell |= {scale: rounded(interval.value)} | {f"{scale}_{end}": rounded(getattr(interval, end)) for end in _ENDS}
-    if not shared:
+    if not any(measure.is_corrected for measure in measures.values()):
         cell |= {"corrected": rounded(stats.corrected[i][j]), "p": None if i == j else rounded(stats.p_values[i][j])}
     # What a click chooses. The subtask picker has the whole task first.
     return cell | ({"subtask": i + 1} if i == j else {"first": i, "second": j})
@@ -185,8 +190,8 @@ def subtasks_table(stats: StabilityStatistics) -> Table:
 
     matrices, by_alpha = {"to others": stats.similarity}, families_by_alpha(stats)
     caption = "Read a subtask's mean similarity to the others against its ceiling, which is its similarity to itself."
-    if stats.shared:
-        matrices["shared"] = stats.shared
+    if (measure := stats.measure).is_corrected:
+        matrices[measure.key] = measure.values
         caption += " Shared is the likeness of their scores, from 0, as for any input, to 1."
     has_verdicts = stats.pairs.untested < stats.pairs.total
     figures = [
@@ -220,7 +225,10 @@ def partitions_table(stats: StabilityStatistics) -> Table:
         for partition in stats.partitions
         if stats.stability.value is not None
     ]
-    caption = "Pooled cells are less noisy, so compare partitions at matched n. Brackets hold 95% intervals."
+    caption = (
+        f"{STABILITY} Definition 4 is the circuit stability paper's, which also pairs each cell "
+        "with itself. Pooled cells are less noisy, so compare partitions at matched n. Brackets hold 95% intervals."
+    )
     return Table("Stability by partition", caption, ["by", "cells", "stability", "at matched n", "Definition 4"], rows)
 
 
@@ -284,7 +292,11 @@ def _against_similarity(stats: StabilityStatistics, test: Mantel) -> Figure:
         alt.Shape("verdict:N", title="circuits").scale(domain=verdicts),
         tooltip("a", "b", "verdict", similarity=".2f", gap=SHARE),
     )
-    caption = "A dot is a pair of subtasks. If similar scores go with similar accuracy, the dots fall toward the right."
+    caption = (
+        "A dot is a pair of subtasks. If similar scores go with similar accuracy, the dots fall toward the right. "
+        "Mantel's r is the correlation between how far apart two subtasks' scores are and how far apart their "
+        "accuracies are. Its p-value comes from shuffling the subtasks."
+    )
     return Figure("accuracy-gap", "Similarity against the gap in accuracy", caption, chart, {"pairs": rows})
 
 

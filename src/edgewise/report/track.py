@@ -8,9 +8,11 @@ from typing import Any
 import altair as alt
 
 from edgewise.circuits.graph import Graph
+from edgewise.report.circuit import score_key
 from edgewise.report.drawing import circuits_figure
 from edgewise.report.figures import (
     MISSING,
+    STABILITY,
     Control,
     Figure,
     Row,
@@ -100,6 +102,8 @@ def course_figure(series: Series) -> Figure:
         "checkpoints' scores, each from a different half of the examples. So noise keeps even a checkpoint's likeness "
         "to itself below 1."
     )
+    if "stability" in present:
+        caption += f" {STABILITY}"
     if "likeness of scores" in present:
         caption += " The likeness of scores, beside stability, is between the subtasks of one checkpoint."
     return Figure(
@@ -235,7 +239,7 @@ def changes_figure(series: Series, graph: Graph) -> Figure:
 def tracked_circuit_figure(summary: TrackSummary) -> Figure:
     labels, circuits = [each.label for each in summary.checkpoints], [each.top_edges for each in summary.checkpoints]
     slider = choice("checkpoint", "checkpoint", labels, len(labels) - 1, is_slider=True)
-    caption = "The edges with the largest scores, for the whole task."
+    caption = f"The edges with the largest scores, for the whole task. {score_key(dict(summary.arguments))}"
     return circuits_figure("circuit", "The circuit at each checkpoint", caption, circuits, summary.graph, slider)
 
 

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import altair as alt
 
-from edgewise.circuits.soft import helping_sign, sign_sentence
+from edgewise.circuits.soft import helping_sign
+from edgewise.findings.circuit import sign_sentence
 from edgewise.report.drawing import circuits_figure
 from edgewise.report.figures import (
     MISSING,
+    STABILITY,
     Control,
     Figure,
     Row,
@@ -195,7 +197,10 @@ def _subtasks(points: Sequence[CheckpointSummary]) -> Figure:
     x = log_steps(points[-1].step)
     rows = [_partition_panels(partition, subtasks, x) for partition in points[-1].stability]
     chart = panelled(*rows, columns=1).resolve_scale(color="independent").resolve_legend(color="independent")
-    caption = "Each line is a subtask. Stability has its 95% interval, and its noise ceiling is dashed."
+    caption = (
+        f"Each line is a subtask. {STABILITY} It has its 95% interval. Its noise ceiling, which is what samples of one "
+        "subtask would show, is dashed."
+    )
     data = {"subtasks": subtasks, "stability": stability}
     return Figure("subtasks", "Accuracy and stability over training", caption, chart, data)
 

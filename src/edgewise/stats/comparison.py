@@ -17,22 +17,27 @@ Fisher scores have so little noise that the test tells nearly any two subtasks a
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from statistics import median, mode
+from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from edgewise.circuits.blocks import Blocks
-from edgewise.circuits.graph import Graph
 from edgewise.errors import EdgewiseError
-from edgewise.findings.similarity import (
-    REMEDY,
-    sample_notes,
-)
-from edgewise.options.groups import AnalysisOptions, ComparisonOptions
+from edgewise.options.groups import AnalysisOptions
+from edgewise.records import Number, Record, SparseRecord
 from edgewise.stats.estimates import LEVEL, Estimate
-from edgewise.stats.results import ComparisonStatistics, Evidence, Judgement, RunPair, RunRow, Verdict
+from edgewise.stats.results import (
+    AnalysisSettings,
+    Differences,
+    SideBySide,
+    Stability,
+    StabilityTests,
+    Verdict,
+)
 from edgewise.stats.significance import compare_stability, same_circuit_p
 from edgewise.stats.similarity import LOW_CEILING, corrected, noise_ceiling, pair_ceiling, shared_circuits, similarities
 from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, disjoint_blocks, median_n, pool, share_examples
@@ -40,33 +45,87 @@ from edgewise.stats.summary import MeasuredRun, stored_settings
 from edgewise.stats.top_edges import differences, side_by_side
 from edgewise.stats.verdicts import p_against
 
-_DEFAULT = ComparisonOptions()
+Names = tuple[str, str]
 
 
-def compare(
-    runs: Mapping[str, tuple[Graph, Subtasks]],
-    analysis: AnalysisOptions = _DEFAULT,
-    floors: Mapping[str, SubtaskScores | None] | None = None,
-    obstacle: Callable[[str, str], str | None] = lambda a, b: None,
-) -> ComparisonStatistics:
-    """`obstacle` is given the names of two runs, and says why a verdict between them would mislead, if it would."""
+class Evidence(SparseRecord):
+    """What is measured of two runs' scores, before the verdict on their likeness."""
+
+    name: str | None = None  # in a comparison, that of the subtask which both runs have
+    similarity: Estimate
+    ceilings: tuple[Number, Number]
+    p_value: Number
+    n: int  # the examples of the smaller sample
+    shared: Estimate | None = None  # only for Fisher scores
+
+    @property
+    def likeness(self) -> Estimate:
+        return self.shared or self.similarity
+
+
+class Judgement(Evidence):
+    ceiling: Number  # the geometric mean of `ceilings`
+    verdict: Verdict
+    corrected: Number  # the similarity over that ceiling
+    n_needed: int | None  # for a pair that is too noisy, roughly how many examples of each would settle it
+
+
+class RunRow(SparseRecord):
+    name: str
+    subtasks: int
+    edges: int
+    n: float
+    accuracy: Number
+    prompt_tokens: float
+    ceiling: Number
+    stability: Stability
+    mean_shared: Estimate | None = None
+    # The rest is known from the run's own summary.
+    response_tokens: Number = None
+    scored_tokens: Number = None
+    accuracy_n: Number = None
+    folder: str | None = None
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    model: dict[str, Any] = Field(default_factory=dict)
+
+
+class RunPair(StabilityTests):
+    a: str
+    b: str
+    shared_difference: Estimate | None = None
+    obstacle: str | None = None  # why a verdict between these runs would mislead
+    same_graph: bool
+    pooled: Judgement | None
+    subtasks: list[Judgement]
+    differences: Differences | None
+
+
+class ComparisonStatistics(Record):
+    analysis: AnalysisSettings
+    runs: list[RunRow]
+    pairs: list[RunPair]
+    side_by_side: SideBySide | None
+
+
+def compare(runs: Sequence[MeasuredRun], obstacles: Mapping[Names, str | None] | None = None) -> ComparisonStatistics:
+    """`obstacles` says, for the names of two runs, why a verdict between them would mislead."""
     if len(runs) < 2:
         raise EdgewiseError(f"A comparison needs at least two runs, and got {len(runs)}.")
-    measured = [
-        MeasuredRun(subtasks, graph, analysis, floors[name] if floors else None, name)
-        for name, (graph, subtasks) in runs.items()
-    ]
-    pairs = list(combinations(measured, 2))
-    graph = mode(run.graph for run in measured)
-    notes = [note for a, b in pairs for note in _pair_notes(a, b)]
-    notes += [f"{run.name}: {note}" for run in measured for note in sample_notes(run.subtasks, run.similarity)]
+    analysis, graph = runs[0].analysis, mode(run.graph for run in runs)
     return ComparisonStatistics(
         analysis=stored_settings(analysis),
-        runs=[_describe(run) for run in measured],
-        pairs=[_compare_pair(a, b, analysis, obstacle(a.name, b.name)) for a, b in pairs],
-        side_by_side=side_by_side([run.pooled for run in measured if run.graph == graph], graph, analysis.top),
-        notes=notes,
+        runs=list(map(_describe, runs)),
+        pairs=[
+            _compare_pair(a, b, analysis, (obstacles or {}).get((a.name, b.name))) for a, b in combinations(runs, 2)
+        ],
+        side_by_side=side_by_side([run.pooled for run in runs if run.graph == graph], graph, analysis.top),
     )
+
+
+def common_examples(runs: Sequence[MeasuredRun]) -> dict[Names, bool]:
+    """Each two runs that have examples in common, and whether their blocks can be separated."""
+    pairs = {(a.name, b.name): (blocks_of(a.subtasks), blocks_of(b.subtasks)) for a, b in combinations(runs, 2)}
+    return {names: bool(disjoint_blocks(*both)) for names, both in pairs.items() if share_examples(*both)}
 
 
 def _describe(run: MeasuredRun) -> RunRow:
@@ -81,6 +140,7 @@ def _describe(run: MeasuredRun) -> RunRow:
         ceiling=median(ceilings) if ceilings else None,
         stability=run.stability,
         mean_shared=run.shared.stability() if run.shared else None,
+        **run.details,
     )
 
 
@@ -104,23 +164,30 @@ def _judge_scores(a: MeasuredRun, b: MeasuredRun, analysis: AnalysisOptions, obs
     """The verdict on the two runs' pooled scores, and then on each subtask that both runs have."""
     floor = pool([a.floor, b.floor], "floor").blocks if a.floor and b.floor else None
     by_subtask = [
-        _evidence([ours], [theirs], floor, analysis).model_copy(update={"name": ours.name})
+        _evidence([ours], [theirs], floor, analysis, name=ours.name)
         for ours in a.subtasks
         for theirs in b.subtasks
         if ours.name == theirs.name
     ]
     pooled = _evidence(a.subtasks, b.subtasks, floor, analysis)
-    withheld = {"verdict": "untested", "p_value": None, "n_needed": None} if obstacle else {}
-    judgements = judge([pooled], analysis.margin) + judge(by_subtask, analysis.margin)
-    return [judgement.model_copy(update=withheld) for judgement in judgements]
+    if obstacle:
+        return [_judgement(pair, "untested", p_value=None, n_needed=None) for pair in (pooled, *by_subtask)]
+    return judge([pooled], analysis.margin) + judge(by_subtask, analysis.margin)
 
 
-def _evidence(ours: Subtasks, theirs: Subtasks, floor: Blocks | None, analysis: AnalysisOptions) -> Evidence:
+def _evidence(
+    ours: Subtasks, theirs: Subtasks, floor: Blocks | None, analysis: AnalysisOptions, **name: str
+) -> Evidence:
     """Each side is pooled, from blocks that share no example with the other side's."""
     kept = disjoint_blocks(blocks_of(ours), blocks_of(theirs))
     if kept is None:
         return Evidence(
-            similarity=Estimate(), ceilings=(None, None), p_value=None, n=0, shared=Estimate() if floor else None
+            similarity=Estimate(),
+            ceilings=(None, None),
+            p_value=None,
+            n=0,
+            shared=Estimate() if floor else None,
+            **name,
         )
     subtasks = list(map(SubtaskScores.only, [*ours, *theirs], kept))
     pools = pool(subtasks[: len(ours)], "first"), pool(subtasks[len(ours) :], "second")
@@ -131,28 +198,8 @@ def _evidence(ours: Subtasks, theirs: Subtasks, floor: Blocks | None, analysis: 
         p_value=same_circuit_p(x, y, seed=analysis.seed),
         n=min(x.n, y.n),
         shared=shared_circuits(pools, floor).pair(0, 1) if floor else None,
+        **name,
     )
-
-
-def _pair_notes(a: MeasuredRun, b: MeasuredRun) -> Iterator[str]:
-    both, ours, theirs = f"{a.name} and {b.name}", blocks_of(a.subtasks), blocks_of(b.subtasks)
-    if a.graph != b.graph:
-        yield f"{both} have different graphs, so their scores cannot be compared edge by edge."
-    elif set(a.names) != set(b.names):
-        yield f"{both} do not have the same subtasks, so their pooled scores mix different ones."
-    if a.graph == b.graph and share_examples(ours, theirs):
-        yield (
-            f"{both} have examples in common, whose noise would look like similarity. So they are compared on blocks "
-            "that share none, such as opposite halves. On a generated task, different seeds would avoid this."
-            if disjoint_blocks(ours, theirs)
-            else f"{both} have examples in common, in blocks that cannot be separated, so there is no figure for how "
-            f"alike their pooled scores are. {REMEDY}"
-        )
-    fewest, n_a, n_b = min(len(ours), len(theirs)), median_n(a.subtasks), median_n(b.subtasks)
-    if fewest == 2:
-        yield f"The t-test between {both} needs three subtasks in each."
-    if fewest > 1 and n_a != n_b:
-        yield f"{both} have {n_a:g} and {n_b:g} examples per subtask. More examples alone raise stability."
 
 
 _GROWTH_FACTORS: list[int] = [2**doublings for doublings in range(1, 13)]
@@ -190,16 +237,21 @@ def judge(pairs: Sequence[Evidence], margin: float) -> list[Judgement]:
             verdict = verdict_by_shared(pair.shared, margin, adjusted_p)
         else:
             verdict = verdict_by_test(pair, margin, adjusted_p)
-        judgements.append(
-            Judgement(
-                **pair.to_json(),
-                ceiling=pair_ceiling(*pair.ceilings),
-                verdict=verdict,
-                corrected=corrected(pair.similarity.value, pair_ceiling(*pair.ceilings)),
-                n_needed=_n_needed(pair, margin) if verdict == "too noisy" else None,
-            )
-        )
+        n_needed = _n_needed(pair, margin) if verdict == "too noisy" else None
+        judgements.append(_judgement(pair, verdict, p_value=pair.p_value, n_needed=n_needed))
     return judgements
+
+
+def _judgement(pair: Evidence, verdict: Verdict, *, p_value: float | None, n_needed: int | None) -> Judgement:
+    ceiling = pair_ceiling(*pair.ceilings)
+    measured: dict[str, Any] = pair.to_json() | {"p_value": p_value}
+    return Judgement(
+        **measured,
+        ceiling=ceiling,
+        verdict=verdict,
+        corrected=corrected(pair.similarity.value, ceiling),
+        n_needed=n_needed,
+    )
 
 
 def _p_below(shared: Estimate, threshold: float) -> float | None:
@@ -215,7 +267,7 @@ def _n_needed(pair: Evidence, margin: float) -> int | None:
     The interval of `shared` must lie on one side of 1 − margin. That of K must be narrower than the margin, so that
     it cannot hold both the ceiling and the margin's end. The ceiling grows by Spearman and Brown's formula.
     """
-    estimate, ceiling = pair.shared or pair.similarity, pair_ceiling(*pair.ceilings)
+    estimate, ceiling = pair.likeness, pair_ceiling(*pair.ceilings)
     value, low, high = estimate.value, estimate.low, estimate.high
     if value is None or low is None or high is None:
         return None

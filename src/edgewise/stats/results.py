@@ -3,7 +3,9 @@
 A figure that does not exist is None. A matrix is [subtask, subtask], in the order of `subtasks`.
 """
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -91,7 +93,7 @@ class SubtaskRow(SparseRecord):
     weight: Number = None
     ceiling: Number = None
     family: int | None = None
-    # A study adds the rest, from its examples and responses.
+    # The rest is known from its examples and responses.
     accuracy_n: int = 0
     forced_accuracy: Number = None
     no_answer: int = 0
@@ -153,6 +155,15 @@ class Contrast(GroupTests):
     a: list[str]
     b: list[str]
     shared: IfPresent[GroupTests] = None
+
+
+class StabilityTests(SparseRecord):
+    """Whether one set of subtasks is more stable than another. Both tests are two-sided."""
+
+    difference: Estimate
+    t: Number
+    t_test_p: Number  # the paper's test, on the unweighted similarities of distinct pairs
+    block_p: Number  # from the difference over its jackknife error
 
 
 class Link(Record):
@@ -280,6 +291,39 @@ class Floor(Record):
     similarity: list[Number]  # with each subtask
 
 
+@dataclass(frozen=True)
+class Measure:
+    """How alike a study's subtasks are, by the similarity of their scores, and what that measure is called."""
+
+    key: ClassVar = "raw"
+    name: ClassVar = "similarity"
+    phrase: ClassVar = "similarity"  # as the subject of a sentence
+    symbol: ClassVar = "ρ"
+    has_signs: ClassVar = True
+    is_corrected: ClassVar = False
+    """Whether noise is allowed for, so that two samples of one subtask are at 1."""
+
+    values: Matrix
+    low: Matrix
+    high: Matrix
+    ceilings: Sequence[float | None]
+    """What each subtask would reach with a fresh sample of itself."""
+    contrast: GroupTests | None
+    like_floor: Sequence[SubtaskRow] = ()
+    """The subtasks that it leaves out, since their scores cannot be told from the floor's."""
+
+    def of(self, a: int, b: int) -> Interval:
+        return Interval(value=self.values[a][b], low=self.low[a][b], high=self.high[a][b])
+
+
+class SharedMeasure(Measure):
+    """`shared`, for Fisher scores, which are never negative, and are similar whatever the task."""
+
+    key = symbol = "shared"
+    name, phrase = "likeness of scores", "the likeness of scores"
+    has_signs, is_corrected = False, True
+
+
 class StabilityStatistics(Record):
     analysis: AnalysisSettings
     subtasks: list[SubtaskRow]
@@ -304,7 +348,6 @@ class StabilityStatistics(Record):
     core: SharedCore | None
     differences: list[Differences]
     side_by_side: SideBySide | None
-    notes: list[str]
     # Versions up to 0.2.0 stored none of these three. A run whose knockouts were turned off lacks only the second.
     dissociation: IfPresent[Matrix] = None
     knockouts: IfPresent[list[PairTest]] = None
@@ -323,13 +366,19 @@ class StabilityStatistics(Record):
         return [subtask.name for subtask in self.subtasks]
 
     @property
-    def likeness(self) -> Matrix:
-        """What families go by: `shared` for Fisher scores, which are similar whatever the task."""
-        return self.shared or self.similarity
+    def raw_measure(self) -> Measure:
+        ceilings = [row.ceiling for row in self.subtasks]
+        return Measure(self.similarity, self.similarity_low, self.similarity_high, ceilings, self.contrast)
 
     @property
-    def predates_knockouts(self) -> bool:
-        return self.dissociation is None and self.pairs.total > 0
+    def measure(self) -> Measure:
+        """What the study's families, map and contrast go by."""
+        if not (self.shared and self.shared_low and self.shared_high):
+            return self.raw_measure
+        ceilings = [None if row[i] is None else 1.0 for i, row in enumerate(self.shared)]
+        like_floor = [row for row, ceiling in zip(self.subtasks, ceilings, strict=True) if ceiling is None]
+        contrast = self.contrast and (self.contrast.shared or self.contrast)
+        return SharedMeasure(self.shared, self.shared_low, self.shared_high, ceilings, contrast, like_floor)
 
     def verdict_of(self, test: PairTest) -> Verdict:
         a, b = map(self.names.index, test.names)
@@ -337,76 +386,3 @@ class StabilityStatistics(Record):
 
     def tests_called(self, verdict: Verdict) -> list[PairTest]:
         return [test for test in self.knockouts or () if self.verdict_of(test) == verdict]
-
-    def similarity_of(self, a: int, b: int) -> Interval:
-        return Interval(value=self.similarity[a][b], low=self.similarity_low[a][b], high=self.similarity_high[a][b])
-
-    def shared_of(self, a: int, b: int) -> Interval | None:
-        if not (self.shared and self.shared_low and self.shared_high):
-            return None
-        return Interval(value=self.shared[a][b], low=self.shared_low[a][b], high=self.shared_high[a][b])
-
-
-class Evidence(SparseRecord):
-    """What is measured of two runs' scores, before the verdict on their likeness."""
-
-    name: str | None = None  # in a comparison, that of the subtask which both runs have
-    similarity: Estimate
-    ceilings: tuple[Number, Number]
-    p_value: Number
-    n: int  # the examples of the smaller sample
-    shared: Estimate | None = None  # only for Fisher scores
-
-
-class Judgement(Evidence):
-    ceiling: Number  # the geometric mean of `ceilings`
-    verdict: Verdict
-    corrected: Number  # the similarity over that ceiling
-    n_needed: int | None  # for a pair that is too noisy, roughly how many examples of each would settle it
-
-
-class RunRow(SparseRecord):
-    name: str
-    subtasks: int
-    edges: int
-    n: float
-    accuracy: Number
-    prompt_tokens: float
-    ceiling: Number
-    stability: Stability
-    mean_shared: Estimate | None = None
-    # A study adds the rest, from the run's own summary.
-    response_tokens: Number = None
-    scored_tokens: Number = None
-    accuracy_n: Number = None
-    folder: str | None = None
-    arguments: dict[str, Any] = Field(default_factory=dict)
-    model: dict[str, Any] = Field(default_factory=dict)
-
-
-class StabilityTests(SparseRecord):
-    """Whether one set of subtasks is more stable than another. Both tests are two-sided."""
-
-    difference: Estimate
-    t: Number
-    t_test_p: Number  # the paper's test, on the unweighted similarities of distinct pairs
-    block_p: Number  # from the difference over its jackknife error
-
-
-class RunPair(StabilityTests):
-    a: str
-    b: str
-    shared_difference: Estimate | None = None
-    obstacle: str | None = None  # why a verdict between these runs would mislead
-    same_graph: bool
-    pooled: Judgement | None
-    subtasks: list[Judgement]
-    differences: Differences | None
-
-
-class ComparisonStatistics(Record):
-    analysis: AnalysisSettings
-    runs: list[RunRow]
-    pairs: list[RunPair]
-    side_by_side: SideBySide | None
-    notes: list[str]

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +34,7 @@ class SubtaskScores:
     labels: Mapping[str, int | float | str] = field(default_factory=dict)
     accuracy: float | None = None
     prompt_tokens: float = 0.0  # the mean length of its prompts
+    counts: Mapping[str, Any] = field(default_factory=dict)  # of its examples and responses, for its row of a summary
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.weight) and self.weight > 0):

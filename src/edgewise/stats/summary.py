@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import combinations, compress
 from statistics import median_high
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from edgewise.circuits.graph import Graph
-from edgewise.findings.similarity import figure_notes, sample_notes
 from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.records import Matrix
 from edgewise.stats.accuracy import fit_family, mantel_tests
@@ -28,7 +27,15 @@ from edgewise.stats.results import (
 )
 from edgewise.stats.significance import compare_groups, p_values
 from edgewise.stats.similarity import Kernel, corrected, noise_ceiling, pair_ceiling, shared_circuits, similarities
-from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, check_partition, overlapping_pairs, pool
+from edgewise.stats.subtasks import (
+    Subtasks,
+    SubtaskScores,
+    blocks_of,
+    check_partition,
+    drop_constant_blocks,
+    overlapping_pairs,
+    pool,
+)
 from edgewise.stats.top_edges import differences, shared_core, side_by_side
 from edgewise.stats.verdicts import circuit_groups, clearest, growth_needed, judge_pairs
 
@@ -38,37 +45,61 @@ Pair = tuple[int, int]
 MOST_DETAILED_PAIRS = 66  # every pair of twelve subtasks
 
 
+class Sampling(NamedTuple):
+    """What limits the figures of a run, by the names of its subtasks."""
+
+    blocks: dict[str, int]
+    constant: list[str]
+    partly_constant: list[str]
+    overlapping: dict[tuple[str, str], bool]
+    """Each two that have examples in common, and whether they have a similarity all the same."""
+
+
 class MeasuredRun:
-    """A run's subtasks, with the figures that the other statistics rest on. Only Fisher scores have a `floor`."""
+    """A run's subtasks, with the figures that the other statistics rest on. Only Fisher scores have a `floor`.
+
+    `details` are what its row of a comparison has beside these figures.
+    """
 
     def __init__(
-        self, subtasks: Subtasks, graph: Graph, analysis: AnalysisOptions, floor: SubtaskScores | None, name: str = ""
+        self,
+        subtasks: Subtasks,
+        graph: Graph,
+        analysis: AnalysisOptions = DEFAULT,
+        floor: SubtaskScores | None = None,
+        name: str = "",
+        **details: Any,
     ) -> None:
         check_partition(subtasks, graph)
-        self.subtasks, self.graph, self.floor, self.name = subtasks, graph, floor, name
-        self.names = [subtask.name for subtask in subtasks]
+        self.subtasks, self.graph, self.analysis, self.floor = subtasks, graph, analysis, floor
+        self.name, self.details, self.names = name, details, [subtask.name for subtask in subtasks]
         self.similarity = similarities(subtasks, analysis)
         self.stability = Stability(**dict(self.similarity.stability()), definition_4=self.similarity.definition_4())
         self.ceilings = [noise_ceiling(subtask.blocks, analysis) for subtask in subtasks]
         self.shared = shared_circuits(subtasks, floor.blocks) if floor else None
+        self.likeness = self.shared or self.similarity
 
     @cached_property
     def pooled(self) -> SubtaskScores:
         return pool(self.subtasks, self.name)
 
+    @cached_property
+    def sampling(self) -> Sampling:
+        names, defined = self.names, self.similarity.defined
+        return Sampling(
+            {each.name: len(each.blocks.counts) for each in self.subtasks},
+            list(compress(names, ~defined)),
+            [s.name for s in compress(self.subtasks, defined) if drop_constant_blocks(s.blocks).n < s.blocks.n],
+            {(names[a], names[b]): pair.value is not None for (a, b), pair in self.similarity.overlapping.items()},
+        )
 
-def summarise(
-    subtasks: Subtasks,
-    graph: Graph,
-    analysis: AnalysisOptions = DEFAULT,
-    floor: SubtaskScores | None = None,
-    knockouts: Sequence[PairTest] | None = None,
-) -> StabilityStatistics:
-    """The verdicts go by the `knockouts`. With a `floor`, families and the t-SNE map go by `shared`."""
-    run = MeasuredRun(subtasks, graph, analysis, floor)
+
+def summarise(run: MeasuredRun, knockouts: Sequence[PairTest] | None = None) -> StabilityStatistics:
+    """The verdicts go by the `knockouts`. Families and the t-SNE map go by the run's `likeness`."""
+    subtasks, graph, analysis = run.subtasks, run.graph, run.analysis
     low, high = run.similarity.intervals()
     all_partitions = partitions(subtasks, run.similarity, analysis)
-    stats = StabilityStatistics(
+    return StabilityStatistics(
         analysis=stored_settings(analysis),
         similarity=run.similarity.values.tolist(),
         similarity_low=low.tolist(),
@@ -81,7 +112,6 @@ def summarise(
         mantel=mantel_tests(subtasks, run.similarity.values, run.ceilings, analysis.seed),
         core=shared_core(list(compress(subtasks, run.similarity.defined)), graph, analysis.top),
         side_by_side=side_by_side(subtasks, graph, analysis.top),
-        notes=list(sample_notes(subtasks, run.similarity)),
         corrected=_corrected(run, analysis),
         p_values=p_values(blocks_of(subtasks), seed=analysis.seed).tolist(),
         knockouts=None if knockouts is None else list(knockouts),
@@ -89,7 +119,6 @@ def summarise(
         **_family_fields(run, analysis),
         **_fisher_fields(run, analysis),
     )
-    return stats.model_copy(update={"notes": [*stats.notes, *figure_notes(stats)]})
 
 
 def stored_settings(analysis: AnalysisOptions) -> AnalysisSettings:
@@ -105,6 +134,7 @@ def describe(subtask: SubtaskScores, **more_fields: Any) -> SubtaskRow:
         labels=dict(subtask.labels),
         prompt_tokens=subtask.prompt_tokens,
         **more_fields,
+        **subtask.counts,
     )
 
 
@@ -119,7 +149,7 @@ def _verdict_fields(run: MeasuredRun, analysis: AnalysisOptions, tests: Sequence
             needed[a, b] = growth * min(run.subtasks[a].blocks.n, run.subtasks[b].blocks.n)
 
     # The report opens on the first pair, which is the one that the findings tell of.
-    values, different = (run.shared or run.similarity).values, list(compress(tests, (v == "different" for v in judged)))
+    values, different = run.likeness.values, list(compress(tests, (v == "different" for v in judged)))
     first = tuple(sorted(map(run.names.index, clearest(different).names))) if different else None
     detailed = [pair for pair in verdicts if np.isfinite(values[pair])]
     detailed.sort(
@@ -158,7 +188,7 @@ def _symmetric(values: Mapping[Pair, T], size: int, diagonal: T | None = None) -
 
 
 def _family_fields(run: MeasuredRun, analysis: AnalysisOptions) -> dict[str, Any]:
-    similarity = run.shared or run.similarity
+    similarity = run.likeness
     all_families = families(similarity, run.names, analysis.alpha, analysis.seed)
     family_of = {name: index for index, family in enumerate(all_families) for name in family.members}
     fits = [fit_family(i, [s for s in run.subtasks if family_of[s.name] == i]) for i in range(len(all_families))]

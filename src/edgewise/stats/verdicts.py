@@ -175,7 +175,7 @@ class KnockedOut(NamedTuple):
 
 def stronger(*searches: PairTest) -> PairTest:
     other, kept = sorted(searches, key=lambda test: test.dissociation.value or 0)
-    return kept.model_copy(update={"weaker": other.dissociation})
+    return PairTest(sides=kept.sides, dissociation=kept.dissociation, weaker=other.dissociation)
 
 
 def dissociate(a: KnockedOut, b: KnockedOut) -> PairTest:

@@ -6,8 +6,9 @@ from pydantic import InstanceOf
 
 from edgewise.circuits.graph import StoredGraph
 from edgewise.records import IfPresent, Record
+from edgewise.stats.comparison import RunPair, RunRow
 from edgewise.stats.estimates import Interval
-from edgewise.stats.results import CircuitOutline, Contrast, GroupTests, RunPair, RunRow, StabilityStatistics
+from edgewise.stats.results import CircuitOutline, Contrast, GroupTests, StabilityStatistics
 from edgewise.store.summaries import ExamplePair, ModelRecord, SampleResponse, Summary, TaskRecord
 
 ClaimVerdict = Literal["held", "did not hold", "could not be told"]
@@ -50,6 +51,7 @@ class AdditionReproduction(PaperReproduction, StabilityStatistics, CircuitOutlin
     n: int
     seconds: float
     subtask_names: IfPresent[list[str]] = None
+    notes: list[str]
     samples: list[SampleResponse]
     examples: IfPresent[list[ExamplePair]] = None
     circuits: dict[str, list[str]]

@@ -11,7 +11,8 @@ from edgewise.circuits.graph import StoredGraph
 from edgewise.circuits.soft import has_direction
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.records import IfPresent, Number, Record
-from edgewise.stats.results import CircuitOutline, ComparisonStatistics, PairTest, StabilityStatistics, SubtaskRow
+from edgewise.stats.comparison import ComparisonStatistics
+from edgewise.stats.results import CircuitOutline, PairTest, StabilityStatistics, SubtaskRow
 from edgewise.stats.top_edges import PositionStatistics
 from edgewise.store.evaluations import Curve, Transfer, Verification
 from edgewise.store.folder import FORMAT, PieceReference
@@ -181,14 +182,18 @@ class RunSummary(ScoringSummary, Interventions, CircuitOutline):
     subtasks: list[SubtaskRow]
 
 
-class CircuitSummary(RunSummary):
+class WholeTask(Record):
     accuracy: Number
     forced_accuracy: IfPresent[float] = None
     ceiling: Number
 
 
-class StabilitySummary(StabilityStatistics, RunSummary):
+class CircuitSummary(WholeTask, RunSummary):
     pass
+
+
+class StabilitySummary(StabilityStatistics, RunSummary):
+    notes: list[str]
 
 
 class AnalysedCircuitSummary(StabilitySummary, CircuitSummary):
@@ -196,7 +201,7 @@ class AnalysedCircuitSummary(StabilitySummary, CircuitSummary):
 
 
 class ComparisonSummary(ComparisonStatistics, Summary):
-    pass
+    notes: list[str]
 
 
 class PatchSummary(Summary):

@@ -1,33 +1,31 @@
 """`compare`: runs side by side, with no model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
-from typing import Unpack
+from typing import Any, Unpack
 
 from edgewise.circuits.soft import helping_sign
 from edgewise.errors import EdgewiseError
-from edgewise.findings.similarity import comparison_findings
+from edgewise.findings.compare import comparison_findings, comparison_notes, obstacle
 from edgewise.options.commands import CompareKeywords
 from edgewise.options.fields import documented_options, split_options
 from edgewise.options.groups import COMPARED, ComparisonOptions
 from edgewise.pipeline.summary import effective_responses
 from edgewise.records import digest
 from edgewise.stats import comparison
-from edgewise.stats.results import RunRow
 from edgewise.stats.subtasks import Subtasks
+from edgewise.stats.summary import MeasuredRun
 from edgewise.store.keys import Key, Out
 from edgewise.store.origins import common_corrupted_prompt, scores_with_origins
 from edgewise.store.scores import RunScores
 from edgewise.store.store import open_store
 from edgewise.store.summaries import ComparisonSummary
 from edgewise.studies.results import Result, Run, as_run, publish
-from edgewise.text import and_list
 
 Runs = Sequence[Result | str | Path] | Mapping[str, Result | str | Path]
-
-_WHAT_A_SCORE_IS = ("method", "metric", "ablation", "patching", "steps")
 
 
 @documented_options(ComparisonOptions, only=COMPARED)
@@ -43,18 +41,23 @@ def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeyw
         run.require_sound(floor=True)
 
     by_position = not all(run.knows_rows for run in scores.values())
-    statistics = comparison.compare(
-        {name: (run.graph, _helping_above_zero(run, by_position)) for name, run in scores.items()},
-        analysis,
-        {name: run.floor_scores for name, run in scores.items()},
-        lambda a, b: _obstacle(scores[a], scores[b]),
+    measured = [
+        MeasuredRun(
+            _helping_above_zero(run, by_position), run.graph, analysis, run.floor_scores, name, **_details(named[name])
+        )
+        for name, run in scores.items()
+    ]
+    obstacles = {(a, b): _obstacle(scores[a], scores[b]) for a, b in combinations(scores, 2)}
+    stats = comparison.compare(measured, obstacles)
+    notes = list(
+        comparison_notes(stats, {run.name: run.sampling for run in measured}, comparison.common_examples(measured))
     )
-    rows = [_with_details(row, named[row.name]) for row in statistics.runs]
-    statistics = statistics.model_copy(update={"runs": rows})
-    findings = [*comparison_findings(statistics), *_caveats(list(scores.values()))]
-    summary = ComparisonSummary(command="compare", title=" against ".join(named), findings=findings, **dict(statistics))
+    findings = comparison_findings(stats, notes)
+    summary = ComparisonSummary(
+        command="compare", title=" against ".join(named), findings=findings, notes=notes, **dict(stats)
+    )
 
-    identity = {"command": "compare", "runs": digest([[row.name, row.arguments, row.model] for row in rows])}
+    identity = {"command": "compare", "runs": digest([[row.name, row.arguments, row.model] for row in stats.runs])}
     with open_store(out, "compare", Key(identity)) as store:
         return Result(summary, publish(summary, store.folder))
 
@@ -78,12 +81,12 @@ def _helping_above_zero(run: RunScores, by_position: bool) -> Subtasks:
     return [replace(each, blocks=replace(each.blocks, scores=-each.blocks.scores)) for each in subtasks]
 
 
-def _with_details(row: RunRow, run: Run) -> RunRow:
+def _details(run: Run) -> dict[str, Any]:
     def mean(values: Sequence[float | None]) -> float | None:
         known = [value for value in values if value is not None]
         return fmean(known) if known else None
 
-    details = {
+    return {
         "response_tokens": mean([subtask.response_tokens for subtask in run._record.subtasks]),
         "scored_tokens": mean([subtask.scored_tokens for subtask in run._record.subtasks]),
         "accuracy_n": effective_responses(run._scores),
@@ -91,25 +94,9 @@ def _with_details(row: RunRow, run: Run) -> RunRow:
         "arguments": run._record.arguments.to_json(),
         "model": run._record.model.to_json(),
     }
-    return row.model_copy(update=details)
 
 
 def _obstacle(a: RunScores, b: RunScores) -> str | None:
-    """Why a verdict between two runs would mislead, if it would."""
-    ours, theirs = a.arguments.to_json(), b.arguments.to_json()
-    if differing := [name for name in _WHAT_A_SCORE_IS if ours.get(name) != theirs.get(name)]:
-        settings = and_list([f"`--{name}` ({ours.get(name)} against {theirs.get(name)})" for name in differing])
-        return f"They differ in {settings}, which gives different scores for one model and task. Score both alike."
-    if a.floor is None and (a.arguments.refine or 0) != (b.arguments.refine or 0):
-        return "Exact scores in only one would pass for a difference, so give both the same `--refine`."
-    if common_corrupted_prompt(a) != common_corrupted_prompt(b):
-        return (
-            "All rows of a run have one corrupted prompt, which the other run does not keep to, so any difference "
-            "could be that prompt's alone. Give each row a corrupted prompt of its own."
-        )
-    return None
-
-
-def _caveats(runs: Sequence[RunScores]) -> Iterator[str]:
-    if len({run.arguments.refine or 0 for run in runs}) > 1:
-        yield "These runs differ in `--refine`, which moves their raw similarity, but not the likeness of scores."
+    return obstacle(
+        a.arguments, b.arguments, a.floor is not None, common_corrupted_prompt(a) == common_corrupted_prompt(b)
+    )

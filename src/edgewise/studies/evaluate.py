@@ -15,7 +15,7 @@ import numpy as np
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit, Mask, Selection, random_like
 from edgewise.errors import EdgewiseError
-from edgewise.findings.interventions import curve_findings, disagreement_finding
+from edgewise.findings.interventions import disagreement_finding
 from edgewise.options.commands import EvaluateKeywords, Metric
 from edgewise.options.fields import documented_options, whole_number
 from edgewise.options.groups import HardwareOptions
@@ -26,6 +26,7 @@ from edgewise.pipeline.reloading import (
     reload_task,
     split_objects,
 )
+from edgewise.pipeline.summary import with_curve
 from edgewise.stats.subtasks import probabilities
 from edgewise.store.evaluations import CircuitFaithfulness, Curve, CurvePoint, Evaluation
 from edgewise.store.folder import locked
@@ -112,7 +113,6 @@ def evaluate(
 
 
 def save_curve(run: Run, curve: Curve) -> None:
-    """It takes the place of an earlier curve of the same subtask, examples and metric."""
     assert run.path is not None
     with locked(run.path) as folder:
         stored, ours = read_summary(folder), run._record
@@ -122,11 +122,7 @@ def save_curve(run: Run, curve: Curve) -> None:
             ours.n,
         ):
             raise EdgewiseError(f"{run.path} no longer holds the scores that were evaluated.")
-        outdated = set(curve_findings(stored))
-        curves = {(each.subtask, each.fresh, each.metric_name): each for each in [*(stored.curves or ()), curve]}
-        stored = stored.model_copy(update={"curves": list(curves.values())})
-        findings = [*(finding for finding in stored.findings if finding not in outdated), *curve_findings(stored)]
-        publish(stored.model_copy(update={"findings": findings}), folder)
+        publish(with_curve(stored, curve), folder)
 
 
 def _is_own_metric(run: Run, metric: Metric | None, save: bool) -> bool:

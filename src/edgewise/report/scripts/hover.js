@@ -97,19 +97,3 @@ function followPointer(chart, controls, isClickable) {
     markPoint(mark);
   });
 }
-
-// Underlines each term's first use in each section, and shows its meaning there.
-function explainTerms() {
-  for (const block of all("header, section")) {
-    for (const term of all(".terms dt")) {
-      const pattern = new RegExp(term.dataset.pattern), meaning = term.nextElementSibling.textContent;
-      const texts = all(".lead, li, .caption, th, .edge:not(dd *)", block).flatMap((each) => [...each.childNodes]);
-      const text = texts.find((node) => node.nodeType == Node.TEXT_NODE && pattern.test(node.data));
-      if (!text) continue;
-      const match = pattern.exec(text.data), used = text.splitText(match.index);
-      used.splitText(match[0].length);
-      const onpointermove = (event) => showTooltip(event, meaning);
-      used.replaceWith(element("span", { className: "term", onpointermove, onpointerleave: hideTooltip }, match[0]));
-    }
-  }
-}

@@ -6,7 +6,6 @@ async function draw(figures) {
   }
   const controls = new Controls();
   listContents();
-  explainTerms();
   for (const template of all("template")) followControl(template, controls);
   for (const figure of figures) {
     await drawFigure(figure, controls);

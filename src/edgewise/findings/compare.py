@@ -1,0 +1,164 @@
+"""What `compare` found. It knocks nothing out, so these sentences speak of scores and never of circuits."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from edgewise.findings.similarity import (
+    REMEDY,
+    interval_text,
+    measure_notes,
+    p_text,
+    sample_notes,
+    tests_text,
+)
+from edgewise.stats.comparison import ComparisonStatistics, RunPair, RunRow
+from edgewise.stats.estimates import LEVEL
+from edgewise.stats.results import SubtaskRow
+from edgewise.stats.summary import Sampling
+from edgewise.store.summaries import RunArguments
+from edgewise.text import and_list, counted
+
+LENGTH_RATIO = 1.25
+"""Where one subtask's prompts are this many times as long as another's, length could explain a difference."""
+
+
+def unequal_lengths(a: SubtaskRow | RunRow, b: SubtaskRow | RunRow) -> str | None:
+    """Longer prompts move the scores by themselves, since attention is spread over more tokens."""
+    shorter, longer = sorted((a.prompt_tokens, b.prompt_tokens))
+    if longer <= LENGTH_RATIO * shorter:
+        return None
+    return (
+        f"the prompts of {a.name} have {a.prompt_tokens:.0f} tokens on average, "
+        f"and those of {b.name} have {b.prompt_tokens:.0f}"
+    )
+
+
+MOST_LISTED = 6
+
+_WHAT_A_SCORE_IS = ("method", "metric", "ablation", "patching", "steps")
+
+_ONLY_SCORES = (
+    "This compares scores, which also follow how the prompts look. Only the knockouts of `stability` test whether the "
+    "circuit is the same."
+)
+
+
+def comparison_findings(stats: ComparisonStatistics, notes: Sequence[str]) -> list[str]:
+    runs = [run for run in stats.runs if run.stability.value is not None]
+    most_stable = {run.name for run in sorted(runs, key=lambda run: run.stability.value or 0)[-2:]}
+    pairs = sorted(stats.pairs, key=lambda pair: {pair.a, pair.b} != most_stable)
+    lines = [*_pair_findings(pairs[0], stats), _ONLY_SCORES, *measure_notes(stats.analysis)]
+    for run in runs:
+        ceiling = "" if run.ceiling is None else f", under a noise ceiling of about {run.ceiling:.2f}"
+        lines.append(f"Stability of {run.name} is {interval_text(run.stability)}{ceiling}.")
+        if run.mean_shared and run.mean_shared.value is not None:
+            lines[-1] += f" The mean likeness of scores between its subtasks is {interval_text(run.mean_shared)}."
+    for pair in pairs[1:MOST_LISTED]:
+        lines += _pair_findings(pair, stats)
+    if len(pairs) > MOST_LISTED:
+        lines.append(f"The summary holds {len(pairs) - MOST_LISTED} more pairs of runs.")
+    lines += notes[:MOST_LISTED]
+    if len(notes) > MOST_LISTED:
+        lines.append(f"The summary holds {counted(len(notes) - MOST_LISTED, 'more note')}.")
+    if len({run.arguments.get("refine") or 0 for run in stats.runs}) > 1:
+        lines.append(
+            "These runs differ in `--refine`, which moves their raw similarity, but not the likeness of scores."
+        )
+    return lines
+
+
+def _pair_findings(pair: RunPair, stats: ComparisonStatistics) -> list[str]:
+    scores, stability = list(_score_findings(pair)), list(_stability_findings(pair))
+    if pair.obstacle:
+        return [f"{pair.a} and {pair.b} get no verdict. {pair.obstacle}", *scores[:1]]
+    if not (scores and pair.pooled):
+        return stability
+    lengths = unequal_lengths(*(run for run in stats.runs if run.name in (pair.a, pair.b)))
+    if lengths and pair.pooled.verdict in ("different", "too noisy"):
+        scores.insert(1, f"Prompt length could explain a difference: {lengths}.")
+    return scores + stability if pair.pooled.shared else stability + scores
+
+
+def _stability_findings(pair: RunPair) -> Iterator[str]:
+    if pair.shared_difference and pair.shared_difference.value is not None:
+        difference = interval_text(pair.shared_difference)
+        yield f"The mean likeness of scores between subtasks in {pair.a}, minus that in {pair.b}, is {difference}."
+    gap = pair.difference.value
+    if gap is None:
+        return
+    tests = tests_text({"block-level": pair.block_p, "the paper's t-test": pair.t_test_p})
+    tests = f" ({tests})" if tests else ""
+    if pair.block_p is not None and pair.block_p < LEVEL:
+        more, less = (pair.a, pair.b) if gap > 0 else (pair.b, pair.a)
+        yield f"{more} is more stable than {less}, by {abs(gap):.2f}{tests}."
+    else:
+        why = "has too few blocks to be tested against" if pair.block_p is None else "cannot be told from"
+        yield f"The gap of {abs(gap):.2f} in stability between {pair.a} and {pair.b} {why} noise{tests}."
+
+
+def _score_findings(pair: RunPair) -> Iterator[str]:
+    pooled = pair.pooled
+    if pooled is None or pooled.similarity.value is None:
+        return
+    verdict = "too noisy to judge" if pooled.verdict == "too noisy" else pooled.verdict
+    ceiling = "" if pooled.ceiling is None else f", ceiling {pooled.ceiling:.2f}"
+    test = "" if pooled.p_value is None else f", {p_text(pooled.p_value)}"
+    raw = f"{interval_text(pooled.similarity)}{ceiling}{test}"
+    if pooled.shared and pooled.shared.value is not None:
+        yield (
+            f"The pooled scores of {pair.a} and {pair.b} are {verdict}: the likeness of scores is "
+            f"{interval_text(pooled.shared)}. Any two texts have 0, and two samples of one task have 1. The raw "
+            f"similarity is {raw}."
+        )
+    else:
+        yield f"The pooled scores of {pair.a} and {pair.b} are {verdict}: similarity {raw}."
+    if len(pair.subtasks) > 1:
+        verdicts = [subtask.verdict for subtask in pair.subtasks]
+        different, alike = verdicts.count("different"), verdicts.count("alike")
+        yield (
+            f"Of the {len(verdicts)} subtasks in both, the scores are different in {different}, alike in {alike}, and "
+            f"too noisy or untested in {len(verdicts) - different - alike}."
+        )
+
+
+def comparison_notes(
+    stats: ComparisonStatistics, samplings: Mapping[str, Sampling], common: Mapping[tuple[str, str], bool]
+) -> Iterator[str]:
+    """`common` has each two runs with examples in common, and whether their blocks can be separated."""
+    rows = {run.name: run for run in stats.runs}
+    for pair in stats.pairs:
+        both, a, b = f"{pair.a} and {pair.b}", rows[pair.a], rows[pair.b]
+        if not pair.same_graph:
+            yield f"{both} have different graphs, so their scores cannot be compared edge by edge."
+        elif samplings[pair.a].blocks.keys() != samplings[pair.b].blocks.keys():
+            yield f"{both} do not have the same subtasks, so their pooled scores mix different ones."
+        if pair.same_graph and (pair.a, pair.b) in common:
+            yield (
+                f"{both} have examples in common, whose noise would look like similarity. So they are compared on "
+                "blocks that share none, such as opposite halves. On a generated task, different seeds would avoid "
+                "this."
+                if common[pair.a, pair.b]
+                else f"{both} have examples in common, in blocks that cannot be separated, so there is no figure for "
+                f"how alike their pooled scores are. {REMEDY}"
+            )
+        fewest = min(a.subtasks, b.subtasks)
+        if fewest == 2:
+            yield f"The t-test between {both} needs three subtasks in each."
+        if fewest > 1 and a.n != b.n:
+            yield f"{both} have {a.n:g} and {b.n:g} examples per subtask. More examples alone raise stability."
+    yield from (f"{name}: {note}" for name, sampling in samplings.items() for note in sample_notes(sampling))
+
+
+def obstacle(a: RunArguments, b: RunArguments, has_floor: bool, corrupted_alike: bool) -> str | None:
+    """Why a verdict between two runs would mislead, if it would."""
+    ours, theirs = a.to_json(), b.to_json()
+    if differing := [name for name in _WHAT_A_SCORE_IS if ours.get(name) != theirs.get(name)]:
+        settings = and_list([f"`--{name}` ({ours.get(name)} against {theirs.get(name)})" for name in differing])
+        return f"They differ in {settings}, which gives different scores for one model and task. Score both alike."
+    if not has_floor and (a.refine or 0) != (b.refine or 0):
+        return "Exact scores in only one would pass for a difference, so give both the same `--refine`."
+    if not corrupted_alike:
+        return (
+            "All rows of a run have one corrupted prompt, which the other run does not keep to, so any difference "
+            "could be that prompt's alone. Give each row a corrupted prompt of its own."
+        )
+    return None
