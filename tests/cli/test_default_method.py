@@ -6,7 +6,6 @@ import torch
 import edgewise as library
 from edgewise.options.commands import CircuitOptions
 from edgewise.pipeline.plan import plan_study
-from edgewise.studies.invocation import invocation
 
 pytestmark = pytest.mark.usefixtures("few_figures")
 
@@ -62,7 +61,7 @@ def test_a_dry_run_and_a_footer_name_the_method(edgewise, metric, method):
     command = ["circuit", "dyck", "--partition", "type", "--n", 2, "--metric", metric]
     assert f"Method: {method}, under {metric}." in edgewise(*command, "--dry-run").out
     edgewise(*command, "--out", "run")
-    assert f"--method {method}" in invocation(library.load("run")._record).commands[0]
+    assert f"--method {method}" in library.load("run").summary["commands"]["shell"][0]
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,15 @@ import pandas as pd
 import pytest
 
 import edgewise as library
+from edgewise.options.commands import ReproduceOptions
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
 from edgewise.store.reading import summary_from_json
-from edgewise.store.summaries import Summary
-from edgewise.studies.invocation import invocation
+from edgewise.store.summaries import ModelRecord, Summary
+from edgewise.studies.results import with_command
 from tests.cli.test_reports import NAMES, QUICK, ROWS
 from tests.formation import small
+from tests.runs.format_1 import FOLDER
 from tests.tracked import lesioned_series
 
 PAIRS = "my pairs.csv"
@@ -67,7 +69,6 @@ def reproduce(model, out):
 
 
 def discover(model, out):
-    """The footers of this command and the next leave out their default, fisher, so they must name eap-ig."""
     return library.discover(PAIRS, model, method="eap-ig", groups=2, top=9, seed=1, out=out, **QUICK)
 
 
@@ -101,11 +102,25 @@ def test_the_footer_repeats_a_study_that_was_run_from_python(edgewise, saved, st
     assert shown_in("runs/repeat") == shown_in("first")
 
 
-def test_a_recipes_command_pins_its_model():
+def test_a_command_pins_its_model_and_leaves_out_the_machines():
     model = {"name": "a/b@main", "source": "a/b@main", "revision": "f00", "device": "cuda:0", "dtype": "bfloat16"}
     arguments = {"recipe": "addition", "model": "a/b@main", "n": 8, "data": None, "method": "fisher"}
-    assert invocation(Summary(command="reproduce", title="", arguments=arguments, model=model)).commands == [
-        "edgewise reproduce addition --model a/b@f00 --dtype bfloat16 --n 8 --method fisher"
+    summary = Summary(command="reproduce", title="", arguments=arguments, model=ModelRecord(**model, fingerprint=""))
+    call = ReproduceOptions.of(recipe="addition", model="a/b@main", n=8, device="cuda:0", workers=2, out="/home/me/run")
+    assert with_command(summary, call).commands.shell == [
+        "edgewise reproduce addition --model a/b@f00 --n 8 --dtype bfloat16 --method fisher"
     ]
-    dyck = Summary(command="reproduce", title="", arguments={"recipe": "dyck", "quick": False, "seeds": 2})
-    assert invocation(dyck).commands == ["edgewise reproduce dyck --seeds 2"]
+
+
+def test_an_analysis_that_was_saved_later_is_in_the_commands(saved, tmp_path):
+    run = library.stability("addition", saved("gpt2", layers=1), digits=2, n=2, out=tmp_path, knockouts=False, **QUICK)
+    library.analyze(library.analyze(run, top=7), alpha=0.2, save=True)
+    first, second = library.load(tmp_path).summary["commands"]["shell"]
+    assert first.endswith("--out runs/repeat") and second == "edgewise analyze runs/repeat --alpha 0.2 --top 7"
+
+
+def test_an_earlier_releases_page_lists_its_arguments_and_no_command(tmp_path):
+    folder = shutil.copytree(FOLDER / "circuit", tmp_path / "old")
+    assert "commands" not in library.analyze(folder, save=True).summary
+    footer = (folder / "report.html").read_text().partition("<footer>")[2].partition("</footer>")[0]
+    assert "method: eap-ig" in footer and "<pre>" not in footer

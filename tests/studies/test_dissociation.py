@@ -15,7 +15,6 @@ from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Subtask, Task
 from edgewise.pipeline import knockouts as held_out
 from edgewise.store.folder import Folder
-from edgewise.studies.invocation import invocation
 from tests import twin
 
 pytestmark = pytest.mark.usefixtures("few_figures")
@@ -157,7 +156,7 @@ def test_turned_off_there_is_no_verdict_and_turned_on_no_example_is_scored_again
     options = {"model": saved("gpt2", layers=1), "digits": 2, "partition": "carry", "n": 8, "progress": False}
     run = edgewise.stability("addition", out=tmp_path, knockouts=False, **options)
     assert run.summary["verdicts"][0][1] == "untested" and "no verdict" in run.findings[0] and not pieces
-    assert invocation(run._record).commands[0].endswith("--no-knockouts")
+    assert "--no-knockouts" in run.summary["commands"]["shell"][0]
     with pytest.raises(EdgewiseError, match="no knockouts"):
         _ = run.dissociation
     written = [path.stat().st_mtime_ns for path in tmp_path.glob("subtasks/*")]

@@ -13,7 +13,6 @@ from edgewise import EdgewiseError, Example, Problem, Subtask, Task
 from edgewise.circuits.mib import to_mib
 from edgewise.engine.pairs import cut_at_fork
 from edgewise.pipeline import faithfulness as circuits
-from edgewise.studies.invocation import invocation
 from tests import networks, tiny
 
 MODEL = tiny.model("gpt2")
@@ -201,12 +200,12 @@ def test_a_curve_under_another_metric_is_kept_beside_the_runs_own(saved, tmp_pat
     assert not any("The metric is" in each for each in other["differs_from_mib"])
     assert ["judged by logit-diff" in each for each in stored.findings[-2:]] == [False, True]
     assert "whole task, scored examples, under logit-diff" in json.dumps(stored.charts["faithfulness"].to_dict())
-    assert invocation(stored._record).commands[1:] == [
+    assert stored.summary["commands"]["shell"][1:] == [
         "edgewise evaluate runs/repeat --random 1",
         "edgewise evaluate runs/repeat --metric logit-diff --random 1",
     ]
     evaluate(run, metric=tiny.log_likelihood, save=True)
-    assert invocation(edgewise.load(tmp_path)._record).objects == ["metric"]
+    assert edgewise.load(tmp_path).summary["commands"]["objects"] == ["metric"]
 
 
 def test_a_run_under_a_function_tells_it_from_another_of_its_name(tmp_path):

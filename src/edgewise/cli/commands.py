@@ -131,7 +131,7 @@ def evaluate(run: str, **given: Any) -> None:
     print(json.dumps(result, indent=2, allow_nan=False), flush=True)
     if "curve" in result:
         try:
-            save_curve(stored, Curve(**result))
+            save_curve(stored, Curve(**result), EvaluateOptions.of(run=run, **given))
         except EdgewiseError as error:  # a folder that is read-only or in use can still be evaluated
             print(f"edgewise: the curve is not in the report. {error}", file=sys.stderr)
 

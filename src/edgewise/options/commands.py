@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass
 from itertools import chain, count, takewhile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ValidationInfo, field_validator
 
@@ -420,6 +420,12 @@ class TrainOptions(Saved):
     def refusals(self) -> Mapping[str, bool]:
         unused = inapplicable(self.language)
         return {f"The option {name} does not apply to {self.language}.": name in unused for name in self.training}
+
+    @classmethod
+    def of_one(cls, training: TrainingOptions, target_gap: float) -> Self:
+        """The call that trains one model of a sweep or of a recipe by itself."""
+        values = dict(training) | {"target_gap": target_gap}
+        return cls.of(**{name: value for name, value in values.items() if value != cls.declared()[name].default})
 
 
 class ReproduceOptions(Saved):

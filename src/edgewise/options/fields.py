@@ -9,6 +9,7 @@ import inspect
 import os
 import re
 import reprlib
+import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -21,6 +22,7 @@ from typing import Annotated, Any, ClassVar, ParamSpec, Self, TypeVar, Union, ge
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from edgewise.errors import EdgewiseError
+from edgewise.records import Record
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,6 +30,8 @@ C = TypeVar("C", bound="Command")
 
 Names = tuple[str, ...]
 Numbers = tuple[int, ...]
+
+REPEATED_IN = "runs/repeat"
 
 _IN_WORDS: dict[Any, str] = {
     bool: "True or False",
@@ -157,6 +161,21 @@ def group(*only: str, without: Collection[str] = (), of: type[Options] | None = 
     return Field(json_schema_extra=declared)
 
 
+class Commands(Record):
+    """The POSIX `shell` commands that repeat a result, or else the names of the `objects` that only Python can give."""
+
+    shell: list[str] = Field(default_factory=list)
+    objects: list[str] = Field(default_factory=list)
+
+    def then(self, later: "Commands") -> "Commands":
+        """With a command that finds the run in `REPEATED_IN`. If it was given before, only its last place counts."""
+        if objects := list(dict.fromkeys([*self.objects, *later.objects])):
+            return Commands(objects=objects)
+        first, *others = self.shell
+        kept = [each for each in others if each not in later.shell]
+        return Commands(shell=[first if others else f"{first} --out {REPEATED_IN}", *kept, *later.shell])
+
+
 class Command(Options):
     """All the arguments of one public function, and of the command of the same `name`."""
 
@@ -223,10 +242,17 @@ class Command(Options):
             )
         return inspect.Signature(parameters)
 
-    def given_as_checked(self) -> dict[str, Any]:
-        """`given`, with each value as its group holds it."""
-        groups = [dict(getattr(self, field)) for field in self._groups()]
-        return {name: next(each[name] for each in (*groups, dict(self)) if name in each) for name in self.given}
+    def as_command(self, **pinned: Any) -> Commands:
+        """The shell command with the options that were given, and with `pinned` values beside or in place of them."""
+        declared, held = self.declared(), [*(dict(getattr(self, field)) for field in self._groups()), dict(self)]
+        names = [name for name in declared if name in self.given and declared[name].is_stored]
+        values = {name: next(each[name] for each in held if name in each) for name in names} | pinned
+        values = {name: value for name, value in values.items() if value is not None}
+        if objects := [name for name, value in values.items() if not (declared[name].help and _is_text(value))]:
+            return Commands(objects=objects)
+        first = values.pop(self.positional[0], declared[self.positional[0]].default)
+        words = [*(first if isinstance(first, list) else [first]), *as_flags(values)]
+        return Commands(shell=[shlex.join(["edgewise", self.name, *map(str, words)])])
 
 
 def command(kind: type[C]) -> Callable[[Callable[..., R]], Callable[..., R]]:
@@ -294,6 +320,11 @@ def _plain(value: Any, kinds: tuple[Any, ...]) -> Any:
         items = value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
         return tuple(_plain(item, (Any,)) for item in items)
     return value
+
+
+def _is_text(value: object) -> bool:
+    """Whether a command line can give it."""
+    return all(map(_is_text, value)) if isinstance(value, tuple | list) else isinstance(value, str | Path | int | float)
 
 
 def _kinds(annotation: Any) -> tuple[Any, ...]:

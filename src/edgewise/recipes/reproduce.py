@@ -17,9 +17,8 @@ from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptio
 from edgewise.recipes.claims import CaseStudy, recipe_key
 from edgewise.recipes.paper import addition, boolean, chain_of_thought
 from edgewise.store.claims import PaperReproduction
-from edgewise.store.keys import Out
 from edgewise.store.store import open_store
-from edgewise.studies.results import Result, publish
+from edgewise.studies.results import Result, publish, with_command
 from edgewise.studies.train import train_models
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import sharing_workers
@@ -77,7 +76,7 @@ def reproduce(options: ReproduceOptions) -> Result:
     }
     if recipe == "dyck":
         models = {name: value for name, value in (("model", model), ("tokenizer", tokenizer)) if value is not None}
-        return _reproduce_dyck(quick, out, ProgressDisplay(progress), given | models)
+        return _reproduce_dyck(options, given | models)
     chosen = RECIPES[recipe]
     if model is None:
         model = DEFAULT_MODEL if quick else chosen.papers_models[0]
@@ -92,10 +91,12 @@ def reproduce(options: ReproduceOptions) -> Result:
     with sharing_workers(), open_store(out, title, recipe_key(arguments, "n", ["accuracy_n", "digits"])) as store:
         folder = store.folder
         summary = chosen.run(CaseStudy(arguments, chosen.papers_models, for_every_run, folder), **for_recipe)
+        summary = with_command(summary, options)
         return Result(summary, publish(summary, folder))
 
 
-def _reproduce_dyck(quick: bool, out: Out | None, progress: ProgressDisplay, options: Mapping[str, Any]) -> Result:
+def _reproduce_dyck(call: ReproduceOptions, options: Mapping[str, Any]) -> Result:
+    quick, out, progress = call.quick, call.out, ProgressDisplay(call.progress)
     if refused := [name for name in options if name not in _DYCK_OPTIONS]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to the recipe dyck, which trains its own models.")
     from edgewise.recipes.dyck import GROUPS, QUICK, Seeds, folder_name, judged
@@ -117,6 +118,7 @@ def _reproduce_dyck(quick: bool, out: Out | None, progress: ProgressDisplay, opt
         summaries = {key: summary for key, (summary, _) in zip(trainings, trained, strict=True)}
         models = {group: Seeds([summaries[group, seed] for seed in seeds]) for group in GROUPS}
         summary = judged(models, arguments)
+        summary = with_command(summary, call)
         return Result(summary, publish(summary, folder))
 
 

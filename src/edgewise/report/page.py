@@ -12,7 +12,7 @@ from functools import cache, partial
 from html import escape
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
@@ -39,23 +39,14 @@ _SCRIPTS = ("elements", "controls", "hover", "saving", "explorer", "page")
 _MARKED_UP = re.compile(r"(`[-\w][-\w ,=./]*`|[\w.]+->[\w.]*\w(?:<\w+>)?)")
 
 
-class Invocation(NamedTuple):
-    """The shell `commands` that repeat a result, or else the names of the `objects` that only Python can give."""
-
-    commands: Sequence[str] = ()
-    objects: Sequence[str] = ()
-
-
-def render(summary: Summary, invocation: Invocation | None = None) -> str:
-    paths = LocalPaths(summary)
+def render(summary: Summary) -> str:
+    paths, lines = LocalPaths(summary), summary.commands.shell if summary.commands else ()
+    commands = [shlex.join(map(paths.as_argument, shlex.split(line))) for line in lines]
     summary = paths.left_out_of(summary)
-    if invocation:
-        commands = [shlex.join(map(paths.as_argument, shlex.split(command))) for command in invocation.commands]
-        invocation = invocation._replace(commands=commands)
     groups = summary.model_dump(mode="json", include={"model", "arguments", "analysis"})
     settings = groups.get("model", {}) | groups.get("arguments", {}) | groups.get("analysis", {})
     settings = {name: _setting_text(value) for name, value in settings.items() if value not in (None, [])}
-    return _page(summary.title, sections(summary), summary, settings=settings, invocation=invocation)
+    return _page(summary.title, sections(summary), summary, settings=settings, commands=commands)
 
 
 def render_figure(figure: Figure) -> str:
@@ -229,7 +220,19 @@ def _printable(value: Any) -> Any:
 
 T = TypeVar("T")
 
-_PATH_KEYS = {"base", "checkpoints", "data", "floor", "folder", "model", "sample", "source", "task", "tokenizer"}
+_PATH_KEYS = {
+    "base",
+    "checkpoints",
+    "data",
+    "floor",
+    "folder",
+    "model",
+    "sample",
+    "source",
+    "task",
+    "tokenizer",
+    "worked",
+}
 _NAMED_BY_PATH = {"checkpoints", "model", "task"}
 _IN_A_SENTENCE = r"""(?:^|(?<=[\s'"`(]))(?:/{}+)+/[^\s/'"`]*[^\s/'"`.,:;)]"""
 _WITH_SPACES, _WITHOUT_SPACES = (re.compile(_IN_A_SENTENCE.format(letter)) for letter in ("[^/]", r"[^\s/]"))

@@ -10,6 +10,7 @@ from pydantic import Field
 from edgewise.circuits.graph import StoredGraph
 from edgewise.circuits.soft import has_direction
 from edgewise.methods.patching_result import PatchingResult
+from edgewise.options.fields import Commands
 from edgewise.records import IfPresent, Number, Record
 from edgewise.stats.results import CircuitOutline, ComparisonStatistics, PairTest, StabilityStatistics, SubtaskRow
 from edgewise.stats.top_edges import PositionStatistics
@@ -32,6 +33,7 @@ class Summary(Record):
     versions: dict[str, str] = Field(default_factory=lambda: dict(_installed_versions()))
     findings: list[str] = Field(default_factory=list)
     notices: IfPresent[list[str]] = None
+    commands: IfPresent[Commands] = None
     whole_nodes: IfPresent[bool] = None
     """Says that each node was scored as a whole, where its edges' scores do not add up."""
 

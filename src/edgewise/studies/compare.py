@@ -20,7 +20,7 @@ from edgewise.store.origins import common_corrupted_prompt, scores_with_origins
 from edgewise.store.scores import RunScores
 from edgewise.store.store import open_store
 from edgewise.store.summaries import ComparisonSummary
-from edgewise.studies.results import Result, Run, as_run, publish
+from edgewise.studies.results import Result, Run, as_run, publish, with_command
 from edgewise.text import and_list
 
 Runs = Sequence[Result | str | Path] | Mapping[str, Result | str | Path]
@@ -51,6 +51,7 @@ def compare(options: CompareOptions) -> Result:
 
     identity = {"command": "compare", "runs": digest([[row.name, row.arguments, row.model] for row in rows])}
     with open_store(options.out, "compare", Key(identity)) as store:
+        summary = with_command(summary, options, runs=[row.folder for row in rows])
         return Result(summary, publish(summary, store.folder))
 
 

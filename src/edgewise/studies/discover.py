@@ -9,7 +9,7 @@ from edgewise.pipeline.plan import Plan, plan_discovery
 from edgewise.store.discovery import DiscoverySummary
 from edgewise.store.keys import Key, Out
 from edgewise.store.store import open_store
-from edgewise.studies.results import Result, publish
+from edgewise.studies.results import Result, publish, with_command
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
 
@@ -91,5 +91,6 @@ def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Res
                 findings=list(discovery_findings(found)),
                 notices=[*model.notices, *notes, *discovery_notices(groups.row_counts(of_rows.record.left_out), found)],
             )
+            summary = with_command(summary, plan.call)
             path = publish(summary, folder)
     return Result(summary, path)

@@ -30,7 +30,7 @@ from edgewise.store.folder import locked
 from edgewise.store.reading import read_summary
 from edgewise.store.summaries import RunSummary
 from edgewise.studies.given_circuits import read_circuit, unchosen_scores
-from edgewise.studies.results import Run, as_run, publish
+from edgewise.studies.results import Run, as_run, publish, with_later_command
 from edgewise.tasks.task import Task
 from edgewise.terminal import ProgressDisplay
 
@@ -88,11 +88,11 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
         metrics.evaluation(fresh, notices), results, graph, subtask, list(_differences_from_mib(scorer, run._record))
     )
     if save:
-        save_curve(run, curve)
+        save_curve(run, curve, options)
     return curve.to_json()
 
 
-def save_curve(run: Run, curve: Curve) -> None:
+def save_curve(run: Run, curve: Curve, options: EvaluateOptions) -> None:
     """It takes the place of an earlier curve of the same subtask, examples and metric."""
     assert run.path is not None
     with locked(run.path) as folder:
@@ -107,7 +107,7 @@ def save_curve(run: Run, curve: Curve) -> None:
         curves = {(each.subtask, each.fresh, each.metric_name): each for each in [*(stored.curves or ()), curve]}
         stored = stored.model_copy(update={"curves": list(curves.values())})
         findings = [*(finding for finding in stored.findings if finding not in outdated), *curve_findings(stored)]
-        publish(stored.model_copy(update={"findings": findings}), folder)
+        publish(with_later_command(stored.model_copy(update={"findings": findings}), stored.commands, options), folder)
 
 
 def _is_own_metric(run: Run, metric: Metric | None, save: bool) -> bool:

@@ -22,7 +22,7 @@ from edgewise.store.folder import Piece
 from edgewise.store.keys import Key, Out
 from edgewise.store.store import Work, open_store
 from edgewise.store.summaries import PatchSummary
-from edgewise.studies.results import Result, publish
+from edgewise.studies.results import Result, publish, with_command
 from edgewise.terminal import ProgressDisplay
 from edgewise.text import counted
 from edgewise.workers.scorer import Scorer, describe_model, load_scorer
@@ -63,6 +63,7 @@ def run_patching(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Resu
             findings=list(patching_findings(patching)),
             notices=[*model.notices, *notices],
         )
+        summary = with_command(summary, plan.call)
         return Result(summary, publish(summary, store.folder))
 
 

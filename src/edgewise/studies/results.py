@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from edgewise.circuits.hard import HardCircuit
 from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
 from edgewise.options.commands import ExampleScoresOptions
-from edgewise.options.fields import checked, command
+from edgewise.options.fields import REPEATED_IN, Command, Commands, checked, command
 from edgewise.options.groups import AnalysisOptions
 from edgewise.records import Matrix
 from edgewise.report.figures import Figure, Table
@@ -23,13 +23,17 @@ from edgewise.store.folder import Folder, locked, write_file
 from edgewise.store.legacy import upgrade_scores
 from edgewise.store.reading import read_summary
 from edgewise.store.scores import RunScores, position_table
-from edgewise.store.summaries import RunSummary, StabilitySummary, Summary
+from edgewise.store.summaries import ModelRecord, RunSummary, StabilitySummary, Summary
 from edgewise.studies.example_scores import ExampleSource
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from edgewise.report.page import Chart
+
+S = TypeVar("S", bound=Summary)
+
+_AS_RECORDED = {"task", "model", "method", "checkpoints", "base", "tokenizer", "data", "worked"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -207,6 +211,31 @@ def as_run(run: Result | str | Path) -> Run:
     return result
 
 
+def with_command(summary: S, call: Command, **pinned: Any) -> S:
+    """Stores the command that `call` stands for, with what it left to the machine or to a default that may change.
+
+    Paths are as the summary's arguments have them, since those are the ones that a page shortens.
+    """
+    arguments = dict(getattr(summary, "arguments", {}))
+    for name in _AS_RECORDED & arguments.keys() & call.declared().keys():
+        if arguments[name] and not isinstance(call.given.get(name), Mapping):  # a mapping also names its models
+            pinned[name] = arguments[name]
+    if isinstance(model := getattr(summary, "model", None), ModelRecord):
+        is_pinned = model.source and model.revision
+        source = f"{str(model.source).partition('@')[0]}@{model.revision}" if is_pinned else model.source
+        pinned |= {"model": source or object(), **({"tokenizer": object()} if model.own_tokenizer else {})}
+        # A run with an `exact_dtype` was given no dtype, and one that is given would hold for its exact patches too.
+        if not model.exact_dtype and (model.device, model.dtype) != ("cpu", "float32"):
+            pinned["dtype"] = model.dtype
+    return summary.model_copy(update={"commands": call.as_command(**dict(sorted(pinned.items())))})
+
+
+def with_later_command(summary: S, earlier: Commands | None, call: Command, **pinned: Any) -> S:
+    """For what `analyze` or `evaluate` adds to a run. An earlier release stored no command for it to follow."""
+    commands = earlier and earlier.then(call.as_command(run=REPEATED_IN, **pinned))
+    return summary.model_copy(update={"commands": commands})
+
+
 def publish(summary: Summary, folder: Folder | None) -> Path | None:
     """Write summary.json and report.html."""
     if folder is None:
@@ -235,9 +264,8 @@ def report_again(path: str | Path, format: str | None = None) -> Result:
 def _page(summary: Summary) -> str:
     # Scoring must work without the plotting libraries loaded.
     from edgewise.report.page import render
-    from edgewise.studies.invocation import invocation
 
-    return render(summary, invocation(summary))
+    return render(summary)
 
 
 def _frame(rows: Any, **layout: Any) -> "pd.DataFrame":

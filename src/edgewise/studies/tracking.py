@@ -3,7 +3,7 @@
 from edgewise.options.commands import TrackOptions
 from edgewise.options.fields import command
 from edgewise.store.keys import require_free
-from edgewise.studies.results import Result, publish
+from edgewise.studies.results import Result, publish, with_command
 from edgewise.workers.model_workers import sharing_workers
 
 
@@ -25,4 +25,5 @@ def track(options: TrackOptions) -> Result:
 
     with plan.open_store(options.out) as store, sharing_workers() as scope:
         summary = summarise_series(plan, CheckpointRuns(plan, scope, store.folder, options.progress))
+        summary = with_command(summary, options)
         return Result(summary, publish(summary, store.folder))

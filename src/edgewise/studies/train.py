@@ -14,7 +14,7 @@ from edgewise.options.fields import command
 from edgewise.options.groups import ClusterOptions
 from edgewise.store.formation import TrainingSummary
 from edgewise.store.keys import Out
-from edgewise.studies.results import Result, publish
+from edgewise.studies.results import Result, publish, with_command
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.pool import pool_of
 
@@ -44,6 +44,7 @@ def train(options: TrainOptions) -> Result:
         models = [(t, folder.path / sweep.folder_name(t) if folder else None) for t in sweep.trainings]
         trained = train_models(models, options.target_gap, device, cluster, shown)
         summary = summarise_sweep(sweep, [model for model, _ in trained], options.target_gap)
+        summary = with_command(summary, options)
         return Result(summary, publish(summary, folder))
 
 
@@ -66,7 +67,13 @@ def train_models(
             for training, out in models
         ]
         _train_to_the_end(runs, device, cluster, progress)
-        summaries = [summarise_run(run.training, run.records, run.blocks, target_gap) for run in runs]
+        summaries = [
+            with_command(
+                summarise_run(run.training, run.records, run.blocks, target_gap),
+                TrainOptions.of_one(run.training, target_gap),
+            )
+            for run in runs
+        ]
         return [(summary, publish(summary, run.folder)) for summary, run in zip(summaries, runs, strict=True)]
 
 
