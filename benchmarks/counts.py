@@ -13,6 +13,7 @@ from torch.utils.flop_counter import flop_registry
 from transformers import AutoModelForCausalLM
 
 from benchmarks.measuring import Row
+from edgewise.engine.language import LanguageEngine
 from edgewise.models.decoder.tracing import TracedDecoder, trace_decoder
 from edgewise.models.loading.language_model import LanguageModel
 from edgewise.models.tokenizer import Tokenizer
@@ -60,19 +61,19 @@ def without_values(source: Any) -> TracedDecoder:
         torch.device: lambda *_: torch.device("meta"),
     }
     with patch("edgewise.models.copies._FUSING_DEVICES", ("cpu",)):
-        discovery = trace_decoder(model)
+        traced = trace_decoder(model)
     with patch.dict(copy._deepcopy_dispatch, to_meta):
-        return copy.deepcopy(discovery)
+        return copy.deepcopy(traced)
 
 
 def grid_counts(source: Any, inner: Any, n: int) -> list[Row]:
     """Those of a subtask of middling length, times 64. `source` is a model on the meta device."""
-    discovery = without_values(source)
-    transformer = discovery.transformer
+    traced = without_values(source)
+    transformer = traced.transformer
     tokenizer = Tokenizer(inner, inner.bos_token_id, frozenset({inner.eos_token_id}), len(inner))
     batch_tokens, task = FREE // 2 // transformer.bytes_per_token, addition(digits=8)
     options = ScoringOptions(method="eap-ig", metric="kl")
-    scorer = Scorer(LanguageModel("", None, discovery, tokenizer, source), options, batch_tokens)
+    scorer = Scorer(LanguageEngine(LanguageModel("", None, traced, tokenizer, source), options), batch_tokens)
     drawn = draw_examples(scorer, task, next(each for each in task.subtasks if each.name == MIDDLE), range(n), range(n))
     # PyTorch writes RMSNorm out on this device. On CUDA it is one operation each way, as this product is.
     with patch("torch.nn.functional.rms_norm", lambda x, _, gain, eps: x * gain), Counting() as counting:

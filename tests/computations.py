@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from edgewise.engine.language import along_samples
+from edgewise.engine.responses import along_samples
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment

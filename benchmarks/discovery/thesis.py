@@ -21,8 +21,8 @@ import edgewise
 from benchmarks.ground_truth.tasks import MODELS
 from benchmarks.measuring import Row
 from edgewise.circuits.blocks import ExampleScores
-from edgewise.engine.language import respond
 from edgewise.engine.pairs import nearest_in_length, noisy_to_clean
+from edgewise.engine.responses import respond
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.scoring import score_examples
 from edgewise.models.loading.language_model import LanguageModel, load_model

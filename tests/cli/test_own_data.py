@@ -9,8 +9,8 @@ import torch
 
 import edgewise as library
 from edgewise import EdgewiseError, Example, Prompting, load
-from edgewise.engine.language import respond
 from edgewise.engine.pairs import noisy_to_clean
+from edgewise.engine.responses import respond
 from edgewise.tasks.examples import TokenId
 from tests import tiny
 

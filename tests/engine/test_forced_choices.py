@@ -6,7 +6,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from edgewise import Example, Prompting
-from edgewise.engine.language import respond
+from edgewise.engine.responses import respond
 from edgewise.models.loading.language_model import load_model
 from tests import tiny
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from edgewise.circuits.hard import prune
-from edgewise.engine.language import along_samples
 from edgewise.engine.pairs import Pair
+from edgewise.engine.responses import along_samples
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.interventions import run_circuits

@@ -94,12 +94,18 @@ def test_progress_adds_up_to_one(method):
     assert sum(fractions) == pytest.approx(1)
 
 
-def test_engine_and_methods_use_only_the_interface_of_models():
+def test_the_methods_use_only_the_calls_that_every_network_has():
     interface = set(re.findall(r"`(\w+)`", models.__doc__))
-    for path in [*PACKAGE.glob("engine/*.py"), *PACKAGE.glob("methods/*.py")]:
+    for path in PACKAGE.glob("methods/*.py"):
         code = path.read_text()
-        assert set(re.findall(r"\bmodel\.(\w+)", code)) <= interface | {"tokenizer", "transformer"}, path
+        assert set(re.findall(r"\bmodel\.(\w+)", code)) <= interface, path
         assert not re.findall(r"\.(?:layers|parts|attention|mlp|n_heads)\b", code), path
+
+
+def test_the_stages_do_not_ask_what_kind_of_model_they_have():
+    asks = re.compile(r"isinstance\(.*\b(Classifier|LanguageModel|\w+Engine|Network|Encoder|\w+Reader)\b")
+    for folder in "methods", "workers", "pipeline", "studies":
+        assert not [path.name for path in (PACKAGE / folder).rglob("*.py") if asks.search(path.read_text())]
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from benchmarks.census.tiny_models import tiny_model
-from edgewise.engine.language import along_samples
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import from_the_end
+from edgewise.engine.responses import along_samples
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment

@@ -7,7 +7,7 @@ import torch
 from accelerate import dispatch_model
 
 import edgewise
-from edgewise.engine.language import along_samples
+from edgewise.engine.responses import along_samples
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import Probes
 from edgewise.models.decoder.generation import Request, generate

@@ -8,6 +8,7 @@ import pytest
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.circuits.graph import transformer_graph
+from edgewise.engine.language import LanguageEngine
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline import score as scores
 from edgewise.pipeline.examples import draw_examples
@@ -206,7 +207,7 @@ def test_one_long_subtask_is_cut_by_the_size_of_the_model(weights, device, metho
         ScoringOptions(metric="kl", method=method),
         listed(lambda rng: Example("a" * 12, " 1", corrupted="b" * 12)),
     )
-    drawn = draw_examples(Scorer(tiny.model("gpt2"), scoring, 512), task, task.subtasks[0], range(1))
+    drawn = draw_examples(Scorer(LanguageEngine(tiny.model("gpt2"), scoring), 512), task, task.subtasks[0], range(1))
     many = range(3000)
     drawn = replace(
         drawn, to_score=many, examples=dict.fromkeys(many, drawn.examples[0]), pairs=dict.fromkeys(many, drawn.pairs[0])

@@ -5,7 +5,7 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.engine import language as responses
+from edgewise.engine import responses
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.pipeline import score as scores
 from tests.runs.rig import assert_same, in_small_pieces, study

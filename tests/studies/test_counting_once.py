@@ -10,6 +10,7 @@ import pytest
 
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
+from edgewise.engine.language import LanguageEngine
 from edgewise.options.groups import ScoringOptions, TaskOptions
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.held_out import draw_fresh
@@ -181,7 +182,7 @@ def test_fresh_rows_share_no_prompt_with_a_scored_one():
     rows = [Example(row["clean"], row["answer"], corrupted=row["corrupted"]) for row in population(8)]
     turned = [Example(row.corrupted, "1", corrupted=row.clean) for row in rows]
     task = Task("rows", [Subtask("a", [*rows[:2], turned[1], rows[4], *rows[2:4]]), Subtask("b", rows[4:])])
-    scorer = Scorer(tiny.model("gpt2"), ScoringOptions(metric="kl"), 512)
+    scorer = Scorer(LanguageEngine(tiny.model("gpt2"), ScoringOptions(metric="kl")), 512)
     assert {
         name: list(each.to_score) for name, each in draw_fresh(scorer, task, {"a": 2, "b": 2}).subtasks.items()
     } == {
@@ -196,7 +197,7 @@ def test_fresh_rows_share_no_prompt_with_a_scored_one():
 def test_fresh_rows_neither_were_nor_borrow_a_scored_rows_partner(options):
     rows = [{"clean": row["clean"], "answer": row["answer"]} for row in population(60)]
     task = resolve_task(rows, TaskOptions(shots=options.get("shots")))
-    scorer = Scorer(tiny.model("gpt2"), ScoringOptions(metric="kl", chat="chat" in options), 512)
+    scorer = Scorer(LanguageEngine(tiny.model("gpt2"), ScoringOptions(metric="kl", chat="chat" in options)), 512)
 
     def questions(sample):
         return {re.findall(r"\d{5}=", text)[-1] for e in sample.examples.values() for text in (e.clean, e.corrupted)}
@@ -232,7 +233,7 @@ def test_a_fresh_draw_is_no_scored_problem(shots, paired):
         [cell(30, paired=paired), cell(3, 200, paired)],
         prompting=Prompting(style="few-shot" if shots else "zero-shot", shots=shots),
     )
-    scorer = Scorer(tiny.model("gpt2"), ScoringOptions(metric="kl"), 512)
+    scorer = Scorer(LanguageEngine(tiny.model("gpt2"), ScoringOptions(metric="kl")), 512)
     fresh = draw_fresh(scorer, task, {"of 30": 20, "of 3": 20})
     samples = fresh.subtasks["of 30"], draw_examples(scorer, task, task.subtasks[0], range(20))
     new, scored = ([re.findall(r"\d{3}=", each.clean)[-1] for each in sample.examples.values()] for sample in samples)
@@ -241,7 +242,7 @@ def test_a_fresh_draw_is_no_scored_problem(shots, paired):
 
 def test_prune_reports_on_no_problem_that_it_trained_or_chose_on():
     run = study(Task("t", [cell(40), cell(3, 200)]), edgewise.circuit, n=12)
-    scorer = Scorer(tiny.model("gpt2", "float32"), ScoringOptions(metric="kl"), 512)
+    scorer = Scorer(LanguageEngine(tiny.model("gpt2", "float32"), ScoringOptions(metric="kl")), 512)
     split = split_examples(scorer, run, run._python_objects, None, 32)
     sets = [split.training, split.choosing, split.reporting]
     prompts = [{pair.clean for pairs in each.pairs.values() for pair in pairs} for each in sets]

@@ -4,7 +4,7 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
-from edgewise.engine import language as responses
+from edgewise.engine import responses
 from tests import tiny, twin
 
 pytestmark = pytest.mark.usefixtures("few_figures")

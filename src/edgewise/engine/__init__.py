@@ -1,1 +1,1 @@
-"""Token pairs, their batches, and the patched runs that every method is made of."""
+"""Examples as a model takes them: pairs, responses and batches. Start with protocol.py."""

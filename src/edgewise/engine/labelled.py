@@ -1,46 +1,112 @@
-"""A classifier's pairs and answers. A pair's `answer` is its class, and an image or a tensor is one token."""
+"""The engine of a classifier. A pair's `answer` is its class, and an image or a tensor is one token."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
+from edgewise.circuits.graph import Graph
 from edgewise.engine.batches import batches
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair
+from edgewise.engine.protocol import FLOOR_PAIRS, Description, Engine, PairTexts, Response
 from edgewise.errors import EdgewiseError
-from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.classifiers.classifier import TOLERANCE, Classifier, load_classifier
 from edgewise.models.classifiers.encoder import Encoder
+from edgewise.models.classifiers.network import Network
 from edgewise.models.classifiers.readers import BLANK, MASK, SHUFFLED, ImageReader, TextReader
-from edgewise.progress import ProgressCallback
+from edgewise.models.loading.folders import classifier_kind
+from edgewise.options.groups import ModelSpec
+from edgewise.progress import ProgressCallback, ignore_progress
+from edgewise.records import digest
 from edgewise.tasks.examples import Example
+from edgewise.tasks.prompting import Grade, Prompting
 from edgewise.text import listed
 
 _FLOOR_WORDS = 10
+_WORK_PER_VALUE = 150  # multiplications for each number that a pass keeps, as in ResNet-50 and ViT
 
 
-def best_labelled_pair(
-    model: Classifier, index: int, candidates: Iterable[Example], metric: str, unequal: str, needs_class: bool
-) -> tuple[Example, Pair | Dropped]:
-    """The first candidate of another class whose two inputs line up as they are, or else the nearest to that.
+class ClassifierEngine(Engine):
+    model: Classifier
 
-    Two labels can be one class, as "1" and "positive" are.
-    """
-    tried = []
-    for example in candidates:
-        pair = labelled_pair(model, index, example, metric, needs_class)
-        is_alike = isinstance(pair, str) or (pair.answer == pair.wrong and UNKNOWN_CLASS not in pair.answer)
-        if isinstance(pair, Pair) and _lines_up(model, pair) and not is_alike:
+    @staticmethod
+    def load(spec: ModelSpec, device: str | None) -> Classifier:
+        spec.scoring.require_classifier_options()
+        if spec.hardware.device_map:
+            raise EdgewiseError("A classifier runs on one device. Give `device` in place of `device_map`.")
+        kind, dtype = str(classifier_kind(spec.source)), spec.hardware.dtype
+        return load_classifier(spec.source, kind, spec.tokenizer, spec.sample, device, dtype, spec.scoring.layer_nodes)
+
+    def pair(self, index: int, candidates: Iterable[Example]) -> tuple[Example, Pair | Dropped]:
+        """The first candidate of another class whose two inputs line up as they are, or else the nearest to that.
+
+        Two labels can be one class, as "1" and "positive" are.
+        """
+        model, options, tried = self.model, self.options, []
+        needs_class = options.accuracy_n != 0 or options.examples != "all"
+        for example in candidates:
+            pair = labelled_pair(model, index, example, options.metric_name, needs_class)
+            is_alike = isinstance(pair, str) or (pair.answer == pair.wrong and UNKNOWN_CLASS not in pair.answer)
+            if isinstance(pair, Pair) and _lines_up(model, pair) and not is_alike:
+                return example, pair
+            clean, corrupted = map(model.reader.tokens, (example.clean, example.corrupted or example.clean))
+            gap = abs(len(corrupted) - len(clean))
+            tried.append(((isinstance(pair, str), is_alike, gap), example, pair))
+        _, example, pair = min(tried, key=lambda entry: entry[0])
+        if isinstance(pair, str) or _lines_up(model, pair) or options.unequal == "align":
             return example, pair
-        gap = abs(
-            len(model.reader.tokens(example.corrupted or example.clean)) - len(model.reader.tokens(example.clean))
+        if options.unequal == "error":
+            raise EdgewiseError(
+                "The two texts do not line up. Make them equally long, or set `unequal` to align or skip."
+            )
+        return example, "unequal"
+
+    def reading_digest(self, prompt: str) -> str:
+        if isinstance(reader := self.model.reader, ImageReader):
+            return digest(reader.tensor(prompt).numpy().round(3).tolist())
+        return digest(reader.tokens(prompt))
+
+    def respond(
+        self,
+        examples: Sequence[Example],
+        prompting: Prompting,
+        limit: int | None,
+        batch_tokens: int,
+        on_progress: ProgressCallback,
+    ) -> list[Response]:
+        classes = _classify(self.model, examples, batch_tokens, on_progress, prompting.forced)
+        predictions = ((pair, number, self.model.class_name(number)) for pair, number in classes)
+        return [Response(p.clean, (n,), name, Grade(name, 0, (n,) == p.answer)) for p, n, name in predictions]
+
+    def prefers_answers(self, examples: Sequence[Example], batch_tokens: int) -> list[bool | None]:
+        classes = _classify(self.model, examples, batch_tokens, ignore_progress, forced=True)
+        return [(number,) == pair.answer if pair.wrong else None for pair, number in classes]
+
+    def floor_pairs(self, lines: Sequence[str], blanked: Pair | None) -> tuple[str, list[Pair]]:
+        name = "shuffled inputs" if isinstance(self.model.reader, ImageReader) else "ordinary text"
+        return name, list(labelled_floor(self.model, lines, FLOOR_PAIRS, blanked is not None))
+
+    def describe(self, precise: bool = False) -> Description:
+        network, size = self.model.network, sum(weight.numel() for weight in self.model.source.parameters())
+        if isinstance(network, Network):  # a weight is used at many places of an image
+            size = max(size, int(_WORK_PER_VALUE * network.values_per_token))
+        checks = [(claim, error, TOLERANCE) for claim, error in self.model.checks.items()]
+        return Description(_kinds_by_layer(network.graph), {}, checks, size, [], is_classifier=True)
+
+    def differences_from_mib(self) -> Iterator[str]:
+        yield "MIB has only language models, and this is a classifier."
+
+    def texts_of(self, pair: Pair) -> PairTexts:
+        (number,), reader = pair.answer, self.model.reader
+        if isinstance(reader, TextReader):
+            prompt, corrupted = (reader.tokenizer.decode(list(tokens)) for tokens in (pair.clean, pair.corrupted))
+        else:
+            assert pair.inputs
+            prompt, corrupted = pair.inputs
+        return PairTexts(
+            prompt, corrupted, "" if number == UNKNOWN_CLASS else self.model.class_name(number), str(number)
         )
-        tried.append(((isinstance(pair, str), is_alike, gap), example, pair))
-    _, example, pair = min(tried, key=lambda entry: entry[0])
-    if isinstance(pair, str) or _lines_up(model, pair) or unequal == "align":
-        return example, pair
-    if unequal == "error":
-        raise EdgewiseError("The two texts do not line up. Make them equally long, or set `unequal` to align or skip.")
-    return example, "unequal"
 
 
 def _lines_up(model: Classifier, pair: Pair) -> bool:
@@ -80,7 +146,7 @@ def _class_of(model: Classifier, label: str, text: str, is_needed: bool) -> int:
 
 
 @torch.no_grad()
-def classify(
+def _classify(
     model: Classifier,
     examples: Sequence[Example],
     batch_tokens: int,
@@ -140,3 +206,12 @@ def _in_twos_of_one_length(model: Classifier, texts: Sequence[str]) -> list[str]
         else:
             waiting[length] = text
     return paired
+
+
+def _kinds_by_layer(graph: Graph) -> list[str]:
+    """Such as "12 in a3, m3", with the layer's number left out of a transformer's names."""
+    layers = [Counter[str]() for _ in range(graph.n_layers)]
+    for name, layer in list(zip(graph.sources, graph.node_layers.tolist(), strict=False))[graph.n_inputs :]:
+        part = name.rpartition(".")[0] or name
+        layers[layer][part if graph.layers else part.replace(str(layer), "")] += 1
+    return [", ".join(part if n == 1 else f"{n} in {part}" for part, n in parts.items()) for parts in layers]

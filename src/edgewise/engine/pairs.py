@@ -197,6 +197,12 @@ def clean_to_clean(index: int, prompt: Tokens, response: Tokens, tokenizer: Toke
     return "identical" if read == blank else Pair(index, prompt + read, prompt + blank, response)
 
 
+def with_blanks(pair: Pair, kept_at_start: int, kept_at_end: int, tokenizer: Tokenizer) -> Pair:
+    stop = max(pair.prompt_length - kept_at_end, kept_at_start)
+    padding = (tokenizer.pad,) * (stop - kept_at_start)
+    return replace(pair, corrupted=pair.clean[:kept_at_start] + padding + pair.clean[stop:])
+
+
 def cut_at_fork(pair: Pair) -> Pair | Dropped:
     """A pair of kl as one of logit-diff: both prompts go on with the tokens that the two answers start with."""
     fork = common_length(pair.answer, pair.wrong)

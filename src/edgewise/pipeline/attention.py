@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
-from edgewise.models.classifiers.classifier import Classifier
+from edgewise.engine.pairs import Pair
+from edgewise.engine.protocol import Engine
 from edgewise.models.classifiers.readers import thumbnail
-from edgewise.models.decoder.transformer import attention_patterns, head_names
-from edgewise.models.tokenizer import Tokenizer, Tokens
+from edgewise.models.tokenizer import Tokens
 from edgewise.progress import ProgressCallback
 from edgewise.stats.top_edges import outline
 from edgewise.store.folder import Piece
@@ -84,19 +83,13 @@ def _response(result: SubtaskResult, pair: Pair) -> dict[str, Any]:
 
 def _read(chosen: Mapping[str, Sequence[Pair]], scorer: Scorer, on_progress: ProgressCallback) -> Piece:
     """The job that a worker does. Its tensors are [pair, head, `ATTENDED_TOKENS`]."""
-    if isinstance(scorer.model, Classifier):
-        shown = [_as_shown(pair, scorer.model) for pairs in chosen.values() for pair in pairs]
-        nothing = np.zeros((len(shown), 0, ATTENDED_TOKENS), np.uint8)
-        return Piece({"positions": nothing, "percents": nothing}, {"heads": [], "pairs": shown})
-    model = scorer.model.transformer
 
     def read(pairs: Sequence[Pair], _: ProgressCallback) -> list[torch.Tensor]:
         lengths = [len(pair.clean) for pair in pairs]
         fit_together = sum(lengths) <= scorer.batch_tokens and max(lengths) <= _MOST_TOKENS
         found = []
         for batch in [pairs] if fit_together else [[pair] for pair in pairs]:
-            rows, n_scored = [pair.clean for pair in batch], [len(pair.answer) for pair in batch]
-            found += attention_patterns(model, rows, n_scored, pooled=max(len(rows[0]) - _MOST_TOKENS + 1, 1))
+            found += scorer.engine.attention(batch, pooled=max(len(batch[0].clean) - _MOST_TOKENS + 1, 1))
         return found
 
     largest = [
@@ -104,8 +97,8 @@ def _read(chosen: Mapping[str, Sequence[Pair]], scorer: Scorer, on_progress: Pro
     ]
     on_progress(1)
     positions, percents = map(np.stack, zip(*largest, strict=True))
-    texts = [_as_text(pair, scorer.model.tokenizer) for pairs in chosen.values() for pair in pairs]
-    return Piece({"positions": positions, "percents": percents}, {"heads": head_names(model), "pairs": texts})
+    texts = [_as_shown(pair, scorer.engine) for pairs in chosen.values() for pair in pairs]
+    return Piece({"positions": positions, "percents": percents}, {"heads": scorer.engine.head_names(), "pairs": texts})
 
 
 def _largest(weights: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -115,22 +108,10 @@ def _largest(weights: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     return places.to(torch.int16).numpy(), (100 * values).round().clamp(0, 100).to(torch.uint8).numpy()
 
 
-def _as_shown(pair: Pair, model: Classifier) -> dict[str, Any]:
-    """A classifier's pair, which is shown without attention."""
-    prompt, corrupted = around_difference(*model.texts_of(pair.inputs, pair.clean, pair.corrupted), _MOST_CHARACTERS)
-    images = [thumbnail(name) for name in pair.inputs or ()]
-    answer = "" if UNKNOWN_CLASS in pair.answer else model.class_name(pair.answer[0])
-    fields = {"prompt": prompt, "corrupted": corrupted, "answer": answer, "tokens": [], "scored": 0}
-    return fields | {"images": images if images and all(images) else None}
-
-
-def _as_text(pair: Pair, tokenizer: Tokenizer) -> dict[str, Any]:
-    clean = pair.clean
-    # `decode` keeps a token's leading space, but gives nothing for a special token.
-    tokens = [tokenizer.decode((token,), clean[:i]) or tokenizer.inner.decode(token) for i, token in enumerate(clean)]
+def _as_shown(pair: Pair, engine: Engine) -> dict[str, Any]:
+    texts, tokens, images = engine.texts_of(pair), engine.tokens_of(pair), list(map(thumbnail, pair.inputs or ()))
     if len(tokens) > _MOST_TOKENS:
         tokens = [tokens[0], "…", *tokens[2 - _MOST_TOKENS :]]
-    prompt, corrupted = map(tokenizer.decode, pair.prompt_tokens)
-    prompt, corrupted = around_difference(prompt, corrupted, _MOST_CHARACTERS)
-    answer, scored = tokenizer.decode(pair.answer, pair.prompt_tokens[0]), min(len(pair.answer), len(tokens))
-    return {"prompt": prompt, "corrupted": corrupted, "answer": answer, "tokens": tokens, "scored": scored}
+    prompt, corrupted = around_difference(texts.prompt, texts.corrupted, _MOST_CHARACTERS)
+    fields = {"prompt": prompt, "corrupted": corrupted, "answer": texts.answer, "tokens": tokens}
+    return fields | {"scored": min(len(pair.answer), len(tokens)), "images": images if images and all(images) else None}

@@ -13,9 +13,7 @@ from typing import Any
 import numpy as np
 
 from edgewise.circuits.graph import Indices
-from edgewise.engine.pairs import nearest_in_length
-from edgewise.models.classifiers.classifier import Classifier
-from edgewise.pipeline.examples import best_pair, check_token_ids, examples_with_ids, tokenise
+from edgewise.pipeline.examples import check_token_ids, examples_with_ids, tokenise
 from edgewise.pipeline.floor import draw_floor
 from edgewise.pipeline.plan import ALL_ROWS, Plan, require_enough
 from edgewise.records import digest
@@ -152,12 +150,7 @@ def _drawn_row(scorer: Scorer, task: Task, subtask: Subtask, index: int) -> Prom
     """A list may mix kinds of prompt, so its rows are not each other's corrupted prompts."""
     is_alone = bool(subtask.size) and rows_of(subtask).need_partners
     candidates = task.candidates(subtask, index, seed=scorer.options.seed, blocks=1, lone=is_alone)
-    if is_alone:
-        example = replace(next(candidates), corrupted=None)
-    elif isinstance(scorer.model, Classifier):
-        example = best_pair(scorer, index, candidates)[0]
-    else:
-        example = nearest_in_length(candidates, scorer.model.tokenizer, scorer.options.metric_name)
+    example = replace(next(candidates), corrupted=None) if is_alone else scorer.engine.choose(candidates)
     cells: dict[str, object] = {"clean": example.clean, "corrupted": example.corrupted or ""}
     if isinstance(example.answer, TokenId) and isinstance(example.wrong_answer, TokenId):
         cells |= {"correct_idx": str(example.answer.number), "incorrect_idx": str(example.wrong_answer.number)}

@@ -18,7 +18,6 @@ from edgewise.circuits.hard import Mask, mask_on
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.interventions import against_wrong, metric_and_grades, run_circuits
-from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.tokenizer import Tokens
 from edgewise.pipeline.held_out import FreshExamples
 from edgewise.pipeline.pairs import make_pairs
@@ -169,7 +168,7 @@ def measure_circuits(
     forced: Sequence[str] | None = None,
 ) -> CircuitMetrics:
     """If replies are forced, `forced` has any choices."""
-    choices = None if forced is None else _choice_tokens(scorer, forced)
+    choices = None if forced is None else scorer.engine.choice_tokens(forced)
     everything = np.ones_like(circuits[0])
     distinct = {circuit.tobytes(): circuit for circuit in (everything, ~everything, *circuits)}
     columns, weights, keys, names, has_wrong = [], [], [], [], []
@@ -197,15 +196,6 @@ def measure_circuits(
         np.array(has_wrong),
         is_graded,
     )
-
-
-def _choice_tokens(scorer: Scorer, choices: Sequence[str]) -> list[Tokens]:
-    """The choices' first tokens after a space and after none, where they all differ."""
-    if not choices or isinstance(scorer.model, Classifier):
-        return []
-    bare = scorer.model.tokenizer.bare
-    spellings = (tuple(bare(space + choice.lstrip(" "))[0] for choice in choices) for space in (" ", ""))
-    return [tokens for tokens in spellings if len(set(tokens)) == len(choices)]
 
 
 def store_for(scorer: Scorer, path: Path | None) -> AbstractContextManager[Store]:

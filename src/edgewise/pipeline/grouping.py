@@ -18,8 +18,8 @@ import numpy as np
 from edgewise.circuits.blocks import ExampleScores
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import Mask, prune, top_edges
-from edgewise.engine.language import up_to_first_text
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, with_partner
+from edgewise.engine.responses import up_to_first_text
 from edgewise.findings.discover import RowCounts
 from edgewise.methods.interventions import knocked_out
 from edgewise.models.classifiers.readers import thumbnail

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from edgewise.engine.language import Response, along_samples, prefers_answers, respond
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, clean_to_clean, with_reply
+from edgewise.engine.protocol import Response
+from edgewise.engine.responses import along_samples
 from edgewise.models.devices import within_memory
-from edgewise.pipeline.examples import best_pair, naming_example
+from edgewise.pipeline.examples import naming_example
 from edgewise.pipeline.pieces import response_limit
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.store.examples import SubtaskExamples
@@ -37,11 +38,10 @@ class ResponseCache:
         limit = response_limit(scorer.options, prompting)
 
         def answer(some: Sequence[Example], on_progress: ProgressCallback) -> list[Response]:
-            model, batch_tokens = scorer.model, scorer.batch_tokens
-            replies = respond(model, some, prompting, scorer.options.chat, limit, batch_tokens, on_progress)
+            replies = scorer.engine.respond(some, prompting, limit, scorer.batch_tokens, on_progress)
             if prompting.forced or all(each.wrong_answer is None for each in some):
                 return replies
-            compared = zip(replies, prefers_answers(model, some, batch_tokens), strict=True)
+            compared = zip(replies, scorer.engine.prefers_answers(some, scorer.batch_tokens), strict=True)
             return [replace(reply, prefers_answer=prefers) for reply, prefers in compared]
 
         responses = within_memory(scorer, answer, new, lambda each: len(each.clean), questions.__getitem__, on_progress)
@@ -129,7 +129,7 @@ def _reasoned_pairs(
     for index in indices:
         with naming_example(drawn, index):
             tried = (replace(e, clean=texts[e.clean], corrupted=texts[str(e.corrupted)]) for e in drawn.partners[index])
-            pairs[index] = best_pair(scorer, index, tried)[1]
+            pairs[index] = scorer.engine.pair(index, tried)[1]
     return pairs
 
 

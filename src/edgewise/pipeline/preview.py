@@ -7,10 +7,9 @@ from functools import partial
 from itertools import chain, groupby, islice, zip_longest
 from time import perf_counter
 
-from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
+from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import WHY_LEFT_OUT
-from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.quantised import stored_bytes
 from edgewise.models.tokenizer import Tokenizer, Tokens
 from edgewise.pipeline.examples import check_token_ids, draw_all, examples_with_ids
@@ -171,9 +170,10 @@ def _stretches_of_example(scorer: Scorer, single: SubtaskExamples) -> list[list[
 
 def stretches_of(pair: Pair, scorer: Scorer) -> Iterator[list[TokenRow]]:
     """A stretch is neighbouring positions that all differ or all do not, and are all scored or all not."""
-    if isinstance(model := scorer.model, Classifier):
-        clean, corrupted = (repr(text[:200]) for text in model.texts_of(pair.inputs, pair.clean, pair.corrupted))
-        label = [] if UNKNOWN_CLASS in pair.answer else [("", "SCORED: class", repr(model.class_name(pair.answer[0])))]
+    if not scorer.engine.tokens_of(pair):
+        texts = scorer.engine.texts_of(pair)
+        clean, corrupted = repr(texts.prompt[:200]), repr(texts.corrupted[:200])
+        label = [("", "SCORED: class", repr(texts.answer))] if texts.answer else []
         yield [("all", "DIFFERS: clean", clean), ("", "     corrupted", corrupted), *label]
         return
     spell, first_scored = partial(_spell, scorer.model.tokenizer), pair.prompt_length - 1

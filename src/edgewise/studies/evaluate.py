@@ -104,7 +104,7 @@ def evaluate(
         return _one_circuit(metrics, circuits[0], rivals[0], evaluation, knockout)
     results = [metrics.faithfulness(*each) for each in zip_longest(circuits, rivals)]
     curve = _curve(
-        metrics.evaluation(fresh, notices), results, graph, subtask, list(_differences_from_mib(scorer, run._record))
+        metrics.evaluation(fresh, notices), results, graph, subtask, list(scorer.engine.differences_from_mib())
     )
     if save:
         save_curve(run, curve)
@@ -246,24 +246,3 @@ def _curve(
     by_absolute, by_signed = (np.array([result.faithfulness for result in each], float) for each in (absolute, signed))
     cpr, cmd = float(np.trapezoid(by_signed, fractions)), float(np.trapezoid(np.abs(1 - by_absolute), fractions))
     return Curve(**dict(evaluation), cpr=cpr, cmd=cmd, differs_from_mib=caveats, subtask=subtask, curve=points)
-
-
-def _differences_from_mib(scorer: "Scorer", run: RunSummary) -> Iterator[str]:
-    """Why MIB would give another CPR and CMD for the same model and pairs. docs/mib.md explains each."""
-    model, options = scorer.model, scorer.options
-    if run.model.classifier:
-        yield "MIB has only language models, and this is a classifier."
-        return
-    if model.transformer.has_norm_after_attention:
-        yield (
-            "This model has a norm after attention. edgewise ablates a head's share of that norm's output, and MIB "
-            "ablates the head before the norm, so scores and faithfulness differ."
-        )
-    if model.tokenizer.bos is None:
-        yield "These prompts start with no BOS. MIB always puts one first, and uses EOS where the tokenizer has none."
-    if options.ablation != "corrupted" and model.transformer.embeds_positions:
-        yield f"Here {options.ablation} ablation of `input` takes the position embeddings too. MIB leaves them in."
-    if options.ablation == "mean":
-        yield "The mean is over all the clean tokens. MIB's are taken from the last token, or position by position."
-    if options.metric != "logit-diff":
-        yield f"The metric is {options.metric_name}. MIB's CPR and CMD are under logit-diff."

@@ -128,17 +128,14 @@ def _scored_again(
 ) -> ExampleScores:
     """A text that the run did not keep is that of the response, or else is read back from the tokens."""
     from edgewise.methods.scoring import score_examples
-    from edgewise.models.classifiers.classifier import Classifier
 
-    pairs, model = result.record.pairs, scorer.model
+    pairs = result.record.pairs
     score = partial(score_examples, options=scorer.options, subtask=result.name, edges=edges)
     scored = scorer.measure(result.name, pairs, lambda each, step: score(each, on_progress=step), on_progress)
     texts: dict[int, Sequence[str]] = {i: (each.prompt, each.answer) for i, each in enumerate(result.record.responses)}
     texts |= zip(kept.indices.tolist(), kept.texts, strict=True) if kept else ()
     for pair in pairs:
-        if pair.index not in texts and isinstance(model, Classifier):
-            texts[pair.index] = model.texts_of(pair.inputs, pair.clean, pair.corrupted)[0], str(pair.answer[0])
-        elif pair.index not in texts:
-            decode = model.tokenizer.decode
-            texts[pair.index] = decode(pair.prompt_tokens[0]), decode(pair.answer, pair.prompt_tokens[0])
+        if pair.index not in texts:
+            shown = scorer.engine.texts_of(pair)
+            texts[pair.index] = shown.prompt, shown.label
     return replace(scored, texts=[texts[index] for index in scored.indices.tolist()])

@@ -1,21 +1,17 @@
 """`inspect`: the graph that edgewise finds in a model, what a study of it costs, and the evidence that it is right."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
-from edgewise.circuits.graph import Graph
 from edgewise.models.loading.folders import pinned
 from edgewise.options.commands import InspectKeywords
 from edgewise.options.fields import documented_options, split_options
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
-from edgewise.text import counted
 
 if TYPE_CHECKING:
-    from edgewise.models.decoder.sublayers import Sublayer
-    from edgewise.models.loading.language_model import LanguageModel
     from edgewise.workers.scorer import Scorer
 
 
@@ -80,48 +76,15 @@ def inspect(model: Any, *, tokenizer: Any = None, **options: Unpack[InspectKeywo
     from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
 
     scorer = load_scorer(ModelSpec(pinned(model), tokenizer, ScoringOptions(), hardware))
-    from edgewise.models.classifiers.classifier import Classifier
 
     loaded, transformer = scorer.model, scorer.model.network
     graph, devices = transformer.graph, ", ".join(map(str, transformer.devices))
     name = f"{loaded.name.partition('@')[0]}@{loaded.revision}" if loaded.revision else loaded.name
     size = sum(weight.numel() for weight in loaded.source.parameters())
     title = f"{name}: {size:,} parameters, width {graph.d_model}, {loaded.dtype} on {devices}."
-    notices = loaded.notices + loaded.weight_notices
-    if isinstance(loaded, Classifier):
-        from edgewise.models.classifiers.classifier import TOLERANCE
-
-        checks = [Check(claim, error, TOLERANCE) for claim, error in loaded.checks.items()]
-        return Inspection(
-            title, _kinds_by_layer(graph), {}, len(graph.nodes), graph.n_edges, _memory(scorer), checks, notices
-        )
-    by_layer = groupby(loaded.transformer.sublayers, lambda sublayer: sublayer.name[1:])
-    layers = [", ".join(map(_describe, sublayers)) for _, sublayers in by_layer]
-    kept_whole, checks = dict(loaded.traced.kept_whole), list(_checks(loaded))
-    return Inspection(title, layers, kept_whole, len(graph.nodes), graph.n_edges, _memory(scorer), checks, notices)
-
-
-def _kinds_by_layer(graph: Graph) -> list[str]:
-    """Such as "12 in a3, m3", with the layer's number left out of a transformer's names."""
-    layers = [Counter[str]() for _ in range(graph.n_layers)]
-    for name, layer in list(zip(graph.sources, graph.node_layers.tolist(), strict=False))[graph.n_inputs :]:
-        part = name.rpartition(".")[0] or name
-        layers[layer][part if graph.layers else part.replace(str(layer), "")] += 1
-    return [", ".join(part if n == 1 else f"{n} in {part}" for part, n in parts.items()) for parts in layers]
-
-
-def _describe(sublayer: "Sublayer") -> str:
-    """Such as "12 heads (a, packed)"."""
-    letter = sublayer.name[0]
-    kind = {"a": "whole attention", "m": "MLP", "s": "sequence mixer"}[letter]
-    parts = (part for module in sublayer.program.modules.values() for part, _ in module.named_children())
-    if len(sublayer.destinations) > 1:
-        kind = counted(len(sublayer.nodes), "head", "heads")
-    elif letter == "m" and any("expert" in part for part in parts):
-        kind = "mixture of experts"
-    way = f", {type(sublayer.layout).__name__.lower()}" if sublayer.layout else ""
-    beside = " in parallel" if sublayer.n_read < sublayer.number else ""
-    return f"{kind} ({letter}{way}){beside}"
+    about = scorer.engine.describe()
+    sizes, checks = (len(graph.nodes), graph.n_edges, _memory(scorer)), list(starmap(Check, about.checks))
+    return Inspection(title, about.layers, about.kept_whole, *sizes, checks, loaded.notices)
 
 
 def _memory(scorer: "Scorer") -> dict[str, int]:
@@ -133,18 +96,6 @@ def _memory(scorer: "Scorer") -> dict[str, int]:
         f"a batch of {scorer.batch_tokens:,} tokens": scorer.batch_tokens * transformer.bytes_per_token,
         f"the scores of each subtask, in {blocks} blocks": 4 * transformer.graph.n_edges * blocks,
     }
-
-
-def _checks(model: "LanguageModel") -> Iterator[Check]:
-    from edgewise.models.decoder.tracing import TOLERANCE
-    from edgewise.models.quantised import KERNEL_TOLERANCE
-
-    tolerance = TOLERANCE[model.transformer.dtype]
-    worst, error = max(model.traced.errors.items(), key=lambda item: item[1])
-    yield Check(f"Each sublayer gives its own output beside another example (worst: {worst})", error, tolerance)
-    yield from (Check(claim, error, tolerance) for claim, error in model.traced.checks.items())
-    if model.kernel_error is not None:
-        yield Check("Each quantised layer gives its library's own output", model.kernel_error, KERNEL_TOLERANCE)
 
 
 def _grouped(values: dict[Any, str]) -> dict[str, list[Any]]:

@@ -70,7 +70,7 @@ class _ModelCache:
         if self.scorer is None:
             self.scorer = load_scorer(spec)
         elif request.study_id != self._study_id:
-            self.scorer = Scorer(self.scorer.model, scoring, self.scorer.batch_tokens)
+            self.scorer = Scorer(replace(self.scorer.engine, options=scoring), self.scorer.batch_tokens)
         self._model_key, self._study_id = key, request.study_id
         return self.scorer
 

@@ -12,29 +12,28 @@ from transformers import GPT2Config, LlamaConfig
 
 from edgewise.circuits.graph import Graph
 from edgewise.engine.batches import default_batch_tokens
+from edgewise.engine.labelled import ClassifierEngine
+from edgewise.engine.language import LanguageEngine
 from edgewise.engine.pairs import Pair, subtask_of
-from edgewise.errors import EdgewiseError
+from edgewise.engine.protocol import Engine
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.interventions import run_circuits
 from edgewise.methods.scoring import method_sums
-from edgewise.models.classifiers.classifier import Classifier, load_classifier
-from edgewise.models.classifiers.network import Network
+from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.decoder.generation import Request, generate
 from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.devices import checked_device, within_memory
 from edgewise.models.loading.folders import classifier_kind, located
-from edgewise.models.loading.language_model import LanguageModel, bears_16_bits, load_model, random_model
+from edgewise.models.loading.language_model import LanguageModel, random_model
 from edgewise.models.tensors import Outputs
 from edgewise.options.groups import ModelSpec, ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.store.summaries import ModelRecord
-from edgewise.text import listed
 
 T = TypeVar("T")
 
-_WORK_PER_VALUE = 150  # multiplications for each number that a pass keeps, as in ResNet-50 and ViT
 # They share a prefix and differ in length, so that the cache and the padding are both used.
 _TRIAL_PAIRS = (
     Pair(0, (1, 2, 3, 4, 5, 6), (1, 2, 3, 7, 5, 8), (9,), (10,)),
@@ -44,14 +43,21 @@ _TRIAL_PAIRS = (
 
 @dataclass(eq=False)
 class Scorer:
-    model: LanguageModel | Classifier
-    options: ScoringOptions
+    engine: Engine
     batch_tokens: int
     """Tokens in a batch. It is halved when memory runs out."""
     _cache: dict[str, tuple[Hashable, Any]] = field(default_factory=dict, init=False, repr=False)
 
+    @property
+    def model(self) -> LanguageModel | Classifier:
+        return self.engine.model
+
+    @property
+    def options(self) -> ScoringOptions:
+        return self.engine.options
+
     def with_options(self, **changes: Any) -> "Scorer":
-        return replace(self, options=replace(self.options, **changes))
+        return replace(self, engine=replace(self.engine, options=replace(self.options, **changes)))
 
     def measure(
         self,
@@ -102,35 +108,14 @@ class Scorer:
 
 
 def load_scorer(spec: ModelSpec) -> Scorer:
-    scoring, hardware, device = spec.scoring, spec.hardware, spec.hardware.device
+    hardware, device = spec.hardware, spec.hardware.device
     if device is None and not spec.is_named:  # a model in memory stays where it is
         device = "mps" if str(getattr(spec.source, "device", "")).startswith("mps") else "cpu"
     usable, fallback_notices = checked_device(device, scoring_trial, may_fall_back=not hardware.device_map)
-    device, model = str(usable) if fallback_notices else hardware.device, None
-    if kind := classifier_kind(spec.source):
-        scoring.require_classifier_options()
-        if hardware.device_map:
-            raise EdgewiseError("A classifier runs on one device. Give `device` in place of `device_map`.")
-        model = load_classifier(
-            spec.source, kind, spec.tokenizer, spec.sample, device, hardware.dtype, scoring.layer_nodes
-        )
-    elif scoring.layer_nodes:
-        raise EdgewiseError("`layer_nodes` joins the channels of an MLP or a CNN. A transformer's nodes are heads.")
-    loaded = model or load_model(
-        spec.source,
-        spec.tokenizer,
-        device=device,
-        device_map=hardware.device_map,
-        dtype=hardware.dtype,
-        precise=spec.precise,
-        bos=scoring.bos,
-        chat=scoring.chat,
-        random_seed=scoring.seed if scoring.random_weights else None,
-        drawn_in=spec.drawn_in,
-    )
-    if fallback_notices:
-        loaded = replace(loaded, notices=tuple(fallback_notices))
-    return Scorer(loaded, scoring, hardware.batch_tokens or default_batch_tokens(loaded.network))
+    kind = ClassifierEngine if classifier_kind(spec.source) else LanguageEngine
+    model = kind.load(spec, str(usable) if fallback_notices else hardware.device)
+    model = replace(model, notices=(*fallback_notices, *model.notices))
+    return Scorer(kind(model, spec.scoring), hardware.batch_tokens or default_batch_tokens(model.network))
 
 
 @dataclass(frozen=True)
@@ -151,7 +136,7 @@ class ModelInfo:
 
 
 def describe_model(precise: bool, scorer: Scorer, _: ProgressCallback = ignore_progress) -> ModelInfo:
-    model = scorer.model
+    model, about = scorer.model, scorer.engine.describe(precise)
     record = ModelRecord(
         name=model.name,
         source=None,
@@ -159,39 +144,16 @@ def describe_model(precise: bool, scorer: Scorer, _: ProgressCallback = ignore_p
         fingerprint=model.fingerprint,
         device=str(model.network.device),
         dtype=model.dtype,
-        chat_date=model.tokenizer.chat_date if scorer.options.chat else None,
-        classifier=isinstance(model, Classifier) or None,
+        chat_date=about.chat_date,
+        classifier=about.is_classifier or None,
     )
-    notices = list(_model_notices(scorer, record, precise))
-    size = sum(weight.numel() for weight in model.source.parameters())
-    if isinstance(model.network, Network):  # a weight is used at many places of an image
-        size = max(size, int(_WORK_PER_VALUE * model.network.values_per_token))
-    return ModelInfo(record, model.checksum, model.network.graph, size, notices)
-
-
-def _model_notices(scorer: Scorer, record: ModelRecord, precise: bool) -> Iterator[str]:
-    yield from scorer.model.notices
-    yield from scorer.model.weight_notices
-    if isinstance(scorer.model, Classifier):
-        return
-    if kept_whole := scorer.model.traced.kept_whole:
-        reason = next(iter(kept_whole.values()))
-        yield f"The attention of {listed(list(kept_whole))} is one node, and is not split into heads, since {reason}."
-    if date := record.chat_date:
-        yield f"The chat template writes today's date into each prompt. It was given {date}, so that the run repeats."
-    if scorer.options.random_weights:
-        yield "The weights are random, so these figures are the floor that the architecture and the prompts give."
-    if record.dtype in ("bfloat16", "float16"):
-        if not bears_16_bits(scorer.model.source.config):
-            yield f"In {record.dtype}, the scores of this family of models can be mostly rounding error. Use float32."
-        if precise:
-            yield f"In {record.dtype}, the exact scores of all but the largest edges are rounding error. Use float32."
+    return ModelInfo(record, model.checksum, model.network.graph, about.work, [*model.notices, *about.notices])
 
 
 @torch.inference_mode(False)
 def scoring_trial(device: torch.device) -> list[Tensor]:
-    # Between them, the two families have both kinds of norm, MLP and position embedding, and grouped heads.
     """Each kind of computation that scoring needs, on two tiny models, so that a device can be held to the CPU."""
+    # Between them, the two families have both kinds of norm, MLP and position embedding, and grouped heads.
     sizes = {"vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     common = sizes | {"initializer_range": 0.3, "bos_token_id": 1, "eos_token_id": 1}
     configs = GPT2Config(**common), LlamaConfig(**common, intermediate_size=16, num_key_value_heads=1)

@@ -28,7 +28,6 @@ from edgewise.models.loading.digests import digest_of
 from edgewise.models.loading.folders import PLAIN
 from edgewise.models.loading.language_model import load_tokenizer, unwrapped
 from edgewise.models.loading.pretrained import Pretrained
-from edgewise.models.tokenizer import Tokens
 from edgewise.text import listed
 
 _PROBE_TOKENS = 7
@@ -38,7 +37,7 @@ TOLERANCE = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
-    """What `Model` is for a language model."""
+    """A loaded classifier. What it has in common with a `LanguageModel` goes by the same names."""
 
     name: str
     revision: str | None
@@ -47,7 +46,6 @@ class Classifier:
     source: Any
     checks: dict[str, float]
     probe_logits: Tensor
-    weight_notices: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
 
     @property
@@ -74,13 +72,6 @@ class Classifier:
     @property
     def fills_masks(self) -> bool:
         return isinstance(self.reader, TextReader) and self.reader.scores == "mask"
-
-    def texts_of(self, names: tuple[str, str] | None, clean: Tokens, corrupted: Tokens) -> tuple[str, str]:
-        """A pair's two inputs as a reader should see them."""
-        if isinstance(self.reader, TextReader):
-            return self.reader.tokenizer.decode(list(clean)), self.reader.tokenizer.decode(list(corrupted))
-        assert names
-        return names
 
     def class_name(self, number: int) -> str:
         if self.fills_masks and isinstance(self.reader, TextReader):

@@ -43,12 +43,10 @@ class LanguageModel:
     tokenizer: Tokenizer
     source: Any
     """Hugging Face's model, with any adapter inside it, or a `CustomModel`."""
-    weight_notices: tuple[str, ...] = ()
-    """Notices to the user about an adapter's base model, and about quantised weights."""
+    notices: tuple[str, ...] = ()
+    """Notices to the user about its device, an adapter's base model, and quantised weights."""
     kernel_error: float | None = None
     """How far any quantised layer is from its library's own output. None if no layer is quantised."""
-    notices: tuple[str, ...] = ()
-    """Notices to the user about how its device was chosen."""
 
     @property
     def transformer(self) -> Transformer:
