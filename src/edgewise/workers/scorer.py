@@ -57,7 +57,7 @@ class Scorer:
         return self.engine.options
 
     def with_options(self, **changes: Any) -> "Scorer":
-        return replace(self, engine=replace(self.engine, options=replace(self.options, **changes)))
+        return replace(self, engine=replace(self.engine, options=self.options.replace(**changes)))
 
     def measure(
         self,
