@@ -47,10 +47,10 @@ def loaded_models():
 @pytest.fixture(scope="module", autouse=True)
 def quick_commands(request, loaded_models):
     """Tests of whole commands load each of the shared tiny models only once, and leave tensors' shapes unchecked."""
-    from edgewise.workers import scorer
+    from edgewise.engine import language
     from tests import tiny
 
-    load = scorer.load_model
+    load = language.load_model
 
     def load_once(source, tokenizer, **options):
         if not tiny.is_shared(source, tokenizer):
@@ -60,7 +60,7 @@ def quick_commands(request, loaded_models):
 
     with pytest.MonkeyPatch.context() as patch:
         if runs_commands := request.path.parent.name in WHOLE_COMMANDS:
-            patch.setattr(scorer, "load_model", load_once)
+            patch.setattr(language, "load_model", load_once)
         if runs_commands or request.node.get_closest_marker("unchecked_shapes"):
             patch.setattr(jaxtyping.config, "jaxtyping_disable", True)
         yield

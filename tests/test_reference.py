@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import edgewise
-from edgewise.workers import scorer
+from edgewise.engine import language
 from tests import recorded
 
 pytestmark = pytest.mark.unchecked_shapes
@@ -38,7 +38,7 @@ def scores_alone(monkeypatch, no_attention_patterns):
 @pytest.fixture(scope="module", autouse=True)
 def load_each_model_once():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scorer, "load_model", lru_cache(1)(scorer.load_model))
+        patch.setattr(language, "load_model", lru_cache(1)(language.load_model))
         yield
 
 

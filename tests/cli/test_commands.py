@@ -110,7 +110,7 @@ def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):
         edgewise("stability", "addition", "--model", saved("gpt2", seed, layers=2), "--top", 40, *flags)
     unit = next(Path("run1/subtasks").iterdir())
     before, scores = summary("run1"), unit.read_bytes()
-    monkeypatch.setattr("edgewise.workers.scorer.load_model", None)
+    monkeypatch.setattr("edgewise.engine.language.load_model", None)
 
     edgewise("analyze", "run1", "--alpha", -1)
     shown = edgewise("analyze", "run1", "--similarity", "pearson", "--contrast", "a_digits=1", "--epsilon", 0.1)

@@ -14,8 +14,9 @@ from edgewise.store.resume import ResumableSubtask
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise.engine import language
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
-from edgewise.workers import cluster, model_workers, scorer
+from edgewise.workers import cluster, model_workers
 from edgewise.workers import pool as workers
 from tests import tiny
 from tests.runs import rig
@@ -44,7 +45,7 @@ def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch
     more = {"transfer": True, "top": 12, **rig.OPTIONS, **model, "n": 4}
     expected, compared = study(**model), edgewise.stability("addition", **more)
 
-    monkeypatch.setattr(scorer, "load_model", None)  # the driver must not
+    monkeypatch.setattr(language, "load_model", None)  # the driver must not
     monkeypatch.setattr(cluster, "_visible_gpus", lambda: ["6", "7"])
     monkeypatch.setenv("SOCKET_LOG", str(tmp_path / "sockets"))
     exec(WATCH, {})

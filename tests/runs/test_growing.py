@@ -8,6 +8,7 @@ import pytest
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.circuits.graph import transformer_graph
+from edgewise.engine import language
 from edgewise.engine.language import LanguageEngine
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline import score as scores
@@ -16,7 +17,7 @@ from edgewise.pipeline.pieces import cut_subtask
 from edgewise.store import resume
 from edgewise.store.keys import NewIn
 from edgewise.store.summaries import ModelRecord
-from edgewise.workers import model_workers, scorer
+from edgewise.workers import model_workers
 from edgewise.workers.scorer import ModelInfo, Scorer
 from tests import tiny
 from tests.runs.rig import assert_same, files, study
@@ -220,8 +221,8 @@ def test_one_long_subtask_is_cut_by_the_size_of_the_model(weights, device, metho
 
 
 def test_the_studies_of_a_recipe_load_their_model_once(saved, monkeypatch):
-    loads, load = [], scorer.load_model
-    monkeypatch.setattr(scorer, "load_model", lambda *each, **more: (loads.append(each[0]), load(*each, **more))[1])
+    loads, load = [], language.load_model
+    monkeypatch.setattr(language, "load_model", lambda *each, **more: (loads.append(each[0]), load(*each, **more))[1])
     cases = [{"seed": 0}, {"seed": 1, "steps": 2}, {"bos": False}]
     with model_workers.sharing_workers():
         runs = [study(model=saved("gpt2"), n=2, **options) for options in cases]

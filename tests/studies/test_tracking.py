@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.circuits.graph import transformer_graph
+from edgewise.engine import language
 from edgewise.findings.track import _directions, track_findings
 from edgewise.stats.estimates import Estimate, Interval
 from edgewise.stats.series import NodeChange
 from edgewise.studies import results
-from edgewise.workers import scorer
 from tests import tiny
 from tests.tracked import SMALL, lesioned_series, save, track, without_head
 from tests.variants import peft
@@ -43,7 +43,7 @@ def tracked(series, tmp_path_factory):
 @pytest.fixture
 def loaded(monkeypatch):
     """The name of each model that is loaded from here on. No earlier one may still be in memory by then."""
-    names, alive, original = [], [], scorer.load_model
+    names, alive, original = [], [], language.load_model
 
     def load(source, *arguments, **options):
         assert all(reference() is None for reference in alive)
@@ -56,7 +56,7 @@ def loaded(monkeypatch):
         gc.collect()
         names.clear()
 
-    monkeypatch.setattr(scorer, "load_model", load)
+    monkeypatch.setattr(language, "load_model", load)
     return names, forget
 
 
