@@ -30,7 +30,7 @@ FILES = [
 @pytest.fixture(autouse=True)
 def scores_alone(monkeypatch, no_attention_patterns):
     """Digests and the stages that change no score are left out, and subtasks of one pair share their batches."""
-    monkeypatch.setattr("edgewise.pipeline.floor.score_floor", lambda run, *_: run)
+    monkeypatch.setattr("edgewise.pipeline.pairs.draw_floor", lambda *_: None)
     monkeypatch.setattr("edgewise.models.loading.digest_of", lambda source, *_: source.name_or_path)
     monkeypatch.setattr("edgewise.pipeline.pieces.has_large_batches", lambda _: True)
 

@@ -17,9 +17,10 @@ from edgewise import Example, discover
 from edgewise.pipeline.distinct_rows import prepare_rows
 from edgewise.pipeline.grouping import ScoredRows, scored_rows
 from edgewise.pipeline.plan import plan_discovery
+from edgewise.pipeline.score import score
 from edgewise.stats.groups import Sample, find_groups, hold_out, k_means, parts_with_gaps, text_parts
 from edgewise.store.folder import Folder
-from edgewise.studies.discovery.scoring import score
+from edgewise.store.store import Store
 from edgewise.tasks.builtin.templates import look_alikes as look_alikes_task
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
@@ -37,9 +38,9 @@ def scored(task: Any, model: Any, **options: Any) -> Iterator[ScoredRows]:
     plan = plan_discovery(task, model, None, {"device": "cpu", **options})
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.cluster, ProgressDisplay(False))
-        jobs = StoredJobs(workers, Folder(Path("runs/discovery")), plan.identity(workers.model), plan.scoring)
+        jobs = StoredJobs(workers, Store(Folder(Path("runs/discovery")), plan.identity(workers.model)))
         rows, drawn, floor, _ = prepare_rows(plan, workers)
-        yield scored_rows(plan, rows, *score([drawn, floor], jobs), jobs)
+        yield scored_rows(plan, rows, *score([drawn], jobs), *score([floor], jobs), jobs)
 
 
 def column(pool: ScoredRows, header: str) -> list[str]:

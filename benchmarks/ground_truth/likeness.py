@@ -17,7 +17,7 @@ from edgewise.circuits.blocks import Blocks
 from edgewise.engine.language import FLOOR_PAIRS
 from edgewise.methods.scoring import profile_of
 from edgewise.options.groups import ComparisonOptions
-from edgewise.pipeline import floor
+from edgewise.pipeline import pairs as floor
 from edgewise.stats.comparison import verdict_by_shared
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.similarity import shared_circuits

@@ -12,9 +12,10 @@ import pytest
 
 import edgewise
 from edgewise.methods import activations
-from edgewise.pipeline import exact, floor
+from edgewise.pipeline import exact
 from edgewise.pipeline import faithfulness as circuits
 from edgewise.pipeline import knockouts as held_out
+from edgewise.pipeline import pairs as floor
 from edgewise.records import digest
 from edgewise.store.folder import Folder
 from edgewise.workers import cluster, model_workers

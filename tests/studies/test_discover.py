@@ -21,9 +21,7 @@ from edgewise.cli.main import main
 from edgewise.findings.discover import _transfer as transfer_findings
 from edgewise.options.commands import DiscoverKeywords
 from edgewise.pipeline.knockouts import HeldOutRuns
-from edgewise.studies import results
-from edgewise.studies.discovery import scoring
-from tests import tiny
+from tests import seams, tiny
 from tests.runs.rig import assert_refused
 
 MODEL, TOKENIZER = planted.model()
@@ -33,7 +31,7 @@ PAIRS = ("clean", "corrupted", "answer", "wrong_answer")
 @pytest.fixture(autouse=True)
 def _no_page(request, monkeypatch):
     if "page" not in request.node.name:
-        monkeypatch.setattr(results, "_page", lambda summary: "page")
+        seams.no_page(monkeypatch)
 
 
 def rows(kinds="ABC", n=24, fields=PAIRS):
@@ -142,48 +140,55 @@ def test_a_tasks_subtasks_are_mixed_and_graded(options):
     assert summary["explanations"][-1]["rand_index"] == adjusted_rand_score([1, 1, 2] * 24, [1, 2, 3] * 24)
 
 
+def watch_scoring(monkeypatch):
+    """Gives a list, which gets each piece of a subtask once it has been scored."""
+    started, scored = [], []
+    seams.watch_work(monkeypatch, lambda _, examples: started.append(examples), lambda _: scored.extend(started.pop()))
+    return scored
+
+
 def test_it_resumes_grows_and_is_regrouped_without_scoring_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(scoring, "_LARGEST_PIECE", 12)
-    table, score, scored = rows(), scoring._score_piece, []
-    expected = discover(table).summary
-
-    def counting(questions, *more, stop_at=None):
-        if len(scored) == stop_at:
-            raise KeyboardInterrupt
-        scored.extend(questions)
-        return score(questions, *more)
-
-    monkeypatch.setattr(scoring, "_score_piece", lambda *given: counting(*given, stop_at=24))
-    with pytest.raises(KeyboardInterrupt):
+    seams.small_pieces(monkeypatch)
+    table = rows()
+    expected, scored = discover(table).summary, watch_scoring(monkeypatch)
+    with monkeypatch.context() as patch, pytest.raises(seams.Stopped):
+        seams.stop_at(patch, "scoring", 9)
         discover(table[:60], out=tmp_path)
-    monkeypatch.setattr(scoring, "_score_piece", counting)
+    assert 0 < sum(len(piece.examples) for piece in scored) < 60
     discover(table[:60], out=tmp_path)
     assert discover(table, out=tmp_path, groups=3).summary["n_groups"] == 3
     discover(table, out=tmp_path)
-    assert len(scored) == 72 and edgewise.load(tmp_path).summary == expected | {"rows_file": "rows.csv"}
+    assert sum(len(piece.examples) for piece in scored) == 72
+    assert edgewise.load(tmp_path).summary == expected | {"rows_file": "rows.csv"}
     assert_refused(tmp_path, lambda: discover(table[:60], out=tmp_path), "there is 72 and can only grow")
-    assert_refused(tmp_path, lambda: discover(table[::-1], out=tmp_path), "there has other rows")
+    assert_refused(tmp_path, lambda: discover(table[::-1], out=tmp_path), "differs in: the rows")
     assert_refused(tmp_path, lambda: discover(table, out=tmp_path, probes=3), "differs in: probes")
 
 
-def test_blanking_keeps_what_every_prompt_starts_and_ends_with(tmp_path, monkeypatch):
-    model, prompts, score, scored = tiny.model("gpt2"), ["xy1z", "xy22z", "xy3z", "xy4z"], scoring._scores, []
-    monkeypatch.setattr(scoring, "_scores", lambda *given: scored.append(given[1]) or score(*given))
-    edgewise.discover(prompts, model.source, tokenizer=model.tokenizer.inner, out=tmp_path, progress=False)
-    floor = scored[0]
+def test_a_group_is_scored_once_and_lost_sketches_are_made_again(tmp_path, monkeypatch):
+    table, scored = rows(n=12), watch_scoring(monkeypatch)
+    expected = discover(table).summary
+    made = [tuple(piece.known_pairs()) for piece in scored]
+    assert len(set(made)) == len(made) > 3
+    discover(table, out=tmp_path)
+    assert (sketches := list(tmp_path.glob("*/examples-*")))
+    for path in sketches:
+        path.write_bytes(b"damaged")
+    assert discover(table, out=tmp_path).summary == expected | {"rows_file": "rows.csv"}
+
+
+def test_blanking_keeps_what_every_prompt_starts_and_ends_with(monkeypatch):
+    model, prompts, scored = tiny.model("gpt2"), ["xy1z", "xy22z", "xy3z", "xy4z"], watch_scoring(monkeypatch)
+    found = edgewise.discover(prompts, model.source, tokenizer=model.tokenizer.inner, progress=False)
+    floor, own, pad = scored[0].known_pairs(), scored[1].known_pairs(), model.tokenizer.pad
     assert len(floor) == 20
     for pair in floor:  # ordinary text is blanked alike, so that what padding itself does is part of the floor
-        assert pair.corrupted == (pair.clean[0], *[model.tokenizer.pad] * (len(pair.clean) - 2), pair.clean[-1])
-    folder = results.Folder(tmp_path)
-    stored = folder.read_piece(folder.units("stages/rows-*")[0]).record["rows"]
-    for prompt, row in zip(prompts, stored, strict=True):
-        clean = list(model.tokenizer.prompt(prompt))
-        assert row["pair"]["corrupted"][: len(clean)] == [
-            *clean[:3],
-            *[model.tokenizer.pad] * (len(clean) - 4),
-            clean[-1],
-        ]
-        assert row["pair"]["answer"][0] == model.source(torch.tensor([clean])).logits[0, -1].argmax()
+        assert pair.corrupted == (pair.clean[0], *[pad] * (len(pair.clean) - 2), pair.clean[-1])
+    for prompt, pair, point in zip(prompts, own, found.summary["map"]["points"], strict=True):
+        clean = model.tokenizer.prompt(prompt)
+        assert pair.corrupted == (*clean[:3], *[pad] * (len(clean) - 4), clean[-1])
+        likeliest = int(model.source(torch.tensor([clean])).logits[0, -1].argmax())
+        assert (point["answer"], point["correct"]) == (model.tokenizer.decode((likeliest,), clean), None)
 
 
 def test_the_command_and_its_page_keep_text_as_text(tmp_path, saved, monkeypatch, capsys):

@@ -8,9 +8,8 @@ import pytest
 import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.pipeline import exact, floor
 from edgewise.tasks.builtin.ordinary import ordinary_lines
-from tests import tiny
+from tests import seams, tiny
 from tests.runs import rig
 
 QUIET = {"method": "fisher", "progress": False}
@@ -143,16 +142,15 @@ def test_refining_and_the_floor_can_change_in_one_folder_without_scoring_again(t
     out, text = tmp_path / "run", tmp_path / "text.txt"
     text.write_text(" ".join(f"{i} says {7 * i}." for i in range(900)))  # one long paragraph
     plain = on_tiny(out=out)
-    monkeypatch.setattr("edgewise.pipeline.score.score_piece", None)
-    with monkeypatch.context() as patch:
-        patch.setattr(floor, "score_pairs", None)
-        on_tiny(out=out, refine=2)
-        patch.setattr(exact, "patch_exactly", None)
-        assert on_tiny(out=out, refine=2).summary["refined_edges"] >= 2
+    work = seams.count_work(monkeypatch)
+    on_tiny(out=out, refine=2)
+    assert "scoring" not in work and (refining := work.copy())
+    assert on_tiny(out=out, refine=2).summary["refined_edges"] >= 2 and work == refining
     own = on_tiny(out=out, floor=text)
+    assert work["scoring"] == 1
     rig.assert_same(edgewise.load(out), plain, exactly=True)
     assert own.summary["floor"]["similarity"] != plain.summary["floor"]["similarity"]
-    assert len(list(out.glob("stages/floor-*"))) == 1 and not list(out.glob("stages/exact-*"))
+    assert len(list(out.glob("*/subtask-*"))) == len(own.subtasks) + 1 and not list(out.glob("*/exact-*"))
 
 
 def test_a_task_with_another_metric_of_its_own_is_scored_under_kl():

@@ -14,7 +14,7 @@ from edgewise.methods.experiment import Experiment
 from edgewise.models.classifiers.classifier import load_classifier
 from edgewise.models.loading.folders import classifier_kind
 from edgewise.pipeline import examples
-from edgewise.pipeline import floor as floor_stage
+from edgewise.pipeline import pairs as floor_stage
 from tests import networks, tiny
 from tests.computations import attribute
 

@@ -16,7 +16,7 @@ from edgewise.circuits.graph import Indices
 from edgewise.engine.pairs import nearest_in_length
 from edgewise.models.classifiers.classifier import Classifier
 from edgewise.pipeline.examples import best_pair, check_token_ids, examples_with_ids, tokenise
-from edgewise.pipeline.floor import draw_floor
+from edgewise.pipeline.pairs import draw_floor
 from edgewise.pipeline.plan import ALL_ROWS, Plan, require_enough
 from edgewise.records import digest
 from edgewise.store.discovery import RowsExtent
@@ -71,9 +71,8 @@ class DistinctRows:
     def rows(self) -> list[PromptRow]:
         return [self._as_scored(self.prompts.rows[first]) for first in self.firsts]
 
-    def extent(self, n: int | None = None) -> RowsExtent:
-        """That of the rows that are used, or of the first `n` of them."""
-        return RowsExtent(rows=len(self.used[:n]), digest=digest([repr(row.example) for row in self.used[:n]]))
+    def extent(self) -> RowsExtent:
+        return RowsExtent(rows=len(self.used), digest=digest([repr(row.example) for row in self.used]))
 
     @cached_property
     def clusters(self) -> Indices:
@@ -136,7 +135,7 @@ def prepare_rows(plan: Plan, workers: ModelWorkers) -> tuple[DistinctRows, Subta
     pairs = drawn.known_pairs()
     require_enough(len({rows.clusters[p.index] for p in pairs}), plan.discovery, "are independent and can be scored")
     floor = workers.call(draw_floor, plan.ordinary_text, None if rows.are_paired else pairs[0])
-    return rows, drawn, replace(floor, name=ALL_ROWS), notes
+    return rows, drawn, replace(floor, name=ALL_ROWS, needs_sketches=True), notes
 
 
 def _draw_rows(scorer: Scorer, task: Task, sizes: Mapping[str, int]) -> Prompts:

@@ -9,7 +9,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from edgewise.pipeline.distinct_rows import DistinctRows, group_name
 from edgewise.pipeline.faithfulness import measure_circuits, transfer
 from edgewise.pipeline.knockouts import EdgeSets, Halves, knock_out_pairs, run_on_held_out, shares_of
 from edgewise.pipeline.plan import ALL_ROWS, Plan
+from edgewise.pipeline.score import score
 from edgewise.progress import ProgressCallback
 from edgewise.stats.accuracy import only_forced_shows_skill, share_true
 from edgewise.stats.estimates import Floats
@@ -54,7 +55,6 @@ from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Piece
 from edgewise.store.scores import SubtaskResult
 from edgewise.store.store import Work
-from edgewise.studies.discovery.scoring import score
 from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer
 
@@ -88,6 +88,7 @@ class ScoredRows:
     totals: Vectors
     options: DiscoveryOptions
     jobs: StoredJobs
+    _known_shares: dict[tuple[Pair, ...], Shares] = field(default_factory=dict)
 
     def find_groups(self, seed: int) -> tuple[Indices, list[Separation]]:
         """Each example's group, and the tests of the groups. With one group, the test of its best cut in two."""
@@ -122,18 +123,25 @@ class ScoredRows:
     def _halves(self, groups: Indices) -> list[Halves]:
         members, held_out = [groups == number for number in range(1, groups.max() + 1)], self.sample.held_out
         choosing = [self._some(each & ~held_out, _CHOOSING) for each in members]
-        results = score([SubtaskExamples.of_pairs(ALL_ROWS, own, _BLOCKS) for own in choosing], self.jobs)
         return [
             Halves(
                 group_name(number),
-                shares_of(result.blocks.scores, self.jobs.options),
+                shares,
                 own,
                 self._some(each & held_out, _HELD_OUT),
                 not self.distinct.holds_out_corrupted,
                 only_forced_shows_skill(*_accuracies(self.among(each))),
             )
-            for number, (result, own, each) in enumerate(zip(results, choosing, members, strict=True), 1)
+            for number, (shares, own, each) in enumerate(zip(self._shares(choosing), choosing, members, strict=True), 1)
         ]
+
+    def _shares(self, choosing: Sequence[Sequence[Pair]]) -> list[Shares]:
+        """A group is tested many times over, and is scored once."""
+        if new := [own for own in map(tuple, choosing) if own not in self._known_shares]:
+            subtasks = [SubtaskExamples.of_pairs(ALL_ROWS, own, _BLOCKS) for own in new]
+            for own, result in zip(new, score(subtasks, self.jobs, "Scoring each group's edges"), strict=True):
+                self._known_shares[own] = shares_of(result.blocks.scores, self.jobs.options)
+        return [self._known_shares[tuple(own)] for own in choosing]
 
     def _needs_first(self, groups: Indices, pair: Separation) -> Floats:
         """For each example of two groups: how much further the first group's edges move it than the second's do."""
@@ -168,10 +176,9 @@ def scored_rows(
     examples = []
     for pair in result.record.pairs:
         response = result.record.responses[pair.index]
-        has_answer = distinct.rows[pair.index].has_answer
-        correct = response.correct if has_answer and UNKNOWN_CLASS not in pair.answer else None
+        correct = None if UNKNOWN_CLASS in pair.answer else response.correct
         linked = replace(pair, prompts=distinct.links[pair.index] if is_linked else None)
-        answer = response.answer if has_answer else response.response
+        answer = response.answer if distinct.rows[pair.index].has_answer else response.response
         examples.append(ScoredRow(pair.index, linked, answer, correct, response.prefers_answer))
     scores, of_floor = (ExampleScores.joined(list(each.kept_examples(jobs.store.folder))) for each in (result, floor))
     assert scores.sketches is not None and of_floor.sketches is not None

@@ -1,13 +1,31 @@
-"""From examples to the token pairs that are scored, asking the model wherever a pair depends on its response."""
+"""From examples to the token pairs that are scored, asking the model wherever a pair depends on its response.
+
+The pairs of the floor are made here too. They come from ordinary text, and from no task.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from edgewise.engine.language import Response, along_samples, prefers_answers, respond
+from edgewise.engine.labelled import labelled_floor
+from edgewise.engine.language import (
+    FLOOR_BLOCKS,
+    FLOOR_PAIRS,
+    Response,
+    along_samples,
+    can_spell,
+    floor_pairs,
+    passages_of,
+    prefers_answers,
+    random_passages,
+    respond,
+)
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, clean_to_clean, with_reply
+from edgewise.models.classifiers.classifier import Classifier
+from edgewise.models.classifiers.readers import ImageReader
 from edgewise.models.devices import within_memory
-from edgewise.pipeline.examples import best_pair, naming_example
+from edgewise.options.groups import ScoringOptions
+from edgewise.pipeline.examples import best_pair, blanked_like, naming_example
 from edgewise.pipeline.pieces import response_limit
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.store.examples import SubtaskExamples
@@ -138,3 +156,27 @@ def _with_reasoning(prompt: str, response: Response) -> str:
     if response.grade.start is None:
         return f"{prompt}{response.text.rstrip()} {CONCLUDE}"
     return prompt + response.text[: response.grade.start].rstrip(" ")
+
+
+def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: Pair | None = None) -> SubtaskExamples:
+    """The floor's pairs, as a subtask that is named after what it is made of.
+
+    A toy language cannot spell the shipped text, and gets random strings. The user's own text is never replaced.
+    Some edges respond to padding whatever it replaces, so beside examples such as `blanked` the floor is blanked too.
+    Its scores are Fisher's whatever the method, since it has no answers. Under joint-kl, the text itself stands for a
+    sampled continuation.
+    """
+    options = scorer.options
+    if isinstance(model := scorer.model, Classifier):
+        name = "shuffled inputs" if isinstance(model.reader, ImageReader) else "ordinary text"
+        pairs = list(labelled_floor(model, lines, FLOOR_PAIRS, blanked is not None))
+    else:
+        is_text = options.floor is not None or can_spell(lines[0], model.tokenizer)
+        name = "ordinary text" if is_text else "random strings"
+        passages = passages_of(lines, model.tokenizer) if is_text else random_passages(model.tokenizer)
+        context = model.transformer.context
+        made = floor_pairs(passages, model.tokenizer, context, chat=options.chat, own_response=options.is_own_response)
+        pairs = [replace(pair, prompts=()) for pair in made]  # they are no list's rows
+        pairs = blanked_like(blanked, pairs, model.tokenizer) if blanked else pairs
+    fisher = {} if options.has_floor else {"method": "fisher", "metric": "kl", "steps": ScoringOptions.steps}
+    return SubtaskExamples.of_pairs(name, pairs, FLOOR_BLOCKS, samples=1, **fisher)

@@ -14,8 +14,7 @@ from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.quantised import stored_bytes
 from edgewise.models.tokenizer import Tokenizer, Tokens
 from edgewise.pipeline.examples import check_token_ids, draw_all, examples_with_ids
-from edgewise.pipeline.floor import draw_floor
-from edgewise.pipeline.pairs import make_pairs
+from edgewise.pipeline.pairs import draw_floor, make_pairs
 from edgewise.pipeline.pieces import cut_subtask, response_limit
 from edgewise.pipeline.plan import Plan
 from edgewise.pipeline.positions import check_spans

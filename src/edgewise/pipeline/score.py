@@ -40,13 +40,16 @@ _WORK_PER_WRITE = 20  # an unfinished subtask is stored only so often that writi
 
 
 def score(subtasks: Sequence[SubtaskExamples], jobs: StoredJobs, description: str = "") -> list[SubtaskResult]:
-    """The scores and the responses of each subtask. Only what the store lacks is run."""
+    """The scores and the responses of each subtask. Only what the store lacks is run.
+
+    A `description` is for what is scored beside the task itself, such as the floor, of which nothing else is said.
+    """
     workers, options, folder = jobs.workers, jobs.options, jobs.store.folder
     totals = [_Total(drawn, options, jobs.store) for drawn in subtasks]
     n_all, n_done = sum(len(drawn.to_score) for drawn in subtasks), sum(total.result.record.drawn for total in totals)
     if folder and n_done and not description:
         workers.progress.say(f"{folder.path} already holds {n_done:,} of the {n_all:,} examples.")
-    if n_all > n_done and options.is_exact:
+    if n_all > n_done and options.is_exact and not description:
         _announce_time(subtasks[0], n_all - n_done, workers)
 
     batched = {tuple(group): _job(group, options) for group in _pieces_left(totals, options, workers.model)}
@@ -69,8 +72,8 @@ class _Total:
 
     def __init__(self, drawn: SubtaskExamples, options: ScoringOptions, store: Store) -> None:
         self.drawn, self._store, self._full_size = drawn, store, (len(drawn.to_score), len(drawn.to_grade))
-        # Under mean ablation, every example's scores depend on all the others.
-        self._inputs = drawn.pairs_digest(None if options.ablation == "mean" else 1)
+        # Under mean ablation, every example's scores depend on all the others. Pairs that came made never grow.
+        self._inputs = drawn.pairs_digest(None if options.ablation == "mean" or not drawn.examples else 1)
         self._waiting, self._next_piece, self._next_write, self._last_saved = dict[int, SubtaskResult](), 0, 0.0, ""
         stored = store.latest("subtask", self._inputs, self._reach)
         self.result = SubtaskResult.from_piece(stored) if stored else SubtaskResult(SubtaskRecord(name=drawn.name))
@@ -82,6 +85,9 @@ class _Total:
         record = SubtaskRecord.model_validate(piece.record)
         fits = all(done <= wanted for done, wanted in zip(record.size, self._full_size, strict=True))
         is_ours = fits and record.digests and record.digests.pairs == self.drawn.pairs_digest(record.drawn)
+        if is_ours and self.drawn.needs_sketches:
+            kept = SubtaskResult(record).kept_examples(self._store.folder)
+            is_ours = sum(1 for _ in kept) == len(record.example_units or ())
         return (record.drawn, len(self._valid_responses(record))) if is_ours else None
 
     def _valid_responses(self, record: SubtaskRecord) -> list[GradedResponse]:
@@ -136,7 +142,13 @@ class _PieceLeft:
 
 
 def _pieces_left(totals: Sequence[_Total], options: ScoringOptions, model: ModelInfo) -> Iterator[list[_PieceLeft]]:
-    """The pieces of each job. They are joined as if none were done, so that a resumed run has the same batches."""
+    """The pieces of each job. They are joined as if none were done, so that a resumed run has the same batches.
+
+    Pairs that came made are few, and each such subtask is one job.
+    """
+    for total in totals:
+        if not total.drawn.examples and not total.result.record.drawn:
+            yield [_PieceLeft(total, 0, total.drawn, 1)]
     cuts = [(total, *cut) for total in totals for cut in cut_subtask(total.drawn, options, model)]
     numbers = {total: count() for total in totals}
     for group in joined(cuts, lambda cut: cut[2], options, model):
@@ -233,13 +245,18 @@ def score_piece(
 ) -> SubtaskResult:
     """Under mean ablation, `whole` is the subtask whose mean ablates an edge."""
     grading, scoring = _shares([drawn], on_progress)
+    scorer = scorer.with_options(**drawn.changed_options) if drawn.changed_options else scorer
+
+    def score(experiment: Experiment, on_progress: ProgressCallback) -> BlockScores:
+        return score_blocks(experiment, scorer.options, drawn.name, drawn.n_blocks, on_progress, drawn.needs_sketches)
+
     with scorer.keeping_prefixes() if drawn.keeps_prefixes else nullcontext():
         record = _record(scorer, drawn, respond_together(scorer, [drawn], grading)[0])
         if not record.pairs:
             return SubtaskResult(record)
         started = perf_counter()
         mean = scorer.cached("mean", whole.name, lambda: _mean_outputs(scorer, whole)) if whole else None
-        result = score_pairs(scorer, record, drawn.n_blocks, scoring, mean, drawn.needs_sketches)
+        result = _result(record, scorer.measure(drawn.name, record.pairs, score, scoring, mean))
     return _finished(result, drawn, perf_counter() - started)
 
 
@@ -267,28 +284,12 @@ def score_pieces(
     ]
 
 
-def score_pairs(
-    scorer: Scorer,
-    record: SubtaskRecord,
-    n_blocks: int,
-    on_progress: ProgressCallback,
-    mean: Outputs | None = None,
-    sketches: bool = False,
-) -> SubtaskResult:
-    """Score the record's pairs by the run's method. The arithmetic is in `methods/`."""
-
-    def score(experiment: Experiment, on_progress: ProgressCallback) -> SubtaskResult:
-        return _result(record, score_blocks(experiment, scorer.options, record.name, n_blocks, on_progress, sketches))
-
-    return scorer.measure(record.name, record.pairs, score, on_progress, mean)
-
-
 def _shares(
     pieces: Sequence[SubtaskExamples], on_progress: ProgressCallback
 ) -> tuple[ProgressCallback, ProgressCallback]:
     """The progress of grading and of scoring, by their rough shares of the time."""
     grading, scoring = sum(len(each.to_grade) for each in pieces), 5 * sum(len(each.to_score) for each in pieces)
-    share = grading / (grading + scoring)
+    share = grading / max(grading + scoring, 1)
     return progress_share(on_progress, share), progress_share(on_progress, 1 - share)
 
 
@@ -300,7 +301,7 @@ def _record(scorer: Scorer, drawn: SubtaskExamples, responses: ResponseCache) ->
             response=response.text,
             tokens=len(response.tokens),
             extracted=response.grade.answer,
-            correct=response.grade.correct,
+            correct=response.grade.correct if drawn.examples[index].has_answer else None,
             prefers_answer=response.prefers_answer,
         )
         for index, response in zip(drawn.to_grade, responses.at(drawn.to_grade), strict=True)

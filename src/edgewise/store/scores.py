@@ -58,7 +58,7 @@ class SubtaskRecord(Record):
 
     @property
     def accuracy(self) -> float | None:
-        return fmean(response.correct for response in self.responses) if self.responses else None
+        return share_true(response.correct for response in self.responses)
 
     @property
     def forced_accuracy(self) -> float | None:

@@ -100,7 +100,8 @@ class GradedResponse(Record):
     tokens: int
     extracted: str | None
     """The answer that was found in the response."""
-    correct: bool
+    correct: bool | None
+    """None for an example that has no answer."""
     prefers_answer: IfPresent[bool] = None
     """Whether the answer is likelier than the wrong answer, where the task gives one."""
 

@@ -1,6 +1,6 @@
 """`discover`: score the rows as one subtask, find the groups among them, and test those by knockouts."""
 
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from edgewise.findings.discover import FoundGroups, discovery_findings, discovery_notices
 from edgewise.options.commands import DISCOVERY_OPTIONS, DiscoverKeywords
@@ -12,9 +12,6 @@ from edgewise.store.store import open_store
 from edgewise.studies.results import Result, publish
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
-
-if TYPE_CHECKING:
-    pass
 
 
 @documented_options(*DISCOVERY_OPTIONS, only=DiscoverKeywords.__optional_keys__)
@@ -40,7 +37,7 @@ def discover(
 def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Result:
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
     from edgewise.pipeline import distinct_rows, grouping
-    from edgewise.studies.discovery.scoring import score
+    from edgewise.pipeline.score import score
 
     assert plan.discovery
     seed = plan.scoring.seed
@@ -57,7 +54,8 @@ def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Res
         with open_store(out, f"discover {plan.folder_title(model)}", key, workers.progress.say) as store:
             # Scores, starting from whatever the folder already holds.
             jobs, folder = StoredJobs(workers, store), store.folder
-            of_floor, of_rows = score([floor, drawn], jobs)
+            (of_floor,) = score([floor], jobs, "Scoring the floor")
+            (of_rows,) = score([drawn], jobs)
             scored = grouping.scored_rows(plan, rows, of_rows, of_floor, jobs)
 
             # Groups, the knockouts that test them, and their circuits.

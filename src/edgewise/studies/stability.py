@@ -70,7 +70,7 @@ def stability(
 def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     progress = plan.begin(out, show_progress)
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
-    from edgewise.pipeline import attention, exact, examples, floor, knockouts, positions
+    from edgewise.pipeline import attention, exact, examples, knockouts, pairs, positions
     from edgewise.pipeline import faithfulness as circuits
     from edgewise.pipeline import held_out as fresh
     from edgewise.pipeline.preview import first_pair
@@ -89,7 +89,7 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
             progress.say(first_pair(drawn, workers))
         if plan.positions:
             workers.call(positions.check_spans, drawn)
-        floor_record = workers.call(floor.draw_floor, plan.ordinary_text) if plan.scoring.has_floor else None
+        floor = workers.call(pairs.draw_floor, plan.ordinary_text) if plan.scoring.has_floor else None
         held_out = workers.call(fresh.draw_fresh, plan.task, plan.sizes) if plan.transfer else None
 
         key = Key(plan.identity(workers.model), {name: x for each in drawn for name, x in each.growing().items()})
@@ -100,7 +100,8 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
             scored = describe_run(
                 plan, workers.model, drawn, results, positions.span_notices(drawn) if plan.positions else ()
             )
-            run = RunScores(scored, results, floor.score_floor(floor_record, jobs) if floor_record else None)
+            of_floor = score([floor], jobs, f"Scoring {floor.name}, for the floor")[0] if floor else None
+            run = RunScores(scored, results, of_floor)
 
             # The interventions that test the scores.
             tests = knockouts.dissociate_subtasks(run, plan, jobs) if plan.knockouts else None
