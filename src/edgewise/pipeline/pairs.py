@@ -178,5 +178,5 @@ def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: Pair | None = None
         made = floor_pairs(passages, model.tokenizer, context, chat=options.chat, own_response=options.is_own_response)
         pairs = [replace(pair, prompts=()) for pair in made]  # they are no list's rows
         pairs = blanked_like(blanked, pairs, model.tokenizer) if blanked else pairs
-    fisher = {} if options.has_floor else {"method": "fisher", "metric": "kl", "steps": ScoringOptions.steps}
+    fisher = {} if options.has_floor else {"method": "fisher", "metric": "kl", "steps": ScoringOptions().steps}
     return SubtaskExamples.of_pairs(name, pairs, FLOOR_BLOCKS, samples=1, **fisher)
