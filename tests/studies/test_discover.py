@@ -170,7 +170,8 @@ def test_a_group_is_scored_once_and_lost_sketches_are_made_again(tmp_path, monke
     made = [tuple(piece.known_pairs()) for piece in scored]
     assert len(set(made)) == len(made) > 3
     discover(table, out=tmp_path)
-    assert (sketches := list(tmp_path.glob("*/examples-*")))
+    sketches = list(tmp_path.glob("*/examples-*"))
+    assert sketches
     for path in sketches:
         path.write_bytes(b"damaged")
     assert discover(table, out=tmp_path).summary == expected | {"rows_file": "rows.csv"}

@@ -144,7 +144,8 @@ def test_refining_and_the_floor_can_change_in_one_folder_without_scoring_again(t
     plain = on_tiny(out=out)
     work = seams.count_work(monkeypatch)
     on_tiny(out=out, refine=2)
-    assert "scoring" not in work and (refining := work.copy())
+    refining = work.copy()
+    assert refining and "scoring" not in refining
     assert on_tiny(out=out, refine=2).summary["refined_edges"] >= 2 and work == refining
     own = on_tiny(out=out, floor=text)
     assert work["scoring"] == 1
