@@ -7,25 +7,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from edgewise.engine.labelled import labelled_floor
-from edgewise.engine.language import (
-    FLOOR_BLOCKS,
-    FLOOR_PAIRS,
-    Response,
-    along_samples,
-    can_spell,
-    floor_pairs,
-    passages_of,
-    prefers_answers,
-    random_passages,
-    respond,
-)
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, clean_to_clean, with_reply
-from edgewise.models.classifiers.classifier import Classifier
-from edgewise.models.classifiers.readers import ImageReader
+from edgewise.engine.protocol import FLOOR_BLOCKS, Response
+from edgewise.engine.responses import along_samples
 from edgewise.models.devices import within_memory
 from edgewise.options.groups import ScoringOptions
-from edgewise.pipeline.examples import best_pair, blanked_like, naming_example
+from edgewise.pipeline.examples import naming_example
 from edgewise.pipeline.pieces import response_limit
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.store.examples import SubtaskExamples
@@ -55,11 +42,10 @@ class ResponseCache:
         limit = response_limit(scorer.options, prompting)
 
         def answer(some: Sequence[Example], on_progress: ProgressCallback) -> list[Response]:
-            model, batch_tokens = scorer.model, scorer.batch_tokens
-            replies = respond(model, some, prompting, scorer.options.chat, limit, batch_tokens, on_progress)
+            replies = scorer.engine.respond(some, prompting, limit, scorer.batch_tokens, on_progress)
             if prompting.forced or all(each.wrong_answer is None for each in some):
                 return replies
-            compared = zip(replies, prefers_answers(model, some, batch_tokens), strict=True)
+            compared = zip(replies, scorer.engine.prefers_answers(some, scorer.batch_tokens), strict=True)
             return [replace(reply, prefers_answer=prefers) for reply, prefers in compared]
 
         responses = within_memory(scorer, answer, new, lambda each: len(each.clean), questions.__getitem__, on_progress)
@@ -147,7 +133,7 @@ def _reasoned_pairs(
     for index in indices:
         with naming_example(drawn, index):
             tried = (replace(e, clean=texts[e.clean], corrupted=texts[str(e.corrupted)]) for e in drawn.partners[index])
-            pairs[index] = best_pair(scorer, index, tried)[1]
+            pairs[index] = scorer.engine.pair(index, tried)[1]
     return pairs
 
 
@@ -161,22 +147,9 @@ def _with_reasoning(prompt: str, response: Response) -> str:
 def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: Pair | None = None) -> SubtaskExamples:
     """The floor's pairs, as a subtask that is named after what it is made of.
 
-    A toy language cannot spell the shipped text, and gets random strings. The user's own text is never replaced.
-    Some edges respond to padding whatever it replaces, so beside examples such as `blanked` the floor is blanked too.
     Its scores are Fisher's whatever the method, since it has no answers. Under joint-kl, the text itself stands for a
     sampled continuation.
     """
-    options = scorer.options
-    if isinstance(model := scorer.model, Classifier):
-        name = "shuffled inputs" if isinstance(model.reader, ImageReader) else "ordinary text"
-        pairs = list(labelled_floor(model, lines, FLOOR_PAIRS, blanked is not None))
-    else:
-        is_text = options.floor is not None or can_spell(lines[0], model.tokenizer)
-        name = "ordinary text" if is_text else "random strings"
-        passages = passages_of(lines, model.tokenizer) if is_text else random_passages(model.tokenizer)
-        context = model.transformer.context
-        made = floor_pairs(passages, model.tokenizer, context, chat=options.chat, own_response=options.is_own_response)
-        pairs = [replace(pair, prompts=()) for pair in made]  # they are no list's rows
-        pairs = blanked_like(blanked, pairs, model.tokenizer) if blanked else pairs
+    options, (name, pairs) = scorer.options, scorer.engine.floor_pairs(lines, blanked)
     fisher = {} if options.has_floor else {"method": "fisher", "metric": "kl", "steps": ScoringOptions().steps}
     return SubtaskExamples.of_pairs(name, pairs, FLOOR_BLOCKS, samples=1, **fisher)
