@@ -1,13 +1,17 @@
-"""From examples to the token pairs that are scored, asking the model wherever a pair depends on its response."""
+"""From examples to the token pairs that are scored, asking the model wherever a pair depends on its response.
+
+The pairs of the floor are made here too. They come from ordinary text, and from no task.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, clean_to_clean, with_reply
-from edgewise.engine.protocol import Response
+from edgewise.engine.protocol import FLOOR_BLOCKS, Response
 from edgewise.engine.responses import along_samples
 from edgewise.models.devices import within_memory
+from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import naming_example
 from edgewise.pipeline.pieces import response_limit
 from edgewise.progress import ProgressCallback, ignore_progress
@@ -138,3 +142,14 @@ def _with_reasoning(prompt: str, response: Response) -> str:
     if response.grade.start is None:
         return f"{prompt}{response.text.rstrip()} {CONCLUDE}"
     return prompt + response.text[: response.grade.start].rstrip(" ")
+
+
+def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: Pair | None = None) -> SubtaskExamples:
+    """The floor's pairs, as a subtask that is named after what it is made of.
+
+    Its scores are Fisher's whatever the method, since it has no answers. Under joint-kl, the text itself stands for a
+    sampled continuation.
+    """
+    options, (name, pairs) = scorer.options, scorer.engine.floor_pairs(lines, blanked)
+    fisher = {} if options.has_floor else {"method": "fisher", "metric": "kl", "steps": ScoringOptions().steps}
+    return SubtaskExamples.of_pairs(name, pairs, FLOOR_BLOCKS, samples=1, **fisher)
