@@ -8,6 +8,8 @@ import pytest
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.circuits.graph import transformer_graph
+from edgewise.engine import language
+from edgewise.engine.language import LanguageEngine
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline import score as scores
 from edgewise.pipeline.examples import draw_examples
@@ -15,7 +17,7 @@ from edgewise.pipeline.pieces import cut_subtask
 from edgewise.store import resume
 from edgewise.store.keys import NewIn
 from edgewise.store.summaries import ModelRecord
-from edgewise.workers import model_workers, scorer
+from edgewise.workers import model_workers
 from edgewise.workers.scorer import ModelInfo, Scorer
 from tests import tiny
 from tests.runs.rig import assert_same, files, study
@@ -206,7 +208,7 @@ def test_one_long_subtask_is_cut_by_the_size_of_the_model(weights, device, metho
         ScoringOptions(metric="kl", method=method),
         listed(lambda rng: Example("a" * 12, " 1", corrupted="b" * 12)),
     )
-    drawn = draw_examples(Scorer(tiny.model("gpt2"), scoring, 512), task, task.subtasks[0], range(1))
+    drawn = draw_examples(Scorer(LanguageEngine(tiny.model("gpt2"), scoring), 512), task, task.subtasks[0], range(1))
     many = range(3000)
     drawn = replace(
         drawn, to_score=many, examples=dict.fromkeys(many, drawn.examples[0]), pairs=dict.fromkeys(many, drawn.pairs[0])
@@ -219,8 +221,8 @@ def test_one_long_subtask_is_cut_by_the_size_of_the_model(weights, device, metho
 
 
 def test_the_studies_of_a_recipe_load_their_model_once(saved, monkeypatch):
-    loads, load = [], scorer.load_model
-    monkeypatch.setattr(scorer, "load_model", lambda *each, **more: (loads.append(each[0]), load(*each, **more))[1])
+    loads, load = [], language.load_model
+    monkeypatch.setattr(language, "load_model", lambda *each, **more: (loads.append(each[0]), load(*each, **more))[1])
     cases = [{"seed": 0}, {"seed": 1, "steps": 2}, {"bos": False}]
     with model_workers.sharing_workers():
         runs = [study(model=saved("gpt2"), n=2, **options) for options in cases]

@@ -1,6 +1,5 @@
 import copy
 import gc
-import inspect
 import json
 import runpy
 import shutil
@@ -14,12 +13,11 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.circuits.graph import transformer_graph
+from edgewise.engine import language
 from edgewise.findings.track import _directions, track_findings
-from edgewise.options.commands import TrackKeywords
 from edgewise.stats.estimates import Estimate, Interval
 from edgewise.stats.series import NodeChange
 from edgewise.studies import results
-from edgewise.workers import scorer
 from tests import tiny
 from tests.tracked import SMALL, lesioned_series, save, track, without_head
 from tests.variants import peft
@@ -45,7 +43,7 @@ def tracked(series, tmp_path_factory):
 @pytest.fixture
 def loaded(monkeypatch):
     """The name of each model that is loaded from here on. No earlier one may still be in memory by then."""
-    names, alive, original = [], [], scorer.load_model
+    names, alive, original = [], [], language.load_model
 
     def load(source, *arguments, **options):
         assert all(reference() is None for reference in alive)
@@ -58,7 +56,7 @@ def loaded(monkeypatch):
         gc.collect()
         names.clear()
 
-    monkeypatch.setattr(scorer, "load_model", load)
+    monkeypatch.setattr(language, "load_model", load)
     return names, forget
 
 
@@ -251,11 +249,6 @@ def test_the_lora_example(tmp_path, saved, monkeypatch, capsys):
     result = edgewise.load("runs/lora/track")
     assert column(result, "step") == [0, 1, 2] and column(result, "same_weights_as") == [None] * 3
     assert result.findings[0] in capsys.readouterr().out and column(result, "stability")[0]["value"] > 0
-
-
-def test_the_keywords_are_options():
-    written = {"task", "model", "checkpoints", "base", "tokenizer", "out", "progress", "options"}
-    assert set(inspect.signature(edgewise.track).parameters) - written == TrackKeywords.__optional_keys__
 
 
 def test_shared_is_called_the_likeness_of_scores(tracked):

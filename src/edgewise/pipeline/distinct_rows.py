@@ -13,10 +13,8 @@ from typing import Any
 import numpy as np
 
 from edgewise.circuits.graph import Indices
-from edgewise.engine.pairs import nearest_in_length
-from edgewise.models.classifiers.classifier import Classifier
-from edgewise.pipeline.examples import best_pair, check_token_ids, examples_with_ids, tokenise
-from edgewise.pipeline.floor import draw_floor
+from edgewise.pipeline.examples import check_token_ids, examples_with_ids, tokenise
+from edgewise.pipeline.pairs import draw_floor
 from edgewise.pipeline.plan import ALL_ROWS, Plan, require_enough
 from edgewise.records import digest
 from edgewise.store.discovery import RowsExtent
@@ -71,9 +69,8 @@ class DistinctRows:
     def rows(self) -> list[PromptRow]:
         return [self._as_scored(self.prompts.rows[first]) for first in self.firsts]
 
-    def extent(self, n: int | None = None) -> RowsExtent:
-        """That of the rows that are used, or of the first `n` of them."""
-        return RowsExtent(rows=len(self.used[:n]), digest=digest([repr(row.example) for row in self.used[:n]]))
+    def extent(self) -> RowsExtent:
+        return RowsExtent(rows=len(self.used), digest=digest([repr(row.example) for row in self.used]))
 
     @cached_property
     def clusters(self) -> Indices:
@@ -127,7 +124,7 @@ def prepare_rows(plan: Plan, workers: ModelWorkers) -> tuple[DistinctRows, Subta
     """The rows, the subtask that they make, its floor, and the notes on how they were read."""
     assert plan.discovery
     if plan.table:
-        rows = DistinctRows(plan.table, plan.discovery.n)
+        rows = DistinctRows(plan.table, plan.scoring.n)
     else:
         rows = DistinctRows(workers.call(_draw_rows, plan.task, plan.sizes), None)
     drawn, notes = workers.call(_tokenise_rows, rows.rows, plan.task.prompting), list(plan.task.notes)
@@ -136,7 +133,7 @@ def prepare_rows(plan: Plan, workers: ModelWorkers) -> tuple[DistinctRows, Subta
     pairs = drawn.known_pairs()
     require_enough(len({rows.clusters[p.index] for p in pairs}), plan.discovery, "are independent and can be scored")
     floor = workers.call(draw_floor, plan.ordinary_text, None if rows.are_paired else pairs[0])
-    return rows, drawn, replace(floor, name=ALL_ROWS), notes
+    return rows, drawn, replace(floor, name=ALL_ROWS, needs_sketches=True), notes
 
 
 def _draw_rows(scorer: Scorer, task: Task, sizes: Mapping[str, int]) -> Prompts:
@@ -152,12 +149,7 @@ def _drawn_row(scorer: Scorer, task: Task, subtask: Subtask, index: int) -> Prom
     """A list may mix kinds of prompt, so its rows are not each other's corrupted prompts."""
     is_alone = bool(subtask.size) and rows_of(subtask).need_partners
     candidates = task.candidates(subtask, index, seed=scorer.options.seed, blocks=1, lone=is_alone)
-    if is_alone:
-        example = replace(next(candidates), corrupted=None)
-    elif isinstance(scorer.model, Classifier):
-        example = best_pair(scorer, index, candidates)[0]
-    else:
-        example = nearest_in_length(candidates, scorer.model.tokenizer, scorer.options.metric_name)
+    example = replace(next(candidates), corrupted=None) if is_alone else scorer.engine.choose(candidates)
     cells: dict[str, object] = {"clean": example.clean, "corrupted": example.corrupted or ""}
     if isinstance(example.answer, TokenId) and isinstance(example.wrong_answer, TokenId):
         cells |= {"correct_idx": str(example.answer.number), "incorrect_idx": str(example.wrong_answer.number)}

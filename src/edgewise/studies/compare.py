@@ -5,36 +5,32 @@ from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Unpack
+from typing import Any
 
 from edgewise.circuits.soft import helping_sign
 from edgewise.errors import EdgewiseError
 from edgewise.findings.compare import comparison_findings, comparison_notes, obstacle
-from edgewise.options.commands import CompareKeywords
-from edgewise.options.fields import documented_options, split_options
-from edgewise.options.groups import COMPARED, ComparisonOptions
+from edgewise.options.commands import CompareOptions
+from edgewise.options.fields import command
 from edgewise.pipeline.summary import effective_responses
 from edgewise.records import digest
 from edgewise.stats import comparison
 from edgewise.stats.subtasks import Subtasks
 from edgewise.stats.summary import MeasuredRun
-from edgewise.store.keys import Key, Out
+from edgewise.store.keys import Key
 from edgewise.store.origins import common_corrupted_prompt, scores_with_origins
 from edgewise.store.scores import RunScores
 from edgewise.store.store import open_store
 from edgewise.store.summaries import ComparisonSummary
-from edgewise.studies.results import Result, Run, as_run, publish
+from edgewise.studies.results import Result, Run, as_run, publish, with_command
 
 Runs = Sequence[Result | str | Path] | Mapping[str, Result | str | Path]
 
 
-@documented_options(ComparisonOptions, only=COMPARED)
-def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeywords]) -> Result:
+@command(CompareOptions)
+def compare(options: CompareOptions) -> Result:
     """Compare the scores of runs that differ in model, checkpoint, prompting or task. A mapping names them."""
-    (analysis,) = split_options(options, ComparisonOptions)
-    if refused := [name for name in options if name not in COMPARED]:
-        raise EdgewiseError(f"The option {refused[0]} does not apply to a comparison.")
-    named = _open_runs(runs)
+    named = _open_runs(options.runs)
     scores = {name: run._scores for name, run in named.items()}
     for run in scores.values():
         run.require_every_edge()
@@ -43,7 +39,12 @@ def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeyw
     by_position = not all(run.knows_rows for run in scores.values())
     measured = [
         MeasuredRun(
-            _helping_above_zero(run, by_position), run.graph, analysis, run.floor_scores, name, **_details(named[name])
+            _helping_above_zero(run, by_position),
+            run.graph,
+            options.analysis,
+            run.floor_scores,
+            name,
+            **_details(named[name]),
         )
         for name, run in scores.items()
     ]
@@ -58,7 +59,8 @@ def compare(runs: Runs, *, out: Out | None = None, **options: Unpack[CompareKeyw
     )
 
     identity = {"command": "compare", "runs": digest([[row.name, row.arguments, row.model] for row in stats.runs])}
-    with open_store(out, "compare", Key(identity)) as store:
+    with open_store(options.out, "compare", Key(identity)) as store:
+        summary = with_command(summary, options, runs=[row.folder for row in stats.runs])
         return Result(summary, publish(summary, store.folder))
 
 

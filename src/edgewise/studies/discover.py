@@ -1,46 +1,33 @@
 """`discover`: score the rows as one subtask, find the groups among them, and test those by knockouts."""
 
-from typing import TYPE_CHECKING, Any, Unpack
-
 from edgewise.findings.discover import FoundGroups, discovery_findings, discovery_notices
-from edgewise.options.commands import DISCOVERY_OPTIONS, DiscoverKeywords
-from edgewise.options.fields import documented_options
-from edgewise.pipeline.plan import Plan, TaskSpec, plan_discovery
+from edgewise.options.commands import DiscoverOptions
+from edgewise.options.fields import command
+from edgewise.pipeline.plan import Plan, plan_discovery
 from edgewise.store.discovery import DiscoverySummary
 from edgewise.store.keys import Key, Out
 from edgewise.store.store import open_store
-from edgewise.studies.results import Result, publish
+from edgewise.studies.results import Result, publish, with_command
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
 
-if TYPE_CHECKING:
-    pass
 
-
-@documented_options(*DISCOVERY_OPTIONS, only=DiscoverKeywords.__optional_keys__)
-def discover(
-    task: TaskSpec,
-    model: Any = None,
-    *,
-    tokenizer: Any = None,
-    out: Out | None = None,
-    progress: bool = True,
-    **options: Unpack[DiscoverKeywords],
-) -> Result:
+@command(DiscoverOptions)
+def discover(options: DiscoverOptions) -> Result:
     """Find the groups of prompts that `model` solves with one circuit. `summary["groups"]` has each row's group.
 
     `task` is a file, a DataFrame, or a list of prompts or of mappings, with or without answers and corrupted prompts.
     It may also be a `Task` or a built-in name, whose subtasks are then mixed. The other arguments are those of
-    `circuit`, and `options` are the flags of `edgewise discover`.
+    `circuit`, and the flags of `edgewise discover`.
     """
-    plan = plan_discovery(task, model, tokenizer, options)
-    return run_discovery(plan, out, plan.begin(out, progress))
+    plan = plan_discovery(options)
+    return run_discovery(plan, options.out, plan.begin(options.out, options.progress))
 
 
 def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Result:
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
     from edgewise.pipeline import distinct_rows, grouping
-    from edgewise.studies.discovery.scoring import score
+    from edgewise.pipeline.score import score
 
     assert plan.discovery
     seed = plan.scoring.seed
@@ -57,7 +44,8 @@ def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Res
         with open_store(out, f"discover {plan.folder_title(model)}", key, workers.progress.say) as store:
             # Scores, starting from whatever the folder already holds.
             jobs, folder = StoredJobs(workers, store), store.folder
-            of_floor, of_rows = score([floor, drawn], jobs)
+            (of_floor,) = score([floor], jobs, "Scoring the floor")
+            (of_rows,) = score([drawn], jobs)
             scored = grouping.scored_rows(plan, rows, of_rows, of_floor, jobs)
 
             # Groups, the knockouts that test them, and their circuits.
@@ -99,5 +87,6 @@ def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Res
                 findings=list(discovery_findings(found)),
                 notices=[*model.notices, *notes, *discovery_notices(groups.row_counts(of_rows.record.left_out), found)],
             )
+            summary = with_command(summary, plan.call)
             path = publish(summary, folder)
     return Result(summary, path)

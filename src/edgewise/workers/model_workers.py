@@ -70,7 +70,7 @@ class _ModelCache:
         if self.scorer is None:
             self.scorer = load_scorer(spec)
         elif request.study_id != self._study_id:
-            self.scorer = Scorer(self.scorer.model, scoring, self.scorer.batch_tokens)
+            self.scorer = Scorer(replace(self.scorer.engine, options=scoring), self.scorer.batch_tokens)
         self._model_key, self._study_id = key, request.study_id
         return self.scorer
 
@@ -124,7 +124,7 @@ class ModelWorkers:
 
     def in_float32(self) -> "ModelWorkers":
         """The same processes, which load the same weights in float32. Each holds one of the two at a time."""
-        hardware = replace(self._spec.hardware, dtype="float32")
+        hardware = self._spec.hardware.replace(dtype="float32")
         spec = replace(self._spec, hardware=hardware, drawn_in=self.model.record.dtype)
         return ModelWorkers(self._scope, spec, self._cluster, self.progress)
 
