@@ -1,24 +1,32 @@
 """What interventions showed: a run's stages after scoring, and the commands `evaluate`, `prune` and `patch`."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from edgewise.circuits.graph import Graph, shape_of
+from edgewise.circuits.hard import Selection
 from edgewise.circuits.soft import helping_sign
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.stats.top_edges import PositionStatistics
-from edgewise.store.evaluations import CircuitFaithfulness, Curve, Transfer, Verification
+from edgewise.store.evaluations import (
+    CircuitFaithfulness,
+    Curve,
+    Transfer,
+    Verification,
+)
 from edgewise.store.summaries import Interventions, RunArguments
-from edgewise.text import counted
+from edgewise.text import counted, listed
 
 if TYPE_CHECKING:
     pass
 
 
 FAITHFUL = 0.9
+_SUBTASK_SLACK = 0.1  # a subtask has few of the unseen examples, so its faithfulness is noisier than the task's
 
 
 def intervention_findings(found: Interventions, arguments: RunArguments, has_nodes: bool) -> Iterator[str]:
@@ -113,6 +121,53 @@ def disagreement_finding(result: CircuitFaithfulness, higher: str, lower: str, k
         f"The subtasks disagree, so read each one's figure and not the whole task's. {subject} a faithfulness of "
         f"{high}, but {low}."
     )
+
+
+def signed_ranking_notice(scored_under: str, judged_by: str) -> str:
+    return (
+        "The signed ranking is by how much an edge helps under the run's own metric, "
+        f"{scored_under}. To rank by {judged_by}, score a run under it."
+    )
+
+
+def circuit_notices(chosen: Selection, knockout: bool) -> Iterator[str]:
+    if knockout and chosen.nodes[: chosen.graph.n_inputs].all():
+        yield "The knockout includes `input`, without which nothing is left. Leave it out to test the other nodes."
+    is_mlp = np.array([name.startswith("m") and not chosen.graph.layers for name in chosen.graph.nodes])
+    if not knockout and chosen.nodes.any() and is_mlp.any() and not chosen.nodes[is_mlp].any():
+        yield "The circuit names no MLP, so every MLP is ablated. To keep them, as most papers do, add m*."
+    is_norm = np.array([name.startswith("n") and not chosen.graph.layers for name in chosen.graph.nodes])
+    if not knockout and chosen.nodes.any() and not chosen.nodes[is_norm].all():
+        yield "Every path of this model leads through each of its norms, and the circuit lacks some. Add n*."
+
+
+def _weak_subtasks(by_subtask: Mapping[str, float | None], goal: float) -> Iterator[str]:
+    known = {name: value for name, value in by_subtask.items() if value is not None}
+    weak = [f"{name} ({value:.2f})" for name, value in known.items() if abs(1 - value) > 1 - goal + _SUBTASK_SLACK]
+    if weak and len(known) > 1:
+        yield (
+            f"The target is for the whole task, and the circuit is far from it on {listed(weak)}. "
+            "`--subtask` finds a circuit for one subtask."
+        )
+
+
+def pruning_notices(graph: Graph, result: CircuitFaithfulness, goal: float | int, is_written: bool) -> Iterator[str]:
+    if isinstance(goal, float):
+        if result.edges == graph.n_edges:
+            yield "No smaller circuit than the whole model reaches the target. Lower it, or hold out more examples."
+        elif result.faithfulness is not None and abs(1 - result.faithfulness) > 1 - goal:
+            yield (
+                "The circuit reached the target on the examples that chose its size, but misses it on the unseen ones. "
+                "Raise `held_out`, or the target."
+            )
+        yield from _weak_subtasks(result.by_subtask or {}, goal)
+    elif not result.edges:
+        yield f"The mask's first path from `input` to `logits` has more than {goal:,} edges, so the circuit is empty."
+    if is_written and not shape_of(graph):
+        yield (
+            "MIB's JSON describes only transformers whose layers are all alike. This file's `cfg` lists the graph "
+            "instead, so edgewise reads it and MIB does not."
+        )
 
 
 def patching_findings(result: PatchingResult) -> Iterator[str]:

@@ -84,7 +84,7 @@ def with_curve(summary: RunSummary, curve: Curve) -> RunSummary:
     curves = list({(each.subtask, each.fresh, each.metric_name): each for each in [*earlier, curve]}.values())
     # The curves' findings are the last, so the others are kept without computing their statistics again.
     others = summary.findings[: len(summary.findings) - len(list(curve_findings(earlier, metric)))]
-    return type(summary)(**dict(summary) | {"curves": curves, "findings": [*others, *curve_findings(curves, metric)]})
+    return summary.model_validate(dict(summary, curves=curves, findings=[*others, *curve_findings(curves, metric)]))
 
 
 def _subtasks(run: RunScores) -> list[SubtaskScores]:

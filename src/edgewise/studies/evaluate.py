@@ -4,7 +4,7 @@ Over circuits of ⌊k · edges⌋ edges, MIB's CPR is the area under faithfulnes
 Its CMD is the area under |1 − faithfulness|, with edges ranked by the size of their scores.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ import numpy as np
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask, Selection, random_like
 from edgewise.errors import EdgewiseError
-from edgewise.findings.interventions import disagreement_finding
+from edgewise.findings.interventions import circuit_notices, disagreement_finding, signed_ranking_notice
 from edgewise.options.commands import EvaluateOptions
 from edgewise.options.fields import command
 from edgewise.options.groups import Metric
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from edgewise.engine.pairs import Pair
     from edgewise.pipeline.faithfulness import CircuitMetrics
     from edgewise.workers.scorer import Scorer
+
 
 PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 """The sizes of the curve's circuits, in thousandths of all edges."""
@@ -71,13 +72,10 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     pairs, notices = _pairs(run, scorer, subtask, fresh_from, read_task)
     metrics = _run_circuits(run, scorer, pairs, [*circuits, *chain(*rivals)], ProgressDisplay(options.progress))
     if not is_own_metric and run._record.arguments.has_direction and (is_curve or rank == "signed"):
-        notices.append(
-            "The signed ranking is by how much an edge helps under the run's own metric, "
-            f"{run._record.arguments.metric}. To rank by {scoring.metric_name}, score a run under it."
-        )
+        notices.append(signed_ranking_notice(run._record.arguments.metric, scoring.metric_name))
     notices += scorer.model.notices
     if not is_curve:
-        evaluation = metrics.evaluation(fresh, [*_circuit_notices(chosen[0], knockout), *notices])
+        evaluation = metrics.evaluation(fresh, [*circuit_notices(chosen[0], knockout), *notices])
         return _one_circuit(metrics, circuits[0], rivals[0], evaluation, knockout)
     results = [metrics.faithfulness(*each) for each in zip_longest(circuits, rivals)]
     curve = _curve(
@@ -136,17 +134,6 @@ def _edges_kept(chosen: Selection, knockout: bool) -> Mask:
 
 def _random_like(chosen: Selection, rng: np.random.Generator) -> Selection:
     return Selection(chosen.graph, random_like(chosen.graph, int(chosen.edges.sum()), rng), chosen.random_nodes(rng))
-
-
-def _circuit_notices(chosen: Selection, knockout: bool) -> Iterator[str]:
-    if knockout and chosen.nodes[: chosen.graph.n_inputs].all():
-        yield "The knockout includes `input`, without which nothing is left. Leave it out to test the other nodes."
-    is_mlp = np.array([name.startswith("m") and not chosen.graph.layers for name in chosen.graph.nodes])
-    if not knockout and chosen.nodes.any() and is_mlp.any() and not chosen.nodes[is_mlp].any():
-        yield "The circuit names no MLP, so every MLP is ablated. To keep them, as most papers do, add m*."
-    is_norm = np.array([name.startswith("n") and not chosen.graph.layers for name in chosen.graph.nodes])
-    if not knockout and chosen.nodes.any() and not chosen.nodes[is_norm].all():
-        yield "Every path of this model leads through each of its norms, and the circuit lacks some. Add n*."
 
 
 def _sizes(graph: Graph) -> list[int]:

@@ -1,7 +1,7 @@
 """`prune`: the smallest circuit that does a run's task, from a learned mask and judged on held-out examples."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from itertools import combinations, count
 from pathlib import Path
@@ -10,30 +10,28 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgewise.circuits.graph import Graph, shape_of
+from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit, Mask, pruned_to_size
 from edgewise.circuits.mib import to_circuit_file
 from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
+from edgewise.findings.interventions import pruning_notices
 from edgewise.options.commands import PruneOptions, PruningOptions
 from edgewise.options.fields import command
 from edgewise.pipeline.reloading import reload_scorer
 from edgewise.progress import ProgressCallback
 from edgewise.stats.estimates import Floats
-from edgewise.store.evaluations import CircuitFaithfulness, ExampleCounts, PruningDetails, SeedSpread, SizeTried
+from edgewise.store.evaluations import ExampleCounts, PruningDetails, SeedSpread, SizeTried
 from edgewise.store.folder import lock
 from edgewise.store.keys import NewIn
 from edgewise.studies.export import require_own_name, write_export
 from edgewise.studies.results import Run, as_run
 from edgewise.terminal import ProgressDisplay
-from edgewise.text import listed
 
 if TYPE_CHECKING:
     from edgewise.pipeline.faithfulness import CircuitMetrics
     from edgewise.pipeline.splits import Split
     from edgewise.workers.scorer import Scorer
-
-_SUBTASK_SLACK = 0.1  # a subtask has few of the unseen examples, so its faithfulness is noisier than the task's
 
 
 class Pruned(dict[str, Any]):
@@ -88,7 +86,7 @@ def _prune(
     path = None if to is None else _write(to, to_circuit_file(soft, hard).encode())
 
     result = metrics.in_detail(circuit)
-    notices = [*_notices(graph, result, goal, path), *split.notices, *scorer.model.notices]
+    notices = [*pruning_notices(graph, result, goal, path is not None), *split.notices, *scorer.model.notices]
     if isinstance(to, NewIn) and path and path.name != "pruned.json":
         notices.append(f"pruned.json holds another circuit, so this one is in {path.name}.")
     details = PruningDetails(
@@ -162,32 +160,3 @@ def _seed_spread(graph: Graph, masks: Sequence[Mask], metrics: "CircuitMetrics")
         node_overlap=fmean(len(a & b) / len(a | b) for a, b in nodes),
         faithfulness=[metrics.faithfulness(mask).faithfulness for mask in masks],
     )
-
-
-def _weak_subtasks(by_subtask: Mapping[str, float | None], goal: float) -> Iterator[str]:
-    known = {name: value for name, value in by_subtask.items() if value is not None}
-    weak = [f"{name} ({value:.2f})" for name, value in known.items() if abs(1 - value) > 1 - goal + _SUBTASK_SLACK]
-    if weak and len(known) > 1:
-        yield (
-            f"The target is for the whole task, and the circuit is far from it on {listed(weak)}. "
-            "`--subtask` finds a circuit for one subtask."
-        )
-
-
-def _notices(graph: Graph, result: CircuitFaithfulness, goal: float | int, path: Path | None) -> Iterator[str]:
-    if isinstance(goal, float):
-        if result.edges == graph.n_edges:
-            yield "No smaller circuit than the whole model reaches the target. Lower it, or hold out more examples."
-        elif result.faithfulness is not None and abs(1 - result.faithfulness) > 1 - goal:
-            yield (
-                "The circuit reached the target on the examples that chose its size, but misses it on the unseen ones. "
-                "Raise `held_out`, or the target."
-            )
-        yield from _weak_subtasks(result.by_subtask or {}, goal)
-    elif not result.edges:
-        yield f"The mask's first path from `input` to `logits` has more than {goal:,} edges, so the circuit is empty."
-    if path and not shape_of(graph):
-        yield (
-            "MIB's JSON describes only transformers whose layers are all alike. This file's `cfg` lists the graph "
-            "instead, so edgewise reads it and MIB does not."
-        )
