@@ -46,7 +46,7 @@ def ioi() -> list[Row]:
         ),
         Row(
             "each of 64 random edges, patched exactly",
-            seconds(lambda: patch_exactly(experiment, edges, 1)) / plain / len(edges),
+            seconds(lambda: patch_exactly(experiment, edges)) / plain / len(edges),
             PASSES,
             0.7,
         ),
@@ -122,8 +122,8 @@ def long_response() -> list[Row]:
         return tuple(rng.choices(range(100, 40_000), k=n))
 
     shared = tokens(280)
-    made = [clean_to_clean(i, shared + tokens(20), tokens(200), model.tokenizer) for i in range(4)]
-    method_sums(Experiment(model.transformer, made, "kl", 512), ScoringOptions(method="eap-ig"), 10)
+    made = [clean_to_clean(i, shared + tokens(20), tokens(200), model.tokenizer).placed("", 10) for i in range(4)]
+    method_sums(Experiment(model.transformer, made, "kl", 512), ScoringOptions(method="eap-ig"))
     return [Row("peak memory, SmolLM2-135M, 200 tokens after 300", peak_gib(), "GiB", 3)]
 
 

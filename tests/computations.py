@@ -21,15 +21,19 @@ def experiment(model, metric, ablation="corrupted", batch_tokens=512):
     return Experiment(model, pairs_for(metric), metric, batch_tokens).ablating(ablation)
 
 
+def in_blocks(experiment, n_blocks):
+    return replace(experiment, pairs=tiny.in_blocks(experiment.pairs, n_blocks))
+
+
 def attribute(experiment, steps, n_blocks):
     """The sums of `eap-ig`, or with no `steps`, of `eap`."""
     options = ScoringOptions(method="eap-ig", steps=steps) if steps else ScoringOptions(method="eap")
-    return method_sums(experiment, options, n_blocks)[0]
+    return method_sums(in_blocks(experiment, n_blocks), options)[0]
 
 
 def fisher(experiment, probes, n_blocks):
     """The sums of the scores and of the profiles."""
-    return method_sums(experiment, ScoringOptions(method="fisher", probes=probes), n_blocks)
+    return method_sums(in_blocks(experiment, n_blocks), ScoringOptions(method="fisher", probes=probes))
 
 
 def exact(model):
@@ -37,7 +41,7 @@ def exact(model):
     destinations = [f"a{layer}.h2<k>" for layer in range(3)]
     destinations += [f"m{layer}" if f"m{layer}" in model.graph.sources else f"a{layer}.h3<v>" for layer in range(3)]
     edges = model.graph.edge_numbers(f"input->{destination}" for destination in [*destinations, "logits"])
-    return patch_exactly(experiment(model, "kl"), edges, 2)
+    return patch_exactly(in_blocks(experiment(model, "kl"), 2), edges)
 
 
 def circuits(model, metric, ablation):

@@ -123,3 +123,7 @@ def pairs(answer_tokens=(1, 3, 2), seed=0):
         corrupted = start + draw(1) + clean[prefix + 1 : prefix + 2] + draw(suffix - 2)
         made.append(Pair(i, clean, corrupted, answer, wrong=draw(1), right=draw(3)))
     return made
+
+
+def in_blocks(pairs, n_blocks):
+    return [pair.placed("", n_blocks) for pair in pairs]

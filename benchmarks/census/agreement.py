@@ -19,7 +19,7 @@ from tests import tiny
 TOLERANCE = 2e-3
 """Of the largest score that is compared. Both sides are in float32."""
 
-PAIRS = tiny.pairs((1,))
+PAIRS = tiny.in_blocks(tiny.pairs((1,)), 5)  # a block for each
 _COMPARED = 2  # the shortest pair, which is padded in its batch and has a cached prefix
 
 
@@ -35,7 +35,7 @@ def disagreements(model: LanguageModel) -> dict[str, float]:
     with torch.no_grad():
         clean, corrupted = (model.source(torch.tensor([row])).logits[0, -1:] for row in (pair.clean, pair.corrupted))
     probe = Probes(clean, corrupted, [1]).from_signs(
-        RandomSigns([probe_seed(pair, "", 0)], [1], 0, clean.shape[-1]).on("cpu")
+        RandomSigns([probe_seed(pair, 0)], [1], 0, clean.shape[-1]).on("cpu")
     )
     slopes = {edge: oracle.slopes(edge, [metric, lambda logits, _: (logits[-1:] * probe).sum()]) for edge in edges}
     by_hooks = {
@@ -48,7 +48,7 @@ def disagreements(model: LanguageModel) -> dict[str, float]:
     errors = {}
     for method, score in by_hooks.items():
         experiment = Experiment(model.transformer, PAIRS, "kl" if method == "fisher" else "logit-diff", 512)
-        ours = method_sums(experiment, ScoringOptions(method=method, **options[method]), len(PAIRS))[0][_COMPARED]
+        ours = method_sums(experiment, ScoringOptions(method=method, **options[method]))[0][_COMPARED]
         ours, theirs = ours if method == "exact" else ours[graph.edge_numbers(edges)], np.array(list(map(score, edges)))
         errors[method] = float(np.abs(ours.numpy() - theirs).max() / np.abs(theirs).max())
     return errors

@@ -99,8 +99,8 @@ def _score_cell(model: LanguageModel, task: Task, cell: Subtask) -> dict[str, np
         pair = noisy_to_clean(index, replace(example, answer=response.text), tokenizer, "kl", "align")
         logits = model.source(torch.tensor([pair.clean]), logits_to_keep=len(pair.answer)).logits[0]
         log_p.append(float(logits.log_softmax(-1)[range(len(pair.answer)), list(pair.answer)].sum()))
-        pairs.append(pair)
-    scores = score_examples(Experiment(model.transformer, pairs, "kl", 512), ScoringOptions(method="fisher"), cell.name)
+        pairs.append(pair.placed(cell.name, 1))
+    scores = score_examples(Experiment(model.transformer, pairs, "kl", 512), ScoringOptions(method="fisher"))
     return {
         "sketches": scores.sketches,
         "correct": np.array([response.grade.correct for response in responses]),

@@ -75,7 +75,7 @@ def _audited(scorer: Scorer, case: Case) -> dict[str, float]:
 
 
 def _unseen_pairs(scorer: Scorer, name: str, side: int) -> list[Pair]:
-    """No two have a prompt in common. A pair's `unit` says which side it is of."""
+    """No two have a prompt in common. A pair's `block` says which side it is of."""
     subtask = SUBTASKS[name]
     chunks = (draw_examples(scorer, Task(name, [subtask]), subtask, range(i, i + SEEN)) for i in count(0, SEEN))
     seen = {prompt for pair in next(chunks).known_pairs() for prompt in pair.prompt_tokens}
@@ -86,14 +86,14 @@ def _unseen_pairs(scorer: Scorer, name: str, side: int) -> list[Pair]:
         return was_new
 
     pairs = filter(is_new, chain.from_iterable(drawn.known_pairs() for drawn in chunks))
-    return [replace(pair, unit=side) for pair in islice(pairs, TRAINING + TESTING)]
+    return [replace(pair, block=side, is_row=True) for pair in islice(pairs, TRAINING + TESTING)]
 
 
 class _MixedBatch:
     def __init__(self, experiment: Experiment, batch: Batch) -> None:
         model = batch.model
         self._experiment, self._batch, self._runner = experiment, batch, experiment.runner_on(batch)
-        self._sides = torch.tensor([pair.unit for pair in batch.pairs])
+        self._sides = torch.tensor([pair.block for pair in batch.pairs])
         clean = model.logits(model.final_stream(batch.clean, batch.packed)).softmax(-1)
         self._distance = partial(total_variation, clean, lengths=[len(pair.answer) for pair in batch.pairs])
         corrupted = self._distance(model.logits(batch.run_corrupted()[1]))

@@ -10,8 +10,8 @@ from tests import tiny
 
 PAIRS = [
     Pair(0, (0, 5, 9, 7, 8, 3), (0, 5, 4, 7, 6, 3), (11,), (12,)),
-    Pair(1, (0, 5, 20, 21), (0, 5, 22, 21), (13,), (14,)),
-    Pair(2, (0, 30, 31, 32, 33), (0, 34, 31, 32, 35), (15,), (11,)),
+    Pair(1, (0, 5, 20, 21), (0, 5, 22, 21), (13,), (14,), cluster=1),
+    Pair(2, (0, 30, 31, 32, 33), (0, 34, 31, 32, 35), (15,), (11,), cluster=2),
 ]
 
 
@@ -67,7 +67,7 @@ def test_recoveries_are_those_of_hooks_on_the_model_itself(family, blocks, out, 
 
 def test_the_one_swapped_token_recovers_everything_with_no_error():
     model = tiny.model("llama")
-    pairs = [Pair(i, (0, 5 + i, 9, 7), (0, 20 + i, 9, 7), (11,), (12,)) for i in range(4)]
+    pairs = [Pair(i, (0, 5 + i, 9, 7), (0, 20 + i, 9, 7), (11,), (12,), cluster=i) for i in range(4)]
     stream = patch_activations(Experiment(model.transformer, pairs, "logit-diff", 512), model.tokenizer).stream
     np.testing.assert_allclose([stream.recovery[0], stream.error[0]], [[1, 0, 0], [0, 0, 0]], atol=1e-9)
     assert min(stream.error[1]) > 0

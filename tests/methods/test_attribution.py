@@ -63,7 +63,7 @@ def test_scores_do_not_depend_on_batches_or_order(batch_tokens):
 def test_eap_is_the_slope_of_a_vanishing_exact_patch(family):
     model = tiny.model(family).transformer
     experiment, edges = (Experiment(model, pairs_for("logit-diff"), "logit-diff", 512), np.arange(model.graph.n_edges))
-    up, down = (patch_exactly(experiment, edges, 1, amount=amount) for amount in (1e-5, -1e-5))
+    up, down = (patch_exactly(experiment, edges, amount=amount) for amount in (1e-5, -1e-5))
     torch.testing.assert_close(attribute(experiment, None, 1), (up - down) / 2e-5, atol=1e-7, rtol=0)
 
 

@@ -22,7 +22,7 @@ def slow(model, pair, probes, edges, ablation="corrupted", pairs=()):
     fisher, root = (torch.block_diag(*map(matrix, p)) for matrix in (twin.fisher_matrix, twin.fisher_root))
     d, squares = (corrupted - clean).flatten(), []
     for number in range(probes):
-        u = root @ RandomSigns([probe_seed(pair, "", 0)], [len(p)], number, p.shape[1]).on("cpu").flatten().double()
+        u = root @ RandomSigns([probe_seed(pair, 0)], [len(p)], number, p.shape[1]).on("cpu").flatten().double()
         u += ((d @ fisher @ d).sqrt() - u @ d) * fisher @ d / (d @ fisher @ d)
         squares.append((changes.flatten(1) @ u) ** 2 / 2)
     return torch.stack(squares).mean(0)
@@ -79,7 +79,7 @@ def test_the_quadratic_form_is_the_kl_of_a_vanishing_exact_patch():
     edges = some_edges(model.graph)[::2]
     p, changes = twin.logit_changes(tiny.model("gemma2").source, pair, list(map(model.graph.edge_name, edges)))
     expected = sum(((changes[:, t] @ twin.fisher_matrix(p[t])) * changes[:, t]).sum(1) for t in range(len(p))) / 2
-    exact = patch_exactly(Experiment(model, [pair], "kl", 512), edges, 1, amount=amount)[0]
+    exact = patch_exactly(Experiment(model, [pair], "kl", 512), edges, amount=amount)[0]
     torch.testing.assert_close(exact / amount**2, expected, atol=1e-12, rtol=10 * amount)
 
 

@@ -39,7 +39,7 @@ def test_exact_patching_equals_slow(family, metric, ablation):
     values = torch.stack(
         [twin.patched(tiny.model(family).source, pair, metric, sets, ablation, pairs) for pair in pairs]
     )
-    fast = patch_exactly(Experiment(model, pairs, metric, 512).ablating(ablation), edges, n_blocks=3)
+    fast = patch_exactly(Experiment(model, tiny.in_blocks(pairs, 3), metric, 512).ablating(ablation), edges)
     torch.testing.assert_close(fast, values[:, 1:] - values[:, :1], atol=1e-10, rtol=0)
 
 
@@ -48,7 +48,7 @@ def test_exact_kl_in_float32_is_never_negative_and_resolves_small_effects():
         Experiment(tiny.model("llama", d).transformer, tiny.pairs(), "kl", 20) for d in ("float32", "float64")
     )
     edges = np.arange(wide.model.graph.n_edges)
-    scores, expected = (patch_exactly(experiment, edges, 1, amount=0.01) for experiment in (narrow, wide))
+    scores, expected = (patch_exactly(experiment, edges, amount=0.01) for experiment in (narrow, wide))
     assert expected.median() < 1e-5
     assert scores.min() >= 0
     assert ((scores - expected) / expected).abs().median() < 1e-3
@@ -105,7 +105,7 @@ def test_joint_kl_agrees_with_full_enumeration(family):
     pairs = along_samples(model, [Pair(0, (*clean, 0, 0), (*corrupted, 1, 1), (0, 0, 0))], 3000, "0", 4096)
     experiment = Experiment(model, pairs, "joint-kl", 4096)
     sampled = {
-        frozenset([edge]): patch_exactly(experiment, model.graph.edge_numbers([edge]), 1).item() / len(pairs),
+        frozenset([edge]): patch_exactly(experiment, model.graph.edge_numbers([edge])).item() / len(pairs),
         frozenset(model.graph.edge_names()): run_circuits(experiment, [np.zeros(model.graph.n_edges, bool)])
         .mean()
         .item(),

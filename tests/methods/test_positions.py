@@ -19,9 +19,10 @@ def in_turns(pair):
 
 
 def scored(family, pairs, options, naming=in_turns, batch_tokens=30):
+    pairs = tiny.in_blocks(pairs, 2)
     experiment = Experiment(tiny.model(family).transformer, pairs, options.metric, batch_tokens)
     experiment = experiment.ablating(options.ablation)
-    return experiment, positions.score_positions(experiment, options, {pair: naming(pair) for pair in pairs}, 2)
+    return experiment, positions.score_positions(experiment, options, {pair: naming(pair) for pair in pairs})
 
 
 def only_at(name, pair, source):
@@ -66,7 +67,7 @@ def test_positions_add_up_to_the_scores_in_every_block(method, ablation, monkeyp
     monkeypatch.setattr(positions, "_SCORES_AT_ONCE", 8000)  # so that the pairs are taken in turns
     options = ScoringOptions(method=method, metric="logit-diff", ablation=ablation)
     experiment, sums = scored("qwen3", tiny.pairs((1,)), options, from_the_end)
-    whole, graph = method_sums(experiment, options, 2)[0].numpy(), experiment.model.graph
+    whole, graph = method_sums(experiment, options)[0].numpy(), experiment.model.graph
     np.testing.assert_allclose(sums.edges.sum(0), whole.sum(0), atol=1e-6)
     np.testing.assert_allclose(sums.nodes.sum(1), [np.bincount(graph.edge_sources, row) for row in whole], atol=1e-6)
     assert sums.counts.tolist() == [3, 2]

@@ -20,6 +20,7 @@ from edgewise.methods.scoring import method_sums
 from edgewise.models.loading.language_model import load_model
 from edgewise.options.groups import METHODS, ScoringOptions
 from tests import tiny
+from tests.computations import in_blocks
 
 PACKAGE = Path(edgewise.__file__).parent
 STUDY = """
@@ -89,7 +90,7 @@ def test_only_fisher_has_probes_in_its_identity(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_progress_adds_up_to_one(method):
     fractions, experiment = [], Experiment(tiny.model("no-norm").transformer, tiny.pairs(), tiny.log_likelihood, 20)
-    method_sums(experiment, ScoringOptions(method=method), 2, fractions.append)
+    method_sums(experiment, ScoringOptions(method=method), fractions.append)
     assert len(fractions) > 1 and min(fractions) > -1e-9
     assert sum(fractions) == pytest.approx(1)
 
@@ -123,7 +124,7 @@ def without_an_mlp():
 def test_every_method_scores_a_model_whose_layers_differ(without_an_mlp, method):
     *both, edges = without_an_mlp
     experiments = (Experiment(model, tiny.pairs()[:2], tiny.log_likelihood, 512) for model in both)
-    irregular, regular = (method_sums(each, ScoringOptions(method=method), 2)[0] for each in experiments)
+    irregular, regular = (method_sums(in_blocks(each, 2), ScoringOptions(method=method))[0] for each in experiments)
     torch.testing.assert_close(irregular, regular[:, edges], atol=1e-12, rtol=0)
 
 

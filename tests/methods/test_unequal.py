@@ -89,7 +89,7 @@ def test_tokens_before_the_first_difference_score_zero(seed, method):
         Uncached(**vars(pair)): tuple("same" if at < pair.start else "later" for at in range(len(pair.clean)))
         for pair in pairs
     }
-    sums = score_positions(Experiment(model, list(names), metric, 80), options, names, 1)
+    sums = score_positions(Experiment(model, list(names), metric, 80), options, names)
     assert sums.names == ["same", "later"]
     assert np.abs(sums.edges[0]).max() < 1e-12 and np.abs(sums.edges[1]).max() > 1e-3
 
@@ -108,9 +108,9 @@ def test_estimates_equal_slow(family, metric, steps):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_patched_runs_equal_slow(family):
     model = tiny.model(family)
-    graph, experiment = model.transformer.graph, Experiment(model.transformer, PAIRS, "kl", 512)
+    graph, experiment = model.transformer.graph, Experiment(model.transformer, tiny.in_blocks(PAIRS, 5), "kl", 512)
     slow = torch.stack([twin.patched(model.source, pair, "kl", [[edge] for edge in EDGES]) for pair in PAIRS])
-    torch.testing.assert_close(patch_exactly(experiment, graph.edge_numbers(EDGES), 5), slow, atol=1e-10, rtol=0)
+    torch.testing.assert_close(patch_exactly(experiment, graph.edge_numbers(EDGES)), slow, atol=1e-10, rtol=0)
 
     names, edges = np.array(graph.edge_names()), np.random.default_rng(0).permutation(graph.n_edges)[::2]
     sets = [set(names[edges]), {*names} - {*names[edges]}]
@@ -121,7 +121,7 @@ def test_patched_runs_equal_slow(family):
 
 def test_fisher_scores_equal_slow():
     model, options = tiny.model("llama"), ScoringOptions(method="fisher", metric="kl")
-    fast = method_sums(Experiment(model.transformer, PAIRS[:3], "kl", 512), options, 3)[0]
+    fast = method_sums(Experiment(model.transformer, tiny.in_blocks(PAIRS[:3], 3), "kl", 512), options)[0]
     slow = np.stack([slow_fisher(model.source, pair, 2, EDGES) for pair in PAIRS[:3]])
     np.testing.assert_allclose(fast[:, model.transformer.graph.edge_numbers(EDGES)], slow, rtol=1e-6, atol=1e-14)
 
@@ -149,8 +149,8 @@ def test_an_added_sentence_enters_by_the_edges_from_the_input_though_no_embeddin
 def test_positions_add_up_to_the_scores():
     experiment = Experiment(tiny.model("gpt2").transformer, PAIRS, "kl", 512)
     options = ScoringOptions(method="eap-ig", metric="kl")
-    sums = score_positions(experiment, options, {pair: from_the_end(pair) for pair in PAIRS}, 1)
-    np.testing.assert_allclose(sums.edges.sum(0), method_sums(experiment, options, 1)[0][0], atol=1e-6)
+    sums = score_positions(experiment, options, {pair: from_the_end(pair) for pair in PAIRS})
+    np.testing.assert_allclose(sums.edges.sum(0), method_sums(experiment, options)[0][0], atol=1e-6)
 
 
 @torch.no_grad()

@@ -10,11 +10,11 @@ import dask.config
 import numpy as np
 import psutil
 import pytest
+from edgewise.store.resume import ResumableSubtask
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
-from edgewise.store.resume import ResumableSubtask
 from edgewise.workers import cluster, model_workers, scorer
 from edgewise.workers import pool as workers
 from tests import tiny

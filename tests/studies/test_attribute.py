@@ -92,7 +92,7 @@ def test_fisher_equals_its_twin(twin):
     with torch.no_grad():
         probes = Probes(twin.patched(()), twin.patched(set(twin.intact)), [1] * 3)
     length = 1 if twin.clean.is_floating_point() else twin.clean.shape[1]
-    seeds = [probe_seed(Pair(i, (i,) * length, (3 + i,) * length, (UNKNOWN_CLASS,)), "", 0) for i in range(3)]
+    seeds = [probe_seed(Pair(i, (i,) * length, (3 + i,) * length, (UNKNOWN_CLASS,)), 0) for i in range(3)]
     drawn = [probes.from_signs(RandomSigns(seeds, [1] * len(seeds), k, 3).on("cpu")) for k in range(2)]
     twin.require(sum((twin.slopes(lambda z, u=u: z * u) ** 2).mean() for u in drawn) / 4, "kl", "fisher")
 

@@ -14,7 +14,8 @@ from edgewise.options.groups import ScoringOptions, TaskOptions
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.held_out import draw_fresh
 from edgewise.pipeline.splits import split_examples
-from edgewise.store.origins import pairs_by_block
+from edgewise.store.legacy import upgrade_subtask
+from edgewise.store.scores import SubtaskResult
 from edgewise.tasks.pairing import connected_groups
 from edgewise.tasks.registry import resolve_task
 from edgewise.workers.scorer import Scorer
@@ -256,9 +257,17 @@ def test_the_blocks_are_not_guessed_from_their_sizes_once_rows_were_dropped():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Task, "blocks_for", lambda *_: 3)  # as where each block must hold its rows' partners
         scores = study(rows, edgewise.circuit, blocks=5)._scores
-    for summary in scores.summary, scores.summary.model_copy(update={"subtask_blocks": None}):
-        blocks = pairs_by_block(scores.subtasks[0], summary)
-        assert [[pair.index for pair in block] for block in blocks] == [[0, 3], [1], [5]]
+    (result,) = scores.subtasks
+    piece, new_keys = result.to_piece(), ("subtask", "block", "cluster", "is_row")
+    as_before = [
+        {k: v for k, v in p.items() if k not in new_keys} | {"unit": p["cluster"]} for p in piece.record["pairs"]
+    ]
+    old = piece._replace(record=piece.record | {"pairs": as_before})
+    upgraded = SubtaskResult.from_piece(
+        upgrade_subtask(old, scores.summary.model_copy(update={"subtask_blocks": None}))
+    )
+    assert upgraded.record.pairs == result.record.pairs
+    assert [[pair.index for pair in block] for block in result.pairs_by_block()] == [[0, 3], [1], [5]]
 
 
 def test_rows_that_are_not_scored_join_none_until_a_run_grows_to_them(tmp_path):

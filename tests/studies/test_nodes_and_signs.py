@@ -37,10 +37,8 @@ def edges_out_of(graph, source):
 
 
 def node_rows(model, method, ablation):
-    experiment = Experiment(model.transformer, tiny.pairs(), "kl", 512).ablating(ablation)
-    found = score_blocks(
-        experiment, ScoringOptions(method=method, metric="kl", ablation=ablation), "", len(tiny.pairs())
-    )
+    experiment = Experiment(model.transformer, tiny.in_blocks(tiny.pairs(), 5), "kl", 512).ablating(ablation)
+    found = score_blocks(experiment, ScoringOptions(method=method, metric="kl", ablation=ablation))[""]
     np.testing.assert_allclose(found.blocks.nodes, found.examples.totals, rtol=1e-6)
     return found.examples.totals
 
@@ -55,7 +53,7 @@ def test_a_nodes_fisher_score_squares_the_sum_of_its_edges_products(family, abla
     p, d = before.softmax(-1), (after - before).flatten()
     fisher, root = (torch.block_diag(*map(matrix, p)) for matrix in (twin.fisher_matrix, twin.fisher_root))
     probes = [
-        root @ RandomSigns([probe_seed(pair, "", 0)], [n], i, p.shape[1]).on("cpu").flatten().double() for i in (0, 1)
+        root @ RandomSigns([probe_seed(pair, 0)], [n], i, p.shape[1]).on("cpu").flatten().double() for i in (0, 1)
     ]
     probes = torch.stack([u + ((d @ fisher @ d).sqrt() - u @ d) * fisher @ d / (d @ fisher @ d) for u in probes])
 

@@ -128,7 +128,7 @@ def test_a_text_classifiers_empty_circuit_is_its_own_output_on_the_corrupted_tex
 def test_an_encoders_estimates_are_the_slopes_of_its_exact_patches_and_its_path_starts_at_the_corrupted_run():
     model, pairs, _ = classifier_and_pairs(networks.hugging_face("bert"))
     experiment = Experiment(model.network, [replace(pair, wrong=(0,)) for pair in pairs], "logit-diff", 512)
-    slopes = patch_exactly(experiment, np.arange(model.network.graph.n_edges), 1, amount=1e-6) / 1e-6
+    slopes = patch_exactly(experiment, np.arange(model.network.graph.n_edges), amount=1e-6) / 1e-6
     torch.testing.assert_close(attribute(experiment, None, n_blocks=1), slopes, atol=1e-6, rtol=0)
     (batch,) = experiment.batches()
     outputs, logits = batch.run_corrupted()

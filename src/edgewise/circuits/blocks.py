@@ -157,12 +157,14 @@ class PositionSums:
         """The sum of `parts`, each of which has some of the positions `names`."""
         first, *_ = parts = list(parts)
         edges = np.zeros((len(names), first.edges.shape[1]), np.float32)
-        nodes = np.zeros((len(first.nodes), len(names), first.nodes.shape[2]), np.float32)
+        counts = np.zeros(max(len(part.counts) for part in parts), np.int64)  # a part stops at its last filled block
+        nodes = np.zeros((len(counts), len(names), first.nodes.shape[2]), np.float32)
         for part in parts:
             rows = list(map(names.index, part.names))
             edges[rows] += part.edges
-            nodes[:, rows] += part.nodes
-        return PositionSums(names, edges, nodes, np.sum([part.counts for part in parts], axis=0))
+            nodes[: len(part.nodes), rows] += part.nodes
+            counts[: len(part.counts)] += part.counts
+        return PositionSums(names, edges, nodes, counts)
 
     def mean_edges(self) -> NDArray[np.float64]:
         return np.asarray(self.edges / self.counts.sum(), np.float64)

@@ -1,7 +1,6 @@
 """A classifier's pairs and answers. A pair's `answer` is its class, and an image or a tensor is one token."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -123,7 +122,7 @@ def labelled_floor(model: Classifier, lines: Sequence[str], count: int, blanked:
         blank = BLANK + clean.removeprefix(SHUFFLED) if isinstance(model.reader, ImageReader) else None
         pair = labelled_pair(model, index, Example(clean, "?", corrupted=blank if blanked else other), "kl", False)
         if isinstance(pair, Pair):
-            yield replace(pair, prompts=())
+            yield pair
 
 
 def _pools_text(model: Classifier) -> bool:

@@ -12,11 +12,11 @@ token's counterpart. Inputs of one length line up by position. In others:
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from difflib import Match, SequenceMatcher
 from functools import lru_cache
 from itertools import pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
@@ -30,6 +30,13 @@ UNKNOWN_CLASS = -1
 """The answer of a classifier's example whose label is none of its classes."""
 Positions = tuple[int, ...]
 SHARED_RUN = 3  # shorter runs of equal tokens turn up by chance, as in two random numbers
+
+
+class RowPlace(NamedTuple):
+    """What a row of a list gives its pair."""
+
+    cluster: int
+    prompts: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -48,24 +55,24 @@ class Pair:
     """Whether the two prompts were written with different numbers of tokens."""
     merged: bool = False
     """Whether the prompt's end shares a token with an answer, and so is scored as part of it."""
-    # Stored runs hold a digest of the repr, so the fields below must stay out of it.
-    unit: int | None = field(default=None, repr=False)
-    """For a row of a list: a number that is the same for rows that share a prompt."""
-    prompts: tuple[str, ...] | None = field(default=None, repr=False)
-    """For a row of a list, digests of its own text, which no tokenizer or prompting changes.
-
-    It is empty for an example that a function drew, and None in a pair that version 0.1.0 stored.
-    """
-    inputs: IfPresent[tuple[str, str]] = field(default=None, repr=False)
+    inputs: IfPresent[tuple[str, str]] = field(default=None, compare=False)
     """The names of a classifier's clean and corrupted image or tensor, whose one token each is a digest of it."""
+    _: KW_ONLY
+    subtask: str = ""
+    block: int = 0
+    """Scores are summed by block, and their noise is judged from how the blocks differ."""
+    cluster: int = 0
+    """Two pairs of a subtask are independent of each other only if this differs. A cluster lies in one block."""
+    is_row: bool = False
+    """Whether the example is a row of a list. One that a function draws is a fresh sample, even if it repeats."""
+    prompts: tuple[str, ...] = ()
+    """For a row, digests of its own prompts' text, which no tokenizer, shots or template changes."""
 
-    @property
-    def cluster(self) -> int:
-        """Pairs are independent of each other only if this differs."""
-        return self.index if self.unit is None else self.unit
-
-    def block(self, blocks: int) -> int:
-        return self.cluster % blocks
+    def placed(self, subtask: str, n_blocks: int, row: RowPlace | None = None) -> "Pair":
+        """This pair as a member of a subtask. Clusters go into the blocks in turn, and a draw is a cluster alone."""
+        cluster, prompts = row or (self.index, ())
+        block, is_row = cluster % n_blocks, row is not None
+        return replace(self, subtask=subtask, block=block, cluster=cluster, is_row=is_row, prompts=prompts)
 
     @property
     def prompt_length(self) -> int:
@@ -95,22 +102,6 @@ class Pair:
     def start(self) -> int:
         """The first position that differs or is scored. Before it, no source's output differs."""
         return min(common_length(*self.prompt_tokens), self.prompt_length - 1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SharedPair(Pair):
-    """A pair whose batch may have those of other subtasks too."""
-
-    subtask: str
-
-
-def subtask_of(pair: Pair, otherwise: str) -> str:
-    return pair.subtask if isinstance(pair, SharedPair) else otherwise
-
-
-def pairs_digest(pairs: Iterable[Pair]) -> str:
-    """For the name of stored work. An image is known by its one token, which is a digest of it, and not by its path."""
-    return digest([{name: value for name, value in asdict(pair).items() if name != "inputs"} for pair in pairs])
 
 
 def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metric: str) -> Example:

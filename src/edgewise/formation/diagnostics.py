@@ -246,7 +246,8 @@ def patch_swapped_brackets(source: AttentionOnly, language: Dyck) -> PatchingRes
     task = swapped_brackets(language.k, language.m, language.context)
     examples = (next(task.candidates(task.subtasks[0], i, seed=0, blocks=1)) for i in range(_PATCHED_PAIRS))
     pairs = [noisy_to_clean(i, example, model.tokenizer, task.metric, "error") for i, example in enumerate(examples)]
-    experiment = Experiment(model.transformer, [p for p in pairs if isinstance(p, Pair)], task.metric, 2048)
+    placed = [pair.placed(task.subtasks[0].name, 1) for pair in pairs if isinstance(pair, Pair)]
+    experiment = Experiment(model.transformer, placed, task.metric, 2048)
     return patch_activations(experiment, model.tokenizer)
 
 

@@ -1,7 +1,6 @@
 """What is measured of each subtask at a checkpoint: its accuracy, and its exact circuit by the usual engine."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import lru_cache, partial
 from statistics import fmean
 
@@ -13,6 +12,7 @@ from edgewise.formation.diagnostics import HeldOut, Logits
 from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Language, is_withheld
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
+from edgewise.methods.scoring import block_rows, pairs_in_blocks
 from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.loading.attention_only import BOS, AttentionOnly, symbol_tokenizer
 from edgewise.models.tokenizer import Tokenizer
@@ -41,17 +41,19 @@ def tasks_of(language: Language) -> dict[str, Task]:
 def subtask_circuits(model: AttentionOnly, language: Language, n: int) -> Circuits:
     """Scores every edge exactly, on `n` examples of each subtask. A subtask that has no usable pair is left out."""
     tasks, pairs = tasks_of(language), _pairs(language, n)
-    subtasks = [(by, subtask.name) for by, task in tasks.items() for subtask in task.subtasks]
     transformer = trace_decoder(model).transformer
     batch_tokens = 8192 if model.device.type == "cuda" else 2048  # few enough for many models to share a GPU
     experiment = Experiment(transformer, pairs, next(iter(tasks.values())).metric, batch_tokens)
-    sums = patch_exactly(experiment, np.arange(transformer.graph.n_edges), len(subtasks) * min(_BLOCKS, n)).numpy()
-    counts = np.bincount([pair.index for pair in pairs], minlength=len(sums)).reshape(len(subtasks), -1)
-    circuits: dict[str, list[SubtaskScores]] = {by: [] for by in tasks}
-    for (by, name), block_sums, block_counts in zip(subtasks, np.split(sums, len(subtasks)), counts, strict=True):
-        if block_counts.any():
-            circuits[by].append(SubtaskScores(name, Blocks.from_sums(block_sums, block_counts)))
-    return circuits
+    sums, counts = patch_exactly(experiment, np.arange(transformer.graph.n_edges)).numpy(), pairs_in_blocks(pairs)
+    owners = np.array([subtask for subtask, _ in block_rows(pairs)])
+    return {
+        by: [
+            SubtaskScores(subtask.name, Blocks.from_sums(sums[own], counts[own]))
+            for subtask in task.subtasks
+            if (own := owners == subtask.name).any()
+        ]
+        for by, task in tasks.items()
+    }
 
 
 def partition_stability(subtasks: list[SubtaskScores]) -> PartitionStability:
@@ -104,13 +106,13 @@ def _subtask_positions(held_out: HeldOut) -> dict[str, np.ndarray]:
 
 @lru_cache
 def _pairs(language: Language, n: int) -> list[Pair]:
-    """The pairs that `stability` draws at seed 0, renumbered so that one experiment sums every subtask's blocks."""
+    """The pairs that `stability` draws at seed 0. No two partitions have a subtask of the same name."""
     tokenizer = Tokenizer(symbol_tokenizer(language.symbols), BOS, frozenset(), FIRST_SYMBOL + len(language.symbols))
     subtasks = [(task, subtask) for task in tasks_of(language).values() for subtask in task.subtasks]
     blocks, pairs = min(_BLOCKS, n), []
-    for number, (task, subtask) in enumerate(subtasks):
+    for task, subtask in subtasks:
         for index in range(n):
             example = nearest_in_length(task.candidates(subtask, index, seed=0, blocks=blocks), tokenizer, task.metric)
             if isinstance(pair := noisy_to_clean(index, example, tokenizer, task.metric, "error"), Pair):
-                pairs.append(replace(pair, index=number * blocks + index % blocks))
+                pairs.append(pair.placed(subtask.name, blocks))
     return pairs

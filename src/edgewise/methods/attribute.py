@@ -69,7 +69,7 @@ def score_tensors(
     def add_nodes(_pairs: object, _scores: Tensor, _profiles: Tensor | None, nodes: Tensor | None) -> None:
         node_sums.extend([] if nodes is None else [nodes.sum(0).cpu().double().numpy()])
 
-    (total,) = sum_blocks(experiment.ablating(options.ablation), score, 1, ignore_progress, on_batch=add_nodes)
+    (total,) = sum_blocks(experiment.ablating(options.ablation), score, ignore_progress, on_batch=add_nodes)
     nodes = np.sum(node_sums, axis=0) / len(pairs) if node_sums else None
     return network.graph, total[0].double().numpy() / len(pairs), nodes
 

@@ -68,13 +68,12 @@ def _score_edges(experiment: Experiment, batch: Batch, edges: Indices, amount: f
 def patch_exactly(
     experiment: Experiment,
     edges: Indices,
-    n_blocks: int,
     on_progress: ProgressCallback = ignore_progress,
     amount: float = 1.0,
 ) -> Scores:
     """The scores of `edges`, summed over each block's pairs. `amount` scales each patch."""
     score_batch = partial(_score_edges, edges=edges, amount=amount)
-    return sum_blocks(experiment, score_batch, n_blocks, on_progress, by_block=True)[0]
+    return sum_blocks(experiment, score_batch, on_progress, by_block=True)[0]
 
 
 def layers_to_run(graph: Graph, edges: Indices) -> Indices:

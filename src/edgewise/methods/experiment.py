@@ -157,8 +157,6 @@ class Experiment:
     batch_tokens: int
     constant: Outputs | None = None
     """Under zero or mean ablation, each source's ablated output, which is the same at every token."""
-    subtask: str = ""
-    """The name of the pairs' subtask, for a method's random seeds."""
 
     def ablating(self, ablation: str) -> "Experiment":
         """This experiment with `corrupted`, `zero` or `mean` ablation. The mean is over these pairs' clean tokens."""

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from edgewise.engine.batches import Batch, chunks
-from edgewise.engine.pairs import Pair, subtask_of
+from edgewise.engine.pairs import Pair
 from edgewise.methods.experiment import Experiment, WithNodes, summing_to_zero
 from edgewise.models.decoder.gradients import Gradients
 from edgewise.models.devices import release_freed_memory
@@ -29,7 +29,7 @@ _PROBES_AT_ONCE = 4  # more probes are taken in turns, so that memory does not g
 
 
 def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> WithNodes:
-    seeds = [probe_seed(pair, subtask_of(pair, experiment.subtask), options.seed) for pair in batch.pairs]
+    seeds = [probe_seed(pair, options.seed) for pair in batch.pairs]
     ablated, corrupted_final = batch.run_corrupted()
     if experiment.constant is not None:
         ablated = experiment.ablated(batch)
@@ -75,10 +75,10 @@ def _probe_gradients(
     return run.outputs(), gradients
 
 
-def probe_seed(pair: Pair, subtask: str, seed: int) -> int:
+def probe_seed(pair: Pair, seed: int) -> int:
     """A row keeps its probes wherever it stands in its list. An example that is drawn twice gets new ones."""
-    draw = pair.index if pair.unit is None else None
-    return int(digest([seed, subtask, draw, pair.clean, pair.corrupted]), 16)
+    draw = None if pair.is_row else pair.index
+    return int(digest([seed, pair.subtask, draw, pair.clean, pair.corrupted]), 16)
 
 
 class RandomSigns:

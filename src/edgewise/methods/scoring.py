@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import accumulate, count
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from torch import Tensor
 from edgewise.circuits.blocks import Blocks, ExampleScores, PositionSums
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.engine.batches import Batch, chunks
-from edgewise.engine.pairs import Pair, subtask_of
+from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import TokenNames, in_order
 from edgewise.methods.experiment import Experiment, WithNodes, edges_and_nodes, score_function
 from edgewise.models.devices import release_freed_memory
@@ -54,65 +54,46 @@ class BlockScores(NamedTuple):
 def score_blocks(
     experiment: Experiment,
     options: ScoringOptions,
-    subtask: str,
-    n_blocks: int,
     on_progress: ProgressCallback = ignore_progress,
     sketches: bool = False,
-) -> BlockScores:
-    named = replace(experiment, subtask=subtask)
-    return score_blocks_together(named, options, {subtask: n_blocks}, on_progress, sketches)[subtask]
-
-
-def score_blocks_together(
-    experiment: Experiment,
-    options: ScoringOptions,
-    n_blocks: Mapping[str, int],
-    on_progress: ProgressCallback,
-    sketches: bool = False,
 ) -> dict[str, BlockScores]:
-    """For each subtask that has a pair in the experiment. `n_blocks` is by the subtask's name.
+    """For each subtask that has a pair in the experiment. Pairs of several subtasks can share a batch.
 
     Profiles and their sketches are made under Fisher's method, and with `sketches` under any.
     """
     graph, columns = experiment.model.graph, np.arange(len(options.edges)) if options.edges else None
     collectors = defaultdict[str, ExampleCollector](lambda: ExampleCollector(graph, columns))
-    first_rows = dict(zip(n_blocks, accumulate(n_blocks.values(), initial=0), strict=False))
-
-    def row_of(pair: Pair, _: int = 0) -> int:
-        name = subtask_of(pair, experiment.subtask)
-        return first_rows[name] + pair.block(n_blocks[name])
-
-    n_rows = sum(n_blocks.values())
+    row_of = block_rows(experiment.pairs)
     node_sums: list[Tensor] = []
 
     def collect(pairs: Sequence[Pair], scores: Scores, profiles: Tensor | None, nodes: Tensor | None) -> None:
         if nodes is not None:
-            node_sums[:] = node_sums or [nodes.new_zeros(n_rows, nodes.shape[1])]
-            node_sums[0].index_add_(0, torch.tensor(list(map(row_of, pairs)), device=nodes.device), nodes)
-        names = [subtask_of(pair, experiment.subtask) for pair in pairs]
-        for name in dict.fromkeys(names):
-            own = [i for i, other in enumerate(names) if other == name]
+            node_sums[:] = node_sums or [nodes.new_zeros(len(row_of), nodes.shape[1])]
+            of_pairs = [row_of[pair.subtask, pair.block] for pair in pairs]
+            node_sums[0].index_add_(0, torch.tensor(of_pairs, device=nodes.device), nodes)
+        for name in dict.fromkeys(pair.subtask for pair in pairs):
+            own = [i for i, pair in enumerate(pairs) if pair.subtask == name]
             rows = slice(None) if len(own) == len(pairs) else own
             own_profiles, own_nodes = (None if each is None else each[rows] for each in (profiles, nodes))
             collectors[name].add([pairs[i] for i in own], scores[rows], own_profiles, own_nodes)
 
     score = partial(score_function(options.method_name), options=options)
-    sums = sum_blocks(experiment, score, n_rows, on_progress, False, options.has_floor or sketches, collect, row_of)
-    counts, results = np.bincount(list(map(row_of, experiment.pairs)), minlength=n_rows), {}
+    sums = sum_blocks(experiment, score, on_progress, profiles=options.has_floor or sketches, on_batch=collect)
+    counts, results = pairs_in_blocks(experiment.pairs), {}
     for name, examples in collectors.items():
-        rows = slice(first_rows[name], first_rows[name] + n_blocks[name])
+        numbers = [block for subtask, block in row_of if subtask == name]
+        rows = slice(row_of[name, numbers[0]], row_of[name, numbers[-1]] + 1)
         scores, *profiles = (total[rows].numpy() for total in sums)
         nodes = node_sums[0][rows].cpu().numpy() if node_sums else None
         blocks = Blocks.from_sums(scores, counts[rows], profiles[0] if profiles else None, nodes)
         by_example = replace(blocks, counts=blocks.counts // options.samples)  # each example gives that many pairs
-        results[name] = BlockScores(by_example, np.flatnonzero(counts[rows]), examples.result())
+        results[name] = BlockScores(by_example, np.array(numbers, np.int64), examples.result())
     return results
 
 
 def score_examples(
     experiment: Experiment,
     options: ScoringOptions,
-    subtask: str,
     on_progress: ProgressCallback = ignore_progress,
     edges: Sequence[str] = (),
 ) -> ExampleScores:
@@ -123,19 +104,18 @@ def score_examples(
     elif edges:
         columns = graph.edge_numbers(edges)
     examples, score = ExampleCollector(graph, columns), partial(score_function(options.method_name), options=options)
-    sum_blocks(replace(experiment, subtask=subtask), score, 1, on_progress, profiles=not edges, on_batch=examples.add)
+    sum_blocks(experiment, score, on_progress, profiles=not edges, on_batch=examples.add)
     return examples.result()
 
 
 def method_sums(
     experiment: Experiment,
     options: ScoringOptions,
-    n_blocks: int,
     on_progress: ProgressCallback = ignore_progress,
 ) -> list[Tensor]:
     """`sum_blocks` for the method that the options name."""
     score = partial(score_function(options.method_name), options=options)
-    return sum_blocks(experiment, score, n_blocks, on_progress, profiles=options.has_floor)
+    return sum_blocks(experiment, score, on_progress, profiles=options.has_floor)
 
 
 @torch.inference_mode(False)
@@ -143,26 +123,26 @@ def method_sums(
 def sum_blocks(
     experiment: Experiment,
     score: Callable[[Experiment, Batch], Scores | WithNodes],
-    n_blocks: int,
     on_progress: ProgressCallback,
     by_block: bool = False,
     profiles: bool = False,
     on_batch: OnBatch | None = None,
-    block_of: Callable[[Pair, int], int] = Pair.block,
 ) -> list[Tensor]:
     """The scores summed over each block's pairs, as [block, edge]; and with `profiles`, the pairs' profiles too.
 
+    There is a row for each block that has a pair, in order of subtask and block.
     With `by_block`, `score` adds up the pairs of each of `batch.groups` itself, and there are no rows for `on_batch`.
     """
     sums: list[Tensor] = []
+    row_of = block_rows(experiment.pairs)
     done = count(1)  # `enumerate` would hold on to each batch while the next is made
     for batch in experiment.batches(on_progress) if by_block else _batches_whose_rows_fit(experiment, on_progress):
-        blocks = np.array([block_of(pair, n_blocks) for pair in batch.pairs])
+        blocks = np.array([row_of[pair.subtask, pair.block] for pair in batch.pairs])
         if by_block:
             blocks, groups = np.unique(blocks, return_inverse=True)
             batch = replace(batch, groups=groups)
         scores, nodes = edges_and_nodes(score(experiment, batch))
-        sums = sums or [scores.new_zeros(n_blocks, scores.shape[1]) for _ in range(2 if profiles else 1)]
+        sums = sums or [scores.new_zeros(len(row_of), scores.shape[1]) for _ in range(2 if profiles else 1)]
         rows = torch.tensor(blocks.tolist(), device=scores.device)
         sums[0].index_add_(0, rows, scores)
         own_profiles = profile_of(scores) if profiles else None
@@ -187,8 +167,15 @@ def _batches_whose_rows_fit(experiment: Experiment, on_progress: ProgressCallbac
         yield from replace(experiment, pairs=some).batches(progress_share(on_progress, len(some) / len(pairs)))
 
 
-def pairs_in_blocks(pairs: Sequence[Pair], n_blocks: int) -> Indices:
-    return np.bincount([pair.block(n_blocks) for pair in pairs], minlength=n_blocks)
+def pairs_in_blocks(pairs: Sequence[Pair]) -> Indices:
+    """How many pairs each row of `sum_blocks` adds up."""
+    row_of = block_rows(pairs)
+    return np.bincount([row_of[pair.subtask, pair.block] for pair in pairs])
+
+
+def block_rows(pairs: Sequence[Pair]) -> dict[tuple[str, int], int]:
+    """The row of `sum_blocks` for each subtask and block."""
+    return {block: row for row, block in enumerate(sorted({(pair.subtask, pair.block) for pair in pairs}))}
 
 
 def profile_of(scores: Tensor, power: float = PROFILE_POWER) -> Tensor:
@@ -267,7 +254,6 @@ def score_positions(
     experiment: Experiment,
     options: ScoringOptions,
     token_names: Mapping[Pair, TokenNames],
-    n_blocks: int,
     on_progress: ProgressCallback = ignore_progress,
 ) -> PositionSums:
     """Scores by position: c(e, p) = L(edge e ablated at the tokens of position p) − L(clean).
@@ -282,7 +268,8 @@ def score_positions(
     score, edges = score_function(options.method_name), options.edge_numbers(graph)
     sources = torch.from_numpy(graph.edge_sources[edges])
     by_edge = torch.zeros(len(names), len(edges), dtype=torch.float64)
-    by_node = torch.zeros(n_blocks, len(names), len(graph.sources), dtype=torch.float64)
+    counts = np.bincount([pair.block for pair in pairs])
+    by_node = torch.zeros(len(counts), len(names), len(graph.sources), dtype=torch.float64)
 
     for some in chunks(pairs, lambda _: len(names) * len(edges), _SCORES_AT_ONCE):
         for batch in replace(experiment, pairs=some).batches(progress_share(on_progress, len(some) / len(pairs))):
@@ -292,10 +279,9 @@ def score_positions(
             for i, (pair, own) in enumerate(zip(batch.pairs, scores.cpu().unflatten(1, by_edge.shape), strict=True)):
                 by_edge += own
                 if nodes is None:
-                    by_node[pair.block(n_blocks)].index_add_(1, sources, own.double())
+                    by_node[pair.block].index_add_(1, sources, own.double())
                 else:
-                    by_node[pair.block(n_blocks)] += nodes[i].cpu().view(by_node.shape[1:])
+                    by_node[pair.block] += nodes[i].cpu().view(by_node.shape[1:])
             del batch, scores  # before the next batch's cache is made
             release_freed_memory(experiment.model.device)
-    counts = np.bincount([pair.block(n_blocks) for pair in pairs], minlength=n_blocks)
     return PositionSums(names, by_edge.float().numpy(), by_node.float().numpy(), counts)

@@ -99,9 +99,7 @@ def _read(chosen: Mapping[str, Sequence[Pair]], scorer: Scorer, on_progress: Pro
             found += attention_patterns(model, rows, n_scored, pooled=max(len(rows[0]) - _MOST_TOKENS + 1, 1))
         return found
 
-    largest = [
-        _largest(each) for subtask, pairs in chosen.items() for each in scorer.within_memory(subtask, pairs, read)
-    ]
+    largest = [_largest(each) for subtask, pairs in chosen.items() for each in scorer.within_memory(pairs, read)]
     on_progress(1)
     positions, percents = map(np.stack, zip(*largest, strict=True))
     texts = [_as_text(pair, scorer.model.tokenizer) for pairs in chosen.values() for pair in pairs]

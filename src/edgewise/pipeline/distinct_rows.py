@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from edgewise.circuits.graph import Indices
-from edgewise.engine.pairs import nearest_in_length
+from edgewise.engine.pairs import RowPlace, nearest_in_length
 from edgewise.models.classifiers.classifier import Classifier
 from edgewise.pipeline.examples import best_pair, check_token_ids, examples_with_ids, tokenise
 from edgewise.pipeline.floor import draw_floor
@@ -175,7 +175,7 @@ def _tokenise_rows(scorer: Scorer, rows: Sequence[PromptRow], prompting: Prompti
     any_label = scorer.with_options(accuracy_n=0)  # a label that is none of a classifier's classes is not refused
     drawn = tokenise(any_label, ALL_ROWS, prompting, lambda index: iter([examples[index]]), every, every, places)
     compares = not prompting.forced and any(example.wrong_answer for example in examples)
-    one_cluster = dict.fromkeys(every, (0, ()))
+    one_cluster = dict.fromkeys(every, RowPlace(0, ()))
     return replace(drawn, rows=one_cluster, compares_answers=compares, needs_sketches=True, keeps_prefixes=False)
 
 

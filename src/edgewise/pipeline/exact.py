@@ -75,10 +75,10 @@ def _exact_scores(
         jobs = replace(jobs, workers=jobs.workers.in_float32())
     model, work = jobs.workers.model, {}
     for result, chosen in edges.items():
-        pairs, n_blocks = result.record.pairs, plan.blocks[result.name]
-        about = digest([result.name, pairs, n_blocks, model.record.dtype])
+        pairs = result.record.pairs
+        about = digest([pairs, model.record.dtype])
         work[result] = [
-            Work([about, some], partial(_patch, result.name, pairs, some, n_blocks), cost)
+            Work([about, some], partial(_patch, pairs, some), cost)
             for some, cost in _cut_edges(np.sort(chosen), pairs, model)
         ]
     return jobs.map_each(description, "exact", work)
@@ -92,13 +92,9 @@ def _cut_edges(edges: Indices, pairs: Sequence[Pair], model: ModelInfo) -> Itera
         yield edges[places], float(costs[places].sum())
 
 
-def _patch(
-    subtask: str, pairs: Sequence[Pair], edges: Indices, n_blocks: int, scorer: Scorer, on_progress: ProgressCallback
-) -> Piece:
-    sums = scorer.measure(subtask, pairs, lambda each, step: patch_exactly(each, edges, n_blocks, step), on_progress)
-    return Piece(
-        {"edges": edges, "scores": Blocks.from_sums(sums.numpy(), pairs_in_blocks(pairs, n_blocks)).scores}, {}
-    )
+def _patch(pairs: Sequence[Pair], edges: Indices, scorer: Scorer, on_progress: ProgressCallback) -> Piece:
+    sums = scorer.measure(pairs, lambda each, step: patch_exactly(each, edges, step), on_progress)
+    return Piece({"edges": edges, "scores": Blocks.from_sums(sums.numpy(), pairs_in_blocks(pairs)).scores}, {})
 
 
 def _verification(run: RunScores, subtask: str | None, edges: Indices, exact: Floats, n_top: int) -> Verification:

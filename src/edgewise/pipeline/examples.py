@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from edgewise.engine.labelled import best_labelled_pair
 from edgewise.engine.language import tokens_to_complete
-from edgewise.engine.pairs import Dropped, Pair, nearest_in_length, noisy_to_clean, texts_to_encode
+from edgewise.engine.pairs import Dropped, Pair, RowPlace, nearest_in_length, noisy_to_clean, texts_to_encode
 from edgewise.errors import EdgewiseError
 from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.classifiers.readers import ImageReader
@@ -32,7 +32,7 @@ from edgewise.store.examples import SubtaskExamples
 from edgewise.tasks.examples import Example, TokenId, with_answers
 from edgewise.tasks.files.cells import starts_a_word
 from edgewise.tasks.prompting import Prompting, shot_count
-from edgewise.tasks.task import Subtask, Task, gives_wrong_answers, rows_of, units_of
+from edgewise.tasks.task import Subtask, Task, clusters_of, gives_wrong_answers, rows_of
 from edgewise.workers.model_workers import ModelWorkers
 from edgewise.workers.scorer import Scorer
 
@@ -190,9 +190,9 @@ def naming_example(drawn: SubtaskExamples, index: int) -> Iterator[None]:
         raise EdgewiseError(f"{drawn.place_of(index)}: {error}") from None
 
 
-def _rows(task: Task, subtask: Subtask, indices: Sequence[int]) -> dict[int, tuple[int, tuple[str, ...]]]:
-    rows, units = rows_of(subtask), zip(indices, units_of(task, subtask, indices), strict=True)
-    return {index: (unit, tuple(digest(prompt)[:16] for prompt in rows.prompts(index))) for index, unit in units}
+def _rows(task: Task, subtask: Subtask, indices: Sequence[int]) -> dict[int, RowPlace]:
+    rows, clusters = rows_of(subtask), zip(indices, clusters_of(task, subtask, indices), strict=True)
+    return {i: RowPlace(cluster, tuple(digest(prompt)[:16] for prompt in rows.prompts(i))) for i, cluster in clusters}
 
 
 def _in_chat(example: Example, tokenizer: Tokenizer, prompting: Prompting) -> Example:

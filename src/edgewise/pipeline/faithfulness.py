@@ -180,7 +180,7 @@ def measure_circuits(
         examples = dict(sorted({pair.index: pair for pair in pairs}.items()))  # joint-kl has several pairs for each
         columns.append(values.reshape(len(distinct), len(examples), -1, 4).mean(2))
         weights += [weight / len(examples)] * len(examples)
-        keys += [[(name, pair.cluster), *(pair.prompts or ())] for pair in examples.values()]
+        keys += [[(name, pair.cluster), *pair.prompts] for pair in examples.values()]
         names += [name] * len(examples)
         has_wrong += [against_wrong(pair) is not None for pair in examples.values()]
     metrics, clusters = np.hstack(columns).transpose(0, 2, 1).copy(), np.array(connected_groups(keys))
@@ -228,9 +228,7 @@ def _run_in_pieces(
     measure_on = partial(metric_and_grades, forced=choices)
 
     def run(some: Sequence[Mask], on_progress: ProgressCallback) -> Floats:
-        return scorer.measure(
-            subtask, pairs, lambda each, step: run_circuits(each, some, step, measure_on), on_progress
-        ).numpy()
+        return scorer.measure(pairs, lambda each, step: run_circuits(each, some, step, measure_on), on_progress).numpy()
 
     if not (store and store.folder):
         return run(circuits, on_progress)

@@ -1,7 +1,6 @@
 """Scoring ordinary text beside a task, for the floor of a Fisher study."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from edgewise.engine.labelled import labelled_floor
@@ -38,8 +37,9 @@ def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: Pair | None = None
         name = "ordinary text" if is_text else "random strings"
         passages = passages_of(lines, model.tokenizer) if is_text else random_passages(model.tokenizer)
         context = model.transformer.context
-        made = floor_pairs(passages, model.tokenizer, context, chat=options.chat, own_response=options.is_own_response)
-        pairs = [replace(pair, prompts=()) for pair in made]  # they are no list's rows
+        pairs = list(
+            floor_pairs(passages, model.tokenizer, context, chat=options.chat, own_response=options.is_own_response)
+        )
         pairs = blanked_like(blanked, pairs, model.tokenizer) if blanked else pairs
     fisher = {} if options.has_floor else {"method": "fisher", "metric": "kl", "steps": ScoringOptions().steps}
     return SubtaskExamples.of_pairs(name, pairs, FLOOR_BLOCKS, samples=1, **fisher)
@@ -53,4 +53,4 @@ def score_floor(floor: SubtaskExamples, jobs: StoredJobs) -> SubtaskResult:
 
 def _score(record: SubtaskRecord, scorer: Scorer, on_progress: ProgressCallback) -> Piece:
     """Under joint-kl, the text itself stands for a sampled continuation."""
-    return score_pairs(scorer.with_options(samples=1), record, FLOOR_BLOCKS, on_progress).to_piece()
+    return score_pairs(scorer.with_options(samples=1), record, on_progress).to_piece()

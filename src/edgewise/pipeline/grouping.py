@@ -153,7 +153,7 @@ class ScoredRows:
         pairs, clusters = [each.pair for each in self.examples], self.sample.clusters
         chosen = sorted(np.flatnonzero(members).tolist(), key=lambda i: (clusters[i], pairs[i].clean))
         numbers = np.unique(clusters[chosen[:most]], return_inverse=True)[1].tolist()
-        return self._paired([replace(pairs[chosen[i]], index=i, unit=number) for i, number in enumerate(numbers)])
+        return self._paired([replace(pairs[chosen[i]], index=i, cluster=number) for i, number in enumerate(numbers)])
 
     def _paired(self, pairs: list[Pair]) -> list[Pair]:
         is_paired = self.distinct.are_paired or self.jobs.workers.model.record.classifier
@@ -170,7 +170,7 @@ def scored_rows(
         response = result.record.responses[pair.index]
         has_answer = distinct.rows[pair.index].has_answer
         correct = response.correct if has_answer and UNKNOWN_CLASS not in pair.answer else None
-        linked = replace(pair, prompts=distinct.links[pair.index] if is_linked else None)
+        linked = replace(pair, prompts=distinct.links[pair.index] if is_linked else ())
         answer = response.answer if has_answer else response.response
         examples.append(ScoredRow(pair.index, linked, answer, correct, response.prefers_answer))
     scores, of_floor = (ExampleScores.joined(list(each.kept_examples(jobs.store.folder))) for each in (result, floor))

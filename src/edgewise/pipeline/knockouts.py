@@ -23,7 +23,7 @@ from edgewise.circuits import DIVERGENCES
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
 from edgewise.engine.batches import chunks
-from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, pairs_digest
+from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.interventions import Intervention, intervene, knocked_out, run_alone
 from edgewise.options.groups import ScoringOptions
@@ -85,7 +85,7 @@ class Halves:
 
     def prompts_of(self, pair: Pair) -> list[Hashable]:
         clean, corrupted = pair.prompt_tokens
-        return [clean, *([] if self.has_baseline else [corrupted]), *(pair.prompts or ())]
+        return [clean, *([] if self.has_baseline else [corrupted]), *pair.prompts]
 
     def circuit(self, size: int) -> Indices:
         return np.flatnonzero(top_edges(self.shares.mean, size))
@@ -112,7 +112,7 @@ class HeldOutRuns(NamedTuple):
 
     def examples(self) -> HeldOut:
         """Rows of a list that share a prompt count once. A function's draws are independent even if they repeat."""
-        keys = ([p.cluster, *(() if p.unit is None else self.subtask.prompts_of(p))] for p in self.pairs)
+        keys = ([p.cluster, *(self.subtask.prompts_of(p) if p.is_row else ())] for p in self.pairs)
         return HeldOut(self.values["corrupted"][0], np.array(connected_groups(keys), np.int64))
 
     def outcome(self, key: Hashable) -> Outcome:
@@ -162,8 +162,8 @@ def _run_piece(
     def run(experiment: Experiment, on_progress: ProgressCallback) -> Floats:
         return intervene(experiment, intervention, sets, forced, on_progress).numpy()
 
-    mean = scorer.measure(subtask, mean_of, lambda experiment, _: experiment.constant) if mean_of else None
-    values = scorer.measure(subtask, pairs, run, on_progress, mean)
+    mean = scorer.measure(mean_of, lambda experiment, _: experiment.constant) if mean_of else None
+    values = scorer.measure(pairs, run, on_progress, mean)
     # Such a pair goes on with the model's own text, or has a label that is none of the classes, so nothing is right.
     has_no_answer = scorer.options.metric == "joint-kl" or scorer.options.is_own_response
     values[:, 1, [has_no_answer or UNKNOWN_CLASS in pair.answer for pair in pairs]] = np.nan
@@ -176,7 +176,7 @@ SubtaskPair = tuple[Halves, Halves]
 def dissociate_subtasks(run: RunScores, plan: Plan, jobs: StoredJobs) -> list[PairTest]:
     assert plan.analysis
     margin, scored = plan.analysis.margin, [result for result in run.scored() if len(result.blocks.counts) > 1]
-    subtasks = [_halves(result, plan.blocks[result.name], plan.scoring) for result in scored]
+    subtasks = [_halves(result, plan.scoring) for result in scored]
     names, shares = [each.name for each in subtasks], [each.shares for each in subtasks]
     asked = (sorted(map(names.index, pair)) for pair in plan.tested_pairs if {*pair} <= {*names})
     numbers, tests = pairs_to_test(shares) | {(a, b) for a, b in asked}, dict[tuple[int, int], PairTest]()
@@ -195,17 +195,17 @@ def _test(pairs: Sequence[SubtaskPair], margin: float, plan: Plan, jobs: StoredJ
     return list(tests.values())
 
 
-def _halves(result: SubtaskResult, n_blocks: int, options: ScoringOptions) -> Halves:
+def _halves(result: SubtaskResult, options: ScoringOptions) -> Halves:
     """A row's partner and shots are in its own block, so whole blocks go to one half.
 
     Where a function draws from few prompts, fewer blocks choose, so that they leave some of the prompts unseen.
     """
     pairs, even = result.record.pairs, result.block_numbers[::2].tolist()
-    held_out = [pair for pair in pairs if pair.block(n_blocks) not in even]
+    held_out = [pair for pair in pairs if pair.block not in even]
     has_baseline = len({pair.prompt_tokens[1] for pair in pairs}) <= 1
     forced = only_forced_shows_skill(result.record.accuracy, result.record.forced_accuracy)
     for count in range(len(even), 0, -1):
-        choosing = [pair for pair in pairs if pair.block(n_blocks) in even[:count]]
+        choosing = [pair for pair in pairs if pair.block in even[:count]]
         shares = shares_of(result.blocks.scores[::2][:count], options)
         halves = Halves(result.name, shares, choosing, held_out, has_baseline, forced)
         if fmean(halves.chosen_on.isdisjoint(halves.prompts_of(pair)) for pair in held_out) >= _LEAST_UNSEEN:
@@ -246,7 +246,7 @@ def _search(
         sets[a] |= own
         sets[b] |= own
     for subtask, own_sets in sets.items():
-        rng = np.random.default_rng([jobs.options.seed, int(pairs_digest(subtask.held_out[:1]), 16)])
+        rng = np.random.default_rng([jobs.options.seed, _control_seed(subtask.held_out[:1])])
         own_sets["random"] = rng.choice(graph.n_edges, max(map(len, own_sets.values())), replace=False)
     runs = run_on_held_out(description, knocked_out, sets, jobs, forced)
 
@@ -271,6 +271,17 @@ def _search(
         return found.model_copy(update={"sides": tuple(sides)})
 
     return {(a, b): test(a, b) for a, b in pairs}
+
+
+def _control_seed(pairs: Sequence[Pair]) -> int:
+    """Any digest of the pairs would do, but this one gives the random edges of every recorded figure."""
+
+    def contents(pair: Pair) -> dict[str, object]:
+        names = "index", "clean", "corrupted", "answer", "wrong", "right", "resized", "merged"
+        unit, prompts = (pair.cluster, pair.prompts or None) if pair.is_row else (None, ())
+        return {name: getattr(pair, name) for name in names} | {"unit": unit, "prompts": prompts}
+
+    return int(digest(list(map(contents, pairs))), 16)
 
 
 def _with_circuits(tests: Mapping[SubtaskPair, PairTest], jobs: StoredJobs) -> dict[SubtaskPair, PairTest]:

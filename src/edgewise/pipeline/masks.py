@@ -86,14 +86,12 @@ class _Trainer:
     def _gradient(self, name: str, pairs: Sequence[Pair], weights: ByEdge) -> ByEdge:
         scorer, whole = self._scorer, self._examples.pairs[name]
         # Under mean ablation, the mean is that of all the subtask's training pairs.
-        mean = scorer.cached(
-            f"mean of {name}", None, lambda: scorer.measure(name, whole, lambda each, _: each.constant)
-        )
+        mean = scorer.cached(f"mean of {name}", None, lambda: scorer.measure(whole, lambda each, _: each.constant))
 
         def gradient(experiment: Experiment, _: ProgressCallback) -> ByEdge:
             return np.sum([batch.gradient(weights) for batch in self._batches(name, experiment)], axis=0) / len(pairs)
 
-        return require_finite(torch.from_numpy(scorer.measure(name, pairs, gradient, mean=mean)), "gradients").numpy()
+        return require_finite(torch.from_numpy(scorer.measure(pairs, gradient, mean=mean)), "gradients").numpy()
 
     def _batches(self, name: str, experiment: Experiment) -> Iterable[TrainingBatch]:
         if self._cached_at != experiment.batch_tokens:  # it has been halved, since memory ran out

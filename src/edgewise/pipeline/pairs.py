@@ -91,8 +91,7 @@ def make_pairs(
     pairs, left_out = [], Counter(filtered=len(drawn.to_score) - len(kept))
     for index in kept:
         if isinstance(pair := made[index], Pair):
-            unit, prompts = drawn.rows.get(index, (None, ()))
-            pairs.append(replace(pair, unit=unit, prompts=prompts))
+            pairs.append(drawn.placed(pair))
         else:
             left_out[pair] += 1
     return _with_samples(scorer, drawn.name, pairs) if options.metric == "joint-kl" else pairs, +left_out
@@ -107,9 +106,7 @@ def _along_own_answers(drawn: SubtaskExamples, indices: Sequence[int], responses
 
 def _with_samples(scorer: Scorer, subtask: str, pairs: Sequence[Pair]) -> list[Pair]:
     model, samples, seed = scorer.model.transformer, scorer.options.samples, f"{scorer.options.seed}/{subtask}"
-    return scorer.within_memory(
-        subtask, pairs, lambda some, _: along_samples(model, some, samples, seed, scorer.batch_tokens)
-    )
+    return scorer.within_memory(pairs, lambda some, _: along_samples(model, some, samples, seed, scorer.batch_tokens))
 
 
 def _reasoned_pairs(

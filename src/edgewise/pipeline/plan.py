@@ -30,9 +30,9 @@ from edgewise.tasks.builtin.ordinary import ordinary_lines
 from edgewise.tasks.builtin.sequences import swapped_brackets
 from edgewise.tasks.examples import Spans
 from edgewise.tasks.files.read import Prompts, read_prompts
-from edgewise.tasks.pairing import Rows, unit_notes
+from edgewise.tasks.pairing import Rows, cluster_notes
 from edgewise.tasks.registry import BUILT_INS, _require_file, resolve_task, with_roles
-from edgewise.tasks.task import Subtask, Task, rows_of, units_of
+from edgewise.tasks.task import Subtask, Task, clusters_of, rows_of
 from edgewise.terminal import ProgressDisplay, names_of
 from edgewise.text import counted, listed
 
@@ -310,7 +310,7 @@ def _task_notes(spec: TaskSpec, task: Task, sizes: Mapping[str, int]) -> Iterato
     """What the user should know of how the task was read, and of how much of it is used."""
     lists = [(subtask, sizes[subtask.name]) for subtask in task.subtasks if subtask.size and subtask.name in sizes]
     yield from task.notes
-    yield from unit_notes({subtask.name: units_of(task, subtask, range(n)) for subtask, n in lists})
+    yield from cluster_notes({subtask.name: clusters_of(task, subtask, range(n)) for subtask, n in lists})
     if any(rows_of(subtask).baseline and n > 1 for subtask, n in lists):
         yield "Every row has the same corrupted prompt, so the figures hold for that prompt alone."
     cut_at = [n for subtask, n in lists if n != subtask.size]

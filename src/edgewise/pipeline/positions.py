@@ -72,9 +72,9 @@ def _score_pieces(
     for subtask, own in pairs.items():
         whole = own if plan.scoring.ablation == "mean" else None  # the pairs whose mean ablates an edge
         for some, cost in _cut_pairs(own, plan, jobs):
-            names, n_blocks = {pair: named[subtask][pair] for pair in some}, plan.blocks[subtask]
-            inputs = [subtask, some, list(map(names.get, some)), whole, n_blocks]
-            work[subtask].append(Work(inputs, partial(_score, subtask, some, names, whole, n_blocks), cost))
+            names = {pair: named[subtask][pair] for pair in some}
+            inputs = [some, list(map(names.get, some)), whole]
+            work[subtask].append(Work(inputs, partial(_score, some, names, whole), cost))
     return jobs.map_each("Scoring by position", "positions", work)
 
 
@@ -89,19 +89,17 @@ def _cut_pairs(pairs: Sequence[Pair], plan: Plan, jobs: StoredJobs) -> Iterator[
 
 
 def _score(
-    subtask: str,
     pairs: Sequence[Pair],
     names: Named,
     whole: Sequence[Pair] | None,
-    n_blocks: int,
     scorer: Scorer,
     on_progress: ProgressCallback,
 ) -> Piece:
     def score(experiment: Experiment, on_progress: ProgressCallback) -> PositionSums:
-        return score_positions(replace(experiment, subtask=subtask), scorer.options, names, n_blocks, on_progress)
+        return score_positions(experiment, scorer.options, names, on_progress)
 
-    mean = whole and scorer.cached("mean", subtask, lambda: scorer.measure(subtask, whole, lambda e, _: e.constant))
-    sums = scorer.measure(subtask, pairs, score, on_progress, mean or None)
+    mean = whole and scorer.cached("mean", whole[0].subtask, lambda: scorer.measure(whole, lambda e, _: e.constant))
+    sums = scorer.measure(pairs, score, on_progress, mean or None)
     return Piece({"edges": sums.edges, "nodes": sums.nodes, "counts": sums.counts}, {"names": list(sums.names)})
 
 

@@ -14,12 +14,11 @@ from time import monotonic, perf_counter
 import numpy as np
 
 from edgewise.circuits.blocks import ExampleScores
-from edgewise.engine.pairs import SharedPair
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import example_notices, low_accuracy_notices
 from edgewise.methods.exact import layers_to_run, patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.scoring import BlockScores, score_blocks, score_blocks_together
+from edgewise.methods.scoring import BlockScores, score_blocks
 from edgewise.models.tensors import Outputs
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.exact import exact_dtype
@@ -175,13 +174,13 @@ def time_exact_patching(scorer: Scorer, drawn: SubtaskExamples) -> float:
 
     def seconds(experiment: Experiment, _: ProgressCallback) -> float:
         started = perf_counter()
-        patch_exactly(experiment, tried[:0], 1)
+        patch_exactly(experiment, tried[:0])
         fixed = perf_counter() - started
-        patch_exactly(experiment, tried, 1)
+        patch_exactly(experiment, tried)
         per_layer = max(perf_counter() - started - 2 * fixed, 0) / layers_to_run(graph, tried).sum()
         return float(fixed + per_layer * layers_to_run(graph, edges).sum())
 
-    return scorer.measure(drawn.name, pairs, seconds) / len(trial.to_score)
+    return scorer.measure(pairs, seconds) / len(trial.to_score)
 
 
 def _announce_time(first: SubtaskExamples, n_left: int, workers: ModelWorkers) -> None:
@@ -239,7 +238,7 @@ def score_piece(
             return SubtaskResult(record)
         started = perf_counter()
         mean = scorer.cached("mean", whole.name, lambda: _mean_outputs(scorer, whole)) if whole else None
-        result = score_pairs(scorer, record, drawn.n_blocks, scoring, mean, drawn.needs_sketches)
+        result = score_pairs(scorer, record, scoring, mean, drawn.needs_sketches)
     return _finished(result, drawn, perf_counter() - started)
 
 
@@ -251,13 +250,13 @@ def score_pieces(
     with scorer.keeping_prefixes():
         answered = zip(pieces, respond_together(scorer, pieces, grading), strict=True)
         records = [_record(scorer, drawn, responses) for drawn, responses in answered]
-        pairs = [SharedPair(**vars(pair), subtask=record.name) for record in records for pair in record.pairs]
-        started, n_blocks = perf_counter(), {drawn.name: drawn.n_blocks for drawn in pieces}
+        pairs = [pair for record in records for pair in record.pairs]
+        started = perf_counter()
 
         def score(experiment: Experiment, on_progress: ProgressCallback) -> dict[str, BlockScores]:
-            return score_blocks_together(experiment, scorer.options, n_blocks, on_progress)
+            return score_blocks(experiment, scorer.options, on_progress)
 
-        scored = scorer.measure("", pairs, score, scoring) if pairs else {}
+        scored = scorer.measure(pairs, score, scoring) if pairs else {}
     seconds = (perf_counter() - started) / max(len(pairs), 1)
     return [
         _finished(_result(record, scored[record.name]), drawn, seconds * len(record.pairs))
@@ -270,7 +269,6 @@ def score_pieces(
 def score_pairs(
     scorer: Scorer,
     record: SubtaskRecord,
-    n_blocks: int,
     on_progress: ProgressCallback,
     mean: Outputs | None = None,
     sketches: bool = False,
@@ -278,9 +276,9 @@ def score_pairs(
     """Score the record's pairs by the run's method. The arithmetic is in `methods/`."""
 
     def score(experiment: Experiment, on_progress: ProgressCallback) -> SubtaskResult:
-        return _result(record, score_blocks(experiment, scorer.options, record.name, n_blocks, on_progress, sketches))
+        return _result(record, score_blocks(experiment, scorer.options, on_progress, sketches)[record.name])
 
-    return scorer.measure(record.name, record.pairs, score, on_progress, mean)
+    return scorer.measure(record.pairs, score, on_progress, mean)
 
 
 def _shares(
@@ -331,4 +329,4 @@ def _finished(result: SubtaskResult, drawn: SubtaskExamples, seconds: float) -> 
 
 
 def _mean_outputs(scorer: Scorer, whole: SubtaskExamples) -> Outputs | None:
-    return scorer.measure(whole.name, make_pairs(scorer, whole)[0], lambda experiment, _: experiment.constant)
+    return scorer.measure(make_pairs(scorer, whole)[0], lambda experiment, _: experiment.constant)

@@ -20,7 +20,7 @@ from edgewise.pipeline.held_out import drawn_problems, fresh_pairs, unseen_draws
 from edgewise.pipeline.pairs import make_pairs
 from edgewise.pipeline.reloading import reload_task
 from edgewise.stats.estimates import Floats
-from edgewise.store.origins import common_corrupted_prompt, pairs_by_block
+from edgewise.store.origins import common_corrupted_prompt
 from edgewise.store.scores import RunScores, SubtaskRecord, SubtaskResult
 from edgewise.studies.results import Run
 from edgewise.tasks.task import Subtask, Task
@@ -97,7 +97,7 @@ def _with_fresh(
             sets = _split_draws(scorer, task, own, result.record, held_out, each)
         elif (drawn := fresh.subtasks.get(result.name)) and len(drawn.to_score) >= least[result.name]:
             # A row's partner and shots are in its own block.
-            halves = [[pair for pair in held_out if pair.block(drawn.n_blocks) % 2 == half] for half in (0, 1)]
+            halves = [[pair for pair in held_out if pair.block % 2 == half] for half in (0, 1)]
             if not all(halves):
                 return None
             sets = [result.record.pairs, *halves]
@@ -123,7 +123,7 @@ def _split_draws(
 
 def _by_blocks(result: SubtaskResult, run: RunScores, each: int) -> _SubtaskSplit:
     """About a quarter of the blocks go to each held-out set, which takes at most `each` of their examples."""
-    blocks = pairs_by_block(result, run.summary)
+    blocks = result.pairs_by_block()
     quarter = round(len(blocks) / 4) if len(blocks) >= 3 else 0
     first = len(blocks) - 2 * quarter
     sets = [list(chain(*blocks[:first]))]
@@ -144,7 +144,7 @@ def _leave_out_shared(sets: Sequence[dict[str, list[Pair]]], run: RunScores) -> 
 
     def keys(pair: Pair) -> list[Hashable]:
         tokens = pair.prompt_tokens
-        return [*tokens[: 1 if has_baseline else 2], *(pair.prompts or ())] if is_row(pair) else [tokens[0]]
+        return [*tokens[: 1 if has_baseline else 2], *pair.prompts] if is_row(pair) else [tokens[0]]
 
     for by_subtask in sets:
         for name, pairs in by_subtask.items():

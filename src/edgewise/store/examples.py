@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from edgewise.engine.pairs import Dropped, Pair
+from edgewise.engine.pairs import Dropped, Pair, RowPlace
 from edgewise.records import digest
 from edgewise.store.scores import SubtaskRecord
 from edgewise.tasks.examples import Example
@@ -27,8 +27,8 @@ class SubtaskExamples:
     """Empty if the pairs will be made of the model's responses."""
     partners: Mapping[int, list[Example]]
     """Under chain of thought, the example with each of the corrupted prompts that will be tried."""
-    rows: Mapping[int, tuple[int, tuple[str, ...]]]
-    """For the rows of a list, what their pairs hold as `unit` and `prompts`."""
+    rows: Mapping[int, RowPlace]
+    """Empty for the draws of a function."""
     tokenizer_digest: str
     seconds: float
     completed: frozenset[int] = frozenset()
@@ -50,7 +50,8 @@ class SubtaskExamples:
     def of_pairs(name: str, pairs: Sequence[Pair], n_blocks: int = 1, **changed_options: Any) -> "SubtaskExamples":
         """Pairs that are made already, and are scored as they are. They have no text, and so none is graded."""
         made = {pair.index: pair for pair in pairs}
-        drawn = SubtaskExamples(name, Prompting(), n_blocks, list(made), range(0), {}, made, {}, {}, "", 0.0)
+        rows = {pair.index: RowPlace(pair.cluster, pair.prompts) for pair in pairs if pair.is_row}
+        drawn = SubtaskExamples(name, Prompting(), n_blocks, list(made), range(0), {}, made, {}, rows, "", 0.0)
         return replace(drawn, changed_options=changed_options, keeps_prefixes=False)
 
     def subset(self, to_score: Sequence[int], to_grade: range = range(0)) -> "SubtaskExamples":
@@ -68,19 +69,23 @@ class SubtaskExamples:
     def place_of(self, index: int) -> str:
         return self.places.get(index) or f"Example {index + 1} of subtask {self.name!r}"
 
+    def placed(self, pair: Pair) -> Pair:
+        """The pair of one of these examples, with its subtask, block, cluster and prompts."""
+        return pair.placed(self.name, self.n_blocks, self.rows.get(pair.index))
+
     def known_pairs(self) -> list[Pair]:
-        return [pair for pair in self.pairs.values() if isinstance(pair, Pair)]
+        return [self.placed(pair) for pair in self.pairs.values() if isinstance(pair, Pair)]
 
     def usable(self) -> Sequence[int]:
         """The examples to score, except those that are already known to give no pair."""
-        return [pair.index for pair in self.known_pairs()] if self.pairs else self.to_score
+        return [i for i, pair in self.pairs.items() if isinstance(pair, Pair)] if self.pairs else self.to_score
 
     def n_filled_blocks(self) -> int:
-        return len({self.unit_of(index) % self.n_blocks for index in self.usable()})
+        return len({self.cluster_of(index) % self.n_blocks for index in self.usable()})
 
-    def unit_of(self, index: int) -> int:
+    def cluster_of(self, index: int) -> int:
         """Examples are independent of each other only if this differs."""
-        return self.rows[index][0] if index in self.rows else index
+        return self.rows[index].cluster if index in self.rows else index
 
     def growing(self) -> dict[str, int | Sequence[str]]:
         """This subtask's part of a run's key."""
@@ -96,7 +101,7 @@ class SubtaskExamples:
 
         That includes which rows share a prompt, which a later row can change.
         """
-        return digest([self._example_digests[:n], list(map(self.unit_of, self.to_score[:n]))])
+        return digest([self._example_digests[:n], list(map(self.cluster_of, self.to_score[:n]))])
 
     def questions_digest(self, n: int) -> str:
         """A digest of all that the first `n` responses depend on."""
@@ -110,7 +115,7 @@ class SubtaskExamples:
                 return (
                     isinstance(own := self.pairs.get(stored.index), Pair) and own.prompt_tokens == stored.prompt_tokens
                 )
-            return stored.prompts == self.rows.get(stored.index, (None, ()))[1]
+            return stored.prompts == self.placed(stored).prompts
 
         answered = zip((self.examples[index] for index in self.to_score), record.responses, strict=False)
         is_asked_alike = all((own.clean, own.answer) == (stored.prompt, stored.answer) for own, stored in answered)

@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from edgewise.circuits.graph import Indices
 from edgewise.circuits.soft import has_direction
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import TaskOptions
 from edgewise.records import digest
-from edgewise.store.folder import FORMAT, MARKER, Folder, write_file
+from edgewise.store.folder import FORMAT, MARKER, Folder, Piece, write_file
 from edgewise.store.scores import RunScores, SubtaskResult
-from edgewise.store.summaries import ScoringSummary
+from edgewise.store.summaries import RunSummary, ScoringSummary
 from edgewise.tasks.registry import BUILT_INS, resolve_task
 
 if TYPE_CHECKING:
@@ -71,32 +74,49 @@ def upgrade_summary(stored: Json) -> Json:
     return stored | {"caveats": caveats}
 
 
-def upgrade_scores(run: RunScores) -> RunScores:
-    summary = run.summary
+def read_scores(folder: Folder, summary: RunSummary) -> RunScores:
     if summary.format == FORMAT:
-        return run
-    lacks_row_text = summary.task.listed and any(p.prompts is None for each in run.subtasks for p in each.record.pairs)
-    arguments = summary.arguments
+        return RunScores.read(folder, summary)
+    stored_pairs: list[Json] = []
+
+    def upgrade(piece: Piece) -> Piece:
+        stored_pairs.extend(piece.record["pairs"][:1])
+        return upgrade_subtask(piece, summary)
+
+    run, arguments = RunScores.read(folder, summary, upgrade), summary.arguments
+    lacks_row_text = summary.task.listed and any(pair.get("prompts") is None for pair in stored_pairs)
     if lacks_row_text and not arguments.worked and (arguments.shots or arguments.prompting == "few-shot"):
-        summary = summary.model_copy(update={"caveats": summary.caveats | {"rows": _HIDDEN_REPEATS}})
-    return replace(
-        run,
-        summary=summary,
-        subtasks=[upgrade_subtask(result, summary) for result in run.subtasks],
-        knows_rows=not lacks_row_text,
-        faults=dict(_faults(run)),
-    )
+        run = replace(run, summary=summary.model_copy(update={"caveats": summary.caveats | {"rows": _HIDDEN_REPEATS}}))
+    return replace(run, knows_rows=not lacks_row_text, faults=dict(_faults(run)))
 
 
-def upgrade_subtask(result: SubtaskResult, summary: ScoringSummary) -> SubtaskResult:
-    """Version 0.1.0 stored a row without its text, so there it is known by its tokens."""
+def upgrade_subtask(piece: Piece, summary: ScoringSummary) -> Piece:
+    """A pair had no subtask or block, and only a row had a cluster, which was called its unit.
 
-    def upgraded(pair: Pair) -> Pair:
-        if pair.prompts is not None:
-            return pair
-        return replace(pair, prompts=(digest(pair.prompt_tokens[0]),) if summary.task.listed else ())
+    Version 0.1.0 stored a row without its cluster and its text, so there it is known by its tokens.
+    """
+    stored, pairs = piece.record["pairs"], []
+    clusters = np.array([pair["index"] if pair.get("unit") is None else pair["unit"] for pair in stored], np.int64)
+    for old, cluster, block in zip(stored, clusters.tolist(), _blocks(clusters, piece, summary), strict=True):
+        pair, prompts = {key: value for key, value in old.items() if key != "unit"}, old.get("prompts")
+        if prompts is None:
+            prompt = old["clean"][: len(old["clean"]) - len(old["answer"]) + 1]
+            prompts = [digest(prompt)] if summary.task.listed else []
+        place = {"subtask": piece.record["name"], "block": block, "cluster": cluster, "is_row": bool(prompts)}
+        pairs.append(pair | place | {"prompts": prompts})
+    return piece._replace(record=piece.record | {"pairs": pairs})
 
-    return result.with_record(pairs=list(map(upgraded, result.record.pairs)))
+
+def _blocks(clusters: Indices, piece: Piece, summary: ScoringSummary) -> list[int]:
+    """The number of blocks was not recorded, so it is any that gives the stored ones. −1 means that this is unclear."""
+    arguments, ways = summary.arguments, set()
+    recorded = (summary.subtask_blocks or {}).get(piece.record["name"])
+    for n_blocks in [recorded] if recorded else range(1, arguments.blocks + 1):
+        numbers, sizes = np.unique(clusters % n_blocks, return_counts=True)
+        is_as_large = np.array_equal(sizes, piece.tensors["counts"] * arguments.samples)
+        if is_as_large and np.array_equal(numbers, piece.tensors["numbers"]):
+            ways.add(tuple((clusters % n_blocks).tolist()))
+    return list(ways.pop()) if len(ways) == 1 else [-1] * len(clusters)
 
 
 def require_own_tokens(run: RunScores, tokenizer: "Tokenizer", chat: bool) -> None:
@@ -129,7 +149,7 @@ def _faults(run: RunScores) -> Iterator[tuple[str | None, str]]:
     """A corrupted prompt of another length was padded or cut. In a floor, only a text classifier has such pairs."""
 
     def was_rewritten(result: SubtaskResult) -> bool:
-        return any(pair.resized and len(pair.clean) == len(pair.corrupted) for pair in result.record.pairs)
+        return any(pair.was_rewritten for pair in result.record.pairs)
 
     for result in filter(was_rewritten, run.subtasks):
         fault = f"An earlier version padded or cut corrupted prompts of subtask {result.name!r}"

@@ -1,16 +1,12 @@
 """Which examples each stored block holds, known by their content, so that the statistics count none of them twice."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
-
-import numpy as np
 
 from edgewise.circuits.blocks import Origin
 from edgewise.engine.pairs import Pair
-from edgewise.errors import EdgewiseError
 from edgewise.stats.subtasks import SubtaskScores, join_overlapping
-from edgewise.store.scores import RunScores, SubtaskResult
-from edgewise.store.summaries import ScoringSummary
+from edgewise.store.scores import RunScores
 
 
 def scores_with_origins(run: RunScores, by_position: bool = False) -> list[SubtaskScores]:
@@ -25,15 +21,14 @@ def scores_with_origins(run: RunScores, by_position: bool = False) -> list[Subta
         clean, corrupted = pair.prompt_tokens
         prompts: set[Hashable] = {clean} if has_common_baseline else {clean, corrupted}
         position = task.name, subtask, pair.index
-        is_row = bool(pair.prompts)
-        if is_row:
-            return Origin(frozenset([*prompts, *(pair.prompts or ()), *([position] if by_position else [])]))
+        if pair.is_row:
+            return Origin(frozenset([*prompts, *pair.prompts, *([position] if by_position else [])]))
         # A draw is the same under another prompting, where its tokens change, and under another name for the task.
         return Origin(frozenset(prompts), frozenset([(seed, position), (seed, subtask, pair.index, clean)]))
 
     subtasks = []
     for result in run.scored():
-        blocks = pairs_by_block(result, run.summary)
+        blocks = result.pairs_by_block()
         origins = [Origin.of_all(origin(result.name, pair) for pair in pairs) for pairs in blocks]
         subtasks.append(replace(result.scores, blocks=join_overlapping(replace(result.blocks, origins=origins))))
     return subtasks
@@ -46,19 +41,3 @@ def common_corrupted_prompt(run: RunScores) -> tuple[int, ...] | None:
     pairs = (pair for result in run.subtasks for pair in result.record.pairs)
     unpadded = [pair.prompt_tokens[1] for pair in pairs if not pair.was_rewritten]
     return unpadded[0] if len(set(unpadded)) == 1 and len(unpadded) > run.arguments.samples else None
-
-
-def pairs_by_block(result: SubtaskResult, summary: ScoringSummary) -> list[Sequence[Pair]]:
-    """Version 0.2.0 did not record the number of blocks, so there it is any that gives the stored blocks."""
-    pairs, arguments = result.record.pairs, summary.arguments
-    clusters, ways = np.array([pair.cluster for pair in pairs]), []
-    for n_blocks in [summary.subtask_blocks[result.name]] if summary.subtask_blocks else range(1, arguments.blocks + 1):
-        numbers, sizes = np.unique(clusters % n_blocks, return_counts=True)
-        is_as_large = np.array_equal(sizes, result.blocks.counts * arguments.samples)
-        if is_as_large and np.array_equal(numbers, result.block_numbers):
-            ways.append(clusters % n_blocks)
-    if len({way.tobytes() for way in ways}) != 1:
-        raise EdgewiseError(
-            f"The run does not record which examples of {result.name!r} are in which block. Repeat its command."
-        )
-    return [[pairs[i] for i in np.flatnonzero(ways[0] == number).tolist()] for number in result.block_numbers]

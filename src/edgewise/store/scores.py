@@ -1,7 +1,7 @@
 """The scores of a subtask and of a whole run, before any statistics, and how they are stored and read back."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
@@ -101,6 +101,15 @@ class SubtaskResult:
         prompt_tokens = fmean(pair.prompt_length for pair in record.pairs)
         return SubtaskScores(self.name, self.blocks, record.weight, record.labels, record.accuracy, prompt_tokens)
 
+    def pairs_by_block(self) -> list[list[Pair]]:
+        """In the order of `blocks`."""
+        blocks = [[pair for pair in self.record.pairs if pair.block == n] for n in self.block_numbers.tolist()]
+        if not all(blocks):
+            raise EdgewiseError(
+                f"The run does not record which examples of {self.name!r} are in which block. Repeat its command."
+            )
+        return blocks
+
     def with_record(self, **changes: Any) -> "SubtaskResult":
         return replace(self, record=self.record.model_copy(update=changes))
 
@@ -163,9 +172,9 @@ class RunScores:
     """Why a stored subtask, or under None the floor, may not be run again or compared."""
 
     @staticmethod
-    def read(folder: Folder, summary: RunSummary) -> "RunScores":
+    def read(folder: Folder, summary: RunSummary, upgrade: Callable[[Piece], Piece] = lambda x: x) -> "RunScores":
         def read(reference: PieceReference) -> SubtaskResult:
-            result = SubtaskResult.from_piece(folder.require_piece(reference))
+            result = SubtaskResult.from_piece(upgrade(folder.require_piece(reference)))
             return result.with_exact_scores(list(map(folder.require_piece, reference.refined or ())))
 
         floor = read(summary.stored_floor) if summary.stored_floor else None

@@ -123,8 +123,8 @@ def _scored_again(
     from edgewise.models.classifiers.classifier import Classifier
 
     pairs, model = result.record.pairs, scorer.model
-    score = partial(score_examples, options=scorer.options, subtask=result.name, edges=edges)
-    scored = scorer.measure(result.name, pairs, lambda each, step: score(each, on_progress=step), on_progress)
+    score = partial(score_examples, options=scorer.options, edges=edges)
+    scored = scorer.measure(pairs, lambda each, step: score(each, on_progress=step), on_progress)
     texts: dict[int, Sequence[str]] = {i: (each.prompt, each.answer) for i, each in enumerate(result.record.responses)}
     texts |= zip(kept.indices.tolist(), kept.texts, strict=True) if kept else ()
     for pair in pairs:

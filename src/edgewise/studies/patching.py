@@ -52,7 +52,7 @@ def run_patching(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Resu
             return patch_activations(experiment, tokenizer, step, not share_positions(pairs), stored, spans)
 
         with progress.bar(f"Patching {len(pairs):,} pairs") as on_progress:
-            patching = scorer.measure(subtask, pairs, run, on_progress)
+            patching = scorer.measure(pairs, run, on_progress)
         summary = PatchSummary(
             command="patch",
             title=f"Activation patching of {task.name} on {scorer.model.name}",

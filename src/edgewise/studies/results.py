@@ -20,7 +20,7 @@ from edgewise.report.figures import Figure, Table
 from edgewise.stats.results import Differences, PairTest
 from edgewise.stats.top_edges import differences
 from edgewise.store.folder import Folder, locked, write_file
-from edgewise.store.legacy import upgrade_scores
+from edgewise.store.legacy import read_scores
 from edgewise.store.reading import read_summary
 from edgewise.store.scores import RunScores, position_table
 from edgewise.store.summaries import RunSummary, StabilitySummary, Summary
@@ -190,7 +190,7 @@ def load(path: str | Path) -> Result:
     folder = Folder.open(path)
     summary = read_summary(folder)
     if isinstance(summary, RunSummary):
-        scores = upgrade_scores(RunScores.read(folder, summary))
+        scores = read_scores(folder, summary)
         return Run(cast("RunSummary", scores.summary), folder.path, scores)
     return Result(summary, folder.path)
 

@@ -1,7 +1,7 @@
 """Which rows of a list are independent evidence, and the partner and the shots that each example gets.
 
 Rows that share a prompt, clean or corrupted, share their noise too, and counting each would make that noise look like
-signal. So they form one *unit*, which is never split between blocks or between random cells. A row that is repeated
+signal. So they form one *cluster*, which is never split between blocks or between random cells. A row that is repeated
 whole counts once. Examples drawn by a function need none of this: each is a fresh sample, even if two are equal.
 
 A *partner* is another problem, which serves as the corrupted prompt. The caller tries several to find one of the right
@@ -42,13 +42,13 @@ class Rows(tuple[Item, ...]):
         return (clean,) if corrupted is None or corrupted == self.baseline else (clean, corrupted.strip())
 
     @cached_property
-    def units(self) -> list[int]:
-        """Each row's unit. If no two rows share a prompt, row i is unit i."""
+    def clusters(self) -> list[int]:
+        """Each row's cluster. If no two rows share a prompt, row i is cluster i."""
         return connected_groups(map(self.prompts, range(len(self))))
 
     @cached_property
-    def n_units(self) -> int:
-        return max(self.units) + 1
+    def n_clusters(self) -> int:
+        return max(self.clusters) + 1
 
     @cached_property
     def need_partners(self) -> bool:
@@ -58,8 +58,8 @@ class Rows(tuple[Item, ...]):
         """The indices of the rows in each of `count` blocks. Unit u goes into block u % count."""
         if count not in self._blocks:
             self._blocks[count] = [[] for _ in range(count)]
-            for index, unit in enumerate(self.units):
-                self._blocks[count][unit % count].append(index)
+            for index, cluster in enumerate(self.clusters):
+                self._blocks[count][cluster % count].append(index)
         return self._blocks[count]
 
 
@@ -85,14 +85,14 @@ def connected_groups(keys_of_items: Iterable[Iterable[Hashable]]) -> list[int]:
     return [numbers.setdefault(root(item), len(numbers)) for item in range(len(parents))]
 
 
-def unit_notes(units_by_subtask: Mapping[str, Sequence[int]]) -> Iterator[str]:
-    if dependent := {name: units for name, units in units_by_subtask.items() if len(set(units)) < len(units)}:
-        name, units = min(dependent.items(), key=lambda entry: len(set(entry[1])))
+def cluster_notes(clusters_by_subtask: Mapping[str, Sequence[int]]) -> Iterator[str]:
+    if dependent := {name: each for name, each in clusters_by_subtask.items() if len(set(each)) < len(each)}:
+        name, clusters = min(dependent.items(), key=lambda entry: len(set(entry[1])))
         others = f" So do rows in {len(dependent) - 1:,} more of the subtasks." if len(dependent) > 1 else ""
         yield (
-            f"Rows of {name!r} share a prompt, clean or corrupted, so they are not independent: its {len(units):,} "
-            f"rows count as {len(set(units)):,} in intervals and tests.{others} For more power, give each row prompts "
-            "of its own."
+            f"Rows of {name!r} share a prompt, clean or corrupted, so they are not independent: its {len(clusters):,} "
+            f"rows count as {len(set(clusters)):,} in intervals and tests.{others} For more power, give each row "
+            "prompts of its own."
         )
 
 

@@ -22,7 +22,6 @@ from edgewise.tasks.pairing import (
 from edgewise.tasks.prompting import Prompting, shot_count
 
 MAX_SUBTASKS = 500
-_REPEATS = "rows repeat an earlier row of their subtask, and each is counted once."
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class Task:
         pair_up = partial(with_partners, prompting=self.prompting, subtask=subtask.name, lone=lone)
         if not callable(source):
             rows = rows_of(subtask)
-            block = rows.blocks(blocks)[rows.units[index] % blocks]
+            block = rows.blocks(blocks)[rows.clusters[index] % blocks]
             yield from pair_up(rows[index], lambda: lazily_shuffled(rows, block, rng))
             return
 
@@ -144,7 +143,7 @@ class Task:
             enough_answers = len({rows[i].answer.strip() for i in block}) >= answers
             return enough_answers and len({question_of(rows[i]) for i in block}) >= questions
 
-        return next(n for n in range(min(blocks, rows.n_units), 0, -1) if all(map(has_enough, rows.blocks(n))))
+        return next(n for n in range(min(blocks, rows.n_clusters), 0, -1) if all(map(has_enough, rows.blocks(n))))
 
 
 def rows_of(subtask: Subtask) -> Rows:
@@ -152,11 +151,11 @@ def rows_of(subtask: Subtask) -> Rows:
     return subtask.source if isinstance(subtask.source, Rows) else Rows.of(subtask.source, None)
 
 
-def units_of(task: Task, subtask: Subtask, indices: Sequence[int]) -> list[int]:
-    """The unit of each scored row. Other rows can link two of them only where rows borrow partners or shots."""
+def clusters_of(task: Task, subtask: Subtask, indices: Sequence[int]) -> list[int]:
+    """The cluster of each scored row. Other rows can link two of them only where rows borrow partners or shots."""
     rows = rows_of(subtask)
     if _rows_borrow(task, rows):
-        return [rows.units[i] for i in indices]
+        return [rows.clusters[i] for i in indices]
     return connected_groups(map(rows.prompts, indices))
 
 
@@ -176,12 +175,6 @@ def gives_wrong_answers(subtask: Subtask, seed: int) -> bool:
     return any(isinstance(item, Example) and item.wrong_answer is not None for item in items)
 
 
-def has_dependent_rows(task: Task) -> bool:
-    """Whether any rows were repeats, or share a prompt."""
-    lists = [rows_of(subtask) for subtask in task.subtasks if subtask.size]
-    return any(note.endswith(_REPEATS) for note in task.notes) or any(rows.n_units < len(rows) for rows in lists)
-
-
 def _rows_borrow(task: Task, rows: Rows) -> bool:
     """Whether an example takes its partner or its shots from other rows."""
     return rows.need_partners or _drawn_shots(task) > 0
@@ -192,21 +185,21 @@ def _drawn_shots(task: Task) -> int:
 
 
 def split_at_random(task: Task, n: int, seed: int) -> Task:
-    """`task`, whose one subtask is a list, as `n` random cells with equally many units and no prompt in common.
+    """`task`, whose one subtask is a list, as `n` random cells with equally many clusters and no common prompt.
 
-    If one unit would fill more than half a cell, single rows are assigned instead of units. The cells may then share
+    If one cluster would fill more than half a cell, single rows are assigned instead. The cells may then share
     prompts, which the statistics allow for.
     """
     (whole,) = task.subtasks
     rows = rows_of(whole)
     if type(n) is not int or not 1 <= n <= len(rows):
         raise EdgewiseError(f"{len(rows)} problems can fill 1 to {len(rows)} cells, not {n!r}.")
-    units = rows.blocks(rows.n_units)
-    if max(map(len, units)) > len(rows) / n / 2:
-        units = [[index] for index in range(len(rows))]
-    size = len(units) // n
-    order = random.Random(f"{seed}/cells").sample(units, size * n)
-    cells = [[rows[index] for unit in order[i * size : (i + 1) * size] for index in unit] for i in range(n)]
+    clusters = rows.blocks(rows.n_clusters)
+    if max(map(len, clusters)) > len(rows) / n / 2:
+        clusters = [[index] for index in range(len(rows))]
+    size = len(clusters) // n
+    order = random.Random(f"{seed}/cells").sample(clusters, size * n)
+    cells = [[rows[index] for cluster in order[i * size : (i + 1) * size] for index in cluster] for i in range(n)]
     notes = list(task.notes)
     if unused := len(rows) - sum(map(len, cells)):
         notes.append(f"To keep the {n} cells equal, {unused} of the {len(rows)} problems went unused.")
@@ -222,7 +215,8 @@ def _with_distinct_rows(subtasks: Sequence[Subtask]) -> tuple[tuple[Subtask, ...
     total = sum(map(len, written.values()))
     repeats = total - sum(map(len, distinct.values()))
     subtasks = tuple(replace(s, source=distinct[s.name]) if s.name in distinct else s for s in subtasks)
-    return subtasks, [f"{repeats:,} of {total:,} {_REPEATS}"] if repeats else []
+    note = f"{repeats:,} of {total:,} rows repeat an earlier row of their subtask, and each is counted once."
+    return subtasks, [note] if repeats else []
 
 
 def _checked(item: object, subtask: str) -> Item:

@@ -12,7 +12,7 @@ from transformers import GPT2Config, LlamaConfig
 
 from edgewise.circuits.graph import Graph
 from edgewise.engine.batches import default_batch_tokens
-from edgewise.engine.pairs import Pair, subtask_of
+from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
@@ -38,7 +38,7 @@ _WORK_PER_VALUE = 150  # multiplications for each number that a pass keeps, as i
 # They share a prefix and differ in length, so that the cache and the padding are both used.
 _TRIAL_PAIRS = (
     Pair(0, (1, 2, 3, 4, 5, 6), (1, 2, 3, 7, 5, 8), (9,), (10,)),
-    Pair(1, (1, 2, 11, 12), (1, 2, 13, 12), (14,), (15,)),
+    Pair(1, (1, 2, 11, 12), (1, 2, 13, 12), (14,), (15,), block=1),
 )
 
 
@@ -55,7 +55,6 @@ class Scorer:
 
     def measure(
         self,
-        subtask: str,
         pairs: Sequence[Pair],
         work: Callable[[Experiment, ProgressCallback], T],
         on_progress: ProgressCallback = ignore_progress,
@@ -68,11 +67,10 @@ class Scorer:
             experiment = Experiment(self.model.network, some, self.options.metric, self.batch_tokens, mean)
             return work(experiment if mean else experiment.ablating(self.options.ablation), on_progress)
 
-        return self.within_memory(subtask, pairs, attempt, on_progress)
+        return self.within_memory(pairs, attempt, on_progress)
 
     def within_memory(
         self,
-        subtask: str,
         pairs: Sequence[Pair],
         work: Callable[[Sequence[Pair], ProgressCallback], T],
         on_progress: ProgressCallback = ignore_progress,
@@ -80,8 +78,7 @@ class Scorer:
         """Do `work` on these pairs, and do it again in smaller batches if memory runs out."""
 
         def name(pair: Pair) -> str:
-            owner = subtask_of(pair, subtask)
-            return f"Example {pair.index + 1} of subtask {owner!r}, with {len(pair.clean):,} tokens,"
+            return f"Example {pair.index + 1} of subtask {pair.subtask!r}, with {len(pair.clean):,} tokens,"
 
         return within_memory(self, work, pairs, lambda pair: len(pair.clean) - pair.start, name, on_progress)
 
@@ -202,8 +199,8 @@ def scoring_trial(device: torch.device) -> list[Tensor]:
 def _trial_results(model: Transformer) -> Iterator[Tensor]:
     divergence, difference = (Experiment(model, _TRIAL_PAIRS, metric, 512) for metric in ("kl", "logit-diff"))
     edges = np.arange(model.graph.n_edges)
-    yield from method_sums(divergence, ScoringOptions(method="eap-ig", steps=2), 2)
-    yield from method_sums(difference.ablating("mean"), ScoringOptions(method="eap"), 2)
-    yield patch_exactly(difference, edges[::5], 1)
+    yield from method_sums(divergence, ScoringOptions(method="eap-ig", steps=2))
+    yield from method_sums(difference.ablating("mean"), ScoringOptions(method="eap"))
+    yield patch_exactly(difference, edges[::5])
     yield run_circuits(divergence, [edges % 4 > 0])
     yield torch.tensor(generate(model, [Request(pair.clean, 2) for pair in _TRIAL_PAIRS])).float()
