@@ -30,7 +30,7 @@ from edgewise.store.folder import locked
 from edgewise.store.reading import read_summary
 from edgewise.store.summaries import RunSummary
 from edgewise.studies.given_circuits import read_circuit, unchosen_scores
-from edgewise.studies.results import Run, as_run, publish
+from edgewise.studies.results import Run, as_run, publish, with_later_command
 from edgewise.tasks.task import Task
 from edgewise.terminal import ProgressDisplay
 
@@ -85,14 +85,14 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
         return _one_circuit(metrics, circuits[0], rivals[0], evaluation, knockout)
     results = [metrics.faithfulness(*each) for each in zip_longest(circuits, rivals)]
     curve = _curve(
-        metrics.evaluation(fresh, notices), results, graph, subtask, list(_differences_from_mib(scorer, run._record))
+        metrics.evaluation(fresh, notices), results, graph, subtask, list(scorer.engine.differences_from_mib())
     )
     if save:
-        save_curve(run, curve)
+        save_curve(run, curve, options)
     return curve.to_json()
 
 
-def save_curve(run: Run, curve: Curve) -> None:
+def save_curve(run: Run, curve: Curve, options: EvaluateOptions) -> None:
     """It takes the place of an earlier curve of the same subtask, examples and metric."""
     assert run.path is not None
     with locked(run.path) as folder:
@@ -107,7 +107,7 @@ def save_curve(run: Run, curve: Curve) -> None:
         curves = {(each.subtask, each.fresh, each.metric_name): each for each in [*(stored.curves or ()), curve]}
         stored = stored.model_copy(update={"curves": list(curves.values())})
         findings = [*(finding for finding in stored.findings if finding not in outdated), *curve_findings(stored)]
-        publish(stored.model_copy(update={"findings": findings}), folder)
+        publish(with_later_command(stored.model_copy(update={"findings": findings}), stored.commands, options), folder)
 
 
 def _is_own_metric(run: Run, metric: Metric | None, save: bool) -> bool:
@@ -222,24 +222,3 @@ def _curve(
     by_absolute, by_signed = (np.array([result.faithfulness for result in each], float) for each in (absolute, signed))
     cpr, cmd = float(np.trapezoid(by_signed, fractions)), float(np.trapezoid(np.abs(1 - by_absolute), fractions))
     return Curve(**dict(evaluation), cpr=cpr, cmd=cmd, differs_from_mib=caveats, subtask=subtask, curve=points)
-
-
-def _differences_from_mib(scorer: "Scorer", run: RunSummary) -> Iterator[str]:
-    """Why MIB would give another CPR and CMD for the same model and pairs. docs/mib.md explains each."""
-    model, options = scorer.model, scorer.options
-    if run.model.classifier:
-        yield "MIB has only language models, and this is a classifier."
-        return
-    if model.transformer.has_norm_after_attention:
-        yield (
-            "This model has a norm after attention. edgewise ablates a head's share of that norm's output, and MIB "
-            "ablates the head before the norm, so scores and faithfulness differ."
-        )
-    if model.tokenizer.bos is None:
-        yield "These prompts start with no BOS. MIB always puts one first, and uses EOS where the tokenizer has none."
-    if options.ablation != "corrupted" and model.transformer.embeds_positions:
-        yield f"Here {options.ablation} ablation of `input` takes the position embeddings too. MIB leaves them in."
-    if options.ablation == "mean":
-        yield "The mean is over all the clean tokens. MIB's are taken from the last token, or position by position."
-    if options.metric != "logit-diff":
-        yield f"The metric is {options.metric_name}. MIB's CPR and CMD are under logit-diff."
