@@ -136,7 +136,7 @@ class LanguageEngine(Engine):
         is_text = options.floor is not None or _can_spell(lines[0], tokenizer)
         passages = _passages_of(lines, tokenizer) if is_text else _random_passages(tokenizer)
         made = _floor_pairs(passages, tokenizer, context, chat=options.chat, own_response=options.is_own_response)
-        pairs = [replace(pair, prompts=()) for pair in made]  # they are no list's rows
+        pairs = list(made)
         name = "ordinary text" if is_text else "random strings"
         return name, _blanked_like(blanked, pairs, tokenizer) if blanked else pairs
 

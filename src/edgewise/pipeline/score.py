@@ -247,7 +247,7 @@ def score_piece(
     scorer = scorer.with_options(**drawn.changed_options) if drawn.changed_options else scorer
 
     def score(experiment: Experiment, on_progress: ProgressCallback) -> BlockScores:
-        return score_blocks(experiment, scorer.options, drawn.name, drawn.n_blocks, on_progress, drawn.needs_sketches)
+        return score_blocks(experiment, scorer.options, on_progress, drawn.needs_sketches)[drawn.name]
 
     with scorer.keeping_prefixes() if drawn.keeps_prefixes else nullcontext():
         record = _record(scorer, drawn, respond_together(scorer, [drawn], grading)[0])
