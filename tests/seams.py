@@ -6,7 +6,7 @@ Everything else that a test of a whole command does is a public call. So a redes
 from collections import Counter
 from pathlib import Path
 
-from edgewise.pipeline import exact, faithfulness, score
+from edgewise.pipeline import exact, faithfulness, pieces, score
 from edgewise.report import page
 from edgewise.store.store import Store
 from edgewise.workers.pool import Pool
@@ -16,16 +16,21 @@ class Stopped(Exception):
     """Stands for whatever ends a command halfway."""
 
 
-def small_pieces(patch):
+def small_pieces(patch, work_per_write=0):
     """The store gets pieces of three examples, of one exact edge or of 16 circuits, and each is written at once."""
 
     def threes(drawn, *_):
         return [(range(i, min(i + 3, len(drawn.examples))), 1.0) for i in range(0, len(drawn.examples), 3)]
 
     patch.setattr(score, "cut_subtask", threes)
-    patch.setattr(score, "_WORK_PER_WRITE", 0)
+    patch.setattr(score, "_WORK_PER_WRITE", work_per_write)
     patch.setattr(exact, "tokens_per_piece", lambda *_: 0)
     patch.setattr(faithfulness, "tokens_per_piece", lambda _, least: least)
+
+
+def whole_pieces(patch):
+    """Undoes `small_pieces` for scoring."""
+    patch.setattr(score, "cut_subtask", pieces.cut_subtask)
 
 
 def watch_writes(patch, before=lambda name: None, after=lambda name: None):

@@ -14,10 +14,9 @@ import pytest
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
-from edgewise.store.resume import ResumableSubtask
 from edgewise.workers import cluster, model_workers, scorer
 from edgewise.workers import pool as workers
-from tests import tiny
+from tests import seams, tiny
 from tests.runs import rig
 from tests.runs.rig import assert_same, study
 
@@ -48,7 +47,7 @@ def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch
     monkeypatch.setattr(cluster, "_visible_gpus", lambda: ["6", "7"])
     monkeypatch.setenv("SOCKET_LOG", str(tmp_path / "sockets"))
     exec(WATCH, {})
-    environment, add = dict(os.environ), ResumableSubtask.add
+    environment = dict(os.environ)
 
     def state():
         from edgewise.workers.model_workers import _WORKER_CACHE
@@ -88,13 +87,12 @@ def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch
 
         alive = [pids[0]]
 
-        def killing(*arguments):
-            if alive:
+        def killing(name):
+            if alive and name.startswith("subtask"):
                 os.kill(alive.pop(), signal.SIGKILL)
-            add(*arguments)
 
-        monkeypatch.setattr(ResumableSubtask, "add", killing)
-        assert_same(study(**model, workers=2), expected)
+        seams.watch_writes(monkeypatch, killing)
+        assert_same(study(tmp_path / "again", **model, workers=2), expected)
         assert not alive
         raise KeyboardInterrupt
 

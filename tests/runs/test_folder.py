@@ -1,15 +1,16 @@
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from edgewise.store.output import open_output
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.store.folder import Folder, locked
-from edgewise.store.keys import NewIn
+from edgewise.store.folder import Folder, Piece, locked
+from edgewise.store.keys import Key, NewIn
+from edgewise.store.store import Work, open_store
 from edgewise.studies.results import report_again
 from tests.runs.format_1 import FOLDER
 from tests.runs.rig import files, study
@@ -22,29 +23,29 @@ def stored(tmp_path):
 
 def test_a_newer_format_is_neither_read_nor_written_to(stored):
     marker = stored / "run.json"
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 2}))
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 3}))
     before = files(stored)
     for use in edgewise.load, report_again, study:
-        with pytest.raises(EdgewiseError, match=r"is in format 2, and this edgewise reads 1\. Upgrade"):
+        with pytest.raises(EdgewiseError, match=r"is in format 3, and this edgewise reads 2\. Upgrade"):
             use(stored)
     assert files(stored) == before
 
 
-def test_a_unit_gives_back_its_arrays_and_its_record(tmp_path):
+def test_a_piece_gives_back_its_arrays_and_its_record(tmp_path):
     tensors = {"turned": np.arange(6.0).reshape(2, 3).T, "scalar": np.array(3), "empty": np.zeros((0, 2), np.float32)}
     folder, record = Folder(tmp_path), {"text": "é \ud800", "list": [1, None]}
     assert folder.read_piece("seeds/1.5") is None
-    checksum = folder.write_piece("seeds/1.5", tensors, record)
-    unit = folder.read_piece("seeds/1.5")
-    assert (unit.record, unit.checksum, folder.units("seeds/*")) == (record, checksum, ["seeds/1.5"])
-    assert set(unit.tensors) == set(tensors)
+    written = folder.write_piece("seeds/1.5", Piece(tensors, record))
+    piece = folder.read_piece("seeds/1.5")
+    assert (piece.record, piece.reference, folder.pieces("seeds/*")) == (record, written.reference, ["seeds/1.5"])
+    assert set(piece.tensors) == set(tensors)
     for name, array in tensors.items():
-        np.testing.assert_array_equal(unit.tensors[name], array, strict=True)
+        np.testing.assert_array_equal(piece.tensors[name], array, strict=True)
 
 
 def test_no_flipped_bit_gives_other_contents(tmp_path):
     folder = Folder(tmp_path)
-    folder.write_piece("u", {"a": np.arange(4.0).reshape(1, 4)}, {"b": 1})
+    folder.write_piece("u", Piece({"a": np.arange(4.0).reshape(1, 4)}, {"b": 1}))
     whole, noticed = folder.piece_path("u").read_bytes(), 0
     for place in range(len(whole)):
         folder.piece_path("u").write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
@@ -52,33 +53,67 @@ def test_no_flipped_bit_gives_other_contents(tmp_path):
     assert noticed == len(whole)
 
 
+def opened(out, **growing):
+    return open_store(out, "title", Key({}, growing))
+
+
+def finish(store):
+    store.folder.write("summary.json", {"format": 2, "command": "test"})
+
+
 def test_a_lock_covers_one_folder_and_not_those_within(stored):
     with locked(stored), pytest.raises(EdgewiseError, match="in use"), locked(stored):
         pass
-    with open_output(stored.parent / "outer", "", {}) as outer, open_output(outer.path / "inner", "", {}) as inner:
-        inner.write("summary.json", {})
-    with locked(inner.path):
+    with opened(stored.parent / "outer") as outer, opened(outer.folder.path / "inner") as inner:
+        finish(inner)
+    with locked(inner.folder.path):
         pass
 
 
-def test_a_claim_that_wrote_nothing_leaves_nothing(tmp_path):
-    with open_output(NewIn(tmp_path / "a/b"), "title", {}):
+def test_a_command_that_wrote_nothing_leaves_nothing(tmp_path):
+    with opened(NewIn(tmp_path / "a/b")):
         pass
     assert not list(tmp_path.iterdir())
 
 
-def test_an_extent_of_numbers_only_grows(tmp_path):
-    for extent in {"n": 2, "size": None}, {"n": 3, "size": None}:
-        with open_output(tmp_path, "", {}, extent) as folder:
-            folder.write("summary.json", {})
-    for extent, key in ({"n": 2, "size": None}, "n"), ({"n": 3, "size": 5}, "size"):
-        with pytest.raises(EdgewiseError, match=f"differs in: {key}"), open_output(tmp_path, "", {}, extent):
+def test_a_finished_run_only_grows(tmp_path):
+    for growing in {"n": 2, "rows": ["a"]}, {"n": 3, "rows": ["a", "b"], "more": 1}:
+        with opened(tmp_path, **growing) as store:
+            finish(store)
+    for name, value in ("n", 2), ("rows", ["a"]), ("rows", ["b", "a", "c"]), ("more", None):
+        smaller = {key: each for key, each in (growing | {name: value}).items() if each is not None}
+        with pytest.raises(EdgewiseError, match=f"differs in: {name}"), opened(tmp_path, **smaller):
             pass
+
+
+def test_a_job_runs_once_for_its_inputs_and_what_is_replaced_is_deleted(tmp_path):
+    ran = []
+
+    def job(number):
+        ran.append(number)
+        return Piece({}, {"square": number**2})
+
+    for numbers in [1, 2, 1], [2, 3]:
+        with opened(tmp_path) as store:
+            pieces = store.map("square", [Work(number, partial(job, number)) for number in numbers])
+            finish(store)
+        assert [piece.record["square"] for piece in pieces] == [number**2 for number in numbers]
+    assert ran == [1, 2, 3] and store.folder.pieces("pieces/*") == sorted(piece.name for piece in pieces)
+
+
+def test_a_run_json_cannot_have_other_files_deleted(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(b"weights")
+    for _ in range(2):
+        with opened(tmp_path / "run") as store:
+            finish(store)
+        marker = json.loads((tmp_path / "run/run.json").read_text())
+        (tmp_path / "run/run.json").write_text(json.dumps(marker | {"pieces": ["../model"]}))
+    assert (tmp_path / "model.safetensors").exists()
 
 
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(EdgewiseError, match="Cannot write to"), open_output(tmp_path / "file/run", "", {}):
+    with pytest.raises(EdgewiseError, match="Cannot write to"), opened(tmp_path / "file/run"):
         pass
 
 

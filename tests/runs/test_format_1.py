@@ -15,7 +15,7 @@ from edgewise.models.loading.language_model import load_model
 from edgewise.studies.results import report_again
 from tests.formation.small import few_sequences
 from tests.runs.format_1 import FOLDER, ROWS, SWEEP
-from tests.runs.rig import assert_same, files
+from tests.runs.rig import assert_refused, assert_same, files
 
 MEMBER = "sweep/k-2-m-2-heads-2-seed-1"
 CPU = torch.device("cpu")
@@ -51,13 +51,29 @@ def test_a_run_is_analysed_and_exported(stored, tmp_path):
     np.testing.assert_allclose(edgewise.load(folder).similarity, table.corr(), atol=1e-5)
 
 
-def test_a_run_finds_its_model_again_and_grows(stored):
-    before = edgewise.load(stored / "circuit")
-    assert edgewise.evaluate(before, 10**6, **QUIET)["faithfulness"] == pytest.approx(1, abs=1e-4)
-    grown = edgewise.circuit("dyck", out=stored / "circuit", n=3, partition="type", **QUIET)
-    for old, new in zip(before._scores.subtasks, grown._scores.subtasks, strict=True):
-        assert (old.blocks.n, new.blocks.n) == (2, 3)
-        np.testing.assert_array_equal(new.blocks.scores[:2], old.blocks.scores)
+def test_a_run_finds_its_model_again(stored):
+    assert edgewise.evaluate(stored / "circuit", 10**6, **QUIET)["faithfulness"] == pytest.approx(1, abs=1e-4)
+    assert edgewise.evaluate(stored / "circuit", 20, fresh=True, random=0, **QUIET)["n"] == 4
+
+
+def test_its_command_keeps_a_run_whole_and_does_it_again(stored):
+    folder, before = stored / "circuit", edgewise.load(stored / "circuit")
+    contents = {path.relative_to(folder): content for path, content in files(folder).items()}
+    for _ in range(2):
+        again = edgewise.circuit("dyck", out=folder, n=2, partition="type", **QUIET)
+    np.testing.assert_allclose(edgewise.load(folder).circuit().scores, before.circuit().scores, atol=1e-4)
+    assert again.summary["format"] == 2
+    kept = folder / "format-1"
+    assert {path.relative_to(kept): content for path, content in files(kept).items()} == contents
+    assert_same(edgewise.load(kept), before, exactly=True)
+
+
+def test_another_command_is_refused_and_told_the_stored_method(stored):
+    def command(**options):
+        return edgewise.circuit(ROWS, "edgewise/dyck-2", out=stored / "repeats", **QUIET, **options)
+
+    assert_refused(stored, command, "differs in: method, which there is eap-ig")
+    assert_same(command(method="eap-ig"), edgewise.circuit(ROWS, "edgewise/dyck-2", **AS_STORED))
 
 
 def test_a_run_whose_blocks_share_prompts_opens_whole_and_counts_them_once(stored):
@@ -70,25 +86,13 @@ def test_a_run_whose_blocks_share_prompts_opens_whole_and_counts_them_once(store
     assert edgewise.compare([run, fresh]).summary["pairs"][0]["pooled"]["n"] <= 4
 
 
-@pytest.mark.parametrize("shots", [None, 1])
-def test_a_run_that_counted_rows_twice_is_scored_again_and_kept(stored, tmp_path, shots):
-    before, more = edgewise.load(stored / "repeats"), [*ROWS, {"clean": "[](", "corrupted": "[][", "answer": ")"}]
-    pd.DataFrame(more).to_csv(tmp_path / "another.csv")
-    with pytest.raises(edgewise.EdgewiseError, match="holds a different run"):
-        edgewise.circuit(tmp_path / "another.csv", "edgewise/dyck-2", out=stored / "repeats", **AS_STORED)
-    for _ in range(2):
-        edgewise.circuit(more, "edgewise/dyck-2", out=stored / "repeats", shots=shots, **AS_STORED)
-    assert_same(edgewise.load(stored / "repeats"), edgewise.circuit(more, "edgewise/dyck-2", shots=shots, **AS_STORED))
-    assert_same(edgewise.load(stored / "repeats/version-0.1.0"), before, exactly=True)
-
-
-def test_a_run_that_counted_rows_twice_is_evaluated_on_its_distinct_ones(stored):
-    run, more = (
-        edgewise.load(stored / "repeats"),
-        [{"clean": "[]" * i + "(", "corrupted": "[]" * i + "[", "answer": ")"} for i in range(1, 6)],
-    )
+def test_a_run_that_counted_rows_twice_is_evaluated_but_has_no_fresh_ones(stored):
+    run = edgewise.load(stored / "repeats")
     assert edgewise.analyze(run).subtasks["distinct_responses"].item() == 6
-    assert edgewise.evaluate(run, 20, fresh=True, task=[*ROWS, *more], random=0, **QUIET)["n"] == 3
+    assert edgewise.evaluate(run, 20, random=0, **QUIET)["n"] == 8
+    more = [{"clean": "[]" * i + "(", "corrupted": "[]" * i + "[", "answer": ")"} for i in range(1, 6)]
+    with pytest.raises(edgewise.EdgewiseError, match="Score it again"):
+        edgewise.evaluate(run, 20, fresh=True, task=[*ROWS, *more], **QUIET)
 
 
 def test_a_checkpoint_has_the_gap_that_was_recorded(stored):
@@ -98,9 +102,9 @@ def test_a_checkpoint_has_the_gap_that_was_recorded(stored):
 
 
 @pytest.mark.usefixtures("few_figures")
-def test_a_sweep_goes_on_from_its_stored_states(stored):
-    before = files(stored / MEMBER / "states")
+def test_a_sweep_is_kept_whole_and_trained_again(stored):
+    before = edgewise.load(stored / MEMBER).summary
     with few_sequences():
         edgewise.train("dyck", out=stored / "sweep", steps=5, **SWEEP, **QUIET)
-    assert before.items() < files(stored / MEMBER / "states").items()
-    assert [point["step"] for point in edgewise.load(stored / MEMBER).summary["checkpoints"]] == [0, 3, 5]
+    assert edgewise.load(stored / MEMBER.replace("/", "/format-1/")).summary == before
+    assert edgewise.load(stored / MEMBER).summary["checkpoints"][-1]["step"] == 5

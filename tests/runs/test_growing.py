@@ -9,15 +9,13 @@ import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.circuits.graph import transformer_graph
 from edgewise.options.groups import ScoringOptions
-from edgewise.pipeline import score as scores
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.pieces import cut_subtask
-from edgewise.store import resume
 from edgewise.store.keys import NewIn
 from edgewise.store.summaries import ModelRecord
 from edgewise.workers import model_workers, scorer
 from edgewise.workers.scorer import ModelInfo, Scorer
-from tests import tiny
+from tests import seams, tiny
 from tests.runs.rig import assert_same, files, study
 
 
@@ -48,7 +46,7 @@ SETTINGS = {
 def fresh(**options):
     """A run in one piece a subtask."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scores, "cut_subtask", cut_subtask)
+        seams.whole_pieces(patch)
         return study(**options)
 
 
@@ -59,7 +57,7 @@ def test_a_larger_n_scores_only_the_new_examples(tmp_path, scored, options):
     run = study(tmp_path, **options, n=8)
     assert scored == list(product([each.name for each in run._scores.subtasks], range(4, 8)))
     assert_same(edgewise.load(tmp_path), fresh(**options, n=8))
-    assert len(list((tmp_path / "subtasks").iterdir())) == len(run._scores.subtasks)
+    assert len(list(tmp_path.glob("pieces/subtask-*"))) == len(run._scores.subtasks)
 
 
 def test_a_mean_is_over_the_whole_subtask_so_a_larger_n_is_redone(tmp_path, scored):
@@ -72,9 +70,9 @@ def test_a_mean_is_over_the_whole_subtask_so_a_larger_n_is_redone(tmp_path, scor
 
 
 def test_a_mean_is_the_same_when_a_run_resumes_with_other_cuts(tmp_path, scored, monkeypatch):
-    options, score = {"method": "eap", "metric": "logit-diff", "ablation": "mean"}, scores.score_piece
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(scores, "score_piece", lambda *arguments: 1 / 0 if scored else score(*arguments))
+    options = {"method": "eap", "metric": "logit-diff", "ablation": "mean"}
+    with monkeypatch.context() as patch, pytest.raises(seams.Stopped):
+        seams.stop_at(patch, "scoring", 2)
         study(tmp_path, **options)
     run = fresh(out=tmp_path, **options)
     assert len(scored) == 18
@@ -121,12 +119,16 @@ def test_rows_and_subtasks_can_be_appended_to_a_list_and_weights_changed(tmp_pat
 @pytest.mark.parametrize(
     ("first", "second", "cause"),
     [
-        ({"n": 4}, {"n": 3}, "n, which there is 4 for 'no-carry' and can only grow"),
-        ({"n": 2, "accuracy_n": 3}, {"n": 2}, "accuracy_n, which there is 3"),
-        ({"n": 2}, {"n": 3, "digits": 3}, "task, which there has other pairs"),
+        ({"n": 4}, {"n": 3}, "n for 'no-carry', which there is 4 and can only grow"),
+        ({"n": 2, "accuracy_n": 3}, {"n": 2}, "accuracy_n for 'no-carry', which there is 3"),
+        ({"n": 2}, {"n": 3, "digits": 3}, "the pairs or blocks of 'no-carry'"),
         ({"n": 2}, {"n": 3, "seed": 1}, "differs in: seed"),
-        ({"task": listed(ROWS[:2], more=ROWS[:2])}, {"task": listed(ROWS[:2])}, "there has the subtask 'more'"),
-        ({"task": listed(LONE[:6]), "blocks": 1}, {"task": listed(LONE), "blocks": 1}, "other pairs or blocks in 's'"),
+        (
+            {"task": listed(ROWS[:2], more=ROWS[:2])},
+            {"task": listed(ROWS[:2])},
+            "the subtask 'more', which this command lacks",
+        ),
+        ({"task": listed(LONE[:6]), "blocks": 1}, {"task": listed(LONE), "blocks": 1}, "the pairs or blocks of 's'"),
     ],
 )
 def test_a_run_that_does_not_extend_the_folders_is_refused(tmp_path, scored, first, second, cause):
@@ -140,8 +142,8 @@ def test_a_run_that_does_not_extend_the_folders_is_refused(tmp_path, scored, fir
 def test_an_interrupted_larger_run_leaves_the_finished_one_whole_and_the_folder_free(tmp_path, scored, monkeypatch):
     first = study(tmp_path, listed(ROWS[:3]))
     heavier = Task("t", [Subtask("s", ROWS[:3], weight=2), Subtask("new", ROWS)])
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(scores, "score_piece", lambda *_: 1 / 0)
+    with monkeypatch.context() as patch, pytest.raises(seams.Stopped):
+        seams.stop_at(patch, "scoring")
         study(tmp_path, heavier)
     assert_same(edgewise.load(tmp_path), first)
     assert_same(study(tmp_path, listed(ROWS[:5])), fresh(task=listed(ROWS[:5])))
@@ -184,17 +186,16 @@ def test_scores_under_a_function_are_never_reused(tmp_path, scored):
 
 def test_pieces_that_finish_out_of_order_add_up_alike(scored, monkeypatch):
     in_order = study()
-    monkeypatch.setattr("edgewise.workers.pool.Pool.run", lambda _, units: ((k, units[k]()) for k in reversed(units)))
+    seams.finish_in_reverse(monkeypatch)
     assert_same(study(), in_order, exactly=True)
 
 
-def test_a_costly_unit_is_written_seldom_but_always_at_its_end(tmp_path, scored, monkeypatch):
-    monkeypatch.setattr(resume, "_WORK_PER_WRITE", 1e9)
-    written, write = [], resume.Folder.write_piece
-    monkeypatch.setattr(resume.Folder, "write_piece", lambda *each: (written.append(each[3]), write(*each))[1])
-    study(tmp_path, n=12)
-    assert [record["drawn"] for record in written if "drawn" in record] == [3, 12, 3, 12]
-    assert [len(record["texts"]) for record in written if "texts" in record] == [3, 9, 3, 9]
+def test_a_costly_total_is_written_seldom_but_always_at_its_end(tmp_path, scored, monkeypatch):
+    written = []
+    seams.small_pieces(monkeypatch, work_per_write=1e9)
+    seams.watch_writes(monkeypatch, written.append)
+    assert len(study(tmp_path, n=12).example_scores()) == 24
+    assert [name.partition("-")[0] for name in written[1:-4]] == ["examples", "subtask"] * 4
 
 
 @pytest.mark.parametrize(

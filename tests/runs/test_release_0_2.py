@@ -18,11 +18,6 @@ def stored(tmp_path):
     return shutil.copytree(release.FOLDER, tmp_path / "stored")
 
 
-def units(folder):
-    """A file that is written again has another time, even if it has the same bytes."""
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*.safetensors")}
-
-
 @pytest.mark.parametrize("name", ["stability", "discover", "train", "track"])
 def test_each_kind_of_result_is_opened_and_reported(stored, name):
     written, result = json.loads((stored / name / "summary.json").read_text("utf-8")), edgewise.load(stored / name)
@@ -39,18 +34,21 @@ def test_its_verdicts_are_marked_as_untested_until_the_command_is_repeated(store
     page = report_again(folder).path.joinpath("report.html").read_text("utf-8")
     assert first in page and "--margin" not in page
     assert "the sum of its edges'" in second
-    kept = {path: time for path, time in units(folder).items() if path.name.startswith("floor")}
-    assert not {first, second} & {*command(folder).findings} and kept and kept.items() <= units(folder).items()
+    assert not {first, second} & {*command(folder).findings}
+    assert edgewise.load(folder / "format-1").findings == [first, second, *written]
 
 
-def test_a_mask_gives_another_circuit_with_no_training(stored):
-    before = units(stored / "stability")
-    assert 0 < len(release.prune(stored / "stability", edges=14).circuit.edges) <= 14
-    assert units(stored / "stability") == before
+def test_a_run_is_analysed_and_pruned_where_it_lies(stored):
+    folder = stored / "stability"
+    before = {path: content for path, content in files(folder).items() if path.suffix == ".safetensors"}
+    assert 0 < len(release.prune(folder, edges=14).circuit.edges) <= 14
+    edgewise.analyze(folder, save=True, alpha=0.5)
+    run = edgewise.load(folder)
+    assert "the sum of its edges'" in run.findings[0] and len(run.position_scores(edges=True))
+    assert before.items() <= files(folder).items()
 
 
-def test_a_training_goes_on_from_its_stored_states(stored):
-    before = files(stored / "train/states")
-    longer = release.train(stored / "train", steps=5)
-    assert before.items() < files(stored / "train/states").items()
-    assert [point["step"] for point in longer.summary["checkpoints"]] == [0, 3, 5]
+def test_a_training_is_kept_whole_and_done_again(stored):
+    before = edgewise.load(stored / "train").summary
+    assert release.train(stored / "train", steps=5).summary["checkpoints"][-1]["step"] == 5
+    assert edgewise.load(stored / "train/format-1").summary == before

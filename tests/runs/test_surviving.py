@@ -10,34 +10,34 @@ from edgewise import EdgewiseError
 from tests.runs.rig import assert_same, ended, files, heard, study
 
 
-# The files are written in this order: run.json and its copy; for each of the six pieces, its examples' scores and then
-# its subtask's unit; the heads' attention; summary.json; and report.html.
+# The files are written in this order: run.json; for each of the six pieces, its examples' scores and then its subtask's
+# total; the heads' attention; summary.json; report.html; and run.json again.
 @pytest.mark.parametrize(
     ("act", "moment", "count", "left"),
     [
         (signal.SIGKILL, "written", 1, 18),
         (signal.SIGKILL, "renamed", 1, 18),
-        (signal.SIGKILL, "written", 2, 18),
-        (signal.SIGKILL, "written", 6, 15),
-        (signal.SIGKILL, "scored", 5, 6),
+        (signal.SIGKILL, "written", 5, 15),
+        (signal.SIGKILL, "renamed", 5, 12),
+        (signal.SIGKILL, "after scoring", 5, 6),
+        (signal.SIGKILL, "written", 14, 0),
         (signal.SIGKILL, "written", 15, 0),
-        (signal.SIGKILL, "written", 16, 0),
-        (signal.SIGKILL, "renamed", 16, 0),
+        (signal.SIGKILL, "renamed", 15, 0),
         (signal.SIGTERM, "scoring", 3, 12),
-        (signal.SIGINT, "scored", 2, 15),
-        (signal.SIGINT, "written", 6, 12),
+        (signal.SIGINT, "after scoring", 2, 15),
+        (signal.SIGINT, "written", 5, 12),
     ],
 )
 def test_a_killed_run_resumes_to_the_same_scores(tmp_path, whole, scored, start, act, moment, count, left):
     assert ended(start(act, moment, count)[0]) == (130 if act == signal.SIGINT else -act)
-    if (moment, count) != ("renamed", 16):
+    if (moment, count) != ("renamed", 15):
         with pytest.raises(EdgewiseError, match=r"did not finish|has no run\.json"):
             edgewise.load(tmp_path / "run")
     study(tmp_path / "run")
     assert len(scored) == left
     assert_same(edgewise.load(tmp_path / "run"), whole, exactly=True)
     assert edgewise.load(tmp_path / "run").example_scores().equals(whole.example_scores())
-    assert sorted(path.suffix for path in files(tmp_path)) == [".html", *[".json"] * 3, *[".safetensors"] * 9]
+    assert sorted(path.suffix for path in files(tmp_path)) == [".html", *[".json"] * 2, *[".safetensors"] * 9]
 
 
 def test_a_write_that_stops_halfway_keeps_what_was_stored(tmp_path, whole, scored, start):
@@ -60,7 +60,7 @@ def test_a_full_disk_is_named_and_the_smaller_run_stays_whole(tmp_path, whole, s
     assert not scored
 
 
-@pytest.mark.parametrize("moment", [("scoring", 2), ("written", 17)], ids=["scoring", "writing the report"])
+@pytest.mark.parametrize("moment", [("scoring", 2), ("written", 16)], ids=["scoring", "writing the report"])
 def test_a_folder_in_use_is_refused_until_its_run_is_killed(tmp_path, whole, scored, start, moment):
     process, pipe = start("wait", *moment)
     heard(pipe)
@@ -93,7 +93,7 @@ def test_of_two_runs_that_start_together_one_goes_on(tmp_path, whole, start):
     ],
     ids=["empty", "cut short", "a bit of a score", "the record", "the header"],
 )
-def test_a_damaged_unit_is_found_and_redone(tmp_path, whole, scored, capsys, damage):
+def test_a_damaged_piece_is_found_and_redone(tmp_path, whole, scored, capsys, damage):
     unit = tmp_path / f"{study(tmp_path).summary['stored_subtasks'][1]['unit']}.safetensors"
     unit.write_bytes(damage(unit.read_bytes()))
     with pytest.raises(EdgewiseError, match=r"is missing or damaged\. Repeat the run's command"):
@@ -105,10 +105,10 @@ def test_a_damaged_unit_is_found_and_redone(tmp_path, whole, scored, capsys, dam
     assert_same(edgewise.load(tmp_path), whole, exactly=True)
 
 
-def test_a_whole_unit_of_another_run_is_not_taken(tmp_path, whole, scored):
-    study(tmp_path / "own"), study(tmp_path / "other", steps=2)
-    for unit in (tmp_path / "other/subtasks").iterdir():
-        unit.replace(tmp_path / "own/subtasks" / unit.name)
+def test_a_whole_piece_of_another_run_is_not_taken(tmp_path, whole, scored):
+    own, other = study(tmp_path / "own"), study(tmp_path / "other", steps=2)
+    for ours, theirs in zip(*(run.summary["stored_subtasks"] for run in (own, other)), strict=True):
+        (other.path / f"{theirs['unit']}.safetensors").replace(own.path / f"{ours['unit']}.safetensors")
     with pytest.raises(EdgewiseError, match=r"has changed since summary\.json was written"):
-        edgewise.load(tmp_path / "own")
-    assert_same(study(tmp_path / "own"), whole, exactly=True)
+        edgewise.load(own.path)
+    assert_same(study(own.path), whole, exactly=True)

@@ -69,7 +69,7 @@ class Store:
         names = self.folder.pieces(f"{self._name(kind, inputs)}-*") if self.folder else []
         furthest: tuple[Any, Piece] | None = None
         for piece in filter(None, map(self._read, names)):
-            if (reached := reach(piece)) is not None:
+            if piece.name.endswith(piece.checksum[:8]) and (reached := reach(piece)) is not None:
                 self._passed.add(piece.name)
                 if furthest is None or reached > furthest[0]:
                     furthest = reached, piece

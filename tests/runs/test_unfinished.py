@@ -7,8 +7,6 @@ import pytest
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.formation import resuming
-from tests.formation.small import train
 from tests.runs.rig import assert_refused, assert_same, ended, heard, in_default_folder, reproduction, study
 
 pytestmark = pytest.mark.usefixtures("few_figures")
@@ -28,14 +26,14 @@ def test_the_larger_runs_work_is_kept_until_a_run_covers_it(tmp_path, scored, st
     scored.clear()
     study(tmp_path / "run", n=18)
     assert scored == [*(("no-carry", i) for i in range(15, 18)), *(("carry", i) for i in range(9, 18))]
-    assert len(list(tmp_path.glob("run/subtasks/*"))) == 2
+    assert len(list(tmp_path.glob("run/pieces/subtask-*"))) == 2
     assert_same(edgewise.load(tmp_path / "run"), study(n=18))
 
 
 def test_a_finished_run_beneath_still_binds(tmp_path, whole, scored, start):
     study(tmp_path / "run", n=6)
     ended(start(signal.SIGKILL, "scoring", 4, partial(study, n=90))[0])
-    with pytest.raises(EdgewiseError, match="n, which there is 6 for 'no-carry' and can only grow"):
+    with pytest.raises(EdgewiseError, match="n for 'no-carry', which there is 6 and can only grow"):
         study(tmp_path / "run", n=5)
     assert_same(study(tmp_path / "run"), whole, exactly=True)
 
@@ -51,11 +49,18 @@ def rows(letter):
     return Task("t", [Subtask("s", [Example(f"{i} {letter}", " 1", corrupted=f"{i} z") for i in range(12)])])
 
 
-@pytest.mark.parametrize("options", [{}, {"metric": "joint-kl"}, {"patching": "clean-to-clean", "max_new_tokens": 2}])
-def test_fewer_of_other_examples_are_still_refused(tmp_path, scored, start, options):
-    ended(start(signal.SIGKILL, "scoring", 3, partial(study, task=rows("a"), **options))[0])
-    assert_refused(tmp_path, lambda: study(tmp_path / "run", rows("b"), n=2, **options), "other pairs")
-    assert study(tmp_path / "run", rows("a"), n=2, **options).summary["n"] == 2
+def test_an_unfinished_run_keeps_out_another_task(tmp_path, scored, start):
+    ended(start(signal.SIGKILL, "scoring", 3, partial(study, task=rows("a")))[0])
+    assert_refused(tmp_path, lambda: study(tmp_path / "run", rows("b")), "the pairs or blocks of 's'")
+    assert_refused(tmp_path, lambda: study(tmp_path / "run", blocks=10), "the subtask 's', which this command lacks")
+    assert_same(study(tmp_path / "run", rows("a"), n=2), study(task=rows("a"), n=2))
+
+
+def test_without_out_an_unfinished_run_keeps_its_folder_from_other_and_smaller_ones(tmp_path, scored, start):
+    ended(start(signal.SIGKILL, "scoring", 3, partial(in_default_folder, task=rows("a")))[0])
+    others = {in_default_folder(tmp_path / "run", task=rows(letter), n=2).path for letter in "ab"}
+    scored.clear()
+    assert in_default_folder(tmp_path / "run", task=rows("a")).path not in others and len(scored) == 6
 
 
 def test_any_mistake_can_be_mended_before_work_is_stored(tmp_path, whole, scored, start):
@@ -78,11 +83,3 @@ def test_a_reproduction_takes_the_size_that_was_meant(tmp_path, scored, start, m
     assert_same(edgewise.load(tmp_path / "run/digits"), edgewise.load(reproduction(tmp_path / "new").path / "digits"))
     with pytest.raises(EdgewiseError, match="differs in: n"):
         reproduction(tmp_path / "run", n=1)
-
-
-def test_a_sweep_that_never_finished_takes_fewer_seeds(tmp_path, scored, monkeypatch):
-    going = resuming.next_checkpoint
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(resuming, "next_checkpoint", lambda *each: 1 / 0 if each[-1] else going(*each))
-        train(out=tmp_path, seed=range(3), steps=1)
-    assert len(train(out=tmp_path, seed=[0, 1], steps=1).summary["models"]) == 2
