@@ -14,6 +14,7 @@ from benchmarks.ground_truth import planted as planted_model
 from benchmarks.ground_truth.tasks import MODELS, examples
 from benchmarks.measuring import Row
 from edgewise import Example, discover
+from edgewise.options.commands import DiscoverOptions
 from edgewise.pipeline.distinct_rows import prepare_rows
 from edgewise.pipeline.grouping import ScoredRows, scored_rows
 from edgewise.pipeline.plan import plan_discovery
@@ -34,7 +35,7 @@ TUNED_ON = 440
 @contextmanager
 def scored(task: Any, model: Any, **options: Any) -> Iterator[ScoredRows]:
     """The first stages of `discover`, so that many draws can be grouped from examples that are scored once."""
-    plan = plan_discovery(task, model, None, {"device": "cpu", **options})
+    plan = plan_discovery(DiscoverOptions.of(task=task, model=model, **{"device": "cpu", **options}))
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.cluster, ProgressDisplay(False))
         jobs = StoredJobs(workers, Folder(Path("runs/discovery")), plan.identity(workers.model), plan.scoring)

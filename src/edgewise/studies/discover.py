@@ -1,11 +1,11 @@
 """`discover`: score the rows as one subtask, find the groups among them, and test those by knockouts."""
 
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING
 
 from edgewise.findings.discover import FoundGroups, discovery_findings, discovery_notices
-from edgewise.options.commands import DISCOVERY_OPTIONS, DiscoverKeywords
-from edgewise.options.fields import documented_options
-from edgewise.pipeline.plan import Plan, TaskSpec, plan_discovery
+from edgewise.options.commands import DiscoverOptions
+from edgewise.options.fields import command
+from edgewise.pipeline.plan import Plan, plan_discovery
 from edgewise.store.discovery import DiscoverySummary
 from edgewise.store.keys import Key, Out
 from edgewise.store.store import open_store
@@ -17,24 +17,16 @@ if TYPE_CHECKING:
     pass
 
 
-@documented_options(*DISCOVERY_OPTIONS, only=DiscoverKeywords.__optional_keys__)
-def discover(
-    task: TaskSpec,
-    model: Any = None,
-    *,
-    tokenizer: Any = None,
-    out: Out | None = None,
-    progress: bool = True,
-    **options: Unpack[DiscoverKeywords],
-) -> Result:
+@command(DiscoverOptions)
+def discover(options: DiscoverOptions) -> Result:
     """Find the groups of prompts that `model` solves with one circuit. `summary["groups"]` has each row's group.
 
     `task` is a file, a DataFrame, or a list of prompts or of mappings, with or without answers and corrupted prompts.
     It may also be a `Task` or a built-in name, whose subtasks are then mixed. The other arguments are those of
-    `circuit`, and `options` are the flags of `edgewise discover`.
+    `circuit`, and the flags of `edgewise discover`.
     """
-    plan = plan_discovery(task, model, tokenizer, options)
-    return run_discovery(plan, out, plan.begin(out, progress))
+    plan = plan_discovery(options)
+    return run_discovery(plan, options.out, plan.begin(options.out, options.progress))
 
 
 def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Result:
