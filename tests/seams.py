@@ -4,6 +4,7 @@ Everything else that a test of a whole command does is a public call. So a redes
 """
 
 from collections import Counter
+from itertools import count
 from pathlib import Path
 
 from edgewise.pipeline import exact, faithfulness, pieces, score
@@ -78,10 +79,10 @@ def count_work(patch):
 
 def stop_at(patch, kind, number=1):
     """The command raises `Stopped` in place of this job of a kind."""
-    counts = count_work(patch)
+    numbers = count(1)
 
     def stop(own, _):
-        if own == kind and counts[kind] + 1 >= number:
+        if own == kind and next(numbers) >= number:
             raise Stopped
 
     watch_work(patch, stop)

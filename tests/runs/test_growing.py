@@ -74,8 +74,9 @@ def test_a_mean_is_the_same_when_a_run_resumes_with_other_cuts(tmp_path, scored,
     with monkeypatch.context() as patch, pytest.raises(seams.Stopped):
         seams.stop_at(patch, "scoring", 2)
         study(tmp_path, **options)
+    scored.clear()
     run = fresh(out=tmp_path, **options)
-    assert len(scored) == 18
+    assert len(scored) == 15
     assert_same(run, fresh(**options))
 
 
