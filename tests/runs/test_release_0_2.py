@@ -21,7 +21,9 @@ def stored(tmp_path):
 @pytest.mark.parametrize("name", ["stability", "discover", "train", "track"])
 def test_each_kind_of_result_is_opened_and_reported(stored, name):
     written, result = json.loads((stored / name / "summary.json").read_text("utf-8")), edgewise.load(stored / name)
-    assert written["versions"]["edgewise"] == "0.2.0" and written.items() <= result.summary.items()
+    assert written["versions"]["edgewise"] == "0.2.0"
+    for key, value in written.items():  # the task gains the choices that its replies were forced among
+        assert value.items() <= result.summary[key].items() if key == "task" else value == result.summary[key]
     assert result.charts and result.tables
     assert written["title"] in report_again(stored / name).path.joinpath("report.html").read_text("utf-8")
 

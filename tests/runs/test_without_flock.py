@@ -23,7 +23,7 @@ def no_flock(monkeypatch):
     ids=["on this machine", "on another machine", "before it wrote its name"],
 )
 def test_a_dead_processs_marker_is_taken_over(tmp_path, whole, scored, start, left):
-    ended(start(signal.SIGKILL, "scored", 5, rig.study_without_flock)[0])
+    ended(start(signal.SIGKILL, "after scoring", 5, rig.study_without_flock)[0])
     markers = list(tmp_path.glob("run/.l*"))
     assert any(socket.gethostname() in path.read_text() for path in markers)
     for path in markers:
@@ -52,4 +52,4 @@ def test_a_run_that_was_suspended_until_it_lost_the_folder_stops_writing(tmp_pat
         pipe.send("go on")
         assert "lost its lock" in heard(pipe)
         assert ended(process) == 2 and (tmp_path / "run/.lease").exists()
-    assert not list(tmp_path.glob("run/subtasks/*-9-9-*"))
+    assert len(list(tmp_path.glob("run/pieces/subtask-*"))) == 2

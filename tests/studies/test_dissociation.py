@@ -160,15 +160,15 @@ def test_turned_off_there_is_no_verdict_and_turned_on_no_example_is_scored_again
     assert invocation(run._record).commands[0].endswith("--no-knockouts")
     with pytest.raises(EdgewiseError, match="no knockouts"):
         _ = run.dissociation
-    written = [path.stat().st_mtime_ns for path in tmp_path.glob("subtasks/*")]
+    written = [path.stat().st_mtime_ns for path in tmp_path.glob("pieces/subtask-*")]
     assert edgewise.stability("addition", out=tmp_path, **options).dissociation.notna().all(axis=None)
-    assert [path.stat().st_mtime_ns for path in tmp_path.glob("subtasks/*")] == written
+    assert [path.stat().st_mtime_ns for path in tmp_path.glob("pieces/subtask-*")] == written
 
 
 def test_only_a_lost_piece_is_run_again_and_the_folder_opens_with_the_evidence(tmp_path, pieces, monkeypatch):
     monkeypatch.setattr(held_out, "tokens_per_piece", lambda *_: 200)
     first = study(out=tmp_path)
-    names = Folder(tmp_path).units("stages/knocked-out-*")
+    names = Folder(tmp_path).pieces("pieces/knocked-out-*")
     assert len(names) > 6
     Folder(tmp_path).piece_path(names[0]).write_bytes(b"cut short")
     pieces.clear()

@@ -84,7 +84,7 @@ def test_a_run_that_is_stopped_and_grown_only_appends(tmp_path, monkeypatch):
     study(tmp_path, method="fisher")
     assert_close(edgewise.load(tmp_path).example_scores(), expected)
     assert before.items() < files(tmp_path / "examples").items()
-    stored = [Folder(tmp_path).read_piece(name) for name in Folder(tmp_path).units("examples/*")]
+    stored = [Folder(tmp_path).read_piece(name) for name in Folder(tmp_path).pieces("pieces/examples-*")]
     assert sum(len(unit.tensors["sketches"]) for unit in stored) == 18
 
 

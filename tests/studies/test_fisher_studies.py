@@ -152,7 +152,7 @@ def test_refining_and_the_floor_can_change_in_one_folder_without_scoring_again(t
     own = on_tiny(out=out, floor=text)
     rig.assert_same(edgewise.load(out), plain, exactly=True)
     assert own.summary["floor"]["similarity"] != plain.summary["floor"]["similarity"]
-    assert len(list(out.glob("stages/floor-*"))) == 1 and not list(out.glob("stages/exact-*"))
+    assert len(list(out.glob("pieces/floor-*"))) == 1 and not list(out.glob("pieces/exact-*"))
 
 
 def test_a_task_with_another_metric_of_its_own_is_scored_under_kl():

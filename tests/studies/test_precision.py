@@ -70,13 +70,13 @@ def test_on_cuda_refine_is_added_to_a_stored_run_and_patches_in_float32(as_on_cu
     narrow, _ = narrow_and_wide("llama")
     folder, options = str(save(tmp_path, {"m": narrow}) / "m"), {"random_weights": random_weights}
     first = circuit(folder, out=tmp_path / "run", **options)
-    stored = {path: path.stat().st_mtime_ns for path in first.path.glob("subtasks/*")}
+    stored = {path: path.stat().st_mtime_ns for path in first.path.glob("pieces/subtask-*")}
     # Exact scores that were asked for in 16 bits are not taken for the others.
     rounded = circuit(folder, out=first.path, refine=99, dtype="bfloat16", **options).circuit().scores
     circuit(folder, out=first.path, refine=99, **options)
     refined = edgewise.load(first.path)
     assert first.summary["model"]["dtype"] == refined.summary["model"]["dtype"] == "bfloat16"
-    assert stored == {path: path.stat().st_mtime_ns for path in first.path.glob("subtasks/*")}
+    assert stored == {path: path.stat().st_mtime_ns for path in first.path.glob("pieces/subtask-*")}
 
     weights = loading.load_model(folder, random_seed=0 if random_weights else None).source
     right = circuit(weights, method="exact", dtype="float32").circuit().scores

@@ -17,6 +17,7 @@ from edgewise.pipeline.reloading import reload_scorer
 from edgewise.pipeline.splits import split_examples
 from edgewise.progress import ignore_progress
 from edgewise.store.evaluations import CircuitFaithfulness, SizeTried
+from edgewise.store.folder import Folder
 from edgewise.studies import pruning, results
 from edgewise.studies.pruning import _notices as pruning_notices
 from tests import tiny, twin
@@ -167,7 +168,7 @@ def test_a_stopped_training_goes_on_to_the_same_mask_and_no_stored_step_is_taken
         edgewise.prune(run, **options)
     found = edgewise.prune(run, **options)
     assert found == expected and found.mask.scores.equals(expected.mask.scores)
-    assert steps[9:] == [(1, 3), (1, 4)] and not (tmp_path / "unfinished").exists()
+    assert steps[9:] == [(1, 3), (1, 4)] and not list(tmp_path.glob("pieces/circuits-*"))
 
     def steps_taken(**changes):
         before = len(steps)
@@ -178,7 +179,9 @@ def test_a_stopped_training_goes_on_to_the_same_mask_and_no_stored_step_is_taken
     assert steps_taken(steps=7) == [5, 6]
     assert steps_taken(steps=2) == [0, 1]
     assert steps_taken(steps=2, subtask="a") == [0, 1]
-    for path in tmp_path.glob("masks/*-5.safetensors"):
+    for path in tmp_path.glob("pieces/mask-*"):
+        if Folder(tmp_path).read_piece(f"pieces/{path.stem}").record["steps"] != 5:
+            continue
         path.write_bytes(path.read_bytes()[:-9])
     assert steps_taken() == [2, 3, 4]
     run = study(n=5, out=tmp_path)  # a pruned run still grows, and then has other scores to start from
