@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -189,7 +188,7 @@ def labelled_floor(model: Classifier, lines: Sequence[str], count: int, blanked:
         blank = BLANK + clean.removeprefix(SHUFFLED) if isinstance(model.reader, ImageReader) else None
         pair = labelled_pair(model, index, Example(clean, "?", corrupted=blank if blanked else other), "kl", False)
         if isinstance(pair, Pair):
-            yield replace(pair, prompts=())
+            yield pair
 
 
 def _pools_text(model: Classifier) -> bool:

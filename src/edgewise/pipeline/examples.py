@@ -14,7 +14,7 @@ from itertools import chain, islice
 from time import perf_counter
 from typing import NamedTuple
 
-from edgewise.engine.pairs import Dropped, Pair, with_blanks
+from edgewise.engine.pairs import Dropped, Pair, RowPlace, with_blanks
 from edgewise.errors import EdgewiseError
 from edgewise.models.tokenizer import Tokenizer, common_length
 from edgewise.pipeline.plan import Plan
@@ -23,7 +23,7 @@ from edgewise.records import digest
 from edgewise.store.examples import SubtaskExamples
 from edgewise.tasks.examples import Example, TokenId, with_answers
 from edgewise.tasks.prompting import Prompting, shot_count
-from edgewise.tasks.task import Subtask, Task, gives_wrong_answers, rows_of, units_of
+from edgewise.tasks.task import Subtask, Task, clusters_of, gives_wrong_answers, rows_of
 from edgewise.workers.model_workers import ModelWorkers
 from edgewise.workers.scorer import Scorer
 
@@ -137,9 +137,9 @@ def naming_example(drawn: SubtaskExamples, index: int) -> Iterator[None]:
         raise EdgewiseError(f"{drawn.place_of(index)}: {error}") from None
 
 
-def _rows(task: Task, subtask: Subtask, indices: Sequence[int]) -> dict[int, tuple[int, tuple[str, ...]]]:
-    rows, units = rows_of(subtask), zip(indices, units_of(task, subtask, indices), strict=True)
-    return {index: (unit, tuple(digest(prompt)[:16] for prompt in rows.prompts(index))) for index, unit in units}
+def _rows(task: Task, subtask: Subtask, indices: Sequence[int]) -> dict[int, RowPlace]:
+    rows, clusters = rows_of(subtask), zip(indices, clusters_of(task, subtask, indices), strict=True)
+    return {i: RowPlace(cluster, tuple(digest(prompt)[:16] for prompt in rows.prompts(i))) for i, cluster in clusters}
 
 
 def _in_chat(example: Example, tokenizer: Tokenizer, prompting: Prompting) -> Example:

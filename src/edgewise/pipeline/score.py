@@ -14,12 +14,11 @@ from time import monotonic, perf_counter
 import numpy as np
 
 from edgewise.circuits.blocks import ExampleScores
-from edgewise.engine.pairs import SharedPair
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import example_notices, low_accuracy_notices
 from edgewise.methods.exact import layers_to_run, patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.scoring import BlockScores, score_blocks, score_blocks_together
+from edgewise.methods.scoring import BlockScores, score_blocks
 from edgewise.models.tensors import Outputs
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.exact import exact_dtype
@@ -187,13 +186,13 @@ def time_exact_patching(scorer: Scorer, drawn: SubtaskExamples) -> float:
 
     def seconds(experiment: Experiment, _: ProgressCallback) -> float:
         started = perf_counter()
-        patch_exactly(experiment, tried[:0], 1)
+        patch_exactly(experiment, tried[:0])
         fixed = perf_counter() - started
-        patch_exactly(experiment, tried, 1)
+        patch_exactly(experiment, tried)
         per_layer = max(perf_counter() - started - 2 * fixed, 0) / layers_to_run(graph, tried).sum()
         return float(fixed + per_layer * layers_to_run(graph, edges).sum())
 
-    return scorer.measure(drawn.name, pairs, seconds) / len(trial.to_score)
+    return scorer.measure(pairs, seconds) / len(trial.to_score)
 
 
 def _announce_time(first: SubtaskExamples, n_left: int, workers: ModelWorkers) -> None:
@@ -248,7 +247,7 @@ def score_piece(
     scorer = scorer.with_options(**drawn.changed_options) if drawn.changed_options else scorer
 
     def score(experiment: Experiment, on_progress: ProgressCallback) -> BlockScores:
-        return score_blocks(experiment, scorer.options, drawn.name, drawn.n_blocks, on_progress, drawn.needs_sketches)
+        return score_blocks(experiment, scorer.options, on_progress, drawn.needs_sketches)[drawn.name]
 
     with scorer.keeping_prefixes() if drawn.keeps_prefixes else nullcontext():
         record = _record(scorer, drawn, respond_together(scorer, [drawn], grading)[0])
@@ -256,7 +255,7 @@ def score_piece(
             return SubtaskResult(record)
         started = perf_counter()
         mean = scorer.cached("mean", whole.name, lambda: _mean_outputs(scorer, whole)) if whole else None
-        result = _result(record, scorer.measure(drawn.name, record.pairs, score, scoring, mean))
+        result = _result(record, scorer.measure(record.pairs, score, scoring, mean))
     return _finished(result, drawn, perf_counter() - started)
 
 
@@ -268,13 +267,13 @@ def score_pieces(
     with scorer.keeping_prefixes():
         answered = zip(pieces, respond_together(scorer, pieces, grading), strict=True)
         records = [_record(scorer, drawn, responses) for drawn, responses in answered]
-        pairs = [SharedPair(**vars(pair), subtask=record.name) for record in records for pair in record.pairs]
-        started, n_blocks = perf_counter(), {drawn.name: drawn.n_blocks for drawn in pieces}
+        pairs = [pair for record in records for pair in record.pairs]
+        started = perf_counter()
 
         def score(experiment: Experiment, on_progress: ProgressCallback) -> dict[str, BlockScores]:
-            return score_blocks_together(experiment, scorer.options, n_blocks, on_progress)
+            return score_blocks(experiment, scorer.options, on_progress)
 
-        scored = scorer.measure("", pairs, score, scoring) if pairs else {}
+        scored = scorer.measure(pairs, score, scoring) if pairs else {}
     seconds = (perf_counter() - started) / max(len(pairs), 1)
     return [
         _finished(_result(record, scored[record.name]), drawn, seconds * len(record.pairs))
@@ -332,4 +331,4 @@ def _finished(result: SubtaskResult, drawn: SubtaskExamples, seconds: float) -> 
 
 
 def _mean_outputs(scorer: Scorer, whole: SubtaskExamples) -> Outputs | None:
-    return scorer.measure(whole.name, make_pairs(scorer, whole)[0], lambda experiment, _: experiment.constant)
+    return scorer.measure(make_pairs(scorer, whole)[0], lambda experiment, _: experiment.constant)
