@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from edgewise import EdgewiseError, HardCircuit, SoftCircuit, read_mib
+from edgewise.circuits.files import to_mib
 from edgewise.circuits.graph import Graph, StoredGraph, shape_of, transformer_graph
 from edgewise.circuits.hard import prune, random_like, reaching_logits, top_edges
-from edgewise.circuits.mib import to_mib
 from edgewise.records import Record
 
 GRAPH = transformer_graph(3, 2, 8)

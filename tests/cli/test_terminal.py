@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import edgewise as library
+from edgewise.pipeline import patching
 from edgewise.pipeline import score as scores
-from edgewise.studies import patching
 from edgewise.terminal import shortener
 
 PAIRS = "prompt,corrupted,answer,wrong_answer,subtask\nsame,same,1,2,one\nab\x1b=,ax\x1b=,1,2,one\ncd=,ce=,2,1,two\n"

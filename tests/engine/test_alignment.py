@@ -9,7 +9,7 @@ import torch
 import edgewise
 from edgewise import Example, Subtask, Task
 from edgewise.engine.positions import swapped_positions
-from edgewise.studies import patching as study
+from edgewise.pipeline import patching as study
 from tests import tiny
 from tests.methods.test_activations import by_hooks
 

@@ -10,7 +10,7 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Subtask, Task
-from edgewise.circuits.mib import to_mib
+from edgewise.circuits.files import to_mib
 from edgewise.engine.pairs import cut_at_fork
 from edgewise.pipeline import faithfulness as circuits
 from tests import networks, tiny

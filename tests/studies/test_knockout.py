@@ -6,8 +6,8 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise.circuits.files import read_circuit
 from edgewise.circuits.hard import Selection
-from edgewise.studies.given_circuits import read_circuit
 from edgewise.tasks.examples import TokenId
 from tests import tiny, twin
 

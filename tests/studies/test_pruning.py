@@ -17,8 +17,9 @@ from edgewise.pipeline.reloading import reload_scorer
 from edgewise.pipeline.splits import split_examples
 from edgewise.progress import ignore_progress
 from edgewise.store.evaluations import CircuitFaithfulness, SizeTried
-from edgewise.studies import pruning, results
-from edgewise.studies.pruning import _notices as pruning_notices
+from edgewise.studies import prune as pruning
+from edgewise.studies import results
+from edgewise.studies.prune import _notices as pruning_notices
 from tests import tiny, twin
 
 MODEL = tiny.model("gpt2")

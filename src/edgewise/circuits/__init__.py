@@ -1,6 +1,6 @@
 """Graphs, soft and hard circuits, and their file formats. Knows no model.
 
-`--help` reads the names below, so this module imports nothing slow.
+`import edgewise` reads this module, so it imports nothing slow.
 """
 
 from collections.abc import Callable
@@ -9,10 +9,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 if TYPE_CHECKING:
     import pandas as pd
-
-DEFAULT_TOP = 200
-DIVERGENCES = ("kl", "joint-kl")
-METRICS = (*DIVERGENCES, "logit-diff", "prob-diff")
 
 
 class Drawing(Protocol):

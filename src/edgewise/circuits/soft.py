@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise.circuits import DEFAULT_TOP, DIVERGENCES, Drawable
+from edgewise.circuits import Drawable
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import HardCircuit, prune, top_edges
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import checked
+from edgewise.options.groups import DEFAULT_TOP, DIVERGENCES, has_direction
 
 if TYPE_CHECKING:
     import pandas as pd
+
 
 NO_NODE_SCORES = (
     "An earlier release stored this run without its nodes' scores, and its edges' scores do not add up to them. "
@@ -86,11 +88,6 @@ def helpfulness(circuit: SoftCircuit) -> NDArray[np.float64]:
     if circuit._edges is not None:
         raise EdgewiseError(f"This needs every edge's score, and only {len(circuit._edges)} chosen edges have one.")
     return circuit._values * circuit._sign
-
-
-def has_direction(method: str, metric: str) -> bool:
-    """A divergence, and Fisher's estimate of it, is above zero whichever way an edge moves the prediction."""
-    return not (metric in DIVERGENCES and method in ("fisher", "exact"))
 
 
 def sign_sentence(method: str, metric: str) -> str:

@@ -20,11 +20,11 @@ from scipy.special import expit
 from scipy.stats import rankdata
 from torch import Tensor
 
-from edgewise.circuits import DIVERGENCES
 from edgewise.engine.batches import Batch, Runner
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment
 from edgewise.models.tensors import FinalStream
+from edgewise.options.groups import DIVERGENCES
 
 ByEdge = NDArray[np.float64]
 

@@ -9,15 +9,16 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ValidationInfo, field_validator
 
-from edgewise.circuits import DEFAULT_TOP, METRICS
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import Command, Numbers, Options, as_flags, checked_value, group, option, whole_number
 from edgewise.options.groups import (
     DEFAULT,
     DEFAULT_MODEL,
     DEFAULT_N,
+    DEFAULT_TOP,
     FIRST,
     METHODS,
+    METRICS,
     AnalysisOptions,
     ClusterOptions,
     ComparisonOptions,

@@ -8,20 +8,25 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Protocol, Self
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, field_validator
 
-from edgewise.circuits import DEFAULT_TOP, DIVERGENCES, METRICS
-from edgewise.circuits.soft import has_direction
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import Names, Options, as_flags, flag_of, format_numbers, option, parse_numbers
 from edgewise.text import and_list
 
+if TYPE_CHECKING:
+    pass
+
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULT_N = 32
+DEFAULT_TOP = 200
+DIVERGENCES = ("kl", "joint-kl")
+METRICS = (*DIVERGENCES, "logit-diff", "prob-diff")
 SIMILARITIES = ("spearman", "spearman-abs", "pearson", "top-k")
 _MOST_MENDS = 3
 
@@ -158,6 +163,11 @@ METHODS = {
         is_exact=True,
     ),
 }
+
+
+def has_direction(method: str, metric: str) -> bool:
+    """A divergence, and Fisher's estimate of it, is above zero whichever way an edge moves the prediction."""
+    return not (metric in DIVERGENCES and method in ("fisher", "exact"))
 
 
 class ScoringOptions(Options):

@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 from scipy.stats import spearmanr
 
-from edgewise.circuits import DIVERGENCES
 from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
@@ -15,6 +14,7 @@ from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import Pair
 from edgewise.methods.exact import layers_to_run, patch_exactly
 from edgewise.methods.scoring import pairs_in_blocks
+from edgewise.options.groups import DIVERGENCES
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback

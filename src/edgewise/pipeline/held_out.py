@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from edgewise.circuits import METRICS
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
+from edgewise.options.groups import METRICS
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.pairs import make_pairs
 from edgewise.store.examples import SubtaskExamples

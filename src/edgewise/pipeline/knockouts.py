@@ -19,14 +19,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgewise.circuits import DIVERGENCES
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, pairs_digest
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.interventions import Intervention, intervene, knocked_out, run_alone
-from edgewise.options.groups import ScoringOptions
+from edgewise.options.groups import DIVERGENCES, ScoringOptions
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback

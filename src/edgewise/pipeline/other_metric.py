@@ -8,10 +8,10 @@ metric would draw them. Without the task, the stored pairs of kl still give thos
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from edgewise.circuits import METRICS
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, cut_at_fork
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import pair_notices
+from edgewise.options.groups import METRICS
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.held_out import as_scored, stored_pairs
 from edgewise.pipeline.pairs import make_pairs

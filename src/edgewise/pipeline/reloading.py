@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from edgewise.circuits import METRICS
 from edgewise.errors import EdgewiseError
-from edgewise.options.groups import METHODS, HardwareOptions, Metric, ModelSpec, ScoringOptions, TaskOptions
+from edgewise.options.groups import METHODS, METRICS, HardwareOptions, Metric, ModelSpec, ScoringOptions, TaskOptions
 from edgewise.pipeline.plan import read_task
 from edgewise.store.legacy import require_own_tokens
 from edgewise.store.scores import RunScores

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from edgewise.circuits.soft import has_direction
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
-from edgewise.options.groups import TaskOptions
+from edgewise.options.groups import TaskOptions, has_direction
 from edgewise.records import digest
 from edgewise.store.folder import FORMAT, MARKER, Folder, write_file
 from edgewise.store.scores import RunScores, SubtaskResult

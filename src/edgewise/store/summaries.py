@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import Field
 
 from edgewise.circuits.graph import StoredGraph
-from edgewise.circuits.soft import has_direction
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.options.fields import Commands
+from edgewise.options.groups import has_direction
 from edgewise.records import IfPresent, Number, Record
 from edgewise.stats.results import CircuitOutline, ComparisonStatistics, PairTest, StabilityStatistics, SubtaskRow
 from edgewise.stats.top_edges import PositionStatistics

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from edgewise.circuits.files import read_circuit, unchosen_scores
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask, Selection, random_like
 from edgewise.errors import EdgewiseError
@@ -29,7 +30,6 @@ from edgewise.store.evaluations import CircuitFaithfulness, Curve, CurvePoint, E
 from edgewise.store.folder import locked
 from edgewise.store.reading import read_summary
 from edgewise.store.summaries import RunSummary
-from edgewise.studies.given_circuits import read_circuit, unchosen_scores
 from edgewise.studies.results import Run, as_run, publish, with_later_command
 from edgewise.tasks.task import Task
 from edgewise.terminal import ProgressDisplay

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from edgewise.circuits import DEFAULT_TOP
-from edgewise.circuits.mib import to_mib
+from edgewise.circuits.files import to_mib
 from edgewise.errors import EdgewiseError
 from edgewise.options.commands import ExportOptions
 from edgewise.options.fields import command
+from edgewise.options.groups import DEFAULT_TOP
 from edgewise.store.folder import MARKER, SUMMARY, write_file
 from edgewise.studies.results import Run, as_run
 from edgewise.text import to_csv

@@ -1,4 +1,8 @@
-"""A model's logits or text, with chosen edges or nodes ablated, scaled, or patched from another prompt."""
+"""A model used directly, with no task and no folder.
+
+`attribute` scores its edges on tensors. `PatchableModel` gives its logits or text, with chosen edges or nodes ablated,
+scaled, or patched from another prompt.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,22 +12,49 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from edgewise.circuits.files import GivenCircuit, read_circuit
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask, Selection
+from edgewise.circuits.soft import SoftCircuit, helping_sign
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import pinned
-from edgewise.options.commands import PatchableOptions
+from edgewise.options.commands import AttributeOptions, PatchableOptions
 from edgewise.options.fields import command, whole_number
-from edgewise.options.groups import ModelSpec
+from edgewise.options.groups import ModelSpec, has_direction
 from edgewise.pipeline.plan import is_classifier
 from edgewise.stats.estimates import Floats
-from edgewise.studies.given_circuits import GivenCircuit, read_circuit
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from edgewise.models.loading.language_model import LanguageModel
     from edgewise.models.tokenizer import Tokens
+
+
+@command(AttributeOptions)
+def attribute(options: AttributeOptions) -> SoftCircuit:
+    """Score every edge of a PyTorch `model`: the mean change in the metric when that edge is ablated.
+
+    `clean` and `corrupted` are tensors of one shape, with a row for each example: features, pixels or token ids. For
+    an encoder they may also be a tokenizer's output, with its attention mask.
+    `metric(output)` gives one number for each example, from that example's row of the model's output, which for a
+    Hugging Face model is its logits. Or `metric` is "kl", over the classes or a language model's last position. By
+    default `method` is fisher under "kl", and eap under a function. The model is run in evaluation mode, and is left
+    as it was found.
+    """
+    method = options.scoring.method or ("eap" if callable(options.metric) else "fisher")
+    given, changeable = options.given, options.declared().keys() - {"metric"}
+    scoring, hardware = options.scoring.replace(method=method).resolved("kl", given, changeable), options.hardware
+
+    from edgewise.methods.attribute import score_tensors  # it imports PyTorch
+
+    clean, corrupted = (x if isinstance(x, Mapping) else {"input_ids": x} for x in (options.clean, options.corrupted))
+    graph, scores, nodes = score_tensors(
+        options.model, clean, corrupted, scoring, hardware.device, hardware.dtype, hardware.batch_tokens
+    )
+    edges = scoring.edge_numbers(graph) if scoring.edges else None
+    metric_name = scoring.metric_name
+    return SoftCircuit(graph, scores, helping_sign(metric_name), edges, nodes, has_direction(method, metric_name))
 
 
 @dataclass(init=False, eq=False, repr=False)

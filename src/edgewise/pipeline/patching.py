@@ -1,6 +1,7 @@
-"""The stages of `patch`: its pairs, their patched runs, and the report."""
+"""The stages of `patch`: its pairs, and their patched runs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import is_shifted, share_positions
@@ -19,52 +20,69 @@ from edgewise.progress import ProgressCallback
 from edgewise.stats.estimates import Floats
 from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Piece
-from edgewise.store.keys import Key, Out
-from edgewise.store.store import Work, open_store
+from edgewise.store.keys import Key
+from edgewise.store.store import Store, Work
 from edgewise.store.summaries import PatchSummary
-from edgewise.studies.results import Result, publish, with_command
 from edgewise.terminal import ProgressDisplay
 from edgewise.text import counted
-from edgewise.workers.scorer import Scorer, describe_model, load_scorer
+from edgewise.workers.scorer import ModelInfo, Scorer, describe_model, load_scorer
 
 
-def run_patching(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Result:
+@dataclass(frozen=True, eq=False)
+class PairsToPatch:
+    """One subtask's pairs, and the model that is loaded to patch them."""
+
+    scorer: Scorer
+    model: ModelInfo
+    drawn: SubtaskExamples
+    pairs: list[Pair]
+    spans: Named | None
+    notices: list[str]
+
+    def key(self, plan: Plan) -> Key:
+        settings = {name: value for name, value in plan.scoring.to_json().items() if name in plan.arguments}
+        fixed = {"command": "patch", "model": self.model.checksum, "dtype": self.model.record.dtype, **settings}
+        return Key(
+            fixed | {"n": None}, {f"n for {self.drawn.name!r}": len(self.drawn.to_score), "the pairs": self.pairs}
+        )
+
+
+def pairs_to_patch(plan: Plan, progress: ProgressDisplay) -> PairsToPatch:
     scorer, task, (subtask,) = load_scorer(plan.model), plan.task, plan.sizes
     model = describe_model(True, scorer).named_as_in(plan.model)
     (chosen,) = (each for each in task.subtasks if each.name == subtask)
     drawn = draw_examples(scorer, task, chosen, range(plan.sizes[subtask]))
     plan = plan.with_notes(check_token_ids(scorer, examples_with_ids([drawn])), progress)
-    pairs, notices = _pairs_to_patch(plan, scorer, drawn)
+    pairs, notices = _usable_pairs(plan, scorer, drawn)
     spans = _named_spans(scorer, drawn, pairs, notices)
     if plan.is_table:
         progress.say(describe_first_pair(subtask, pairs[0].index, list(stretches_of(pairs[0], scorer))))
-    settings = {name: value for name, value in plan.scoring.to_json().items() if name in plan.arguments}
-    fixed = {"command": "patch", "model": model.checksum, "dtype": model.record.dtype, **settings, "n": None}
-    key = Key(fixed, {f"n for {subtask!r}": len(drawn.to_score), "the pairs": pairs})
-    with open_store(out, f"patch {plan.folder_title(model)}", key, progress.say, plan.scoring.is_reusable) as store:
+    return PairsToPatch(scorer, model, drawn, pairs, spans, notices)
 
-        def stored(inputs: object, compute: Callable[[], Floats]) -> Floats:
-            work = Work(inputs, lambda: Piece({"values": compute()}, {}))
-            return store.map("patched", [work])[0].tensors["values"]
 
-        def run(experiment: Experiment, step: ProgressCallback) -> PatchingResult:
-            tokenizer = scorer.model.tokenizer
-            return patch_activations(experiment, tokenizer, step, not share_positions(pairs), stored, spans)
+def patch_pairs(plan: Plan, made: PairsToPatch, store: Store, progress: ProgressDisplay) -> PatchSummary:
+    scorer, pairs = made.scorer, made.pairs
 
-        with progress.bar(f"Patching {len(pairs):,} pairs") as on_progress:
-            patching = scorer.measure(subtask, pairs, run, on_progress)
-        summary = PatchSummary(
-            command="patch",
-            title=f"Activation patching of {task.name} on {scorer.model.name}",
-            arguments=plan.arguments,
-            model=model.record,
-            subtask_names=[each.name for each in task.subtasks],
-            patching=patching,
-            findings=list(patching_findings(patching)),
-            notices=[*model.notices, *notices],
-        )
-        summary = with_command(summary, plan.call)
-        return Result(summary, publish(summary, store.folder))
+    def stored(inputs: object, compute: Callable[[], Floats]) -> Floats:
+        work = Work(inputs, lambda: Piece({"values": compute()}, {}))
+        return store.map("patched", [work])[0].tensors["values"]
+
+    def run(experiment: Experiment, step: ProgressCallback) -> PatchingResult:
+        tokenizer = scorer.model.tokenizer
+        return patch_activations(experiment, tokenizer, step, not share_positions(pairs), stored, made.spans)
+
+    with progress.bar(f"Patching {len(pairs):,} pairs") as on_progress:
+        patching = scorer.measure(made.drawn.name, pairs, run, on_progress)
+    return PatchSummary(
+        command="patch",
+        title=f"Activation patching of {plan.task.name} on {scorer.model.name}",
+        arguments=plan.arguments,
+        model=made.model.record,
+        subtask_names=[each.name for each in plan.task.subtasks],
+        patching=patching,
+        findings=list(patching_findings(patching)),
+        notices=[*made.model.notices, *made.notices],
+    )
 
 
 def _named_spans(scorer: Scorer, drawn: SubtaskExamples, pairs: Sequence[Pair], notices: list[str]) -> Named | None:
@@ -76,7 +94,7 @@ def _named_spans(scorer: Scorer, drawn: SubtaskExamples, pairs: Sequence[Pair], 
         return None
 
 
-def _pairs_to_patch(plan: Plan, scorer: Scorer, drawn: SubtaskExamples) -> tuple[list[Pair], list[str]]:
+def _usable_pairs(plan: Plan, scorer: Scorer, drawn: SubtaskExamples) -> tuple[list[Pair], list[str]]:
     """The pairs to patch, and the notices on them."""
     pairs, left_out = make_pairs(scorer, drawn)
     resized, merged = sum(pair.resized for pair in pairs), sum(pair.merged for pair in pairs)

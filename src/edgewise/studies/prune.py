@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from edgewise.circuits.files import to_circuit_file
 from edgewise.circuits.graph import Graph, shape_of
 from edgewise.circuits.hard import HardCircuit, Mask, pruned_to_size
-from edgewise.circuits.mib import to_circuit_file
 from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
 from edgewise.options.commands import PruneOptions, PruningOptions

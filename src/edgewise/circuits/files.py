@@ -1,17 +1,29 @@
-"""The JSON of the MIB benchmark and the EAP-IG library. There, a positive score means that the edge helps."""
+"""Circuits in files and in text: MIB's JSON, and lists of the names of edges or nodes.
+
+That JSON is also the EAP-IG library's. There, a positive score means that the edge helps.
+"""
 
 import json
+import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgewise.circuits import METRICS
 from edgewise.circuits.graph import Graph, GraphLists, TransformerShape, graph_to_json, shape_of, transformer_graph
-from edgewise.circuits.hard import HardCircuit, mask_on
+from edgewise.circuits.hard import HardCircuit, Selection, mask_on
 from edgewise.circuits.soft import SoftCircuit, helpfulness, helping_sign
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import checked
+from edgewise.options.groups import METRICS
+
+GivenCircuit = HardCircuit | Iterable[str] | str | Path
+
+_FILE_NAME = re.compile(r".*[/\\].*|.*\.[a-z]{2,}", re.IGNORECASE)
+_JSON_OBJECT = re.compile(rb"[^\w#]*\{")  # after any byte order mark
+_CODE_FENCE = re.compile(r"^```.*", re.MULTILINE)  # of names that were copied from a chat or a README
 
 
 def to_mib(soft: SoftCircuit, hard: HardCircuit) -> str:
@@ -82,3 +94,59 @@ def _regular_graph(cfg: dict[str, Any], n_edges: int) -> Graph | None:
 def _listed_graph(cfg: dict[str, Any], n_edges: int) -> Graph | None:
     graph = GraphLists.model_validate(cfg).graph()
     return graph if sum(len(range(len(graph.sources))[s.start : s.stop]) for s in graph.reads) == n_edges else None
+
+
+def read_circuit(graph: Graph, given: object) -> Selection:
+    """Text is a file's name if there is such a file, or if it looks like one. Otherwise it lists names."""
+    if isinstance(given, HardCircuit):
+        return Selection.of_edges(graph, mask_on(graph, given))
+    if isinstance(given, Path) or (isinstance(given, str) and _is_file_name(given)):
+        return _read_file(graph, Path(given).expanduser())
+    if not isinstance(given, Iterable):
+        raise EdgewiseError(f"A circuit is a HardCircuit, the names of edges or nodes, or a file, not {given!r}.")
+    return Selection.named(graph, _names_in(given, "The circuit") if isinstance(given, str) else given)
+
+
+def unchosen_scores(given: object) -> SoftCircuit | None:
+    """Those of a file of MIB's in which no edge is chosen yet, as in its importances.json."""
+    path = Path(given).expanduser() if isinstance(given, str | Path) else None
+    if not (path and os.path.isfile(path) and _JSON_OBJECT.match(_bytes_of(path))):  # noqa: PTH113
+        return None
+    soft, hard = read_mib(path)
+    return None if hard.edges else soft
+
+
+def _is_file_name(text: str) -> bool:
+    return bool(_FILE_NAME.fullmatch(text)) or os.path.isfile(text)  # noqa: PTH113  (Path fails on a long list)
+
+
+def _read_file(graph: Graph, path: Path) -> Selection:
+    """MIB's JSON, or names as plain text or as a JSON list."""
+    if _JSON_OBJECT.match(content := _bytes_of(path)):
+        if not (hard := read_mib(path)[1]).edges:
+            raise EdgewiseError(
+                f"{path} marks no edge as in_graph, so it holds scores and no circuit. Give `top` beside it to "
+                "`evaluate`, which then takes that many edges by those scores, or use `read_mib(path)[0].top(k)`."
+            )
+        return read_circuit(graph, hard)
+    try:
+        return Selection.named(graph, _names_in(_CODE_FENCE.sub("", content.decode("utf-8-sig")), "it"))
+    except UnicodeDecodeError:
+        raise EdgewiseError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except EdgewiseError as error:
+        raise EdgewiseError(f"In {path}: {error}") from None
+
+
+def _bytes_of(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise EdgewiseError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _names_in(text: str, subject: str) -> list[str]:
+    """Commas, semicolons, spaces, quotes and brackets separate names, and `#` starts a comment."""
+    text = re.sub(r"\s*->\s*", "->", re.sub(r"#.*", "", text))
+    if names := re.findall(r"""[^\s,;"'\[\]]+""", text):
+        return names
+    raise EdgewiseError(f"{subject} names no edge and no node.")
