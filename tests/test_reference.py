@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import edgewise
-from edgewise.workers import scorer
+from edgewise.engine import language
 from tests import recorded
 
 pytestmark = pytest.mark.unchecked_shapes
@@ -30,7 +30,7 @@ FILES = [
 @pytest.fixture(autouse=True)
 def scores_alone(monkeypatch, no_attention_patterns):
     """Digests and the stages that change no score are left out, and subtasks of one pair share their batches."""
-    monkeypatch.setattr("edgewise.pipeline.floor.score_floor", lambda run, *_: run)
+    monkeypatch.setattr("edgewise.pipeline.pairs.draw_floor", lambda *_: None)
     monkeypatch.setattr("edgewise.models.loading.language_model.digest_of", lambda source, *_: source.name_or_path)
     monkeypatch.setattr("edgewise.pipeline.pieces.has_large_batches", lambda _: True)
 
@@ -38,7 +38,7 @@ def scores_alone(monkeypatch, no_attention_patterns):
 @pytest.fixture(scope="module", autouse=True)
 def load_each_model_once():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scorer, "load_model", lru_cache(1)(scorer.load_model))
+        patch.setattr(language, "load_model", lru_cache(1)(language.load_model))
         yield
 
 

@@ -72,7 +72,7 @@ def patch_pairs(plan: Plan, made: PairsToPatch, store: Store, progress: Progress
         return patch_activations(experiment, tokenizer, step, not share_positions(pairs), stored, made.spans)
 
     with progress.bar(f"Patching {len(pairs):,} pairs") as on_progress:
-        patching = scorer.measure(made.drawn.name, pairs, run, on_progress)
+        patching = scorer.measure(pairs, run, on_progress)
     return PatchSummary(
         command="patch",
         title=f"Activation patching of {plan.task.name} on {scorer.model.name}",

@@ -1,7 +1,5 @@
 """`discover`: score the rows as one subtask, find the groups among them, and test those by knockouts."""
 
-from typing import TYPE_CHECKING
-
 from edgewise.findings.discover import FoundGroups, discovery_findings, discovery_notices
 from edgewise.options.commands import DiscoverOptions
 from edgewise.options.fields import command
@@ -12,9 +10,6 @@ from edgewise.store.store import open_store
 from edgewise.studies.results import Result, publish, with_command
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
-
-if TYPE_CHECKING:
-    pass
 
 
 @command(DiscoverOptions)
@@ -32,7 +27,7 @@ def discover(options: DiscoverOptions) -> Result:
 def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Result:
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
     from edgewise.pipeline import distinct_rows, grouping
-    from edgewise.studies.discovery.scoring import score
+    from edgewise.pipeline.score import score
 
     assert plan.discovery
     seed = plan.scoring.seed
@@ -49,7 +44,8 @@ def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Res
         with open_store(out, f"discover {plan.folder_title(model)}", key, workers.progress.say) as store:
             # Scores, starting from whatever the folder already holds.
             jobs, folder = StoredJobs(workers, store), store.folder
-            of_floor, of_rows = score([floor, drawn], jobs)
+            (of_floor,) = score([floor], jobs, "Scoring the floor")
+            (of_rows,) = score([drawn], jobs)
             scored = grouping.scored_rows(plan, rows, of_rows, of_floor, jobs)
 
             # Groups, the knockouts that test them, and their circuits.
