@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -11,7 +9,7 @@ from edgewise.stats.subtasks import SubtaskScores, merge_blocks, pool
 
 
 def test_settings_all_have_help():
-    assert all(field.metadata["help"].endswith(".") for field in dataclasses.fields(AnalysisOptions))
+    assert all(field.description.endswith(".") for field in AnalysisOptions.model_fields.values())
 
 
 @pytest.mark.parametrize(

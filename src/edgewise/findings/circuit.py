@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from edgewise.circuits.soft import has_direction, helping_sign
-from edgewise.options.groups import ScoringOptions
+from edgewise.circuits.soft import helping_sign
+from edgewise.options.groups import ScoringOptions, has_direction
 from edgewise.stats.accuracy import only_forced_shows_skill, wilson
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.results import CircuitOutline, SubtaskRow

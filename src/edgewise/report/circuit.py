@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import altair as alt
 
-from edgewise.circuits import DIVERGENCES
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit
 from edgewise.circuits.soft import SoftCircuit, node_values
 from edgewise.findings.circuit import sign_sentence
+from edgewise.options.groups import DIVERGENCES
 from edgewise.report.drawing import MOST_EDGES, Circuit, Details, circuits_figure, unscored_figure
 from edgewise.report.figures import (
     MISSING,
