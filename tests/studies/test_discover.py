@@ -18,7 +18,7 @@ import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError
 from edgewise.cli.main import main
-from edgewise.findings.discover import _transfer as transfer_findings
+from edgewise.findings.discover import group_transfer_findings
 from edgewise.pipeline.knockouts import HeldOutRuns
 from tests import seams, tiny
 from tests.runs.rig import assert_refused
@@ -254,7 +254,7 @@ def test_bad_input_is_refused_before_pytorch_is_imported():
     ],
 )
 def test_a_circuit_that_fails_on_its_own_group_is_named_and_is_no_standard_for_others(faithfulness, failed, transfers):
-    _, *sentences = transfer_findings(SimpleNamespace(faithfulness=faithfulness))
+    _, *sentences = group_transfer_findings(SimpleNamespace(faithfulness=faithfulness))
     assert len(sentences) == bool(failed) + bool(transfers)
     assert not failed or sentences[0].startswith(f"The circuit found for {failed} does too little")
     assert not transfers or sentences[-1].endswith(f": {transfers}.")

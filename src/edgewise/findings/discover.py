@@ -58,7 +58,7 @@ def discovery_findings(found: FoundGroups) -> Iterator[str]:
         yield from _several_groups(found)
         yield from map(_description, found.details[:_MOST_DESCRIBED])
         yield from _explanations(found)
-        yield from _transfer(found.transfer)
+        yield from group_transfer_findings(found.transfer)
 
 
 def _one_group(found: FoundGroups) -> Iterator[str]:
@@ -144,7 +144,7 @@ def _explanations(found: FoundGroups) -> Iterator[str]:
         yield f"The grouping is not explained by {' or '.join(tried)}. The nearest is {named[0]}."
 
 
-def _transfer(transfer: GroupTransfer | None) -> Iterator[str]:
+def group_transfer_findings(transfer: GroupTransfer | None) -> Iterator[str]:
     rows = transfer.faithfulness if transfer else []
     known = [(a, b, value) for a, row in enumerate(rows, 1) for b, value in enumerate(row, 1) if value is not None]
     own, others = {a: value for a, b, value in known if a == b}, [each for each in known if each[0] != each[1]]

@@ -69,6 +69,10 @@ class DistinctRows:
     def rows(self) -> list[PromptRow]:
         return [self._as_scored(self.prompts.rows[first]) for first in self.firsts]
 
+    def growing(self) -> dict[str, int | Sequence[Example]]:
+        """Their part of a run's key. A finished folder takes the same rows again, and any that are appended to them."""
+        return {"the number of rows": len(self.used), "the rows": [row.example for row in self.used]}
+
     def extent(self) -> RowsExtent:
         return RowsExtent(rows=len(self.used), digest=digest([repr(row.example) for row in self.used]))
 

@@ -84,6 +84,8 @@ class ScoredRows:
 
     distinct: DistinctRows
     examples: Sequence[ScoredRow]
+    left_out: Mapping[str, int]
+    """How many of the distinct rows gave no pair, for each reason."""
     sample: Sample
     totals: Vectors
     options: DiscoveryOptions
@@ -151,9 +153,8 @@ class ScoredRows:
         everyone = Halves(ALL_ROWS, Shares(np.zeros(0), np.zeros(0)), [], pairs, not self.distinct.holds_out_corrupted)
         edges = (self.jobs.workers.model.graph.edge_numbers(side.edges) for side in pair.knockouts.sides)
         sets: EdgeSets = {everyone: dict(enumerate(edges))}
-        (runs,) = run_on_held_out(
-            "Placing each example by the edges that it needs", knocked_out, sets, self.jobs
-        ).values()
+        description = "Placing each example by the edges that it needs"
+        runs = run_on_held_out(description, knocked_out, sets, self.jobs)[everyone]
         return (runs.outcome(0).distances - runs.outcome(1).distances)[np.argsort([*first, *second])]
 
     def _some(self, members: Mask, most: int) -> list[Pair]:
@@ -185,7 +186,7 @@ def scored_rows(
     clusters = distinct.clusters[scores.indices]
     held_out = hold_out(clusters, plan.scoring.seed)
     sample = Sample(scores.sketches.astype(np.float32), clusters, held_out, of_floor.sketches.astype(np.float32))
-    return ScoredRows(distinct, examples, sample, scores.totals, plan.discovery, jobs)
+    return ScoredRows(distinct, examples, result.record.left_out, sample, scores.totals, plan.discovery, jobs)
 
 
 def _accuracies(examples: Sequence[ScoredRow]) -> tuple[float | None, float | None]:
@@ -225,6 +226,7 @@ class Grouping:
 
     scored: ScoredRows
     groups: Indices
+    separations: list[Separation]
 
     @property
     def count(self) -> int:
@@ -301,7 +303,7 @@ class Grouping:
         ]
         return ExampleMap(method=method, columns=columns, points=points)
 
-    def row_counts(self, left_out: Mapping[str, int]) -> RowCounts:
+    def row_counts(self) -> RowCounts:
         distinct, examples = self.scored.distinct, self.scored.examples
         answers = ({each.answer.strip() for each in self.scored.among(self.groups == n + 1)} for n in range(self.count))
         return RowCounts(
@@ -312,7 +314,7 @@ class Grouping:
             are_inputs=bool(distinct.prompts.inputs),
             unanswered=sum(not row.has_answer for row in distinct.used),
             unknown_labels=[e.answer for e in examples if e.correct is None and distinct.rows[e.place].has_answer],
-            left_out=left_out,
+            left_out=self.scored.left_out,
             are_chained=distinct.are_chained,
             has_cut_chain=distinct.has_cut_chain,
             groups_with_one_answer=[number for number, own in enumerate(answers, 1) if len(own) == 1],

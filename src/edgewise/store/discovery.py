@@ -56,7 +56,7 @@ class ExampleMap(Record):
 
 
 class RowsExtent(Record):
-    """The rows that were used, by which a later command knows whether it has them too."""
+    """How many rows were used, and a digest by which a reader can tell whether two runs had the same ones."""
 
     rows: int
     digest: str

@@ -1,15 +1,21 @@
 """`discover`: score the rows as one subtask, find the groups among them, and test those by knockouts."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from edgewise.findings.discover import FoundGroups, discovery_findings, discovery_notices
 from edgewise.options.commands import DiscoverOptions
 from edgewise.options.fields import command
 from edgewise.pipeline.plan import Plan, plan_discovery
-from edgewise.store.discovery import DiscoverySummary
-from edgewise.store.keys import Key, Out
+from edgewise.store.discovery import DiscoverySummary, GroupTransfer
+from edgewise.store.keys import Key
 from edgewise.store.store import open_store
 from edgewise.studies.results import Result, publish, with_command
-from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
+
+if TYPE_CHECKING:
+    from edgewise.pipeline.grouping import Grouping
+    from edgewise.workers.scorer import ModelInfo
 
 
 @command(DiscoverOptions)
@@ -21,72 +27,73 @@ def discover(options: DiscoverOptions) -> Result:
     `circuit`, and the flags of `edgewise discover`.
     """
     plan = plan_discovery(options)
-    return run_discovery(plan, options.out, plan.begin(options.out, options.progress))
-
-
-def run_discovery(plan: Plan, out: Out | None, progress: ProgressDisplay) -> Result:
+    progress = plan.begin(options.out, options.progress)
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
     from edgewise.pipeline import distinct_rows, grouping
     from edgewise.pipeline.score import score
 
-    assert plan.discovery
-    seed = plan.scoring.seed
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.cluster, progress)
-        model = workers.model
 
         # Rows. All are tokenised before any is scored, so that a fault in the last one costs no work.
         rows, drawn, floor, notes = distinct_rows.prepare_rows(plan, workers)
 
-        key = Key(
-            plan.identity(model), {"the number of rows": len(rows.used), "the rows": [row.example for row in rows.used]}
-        )
-        with open_store(out, f"discover {plan.folder_title(model)}", key, workers.progress.say) as store:
-            # Scores, starting from whatever the folder already holds.
+        key = Key(plan.identity(workers.model), rows.growing())
+        with open_store(options.out, f"discover {plan.folder_title(workers.model)}", key, progress.say) as store:
+            # Scores, starting from whatever the store already holds.
             jobs, folder = StoredJobs(workers, store), store.folder
             (of_floor,) = score([floor], jobs, "Scoring the floor")
             (of_rows,) = score([drawn], jobs)
             scored = grouping.scored_rows(plan, rows, of_rows, of_floor, jobs)
 
-            # Groups, the knockouts that test them, and their circuits.
-            numbers, tests = scored.find_groups(seed)
-            groups = grouping.Grouping(scored, numbers)
-            found = FoundGroups(
-                details=list(groups.details(model.graph)),
-                separations=tests,
-                held_out_clusters=len(set(scored.sample.clusters[scored.sample.held_out])),
-                explanations=groups.explanations(seed),
-                transfer=scored.transfer(numbers) if groups.count > 1 else None,
-                options=plan.discovery,
-                is_classifier=bool(model.record.classifier),
-            )
+            # Groups, the knockouts that test them, and how well their circuits do each other's work.
+            groups = grouping.Grouping(scored, *scored.find_groups(plan.scoring.seed))
+            transfer = scored.transfer(groups.groups) if groups.count > 1 else None
 
-            # The rows with their groups, and the report.
-            summary = DiscoverySummary(
-                command=plan.command,
-                whole_nodes=plan.scoring.scores_whole_nodes or None,
-                title=f"Groups in {plan.task.name}, on {model.record.name}",
-                arguments=plan.arguments,
-                model=plan.model_record(model),
-                graph=model.graph,
-                groups=groups.of_rows,
-                n=len(numbers),
-                n_groups=groups.count,
-                held_out_units=found.held_out_clusters,
-                corruption="given" if rows.are_paired else "blanked",
-                details=found.details,
-                separations=tests if groups.count > 1 else [],
-                best_split=next(iter(tests), None) if groups.count == 1 else None,
-                explanations=found.explanations,
-                transfer=found.transfer,
-                map=groups.map(seed),
-                extent=rows.extent(),
-                rows_file=distinct_rows.write_rows(folder, rows, groups.of_rows, of_rows.record.responses)
-                if folder
-                else None,
-                findings=list(discovery_findings(found)),
-                notices=[*model.notices, *notes, *discovery_notices(groups.row_counts(of_rows.record.left_out), found)],
-            )
-            summary = with_command(summary, plan.call)
-            path = publish(summary, folder)
-    return Result(summary, path)
+            # The rows with their groups, the findings and the report.
+            rows_file = folder and distinct_rows.write_rows(folder, rows, groups.of_rows, of_rows.record.responses)
+            summary = with_command(_summarise(plan, workers.model, groups, transfer, rows_file, notes), plan.call)
+            return Result(summary, publish(summary, folder))
+
+
+def _summarise(
+    plan: Plan,
+    model: "ModelInfo",
+    groups: "Grouping",
+    transfer: GroupTransfer | None,
+    rows_file: str | None,
+    notes: Sequence[str],
+) -> DiscoverySummary:
+    rows, sample, seed = groups.scored.distinct, groups.scored.sample, plan.scoring.seed
+    found = FoundGroups(
+        details=list(groups.details(model.graph)),
+        separations=groups.separations,
+        held_out_clusters=len(set(sample.clusters[sample.held_out])),
+        explanations=groups.explanations(seed),
+        transfer=transfer,
+        options=groups.scored.options,
+        is_classifier=bool(model.record.classifier),
+    )
+    return DiscoverySummary(
+        command=plan.command,
+        whole_nodes=plan.scoring.scores_whole_nodes or None,
+        title=f"Groups in {plan.task.name}, on {model.record.name}",
+        arguments=plan.arguments,
+        model=plan.model_record(model),
+        graph=model.graph,
+        groups=groups.of_rows,
+        n=len(groups.groups),
+        n_groups=groups.count,
+        held_out_units=found.held_out_clusters,
+        corruption="given" if rows.are_paired else "blanked",
+        details=found.details,
+        separations=found.separations if groups.count > 1 else [],
+        best_split=next(iter(found.separations), None) if groups.count == 1 else None,
+        explanations=found.explanations,
+        transfer=transfer,
+        map=groups.map(seed),
+        extent=rows.extent(),
+        rows_file=rows_file,
+        findings=list(discovery_findings(found)),
+        notices=[*model.notices, *notes, *discovery_notices(groups.row_counts(), found)],
+    )
