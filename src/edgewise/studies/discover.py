@@ -51,7 +51,8 @@ def discover(options: DiscoverOptions) -> Result:
             transfer = scored.transfer(groups.groups) if groups.count > 1 else None
 
             # The rows with their groups, the findings and the report.
-            rows_file = folder and distinct_rows.write_rows(folder, rows, groups.of_rows, of_rows.record.responses)
+            responses = of_rows.record.responses
+            rows_file = distinct_rows.write_rows(folder, rows, groups.of_rows, responses) if folder else None
             summary = with_command(_summarise(plan, workers.model, groups, transfer, rows_file, notes), plan.call)
             return Result(summary, publish(summary, folder))
 
