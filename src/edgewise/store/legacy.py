@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from edgewise.circuits.graph import Indices
-from edgewise.circuits.soft import has_direction
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
-from edgewise.options.groups import TaskOptions
+from edgewise.options.groups import TaskOptions, has_direction
 from edgewise.records import digest
 from edgewise.store.folder import FORMAT, MARKER, Folder, Piece, write_file
 from edgewise.store.scores import RunScores, SubtaskResult
