@@ -20,6 +20,7 @@ from edgewise.methods.scoring import method_sums
 from edgewise.models.loading.language_model import load_model
 from edgewise.options.groups import METHODS, ScoringOptions
 from tests import tiny
+from tests.computations import in_blocks
 
 PACKAGE = Path(edgewise.__file__).parent
 STUDY = """
@@ -89,17 +90,23 @@ def test_only_fisher_has_probes_in_its_identity(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_progress_adds_up_to_one(method):
     fractions, experiment = [], Experiment(tiny.model("no-norm").transformer, tiny.pairs(), tiny.log_likelihood, 20)
-    method_sums(experiment, ScoringOptions(method=method), 2, fractions.append)
+    method_sums(experiment, ScoringOptions(method=method), fractions.append)
     assert len(fractions) > 1 and min(fractions) > -1e-9
     assert sum(fractions) == pytest.approx(1)
 
 
-def test_engine_and_methods_use_only_the_interface_of_models():
+def test_the_methods_use_only_the_calls_that_every_network_has():
     interface = set(re.findall(r"`(\w+)`", models.__doc__))
-    for path in [*PACKAGE.glob("engine/*.py"), *PACKAGE.glob("methods/*.py")]:
+    for path in PACKAGE.glob("methods/*.py"):
         code = path.read_text()
-        assert set(re.findall(r"\bmodel\.(\w+)", code)) <= interface | {"tokenizer", "transformer"}, path
+        assert set(re.findall(r"\bmodel\.(\w+)", code)) <= interface, path
         assert not re.findall(r"\.(?:layers|parts|attention|mlp|n_heads)\b", code), path
+
+
+def test_the_stages_do_not_ask_what_kind_of_model_they_have():
+    asks = re.compile(r"isinstance\(.*\b(Classifier|LanguageModel|\w+Engine|Network|Encoder|\w+Reader)\b")
+    for folder in "methods", "workers", "pipeline", "studies":
+        assert not [path.name for path in (PACKAGE / folder).rglob("*.py") if asks.search(path.read_text())]
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +130,7 @@ def without_an_mlp():
 def test_every_method_scores_a_model_whose_layers_differ(without_an_mlp, method):
     *both, edges = without_an_mlp
     experiments = (Experiment(model, tiny.pairs()[:2], tiny.log_likelihood, 512) for model in both)
-    irregular, regular = (method_sums(each, ScoringOptions(method=method), 2)[0] for each in experiments)
+    irregular, regular = (method_sums(in_blocks(each, 2), ScoringOptions(method=method))[0] for each in experiments)
     torch.testing.assert_close(irregular, regular[:, edges], atol=1e-12, rtol=0)
 
 

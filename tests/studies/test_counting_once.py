@@ -10,11 +10,13 @@ import pytest
 
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
+from edgewise.engine.language import LanguageEngine
 from edgewise.options.groups import ScoringOptions, TaskOptions
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.held_out import draw_fresh
 from edgewise.pipeline.splits import split_examples
-from edgewise.store.origins import pairs_by_block
+from edgewise.store.legacy import upgrade_subtask
+from edgewise.store.scores import SubtaskResult
 from edgewise.tasks.pairing import connected_groups
 from edgewise.tasks.registry import resolve_task
 from edgewise.workers.scorer import Scorer
@@ -181,7 +183,7 @@ def test_fresh_rows_share_no_prompt_with_a_scored_one():
     rows = [Example(row["clean"], row["answer"], corrupted=row["corrupted"]) for row in population(8)]
     turned = [Example(row.corrupted, "1", corrupted=row.clean) for row in rows]
     task = Task("rows", [Subtask("a", [*rows[:2], turned[1], rows[4], *rows[2:4]]), Subtask("b", rows[4:])])
-    scorer = Scorer(tiny.model("gpt2"), ScoringOptions(metric="kl"), 512)
+    scorer = Scorer(LanguageEngine(tiny.model("gpt2"), ScoringOptions(metric="kl")), 512)
     assert {
         name: list(each.to_score) for name, each in draw_fresh(scorer, task, {"a": 2, "b": 2}).subtasks.items()
     } == {
@@ -196,7 +198,7 @@ def test_fresh_rows_share_no_prompt_with_a_scored_one():
 def test_fresh_rows_neither_were_nor_borrow_a_scored_rows_partner(options):
     rows = [{"clean": row["clean"], "answer": row["answer"]} for row in population(60)]
     task = resolve_task(rows, TaskOptions(shots=options.get("shots")))
-    scorer = Scorer(tiny.model("gpt2"), ScoringOptions(metric="kl", chat="chat" in options), 512)
+    scorer = Scorer(LanguageEngine(tiny.model("gpt2"), ScoringOptions(metric="kl", chat="chat" in options)), 512)
 
     def questions(sample):
         return {re.findall(r"\d{5}=", text)[-1] for e in sample.examples.values() for text in (e.clean, e.corrupted)}
@@ -232,7 +234,7 @@ def test_a_fresh_draw_is_no_scored_problem(shots, paired):
         [cell(30, paired=paired), cell(3, 200, paired)],
         prompting=Prompting(style="few-shot" if shots else "zero-shot", shots=shots),
     )
-    scorer = Scorer(tiny.model("gpt2"), ScoringOptions(metric="kl"), 512)
+    scorer = Scorer(LanguageEngine(tiny.model("gpt2"), ScoringOptions(metric="kl")), 512)
     fresh = draw_fresh(scorer, task, {"of 30": 20, "of 3": 20})
     samples = fresh.subtasks["of 30"], draw_examples(scorer, task, task.subtasks[0], range(20))
     new, scored = ([re.findall(r"\d{3}=", each.clean)[-1] for each in sample.examples.values()] for sample in samples)
@@ -241,7 +243,7 @@ def test_a_fresh_draw_is_no_scored_problem(shots, paired):
 
 def test_prune_reports_on_no_problem_that_it_trained_or_chose_on():
     run = study(Task("t", [cell(40), cell(3, 200)]), edgewise.circuit, n=12)
-    scorer = Scorer(tiny.model("gpt2", "float32"), ScoringOptions(metric="kl"), 512)
+    scorer = Scorer(LanguageEngine(tiny.model("gpt2", "float32"), ScoringOptions(metric="kl")), 512)
     split = split_examples(scorer, run, run._python_objects, None, 32)
     sets = [split.training, split.choosing, split.reporting]
     prompts = [{pair.clean for pairs in each.pairs.values() for pair in pairs} for each in sets]
@@ -256,9 +258,17 @@ def test_the_blocks_are_not_guessed_from_their_sizes_once_rows_were_dropped():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Task, "blocks_for", lambda *_: 3)  # as where each block must hold its rows' partners
         scores = study(rows, edgewise.circuit, blocks=5)._scores
-    for summary in scores.summary, scores.summary.model_copy(update={"subtask_blocks": None}):
-        blocks = pairs_by_block(scores.subtasks[0], summary)
-        assert [[pair.index for pair in block] for block in blocks] == [[0, 3], [1], [5]]
+    (result,) = scores.subtasks
+    piece, new_keys = result.to_piece(), ("subtask", "block", "cluster", "is_row")
+    as_before = [
+        {k: v for k, v in p.items() if k not in new_keys} | {"unit": p["cluster"]} for p in piece.record["pairs"]
+    ]
+    old = piece._replace(record=piece.record | {"pairs": as_before})
+    upgraded = SubtaskResult.from_piece(
+        upgrade_subtask(old, scores.summary.model_copy(update={"subtask_blocks": None}))
+    )
+    assert upgraded.record.pairs == result.record.pairs
+    assert [[pair.index for pair in block] for block in result.pairs_by_block()] == [[0, 3], [1], [5]]
 
 
 def test_rows_that_are_not_scored_join_none_until_a_run_grows_to_them(tmp_path):

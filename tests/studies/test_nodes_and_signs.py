@@ -12,7 +12,7 @@ from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import RandomSigns, probe_seed
 from edgewise.methods.scoring import score_blocks
 from edgewise.options.groups import ScoringOptions
-from edgewise.report.terms import Glossary
+from edgewise.report.circuit import top_edges_table
 from edgewise.stats.series import NodeBlocks
 from edgewise.store.origins import scores_with_origins
 from edgewise.studies import results
@@ -37,10 +37,8 @@ def edges_out_of(graph, source):
 
 
 def node_rows(model, method, ablation):
-    experiment = Experiment(model.transformer, tiny.pairs(), "kl", 512).ablating(ablation)
-    found = score_blocks(
-        experiment, ScoringOptions(method=method, metric="kl", ablation=ablation), "", len(tiny.pairs())
-    )
+    experiment = Experiment(model.transformer, tiny.in_blocks(tiny.pairs(), 5), "kl", 512).ablating(ablation)
+    found = score_blocks(experiment, ScoringOptions(method=method, metric="kl", ablation=ablation))[""]
     np.testing.assert_allclose(found.blocks.nodes, found.examples.totals, rtol=1e-6)
     return found.examples.totals
 
@@ -55,7 +53,7 @@ def test_a_nodes_fisher_score_squares_the_sum_of_its_edges_products(family, abla
     p, d = before.softmax(-1), (after - before).flatten()
     fisher, root = (torch.block_diag(*map(matrix, p)) for matrix in (twin.fisher_matrix, twin.fisher_root))
     probes = [
-        root @ RandomSigns([probe_seed(pair, "", 0)], [n], i, p.shape[1]).on("cpu").flatten().double() for i in (0, 1)
+        root @ RandomSigns([probe_seed(pair, 0)], [n], i, p.shape[1]).on("cpu").flatten().double() for i in (0, 1)
     ]
     probes = torch.stack([u + ((d @ fisher @ d).sqrt() - u @ d) * fisher @ d / (d @ fisher @ d) for u in probes])
 
@@ -149,7 +147,7 @@ def test_stored_groups_and_series_get_their_nodes_again(tmp_path):
 @pytest.mark.parametrize("method", ["fisher", "exact"])
 def test_scores_that_have_no_sign_are_not_said_to_help(method):
     run = dyck(method=method, metric="kl", positions=True)
-    said = [*run.findings, *(term.meaning for term in Glossary(run._record).new_in(["score"]))]
+    said = [*run.findings, top_edges_table(run._record).caption]
     assert "the nodes that matter most" in " ".join(said) and "help" not in " ".join(said)
     with pytest.raises(EdgewiseError, match="no signed ranking"):
         run.circuit().top(5, rank="signed")

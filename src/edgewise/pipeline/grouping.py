@@ -9,7 +9,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -18,8 +18,8 @@ import numpy as np
 from edgewise.circuits.blocks import ExampleScores
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import Mask, prune, top_edges
-from edgewise.engine.language import up_to_first_text
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, with_partner
+from edgewise.engine.responses import up_to_first_text
 from edgewise.findings.discover import RowCounts
 from edgewise.methods.interventions import knocked_out
 from edgewise.models.classifiers.readers import thumbnail
@@ -28,6 +28,7 @@ from edgewise.pipeline.distinct_rows import DistinctRows, group_name
 from edgewise.pipeline.faithfulness import measure_circuits, transfer
 from edgewise.pipeline.knockouts import EdgeSets, Halves, knock_out_pairs, run_on_held_out, shares_of
 from edgewise.pipeline.plan import ALL_ROWS, Plan
+from edgewise.pipeline.score import score
 from edgewise.progress import ProgressCallback
 from edgewise.stats.accuracy import only_forced_shows_skill, share_true
 from edgewise.stats.estimates import Floats
@@ -54,7 +55,6 @@ from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Piece
 from edgewise.store.scores import SubtaskResult
 from edgewise.store.store import Work
-from edgewise.studies.discovery.scoring import score
 from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer
 
@@ -84,10 +84,13 @@ class ScoredRows:
 
     distinct: DistinctRows
     examples: Sequence[ScoredRow]
+    left_out: Mapping[str, int]
+    """How many of the distinct rows gave no pair, for each reason."""
     sample: Sample
     totals: Vectors
     options: DiscoveryOptions
     jobs: StoredJobs
+    _known_shares: dict[tuple[Pair, ...], Shares] = field(default_factory=dict)
 
     def find_groups(self, seed: int) -> tuple[Indices, list[Separation]]:
         """Each example's group, and the tests of the groups. With one group, the test of its best cut in two."""
@@ -122,18 +125,25 @@ class ScoredRows:
     def _halves(self, groups: Indices) -> list[Halves]:
         members, held_out = [groups == number for number in range(1, groups.max() + 1)], self.sample.held_out
         choosing = [self._some(each & ~held_out, _CHOOSING) for each in members]
-        results = score([SubtaskExamples.of_pairs(ALL_ROWS, own, _BLOCKS) for own in choosing], self.jobs)
         return [
             Halves(
                 group_name(number),
-                shares_of(result.blocks.scores, self.jobs.options),
+                shares,
                 own,
                 self._some(each & held_out, _HELD_OUT),
                 not self.distinct.holds_out_corrupted,
                 only_forced_shows_skill(*_accuracies(self.among(each))),
             )
-            for number, (result, own, each) in enumerate(zip(results, choosing, members, strict=True), 1)
+            for number, (shares, own, each) in enumerate(zip(self._shares(choosing), choosing, members, strict=True), 1)
         ]
+
+    def _shares(self, choosing: Sequence[Sequence[Pair]]) -> list[Shares]:
+        """A group is tested many times over, and is scored once."""
+        if new := [own for own in map(tuple, choosing) if own not in self._known_shares]:
+            subtasks = [SubtaskExamples.of_pairs(ALL_ROWS, own, _BLOCKS) for own in new]
+            for own, result in zip(new, score(subtasks, self.jobs, "Scoring each group's edges"), strict=True):
+                self._known_shares[own] = shares_of(result.blocks.scores, self.jobs.options)
+        return [self._known_shares[tuple(own)] for own in choosing]
 
     def _needs_first(self, groups: Indices, pair: Separation) -> Floats:
         """For each example of two groups: how much further the first group's edges move it than the second's do."""
@@ -143,9 +153,8 @@ class ScoredRows:
         everyone = Halves(ALL_ROWS, Shares(np.zeros(0), np.zeros(0)), [], pairs, not self.distinct.holds_out_corrupted)
         edges = (self.jobs.workers.model.graph.edge_numbers(side.edges) for side in pair.knockouts.sides)
         sets: EdgeSets = {everyone: dict(enumerate(edges))}
-        (runs,) = run_on_held_out(
-            "Placing each example by the edges that it needs", knocked_out, sets, self.jobs
-        ).values()
+        description = "Placing each example by the edges that it needs"
+        runs = run_on_held_out(description, knocked_out, sets, self.jobs)[everyone]
         return (runs.outcome(0).distances - runs.outcome(1).distances)[np.argsort([*first, *second])]
 
     def _some(self, members: Mask, most: int) -> list[Pair]:
@@ -153,7 +162,7 @@ class ScoredRows:
         pairs, clusters = [each.pair for each in self.examples], self.sample.clusters
         chosen = sorted(np.flatnonzero(members).tolist(), key=lambda i: (clusters[i], pairs[i].clean))
         numbers = np.unique(clusters[chosen[:most]], return_inverse=True)[1].tolist()
-        return self._paired([replace(pairs[chosen[i]], index=i, unit=number) for i, number in enumerate(numbers)])
+        return self._paired([replace(pairs[chosen[i]], index=i, cluster=number) for i, number in enumerate(numbers)])
 
     def _paired(self, pairs: list[Pair]) -> list[Pair]:
         is_paired = self.distinct.are_paired or self.jobs.workers.model.record.classifier
@@ -168,17 +177,16 @@ def scored_rows(
     examples = []
     for pair in result.record.pairs:
         response = result.record.responses[pair.index]
-        has_answer = distinct.rows[pair.index].has_answer
-        correct = response.correct if has_answer and UNKNOWN_CLASS not in pair.answer else None
-        linked = replace(pair, prompts=distinct.links[pair.index] if is_linked else None)
-        answer = response.answer if has_answer else response.response
+        correct = None if UNKNOWN_CLASS in pair.answer else response.correct
+        linked = replace(pair, prompts=distinct.links[pair.index] if is_linked else ())
+        answer = response.answer if distinct.rows[pair.index].has_answer else response.response
         examples.append(ScoredRow(pair.index, linked, answer, correct, response.prefers_answer))
     scores, of_floor = (ExampleScores.joined(list(each.kept_examples(jobs.store.folder))) for each in (result, floor))
     assert scores.sketches is not None and of_floor.sketches is not None
     clusters = distinct.clusters[scores.indices]
     held_out = hold_out(clusters, plan.scoring.seed)
     sample = Sample(scores.sketches.astype(np.float32), clusters, held_out, of_floor.sketches.astype(np.float32))
-    return ScoredRows(distinct, examples, sample, scores.totals, plan.discovery, jobs)
+    return ScoredRows(distinct, examples, result.record.left_out, sample, scores.totals, plan.discovery, jobs)
 
 
 def _accuracies(examples: Sequence[ScoredRow]) -> tuple[float | None, float | None]:
@@ -218,6 +226,7 @@ class Grouping:
 
     scored: ScoredRows
     groups: Indices
+    separations: list[Separation]
 
     @property
     def count(self) -> int:
@@ -294,7 +303,7 @@ class Grouping:
         ]
         return ExampleMap(method=method, columns=columns, points=points)
 
-    def row_counts(self, left_out: Mapping[str, int]) -> RowCounts:
+    def row_counts(self) -> RowCounts:
         distinct, examples = self.scored.distinct, self.scored.examples
         answers = ({each.answer.strip() for each in self.scored.among(self.groups == n + 1)} for n in range(self.count))
         return RowCounts(
@@ -305,7 +314,7 @@ class Grouping:
             are_inputs=bool(distinct.prompts.inputs),
             unanswered=sum(not row.has_answer for row in distinct.used),
             unknown_labels=[e.answer for e in examples if e.correct is None and distinct.rows[e.place].has_answer],
-            left_out=left_out,
+            left_out=self.scored.left_out,
             are_chained=distinct.are_chained,
             has_cut_chain=distinct.has_cut_chain,
             groups_with_one_answer=[number for number, own in enumerate(answers, 1) if len(own) == 1],

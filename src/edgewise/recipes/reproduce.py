@@ -15,9 +15,9 @@ from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptio
 from edgewise.recipes.claims import CaseStudy
 from edgewise.recipes.paper import addition, boolean, chain_of_thought
 from edgewise.store.claims import PaperReproduction
-from edgewise.store.keys import Key, Out, part_of
+from edgewise.store.keys import Key, part_of
 from edgewise.store.store import open_store
-from edgewise.studies.results import Result, publish
+from edgewise.studies.results import Result, publish, with_command
 from edgewise.studies.train import train_models
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import sharing_workers
@@ -75,7 +75,7 @@ def reproduce(options: ReproduceOptions) -> Result:
     }
     if recipe == "dyck":
         models = {name: value for name, value in (("model", model), ("tokenizer", tokenizer)) if value is not None}
-        return _reproduce_dyck(quick, out, ProgressDisplay(progress), given | models)
+        return _reproduce_dyck(options, given | models)
     chosen = RECIPES[recipe]
     if model is None:
         model = DEFAULT_MODEL if quick else chosen.papers_models[0]
@@ -90,10 +90,12 @@ def reproduce(options: ReproduceOptions) -> Result:
     key = _key(arguments, "n", ["accuracy_n", "digits"])
     with sharing_workers(), open_store(out, title, key, ProgressDisplay(progress).say) as store:
         summary = chosen.run(CaseStudy(arguments, chosen.papers_models, for_every_run, store.folder), **for_recipe)
+        summary = with_command(summary, options)
         return Result(summary, publish(summary, store.folder))
 
 
-def _reproduce_dyck(quick: bool, out: Out | None, progress: ProgressDisplay, options: Mapping[str, Any]) -> Result:
+def _reproduce_dyck(call: ReproduceOptions, options: Mapping[str, Any]) -> Result:
+    quick, out, progress = call.quick, call.out, ProgressDisplay(call.progress)
     if refused := [name for name in options if name not in _DYCK_OPTIONS]:
         raise EdgewiseError(f"The option {refused[0]} does not apply to the recipe dyck, which trains its own models.")
     # This imports PyTorch, which takes seconds, so any mistake in the options has been reported by now.
@@ -114,7 +116,7 @@ def _reproduce_dyck(quick: bool, out: Out | None, progress: ProgressDisplay, opt
         trained = train_models(wanted, TARGET_GAP, options.get("device"), cluster, progress)
         summaries = {key: summary for key, (summary, _) in zip(trainings, trained, strict=True)}
         models = {group: Seeds([summaries[group, seed] for seed in seeds]) for group in GROUPS}
-        summary = judged(models, arguments)
+        summary = with_command(judged(models, arguments), call)
         return Result(summary, publish(summary, store.folder))
 
 

@@ -8,10 +8,12 @@ from typing import Any
 from pydantic import Field
 
 from edgewise.circuits.graph import StoredGraph
-from edgewise.circuits.soft import has_direction
 from edgewise.methods.patching_result import PatchingResult
+from edgewise.options.fields import Commands
+from edgewise.options.groups import has_direction
 from edgewise.records import IfPresent, Number, Record
-from edgewise.stats.results import CircuitOutline, ComparisonStatistics, PairTest, StabilityStatistics, SubtaskRow
+from edgewise.stats.comparison import ComparisonStatistics
+from edgewise.stats.results import CircuitOutline, PairTest, StabilityStatistics, SubtaskRow
 from edgewise.stats.top_edges import PositionStatistics
 from edgewise.store.evaluations import Curve, Transfer, Verification
 from edgewise.store.folder import FORMAT, PieceReference
@@ -32,6 +34,7 @@ class Summary(Record):
     versions: dict[str, str] = Field(default_factory=lambda: dict(_installed_versions()))
     findings: list[str] = Field(default_factory=list)
     notices: IfPresent[list[str]] = None
+    commands: IfPresent[Commands] = None
     whole_nodes: IfPresent[bool] = None
     """Says that each node was scored as a whole, where its edges' scores do not add up."""
 
@@ -100,7 +103,8 @@ class GradedResponse(Record):
     tokens: int
     extracted: str | None
     """The answer that was found in the response."""
-    correct: bool
+    correct: bool | None
+    """None for an example that has no answer."""
     prefers_answer: IfPresent[bool] = None
     """Whether the answer is likelier than the wrong answer, where the task gives one."""
 
@@ -181,14 +185,18 @@ class RunSummary(ScoringSummary, Interventions, CircuitOutline):
     subtasks: list[SubtaskRow]
 
 
-class CircuitSummary(RunSummary):
+class WholeTask(Record):
     accuracy: Number
     forced_accuracy: IfPresent[float] = None
     ceiling: Number
 
 
-class StabilitySummary(StabilityStatistics, RunSummary):
+class CircuitSummary(WholeTask, RunSummary):
     pass
+
+
+class StabilitySummary(StabilityStatistics, RunSummary):
+    notes: list[str]
 
 
 class AnalysedCircuitSummary(StabilitySummary, CircuitSummary):
@@ -196,7 +204,7 @@ class AnalysedCircuitSummary(StabilitySummary, CircuitSummary):
 
 
 class ComparisonSummary(ComparisonStatistics, Summary):
-    pass
+    notes: list[str]
 
 
 class PatchSummary(Summary):

@@ -22,7 +22,7 @@ from edgewise.records import digest
 from edgewise.store.formation import TrackSummary
 from edgewise.store.keys import Key, require_free
 from edgewise.store.store import open_store
-from edgewise.studies.results import Result, publish
+from edgewise.studies.results import Result, publish, with_command
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.model_workers import sharing_workers
 
@@ -66,6 +66,7 @@ def track(options: TrackOptions) -> Result:
             notices=[*series.notices, *runs.notices, *notices],
             findings=list(track_findings(measured)),
         )
+        summary = with_command(summary, options)
         return Result(summary, publish(summary, store.folder))
 
 

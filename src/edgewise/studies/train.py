@@ -15,7 +15,7 @@ from edgewise.options.groups import ClusterOptions
 from edgewise.store.formation import SweepSummary, SweptModel, TrainingSummary
 from edgewise.store.keys import Key, Out, part_of
 from edgewise.store.store import open_store
-from edgewise.studies.results import Result, publish
+from edgewise.studies.results import Result, publish, with_command
 from edgewise.tasks.builtin.sequences import BRACKETS, SYMBOLS
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.pool import pool_of
@@ -40,11 +40,10 @@ def train(options: TrainOptions) -> Result:
         [(model, path)] = run([(sweep.trainings[0], options.out)])
         return Result(model, path)
 
-    with open_store(
-        options.out, f"train {options.language} sweep", _key(sweep.shared, sweep.grid), progress.say
-    ) as store:
+    key = _key(sweep.shared, sweep.grid)
+    with open_store(options.out, f"train {options.language} sweep", key, progress.say) as store:
         trained = run([(each, part_of(store.folder, sweep.folder_name(each))) for each in sweep.trainings])
-        summary = _summarise_sweep(sweep, [model for model, _ in trained], options.target_gap)
+        summary = with_command(_summarise_sweep(sweep, [model for model, _ in trained], options.target_gap), options)
         return Result(summary, publish(summary, store.folder))
 
 
@@ -76,7 +75,10 @@ def train_models(
                 run.take(result)
                 on_progress((run.step - before) / max(missing, 1))
 
-        summaries = [summarise_training(run, target_gap) for run in runs]
+        summaries = [
+            with_command(summarise_training(run, target_gap), TrainOptions.of_one(run.training, target_gap))
+            for run in runs
+        ]
         return [(summary, publish(summary, run.store.folder)) for summary, run in zip(summaries, runs, strict=True)]
 
 
