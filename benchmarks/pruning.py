@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,8 +25,8 @@ from edgewise.circuits.hard import Mask, mask_on
 from edgewise.methods.experiment import Experiment
 from edgewise.options.commands import PruningOptions
 from edgewise.options.groups import HardwareOptions
-from edgewise.pipeline.reloading import reload_scorer
-from edgewise.pipeline.splits import split_examples
+from edgewise.pipeline.redraw import split_examples
+from edgewise.pipeline.reloading import reload_scorer, reload_task
 from edgewise.studies.results import as_run
 
 TASKS, TARGET = ("ioi", "greater-than"), 0.9
@@ -58,7 +59,9 @@ def ranking(folder: Path) -> list[Row]:
         run.circuit(),
         run._record.graph,
     )
-    by_subtask = split_examples(scorer, run, {}, None, PruningOptions().held_out).reporting.pairs
+    by_subtask = split_examples(
+        scorer, partial(reload_task, run._record, {}), run._scores, None, PruningOptions().held_out
+    ).reporting.pairs
     experiment = Experiment(scorer.model.transformer, [p for pairs in by_subtask.values() for p in pairs], "kl", 512)
     batches = [(batch, experiment.runner_on(batch), experiment.metric_on(batch)) for batch in experiment.batches()]
 

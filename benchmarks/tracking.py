@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import edgewise
+from edgewise.pipeline.held_out import scores_with_origins
 from edgewise.stats.series import NodeBlocks, changes_between
-from edgewise.store.origins import scores_with_origins
 
 SPLITS = 2000
 

@@ -13,8 +13,7 @@ from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.engine.language import LanguageEngine
 from edgewise.options.groups import ScoringOptions, TaskOptions
 from edgewise.pipeline.examples import draw_examples
-from edgewise.pipeline.held_out import draw_fresh
-from edgewise.pipeline.splits import split_examples
+from edgewise.pipeline.redraw import draw_fresh, split_examples
 from edgewise.store.legacy import upgrade_subtask
 from edgewise.store.scores import SubtaskResult
 from edgewise.tasks.pairing import connected_groups
@@ -242,9 +241,10 @@ def test_a_fresh_draw_is_no_scored_problem(shots, paired):
 
 
 def test_prune_reports_on_no_problem_that_it_trained_or_chose_on():
-    run = study(Task("t", [cell(40), cell(3, 200)]), edgewise.circuit, n=12)
+    task = Task("t", [cell(40), cell(3, 200)])
+    run = study(task, edgewise.circuit, n=12)
     scorer = Scorer(LanguageEngine(tiny.model("gpt2", "float32"), ScoringOptions(metric="kl")), 512)
-    split = split_examples(scorer, run, run._python_objects, None, 32)
+    split = split_examples(scorer, lambda: task, run._scores, None, 32)
     sets = [split.training, split.choosing, split.reporting]
     prompts = [{pair.clean for pairs in each.pairs.values() for pair in pairs} for each in sets]
     assert all(prompts) and len(set.union(*prompts)) == sum(map(len, prompts))

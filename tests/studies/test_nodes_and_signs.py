@@ -12,9 +12,9 @@ from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import RandomSigns, probe_seed
 from edgewise.methods.scoring import score_blocks
 from edgewise.options.groups import ScoringOptions
+from edgewise.pipeline.held_out import scores_with_origins
 from edgewise.report.circuit import top_edges_table
 from edgewise.stats.series import NodeBlocks
-from edgewise.store.origins import scores_with_origins
 from edgewise.studies import results
 from tests import tiny, twin
 from tests.runs import release_0_2 as release

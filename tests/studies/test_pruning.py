@@ -1,6 +1,7 @@
 """`prune`: its circuits, its three sets of examples, and going on after a stop."""
 
 import json
+from functools import partial
 from itertools import combinations
 from types import SimpleNamespace
 
@@ -13,8 +14,8 @@ from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline import masks as training
 from edgewise.pipeline.masks import smallest_faithful
-from edgewise.pipeline.reloading import reload_scorer
-from edgewise.pipeline.splits import split_examples
+from edgewise.pipeline.redraw import split_examples
+from edgewise.pipeline.reloading import reload_scorer, reload_task
 from edgewise.progress import ignore_progress
 from edgewise.store.evaluations import CircuitFaithfulness, SizeTried
 from edgewise.store.folder import Folder
@@ -45,7 +46,9 @@ def study(task=None, model=MODEL.source, **options):
 
 def split_of(run, held_out=8, **objects):
     scorer = reload_scorer(run._record, run._scores, run._python_objects, HardwareOptions())
-    return split_examples(scorer, run, run._python_objects | objects, None, held_out)
+    return split_examples(
+        scorer, partial(reload_task, run._record, run._python_objects | objects), run._scores, None, held_out
+    )
 
 
 def prompts_in(examples):

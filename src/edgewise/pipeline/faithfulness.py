@@ -19,10 +19,11 @@ from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.interventions import against_wrong, metric_and_grades, run_circuits
 from edgewise.models.tokenizer import Tokens
-from edgewise.pipeline.held_out import FreshExamples
+from edgewise.pipeline.held_out import Linking, count_once
 from edgewise.pipeline.pairs import make_pairs
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
+from edgewise.pipeline.redraw import FreshExamples
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import digest
 from edgewise.stats.estimates import Floats, Measured, widest_disagreement
@@ -31,7 +32,6 @@ from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores
 from edgewise.store.store import Store, Work, temporary_store
-from edgewise.tasks.pairing import connected_groups
 from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer, describe_model
 
@@ -171,18 +171,18 @@ def measure_circuits(
     choices = None if forced is None else scorer.engine.choice_tokens(forced)
     everything = np.ones_like(circuits[0])
     distinct = {circuit.tobytes(): circuit for circuit in (everything, ~everything, *circuits)}
-    columns, weights, keys, names, has_wrong = [], [], [], [], []
+    columns, weights, measured, names, has_wrong = [], [], list[Pair](), [], []
     for (name, pairs), weight in zip(subtasks.items(), subtask_weights, strict=True):
         step = progress_share(on_progress, 1 / len(subtasks))
         masks = list(distinct.values())
-        values = _run_in_pieces(scorer, name, pairs, masks, store, choices, step)
+        values = _run_in_pieces(scorer, pairs, masks, store, choices, step)
         examples = dict(sorted({pair.index: pair for pair in pairs}.items()))  # joint-kl has several pairs for each
         columns.append(values.reshape(len(distinct), len(examples), -1, 4).mean(2))
         weights += [weight / len(examples)] * len(examples)
-        keys += [[(name, pair.cluster), *pair.prompts] for pair in examples.values()]
+        measured += examples.values()
         names += [name] * len(examples)
         has_wrong += [against_wrong(pair) is not None for pair in examples.values()]
-    metrics, clusters = np.hstack(columns).transpose(0, 2, 1).copy(), np.array(connected_groups(keys))
+    metrics, clusters = np.hstack(columns).transpose(0, 2, 1).copy(), count_once(measured, Linking.NEITHER)
     by_circuit, metric_name = dict(zip(distinct, metrics, strict=True)), scorer.options.metric_name
     is_graded = metric_name != "joint-kl" and all(UNKNOWN_CLASS not in p.answer for p in chain(*subtasks.values()))
     return CircuitMetrics(
@@ -207,7 +207,6 @@ def store_for(scorer: Scorer, path: Path | None) -> AbstractContextManager[Store
 
 def _run_in_pieces(
     scorer: Scorer,
-    subtask: str,
     pairs: Sequence[Pair],
     circuits: Sequence[Mask],
     store: Store | None,

@@ -26,7 +26,8 @@ from edgewise.models.classifiers.readers import thumbnail
 from edgewise.options.commands import DiscoveryOptions
 from edgewise.pipeline.distinct_rows import DistinctRows, group_name
 from edgewise.pipeline.faithfulness import measure_circuits, transfer
-from edgewise.pipeline.knockouts import EdgeSets, Halves, knock_out_pairs, run_on_held_out, shares_of
+from edgewise.pipeline.held_out import Halves, shares_of
+from edgewise.pipeline.knockouts import EdgeSets, knock_out_pairs, run_on_held_out
 from edgewise.pipeline.plan import ALL_ROWS, Plan
 from edgewise.pipeline.score import score
 from edgewise.progress import ProgressCallback

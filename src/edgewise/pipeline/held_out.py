@@ -1,159 +1,236 @@
-"""Held-out examples: those that a run's scores have not seen."""
+"""Which pairs share a prompt, and so may not lie on both sides: in what chose a circuit and in what judges it.
 
-from collections.abc import Iterator, Mapping, Sequence
+The rule is `prompts_of`. Everything below applies it to pairs that are in hand, and redraw.py draws new ones.
+
+    count_once            which pairs count as one in a standard error
+    scores_with_origins   which stored blocks hold the same examples, for the statistics of one run or of several
+    halve                 the knockouts' two halves: to choose edges on, and to test them on
+    three_sets            those of `prune`: to train a mask on, to choose its circuit's size, and to report on
+
+A row's partner and shots are in its own block, so the sides are made of whole blocks.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from itertools import chain
+from random import Random
+from statistics import fmean
+from typing import NamedTuple
 
+import numpy as np
+
+from edgewise.circuits.blocks import Origin
+from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import top_edges
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
-from edgewise.options.groups import METRICS
-from edgewise.pipeline.examples import draw_examples
-from edgewise.pipeline.pairs import make_pairs
-from edgewise.store.examples import SubtaskExamples
+from edgewise.options.groups import DIVERGENCES, ScoringOptions
+from edgewise.stats.accuracy import only_forced_shows_skill
+from edgewise.stats.estimates import Floats
+from edgewise.stats.subtasks import SubtaskScores, join_overlapping
+from edgewise.stats.verdicts import Shares
 from edgewise.store.scores import RunScores, SubtaskResult
-from edgewise.tasks.examples import corrupted_of, question_of
-from edgewise.tasks.pairing import Rows
-from edgewise.tasks.prompting import apply_template
-from edgewise.tasks.task import Subtask, Task, first_draw, rows_of
-from edgewise.text import listed
-from edgewise.workers.scorer import Scorer
+from edgewise.tasks.pairing import connected_groups
+from edgewise.text import counted, listed
 
-_DRAWS_PER_FRESH = 10  # how far a function's draws are searched for problems that were not scored
+_LEAST_UNSEEN = 1 / 3
+
+
+class Linking(IntEnum):
+    """Which of its prompts' tokens link a pair to others. A row's own text always does."""
+
+    NEITHER = 0
+    """A partner that a row only borrowed does not link it."""
+    CLEAN = 1
+    BOTH = 2
+
+    @staticmethod
+    def given(has_baseline: bool) -> "Linking":
+        """A baseline is a corrupted prompt that all pairs have by design, so it links no two of them."""
+        return Linking.CLEAN if has_baseline else Linking.BOTH
+
+
+def prompts_of(pair: Pair, linking: Linking) -> list[Hashable]:
+    """Two pairs share a prompt if they have any of these in common.
+
+    Tokens find a borrowed partner, and a draw that repeats. Text finds a row under other shots or another template.
+    """
+    return [*pair.prompt_tokens[:linking], *pair.prompts]
+
+
+def count_once(pairs: Iterable[Pair], linking: Linking) -> Indices:
+    """For each pair, a number that it shares with those that it is not independent of.
+
+    Rows that share a prompt count once, even in different subtasks. Draws are independent even if they repeat.
+    """
+    keys = ([(pair.subtask, pair.cluster), *(prompts_of(pair, linking) if pair.is_row else ())] for pair in pairs)
+    return np.array(connected_groups(keys), np.int64)
+
+
+def common_corrupted_prompt(run: RunScores) -> tuple[int, ...] | None:
+    """A corrupted prompt that all rows of a list have. It is part of the design, and links no two of them."""
+    if not run.summary.task.listed or run.arguments.patching == "clean-to-clean":
+        return None
+    pairs = (pair for result in run.subtasks for pair in result.record.pairs)
+    unpadded = [pair.prompt_tokens[1] for pair in pairs if not pair.was_rewritten]
+    return unpadded[0] if len(set(unpadded)) == 1 and len(unpadded) > run.arguments.samples else None
+
+
+def scores_with_origins(run: RunScores, by_position: bool = False) -> list[SubtaskScores]:
+    """Each scored subtask, with blocks that know their examples. Blocks that share one are joined.
+
+    `by_position` also knows a row by its place in a list of this name, for a run that lacks its rows' text.
+    """
+    seed, linking = run.arguments.seed, Linking.given(bool(common_corrupted_prompt(run)))
+
+    def origin(pair: Pair) -> Origin:
+        prompts, position = prompts_of(pair, linking), (run.summary.task.name, pair.subtask, pair.index)
+        if pair.is_row:
+            return Origin(frozenset([*prompts, position] if by_position else prompts))
+        # A draw is the same under another prompting, where its tokens change, and under another name for the task.
+        draws = (seed, position), (seed, pair.subtask, pair.index, pair.prompt_tokens[0])
+        return Origin(frozenset(prompts), frozenset(draws))
+
+    subtasks = []
+    for result in run.scored():
+        origins = [Origin.of_all(map(origin, pairs)) for pairs in result.pairs_by_block()]
+        subtasks.append(replace(result.scores, blocks=join_overlapping(replace(result.blocks, origins=origins))))
+    return subtasks
+
+
+@dataclass(frozen=True, eq=False)
+class Halves:
+    """A subtask's pairs, and the scores of those that choose edges."""
+
+    name: str
+    shares: Shares
+    choosing: Sequence[Pair]
+    held_out: Sequence[Pair]
+    has_baseline: bool
+    forced: bool = False
+    """Whether it is graded by the answer against the wrong one, since only that shows the model doing it."""
+
+    @property
+    def linking(self) -> Linking:
+        return Linking.given(self.has_baseline)
+
+    @cached_property
+    def chosen_on(self) -> set[Hashable]:
+        return {prompt for pair in self.choosing for prompt in prompts_of(pair, self.linking)}
+
+    def are_unseen(self, pairs: Iterable[Pair], other: "Halves") -> list[bool]:
+        """For each of this subtask's pairs, whether neither subtask's edges were chosen on a prompt of it."""
+        seen = self.chosen_on | other.chosen_on
+        return [seen.isdisjoint(prompts_of(pair, self.linking)) for pair in pairs]
+
+    def circuit(self, size: int) -> Indices:
+        return np.flatnonzero(top_edges(self.shares.mean, size))
+
+
+def halve(result: SubtaskResult, options: ScoringOptions) -> Halves:
+    """Every other block chooses edges, and the rest are held out.
+
+    Where a function draws from few prompts, fewer blocks choose, so that they leave some of the prompts unseen.
+    """
+    pairs, even = result.record.pairs, result.block_numbers[::2].tolist()
+    held_out = [pair for pair in pairs if pair.block not in even]
+    has_baseline = len({pair.prompt_tokens[1] for pair in pairs}) <= 1
+    forced = only_forced_shows_skill(result.record.accuracy, result.record.forced_accuracy)
+    for count in range(len(even), 0, -1):
+        choosing = [pair for pair in pairs if pair.block in even[:count]]
+        shares = shares_of(result.blocks.scores[::2][:count], options)
+        halves = Halves(result.name, shares, choosing, held_out, has_baseline, forced)
+        if fmean(halves.are_unseen(held_out, halves)) >= _LEAST_UNSEEN:
+            break
+    return halves
+
+
+def shares_of(scores: np.ndarray, options: ScoringOptions) -> Shares:
+    return Shares.of(scores, options.has_floor or (options.is_exact and options.metric in DIVERGENCES))
 
 
 @dataclass(frozen=True)
-class FreshExamples:
-    subtasks: dict[str, SubtaskExamples]
-    """Without those that have too few fresh examples, which the notices name."""
+class ExampleSet:
+    pairs: Mapping[str, Sequence[Pair]]
+    weights: Floats
+    """The probability of each subtask that has pairs."""
+
+    @property
+    def n(self) -> int:
+        return sum(len({pair.index for pair in pairs}) for pairs in self.pairs.values())
+
+
+@dataclass(frozen=True)
+class Split:
+    training: ExampleSet
+    choosing: ExampleSet
+    reporting: ExampleSet
+    scores: Floats
+    """The run's scores, of no examples but those for training."""
     notices: list[str]
 
 
-def draw_fresh(
-    scorer: Scorer, task: Task, n_scored: Mapping[str, int], count: int | None = None, scored_by: Scorer | None = None
-) -> FreshExamples:
-    """For each named subtask, `count` examples, or as many again as were scored; or as many as are left.
+class SubtaskSplit(NamedTuple):
+    """One subtask's pairs for training, choosing and reporting, and the scores of those for training."""
 
-    A row of a list is not fresh if it shares a prompt with a scored row of any of these subtasks, or if one borrowed
-    it as its corrupted prompt. Fresh rows borrow their own corrupted prompts from each other.
-    A function's draw is not fresh if it is a scored problem, whatever its shots and its partner.
-    `scored_by` drew the scored rows, if that was under another metric than the one of `scorer`.
+    sets: list[list[Pair]]
+    scores: Floats
+
+
+def three_sets(run: RunScores, subtask: str | None, parts: Mapping[str, SubtaskSplit], notices: Sequence[str]) -> Split:
+    """The subtasks' sets together, with no prompt in two of them."""
+    sets = [{name: part.sets[role] for name, part in parts.items()} for role in range(3)]
+    notices, weights = [*notices, *_leave_out_shared(sets, run)], run.weights(subtask)
+    if not all(any(pairs.values()) for pairs in sets):
+        raise EdgewiseError(
+            "Pruning needs three sets of examples that share no prompt, and this run has too few. Score more rows, "
+            "give each prompts of its own, and leave `blocks` at 3 or more. If the subtasks repeat each other's "
+            "prompts, prune one `subtask`."
+        )
+    if unjudged := [name for name in parts if not (sets[1][name] and sets[2][name])]:
+        notices.append(f"The circuit is judged without {listed(unjudged)}, for lack of examples to hold out.")
+    training, choosing, reporting = (_example_set(pairs, weights) for pairs in sets)
+    return Split(training, choosing, reporting, weights @ [part.scores for part in parts.values()], notices)
+
+
+def split_blocks(result: SubtaskResult, each: int) -> SubtaskSplit:
+    """About a quarter of the blocks go to each held-out set, which takes at most `each` of their examples."""
+    blocks = result.pairs_by_block()
+    quarter = round(len(blocks) / 4) if len(blocks) >= 3 else 0
+    first = len(blocks) - 2 * quarter
+    sets = [list(chain(*blocks[:first]))]
+    for some in blocks[first : first + quarter], blocks[first + quarter :]:
+        indices = sorted({pair.index for pair in chain(*some)})
+        kept = set(Random(0).sample(indices, min(each, len(indices))))
+        sets.append([pair for pair in chain(*some) if pair.index in kept])
+    counts = result.blocks.counts[:first]
+    return SubtaskSplit(sets, counts @ result.blocks.scores[:first].astype(float) / counts.sum())
+
+
+def _leave_out_shared(sets: Sequence[dict[str, list[Pair]]], run: RunScores) -> Iterator[str]:
+    """Take from each set what an earlier one has, in any subtask.
+
+    Only its clean prompt links a draw. Its partner is drawn afresh from all problems, and so may be any other set's.
     """
-    subtasks, own = {subtask.name: subtask for subtask in task.subtasks}, scored_by or scorer
-    if missing := [name for name in n_scored if name not in subtasks]:
-        raise EdgewiseError(f"The task has no subtask {missing[0]!r} any more.")
-    lists = {name: rows_of(subtasks[name]) for name in n_scored if subtasks[name].size}
-    scored = {name: range(len(rows))[: n_scored[name]] for name, rows in lists.items()}
-    seen = {prompt for name, rows in lists.items() for index in scored[name] for prompt in rows.prompts(index)}
-    borrowed = {prompt for name in lists for prompt in _borrowed_prompts(own, task, subtasks[name], scored[name])}
+    of_rows, seen, n_shared = Linking.given(bool(common_corrupted_prompt(run))), set[Hashable](), 0
 
-    for name in n_scored.keys() - lists.keys():
-        seen.update(drawn_problems(own, task, subtasks[name], range(n_scored[name])).values())
+    def keys(pair: Pair) -> list[Hashable]:
+        return prompts_of(pair, of_rows if pair.is_row else Linking.CLEAN)
 
-    fresh = {}
-    for name, n in n_scored.items():
-        subtask, rows = subtasks[name], lists.get(name)
-        if rows:
-            indices = _unseen_rows(name, rows, n, seen)
-        else:
-            indices = unseen_draws(scorer, task, subtask, n, count or n, seen)
-        if rows and rows.need_partners:
-            unused = [rows[i] for i in indices if apply_template(task.prompting, rows[i]).clean.strip() not in borrowed]
-            if len({row.answer.strip() for row in unused}) > 1:
-                subtask, indices = replace(subtask, source=Rows.of(unused, None)), range(len(unused))
-            else:
-                indices = []
-        if indices:
-            fresh[name] = draw_examples(scorer, task, subtask, indices[: count or n])
-    lacking = [name for name in n_scored if name not in fresh]
-    notice = (
-        f"There is no figure on fresh examples for {listed(lacking)}, where the scored examples use nearly all of the "
-        "problems. Lower `n`, or add problems."
+    for by_subtask in sets:
+        for name, pairs in by_subtask.items():
+            unseen = [pair for pair in pairs if seen.isdisjoint(keys(pair))]
+            n_shared += len({pair.index for pair in pairs}) - len({pair.index for pair in unseen})
+            by_subtask[name] = unseen
+        seen.update(key for pair in chain(*by_subtask.values()) for key in keys(pair))
+    if n_shared:
+        yield f"Left out {counted(n_shared, 'held-out example', 'held-out examples')} that another set has too."
+
+
+def _example_set(pairs: Mapping[str, list[Pair]], weights: Floats) -> ExampleSet:
+    has_pairs = np.array([bool(each) for each in pairs.values()])
+    return ExampleSet(
+        {name: each for name, each in pairs.items() if each}, weights[has_pairs] / weights[has_pairs].sum()
     )
-    if not fresh:
-        raise EdgewiseError(notice)
-    return FreshExamples(fresh, [notice] if lacking else [])
-
-
-def drawn_problems(scorer: Scorer, task: Task, subtask: Subtask, indices: Sequence[int]) -> dict[int, str]:
-    """The question of each of a function's examples. One with its own corrupted prompt is drawn until the two fit."""
-    items = {index: first_draw(subtask, index, scorer.options.seed) for index in indices}
-    redrawn = [index for index, item in items.items() if corrupted_of(item) is not None]
-    examples = draw_examples(scorer, task, subtask, redrawn).examples if redrawn else {}
-    return {i: (examples[i].clean if i in examples else question_of(item)).strip() for i, item in items.items()}
-
-
-def unseen_draws(scorer: Scorer, task: Task, subtask: Subtask, first: int, count: int, seen: set[str]) -> list[int]:
-    """There are none if they would all be one problem, whose figure would seem to have no error."""
-    unseen: dict[int, str] = {}
-    for start in range(first, first + _DRAWS_PER_FRESH * count, count):
-        drawn = drawn_problems(scorer, task, subtask, range(start, start + count))
-        unseen |= {index: problem for index, problem in drawn.items() if problem not in seen}
-        if len(unseen) >= count:
-            break
-    return list(unseen) if len(set(unseen.values())) >= min(count, 2) else []
-
-
-def stored_pairs(run: RunScores, subtask: str | None) -> dict[str, list[Pair]]:
-    """The pairs that were scored, by subtask."""
-    run.require_sound(subtask)
-    return {result.name: result.record.pairs for result in run.scored(subtask)}
-
-
-def fresh_pairs(
-    scorer: Scorer, task: Task, run: RunScores, subtask: str | None, count: int | None = None
-) -> tuple[dict[str, list[Pair]], FreshExamples]:
-    """Fresh pairs for the subtasks of a stored run, whose task has been read again; and what they were made of.
-
-    Under another metric than the run's, a subtask may get no pairs.
-    """
-    run.require_sound(subtask)
-    results, own = run.scored(subtask), as_scored(scorer, run)
-    _require_unchanged(own, task, results)
-    fresh, pairs = draw_fresh(scorer, task, {result.name: result.record.drawn for result in results}, count, own), {}
-    for name, drawn in fresh.subtasks.items():
-        pairs[name] = make_pairs(scorer, drawn)[0]
-        if not pairs[name] and own is scorer:
-            raise EdgewiseError(f"None of the fresh examples of subtask {name!r} can be scored.")
-    return pairs, fresh
-
-
-def as_scored(scorer: Scorer, run: RunScores) -> Scorer:
-    """A scorer that draws examples as the run did, whatever the metric of `scorer`. A function has the pairs of kl."""
-    metric = run.arguments.metric
-    if scorer.options.metric_name == metric:
-        return scorer
-    return scorer.with_options(metric=metric if metric in METRICS else "kl")
-
-
-def _unseen_rows(name: str, rows: Rows, n_scored: int, seen: set[str]) -> Sequence[int]:
-    if unseen := [index for index in range(n_scored, len(rows)) if seen.isdisjoint(rows.prompts(index))]:
-        return unseen
-    why = (
-        f"all {n_scored} are scored" if n_scored >= len(rows) else "each of the rest shares a prompt with a scored one"
-    )
-    raise EdgewiseError(f"Subtask {name!r} has no fresh examples, since {why}. Lower `n`.")
-
-
-def _borrowed_prompts(scorer: Scorer, task: Task, subtask: Subtask, indices: range) -> Iterator[str]:
-    """The corrupted prompts that these rows took from other rows, without the shots or chat template around them."""
-    rows = rows_of(subtask)
-    if not rows.need_partners:
-        return
-    drawn = draw_examples(scorer, task, subtask, indices)
-    for index in indices:
-        question = apply_template(task.prompting, rows[index]).clean.strip()
-        for example in drawn.partners.get(index, [drawn.examples[index]]):
-            before, _, after = example.clean.rpartition(question)
-            yield str(example.corrupted).removeprefix(before.rstrip()).removesuffix(after.lstrip()).strip()
-
-
-def _require_unchanged(scorer: Scorer, task: Task, results: Sequence[SubtaskResult]) -> None:
-    """In a list that was edited since, the examples after the first n may be the very ones that were scored."""
-    records = {result.name: result.record for result in results}
-    for subtask in task.subtasks:
-        if subtask.size and (record := records.get(subtask.name)):
-            drawn = draw_examples(scorer, task, subtask, range(min(record.drawn, subtask.size)))
-            if not drawn.gave(record):
-                raise EdgewiseError(
-                    f"Subtask {subtask.name!r} has changed since it was scored, so none of it is surely fresh. "
-                    "Score it again."
-                )

@@ -1,6 +1,6 @@
-"""Testing whether subtasks share a circuit. The figures are in stats/dissociation.py, and the rules in verdicts.py.
+"""Testing whether subtasks share a circuit. stats/verdicts.py has the figures and the rules.
 
-1. Every other block of a subtask's examples chooses edges, and the rest are held out.
+1. Every other block of a subtask's examples chooses edges, and the rest are held out (held_out.py).
 2. For each pair, knock out each one's own edges on the held-out examples of both. If that does not tell them
    apart, try the edges of a second search too.
 3. Where D is surely below the margin, find how many edges each needs to do its own job, on examples that chose.
@@ -11,8 +11,8 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from math import ceil
 from statistics import fmean
 from typing import NamedTuple
@@ -20,17 +20,15 @@ from typing import NamedTuple
 import numpy as np
 
 from edgewise.circuits.graph import Indices
-from edgewise.circuits.hard import top_edges
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.interventions import Intervention, intervene, knocked_out, run_alone
-from edgewise.options.groups import DIVERGENCES, ScoringOptions
+from edgewise.pipeline.held_out import Halves, count_once, halve
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
 from edgewise.records import digest
-from edgewise.stats.accuracy import only_forced_shows_skill
 from edgewise.stats.estimates import Floats
 from edgewise.stats.results import PairTest
 from edgewise.stats.verdicts import (
@@ -40,7 +38,6 @@ from edgewise.stats.verdicts import (
     HeldOut,
     KnockedOut,
     Outcome,
-    Shares,
     circuit_groups,
     dissociate,
     judge_pairs,
@@ -51,43 +48,16 @@ from edgewise.stats.verdicts import (
     stronger,
 )
 from edgewise.store.folder import Piece
-from edgewise.store.scores import RunScores, SubtaskResult
+from edgewise.store.scores import RunScores
 from edgewise.store.store import Work
-from edgewise.tasks.pairing import connected_groups
 from edgewise.workers.model_workers import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 _MOST_ROUNDS = 4
-_LEAST_UNSEEN = 1 / 3
 _LITTLE_DAMAGE, _LEAST_OWN_SHARE = 0.5, 0.15
 _SMALL_CIRCUITS = {0.02: 0.7, 0.06: 0.7, 0.18: 0.6}
 """Sizes as shares of all edges, each with how much of its subtask's prediction such a circuit must keep to be taken."""
 _SIZING_EXAMPLES = 8
-
-
-@dataclass(frozen=True, eq=False)
-class Halves:
-    """A subtask's pairs, and the scores of those that choose edges."""
-
-    name: str
-    shares: Shares
-    choosing: Sequence[Pair]
-    held_out: Sequence[Pair]
-    has_baseline: bool
-    """Whether the corrupted prompt is the same for all by design, so that it does not link two examples."""
-    forced: bool = False
-    """Whether it is graded by the answer against the wrong one, since only that shows the model doing it."""
-
-    @cached_property
-    def chosen_on(self) -> set[Hashable]:
-        return {prompt for pair in self.choosing for prompt in self.prompts_of(pair)}
-
-    def prompts_of(self, pair: Pair) -> list[Hashable]:
-        clean, corrupted = pair.prompt_tokens
-        return [clean, *([] if self.has_baseline else [corrupted]), *pair.prompts]
-
-    def circuit(self, size: int) -> Indices:
-        return np.flatnonzero(top_edges(self.shares.mean, size))
 
 
 EdgeSets = Mapping[Halves, Mapping[Hashable, Indices]]
@@ -104,15 +74,12 @@ class HeldOutRuns(NamedTuple):
 
     def unseen_by(self, other: Halves) -> "HeldOutRuns":
         """Without the pairs that have a prompt on which either subtask's edges were chosen."""
-        seen, prompts = self.subtask.chosen_on | other.chosen_on, map(self.subtask.prompts_of, self.pairs)
-        kept = [i for i, own in enumerate(prompts) if seen.isdisjoint(own)]
+        kept = np.flatnonzero(self.subtask.are_unseen(self.pairs, other)).tolist()
         values = {key: each[:, kept] for key, each in self.values.items()}
         return HeldOutRuns(self.subtask, [self.pairs[i] for i in kept], values)
 
     def examples(self) -> HeldOut:
-        """Rows of a list that share a prompt count once. A function's draws are independent even if they repeat."""
-        keys = ([p.cluster, *(self.subtask.prompts_of(p) if p.is_row else ())] for p in self.pairs)
-        return HeldOut(self.values["corrupted"][0], np.array(connected_groups(keys), np.int64))
+        return HeldOut(self.values["corrupted"][0], count_once(self.pairs, self.subtask.linking))
 
     def outcome(self, key: Hashable) -> Outcome:
         return Outcome(*self.values[key])
@@ -131,7 +98,7 @@ def run_on_held_out(
         work[subtask] = [
             Work(
                 [about, some],
-                partial(_run_piece, subtask.name, some, mean_of, intervention, edges, is_forced),
+                partial(_run_piece, some, mean_of, intervention, edges, is_forced),
                 sum(map(cost, some)),
             )
             for some in chunks(subtask.held_out, cost, tokens_per_piece(jobs.workers.model, 0))
@@ -149,7 +116,6 @@ def _cost(n_runs: int, pair: Pair) -> float:
 
 
 def _run_piece(
-    subtask: str,
     pairs: Sequence[Pair],
     mean_of: Sequence[Pair],
     intervention: Intervention,
@@ -175,7 +141,7 @@ SubtaskPair = tuple[Halves, Halves]
 def dissociate_subtasks(run: RunScores, plan: Plan, jobs: StoredJobs) -> list[PairTest]:
     assert plan.analysis
     margin, scored = plan.analysis.margin, [result for result in run.scored() if len(result.blocks.counts) > 1]
-    subtasks = [_halves(result, plan.scoring) for result in scored]
+    subtasks = [halve(result, plan.scoring) for result in scored]
     names, shares = [each.name for each in subtasks], [each.shares for each in subtasks]
     asked = (sorted(map(names.index, pair)) for pair in plan.tested_pairs if {*pair} <= {*names})
     numbers, tests = pairs_to_test(shares) | {(a, b) for a, b in asked}, dict[tuple[int, int], PairTest]()
@@ -192,28 +158,6 @@ def _test(pairs: Sequence[SubtaskPair], margin: float, plan: Plan, jobs: StoredJ
     tests = dict(zip(pairs, knock_out_pairs(pairs, margin, jobs, plan.task.prompting.forced), strict=True))
     tests |= _with_circuits({pair: test for pair, test in tests.items() if may_be_alike(test, margin)}, jobs)
     return list(tests.values())
-
-
-def _halves(result: SubtaskResult, options: ScoringOptions) -> Halves:
-    """A row's partner and shots are in its own block, so whole blocks go to one half.
-
-    Where a function draws from few prompts, fewer blocks choose, so that they leave some of the prompts unseen.
-    """
-    pairs, even = result.record.pairs, result.block_numbers[::2].tolist()
-    held_out = [pair for pair in pairs if pair.block not in even]
-    has_baseline = len({pair.prompt_tokens[1] for pair in pairs}) <= 1
-    forced = only_forced_shows_skill(result.record.accuracy, result.record.forced_accuracy)
-    for count in range(len(even), 0, -1):
-        choosing = [pair for pair in pairs if pair.block in even[:count]]
-        shares = shares_of(result.blocks.scores[::2][:count], options)
-        halves = Halves(result.name, shares, choosing, held_out, has_baseline, forced)
-        if fmean(halves.chosen_on.isdisjoint(halves.prompts_of(pair)) for pair in held_out) >= _LEAST_UNSEEN:
-            break
-    return halves
-
-
-def shares_of(scores: np.ndarray, options: ScoringOptions) -> Shares:
-    return Shares.of(scores, options.has_floor or (options.is_exact and options.metric in DIVERGENCES))
 
 
 def knock_out_pairs(pairs: Sequence[SubtaskPair], margin: float, jobs: StoredJobs, forced: bool) -> list[PairTest]:

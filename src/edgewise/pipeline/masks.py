@@ -22,7 +22,7 @@ from edgewise.methods.experiment import Experiment, require_finite
 from edgewise.methods.masks import ByEdge, MaskState, TrainingBatch, score_gradient, size_and_batch
 from edgewise.options.commands import PruningOptions
 from edgewise.pipeline.faithfulness import CircuitMetrics
-from edgewise.pipeline.splits import ExampleSet, Split
+from edgewise.pipeline.held_out import ExampleSet, Split
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import digest
 from edgewise.stats.estimates import Floats

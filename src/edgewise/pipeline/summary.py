@@ -15,12 +15,12 @@ from edgewise.findings.interventions import curve_findings, intervention_finding
 from edgewise.findings.similarity import stability_notes
 from edgewise.findings.stability import stability_findings
 from edgewise.options.groups import AnalysisOptions
+from edgewise.pipeline.held_out import scores_with_origins
 from edgewise.stats.similarity import noise_ceiling
 from edgewise.stats.subtasks import SubtaskScores, pool
 from edgewise.stats.summary import MeasuredRun, describe, summarise
 from edgewise.stats.top_edges import mean_score, node_edges, outline
 from edgewise.store.evaluations import Curve
-from edgewise.store.origins import scores_with_origins
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.summaries import (
     AnalysedCircuitSummary,

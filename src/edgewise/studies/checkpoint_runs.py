@@ -23,6 +23,7 @@ from edgewise.models.loading.series import (
     shared_processor,
     shared_tokenizer,
 )
+from edgewise.pipeline.held_out import scores_with_origins
 from edgewise.pipeline.plan import Plan
 from edgewise.pipeline.summary import effective_responses
 from edgewise.records import Record, digest
@@ -32,7 +33,6 @@ from edgewise.stats.subtasks import Subtasks
 from edgewise.store.folder import Piece
 from edgewise.store.formation import AccuracyChange, ScoredCheckpoint, Tracked, TrackedCheckpoint
 from edgewise.store.keys import part_of
-from edgewise.store.origins import scores_with_origins
 from edgewise.store.store import Store
 from edgewise.store.summaries import StabilitySummary
 from edgewise.studies.results import Run, as_run

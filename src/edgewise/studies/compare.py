@@ -12,13 +12,13 @@ from edgewise.errors import EdgewiseError
 from edgewise.findings.compare import comparison_findings, comparison_notes, obstacle
 from edgewise.options.commands import CompareOptions
 from edgewise.options.fields import command
+from edgewise.pipeline.held_out import common_corrupted_prompt, scores_with_origins
 from edgewise.pipeline.summary import effective_responses
 from edgewise.records import digest
 from edgewise.stats import comparison
 from edgewise.stats.subtasks import Subtasks
 from edgewise.stats.summary import MeasuredRun
 from edgewise.store.keys import Key
-from edgewise.store.origins import common_corrupted_prompt, scores_with_origins
 from edgewise.store.scores import RunScores
 from edgewise.store.store import open_store
 from edgewise.store.summaries import ComparisonSummary

@@ -4,8 +4,8 @@ Over circuits of ⌊k · edges⌋ edges, MIB's CPR is the area under faithfulnes
 Its CMD is the area under |1 − faithfulness|, with edges ranked by the size of their scores.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, partial
 from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,6 @@ from edgewise.store.folder import locked
 from edgewise.store.reading import read_summary
 from edgewise.store.summaries import RunSummary
 from edgewise.studies.results import Run, as_run, publish, with_later_command
-from edgewise.tasks.task import Task
 from edgewise.terminal import ProgressDisplay
 
 if TYPE_CHECKING:
@@ -66,10 +65,14 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
         for each in chosen[: len(PER_MILLE)]
     ]
 
-    read_task = partial(reload_task, run._record, objects)
-    fresh_from = read_task() if fresh else None
+    read_task = cache(partial(reload_task, run._record, objects))
+    if fresh:
+        read_task()  # a task that is gone is refused before the model is loaded
     scorer = reload_scorer(run._record, run._scores, objects, options.hardware, scoring)
-    pairs, notices = _pairs(run, scorer, subtask, fresh_from, read_task)
+
+    from edgewise.pipeline.redraw import pairs_to_evaluate  # it imports PyTorch
+
+    pairs, notices = pairs_to_evaluate(scorer, read_task, run._scores, subtask, fresh)
     metrics = _run_circuits(run, scorer, pairs, [*circuits, *chain(*rivals)], ProgressDisplay(options.progress))
     if not is_own_metric and run._record.arguments.has_direction and (is_curve or rank == "signed"):
         notices.append(signed_ranking_notice(run._record.arguments.metric, scoring.metric_name))
@@ -138,22 +141,6 @@ def _random_like(chosen: Selection, rng: np.random.Generator) -> Selection:
 
 def _sizes(graph: Graph) -> list[int]:
     return [graph.n_edges * share // 1000 for share in PER_MILLE]
-
-
-def _pairs(
-    run: Run, scorer: "Scorer", subtask: str | None, fresh_from: Task | None, read_task: Callable[[], Task]
-) -> tuple[dict[str, list["Pair"]], list[str]]:
-    """Each subtask's pairs under the metric of `scorer`, and notices about them."""
-    from edgewise.pipeline.held_out import fresh_pairs, stored_pairs
-    from edgewise.pipeline.other_metric import pairs_under_metric, without_empty_subtasks
-
-    metric = scorer.options.metric_name
-    if fresh_from:
-        pairs, fresh = fresh_pairs(scorer, fresh_from, run._scores, subtask)
-        return without_empty_subtasks(pairs, metric, fresh.notices)
-    if metric == run._record.arguments.metric:
-        return stored_pairs(run._scores, subtask), []
-    return pairs_under_metric(scorer, read_task, run._scores, subtask)
 
 
 def _run_circuits(

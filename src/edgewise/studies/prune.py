@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import combinations, count
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +19,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.findings.interventions import pruning_notices
 from edgewise.options.commands import PruneOptions, PruningOptions
 from edgewise.options.fields import command
-from edgewise.pipeline.reloading import reload_scorer
+from edgewise.pipeline.reloading import reload_scorer, reload_task
 from edgewise.progress import ProgressCallback
 from edgewise.stats.estimates import Floats
 from edgewise.store.evaluations import ExampleCounts, PruningDetails, SeedSpread, SizeTried
@@ -30,7 +31,7 @@ from edgewise.terminal import ProgressDisplay
 
 if TYPE_CHECKING:
     from edgewise.pipeline.faithfulness import CircuitMetrics
-    from edgewise.pipeline.splits import Split
+    from edgewise.pipeline.held_out import Split
     from edgewise.workers.scorer import Scorer
 
 
@@ -75,9 +76,9 @@ def _prune(
     display: ProgressDisplay,
 ) -> Pruned:
     from edgewise.pipeline.masks import train_masks
-    from edgewise.pipeline.splits import split_examples
+    from edgewise.pipeline.redraw import split_examples
 
-    split = split_examples(scorer, run, objects, subtask, pruning.held_out)
+    split = split_examples(scorer, partial(reload_task, run._record, objects), run._scores, subtask, pruning.held_out)
     with display.bar(f"Training masks on {split.training.n:,} examples") as on_progress:
         masks = train_masks(scorer, split, pruning, run.path, on_progress)
     graph, scores = run._record.graph, np.mean(masks, axis=0)

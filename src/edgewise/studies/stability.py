@@ -41,9 +41,8 @@ def stability(options: StabilityOptions) -> Run:
 def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     progress = plan.begin(out, show_progress)
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
-    from edgewise.pipeline import attention, exact, examples, knockouts, pairs, positions
+    from edgewise.pipeline import attention, exact, examples, knockouts, pairs, positions, redraw
     from edgewise.pipeline import faithfulness as circuits
-    from edgewise.pipeline import held_out as fresh
     from edgewise.pipeline.preview import first_pair
     from edgewise.pipeline.score import describe_run, score
 
@@ -61,7 +60,7 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
         if plan.positions:
             workers.call(positions.check_spans, drawn)
         floor = workers.call(pairs.draw_floor, plan.ordinary_text) if plan.scoring.has_floor else None
-        held_out = workers.call(fresh.draw_fresh, plan.task, plan.sizes) if plan.transfer else None
+        held_out = workers.call(redraw.draw_fresh, plan.task, plan.sizes) if plan.transfer else None
 
         key = Key(plan.identity(workers.model), {name: x for each in drawn for name, x in each.growing().items()})
         with open_store(out, plan.folder_title(workers.model), key, progress.say, plan.scoring.is_reusable) as store:
