@@ -1,9 +1,7 @@
 """The fixtures import PyTorch themselves, so that the process which only hands out tests starts without it."""
 
 import gc
-import textwrap
 from collections import Counter
-from functools import cache
 from pathlib import Path
 
 import jaxtyping
@@ -29,14 +27,6 @@ def frozen_survivors():
     yield
     gc.collect()
     gc.freeze()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def cached_dedent():
-    """Each use of one of Altair's setters, such as `.scale()`, dedents the same long docstring again."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(textwrap, "dedent", cache(textwrap.dedent))
-        yield
 
 
 @pytest.fixture(scope="session")

@@ -30,7 +30,7 @@ from edgewise.report.figures import (
     rounded,
 )
 from edgewise.report.nodes import MLP, Node, inner_nodes, node_map
-from edgewise.report.style import BLUE, DASHED_LINE, GREY, ORANGE, WIDTH, layered, picked_figure, tooltip
+from edgewise.report.style import BLUE, DASHED_LINE, GREY, ORANGE, WIDTH, layered, picked_figure, restyled, tooltip
 from edgewise.stats.results import CircuitOutline, SideBySide, StabilityStatistics
 from edgewise.stats.top_edges import DRAWN_EDGES, node_edges, outline
 from edgewise.store.claims import AdditionReproduction
@@ -174,12 +174,12 @@ def _faithfulness(curves: Sequence[Curve], own_metric: str, has_direction: bool)
         + ("" if curve.metric_name == own_metric else f", under {curve.metric_name}")
         for curve in curves
     ]
-    x = alt.X("share:Q", title="share of all edges, before pruning").scale(type="log")
-    x = x.axis(format="~%", values=[point.fraction for point in curves[0].curve])
-    y = alt.Y("faithfulness:Q").axis(title="faithfulness", tickCount=6)
+    x = alt.X("share:Q", title="share of all edges, before pruning", scale={"type": "log"})
+    x = restyled(x, axis={"format": "~%", "values": [point.fraction for point in curves[0].curve]})
+    y = alt.Y("faithfulness:Q", axis={"title": "faithfulness", "tickCount": 6})
     rankings = list(dict.fromkeys(row["chosen"] for row in rows))
     colours = [BLUE, ORANGE, GREY] if has_direction else [BLUE, GREY]
-    colour = alt.Color("chosen:N", title="edges chosen").scale(domain=rankings, range=colours)
+    colour = alt.Color("chosen:N", title="edges chosen", scale={"domain": rankings, "range": colours})
     base = alt.Chart().encode(x, y, colour)
     details = tooltip("chosen", share=".2~%", edges=",d", faithfulness=".3f", low=".3f", high=".3f")
     layers = [
@@ -229,8 +229,8 @@ def _verification(checks: Sequence[Verification]) -> Figure:
     points = points.encode(
         alt.X("exact:Q", title="exact score", scale=scale, axis=axis),
         alt.Y("shown:Q", title=title, scale=scale, axis=axis),
-        alt.Color("edges:N").scale(domain=["top", "random"]),
-        alt.Shape("edges:N").scale(domain=["top", "random"]),
+        alt.Color("edges:N", scale={"domain": ["top", "random"]}),
+        alt.Shape("edges:N", scale={"domain": ["top", "random"]}),
         tooltip("subtask", "edge", estimate=".3~g", exact=".3~g"),
     )
     low, high = scale.domain

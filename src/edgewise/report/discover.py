@@ -56,10 +56,10 @@ def map_figure(summary: DiscoverySummary) -> Figure:
         marked="datum['_colour' + colouring]", _order="colouring ? datum.marked : datum.group"
     )
     chart = chart.encode(
-        alt.X("x:Q", title=f"{shown.method} 1").scale(zero=False, padding=12, nice=False).axis(**axis),
-        alt.Y("y:Q", title=f"{shown.method} 2").scale(zero=False, padding=12, nice=False).axis(**axis),
-        alt.Color("marked:N", legend=legend, sort=by_number).scale(range=PALETTE),
-        alt.Shape("marked:N", legend=legend, sort=by_number).scale(range=_SHAPES),
+        alt.X("x:Q", title=f"{shown.method} 1", scale={"zero": False, "padding": 12, "nice": False}, axis=axis),
+        alt.Y("y:Q", title=f"{shown.method} 2", scale={"zero": False, "padding": 12, "nice": False}, axis=axis),
+        alt.Color("marked:N", legend=legend, sort=by_number, scale={"range": PALETTE}),
+        alt.Shape("marked:N", legend=legend, sort=by_number, scale={"range": _SHAPES}),
         tooltip("_image", "prompt", "answer", "group", "graded", "half", "marked", row="d", x=".3f", y=".3f"),
     )
     some = f" These are {len(rows):,} of the {summary.n:,} examples, at random." if len(rows) < summary.n else ""

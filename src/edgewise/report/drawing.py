@@ -16,7 +16,7 @@ import altair as alt
 from edgewise.circuits.graph import Graph
 from edgewise.report.figures import Control, Figure, Row, rounded, search_box, slider
 from edgewise.report.nodes import Layout, inner_nodes, names_key
-from edgewise.report.style import BLUE, GREY, INK, RED, SLATE, WIDTH, layered, panelled, tooltip
+from edgewise.report.style import BLUE, GREY, INK, RED, SLATE, WIDTH, layered, panelled, restyled, tooltip
 from edgewise.store.summaries import ATTENDED_TOKENS
 
 Circuit = Mapping[str, float]
@@ -184,14 +184,18 @@ def drawing(layout: Layout, rows: alt.LayerChart, encodings: Iterable[Any], widt
     bottom, top = layout.bottom - 12 / layer_height, layout.top + 12 / layer_height
     axis: dict[str, Any] = {"format": "d", "domain": False, "ticks": False, "labelPadding": 6}
     labelled = range(0, layout.n_columns, math.ceil(18 * span / width))
-    x = alt.X("x:Q", title="head").scale(domain=[-0.6, layout.right])
-    x = x.axis(values=labelled, titleX=width * (layout.n_columns / 2 + 0.1) / span, **axis)
-    y = alt.Y("y:Q", title="layer").scale(domain=[bottom, top])
-    y = y.axis(values=range(layout.n_layers), grid=True, labelOverlap=False, **axis)
+    x = alt.X("x:Q", title="head", scale={"domain": [-0.6, layout.right]})
+    x = restyled(x, axis={"values": labelled, "titleX": width * (layout.n_columns / 2 + 0.1) / span, **axis})
+    y = alt.Y("y:Q", title="layer", scale={"domain": [bottom, top]})
+    y = restyled(y, axis={"values": range(layout.n_layers), "grid": True, "labelOverlap": False, **axis})
     if layout.modules:  # their names hold only letters, digits, dots and underscores
-        x = x.title("neurons or channels, in order").axis(labels=False, ticks=False, domain=False)
+        x = restyled(x, title="neurons or channels, in order", axis={"labels": False, "ticks": False, "domain": False})
         names = f"{json.dumps(layout.modules)}[datum.value]"
-        y = y.title(None).axis(values=range(layout.n_layers), grid=True, labelExpr=names, labelLimit=190, **axis)
+        y = restyled(
+            y,
+            title=None,
+            axis={"values": range(layout.n_layers), "grid": True, "labelExpr": names, "labelLimit": 190, **axis},
+        )
     rows = rows.transform_calculate(
         source="split(datum.edge, '->')[0]",
         target="split(split(datum.edge, '->')[1], '<')[0]",
@@ -212,8 +216,8 @@ def _signed(layout: Layout, circuit: int | str, width: int = WIDTH) -> alt.Layer
     rows = rows.transform_flatten(["edge", "score", "rank", *CURVE]).transform_calculate(
         size="abs(datum.score) / datum.largest", sign="datum.score < 0 ? 'negative' : 'positive'"
     )
-    colour = alt.Color("sign:N", title="score").scale(domain=["positive", "negative"], range=[BLUE, RED])
-    return drawing(layout, rows, [colour.legend(**LEGEND), tooltip("edge", score=".4~g", rank="d")], width)
+    colour = alt.Color("sign:N", title="score", scale={"domain": ["positive", "negative"], "range": [BLUE, RED]})
+    return drawing(layout, rows, [restyled(colour, legend=LEGEND), tooltip("edge", score=".4~g", rank="d")], width)
 
 
 def _curves(widest: int) -> alt.Chart:
@@ -223,14 +227,16 @@ def _curves(widest: int) -> alt.Chart:
         x="[datum.x0, datum.x1, datum.x2]",
         y="[datum.y0, (datum.y0 + datum.y2) / 2, datum.y2]",
     )
-    dashes = alt.StrokeDash("into:N").scale(domain=list(_PORTS.values()), range=[[7, 3], [2, 2], []])
+    dashes = alt.StrokeDash("into:N", scale={"domain": list(_PORTS.values()), "range": [[7, 3], [2, 2], []]})
     opacity = alt.expr("datum.is_focused ? 0.9 : datum.has_focus ? 0.12 : 0.65")
     return (
         points.transform_flatten(["x", "y"])
         .mark_line(interpolate="basis")
         .encode(
-            dashes.legend(symbolStrokeColor=INK, **LEGEND),
-            alt.StrokeWidth("size:Q", legend=None).scale(type="pow", exponent=0.7, domain=[0, 1], range=[0.7, widest]),
+            restyled(dashes, legend={"symbolStrokeColor": INK, **LEGEND}),
+            alt.StrokeWidth(
+                "size:Q", legend=None, scale={"type": "pow", "exponent": 0.7, "domain": [0, 1], "range": [0.7, widest]}
+            ),
             alt.StrokeOpacityValue(opacity),
             alt.Order("y:Q"),
             alt.Detail("edge:N"),

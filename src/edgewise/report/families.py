@@ -137,8 +137,8 @@ def _count_curve(stats: StabilityStatistics, marked: Sequence[float | str], widt
     lowest, count = min(stats.analysis.alpha, 0), len(stats.subtasks)
     low, high = (min(max(end, lowest), 1) for end in stats.sweep.critical or (0, 0))
     counts = dataset("counts").encode(
-        alt.X("alpha:Q", title="α").scale(domain=[lowest, 1]).axis(tickCount=5),
-        alt.Y("families:Q").scale(domain=[0, count]).axis(tickCount=min(count, 5), format="d"),
+        alt.X("alpha:Q", title="α", scale={"domain": [lowest, 1]}, axis={"tickCount": 5}),
+        alt.Y("families:Q", scale={"domain": [0, count]}, axis={"tickCount": min(count, 5), "format": "d"}),
         [alt.Tooltip("alpha:Q", title="α"), *tooltip(families="d")],
     )
     chosen = counts.transform_filter(" || ".join(f"datum.alpha == {alpha}" for alpha in marked))
@@ -218,15 +218,15 @@ def tsne_figure(stats: StabilityStatistics) -> Figure:
     colours = [alt.ExprRef(f"{now}.colours[{i}] || '{GREY}'") for i in range(len(stats.names) // 2 + 1)]
     dots = alt.Chart().transform_calculate(family=f"{now}.labels[{now}.of_subtask[datum._number]]").mark_point(size=70)
     dots = dots.encode(
-        alt.Color("family:N", legend=legend).scale(domain=labels, range=colours),
-        alt.Shape("family:N", legend=legend).scale(domain=labels, range=_SHAPES),
+        alt.Color("family:N", legend=legend, scale={"domain": labels, "range": colours}),
+        alt.Shape("family:N", legend=legend, scale={"domain": labels, "range": _SHAPES}),
         tooltip("subtask", "family", x=".3~g", y=".3~g"),
     )
     text = alt.Chart().mark_text(dx=alt.expr("datum._label_x"), dy=alt.expr("datum._label_y"), limit=_LABEL_LIMIT)
     text = text.encode(alt.Text("subtask:N"), tooltip("subtask"))
     chart = layered(_leader_lines(), dots, text, width=WIDTH, height=height).encode(
-        alt.X("x:Q", title="t-SNE 1").scale(domain=[left, right]).axis(labels=False, ticks=False),
-        alt.Y("y:Q", title="t-SNE 2").scale(domain=[bottom, top]).axis(labels=False, ticks=False),
+        alt.X("x:Q", title="t-SNE 1", scale={"domain": [left, right]}, axis={"labels": False, "ticks": False}),
+        alt.Y("y:Q", title="t-SNE 2", scale={"domain": [bottom, top]}, axis={"labels": False, "ticks": False}),
     )
     caption = "Subtasks with like scores lie close together. Long distances mean little."
     lookups = {"alphas": control.values, "colourings": _colourings(stats)}

@@ -36,7 +36,7 @@ DISSOCIATION = (
 )
 
 ALTAIR_LOCK = Lock()
-"""Held while charts are built, since Altair's setters, such as `.scale()`, share their state between threads."""
+"""Held while charts are built, since Altair turns its validation off and on for all threads as it copies one."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ from edgewise.report.style import (
     dataset,
     layered,
     panelled,
+    restyled,
     tooltip,
 )
 from edgewise.stats.results import Knockout, PairTest, Side, StabilityStatistics
@@ -129,11 +130,17 @@ def _two_by_two() -> alt.LayerChart:
         subtask="names[datum.on ? second : first]",
         knocked_out="datum.set == 2 ? 'random edges' : 'edges of ' + names[datum.set ? second : first]",
     )
-    across = alt.X("on:O", title="tested on").scale(domain=[0, 1])
-    down = alt.Y("set:O", title="edges knocked out").scale(domain=[0, 1, 2])
+    across = alt.X("on:O", title="tested on", scale={"domain": [0, 1]})
+    down = alt.Y("set:O", title="edges knocked out", scale={"domain": [0, 1, 2]})
     cells = cells.encode(
-        across.axis(labelExpr="names[datum.value ? second : first]", labelAngle=0, labelLimit=_CELL_WIDTH - 4),
-        down.axis(labelExpr="datum.value == 2 ? 'random' : names[datum.value ? second : first]", labelLimit=90),
+        restyled(
+            across,
+            axis={"labelExpr": "names[datum.value ? second : first]", "labelAngle": 0, "labelLimit": _CELL_WIDTH - 4},
+        ),
+        restyled(
+            down,
+            axis={"labelExpr": "datum.value == 2 ? 'random' : names[datum.value ? second : first]", "labelLimit": 90},
+        ),
         tooltip("knocked_out", "subtask", "accuracy", edges="d", examples="d", damage=".2f", low=".2f", high=".2f"),
     )
     ink = alt.expr(f"datum.damage > 0.55 ? 'white' : '{INK}'")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import altair as alt
 
 from edgewise.circuits.graph import Graph
-from edgewise.report.style import WIDTH, colour_scale, legend_length
+from edgewise.report.style import WIDTH, colour_scale, legend_length, restyled
 from edgewise.text import and_list
 
 MLP = "MLP"
@@ -148,13 +148,13 @@ def node_map(
     cell_height = min(room, 40, 340 / len(rows))
     cell_width = min(room, 40, 1.2 * cell_height)
     width, height = round(cell_width * len(layers)), round(cell_height * len(rows))
-    x = alt.X("layer:N").scale(domain=layers).axis(labelAngle=0, labelOverlap=True, labelSeparation=4)
-    y = alt.Y("head:N").axis(labelFontSize=min(11, cell_height), labelOverlap=cell_height < 7)
+    x = alt.X("layer:N", scale={"domain": layers}, axis={"labelAngle": 0, "labelOverlap": True, "labelSeparation": 4})
+    y = alt.Y("head:N", axis={"labelFontSize": min(11, cell_height), "labelOverlap": cell_height < 7})
     if heads and not any(map(is_head, nodes)):
         cell_width = min(room, 40)
         width = round(cell_width * len(layers))
-        y = alt.Y("head:N", title="neuron or channel").axis(values=heads[:: len(heads) // 12 + 1])
+        y = alt.Y("head:N", title="neuron or channel", axis={"values": heads[:: len(heads) // 12 + 1]})
     colour = alt.Color(f"{field}:Q", scale=colour_scale(limit, signed=signed))
-    colour = colour.legend(format=format, tickCount=5, gradientLength=legend_length(height))
+    colour = restyled(colour, legend={"format": format, "tickCount": 5, "gradientLength": legend_length(height)})
     cells = alt.Chart(width=width, height=height).mark_rect(stroke="white", strokeWidth=0.5 * (cell_height > 3))
-    return cells.encode(x, y.scale(domain=rows), colour)
+    return cells.encode(x, restyled(y, scale={"domain": rows}), colour)

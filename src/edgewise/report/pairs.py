@@ -29,7 +29,7 @@ from edgewise.report.figures import (
     rounded,
 )
 from edgewise.report.nodes import MLP, Layout, Node, inner_nodes, is_head, node_map
-from edgewise.report.style import BLUE, GREY, ONE_ROW, ORANGE, PALETTE, SLATE, layered, tooltip
+from edgewise.report.style import BLUE, GREY, ONE_ROW, ORANGE, PALETTE, SLATE, layered, restyled, tooltip
 from edgewise.stats.results import Differences, SideBySide
 from edgewise.stats.top_edges import OVERLAID_EDGES
 
@@ -91,15 +91,15 @@ def _edge_gaps() -> alt.LayerChart:
     shares = [alt.Tooltip(f"{f}:Q", title=f"share of {{{side}}}", format=".2%") for f, side in _SIDES.items()]
     details = [*tooltip("edge"), *shares, *tooltip(difference="+.2%", error=".2%")]
     largest_first = alt.EncodingSortField("size", "max", "descending")
-    gaps = gaps.encode(alt.Y("edge:N", title=None, sort=largest_first).axis(grid=True, labelLimit=170), details)
+    gaps = gaps.encode(alt.Y("edge:N", title=None, sort=largest_first, axis={"grid": True, "labelLimit": 170}), details)
     dots = gaps.transform_fold(["a", "b"], as_=["side", "share"]).transform_calculate(whose="datum.side == 'a' ? 0 : 1")
-    x = alt.X("share:Q", title="score, as a share of the circuit's top edges").scale(padding=10, nice=False)
-    colour = alt.Color("whose:N", title=None).scale(domain=[0, 1], range=[BLUE, ORANGE])
-    colour = colour.legend(labelExpr="names[datum.value ? second : first]", orient="top")
+    x = alt.X("share:Q", title="score, as a share of the circuit's top edges", scale={"padding": 10, "nice": False})
+    colour = alt.Color("whose:N", title=None, scale={"domain": [0, 1], "range": [BLUE, ORANGE]})
+    colour = restyled(colour, legend={"labelExpr": "names[datum.value ? second : first]", "orient": "top"})
     layers = [
         ONE_ROW.mark_rule(color=GREY).encode(alt.XDatum(0)),
         gaps.mark_rule(color=GREY, strokeWidth=2).encode(alt.X("a:Q"), alt.X2("b")),
-        dots.mark_point(size=80).encode(x.axis(format="~%", tickCount=6), colour),
+        dots.mark_point(size=80).encode(restyled(x, axis={"format": "~%", "tickCount": 6}), colour),
         gaps.mark_text(x=452, align="left", fontSize=11).encode(alt.Text("gap:N")),
         ONE_ROW.mark_text(x=452, y=-8, align="left", fontSize=11, fontWeight="bold", text="difference"),
         ONE_ROW.mark_text(text=alt.expr("first == second ? 'Choose two different circuits.' : ''"), fontSize=13),
@@ -167,10 +167,14 @@ def _layer_bars(nodes: Sequence[Node], width: int) -> alt.LayerChart:
         .transform_aggregate(difference="sum(difference)", groupby=["layer", "part"])
         .mark_bar()
         .encode(
-            alt.X("layer:N", axis=None).scale(domain=range(max(node.layer for node in nodes) + 1), paddingOuter=0.1),
-            alt.XOffset("part:N").scale(domain=kinds),
-            alt.Y("difference:Q").axis(format="~%", tickCount=4, grid=True),
-            alt.Color("part:N", title=None).scale(domain=kinds, range=["#009e73", SLATE, "#cc79a7", "#56b4e9"]),
+            alt.X(
+                "layer:N",
+                axis=None,
+                scale={"domain": range(max(node.layer for node in nodes) + 1), "paddingOuter": 0.1},
+            ),
+            alt.XOffset("part:N", scale={"domain": kinds}),
+            alt.Y("difference:Q", axis={"format": "~%", "tickCount": 4, "grid": True}),
+            alt.Color("part:N", title=None, scale={"domain": kinds, "range": ["#009e73", SLATE, "#cc79a7", "#56b4e9"]}),
             tooltip("part", layer="d", difference="+.2%"),
         )
     )
@@ -253,11 +257,11 @@ def _overlaid(layout: Layout) -> alt.LayerChart:
         .transform_joinaggregate(largest="max(larger)")
         .transform_calculate(size="datum.larger / (datum.largest || 1)")
     )
-    colour = alt.Color("whose:N", title="score").scale(domain=range(4), range=_COLOURS)
+    colour = alt.Color("whose:N", title="score", scale={"domain": range(4), "range": _COLOURS})
     both = [alt.Tooltip("a:Q", title="score in {first}"), alt.Tooltip("b:Q", title="score in {second}")]
     shares = alt.Tooltip("difference:Q", title="difference of shares", format="+.2%")
-    details = [*tooltip("edge"), *(each.format(".4~g") for each in both), shares, *tooltip("note")]
-    return drawing(layout, rows, [colour.legend(labelExpr=_LABELS, columns=2, **LEGEND), details])
+    details = [*tooltip("edge"), *(restyled(each, format=".4~g") for each in both), shares, *tooltip("note")]
+    return drawing(layout, rows, [restyled(colour, legend={"labelExpr": _LABELS, "columns": 2, **LEGEND}), details])
 
 
 def differences_table(pair: Differences) -> Table:

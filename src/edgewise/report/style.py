@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import altair as alt
 from altair.typing import ChartType
 
 from edgewise.report.figures import Control, Figure, Row, named
 from edgewise.stats.estimates import Interval
+
+Channel = TypeVar("Channel", bound=alt.SchemaBase)
 
 PALETTE = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#f0e442"]
 """Okabe and Ito's colours, which stay distinct under every common colour blindness."""
@@ -78,6 +80,14 @@ def panelled(*panels: ChartType, **properties: Any) -> alt.ConcatChart:
     return _Panels(panels, **properties)
 
 
+def restyled(channel: Channel, **properties: Any) -> Channel:
+    """A copy with these properties. Each use of one of Altair's own setters, such as `.scale()`, builds a docstring."""
+    copy = channel.copy()
+    for name, value in properties.items():
+        copy[name] = value
+    return copy
+
+
 def tooltip(*texts: str, **numbers: str) -> list[alt.Tooltip]:
     """Text fields, and then numeric fields with their d3 formats."""
     fields = [(f, "N", alt.Undefined) for f in texts] + [(f, "Q", format) for f, format in numbers.items()]
@@ -128,9 +138,11 @@ class Grid:
         labels_fit = 6 * max(len(str(label)) for label in columns.order) < cell
         angle = 0 if labels_fit else -45 if cell > 20 else -90
         font: dict[str, Any] = {"labelFontSize": min(11, cell), "labelOverlap": cell < 7}
-        x = alt.X(f"{columns.field}:N").axis(title=columns.title, labelAngle=angle, **font)
-        y = alt.Y(f"{rows.field}:N").axis(title=rows.title, **font)
-        self.base = alt.Chart().encode(x.scale(domain=columns.order), y.scale(domain=rows.order), tooltip)
+        x = alt.X(f"{columns.field}:N", axis={"title": columns.title, "labelAngle": angle, **font})
+        y = alt.Y(f"{rows.field}:N", axis={"title": rows.title, **font})
+        self.base = alt.Chart().encode(
+            restyled(x, scale={"domain": columns.order}), restyled(y, scale={"domain": rows.order}), tooltip
+        )
 
     def heat_map(
         self, field: str, format: str, *, signed: bool = False, limit: float | str = 1, title: str | None = None
@@ -138,7 +150,11 @@ class Grid:
         """Colour each cell by `field`, and write the value in it if there is room."""
         known = self.base.transform_filter(f"isValid(datum.{field})")
         colour = alt.Color(f"{field}:Q", title=title or field, scale=colour_scale(limit, signed=signed))
-        layers = [known.mark_rect().encode(colour.legend(format=format, gradientLength=legend_length(self.height)))]
+        layers = [
+            known.mark_rect().encode(
+                restyled(colour, legend={"format": format, "gradientLength": legend_length(self.height)})
+            )
+        ]
         if self.cell >= 32:
             ink = alt.expr(f"abs(datum.{field}) > 0.55 * {limit} ? 'white' : '{INK}'")
             layers.append(known.mark_text(fontSize=11, color=ink).encode(alt.Text(f"{field}:Q", format=format)))
@@ -152,13 +168,13 @@ def legend_length(height: int) -> int:
 def log_steps(last: int) -> alt.X:
     """Logarithmic, but linear over the first steps so that step 0 has a place."""
     ticks = [10**power for power in range(1, len(str(last)))] or [last]
-    x = alt.X("step:Q").scale(type="symlog", constant=10, domain=[0, last])
-    return x.axis(values=[0, *ticks], format=",d")
+    x = alt.X("step:Q", scale={"type": "symlog", "constant": 10, "domain": [0, last]})
+    return restyled(x, axis={"values": [0, *ticks], "format": ",d"})
 
 
-def y_of(field: str) -> alt.Y:
+def y_of(field: str, **properties: Any) -> alt.Y:
     """A panel's title says what its y axis shows."""
-    return alt.Y(f"{field}:Q", title=None)
+    return alt.Y(f"{field}:Q", title=None, **properties)
 
 
 def panel(title: str, *layers: alt.Chart) -> alt.LayerChart:
@@ -191,12 +207,12 @@ def intervals(
     if any("\n" in name for name in names):
         row_height, y_axis.labelExpr, y_axis.labelOffset = 38, r"split(datum.label, '\n')", -6
     values = [row.get(key) or 0 for row in rows for key in ("value", "low", "high", "ceiling")] + [line_at or 0]
-    x = alt.X("value:Q").axis(title=title, tickCount=5, format=format if "%" in format else alt.Undefined)
+    x = alt.X("value:Q", axis={"title": title, "tickCount": 5, "format": format if "%" in format else alt.Undefined})
     scale = alt.Scale(domain=[min(values), max(values)], padding=10, nice=False)
-    x = x.scale(alt.Scale(domain=[0, 1]) if format == SHARE else scale)
+    x = restyled(x, scale=alt.Scale(domain=[0, 1]) if format == SHARE else scale)
     numbers = {key: format for key in ("value", "low", "high", "ceiling") if key in rows[0]}
     details = tooltip(*(key for key in ("group", "measure", "name", "note") if key in rows[0]), **numbers)
-    base = alt.Chart().encode(alt.Y("name:N", axis=y_axis).scale(domain=names), details)
+    base = alt.Chart().encode(alt.Y("name:N", axis=y_axis, scale={"domain": names}), details)
     layers = [] if line_at is None else [DASHED_LINE.encode(alt.XDatum(line_at))]
     if "ceiling" in rows[0]:
         tick = base.mark_tick(color=ORANGE, thickness=2.5, size=min(row_height - 2, 16), opacity=1, orient="vertical")

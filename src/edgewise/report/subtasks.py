@@ -286,10 +286,19 @@ def _against_similarity(stats: StabilityStatistics, test: Mantel) -> Figure:
     size, opacity = (45, 0.8) if len(rows) < 200 else (18, 0.55)
     points = alt.Chart(width=WIDTH - 80, height=280, title=title).mark_point(size=size, opacity=opacity)
     chart = points.encode(
-        alt.X("similarity:Q", title="similarity of scores").scale(zero=False, padding=10).axis(tickCount=6),
-        alt.Y("gap:Q", title="gap in accuracy").scale(padding=8, nice=False).axis(format=SHARE, tickCount=5),
-        alt.Color("verdict:N", title="circuits").scale(domain=verdicts, range=[_VERDICT_COLOURS[v] for v in verdicts]),
-        alt.Shape("verdict:N", title="circuits").scale(domain=verdicts),
+        alt.X(
+            "similarity:Q", title="similarity of scores", scale={"zero": False, "padding": 10}, axis={"tickCount": 6}
+        ),
+        alt.Y(
+            "gap:Q",
+            title="gap in accuracy",
+            scale={"padding": 8, "nice": False},
+            axis={"format": SHARE, "tickCount": 5},
+        ),
+        alt.Color(
+            "verdict:N", title="circuits", scale={"domain": verdicts, "range": [_VERDICT_COLOURS[v] for v in verdicts]}
+        ),
+        alt.Shape("verdict:N", title="circuits", scale={"domain": verdicts}),
         tooltip("a", "b", "verdict", similarity=".2f", gap=SHARE),
     )
     caption = (
@@ -313,12 +322,12 @@ def _decay(stats: StabilityStatistics, families: Sequence[FamilyFit]) -> Figure:
     x_title = "; ".join(dict.fromkeys(family.x_label for family in families))
     lines = dataset("fits").transform_flatten(["x", "accuracy"]).mark_line(clip=True)
     lines = lines.encode([*tooltip("family", x=".3~g"), alt.Tooltip("accuracy:Q", title="fit", format=SHARE)])
-    shape = alt.Shape("family:N").scale(domain=labels)
+    shape = alt.Shape("family:N", scale={"domain": labels})
     dots = alt.Chart().mark_point(opacity=0.8).encode(shape, tooltip("subtask", "family", x=".3~g", accuracy=SHARE))
     chart = layered(lines, dots, width=WIDTH - 120, height=280).encode(
-        alt.X("x:Q").scale(zero=False, padding=10, nice=False).axis(title=x_title, tickMinStep=1),
-        alt.Y("accuracy:Q").scale(domain=[0, 1]).axis(format=SHARE, tickCount=5),
-        alt.Color("family:N").scale(domain=labels, range=[colours[f.family] for f in families]),
+        alt.X("x:Q", scale={"zero": False, "padding": 10, "nice": False}, axis={"title": x_title, "tickMinStep": 1}),
+        alt.Y("accuracy:Q", scale={"domain": [0, 1]}, axis={"format": SHARE, "tickCount": 5}),
+        alt.Color("family:N", scale={"domain": labels, "range": [colours[f.family] for f in families]}),
     )
     caption = (
         f"A line is the fit of b − c · 0.95^(a·x) to one family at α = {stats.analysis.alpha:g}, wherever the slider "

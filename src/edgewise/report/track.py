@@ -41,6 +41,7 @@ from edgewise.report.style import (
     log_steps,
     panel,
     panelled,
+    restyled,
     tooltip,
     y_of,
 )
@@ -89,7 +90,7 @@ def course_figure(series: Series) -> Figure:
     details = tooltip("checkpoint", "subtask", accuracy=".1%")
     subtasks = dataset("subtasks").mark_line(color=SILVER, strokeWidth=1)
     subtasks = subtasks.encode(
-        x, y_of("accuracy").scale(domain=[0, 1]).axis(format=".0%"), alt.Detail("subtask:N"), details
+        x, y_of("accuracy", scale={"domain": [0, 1]}, axis={"format": ".0%"}), alt.Detail("subtask:N"), details
     )
     panels = [
         panel(title, *([subtasks] if title == "accuracy" and by_subtask else []), *_curves(shown, x, with_intervals))
@@ -138,27 +139,27 @@ def _checkpoint_axis(points: Sequence[Point]) -> alt.X:
     gaps = [after - before for before, after in pairwise(steps)]
     if max(gaps) >= 8 * gaps[0]:
         return log_steps(steps[-1])
-    x = alt.X("step:Q").scale(domain=[steps[0], steps[-1]], nice=False)
-    return x.axis(format="~s" if steps[-1] >= 10_000 else ",d", tickCount=3, tickMinStep=1)
+    x = alt.X("step:Q", scale={"domain": [steps[0], steps[-1]], "nice": False})
+    return restyled(x, axis={"format": "~s" if steps[-1] >= 10_000 else ",d", "tickCount": 3, "tickMinStep": 1})
 
 
 def _label_axis(points: Sequence[Point]) -> alt.X:
-    x = alt.X("checkpoint:N", title=None).scale(domain=[point.label for point in points])
-    return x.axis(labelAngle=-45, labelLimit=140, labelOverlap=len(points) > 12)
+    x = alt.X("checkpoint:N", title=None, scale={"domain": [point.label for point in points]})
+    return restyled(x, axis={"labelAngle": -45, "labelLimit": 140, "labelOverlap": len(points) > 12})
 
 
 def _curves(colours: dict[str, str], x: alt.X, with_intervals: set[str]) -> list[alt.Chart]:
     legend = alt.Legend(orient="bottom", direction="vertical", title=None, symbolType="stroke")
     colour = alt.Color("measure:N", legend=legend if len(colours) > 1 else None)
     chosen = dataset("course").transform_filter(alt.FieldOneOfPredicate("measure", list(colours)))
-    chosen = chosen.encode(x, colour.scale(domain=list(colours), range=list(colours.values())))
+    chosen = chosen.encode(x, restyled(colour, scale={"domain": list(colours), "range": list(colours.values())}))
     scale: dict[str, Any] = {"domain": [0, 1]} if "accuracy" in colours else {"zero": False}
     number = ".1%" if "accuracy" in colours else ".3f"
     details = tooltip("checkpoint", "measure", value=number, low=number, high=number)
-    y = y_of("value").scale(**scale).axis(format=".0%" if "accuracy" in colours else alt.Undefined)
+    y = y_of("value", scale=scale, axis={"format": ".0%" if "accuracy" in colours else alt.Undefined})
     band = chosen.transform_filter("isValid(datum.low)").mark_area(opacity=0.15)
     return [
-        *([band.encode(y_of("low").scale(**scale), alt.Y2("high"))] if with_intervals & set(colours) else []),
+        *([band.encode(y_of("low", scale=scale), alt.Y2("high"))] if with_intervals & set(colours) else []),
         chosen.mark_line(strokeWidth=1.8).encode(y, details),
         chosen.mark_point(size=14).encode(y, details),
     ]
@@ -177,12 +178,14 @@ def nodes_figure(series: Series) -> Figure:
         ]
     cells = alt.Chart().encode(
         _label_axis(points),
-        alt.Y("node:N", title=None).scale(domain=[each.node for each in order]),
+        alt.Y("node:N", title=None, scale={"domain": [each.node for each in order]}),
         tooltip("node", "checkpoint", share=".2%"),
     )
     shade = alt.Color("of_its_peak:Q", title="of its peak share", scale=colour_scale(1, signed=False))
     layers = [
-        cells.mark_rect(stroke="white", strokeWidth=0.5).encode(shade.legend(format=".0%", gradientLength=100)),
+        cells.mark_rect(stroke="white", strokeWidth=0.5).encode(
+            restyled(shade, legend={"format": ".0%", "gradientLength": 100})
+        ),
         cells.transform_filter("datum.appears").mark_point(size=45, fill="white", stroke=INK, strokeWidth=1),
     ]
     chart = layered(*layers, width=min(WIDTH - 60, 60 * len(points)), height=18 * len(order))
@@ -208,15 +211,20 @@ def changes_figure(series: Series, graph: Graph) -> Figure:
     x, y, room = grid.encoding.x, grid.encoding.y, min(grid.width / graph.n_layers, 30) ** 2
     background = dataset("nodes").mark_rect(color=FAINT, opacity=0.5, stroke="white").encode(x, y, tooltip("node"))
     colour = alt.Color("_log:Q", title="factor", scale=colour_scale(_LARGEST_LOG_FACTOR, signed=True))
-    size = alt.Size("_share:Q", title="share").scale(
-        type="pow", exponent=0.4, domain=[0, 0.3], range=[20, room], clamp=True
+    size = alt.Size(
+        "_share:Q",
+        title="share",
+        scale={"type": "pow", "exponent": 0.4, "domain": [0, 0.3], "range": [20, room], "clamp": True},
     )
     dots = dataset("changes").transform_filter("datum.comparison == comparison").mark_point(stroke=INK, strokeWidth=0.5)
     dots = dots.encode(
         x,
         y,
-        colour.legend(labelExpr="format(pow(2, datum.value), '~g')", values=[-3, 0, 3], gradientLength=90),
-        size.legend(values=[0.001, 0.01, 0.1], format=".1~%", symbolFillColor="white"),
+        restyled(
+            colour,
+            legend={"labelExpr": "format(pow(2, datum.value), '~g')", "values": [-3, 0, 3], "gradientLength": 90},
+        ),
+        restyled(size, legend={"values": [0.001, 0.01, 0.1], "format": ".1~%", "symbolFillColor": "white"}),
         tooltip("node", factor=".3~g", share_before=".3~p", share_after=".3~p"),
     )
     chart = layered(background, dots, width=grid.width, height=grid.height)

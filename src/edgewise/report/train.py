@@ -37,6 +37,7 @@ from edgewise.report.style import (
     log_steps,
     panel,
     panelled,
+    restyled,
     tooltip,
     y_of,
 )
@@ -64,7 +65,7 @@ _HEAD_MEANINGS = {
 }
 _MODEL_TITLES = {"readout_concentration": "readout concentration", "likeness": "likeness to last scores"}
 _WIDE: dict[str, Any] = {"width": WIDTH, "height": 220}
-_BY_SEED = alt.Chart().encode(alt.Color("seed:N").legend(orient="top", columns=12))
+_BY_SEED = alt.Chart().encode(alt.Color("seed:N", legend={"orient": "top", "columns": 12}))
 
 
 def training_sections(run: TrainingSummary) -> Iterator[Section]:
@@ -163,7 +164,7 @@ def _layers(run: TrainingSummary) -> Figure:
     ]
     model = [{"step": point.step} | {name: rounded(getattr(point, name)) for name in titles} for point in points]
     x = log_steps(points[-1].step)
-    by_layer = alt.Chart().mark_line().encode(x, alt.Color("layer:N").legend(orient="top"))
+    by_layer = alt.Chart().mark_line().encode(x, alt.Color("layer:N", legend={"orient": "top"}))
     whole = dataset("model").mark_line(color=GREY).encode(x)
     panels = [panel(_LAYER_TITLES[f], by_layer.encode(y_of(f), _details(f, _LAYER_TITLES[f], "layer"))) for f in names]
     panels += [panel(title, whole.encode(y_of(f), _details(f, title))) for f, title in titles.items()]
@@ -208,15 +209,17 @@ def _subtasks(points: Sequence[CheckpointSummary]) -> Figure:
 def _partition_panels(partition: str, subtasks: Sequence[Row], x: alt.X) -> alt.ConcatChart:
     names = list(dict.fromkeys(row["subtask"] for row in subtasks if row["partition"] == partition))
     scheme = alt.SchemeParams("viridis", extent=[0, 0.9], count=max(len(names), 2))
-    colour = alt.Color("subtask:O", title=partition).scale(domain=names, scheme=scheme).legend(orient="top", columns=10)
+    colour = alt.Color(
+        "subtask:O", title=partition, scale={"domain": names, "scheme": scheme}, legend={"orient": "top", "columns": 10}
+    )
     lines = alt.Chart().transform_filter(partition=partition).mark_line().encode(x, colour)
     stability = dataset("stability").transform_filter(partition=partition).encode(x)
     panels = [
-        panel(title, lines.encode(y_of(field).scale(zero=False), _details(field, title, "partition", "subtask")))
+        panel(title, lines.encode(y_of(field, scale={"zero": False}), _details(field, title, "partition", "subtask")))
         for field, title in (("accuracy", "closing accuracy"), ("likeness", _MODEL_TITLES["likeness"]))
     ]
     details = [*_details("value", "stability", "partition"), *tooltip(low=".3f", high=".3f", ceiling=".3f")]
-    band = stability.mark_area(opacity=0.25).encode(y_of("low").scale(zero=False), alt.Y2("high"))
+    band = stability.mark_area(opacity=0.25).encode(y_of("low", scale={"zero": False}), alt.Y2("high"))
     ceiling = stability.mark_line(color=GREY, strokeDash=[3, 3]).encode(y_of("ceiling"), details)
     panels.append(
         panel(f"stability by {partition}", band, ceiling, stability.mark_line().encode(y_of("value"), details))
@@ -241,7 +244,7 @@ def _withheld(points: Sequence[CheckpointSummary]) -> Figure:
         .encode(
             log_steps(points[-1].step),
             alt.Y("value:Q", title="accuracy, or Spearman's ρ"),
-            alt.Color("measure:N", title=None, sort=None).legend(orient="top"),
+            alt.Color("measure:N", title=None, sort=None, legend={"orient": "top"}),
             tooltip("measure", step=",d", value=".3f"),
         )
     )
@@ -282,10 +285,10 @@ def _seed_outcomes(models: Sequence[SweptModel], groups: list[str]) -> Figure:
     names = [name for name in OUTCOME_TITLES if any(row[name] is not None for row in rows)]
     points, panels = _BY_SEED.mark_point(opacity=0.8, size=45).properties(width=165, height=20 * len(groups)), []
     for i, name in enumerate(names):
-        x = alt.X(f"{name}:Q", title=OUTCOME_TITLES[name]).axis(tickCount=3)
+        x = alt.X(f"{name}:Q", title=OUTCOME_TITLES[name], axis={"tickCount": 3})
         if name == "gap":
             x = alt.X("gap:Q", **_gap_axis())
-        y = alt.Y("model:N", title=None).scale(domain=groups).axis(labels=i % 3 == 0, grid=True)
+        y = alt.Y("model:N", title=None, scale={"domain": groups}, axis={"labels": i % 3 == 0, "grid": True})
         panels.append(points.encode(x, y, tooltip("model", "seed", **{name: ".4~g"})))
     caption = "Each point is one seed's last checkpoint. Two models differ only if their seeds lie apart."
     return Figure("outcomes", "Where each seed ended", caption, panelled(*panels, columns=3), {"models": rows})
@@ -306,10 +309,13 @@ def depth_direction_figure(follow_ups: FollowUps) -> Figure:
     for direction, heading in ("component", "the first component"), ("probe", "the probe's direction"):
         points = alt.Chart().transform_filter(direction=direction).mark_point(opacity=0.7, size=40, color=colour)
         for name in "gap", "bracket_match", "bracket_match_predicting":
-            x = alt.X(f"{name}:Q", title=HEAD_SCORES.get(name, "gap (nats)")).scale(zero=False, padding=8)
-            y = alt.Y("change:N", title=None).scale(domain=_CHANGES).axis(labels=name == "gap")
+            x = alt.X(f"{name}:Q", title=HEAD_SCORES.get(name, "gap (nats)"), scale={"zero": False, "padding": 8})
+            y = alt.Y("change:N", title=None, scale={"domain": _CHANGES}, axis={"labels": name == "gap"})
             details = tooltip("direction", "change", **{name: ".4~g"})
-            layers = DASHED_LINE.encode(alt.XDatum(intact[name])), points.encode(x.axis(tickCount=3), y, details)
+            layers = (
+                DASHED_LINE.encode(alt.XDatum(intact[name])),
+                points.encode(restyled(x, axis={"tickCount": 3}), y, details),
+            )
             panels.append(layered(*layers, width=165, height=70, title=heading if name == "gap" else " "))
     caption = (
         "A direction matters if its coloured point lies beyond the grey ones. Scores are summed over the last layer. "
@@ -377,9 +383,9 @@ def _cells(n_tokens: int) -> alt.Chart:
     cells = cells.transform_filter("datum.checkpoint == checkpoint").transform_flatten(["key", "key_token", "percent"])
     titles = {"node": "head", "query_token": "from", "query": "from position", "key_token": "to", "key": "to position"}
     return cells.mark_rect().encode(
-        alt.X("key:N", title="attends to", scale=positions).axis(labelExpr="tokens[datum.value]", **_TOKENS),
-        alt.Y("query:N", title="from", scale=positions).axis(labelExpr="staggered[datum.value]", **_TOKENS),
-        alt.Color("percent:Q", title="attention (%)", scale=shades).legend(orient="top"),
+        alt.X("key:N", title="attends to", scale=positions, axis={"labelExpr": "tokens[datum.value]", **_TOKENS}),
+        alt.Y("query:N", title="from", scale=positions, axis={"labelExpr": "staggered[datum.value]", **_TOKENS}),
+        alt.Color("percent:Q", title="attention (%)", scale=shades, legend={"orient": "top"}),
         [alt.Tooltip(f"{field}:N", title=title) for field, title in (titles | {"percent": "attention (%)"}).items()],
     )
 
