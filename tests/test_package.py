@@ -1,11 +1,13 @@
 """The project as a user gets it: the wheel, the example, and the README's Python."""
 
+import ast
 import os
 import re
 import runpy
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import edgewise
@@ -63,3 +65,22 @@ def test_a_folder_imports_only_from_those_before_it():
             continue
         imported = re.findall(r"from edgewise\.(\w+)", path.read_text())
         assert all(order.index(name) <= order.index(own) for name in set(imported) & set(order)), path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions, and those for type checking, count too."""
+    paths = (ROOT / "src").rglob("*.py")
+    modules = {".".join(p.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__"): p for p in paths}
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import."
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (name if name in modules else node.module for name in names)
+
+    graph = {name: set(imported(path)) & modules.keys() for name, path in modules.items()}
+    assert "edgewise.engine.pairs" in graph["edgewise.engine.batches"]
+    TopologicalSorter(graph).prepare()  # its error names the modules of a circle

@@ -8,7 +8,7 @@ import edgewise
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import Example, Subtask, Task
 from edgewise.pipeline import attention
-from tests import tiny
+from tests import seams, tiny
 
 QUICK = {"method": "eap", "metric": "logit-diff", "progress": False}
 
@@ -70,10 +70,11 @@ def test_a_long_prompt_is_cut_and_a_large_study_keeps_only_its_top_heads(monkeyp
 
 def test_a_finished_or_grown_run_reads_no_attention_again(tmp_path, saved, monkeypatch):
     first = edgewise.circuit("ioi", saved("gpt2"), n=3, out=tmp_path, **QUICK)
-    monkeypatch.setattr(attention, "attention_patterns", None)
+    work = seams.count_work(monkeypatch)
     for n in 3, 5:
         again = edgewise.circuit("ioi", saved("gpt2"), n=n, out=tmp_path, **QUICK)
         assert again.summary["examples"] == first.summary["examples"]
+    assert work["scoring"] and not work["attention"]
     assert edgewise.analyze(tmp_path).summary["examples"] == first.summary["examples"]
 
 

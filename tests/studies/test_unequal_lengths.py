@@ -8,13 +8,12 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
+from edgewise.engine import labelled, language
 from edgewise.engine.labelled import labelled_floor, labelled_pair
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.models.classifiers.classifier import load_classifier
 from edgewise.models.loading.folders import classifier_kind
-from edgewise.pipeline import examples
-from edgewise.pipeline import pairs as floor_stage
 from tests import networks, tiny
 from tests.computations import attribute
 
@@ -63,9 +62,9 @@ def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(pr
             task, options = replace(TASK, prompting=Prompting(style=prompting, worked=worked)), {"max_new_tokens": 2}
         return edgewise.circuit(task, MODEL.source, out=tmp_path / out, **options, **GIVEN)
 
-    noisy_to_clean = examples.noisy_to_clean
+    noisy_to_clean = language.noisy_to_clean
     with monkeypatch.context() as patch:
-        patch.setattr(examples, "noisy_to_clean", as_once_stored)
+        patch.setattr(language, "noisy_to_clean", as_once_stored)
         score("old")
     old, objects = edgewise.load(tmp_path / "old"), {"model": MODEL.source, **GIVEN}
     with pytest.raises(EdgewiseError, match="holds a different run"):
@@ -89,7 +88,7 @@ def test_a_classifiers_padded_floor_is_scored_again_before_it_is_compared(tmp_pa
 
     source = networks.hugging_face("bert")
     with monkeypatch.context() as patch:
-        patch.setattr(floor_stage, "labelled_floor", as_once_stored)
+        patch.setattr(labelled, "labelled_floor", as_once_stored)
         old = score()
     with pytest.raises(EdgewiseError, match="padded or cut the texts of a run's floor"):
         edgewise.compare([old, old])

@@ -29,7 +29,7 @@ For equal halves that is Spearman and Brown's 2r / (1 + r). It is derived for Pe
 
 Some edges matter whatever the task, so the Fisher scores of unrelated tasks still correlate. The floor F is the circuit
 of ordinary text. Let r(X, Y) be the mean correlation between an example of X and one of Y, in the fourth roots of
-their scores. That is the product of their mean profiles (see `methods/fisher.py`), taken over distinct blocks. Then
+their scores. That is the product of their mean profiles (see `methods/scoring.py`), taken over distinct blocks. Then
 
     r(X, Y | F) = r(X, Y) − r(X, F) · r(Y, F) / r(F, F)
     shared      = r(A, B | F) / √(r(A, A | F) · r(B, B | F))

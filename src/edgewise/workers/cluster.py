@@ -6,12 +6,12 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, CancelledError, wait
 from contextlib import ExitStack, contextmanager, suppress
 from tempfile import TemporaryDirectory
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import dask.config
@@ -22,7 +22,9 @@ from distributed.comm.core import CommClosedError
 
 from edgewise.environment import environment
 from edgewise.errors import EdgewiseError
-from edgewise.workers.pool import K, Pool, T
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 
 HOST = "127.0.0.1"
 _JOBS_PER_WORKER = 2  # one to run, and one so that it never waits for the driver
@@ -41,7 +43,7 @@ _LOCAL_CONFIG = {
 _WORKER_TIMEOUT = "edgewise.worker-timeout"  # a key of Dask's configuration
 
 
-class DaskPool(Pool):
+class DaskPool:
     def __init__(self, client: Client) -> None:
         self._client = client
         timeout = dask.config.get(_WORKER_TIMEOUT, "60s")

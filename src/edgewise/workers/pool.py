@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import ClusterOptions
@@ -12,8 +12,8 @@ K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 
-class Pool:
-    """Runs jobs in this process. Its subclass `DaskPool` sends them to workers."""
+class Pool(Protocol):
+    """A `DaskPool` sends jobs to workers. The code here, which a `LocalPool` takes, runs them in this process."""
 
     def run(
         self, jobs: Mapping[K, Callable[[], T]], then: Callable[[K], Callable[[], T] | None] = lambda key: None
@@ -29,11 +29,15 @@ class Pool:
                 job = then(key)
 
 
+class LocalPool(Pool):
+    pass
+
+
 @contextmanager
 def pool_of(cluster: ClusterOptions, *, every_gpu: bool = False) -> Iterator[Pool]:
     """A worker that is started here sees one GPU, or with `every_gpu`, its share of them all."""
     if not cluster.workers and not cluster.scheduler:
-        yield Pool()
+        yield LocalPool()
         return
     if not find_spec("distributed") or (cluster.workers and not find_spec("cryptography")):
         raise EdgewiseError(
