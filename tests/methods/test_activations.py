@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from edgewise.engine.pairs import Pair
-from edgewise.findings.interventions import highest_head
+from edgewise.findings.circuit import highest_head
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
 from tests import tiny

@@ -11,7 +11,7 @@ from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.engine.pairs import noisy_to_clean
 from edgewise.engine.positions import by_spans, from_the_end
-from edgewise.findings.interventions import position_findings
+from edgewise.findings.circuit import position_findings
 from edgewise.pipeline import positions as stage
 from edgewise.stats.top_edges import NodesByPosition, PositionStatistics
 from edgewise.tasks.files.read import read_task

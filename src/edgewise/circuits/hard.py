@@ -16,6 +16,8 @@ from edgewise.options.fields import whole_number
 
 Mask = NDArray[np.bool_]
 
+_HEAD = re.compile(r"(\d+)\.(\d+)|L(\d+)\.?H(\d+)", re.IGNORECASE)  # as papers write a9.h6
+
 
 @dataclass(frozen=True, eq=False)
 class HardCircuit(Drawable):
@@ -137,9 +139,6 @@ def random_like(graph: Graph, size: int, rng: np.random.Generator) -> Mask:
             entering[target] -= 1
             excess -= 1
     return mask
-
-
-_HEAD = re.compile(r"(\d+)\.(\d+)|L(\d+)\.?H(\d+)", re.IGNORECASE)  # as papers write a9.h6
 
 
 @dataclass(frozen=True, eq=False)

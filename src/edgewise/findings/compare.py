@@ -20,6 +20,13 @@ from edgewise.text import and_list, counted
 LENGTH_RATIO = 1.25
 """Where one subtask's prompts are this many times as long as another's, length could explain a difference."""
 
+MOST_LISTED = 6
+_WHAT_A_SCORE_IS = ("method", "metric", "ablation", "patching", "steps")
+_ONLY_SCORES = (
+    "This compares scores, which also follow how the prompts look. Only the knockouts of `stability` test whether the "
+    "circuit is the same."
+)
+
 
 def unequal_lengths(a: SubtaskRow | RunRow, b: SubtaskRow | RunRow) -> str | None:
     """Longer prompts move the scores by themselves, since attention is spread over more tokens."""
@@ -30,16 +37,6 @@ def unequal_lengths(a: SubtaskRow | RunRow, b: SubtaskRow | RunRow) -> str | Non
         f"the prompts of {a.name} have {a.prompt_tokens:.0f} tokens on average, "
         f"and those of {b.name} have {b.prompt_tokens:.0f}"
     )
-
-
-MOST_LISTED = 6
-
-_WHAT_A_SCORE_IS = ("method", "metric", "ablation", "patching", "steps")
-
-_ONLY_SCORES = (
-    "This compares scores, which also follow how the prompts look. Only the knockouts of `stability` test whether the "
-    "circuit is the same."
-)
 
 
 def comparison_findings(stats: ComparisonStatistics, notes: Sequence[str]) -> list[str]:

@@ -13,6 +13,16 @@ from edgewise.stats.similarity import LOW_CEILING
 from edgewise.stats.summary import Sampling
 from edgewise.text import and_list, counted, listed
 
+REMEDY = (
+    "To get one, score them with the same `--blocks` and their common rows in the same order, or with as many blocks "
+    "as examples, or on rows that they do not share."
+)
+_FEW_BLOCKS = {
+    1: "One block only in {}: that gives no noise ceiling, interval or test, and stability has no interval.",
+    2: "Two blocks only in {}: that gives wide intervals and no test.",
+    3: "Three blocks only in {}: tests are weak, and p is at least 0.1 between two such subtasks.",
+}
+
 
 def similarity_findings(stats: StabilityStatistics, sampling: Sampling) -> Iterator[str]:
     """Of a study that has a stability."""
@@ -157,18 +167,6 @@ def _core(stats: StabilityStatistics) -> Iterator[str]:
         edges = counted(len(stats.core.edges), "edge is", "edges are")
         signs = ", with the same sign" if stats.measure.has_signs else ""
         yield f"{edges} among the top {stats.core.top} of every subtask{signs}."
-
-
-REMEDY = (
-    "To get one, score them with the same `--blocks` and their common rows in the same order, or with as many blocks "
-    "as examples, or on rows that they do not share."
-)
-
-_FEW_BLOCKS = {
-    1: "One block only in {}: that gives no noise ceiling, interval or test, and stability has no interval.",
-    2: "Two blocks only in {}: that gives wide intervals and no test.",
-    3: "Three blocks only in {}: tests are weak, and p is at least 0.1 between two such subtasks.",
-}
 
 
 def stability_notes(stats: StabilityStatistics, sampling: Sampling) -> list[str]:

@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from edgewise.circuits.graph import Graph
-from edgewise.findings.interventions import highest_head, patching_findings
+from edgewise.findings.circuit import highest_head, patching_findings
 from edgewise.stats.estimates import LEVEL, Interval
 from edgewise.stats.series import FORMED, LARGEST_FACTOR, MARGIN, NodeChange, Series
 from edgewise.store.formation import (

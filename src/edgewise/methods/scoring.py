@@ -181,7 +181,7 @@ def block_rows(pairs: Sequence[Pair]) -> dict[tuple[str, int], int]:
 def profile_of(scores: Tensor, power: float = PROFILE_POWER) -> Tensor:
     """Each row of `scores`, as a vector whose product with another's is the correlation of their fourth roots.
 
-    A profile has no scale, so every example counts alike. stats/shared.py compares subtasks by their mean profiles.
+    A profile has no scale, so every example counts alike. stats/similarity.py compares subtasks by their mean profiles.
     """
     roots = scores.abs().pow_(power)
     roots -= roots.mean(-1, keepdim=True)

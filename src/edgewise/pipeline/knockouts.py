@@ -1,4 +1,4 @@
-"""Testing whether subtasks share a circuit. The figures are in stats/dissociation.py, and the rules in verdicts.py.
+"""Testing whether subtasks share a circuit. The figures and the rules are in stats/verdicts.py.
 
 1. Every other block of a subtask's examples chooses edges, and the rest are held out.
 2. For each pair, knock out each one's own edges on the held-out examples of both. If that does not tell them

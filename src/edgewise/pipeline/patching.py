@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import is_shifted, share_positions
 from edgewise.errors import EdgewiseError
-from edgewise.findings.circuit import pair_notices
-from edgewise.findings.interventions import patching_findings
+from edgewise.findings.circuit import pair_notices, patching_findings
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.patching_result import PatchingResult

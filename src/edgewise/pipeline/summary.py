@@ -10,8 +10,14 @@ from typing import Any
 import numpy as np
 
 from edgewise.circuits.soft import node_values
-from edgewise.findings.circuit import circuit_findings, forced_findings, joined_blocks, largest_edge
-from edgewise.findings.interventions import curve_findings, intervention_findings
+from edgewise.findings.circuit import (
+    circuit_findings,
+    curve_findings,
+    forced_findings,
+    intervention_findings,
+    joined_blocks,
+    largest_edge,
+)
 from edgewise.findings.similarity import stability_notes
 from edgewise.findings.stability import stability_findings
 from edgewise.options.groups import AnalysisOptions

@@ -31,6 +31,20 @@ from edgewise.store.evaluations import VerifiedEdge
 from edgewise.store.formation import DyckReproduction, SweepSummary, TrackedCheckpoint, TrackSummary, TrainingSummary
 from edgewise.store.summaries import ComparisonSummary, PatchSummary, RunSummary, StabilitySummary, Summary
 
+AnySummary = TypeVar("AnySummary", bound=Summary)
+_SIGNED: dict[type[Record], tuple[str, ...]] = {
+    EdgeScore: ("score",),
+    CoreEdge: ("score",),
+    CircuitOutline: ("node_scores", "node_edges"),
+    EdgeTable: ("scores", "mean"),
+    Gap: ("a", "b", "difference"),
+    NodesByPosition: ("scores",),
+    PositionGap: ("shares",),
+    VerifiedEdge: ("estimate", "exact"),
+    TrackedCheckpoint: ("top_edges",),
+}
+"""The fields of each kind of record that have a score's sign."""
+
 
 def sections(summary: Summary) -> list[Section]:
     """The figures, and the tables that have rows."""
@@ -61,7 +75,7 @@ def closing_tables(summary: Summary) -> Iterator[Table]:
         case TrackSummary():
             yield track.checkpoints_table(summary)
         case SweepSummary():
-            yield train.swept_models(summary.models)
+            yield comparison.swept_models(summary.models)
 
 
 def _evidence(summary: Summary) -> Iterator[Section]:
@@ -90,8 +104,8 @@ def _evidence(summary: Summary) -> Iterator[Section]:
         case TrackSummary():
             yield from track.series_sections(summary, summary.graph)
         case SweepSummary() | DyckReproduction():
-            yield from train.sweep_figures(summary.models)
-            yield train.swept_models(summary.models)
+            yield from comparison.sweep_figures(summary.models)
+            yield comparison.swept_models(summary.models)
         case AdditionReproduction() if summary.side_by_side and any(summary.circuits.values()):
             yield circuit.hard_circuits(summary.circuits, summary.side_by_side)
         case BooleanReproduction():
@@ -121,22 +135,6 @@ def _stability(stats: StabilityStatistics) -> Iterator[Section]:
     if isinstance(stats, RunSummary) and stats.transfer:
         yield subtasks.transfer_figure(stats, stats.transfer)
     yield subtasks.partitions_table(stats)
-
-
-AnySummary = TypeVar("AnySummary", bound=Summary)
-
-_SIGNED: dict[type[Record], tuple[str, ...]] = {
-    EdgeScore: ("score",),
-    CoreEdge: ("score",),
-    CircuitOutline: ("node_scores", "node_edges"),
-    EdgeTable: ("scores", "mean"),
-    Gap: ("a", "b", "difference"),
-    NodesByPosition: ("scores",),
-    PositionGap: ("shares",),
-    VerifiedEdge: ("estimate", "exact"),
-    TrackedCheckpoint: ("top_edges",),
-}
-"""The fields of each kind of record that have a score's sign."""
 
 
 def as_shown(summary: AnySummary) -> AnySummary:

@@ -22,6 +22,23 @@ from edgewise.store.summaries import ATTENDED_TOKENS
 Circuit = Mapping[str, float]
 """Each edge's score, by the edge's name."""
 
+EDGE_KEY = "Width shows the size of an edge's score, and dashes show which input of a head it enters."
+FOCUS = search_box("focus", "find")
+LEGEND: dict[str, Any] = {
+    "orient": "bottom",
+    "padding": 6,
+    "symbolType": "stroke",
+    "symbolSize": 500,
+    "symbolStrokeWidth": 2,
+}
+CURVE = ["x0", "y0", "x1", "x2", "y2"]
+"""The fields of an edge's ends and control point."""
+MOST_EDGES = 500
+"""A drawing starts with no more, since more cannot be read."""
+_EDGE_COUNTS = (5, 10, 15, 20, 30, 40, 50, 75, 100, 150, 200, 300, 400, MOST_EDGES)
+_MOST_PANELS = 6
+_PORTS = {"q": "query", "k": "key", "v": "value, MLP or logits"}
+
 
 @dataclass(frozen=True)
 class Details:
@@ -65,25 +82,6 @@ def _sums_by_source(circuit: Circuit, graph: Graph) -> list[float]:
     for edge, score in circuit.items():
         sums[edge.partition("->")[0]] += score
     return [sums[source] for source in graph.sources]
-
-
-EDGE_KEY = "Width shows the size of an edge's score, and dashes show which input of a head it enters."
-FOCUS = search_box("focus", "find")
-LEGEND: dict[str, Any] = {
-    "orient": "bottom",
-    "padding": 6,
-    "symbolType": "stroke",
-    "symbolSize": 500,
-    "symbolStrokeWidth": 2,
-}
-CURVE = ["x0", "y0", "x1", "x2", "y2"]
-"""The fields of an edge's ends and control point."""
-MOST_EDGES = 500
-"""A drawing starts with no more, since more cannot be read."""
-
-_EDGE_COUNTS = (5, 10, 15, 20, 30, 40, 50, 75, 100, 150, 200, 300, 400, MOST_EDGES)
-_MOST_PANELS = 6
-_PORTS = {"q": "query", "k": "key", "v": "value, MLP or logits"}
 
 
 def circuits_figure(

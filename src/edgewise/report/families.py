@@ -24,6 +24,16 @@ from edgewise.report.style import (
 )
 from edgewise.stats.results import Link, StabilityStatistics
 
+_LABEL_LIMIT = 110
+_MOST_LEVEL_LABELS = 12
+"""A network of more subtasks turns their labels along its radii."""
+Point = tuple[float, float]
+Box = tuple[float, float, float, float]
+"""A centre, half the width, and half the height."""
+_HALF_LINE, _HALF_POINT = 6, 5
+_ANGLES = [math.radians(degrees) for degrees in (90, 270, 0, 180, 45, 135, 315, 225, 20, 160, 340, 200)]
+_SHAPES = ["circle", "square", "triangle-up", "diamond", "triangle-down"]
+
 
 class ShownFamily(NamedTuple):
     members: list[int]  # the subtasks' numbers, in order
@@ -84,11 +94,6 @@ def member_rows(stats: StabilityStatistics) -> list[Row]:
         for alpha, families in families_by_alpha(stats).items()
         for number, family in enumerate(families, 1)
     ]
-
-
-_LABEL_LIMIT = 110
-_MOST_LEVEL_LABELS = 12
-"""A network of more subtasks turns their labels along its radii."""
 
 
 def families_at(alpha: float | str) -> alt.Chart:
@@ -191,15 +196,6 @@ def _network_labels(subtasks: alt.Chart, count: int, radius: float) -> alt.Chart
     font = min(11, 2 * math.pi * (radius + 12) / count)
     labels = subtasks.mark_text(fontSize=font, limit=_LABEL_LIMIT, angle=alt.expr(angle), align=alt.expr(align))
     return labels.encode(alt.Text("subtask:N"))
-
-
-Point = tuple[float, float]
-Box = tuple[float, float, float, float]
-"""A centre, half the width, and half the height."""
-
-_HALF_LINE, _HALF_POINT = 6, 5
-_ANGLES = [math.radians(degrees) for degrees in (90, 270, 0, 180, 45, 135, 315, 225, 20, 160, 340, 200)]
-_SHAPES = ["circle", "square", "triangle-up", "diamond", "triangle-down"]
 
 
 def tsne_figure(stats: StabilityStatistics) -> Figure:

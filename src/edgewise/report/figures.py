@@ -38,6 +38,8 @@ DISSOCIATION = (
 ALTAIR_LOCK = Lock()
 """Held while charts are built, since Altair turns its validation off and on for all threads as it copies one."""
 
+MISSING = "–"
+
 
 @dataclass(frozen=True)
 class Control:
@@ -120,9 +122,6 @@ def _flattened(rows: Iterable[Row]) -> Iterator[Row]:
 def rounded(value: float | None) -> float | None:
     """Four digits are all that a chart can show, and keep the page small."""
     return None if value is None else float(f"{value:.4g}")
-
-
-MISSING = "–"
 
 
 class FormattedNumber(str):

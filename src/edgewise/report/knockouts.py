@@ -44,6 +44,11 @@ _SIGNS = {"different": "≠", "alike": "=", "too noisy": "?", "untested": ""}
 _IS_CHOSEN = "datum.a == first && datum.b == second"
 _CELL_WIDTH, _CELL_HEIGHT, _SET_WIDTH, _LINE = 92, 52, 340, 12
 
+KNOCKOUT_COLUMNS = (
+    *("edges_of", "against", "control", "edges", "subtask", "n"),
+    *("damage", "low", "high", "accuracy_before", "accuracy_after", "forced"),
+)
+
 
 def knockout_figures(stats: StabilityStatistics, graph: Graph | None) -> Iterator[Figure]:
     if not any(test.dissociation.value is not None for test in stats.knockouts or ()):
@@ -232,12 +237,6 @@ def _one_set(graph: Graph, own: str, other: str, columns: int, lines: int) -> al
 def _accuracy_change(side: Side, knockout: Knockout) -> str:
     change = " → ".join(format_number(each, ".0%") for each in (side.accuracy, knockout.accuracy))
     return f"{change}, forced" if side.forced else change
-
-
-KNOCKOUT_COLUMNS = (
-    *("edges_of", "against", "control", "edges", "subtask", "n"),
-    *("damage", "low", "high", "accuracy_before", "accuracy_after", "forced"),
-)
 
 
 def knockout_rows(test: PairTest) -> Iterator[Row]:

@@ -37,6 +37,25 @@ if TYPE_CHECKING:
 _SCRIPTS = ("elements", "controls", "hover", "saving", "explorer", "page")
 _MARKED_UP = re.compile(r"(`[-\w][-\w ,=./]*`|[\w.]+->[\w.]*\w(?:<\w+>)?)")
 
+FORMATS = ("pdf", "svg", "png")
+T = TypeVar("T")
+_PATH_KEYS = {
+    "base",
+    "checkpoints",
+    "data",
+    "floor",
+    "folder",
+    "model",
+    "sample",
+    "source",
+    "task",
+    "tokenizer",
+    "worked",
+}
+_NAMED_BY_PATH = {"checkpoints", "model", "task"}
+_IN_A_SENTENCE = r"""(?:^|(?<=[\s'"`(]))(?:/{}+)+/[^\s/'"`]*[^\s/'"`.,:;)]"""
+_WITH_SPACES, _WITHOUT_SPACES = (re.compile(_IN_A_SENTENCE.format(letter)) for letter in ("[^/]", r"[^\s/]"))
+
 
 def render(summary: Summary) -> str:
     paths, lines = LocalPaths(summary), summary.commands.shell if summary.commands else ()
@@ -132,12 +151,7 @@ def _template() -> Template:
 @cache
 def _vega() -> str:
     """Vega and the newest Vega-Lite that vl-convert bundles, which also draws the files for paper."""
-    import vl_convert
-
     return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;")
-
-
-FORMATS = ("pdf", "svg", "png")
 
 
 @dataclass(frozen=True, repr=False)
@@ -214,26 +228,6 @@ def _printable(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_printable, value))
     return visible(value) if isinstance(value, str) else value
-
-
-T = TypeVar("T")
-
-_PATH_KEYS = {
-    "base",
-    "checkpoints",
-    "data",
-    "floor",
-    "folder",
-    "model",
-    "sample",
-    "source",
-    "task",
-    "tokenizer",
-    "worked",
-}
-_NAMED_BY_PATH = {"checkpoints", "model", "task"}
-_IN_A_SENTENCE = r"""(?:^|(?<=[\s'"`(]))(?:/{}+)+/[^\s/'"`]*[^\s/'"`.,:;)]"""
-_WITH_SPACES, _WITHOUT_SPACES = (re.compile(_IN_A_SENTENCE.format(letter)) for letter in ("[^/]", r"[^\s/]"))
 
 
 class LocalPaths:

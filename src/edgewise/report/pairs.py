@@ -40,6 +40,10 @@ if TYPE_CHECKING:
 _MIXING = "attention"
 _SIDES = {"a": "first", "b": "second"}
 
+# The field `whose` is 0 or 1 for the circuit in which an edge is over twice as large, or else 2 or 3 by its signs.
+_COLOURS = [BLUE, ORANGE, GREY, PALETTE[5]]
+_LABELS = "['larger in ' + names[first], 'larger in ' + names[second], 'alike', 'opposite signs'][datum.value]"
+
 
 def pair_figures(outlines: SideBySide | None, differences: Sequence[Differences] = ()) -> Iterator[Figure]:
     if outlines and any(pair.edges for pair in outlines.pairs):
@@ -179,11 +183,6 @@ def _layer_bars(nodes: Sequence[Node], width: int) -> alt.LayerChart:
         )
     )
     return layered(bars, ONE_ROW.mark_rule(color=GREY).encode(alt.YDatum(0)), width=width, height=110)
-
-
-# The field `whose` is 0 or 1 for the circuit in which an edge is over twice as large, or else 2 or 3 by its signs.
-_COLOURS = [BLUE, ORANGE, GREY, PALETTE[5]]
-_LABELS = "['larger in ' + names[first], 'larger in ' + names[second], 'alike', 'opposite signs'][datum.value]"
 
 
 def totals_of(outlines: SideBySide) -> list[list[float]]:

@@ -48,6 +48,9 @@ ONE_ROW = alt.Chart(alt.sequence(0, 1))
 """The base of a single mark that shows no data, such as a line at zero."""
 DASHED_LINE = ONE_ROW.mark_rule(color=GREY, strokeDash=[3, 3])
 
+SHARE = ".0%"
+"""The format of a share, whose axis runs from 0 to 1."""
+
 
 def dataset(name: str) -> alt.Chart:
     """A chart of one of the figure's datasets."""
@@ -180,10 +183,6 @@ def y_of(field: str, **properties: Any) -> alt.Y:
 def panel(title: str, *layers: alt.Chart) -> alt.LayerChart:
     """Three of these fit in a row."""
     return layered(*layers, width=180, height=120, title=title)
-
-
-SHARE = ".0%"
-"""The format of a share, whose axis runs from 0 to 1."""
 
 
 def interval_row(name: str | None, interval: Interval, **more: object) -> Row:

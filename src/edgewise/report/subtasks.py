@@ -63,6 +63,9 @@ _SCALES = {
 _ENDS = {"low": "95% from", "high": "95% to"}
 _SMALLEST_DOTTED_CELL = 14
 
+_VERDICT_COLOURS = {"different": ORANGE, "alike": BLUE, "too noisy": GREY, "untested": SILVER}
+_MEANING = "the share of a subtask's greedy responses that give the right answer"
+
 
 def similarity_figure(stats: StabilityStatistics) -> Figure:
     order, spans = family_tree(stats)
@@ -230,10 +233,6 @@ def partitions_table(stats: StabilityStatistics) -> Table:
         "with itself. Pooled cells are less noisy, so compare partitions at matched n. Brackets hold 95% intervals."
     )
     return Table("Stability by partition", caption, ["by", "cells", "stability", "at matched n", "Definition 4"], rows)
-
-
-_VERDICT_COLOURS = {"different": ORANGE, "alike": BLUE, "too noisy": GREY, "untested": SILVER}
-_MEANING = "the share of a subtask's greedy responses that give the right answer"
 
 
 def accuracy_figures(stats: StabilityStatistics) -> Iterator[Figure]:

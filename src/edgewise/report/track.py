@@ -58,6 +58,8 @@ _CURVES = {
 """Each panel's curves, with their colours."""
 _LARGEST_LOG_FACTOR = 3
 
+_MOST_CHANGES = 40
+
 
 def series_sections(series: Series, graph: Graph) -> Iterator[Section]:
     if any(point.accuracy is not None or point.likeness_to_itself for point in series.checkpoints):
@@ -249,9 +251,6 @@ def tracked_circuit_figure(summary: TrackSummary) -> Figure:
     slider = choice("checkpoint", "checkpoint", labels, len(labels) - 1, is_slider=True)
     caption = f"The edges with the largest scores, for the whole task. {score_key(dict(summary.arguments))}"
     return circuits_figure("circuit", "The circuit at each checkpoint", caption, circuits, summary.graph, slider)
-
-
-_MOST_CHANGES = 40
 
 
 def comparisons(series: Series) -> dict[str, Sequence[NodeChange]]:

@@ -1,4 +1,4 @@
-"""What `train` measured: one run's gap, heads, layers, circuit and attention, and the seeds of a sweep."""
+"""What `train` measured of one model: its gap, heads, layers, circuit and attention."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,6 @@ from edgewise.circuits.soft import helping_sign
 from edgewise.findings.circuit import sign_sentence
 from edgewise.report.drawing import circuits_figure
 from edgewise.report.figures import (
-    MISSING,
     STABILITY,
     Control,
     Figure,
@@ -42,7 +41,7 @@ from edgewise.report.style import (
     y_of,
 )
 from edgewise.report.track import series_sections
-from edgewise.store.formation import CheckpointSummary, FollowUps, Outcome, SweptModel, TrainingSummary
+from edgewise.store.formation import CheckpointSummary, FollowUps, Outcome, TrainingSummary
 from edgewise.tasks.builtin.sequences import BRACKETS
 
 if TYPE_CHECKING:
@@ -65,7 +64,31 @@ _HEAD_MEANINGS = {
 }
 _MODEL_TITLES = {"readout_concentration": "readout concentration", "likeness": "likeness to last scores"}
 _WIDE: dict[str, Any] = {"width": WIDTH, "height": 220}
-_BY_SEED = alt.Chart().encode(alt.Color("seed:N", legend={"orient": "top", "columns": 12}))
+
+_CHANGES = ["ablated", "random directions", "random, of the same size"]
+_CELL = 13  # in pixels
+_TOKENS: dict[str, Any] = {
+    "labelFont": "Menlo, Consolas, DejaVu Sans Mono, monospace",
+    "labelFontSize": 12,
+    "labelFontWeight": "bold",
+    "labelColor": alt.expr("inks[datum.value]"),
+    "labelAngle": 0,
+    "labelOverlap": False,
+    "labelPadding": 4,
+    "ticks": False,
+}
+_SPACE = "\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}"  # Vega trims white space from the end of a label
+_TYPE_COLOURS = (INK, RED, BLUE)
+HEAD_SCORES = {
+    "bracket_match": "bracket-match",
+    "bracket_match_predicting": "bracket-match, predicting",
+    "type_match": "type-match",
+    "type_match_predicting": "type-match, predicting",
+    "previous_token": "previous token",
+    "induction": "induction",
+    "copying": "copying",
+    "ablation_cost": "cost of ablation (nats)",
+}
 
 
 def training_sections(run: TrainingSummary) -> Iterator[Section]:
@@ -79,7 +102,7 @@ def training_sections(run: TrainingSummary) -> Iterator[Section]:
         yield zeroed_positions(run.follow_ups)
 
 
-def _gap_axis(title: str | None = "gap (nats)") -> dict[str, Any]:
+def gap_axis(title: str | None = "gap (nats)") -> dict[str, Any]:
     scale = alt.Scale(type="log", nice=False, padding=8)
     return {"title": title, "scale": scale, "axis": alt.Axis(format="~g", tickCount=4, labelSeparation=4)}
 
@@ -97,7 +120,7 @@ def _step_slider(run: TrainingSummary) -> Control:
 def gap_figure(run: TrainingSummary) -> Figure:
     rows = [{"step": point.step, "gap": rounded(point.gap)} for point in run.curve]
     steps = [point.step for point in run.checkpoints]
-    x, y = log_steps(steps[-1]), alt.Y("gap:Q", **_gap_axis())
+    x, y = log_steps(steps[-1]), alt.Y("gap:Q", **gap_axis())
     line = alt.Chart().mark_line().encode(x, y, tooltip(step=",d", gap=".4f"))
     target = DASHED_LINE.encode(alt.YDatum(run.arguments["target_gap"]))
     chosen = ONE_ROW.mark_rule(color=ORANGE).encode(alt.XDatum(alt.expr(f"{steps}[checkpoint]"), type="quantitative"))
@@ -252,51 +275,6 @@ def _withheld(points: Sequence[CheckpointSummary]) -> Figure:
     return Figure("withheld", "Generalisation", caption, chart, {"withheld": rows})
 
 
-def sweep_figures(models: Sequence[SweptModel]) -> list[Figure]:
-    groups = list(dict.fromkeys(model.group for model in models))
-    return [_seed_curves(models, groups), _seed_outcomes(models, groups)]
-
-
-def _seed_curves(models: Sequence[SweptModel], groups: list[str]) -> Figure:
-    rows: list[Row] = [
-        {"_panel": groups.index(model.group), "model": model.group, "seed": model.arguments["seed"]}
-        | {"step": [point.step for point in model.curve], "gap": [rounded(point.gap) for point in model.curve]}
-        for model in models
-    ]
-    lines = _BY_SEED.transform_flatten(["step", "gap"]).mark_line(strokeWidth=1.2)
-    lines = lines.encode(
-        log_steps(max(row["step"][-1] for row in rows)), tooltip("model", "seed", step=",d", gap=".4f")
-    )
-    target, panels = DASHED_LINE.encode(alt.YDatum(models[0].arguments["target_gap"])), []
-    for i, group in enumerate(groups):
-        y = alt.Y("gap:Q", **_gap_axis(None if i % 3 else "gap (nats)"))
-        panels.append(panel(group, target, lines.transform_filter(f"datum._panel == {i}").encode(y)))
-    caption = "Each line is one seed's held-out loss minus the least possible loss. The dashed line is the target."
-    chart = panelled(*panels, columns=3, spacing=14).resolve_scale(y="shared")
-    return Figure("gaps", "The gap over training", caption, chart, {"curves": rows})
-
-
-def _seed_outcomes(models: Sequence[SweptModel], groups: list[str]) -> Figure:
-    rows = [
-        {"model": model.group, "seed": model.arguments["seed"]}
-        | {name: rounded(value) for name, value in outcomes(model).items()}
-        for model in models
-    ]
-    names = [name for name in OUTCOME_TITLES if any(row[name] is not None for row in rows)]
-    points, panels = _BY_SEED.mark_point(opacity=0.8, size=45).properties(width=165, height=20 * len(groups)), []
-    for i, name in enumerate(names):
-        x = alt.X(f"{name}:Q", title=OUTCOME_TITLES[name], axis={"tickCount": 3})
-        if name == "gap":
-            x = alt.X("gap:Q", **_gap_axis())
-        y = alt.Y("model:N", title=None, scale={"domain": groups}, axis={"labels": i % 3 == 0, "grid": True})
-        panels.append(points.encode(x, y, tooltip("model", "seed", **{name: ".4~g"})))
-    caption = "Each point is one seed's last checkpoint. Two models differ only if their seeds lie apart."
-    return Figure("outcomes", "Where each seed ended", caption, panelled(*panels, columns=3), {"models": rows})
-
-
-_CHANGES = ["ablated", "random directions", "random, of the same size"]
-
-
 def depth_direction_figure(follow_ups: FollowUps) -> Figure:
     rows = [
         {"direction": direction, "change": change, **_summed_over_heads(outcome)}
@@ -327,21 +305,6 @@ def depth_direction_figure(follow_ups: FollowUps) -> Figure:
 
 def _summed_over_heads(outcome: Outcome) -> Row:
     return {name: rounded(sum(value) if isinstance(value, list) else value) for name, value in outcome}
-
-
-_CELL = 13  # in pixels
-_TOKENS: dict[str, Any] = {
-    "labelFont": "Menlo, Consolas, DejaVu Sans Mono, monospace",
-    "labelFontSize": 12,
-    "labelFontWeight": "bold",
-    "labelColor": alt.expr("inks[datum.value]"),
-    "labelAngle": 0,
-    "labelOverlap": False,
-    "labelPadding": 4,
-    "ticks": False,
-}
-_SPACE = "\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}"  # Vega trims white space from the end of a label
-_TYPE_COLOURS = (INK, RED, BLUE)
 
 
 def attention_figure(run: TrainingSummary, step_slider: Control) -> Figure:
@@ -390,26 +353,6 @@ def _cells(n_tokens: int) -> alt.Chart:
     )
 
 
-HEAD_SCORES = {
-    "bracket_match": "bracket-match",
-    "bracket_match_predicting": "bracket-match, predicting",
-    "type_match": "type-match",
-    "type_match_predicting": "type-match, predicting",
-    "previous_token": "previous token",
-    "induction": "induction",
-    "copying": "copying",
-    "ablation_cost": "cost of ablation (nats)",
-}
-OUTCOME_TITLES = {
-    "gap": "gap (nats)",
-    "correlation": "depth: first component",
-    "probe": "depth: probe's R²",
-    "concentration": "readout concentration",
-    "cost": "last layer's cost (nats)",
-    "stability": "stability by depth",
-}
-
-
 def trained_heads(run: TrainingSummary) -> Table:
     last = run.checkpoints[-1]
     names = [name for name in HEAD_SCORES if name in last.heads]
@@ -436,29 +379,3 @@ def zeroed_positions(follow_ups: FollowUps) -> Table:
     )
     columns = ["model", "gap", "accuracy", *(HEAD_SCORES[name] for name in names)]
     return Table("Zeroing the positions", caption, columns, rows)
-
-
-def outcomes(model: SweptModel) -> dict[str, float | None]:
-    """The figures of `OUTCOME_TITLES` at a model's last checkpoint."""
-    last, layers = model.last, model.last.layers
-    return {
-        "gap": model.gap,
-        "correlation": layers.depth_correlation[0] if layers.depth_correlation else None,
-        "probe": layers.depth_probe[0] if layers.depth_probe else None,
-        "concentration": last.readout_concentration,
-        "cost": layers.ablation_cost[-1],
-        "stability": last.stability["depth"].value if "depth" in last.stability else None,
-    }
-
-
-def swept_models(models: Sequence[SweptModel]) -> Table:
-    rows = [
-        [
-            *(model.group, str(model.arguments["seed"]), f"{model.arguments['steps']:,}"),
-            MISSING if model.reached is None else f"{model.reached:,}",
-            *(format_number(value, ".4f" if name == "gap" else ".2f") for name, value in outcomes(model).items()),
-        ]
-        for model in models
-    ]
-    columns = ["model", "seed", "steps", f"reached {models[0].arguments['target_gap']:g} by", *OUTCOME_TITLES.values()]
-    return Table("The models", "Depth is read after layer 0. Each model's folder has its own report.", columns, rows)

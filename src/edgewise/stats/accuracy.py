@@ -21,6 +21,13 @@ from edgewise.stats.subtasks import Subtasks
 
 _ABLE, _ABLE_IF_FORCED = 0.5, 0.75  # each is halfway from guessing to being always right
 
+DECAY_PARAMETERS = 3
+FEWEST_POINTS = 5
+LARGEST_EXPONENT = 600  # exp() overflows a little beyond this
+FEWEST_MANTEL_SUBTASKS = 4  # three subtasks have six orders, so p could not fall below 1/6
+MANTEL_PERMUTATIONS = 4_999
+NEGLIGIBLE = 1e-9
+
 
 def share_true(grades: Iterable[bool | None]) -> float | None:
     """Of those that are known."""
@@ -31,15 +38,6 @@ def share_true(grades: Iterable[bool | None]) -> float | None:
 def only_forced_shows_skill(accuracy: float | None, forced_accuracy: float | None) -> bool:
     """As in subject-verb agreement, where the model prefers the right verb but has many good words to reply with."""
     return (accuracy or 0) < _ABLE and (forced_accuracy or 0) >= _ABLE_IF_FORCED
-
-
-DECAY_PARAMETERS = 3
-FEWEST_POINTS = 5
-LARGEST_EXPONENT = 600  # exp() overflows a little beyond this
-
-FEWEST_MANTEL_SUBTASKS = 4  # three subtasks have six orders, so p could not fall below 1/6
-MANTEL_PERMUTATIONS = 4_999
-NEGLIGIBLE = 1e-9
 
 
 def wilson(share: float | None, n: float | None) -> Interval:

@@ -47,6 +47,8 @@ from edgewise.stats.verdicts import p_against
 
 Names = tuple[str, str]
 
+_GROWTH_FACTORS: list[int] = [2**doublings for doublings in range(1, 13)]
+
 
 class Evidence(SparseRecord):
     """What is measured of two runs' scores, before the verdict on their likeness."""
@@ -200,9 +202,6 @@ def _evidence(
         shared=shared_circuits(pools, floor).pair(0, 1) if floor else None,
         **name,
     )
-
-
-_GROWTH_FACTORS: list[int] = [2**doublings for doublings in range(1, 13)]
 
 
 def verdict_by_test(pair: Evidence, margin: float, adjusted_p: float) -> Verdict:

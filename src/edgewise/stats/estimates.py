@@ -24,6 +24,13 @@ from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
 from edgewise.records import Number, Record
 
+LEVEL = 0.05
+"""Every test is judged at this level, and every interval has the confidence 1 − LEVEL."""
+Floats = NDArray[np.float64]
+ROUNDING = 1e-6
+"""Similarities closer than this differ by float32 rounding alone."""
+LEAST_GAP = 0.1
+
 
 class Interval(Record):
     """A figure with its 95% confidence interval."""
@@ -35,16 +42,6 @@ class Interval(Record):
 
 class Estimate(Interval):
     error: Number = None  # the standard error
-
-
-LEVEL = 0.05
-"""Every test is judged at this level, and every interval has the confidence 1 − LEVEL."""
-
-Floats = NDArray[np.float64]
-
-
-ROUNDING = 1e-6
-"""Similarities closer than this differ by float32 rounding alone."""
 
 
 def leave_one_out(blocks: Blocks) -> Floats:
@@ -80,9 +77,6 @@ class StandardError:
     def p_above_zero(self, value: float) -> float:
         """The one-sided p-value of a difference between similarities, by Student's t."""
         return float(stdtr(self.df, -value / np.maximum(self.size, ROUNDING)))
-
-
-LEAST_GAP = 0.1
 
 
 class Measured(NamedTuple):

@@ -1,11 +1,9 @@
 """Two ways to take subtasks together: in families by their scores, and in partitions by their labels.
 
-Families of subtasks: the connected components of the graph K ≥ α. In a Fisher study, `shared` stands for K.
-
+Families are the connected components of the graph K ≥ α. In a Fisher study, `shared` stands for K.
 The links of a maximum spanning forest of K give the families at every α at once: each link below α adds a family.
 
-ε-stability (Definition 4): E[K(c_s, c_s')] must exceed ε on every partition of a collection.
-
+For ε-stability (Definition 4), E[K(c_s, c_s')] must exceed ε on every partition of a collection.
 A coarser partition pools the subtasks that share a label's value. A pooled circuit rests on more examples, which
 alone raises K. So each partition is also measured at matched n, with noise added back:
 
@@ -33,6 +31,8 @@ from edgewise.stats.subtasks import Subtasks, median_n, merge_blocks, pool, prob
 
 RESAMPLES = 500
 PERPLEXITY = 3
+
+DRAWS = 16
 
 
 def components(values: Floats, alpha: float) -> Indices:
@@ -114,9 +114,6 @@ def tsne(values: Floats, seed: int = 0) -> list[tuple[float, float] | None] | No
     mapper = TSNE(perplexity=PERPLEXITY, metric="precomputed", init="random", method="exact", random_state=seed)
     points = dict(zip(kept, map(tuple, mapper.fit_transform(distances).tolist()), strict=True))
     return [points.get(index) for index in range(len(values))]
-
-
-DRAWS = 16
 
 
 def partitions(subtasks: Subtasks, similarity: Similarities, analysis: AnalysisOptions) -> list[Partition]:

@@ -41,6 +41,8 @@ FEWEST_CLUSTERS = 5
 _BLOCKS, _COMPONENTS = 10, 48
 _WINDOW = 1 / 3
 
+_NODES_TRIED, _TYPICAL = 5, 3
+
 
 class Separation(Record):
     """How two groups differ on held-out examples. Groups are numbered from 1."""
@@ -248,9 +250,6 @@ def _in_blocks(sketches: Vectors, clusters: Indices) -> Blocks:
     blocks = np.unique(clusters, return_inverse=True)[1] % _BLOCKS
     means = np.array([sketches[blocks == block].mean(0) for block in range(blocks.max() + 1)], np.float32)
     return Blocks(means, np.bincount(blocks), profiles=means)
-
-
-_NODES_TRIED, _TYPICAL = 5, 3
 
 
 class MarkingNode(Record):

@@ -15,6 +15,9 @@ from edgewise.circuits.graph import StoredGraph
 from edgewise.records import IfPresent, Matrix, Number, Record, SparseRecord
 from edgewise.stats.estimates import Estimate, Interval
 
+Verdict = Literal["different", "alike", "too noisy", "untested"]
+DECAY_BASE = 0.95
+
 
 class Knockout(Record):
     """What knocking out one set of edges does to one subtask."""
@@ -58,11 +61,6 @@ class PairTest(Record):
     @property
     def names(self) -> tuple[str, str]:
         return self.sides[0].subtask, self.sides[1].subtask
-
-
-Verdict = Literal["different", "alike", "too noisy", "untested"]
-
-DECAY_BASE = 0.95
 
 
 class Stability(Estimate):

@@ -37,6 +37,21 @@ from edgewise.stats.estimates import LEVEL, Estimate, Floats, Interval, Standard
 from edgewise.stats.similarity import Kernel, Scores
 from edgewise.stats.subtasks import Subtasks, blocks_of, overlapping_pairs, pool, probabilities
 
+_MOST_GROUPS = 10
+_SPEARMAN = Kernel(DEFAULT)
+MARGIN = 1.25
+LARGEST_FACTOR = 1000.0
+"""A greater change counts as this one, so that a node which falls to zero has a finite d."""
+NEGLIGIBLE = 1e-8
+"""A node with a smaller share at both checkpoints is never named, since its score may be nothing but rounding."""
+_ORDER_POWER = 0.25
+"""Changes are ordered by how far the fourth root of the node's share moves. Shares themselves would put every wobble of
+a large node before the loss of a small head, and their logarithms would put nodes first that never mattered."""
+FORMED = 0.8
+"""Scores have settled once their corrected likeness to the last stays this far along the way from the first's to 1."""
+_UNLIKE = 0.999  # two checkpoints' scores differ if their corrected likeness is surely below this
+_MOST_IMPORTANT, _MOST_FADED = 15, 5
+
 
 @dataclass(frozen=True, eq=False)
 class NodeBlocks:
@@ -71,10 +86,6 @@ def block_weights(subtasks: Subtasks) -> Floats:
     """The share of the whole task in each block, subtask by subtask."""
     weighted = zip(probabilities(subtasks), blocks_of(subtasks), strict=True)
     return np.concatenate([weight * blocks.counts / blocks.n for weight, blocks in weighted])
-
-
-_MOST_GROUPS = 10
-_SPEARMAN = Kernel(DEFAULT)
 
 
 class Likeness(Estimate):
@@ -126,16 +137,6 @@ def _grouped(subtasks: Subtasks) -> tuple[Floats, Floats]:
     for group, weight, row in zip(groups, weights, rows, strict=True):
         sums[group] += weight * row
     return sums, np.bincount(groups, weights).astype(float)
-
-
-MARGIN = 1.25
-LARGEST_FACTOR = 1000.0
-"""A greater change counts as this one, so that a node which falls to zero has a finite d."""
-NEGLIGIBLE = 1e-8
-"""A node with a smaller share at both checkpoints is never named, since its score may be nothing but rounding."""
-_ORDER_POWER = 0.25
-"""Changes are ordered by how far the fourth root of the node's share moves. Shares themselves would put every wobble of
-a large node before the loss of a small head, and their logarithms would put nodes first that never mattered."""
 
 
 class NodeChange(Record):
@@ -202,12 +203,6 @@ def _holm(p: Floats) -> Floats:
     order, adjusted = np.argsort(p), np.empty_like(p)
     adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
     return adjusted.clip(max=1)
-
-
-FORMED = 0.8
-"""Scores have settled once their corrected likeness to the last stays this far along the way from the first's to 1."""
-_UNLIKE = 0.999  # two checkpoints' scores differ if their corrected likeness is surely below this
-_MOST_IMPORTANT, _MOST_FADED = 15, 5
 
 
 class Stage(Record):

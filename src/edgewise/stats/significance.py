@@ -1,7 +1,6 @@
 """Tests of whether scores differ: between two subtasks, two groups of subtasks, or two conditions.
 
-The permutation test of "these two subtasks have the same circuit, up to scale".
-
+A permutation test asks whether two subtasks have the same circuit, up to scale.
 With w the mean Spearman's ρ between blocks within a subtask (at least 0), and x the mean across the two,
 
     T = max( √(w_A · w_B) · (1 − κ (√w_A − √w_B)²),  min(w_A, w_B) ) − x.
@@ -16,7 +15,7 @@ the noisier subtask, whose single blocks and halves are one circuit at two level
 
 The test is about the circuits, so it ranks signed scores whichever K the analysis reports.
 
-Tests between two groups of subtasks (section 5 of the paper) and between two conditions (section 6).
+Two groups of subtasks (section 5 of the paper) and two conditions (section 6) are tested by these figures:
 
     groups       contrast   = min(stability within A, stability within B) − mean K across the two
     conditions   difference = stability under A − stability under B

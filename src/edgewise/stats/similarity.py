@@ -1,6 +1,6 @@
 """How alike two subtasks' scores are: their similarity, its noise ceiling, and `shared`.
 
-K, the similarity of two circuits, for every two subtasks; and stability, which is its mean.
+K is the similarity of two circuits, and stability is its mean over every two subtasks.
 
     stability     = Σ_{s ≠ s'} w_s w_s' K(c_s, c_s') / Σ_{s ≠ s'} w_s w_s'       as in the paper's experiments
     Definition 4  = Σ_{s, s'}  w_s w_s' K(c_s, c_s'),  with Σ w_s = 1           includes K(c_s, c_s)
@@ -16,8 +16,7 @@ Each built-in K is an inner product, K(x, y) = φ(x) · φ(y), so that one matri
 
 K does not exist for a constant vector: its φ is NaN, and so is every K that it enters.
 
-The noise ceiling: how similar a subtask's circuit is to a fresh sample of itself, of the same size.
-
+The noise ceiling is how similar a subtask's circuit is to a fresh sample of itself, of the same size.
 Split the blocks into two parts with the shares p and q of the examples, and let r be K between them. If a
 part's reliability is p / (p + v), for a noise-to-signal ratio v, then r² = pq / ((p + v)(q + v)), and
 
@@ -25,8 +24,7 @@ part's reliability is p / (p + v), for a noise-to-signal ratio v, then r² = pq 
 
 For equal halves that is Spearman and Brown's 2r / (1 + r). It is derived for Pearson's r, and approximate for other K.
 
-`shared`: the likeness of two subtasks' Fisher scores, beyond that of any two texts.
-
+`shared` is the likeness of two subtasks' Fisher scores, beyond that of any two texts.
 Some edges matter whatever the task, so the Fisher scores of unrelated tasks still correlate. The floor F is the circuit
 of ordinary text. Let r(X, Y) be the mean correlation between an example of X and one of Y, in the fourth roots of
 their scores. That is the product of their mean profiles (see `methods/scoring.py`), taken over distinct blocks. Then
@@ -68,6 +66,9 @@ Scores = NDArray[np.floating[Any]]
 
 FEWEST_BLOCKS = 3
 SPLITS = 8
+
+LOW_CEILING = 0.2
+"""Below this, dividing by the ceiling magnifies error more than fivefold."""
 
 
 def ranks(scores: Scores) -> Floats:
@@ -325,10 +326,6 @@ class _BlockCorrelations:
             return np.full((1, _given_floor(self.means())[rows].size), np.nan)
         figures = [_given_floor(self.means(block))[rows].flatten() for block in blocks.tolist()]
         return deviations(np.array(figures), self._counts[blocks])
-
-
-LOW_CEILING = 0.2
-"""Below this, dividing by the ceiling magnifies error more than fivefold."""
 
 
 def corrected(similarity: float | None, ceiling: float | None) -> float | None:

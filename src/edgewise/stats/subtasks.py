@@ -25,6 +25,9 @@ from edgewise.stats.estimates import Floats
 MOST_BLOCKS = 20
 """More blocks than this narrow an interval by under 7%, and each costs two rankings."""
 
+LEAST_KEPT = 0.25
+"""A figure from a smaller share of a sample's blocks would be too noisy to stand beside the others."""
+
 
 @dataclass(frozen=True, eq=False)
 class SubtaskScores:
@@ -126,10 +129,6 @@ def pool(subtasks: Subtasks, name: str) -> SubtaskScores:
         accuracy=float(weights @ accuracies) if len(accuracies) == len(subtasks) else None,
         prompt_tokens=float(weights @ [subtask.prompt_tokens for subtask in subtasks]),
     )
-
-
-LEAST_KEPT = 0.25
-"""A figure from a smaller share of a sample's blocks would be too noisy to stand beside the others."""
 
 
 def join_overlapping(blocks: Blocks) -> Blocks:

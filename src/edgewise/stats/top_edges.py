@@ -48,6 +48,8 @@ LISTED_GAPS = 10
 _EDGES_OF_A_NODE = 3  # in, and as many out
 _MOST_TABLE_CELLS = 100_000  # which take about 1 MB
 
+SHOWN_NODES = 30
+
 
 def outline(scores: Floats, graph: Graph, edges: Indices | None = None, nodes: Floats | None = None) -> CircuitOutline:
     """`edges` are those that were scored, if not all were. `nodes` are the sources' scores, if they are known."""
@@ -208,9 +210,6 @@ def _largest_gaps(
         Gap(name=name(i), a=a[i], b=b[i], difference=a[i] - b[i], error=error)
         for i, error in zip(chosen, errors, strict=True)
     ]
-
-
-SHOWN_NODES = 30
 
 
 class NodesByPosition(Record):

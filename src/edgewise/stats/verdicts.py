@@ -53,6 +53,16 @@ OWN_EDGES = 100
 MOST_FOR_ALL_PAIRS = 12
 FIRST_RATIO, LOW_RATIO, HIGH_RATIO = 3, 1.5, 30
 
+FEWEST_EXAMPLES = 3
+"""With fewer independent examples to test on, a figure gets no interval."""
+_LEAST_DISTANCE = 0.01
+"""A corruption that moves the prediction by less than this leaves the answer as it was, and so shows no circuit."""
+LEAST_KEPT = 0.5
+"""A circuit that keeps less of its own subtask's prediction is no standard for another to be held to."""
+_GROWTH_FACTORS = (2, 4, 8, 16)
+_ABLE, _CLEAR_FALL = 0.5, 0.2
+"""A knockout is told in accuracies if the model had at least this accuracy, and lost at least that."""
+
 
 @dataclass(frozen=True, eq=False)
 class Shares:
@@ -101,12 +111,6 @@ def _distances(subtasks: Sequence[Shares]) -> NDArray[np.float64]:
     profiles -= profiles.mean(1, keepdims=True)
     profiles /= np.maximum(np.linalg.norm(profiles, axis=1, keepdims=True), np.finfo(np.float32).tiny)
     return (2 - (profiles @ profiles.T).astype(np.float64)) * (1 - np.eye(len(profiles)))
-
-
-FEWEST_EXAMPLES = 3
-"""With fewer independent examples to test on, a figure gets no interval."""
-_LEAST_DISTANCE = 0.01
-"""A corruption that moves the prediction by less than this leaves the answer as it was, and so shows no circuit."""
 
 
 class Outcome(NamedTuple):
@@ -200,11 +204,6 @@ def dissociate(a: KnockedOut, b: KnockedOut) -> PairTest:
     return PairTest(sides=(side(a, b), side(b, a)), dissociation=total(*halves))
 
 
-LEAST_KEPT = 0.5
-"""A circuit that keeps less of its own subtask's prediction is no standard for another to be held to."""
-_GROWTH_FACTORS = (2, 4, 8, 16)
-
-
 def judge_pairs(tests: Sequence[PairTest], margin: float) -> list[Verdict]:
     from scipy.stats import false_discovery_control
 
@@ -291,10 +290,6 @@ def circuit_groups(names: Sequence[str], tests: Sequence[PairTest], verdicts: Se
             group_of |= dict.fromkeys(a | b, a | b)
     groups = [[name for name in names if name in group] for group in dict.fromkeys(group_of.values())]
     return sorted(groups, key=lambda group: -len(group))
-
-
-_ABLE, _CLEAR_FALL = 0.5, 0.2
-"""A knockout is told in accuracies if the model had at least this accuracy, and lost at least that."""
 
 
 def clearest(tests: Sequence[PairTest]) -> PairTest:

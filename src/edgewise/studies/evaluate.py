@@ -15,7 +15,7 @@ from edgewise.circuits.files import read_circuit, unchosen_scores
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask, Selection, random_like
 from edgewise.errors import EdgewiseError
-from edgewise.findings.interventions import circuit_notices, disagreement_finding, signed_ranking_notice
+from edgewise.findings.circuit import circuit_notices, disagreement_finding, signed_ranking_notice
 from edgewise.options.commands import EvaluateOptions
 from edgewise.options.fields import command
 from edgewise.options.groups import Metric

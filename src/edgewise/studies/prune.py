@@ -15,7 +15,7 @@ from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit, Mask, pruned_to_size
 from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
-from edgewise.findings.interventions import pruning_notices
+from edgewise.findings.circuit import pruning_notices
 from edgewise.options.commands import PruneOptions, PruningOptions
 from edgewise.options.fields import command
 from edgewise.pipeline.reloading import reload_scorer
