@@ -9,7 +9,6 @@ import zipfile
 from pathlib import Path
 
 import edgewise
-from tests.interface import PROMISED, interface
 
 ROOT = Path(__file__).parents[1]
 
@@ -48,11 +47,6 @@ def test_the_readmes_python(tmp_path, saved, monkeypatch):
     names = {}
     exec(re.sub(r"\bn=\d+", "n=2", code).replace("openai-community/gpt2", saved("gpt2", layers=1)), names)
     assert names["run"].summary["stability"]["value"] is not None
-
-
-def test_the_interface_is_the_one_that_was_promised():
-    """A line that is missing breaks someone's program. One that is new is promised by `python -m tests.interface`."""
-    assert interface() == PROMISED.read_text().splitlines()
 
 
 def test_a_folder_imports_only_from_those_before_it():

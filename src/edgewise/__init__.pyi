@@ -9,6 +9,8 @@ from .studies.direct import PatchableModel as PatchableModel
 from .studies.direct import attribute as attribute
 from .studies.discover import discover as discover
 from .studies.evaluate import evaluate as evaluate
+from .studies.evaluated import Evaluated as Evaluated
+from .studies.evaluated import Pruned as Pruned
 from .studies.export import export as export
 from .studies.inspect import inspect as inspect
 from .studies.patch import patch as patch

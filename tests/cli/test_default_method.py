@@ -44,12 +44,15 @@ def test_the_method_and_metric_that_a_run_records(task, options, method, metric)
 @pytest.mark.parametrize(
     ("command", "mend"),
     [
-        ("circuit ioi --probes 4", "leave `--probes` out, or give `--method fisher`, which scores a KL divergence."),
-        ("circuit addition --steps 2 --probes 4", "This run's method is eap-ig, so leave `--probes` out"),
-        ("reproduce addition --steps 2 --probes 4", "This run's method is eap-ig, so leave `--probes` out"),
-        ("circuit ioi --ablation zero", "Use the method eap, fisher or exact."),
-        ("discover addition --steps 2", "leave `--steps` out, or give `--method eap-ig`."),
-        ("track addition --model a/b --model a/c --steps 2", "leave `--steps` out, or give `--method eap-ig`."),
+        ("circuit ioi --probes 4", "give `--method fisher`; or give `--metric kl`; or leave out `--probes`."),
+        (
+            "circuit addition --steps 2 --probes 4",
+            "is eap-ig. To mend this, leave out `--steps`; or leave out `--probes`.",
+        ),
+        ("reproduce addition --steps 2 --probes 4", "leave out `--steps`; or leave out `--probes`."),
+        ("circuit ioi --ablation zero", "give `--method fisher`; or give `--method eap`"),
+        ("discover addition --steps 2", "give `--method eap-ig`; or leave out `--steps`."),
+        ("track addition --model a/b --model a/c --steps 2", "give `--method eap-ig`; or leave out `--steps`."),
     ],
 )
 def test_an_option_that_the_default_does_not_take_is_refused_with_a_mend(edgewise, command, mend):

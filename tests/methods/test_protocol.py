@@ -63,7 +63,7 @@ def test_the_worked_example_of_the_docs_adds_a_method(tmp_path, saved):
         ),
         ({"method": "eap", "metric": "kl"}, "eap cannot score kl"),
         ({"ablation": "zero"}, "eap-ig integrates toward the corrupted run, so it has no zero ablation"),
-        ({"method": "eap-ig", "refine": 3, "metric": "kl"}, "Use `refine` with the method fisher"),
+        ({"method": "eap-ig", "refine": 3, "metric": "kl"}, "To mend this, give `--method fisher`"),
         ({"refine": 3, "method": "exact"}, "The method exact gives no estimate to refine."),
         (
             {"method": "eap-ig", "edges": "input->logits"},

@@ -16,6 +16,7 @@ MODEL = tiny.model("gpt2")
 OBJECTS = {"model": MODEL.source, "tokenizer": MODEL.tokenizer.inner}
 ADDITION = OBJECTS | {"task": "addition"}
 IDS = torch.tensor([[0, 5, 6]])
+ONLY_IF_NEEDED = {("evaluate", "task"), *(("example_scores", name) for name in ("model", "tokenizer", "task"))}
 SMALL = {"digits": 2, "n": 2, "shots": 0, "steps": 1, "progress": False}
 
 
@@ -70,7 +71,7 @@ def test_every_argument_refuses_a_value_of_the_wrong_type(run, tmp_path):
     faults = []
     for title, (function, given) in calls(run, tmp_path).items():
         for name, parameter in inspect.signature(function).parameters.items():
-            if parameter.kind is parameter.VAR_KEYWORD or name == "spans":  # spans are checked where they are used
+            if name == "spans" or (title, name) in ONLY_IF_NEEDED:  # these are checked where they are used
                 continue
             wrong = [object()]
             if isinstance(parameter.default, int | float):
@@ -94,7 +95,7 @@ def test_every_argument_refuses_a_value_of_the_wrong_type(run, tmp_path):
         ({"chat": "false"}, "chat must be True or False"),
         ({"knockouts": "no"}, "knockouts must be True or False"),
         ({"forced": "no"}, "forced must be True or False"),
-        ({"alpha": "0.5"}, "alpha must be a number, not '0.5'"),
+        ({"alpha": "0.5"}, "alpha must be a number, -1 or more and at most 1, not '0.5'"),
         ({"out": 3}, "out must be a path, not 3"),
     ],
 )

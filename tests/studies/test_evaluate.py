@@ -1,6 +1,7 @@
 """`evaluate`: each subtask's figures, and metrics other than the run's own."""
 
 import json
+import pickle
 from dataclasses import replace
 from functools import cache
 
@@ -274,3 +275,26 @@ def test_a_file_of_scores_with_no_edge_chosen_is_not_run_as_an_empty_circuit(tmp
         for top, circuit in ((50, path), (None, other.top(50)))
     )
     assert found == expected and found["edges"] > 0
+
+
+def test_the_result_has_attributes_and_tables_and_is_still_the_printed_dict():
+    run = study("addition", digits=2, n=2)
+    one, curve = evaluate(run, 40), evaluate(run, random=0)
+    for result in one, curve:
+        assert isinstance(result, edgewise.Evaluated)
+        assert json.loads(json.dumps(result)) == dict(result) == result == pickle.loads(pickle.dumps(result))
+    assert (one.faithfulness, one.edges, one.cpr) == (one["faithfulness"], one["edges"], None) and "cpr" not in one
+    assert one.subtasks["faithfulness"].to_dict() == one["by_subtask"] and len(one.subtasks) == 4
+    assert f"faithfulness of {one.faithfulness:.2f}" in repr(one) and "2+1" in repr(one)
+    by_size = curve.curve.query("rank == 'absolute'")
+    assert by_size["faithfulness"].tolist() == [point["absolute"]["faithfulness"] for point in curve["curve"]]
+    assert repr(curve).startswith(f"CPR is {curve['cpr']:.2f}") and curve.faithfulness is None
+
+
+def test_a_pruned_result_is_one_with_a_circuit():
+    found = edgewise.prune(study("addition", digits=2, n=2), 0.5, steps=1, seeds=1, held_out=8, progress=False)
+    assert (
+        isinstance(found, edgewise.Pruned) and found.edges == len(found.circuit) and found.nodes == found.circuit.nodes
+    )
+    assert found.sizes["edges"].tolist() == [size["edges"] for size in found["sizes"]] != []
+    assert "unseen examples" in repr(found) and json.loads(json.dumps(found)) == found

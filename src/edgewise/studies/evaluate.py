@@ -30,6 +30,7 @@ from edgewise.store.evaluations import CircuitFaithfulness, Curve, CurvePoint, E
 from edgewise.store.folder import locked
 from edgewise.store.reading import read_summary
 from edgewise.store.summaries import RunSummary
+from edgewise.studies.evaluated import Evaluated
 from edgewise.studies.results import Run, as_run, publish, with_later_command
 from edgewise.tasks.task import Task
 from edgewise.terminal import ProgressDisplay
@@ -44,13 +45,13 @@ PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 
 
 @command(EvaluateOptions)
-def evaluate(options: EvaluateOptions) -> dict[str, Any]:
+def evaluate(options: EvaluateOptions) -> Evaluated:
     """Run the `top` edges of a run's circuit, pruned, or a given `circuit`; with neither, the whole curve.
 
     `circuit` is a `HardCircuit`, the names of edges or of nodes, or a file of such names or of MIB's JSON. It is not
     pruned. If MIB's JSON has scores and no edge chosen, `top` chooses among them.
     With `knockout`, the circuit is ablated and the rest of the model is kept.
-    The result is what `edgewise evaluate` prints. `random` circuits of the same size are run beside each.
+    By key, the result is what the command prints. `random` circuits of the same size are run beside each.
     `metric` is what the circuits are judged by, by default the run's own. The run's scores rank the edges under any.
     With `save`, the curve goes into the run's summary.json and report.html.
     For a run from disk that was given its `model`, `tokenizer` or `task` as an object, give that again.
@@ -82,14 +83,14 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     notices += scorer.model.notices
     if not is_curve:
         evaluation = metrics.evaluation(fresh, [*_circuit_notices(chosen[0], knockout), *notices])
-        return _one_circuit(metrics, circuits[0], rivals[0], evaluation, knockout)
+        return Evaluated(_one_circuit(metrics, circuits[0], rivals[0], evaluation, knockout))
     results = [metrics.faithfulness(*each) for each in zip_longest(circuits, rivals)]
     curve = _curve(
         metrics.evaluation(fresh, notices), results, graph, subtask, list(scorer.engine.differences_from_mib())
     )
     if save:
         save_curve(run, curve, options)
-    return curve.to_json()
+    return Evaluated(curve.to_json())
 
 
 def save_curve(run: Run, curve: Curve, options: EvaluateOptions) -> None:

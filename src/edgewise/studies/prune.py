@@ -23,6 +23,7 @@ from edgewise.stats.estimates import Floats
 from edgewise.store.evaluations import CircuitFaithfulness, ExampleCounts, PruningDetails, SeedSpread, SizeTried
 from edgewise.store.folder import lock
 from edgewise.store.keys import NewIn
+from edgewise.studies.evaluated import Pruned
 from edgewise.studies.export import require_own_name, write_export
 from edgewise.studies.results import Run, as_run
 from edgewise.terminal import ProgressDisplay
@@ -34,14 +35,6 @@ if TYPE_CHECKING:
     from edgewise.workers.scorer import Scorer
 
 _SUBTASK_SLACK = 0.1  # a subtask has few of the unseen examples, so its faithfulness is noisier than the task's
-
-
-class Pruned(dict[str, Any]):
-    """What `edgewise prune` prints, with the `circuit` itself, and the `mask` whose `top(k)` is one of any size."""
-
-    def __init__(self, printed: Mapping[str, Any], circuit: HardCircuit, mask: SoftCircuit) -> None:
-        super().__init__(printed)
-        self.circuit, self.mask = circuit, mask
 
 
 @command(PruneOptions)

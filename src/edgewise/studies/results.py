@@ -103,12 +103,12 @@ class Run(Result):
         """The edges, heads and layers in which two subtasks' circuits differ most, with standard errors."""
         gaps = self._differences(a, b)
         by_kind = {"edge": gaps.edges, "head": gaps.heads, "layer": gaps.layers}
-        return _frame([{"kind": kind, **gap.to_json()} for kind, listed in by_kind.items() for gap in listed])
+        return frame([{"kind": kind, **gap.to_json()} for kind, listed in by_kind.items() for gap in listed])
 
     @property
     def subtasks(self) -> "pd.DataFrame":
         """A row for each subtask: n, accuracy, noise ceiling, family and more."""
-        return _frame([row.to_json() for row in self._record.subtasks]).set_index("name")
+        return frame([row.to_json() for row in self._record.subtasks]).set_index("name")
 
     @property
     def dissociation(self) -> "pd.DataFrame":
@@ -125,7 +125,7 @@ class Run(Result):
         """
         from edgewise.report.knockouts import KNOCKOUT_COLUMNS, knockout_rows
 
-        return _frame([row for test in self._tests() for row in knockout_rows(test)], columns=KNOCKOUT_COLUMNS)
+        return frame([row for test in self._tests() for row in knockout_rows(test)], columns=KNOCKOUT_COLUMNS)
 
     @checked
     def specific(self, a: str, b: str) -> HardCircuit:
@@ -153,7 +153,7 @@ class Run(Result):
     @property
     def responses(self) -> "pd.DataFrame":
         """Each prompt that accuracy was measured on, with the model's response and its grade."""
-        return _frame([{"subtask": s.name, **r.to_json()} for s in self._scores.subtasks for r in s.record.responses])
+        return frame([{"subtask": s.name, **r.to_json()} for s in self._scores.subtasks for r in s.record.responses])
 
     @command(ExampleScoresOptions)
     def example_scores(self, options: ExampleScoresOptions) -> "pd.DataFrame":
@@ -185,7 +185,7 @@ class Run(Result):
 
     def _by_subtask(self, matrix: Matrix | None) -> "pd.DataFrame":
         names = self._statistics().names
-        return _frame(matrix, index=names, columns=names, dtype=float)
+        return frame(matrix, index=names, columns=names, dtype=float)
 
 
 @checked
@@ -268,7 +268,7 @@ def _page(summary: Summary) -> str:
     return render(summary)
 
 
-def _frame(rows: Any, **layout: Any) -> "pd.DataFrame":
+def frame(rows: Any, **layout: Any) -> "pd.DataFrame":
     import pandas as pd  # it is slow to import, and many programs ask for no table
 
     return pd.DataFrame(rows, **layout)
