@@ -11,7 +11,7 @@ from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import HardCircuit, prune, top_edges
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import checked
-from edgewise.options.groups import DEFAULT_TOP, DIVERGENCES, has_direction
+from edgewise.options.groups import DEFAULT_TOP, DIVERGENCES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,15 +88,6 @@ def helpfulness(circuit: SoftCircuit) -> NDArray[np.float64]:
     if circuit._edges is not None:
         raise EdgewiseError(f"This needs every edge's score, and only {len(circuit._edges)} chosen edges have one.")
     return circuit._values * circuit._sign
-
-
-def sign_sentence(method: str, metric: str) -> str:
-    """How to read the sign of a score in findings and figures."""
-    if not has_direction(method, metric):
-        return "A score says how far an edge moves the prediction, whether toward the answer or away from it."
-    if helping_sign(metric) > 0:
-        return "An edge that helps scores above zero."
-    return "An edge that helps is shown above zero, by how far the metric falls. Stored scores have the other sign."
 
 
 def helping_sign(metric: str) -> int:
