@@ -52,7 +52,7 @@ def faults_in(text):
         yield from (f"edgewise {name} {x}" for x in re.findall(r" (--[a-z-]+)", words) if not has_flag(FLAGS[name], x))
     every_flag = set().union(*FLAGS.values(), BENCHMARKS_FLAGS)
     yield from (flag for flag in re.findall(r"`(--[a-z-]+)", text) if not has_flag(every_flag, flag))
-    for name in re.findall(r"(?<![\w/-])(?<!from )edgewise\.([A-Za-z]\w+)", text):
+    for name in re.findall(r"(?<![\w/-])(?<!from )edgewise\.([A-Za-z]\w+)\b(?!-)", text):
         if name not in edgewise.__all__:
             yield f"edgewise.{name}"
     for call in re.finditer(rf"(?:edgewise\.|(?<![\w.`])|(?<=\| `))({FUNCTIONS})\(", text):
