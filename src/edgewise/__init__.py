@@ -1,6 +1,7 @@
 """edgewise: does a transformer solve every version of a task with the same circuit?
 
-`__init__.pyi` lists the public API. Each name is imported on first use, so that `edgewise --help` needs no PyTorch.
+Each public name is imported on first use, so that `edgewise --help` needs no PyTorch. Editors and mypy read
+`__init__.pyi`, which `python -m tests.stub` writes from these names and their options.
 """
 
 from typing import Any
@@ -9,7 +10,33 @@ import lazy_loader
 
 from edgewise.circuits import Drawable, Drawing
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "circuits.files": ["read_mib"],
+        "circuits.hard": ["HardCircuit"],
+        "circuits.soft": ["SoftCircuit"],
+        "errors": ["EdgewiseError"],
+        "recipes.reproduce": ["reproduce"],
+        "studies.analyze": ["analyze"],
+        "studies.compare": ["compare"],
+        "studies.direct": ["PatchableModel", "attribute"],
+        "studies.discover": ["discover"],
+        "studies.evaluate": ["evaluate"],
+        "studies.evaluated": ["Evaluated", "Pruned"],
+        "studies.export": ["export"],
+        "studies.inspect": ["inspect"],
+        "studies.patch": ["patch"],
+        "studies.prune": ["prune"],
+        "studies.results": ["Result", "Run", "load"],
+        "studies.stability": ["circuit", "stability"],
+        "studies.track": ["track"],
+        "studies.train": ["train"],
+        "tasks.examples": ["Example", "Problem"],
+        "tasks.prompting": ["Prompting"],
+        "tasks.task": ["Subtask", "Task"],
+    },
+)
 
 
 def _draw(circuit: Any) -> Drawing:
