@@ -90,9 +90,15 @@ class _Total:
         return (record.drawn, len(self._valid_responses(record))) if is_ours else None
 
     def _valid_responses(self, record: SubtaskRecord) -> list[GradedResponse]:
-        """An example that was only graded before may have been drawn again now, for a partner of its own length."""
+        """An example that was only graded before may have been drawn again now, for a partner of its own length.
+
+        Rows that are appended may also bring the first wrong answers, and every example is then set against one.
+        """
         is_same = record.digests and record.digests.asked == self.drawn.questions_digest(len(record.responses))
-        return record.responses if is_same else record.responses[: record.drawn]
+        if is_same:
+            return record.responses
+        lacks_comparison = self.drawn.compares_answers and record.forced_accuracy is None
+        return [] if lacks_comparison else record.responses[: record.drawn]
 
     def left_of(self, span: range) -> SubtaskExamples:
         scored, graded = self.result.record.size
