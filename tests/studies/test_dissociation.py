@@ -183,7 +183,7 @@ def test_another_margin_needs_no_model_but_cannot_make_alike_what_was_never_run_
     test = run._record.knockouts[0].model_copy(
         update={"sides": tuple(s.model_copy(update={"alone": None}) for s in run._record.knockouts[0].sides)}
     )
-    unproved = replace(run, _scores=run._scores.with_summary(knockouts=[test]))
+    unproved = replace(run, _record=run._record.model_copy(update={"knockouts": [test]}))
     again = edgewise.analyze(unproved, margin=0.6)
     assert again.summary["verdicts"][0][1] == "too noisy" and any("`--margin 0.6`" in each for each in again.findings)
 

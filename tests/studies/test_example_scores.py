@@ -11,10 +11,10 @@ import edgewise
 from edgewise import EdgewiseError
 from edgewise.methods import scoring
 from edgewise.methods import scoring as per_example
-from edgewise.pipeline import score as scores
 from edgewise.store.folder import Folder
+from tests import seams
 from tests.runs.format_1 import FOLDER
-from tests.runs.rig import files, in_small_pieces, shallow_model, study
+from tests.runs.rig import in_small_pieces, shallow_model, study
 
 ABOUT = ["subtask", "example", "prompt", "answer", "correct"]
 EDGES = ["m0->logits", "input->a0.h1<v>", "a0.h0->m0"]
@@ -73,17 +73,21 @@ def test_examples_that_were_left_out_have_no_row():
     assert table[["example", "prompt", "correct"]].to_numpy().tolist() == [[i, f"{i}+1=", False] for i in (1, 3, 5)]
 
 
+def examples_in(folder):
+    return {path: path.read_bytes() for path in folder.glob("pieces/examples-*")}
+
+
 def test_a_run_that_is_stopped_and_grown_only_appends(tmp_path, monkeypatch):
-    expected, score, pieces = study(method="fisher").example_scores(), scores.score_piece, iter(range(2))
+    expected = study(method="fisher").example_scores()
     small = study(tmp_path, method="fisher", n=4)
-    before = files(tmp_path / "examples")
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(scores, "score_piece", lambda *given: score(*given) if next(pieces, None) is not None else 1 / 0)
+    before = examples_in(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(seams.Stopped):
+        seams.stop_at(patch, "scoring", 3)
         study(tmp_path, method="fisher")
     assert_close(edgewise.load(tmp_path).example_scores(), small.example_scores())
     study(tmp_path, method="fisher")
     assert_close(edgewise.load(tmp_path).example_scores(), expected)
-    assert before.items() < files(tmp_path / "examples").items()
+    assert before.items() < examples_in(tmp_path).items()
     stored = [Folder(tmp_path).read_piece(name) for name in Folder(tmp_path).pieces("pieces/examples-*")]
     assert sum(len(unit.tensors["sketches"]) for unit in stored) == 18
 
@@ -91,15 +95,15 @@ def test_a_run_that_is_stopped_and_grown_only_appends(tmp_path, monkeypatch):
 def test_scores_that_a_new_mean_outdates_are_deleted(tmp_path):
     options = {"method": "eap", "metric": "logit-diff", "ablation": "mean"}
     study(tmp_path, n=3, **options)
-    before = files(tmp_path / "examples")
+    before = examples_in(tmp_path)
     study(tmp_path, n=6, **options)
     assert_close(edgewise.load(tmp_path).example_scores(), study(n=6, **options).example_scores())
-    assert not before.keys() & files(tmp_path / "examples").keys()
+    assert not before.keys() & examples_in(tmp_path).keys()
 
 
-def test_a_damaged_unit_is_scored_again(tmp_path):
+def test_a_damaged_piece_is_scored_again(tmp_path):
     expected, model = study(tmp_path, accuracy_n=0).example_scores(), shallow_model()
-    next((tmp_path / "examples").iterdir()).write_bytes(b"")
+    next(iter(examples_in(tmp_path))).write_bytes(b"")
     with pytest.raises(EdgewiseError, match=r"no scores of their own.* Give `model=`"):
         edgewise.load(tmp_path).example_scores()
     given = {"model": model.source, "tokenizer": model.tokenizer.inner, "progress": False}

@@ -15,7 +15,7 @@ from edgewise.findings.interventions import position_findings
 from edgewise.pipeline import positions as stage
 from edgewise.stats.top_edges import NodesByPosition, PositionStatistics
 from edgewise.tasks.files.read import read_task
-from tests import tiny
+from tests import seams, tiny
 
 QUIET = {"accuracy_n": 0, "progress": False}
 ROWS = [
@@ -125,9 +125,10 @@ def test_a_finished_run_gains_positions_that_add_up_to_its_scores(method, model,
         np.testing.assert_allclose(opened.position_scores(edges=True).sum(axis=1), plain.circuit().scores, atol=1e-6)
         np.testing.assert_allclose(opened.position_scores().sum(axis=1), plain.circuit().node_scores, atol=1e-6)
 
-    monkeypatch.setattr(stage, "score_positions", None)  # the stored units are used again
+    work = seams.count_work(monkeypatch)
     assert by_position(rows, model, method=method, out=tmp_path).summary["positions"] == run.summary["positions"]
-    next((tmp_path / "stages").glob("positions-*")).unlink()
+    assert not work
+    next(tmp_path.glob("pieces/positions-*")).unlink()
     with pytest.raises(EdgewiseError, match="Repeat the run's command"):
         edgewise.load(tmp_path).position_scores()
 

@@ -1,5 +1,6 @@
 """Prompts of different lengths, from the call to the result. Each letter is one token."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -49,6 +50,12 @@ def test_a_patchable_model_takes_a_source_of_any_length(prompt, source):
     torch.testing.assert_close(model.logits(prompt, patch=[], source=source), model.logits(prompt))
 
 
+def as_format_1(run):
+    summary = run.path / "summary.json"
+    summary.write_text(json.dumps(run.summary | {"format": 1}))
+    return edgewise.load(run.path)
+
+
 @pytest.mark.parametrize("prompting", ["zero-shot", "chain-of-thought"])
 def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(prompting, tmp_path, monkeypatch):
     def as_once_stored(*arguments):
@@ -65,10 +72,7 @@ def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(pr
     noisy_to_clean = language.noisy_to_clean
     with monkeypatch.context() as patch:
         patch.setattr(language, "noisy_to_clean", as_once_stored)
-        score("old")
-    old, objects = edgewise.load(tmp_path / "old"), {"model": MODEL.source, **GIVEN}
-    with pytest.raises(EdgewiseError, match="holds a different run"):
-        score("old")
+        old, objects = as_format_1(score("old")), {"model": MODEL.source, **GIVEN}
     for command in (
         lambda: edgewise.evaluate(old, top=20, **objects),
         lambda: edgewise.prune(old, 0.8, **objects),
@@ -89,7 +93,7 @@ def test_a_classifiers_padded_floor_is_scored_again_before_it_is_compared(tmp_pa
     source = networks.hugging_face("bert")
     with monkeypatch.context() as patch:
         patch.setattr(labelled, "labelled_floor", as_once_stored)
-        old = score()
+        old = as_format_1(score())
     with pytest.raises(EdgewiseError, match="padded or cut the texts of a run's floor"):
         edgewise.compare([old, old])
     new = score()
