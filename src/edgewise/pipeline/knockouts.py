@@ -1,4 +1,4 @@
-"""Testing whether subtasks share a circuit. stats/verdicts.py has the figures and the rules.
+"""Testing whether subtasks share a circuit. The figures and the rules are in stats/verdicts.py.
 
 1. Every other block of a subtask's examples chooses edges, and the rest are held out (held_out.py).
 2. For each pair, knock out each one's own edges on the held-out examples of both. If that does not tell them

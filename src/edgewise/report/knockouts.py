@@ -35,6 +35,7 @@ from edgewise.report.style import (
     dataset,
     layered,
     panelled,
+    restyled,
     tooltip,
 )
 from edgewise.stats.results import Knockout, PairTest, Side, StabilityStatistics
@@ -42,6 +43,11 @@ from edgewise.stats.results import Knockout, PairTest, Side, StabilityStatistics
 _SIGNS = {"different": "≠", "alike": "=", "too noisy": "?", "untested": ""}
 _IS_CHOSEN = "datum.a == first && datum.b == second"
 _CELL_WIDTH, _CELL_HEIGHT, _SET_WIDTH, _LINE = 92, 52, 340, 12
+
+KNOCKOUT_COLUMNS = (
+    *("edges_of", "against", "control", "edges", "subtask", "n"),
+    *("damage", "low", "high", "accuracy_before", "accuracy_after", "forced"),
+)
 
 
 def knockout_figures(stats: StabilityStatistics, graph: Graph | None) -> Iterator[Figure]:
@@ -129,11 +135,17 @@ def _two_by_two() -> alt.LayerChart:
         subtask="names[datum.on ? second : first]",
         knocked_out="datum.set == 2 ? 'random edges' : 'edges of ' + names[datum.set ? second : first]",
     )
-    across = alt.X("on:O", title="tested on").scale(domain=[0, 1])
-    down = alt.Y("set:O", title="edges knocked out").scale(domain=[0, 1, 2])
+    across = alt.X("on:O", title="tested on", scale={"domain": [0, 1]})
+    down = alt.Y("set:O", title="edges knocked out", scale={"domain": [0, 1, 2]})
     cells = cells.encode(
-        across.axis(labelExpr="names[datum.value ? second : first]", labelAngle=0, labelLimit=_CELL_WIDTH - 4),
-        down.axis(labelExpr="datum.value == 2 ? 'random' : names[datum.value ? second : first]", labelLimit=90),
+        restyled(
+            across,
+            axis={"labelExpr": "names[datum.value ? second : first]", "labelAngle": 0, "labelLimit": _CELL_WIDTH - 4},
+        ),
+        restyled(
+            down,
+            axis={"labelExpr": "datum.value == 2 ? 'random' : names[datum.value ? second : first]", "labelLimit": 90},
+        ),
         tooltip("knocked_out", "subtask", "accuracy", edges="d", examples="d", damage=".2f", low=".2f", high=".2f"),
     )
     ink = alt.expr(f"datum.damage > 0.55 ? 'white' : '{INK}'")
@@ -225,12 +237,6 @@ def _one_set(graph: Graph, own: str, other: str, columns: int, lines: int) -> al
 def _accuracy_change(side: Side, knockout: Knockout) -> str:
     change = " → ".join(format_number(each, ".0%") for each in (side.accuracy, knockout.accuracy))
     return f"{change}, forced" if side.forced else change
-
-
-KNOCKOUT_COLUMNS = (
-    *("edges_of", "against", "control", "edges", "subtask", "n"),
-    *("damage", "low", "high", "accuracy_before", "accuracy_after", "forced"),
-)
 
 
 def knockout_rows(test: PairTest) -> Iterator[Row]:

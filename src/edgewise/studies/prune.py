@@ -16,7 +16,7 @@ from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit, Mask, pruned_to_size
 from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
-from edgewise.findings.interventions import pruning_notices
+from edgewise.findings.circuit import pruning_notices
 from edgewise.options.commands import PruneOptions, PruningOptions
 from edgewise.options.fields import command
 from edgewise.pipeline.reloading import reload_scorer, reload_task
@@ -25,6 +25,7 @@ from edgewise.stats.estimates import Floats
 from edgewise.store.evaluations import ExampleCounts, PruningDetails, SeedSpread, SizeTried
 from edgewise.store.folder import lock
 from edgewise.store.keys import NewIn
+from edgewise.studies.evaluated import Pruned
 from edgewise.studies.export import require_own_name, write_export
 from edgewise.studies.results import Run, as_run
 from edgewise.terminal import ProgressDisplay
@@ -33,14 +34,6 @@ if TYPE_CHECKING:
     from edgewise.pipeline.faithfulness import CircuitMetrics
     from edgewise.pipeline.held_out import Split
     from edgewise.workers.scorer import Scorer
-
-
-class Pruned(dict[str, Any]):
-    """What `edgewise prune` prints, with the `circuit` itself, and the `mask` whose `top(k)` is one of any size."""
-
-    def __init__(self, printed: Mapping[str, Any], circuit: HardCircuit, mask: SoftCircuit) -> None:
-        super().__init__(printed)
-        self.circuit, self.mask = circuit, mask
 
 
 @command(PruneOptions)
