@@ -1,6 +1,7 @@
 import json
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -264,6 +265,14 @@ def test_scores_keep_their_checkpoint_when_its_training_goes_on(tmp_path, monkey
     assert scores.name.startswith("dyck-2-model-step-000002-")
     edgewise.export(scores, "~/circuit.json", top=20)
     assert edgewise.evaluate(scores, circuit="~/circuit.json", **QUIET) == before
+
+
+@pytest.mark.parametrize("name", ["format-1/sweep/k-2-m-2-heads-2-seed-0", "release-0.2/train"])
+def test_a_folder_of_an_earlier_release_serves_as_a_model(name):
+    folder = Path(__file__).parents[1] / "runs" / name
+    found = edgewise.patch("dyck", folder, n=32, **QUIET).summary
+    assert Path(found["model"]["source"]) == folder / "checkpoints/step-000003"
+    assert found["patching"]["clean"] == pytest.approx(edgewise.load(folder).summary["patching"]["clean"], abs=1e-6)
 
 
 def test_no_folder_hides_the_shipped_checkpoint(tmp_path, monkeypatch):

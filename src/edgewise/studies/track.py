@@ -45,20 +45,15 @@ def track(options: TrackOptions) -> Result:
     # This imports PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
     from edgewise.studies.checkpoint_runs import CheckpointRuns, measure_runs
 
-    task, labels, progress = plan.task.name, labels_of(series.in_order), ProgressDisplay(options.progress)
-    name, key = f"track {task} {Path(series.folder or series.in_order[0].name).name}", _key(plan, arguments, extent)
-    with (
-        open_store(options.out, name, key, progress.say, plan.scoring.is_reusable) as store,
-        sharing_workers() as scope,
-    ):
+    name = f"track {plan.task.name} {Path(series.folder or series.in_order[0].name).name}"
+    key, say = _key(plan, arguments, extent), ProgressDisplay(options.progress).say
+    with open_store(options.out, name, key, say, plan.scoring.is_reusable) as store, sharing_workers() as scope:
         runs = CheckpointRuns(plan, series, scope, store)
         measured, notices = measure_runs(runs)
         summary = TrackSummary(
             **dict(measured),
             command="track",
-            title=f"{task} through {series.folder.name}"
-            if series.folder
-            else f"{task} from {labels[0]} to {labels[-1]}",
+            title=_title(plan, series),
             arguments=arguments,
             given_in_python=_given_in_python(options, arguments),
             extent=extent,
@@ -102,6 +97,11 @@ def _plan_each_run(options: TrackOptions, series: Checkpoints) -> Plan:
             "same examples. Leave that out, or run `stability` on each checkpoint and then `compare`."
         )
     return plan if len(plan.task.subtasks) > 1 else replace(plan, call=CircuitOptions.of(**given), analysis=None)
+
+
+def _title(plan: Plan, series: Checkpoints) -> str:
+    task, labels = plan.task.name, labels_of(series.in_order)
+    return f"{task} through {series.folder.name}" if series.folder else f"{task} from {labels[0]} to {labels[-1]}"
 
 
 def _arguments(options: TrackOptions, plan: Plan, series: Checkpoints) -> dict[str, Any]:
