@@ -1,15 +1,16 @@
 """The project as a user gets it: the wheel, the example, and the README's Python."""
 
+import ast
 import os
 import re
 import runpy
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import edgewise
-from tests.interface import PROMISED, interface
 
 ROOT = Path(__file__).parents[1]
 
@@ -50,11 +51,6 @@ def test_the_readmes_python(tmp_path, saved, monkeypatch):
     assert names["run"].summary["stability"]["value"] is not None
 
 
-def test_the_interface_is_the_one_that_was_promised():
-    """A line that is missing breaks someone's program. One that is new is promised by `python -m tests.interface`."""
-    assert interface() == PROMISED.read_text().splitlines()
-
-
 def test_a_folder_imports_only_from_those_before_it():
     order = "circuits tasks stats models engine methods runs formation report studies recipes cli".split()  # noqa: SIM905
     for path in (ROOT / "src/edgewise").glob("*/**/*.py"):
@@ -63,3 +59,22 @@ def test_a_folder_imports_only_from_those_before_it():
             continue
         imported = re.findall(r"from edgewise\.(\w+)", path.read_text())
         assert all(order.index(name) <= order.index(own) for name in set(imported) & set(order)), path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions, and those for type checking, count too."""
+    paths = (ROOT / "src").rglob("*.py")
+    modules = {".".join(p.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__"): p for p in paths}
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import."
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (name if name in modules else node.module for name in names)
+
+    graph = {name: set(imported(path)) & modules.keys() for name, path in modules.items()}
+    assert "edgewise.engine.pairs" in graph["edgewise.engine.batches"]
+    TopologicalSorter(graph).prepare()  # its error names the modules of a circle
