@@ -79,7 +79,7 @@ def test_patch_works_on_a_language_model(edgewise, saved):
         (["train", "induction", "--periods", 33], "half the context, 32"),
         (["train", "dyck", "--withhold-depths", 9], "from 1 to m, 8"),
         (["train", "dyck", "--withhold-distances", 4], "an odd distance"),
-        (["train", "dyck", "--p-open", 1], "between 0 and 1"),
+        (["train", "dyck", "--p-open", 1], "above 0 and below 1"),
         (["train", "dyck", "--learning-rate", "nan"], "learning_rate must be a number"),
         (["train", "dyck", "--device", "abacus"], "'abacus' cannot be used"),
         (["patch", "dyck", "--k", 1], "none to swap it for"),
