@@ -11,15 +11,17 @@ import pytest
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.engine.language import LanguageEngine
+from edgewise.engine.pairs import Pair, RowPlace
 from edgewise.options.groups import ScoringOptions, TaskOptions
 from edgewise.pipeline.examples import draw_examples
+from edgewise.pipeline.held_out import Linking, count_once
 from edgewise.pipeline.redraw import draw_fresh, split_examples
 from edgewise.store.legacy import upgrade_subtask
 from edgewise.store.scores import SubtaskResult
 from edgewise.tasks.pairing import connected_groups
 from edgewise.tasks.registry import resolve_task
 from edgewise.workers.scorer import Scorer
-from tests import tiny
+from tests import seams, tiny
 from tests.runs.rig import assert_same
 
 METHODS = {"eap-ig": {"steps": 1}, "fisher": {"method": "fisher"}}
@@ -27,7 +29,7 @@ METHODS = {"eap-ig": {"steps": 1}, "fisher": {"method": "fisher"}}
 
 @pytest.fixture(autouse=True)
 def no_page(monkeypatch):
-    monkeypatch.setattr("edgewise.studies.results._page", lambda summary: "page")
+    seams.no_page(monkeypatch)
 
 
 def population(n, seed=0):
@@ -251,24 +253,45 @@ def test_prune_reports_on_no_problem_that_it_trained_or_chose_on():
     assert list(split.reporting.pairs) == ["of 40"]
 
 
-def test_the_blocks_are_not_guessed_from_their_sizes_once_rows_were_dropped():
-    """Dealt into three blocks, the rows 0, 1, 3 and 5 that are left fill 2, 1 and 1. So they do if dealt into five."""
-    rows = population(6)
-    rows = [row | {"corrupted": row["clean"]} if i in (2, 4) else row for i, row in enumerate(rows)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Task, "blocks_for", lambda *_: 3)  # as where each block must hold its rows' partners
-        scores = study(rows, edgewise.circuit, blocks=5)._scores
-    (result,) = scores.subtasks
-    piece, new_keys = result.to_piece(), ("subtask", "block", "cluster", "is_row")
-    as_before = [
-        {k: v for k, v in p.items() if k not in new_keys} | {"unit": p["cluster"]} for p in piece.record["pairs"]
+def test_an_earlier_releases_pairs_get_their_blocks_only_where_the_stored_sizes_leave_no_doubt():
+    def reopened(n_rows, dropped, blocks):
+        rows = [row | {"corrupted": row["clean"]} if i in dropped else row for i, row in enumerate(population(n_rows))]
+        scores = study(rows, edgewise.circuit, blocks=blocks)._scores
+        piece, added = scores.subtasks[0].to_piece(), ("subtask", "block", "cluster", "is_row")
+        pairs = [{k: v for k, v in p.items() if k not in added} | {"unit": p["cluster"]} for p in piece.record["pairs"]]
+        summary = scores.summary.model_copy(update={"subtask_blocks": None})
+        upgraded = upgrade_subtask(piece._replace(record=piece.record | {"pairs": pairs}), summary)
+        return scores.subtasks[0], SubtaskResult.from_piece(upgraded)
+
+    new, old = reopened(6, (2, 4), blocks=3)
+    assert old.record.pairs == new.record.pairs
+    assert [[pair.index for pair in block] for block in old.pairs_by_block()] == [[0, 3], [1], [5]]
+
+    # The rows 0, 1, 3 and 4 fill the blocks 0 and 1 equally, whether they were dealt into two blocks or into three.
+    new, old = reopened(5, (2,), blocks=3)
+    assert [[pair.index for pair in block] for block in new.pairs_by_block()] == [[0, 3], [1, 4]]
+    with pytest.raises(EdgewiseError, match="does not record which examples"):
+        old.pairs_by_block()
+
+
+@pytest.mark.parametrize(
+    ("linking", "expected"),
+    [(Linking.NEITHER, [0, 0, 1, 2, 3, 4]), (Linking.CLEAN, [0, 0, 0, 1, 2, 3]), (Linking.BOTH, [0, 0, 0, 0, 1, 2])],
+)
+def test_rows_are_linked_by_their_text_and_by_the_tokens_asked_for_and_draws_by_nothing(linking, expected):
+    def pair(index, clean, corrupted, text=None, subtask="a"):
+        return Pair(index, (clean,), (corrupted,), (9,)).placed(subtask, 2, text and RowPlace(index, (text,)))
+
+    same_text, same_clean, borrower = pair(0, 3, 4, "x", "b"), pair(1, 1, 5, "y"), pair(2, 6, 1, "z")
+    pairs = [
+        pair(0, 1, 2, "x"),
+        same_text,
+        same_clean,
+        borrower,
+        pair(0, 1, 2, subtask="c"),
+        pair(1, 1, 2, subtask="c"),
     ]
-    old = piece._replace(record=piece.record | {"pairs": as_before})
-    upgraded = SubtaskResult.from_piece(
-        upgrade_subtask(old, scores.summary.model_copy(update={"subtask_blocks": None}))
-    )
-    assert upgraded.record.pairs == result.record.pairs
-    assert [[pair.index for pair in block] for block in result.pairs_by_block()] == [[0, 3], [1], [5]]
+    assert count_once(pairs, linking).tolist() == expected
 
 
 def test_rows_that_are_not_scored_join_none_until_a_run_grows_to_them(tmp_path):

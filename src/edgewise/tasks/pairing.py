@@ -55,7 +55,7 @@ class Rows(tuple[Item, ...]):
         return None in map(corrupted_of, self)
 
     def blocks(self, count: int) -> list[list[int]]:
-        """The indices of the rows in each of `count` blocks. Unit u goes into block u % count."""
+        """The indices of the rows in each of `count` blocks. Cluster c goes into block c % count."""
         if count not in self._blocks:
             self._blocks[count] = [[] for _ in range(count)]
             for index, cluster in enumerate(self.clusters):
