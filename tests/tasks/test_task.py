@@ -58,11 +58,13 @@ def test_an_example_depends_on_seed_name_and_index():
 
 def test_examples_are_the_same_in_every_process_and_need_no_heavy_import():
     script = (
-        "import sys; from edgewise.tasks.registry import *\n"
+        "import sys; from edgewise.tasks.builtin import reasoning, sequences, templates\n"
+        "assert 'numpy' not in sys.modules\n"  # only the options, which the registry takes, bring NumPy
+        "from edgewise.tasks.registry import *\n"
         "for name in BUILT_INS:\n"
         "    task = resolve_task(name, TaskOptions())\n"
         "    print(list(task.candidates(task.subtasks[-1], 3, seed=1, blocks=2)))\n"
-        "assert not {'torch', 'numpy', 'transformers'} & set(sys.modules)"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     one, two = (
         subprocess.check_output([sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": salt})

@@ -192,10 +192,7 @@ def test_the_other_limits_are_met_before_any_example_is_made(monkeypatch):
 
 def test_reading_a_text_file_imports_no_slow_library(tmp_path):
     (path := tmp_path / "a.csv").write_text(TEXTS["commas.csv"]([], HEADER, ROWS), "utf-8")
-    script = (
-        "import sys; from edgewise.tasks.registry import TaskOptions, resolve_task; "
-        "resolve_task(sys.argv[1], TaskOptions()); print(*sys.modules)"
-    )
+    script = "import sys; from edgewise.tasks.files.read import *; read_task(sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True).stdout
     assert "edgewise.tasks.files.text_formats" in loaded.split()
     assert not {"torch", "transformers", "numpy", "pandas", "pyarrow", "openpyxl", "scipy"} & set(loaded.split())

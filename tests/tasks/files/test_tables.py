@@ -270,7 +270,7 @@ def test_an_ambiguous_file_is_named_with_its_row_and_mend(suffix, content, messa
         ([{"clean": "a", "answer": "b"}], {"by": "x"}, "no column named 'x'"),
         ([{"clean": "a", "answer": "b", "x": None}], {"by": "x"}, "row 1 has nothing under x"),
         ([], {"by": "x", "random_cells": 2}, "--by and --random-cells"),
-        ([], {"by": 3}, "--by takes a string"),
+        ([], {"by": 3}, "by must be a string or a list"),
         ([], {"column": "gold"}, "NAME=HEADER"),
         ([], {"column": {"gold": "answer"}}, "NAME is one of clean"),
         ([], {"column": ["answer=a", "label=b"]}, "two headers"),
