@@ -11,6 +11,7 @@ import pytest
 import edgewise
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise.findings.circuit import pruning_notices
 from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline import masks as training
 from edgewise.pipeline.masks import smallest_faithful
@@ -21,7 +22,6 @@ from edgewise.store.evaluations import CircuitFaithfulness, SizeTried
 from edgewise.store.folder import Folder
 from edgewise.studies import prune as pruning
 from edgewise.studies import results
-from edgewise.studies.prune import _notices as pruning_notices
 from tests import tiny, twin
 
 MODEL = tiny.model("gpt2")
@@ -238,7 +238,7 @@ def small():
 def test_a_notice_names_the_subtasks_that_are_far_from_a_target_that_the_task_meets():
     def notices(**by_subtask):
         result = CircuitFaithfulness(edges=5, metric=0, faithfulness=0.91, error=0.01, by_subtask=by_subtask)
-        return list(pruning_notices(tiny.model("llama").transformer.graph, result, 0.9, None))
+        return list(pruning_notices(tiny.model("llama").transformer.graph, result, 0.9, False))
 
     (notice,) = notices(a=0.98, b=0.76, c=1.3, d=None)
     assert "far from it on b (0.76); c (1.30)." in notice
