@@ -46,7 +46,7 @@ def test_stability_keeps_the_contract(edgewise, saved):
     assert all(0 <= s["accuracy"] <= 1 and 0 <= s["ceiling"] <= 1 for s in found["subtasks"])
     assert np.shape(found["p_values"]) == (4, 4)
     assert found["stability"]["low"] < found["stability"]["value"] < found["stability"]["high"]
-    assert (found["format"], found["arguments"]["steps"], found["versions"]["edgewise"]) == (1, 5, "0.2.0")
+    assert (found["format"], found["arguments"]["steps"], found["versions"]["edgewise"]) == (2, 5, "0.2.0")
     assert f"Stability over 4 subtasks is {found['stability']['value']:.2f}" in shown.out
     assert "left" in shown.err
     assert {path.suffix for path in Path("run").rglob("*.*")} == {".json", ".html", ".safetensors"}
@@ -95,7 +95,7 @@ def test_each_method_metric_and_ablation_works_or_says_why_not(
     monkeypatch.setattr("edgewise.report.page.render", lambda *_: "")
     flags = ["--method", method, "--metric", metric, "--ablation", ablation, "--out", "run"]
     if method == "eap" and "kl" in metric:
-        assert "eap-ig" in edgewise("circuit", pairs, "--model", "never loaded", *flags, status=2).err
+        assert "give `--method fisher`" in edgewise("circuit", pairs, "--model", "never loaded", *flags, status=2).err
     elif method == "eap-ig" and ablation != "corrupted":
         assert f"no {ablation} ablation" in edgewise("circuit", pairs, "--model", "never loaded", *flags, status=2).err
     else:

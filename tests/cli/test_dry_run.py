@@ -91,7 +91,7 @@ def test_what_a_run_refuses_a_dry_run_refuses(dry):
 
 def test_a_terminal_without_unicode_gets_escapes(dry, saved, monkeypatch):
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
-    show_preview("circuit", "pairs.csv", saved("gpt2"), {})
+    show_preview(CircuitOptions.of(task="pairs.csv", model=saved("gpt2")))
     assert rb"subtask '\xe9:smile:'" in sys.stdout.buffer.getvalue()
 
 

@@ -161,7 +161,9 @@ def test_a_metric_that_the_pairs_do_not_allow_is_refused(tmp_path):
         with pytest.raises(EdgewiseError, match=cause):
             call()
     own_response = study(TASKS["rows"], patching="clean-to-clean", max_new_tokens=3, n=2)
-    with pytest.raises(EdgewiseError, match=r"own response, which logit-diff cannot\. Use kl"):
+    with pytest.raises(
+        EdgewiseError, match=r"own response, which logit-diff cannot\. To mend this, give `--metric kl`"
+    ):
         evaluate(own_response, 9, metric="logit-diff")
 
 

@@ -174,8 +174,11 @@ def test_the_shipped_text_has_a_line_of_its_own_for_each_passage():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metric": "logit-diff"}, "cannot score logit-diff. Use the method eap-ig"),
-        ({"metric": lambda logits, target: logits.sum()}, "cannot score function <lambda>. Use the method eap-ig"),
+        ({"metric": "logit-diff"}, "cannot score logit-diff. To mend this, give `--method eap-ig`"),
+        (
+            {"metric": lambda logits, target: logits.sum()},
+            "cannot score function <lambda>. To mend this, give `--method eap-ig`",
+        ),
         ({"method": "eap-ig", "probes": 3}, "Only the method fisher takes probes"),
         ({"method": "eap-ig", "floor": __file__}, "Only the method fisher has a floor"),
         ({"method": "eap-ig", "refine": 3}, "Use `refine` with the method fisher"),

@@ -112,6 +112,9 @@ class Graph:
         reads = zip(self.destinations, self.reads, strict=True)
         return [f"{self.sources[source]}->{destination}" for destination, sources in reads for source in sources]
 
+    def edges_or_all(self, names: tuple[str, ...]) -> Indices:
+        return self.edge_numbers(names) if names else np.arange(self.n_edges)
+
     def edge_numbers(self, names: Iterable[str]) -> Indices:
         sources = {name: number for number, name in enumerate(self.sources)}
         destinations = {name: number for number, name in enumerate(self.destinations)}

@@ -8,7 +8,6 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 from inspect import Parameter, Signature, cleandoc
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -105,8 +104,7 @@ def _section(heading: str, options: list[Option], handler: Handler) -> Iterator[
 def _usage(option: Option) -> str:
     if option.kinds[0] is bool:
         return option.flag if option.default is False else option.flag.replace("--", "--[no-]")
-    is_path = option.accepted == str | Path | None or Path in option.kinds
-    return f"{option.flag} {_PLACEHOLDERS.get(option.kinds[0], 'PATH' if is_path else 'NAME')}"
+    return f"{option.flag} {_PLACEHOLDERS.get(option.kinds[0], 'PATH' if option.is_path else 'NAME')}"
 
 
 def _about(option: Option, has_default: bool) -> str:

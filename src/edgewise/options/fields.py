@@ -78,10 +78,14 @@ class Option:
         wider: dict[Any, Any] = {Names: str | Iterable[str], Numbers: int | Iterable[int]}
         return self.accepts or reduce(or_, (wider.get(kind, kind) for kind in self.kinds))
 
+    @property
+    def is_path(self) -> bool:
+        return Path in _kinds(self.accepted)
+
     def refusal(self, value: object) -> EdgewiseError:
         if self.choices:
             return EdgewiseError(f"Unknown {self.name} {value!r}. Choose from {', '.join(self.choices)}.")
-        kinds = [kind for kind in self.kinds if kind in _IN_WORDS and not (kind is str and Path in self.kinds)]
+        kinds = [Path] if self.is_path else [kind for kind in self.kinds if kind in _IN_WORDS]
         limits = " and ".join(_BOUNDS[bound].format(limit) for bound, limit in self.bounds.items())
         wanted = " or ".join(_IN_WORDS[kind] for kind in kinds) + (f", {limits}" if limits else "")
         return EdgewiseError(f"{self.name} must be {wanted}, not {reprlib.repr(value)}.")
@@ -99,7 +103,7 @@ def option(
 ) -> Any:
     """A field. `bounds` are pydantic's `ge`, `gt`, `le` and `lt`. A text must be one of any `choices`."""
     declared: Any = {"option": Option(default, help, bounds, choices, accepts, heading, is_stored)}
-    return Field(default, json_schema_extra=declared, **bounds)
+    return Field(default, description=help, json_schema_extra=declared, **bounds)
 
 
 class Options(BaseModel):

@@ -10,8 +10,6 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import BeforeValidator, field_validator
 
 from edgewise.errors import EdgewiseError
@@ -21,6 +19,9 @@ from edgewise.text import and_list
 if TYPE_CHECKING:
     pass
 
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULT_N = 32
@@ -113,7 +114,7 @@ class Edges(Protocol):
     @property
     def n_edges(self) -> int: ...
 
-    def edge_numbers(self, names: Iterable[str], /) -> NDArray[Any]: ...
+    def edges_or_all(self, names: Names, /) -> "NDArray[Any]": ...
 
 
 @dataclass(frozen=True)
@@ -316,9 +317,9 @@ class ScoringOptions(Options):
         """Roughly how many forward passes scoring one pair costs."""
         return METHODS[self.method_name].passes(self, graph)
 
-    def edge_numbers(self, graph: Edges) -> NDArray[Any]:
+    def edge_numbers(self, graph: Edges) -> "NDArray[Any]":
         """The edges that are scored."""
-        return graph.edge_numbers(self.edges) if self.edges else np.arange(graph.n_edges)
+        return graph.edges_or_all(self.edges)
 
     def to_json(self) -> dict[str, Any]:
         """As a run's summary records them."""
