@@ -89,7 +89,8 @@ def test_a_run_that_is_stopped_and_grown_only_appends(tmp_path, monkeypatch):
     assert_close(edgewise.load(tmp_path).example_scores(), expected)
     assert before.items() < examples_in(tmp_path).items()
     stored = [Folder(tmp_path).read_piece(name) for name in Folder(tmp_path).pieces("pieces/examples-*")]
-    assert sum(len(unit.tensors["sketches"]) for unit in stored) == 18
+    of_the_task = [piece for piece in stored if piece.record["subtask"] in small.summary["subtask_names"]]
+    assert sum(len(piece.tensors["sketches"]) for piece in of_the_task) == 18
 
 
 def test_scores_that_a_new_mean_outdates_are_deleted(tmp_path):

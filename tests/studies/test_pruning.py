@@ -217,7 +217,7 @@ def test_a_graph_that_mib_cannot_describe_gets_a_file_that_evaluate_reads(tmp_pa
         ({"faithfulness": float("nan")}, "above 0"),
         ({"faithfulness": 0.9, "edges": 5}, "not both"),
         ({"edges": 0}, "whole number"),
-        ({"learning_rate": 0}, "above zero"),
+        ({"learning_rate": 0}, "above 0"),
         ({"stesp": 3}, "Did you mean 'steps'"),
         ({"subtask": "c"}, "no subtask 'c'"),
         ({"to": "."}, "Cannot write"),
