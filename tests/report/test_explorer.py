@@ -148,7 +148,7 @@ def test_a_run_from_format_1_says_why_it_shows_no_attention(show):
 def test_captions_explain_the_names_and_the_scores_of_this_run(show, run):
     shown = show(run.path / "report.html", only="heads")
     drawing = shown.page.inner_text("#circuit .caption")
-    assert re.search(r"a1\.h(\d) is head \1 of layer 1 and m1 is layer 1's MLP", drawing)
+    assert re.search(r"a(\d)\.h(\d) is head \2 of layer \1 and m\1 is layer \1's MLP", drawing)
     scores = shown.page.locator("section", has=shown.page.get_by_role("heading", name="Top edges")).inner_text()
     assert "logit-diff is the logit of the right answer" in scores and "shown above zero" in scores
 

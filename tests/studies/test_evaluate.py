@@ -209,6 +209,16 @@ def test_a_curve_under_another_metric_is_kept_beside_the_runs_own(saved, tmp_pat
     assert edgewise.load(tmp_path).summary["commands"]["objects"] == ["metric"]
 
 
+def test_a_curve_replaces_its_finding_however_that_was_worded(saved, tmp_path):
+    run = study("ioi", n=1, out=tmp_path, model=saved("gpt2", layers=1), tokenizer=None)
+    evaluate(run, save=True)
+    stored = edgewise.load(tmp_path).summary
+    reworded = stored | {"findings": [*run.findings, "The curve, in an earlier release's words."]}
+    (tmp_path / "summary.json").write_text(json.dumps(reworded))
+    evaluate(run, save=True)
+    assert edgewise.load(tmp_path).findings == stored["findings"]
+
+
 def test_a_run_under_a_function_tells_it_from_another_of_its_name(tmp_path):
     run = study(TASKS["rows"], lambda logits, target: logits[0, target.answer[0]], out=tmp_path)
     with pytest.raises(EdgewiseError, match="give it another name"):

@@ -21,7 +21,7 @@ from edgewise.report.figures import (
     format_number,
     rounded,
 )
-from edgewise.report.nodes import inner_nodes, node_map
+from edgewise.report.nodes import inner_nodes, names_key, node_map
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import (
     FAINT,
@@ -175,7 +175,8 @@ def _own_edges(stats: StabilityStatistics, graph: Graph) -> Figure:
     parts = "neuron or channel" if graph.layers else "head and MLP"
     caption = (
         f"Each list has the edges that one subtask seems to need and the other does not, largest first. The map counts "
-        f"those that start or end at each {parts}. In Python, `run.specific` gives them as a circuit."
+        f"those that start or end at each {parts}. In Python, `run.specific` gives them as a circuit. "
+        f"{names_key(graph)}"
     )
     chart = panelled(*panels, spacing=16)
     return Figure(
