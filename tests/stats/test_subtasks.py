@@ -9,7 +9,7 @@ from edgewise.stats.subtasks import SubtaskScores, merge_blocks, pool
 
 
 def test_settings_all_have_help():
-    assert all(field.description.endswith(".") for field in AnalysisOptions.model_fields.values())
+    assert all(field.json_schema_extra["option"].help.endswith(".") for field in AnalysisOptions.model_fields.values())
 
 
 @pytest.mark.parametrize(
