@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.options.groups import ComparisonOptions
 from edgewise.stats.comparison import Evidence, Judgement, judge
 from edgewise.stats.estimates import LEVEL, Estimate, Floats

@@ -19,7 +19,7 @@ from edgewise.models.loading.language_model import LanguageModel
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import draw_examples
-from edgewise.pipeline.score import score_piece
+from edgewise.pipeline.pieces import score_piece
 from edgewise.progress import ignore_progress
 from edgewise.tasks.builtin.reasoning import addition
 from edgewise.workers.scorer import Scorer

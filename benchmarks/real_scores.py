@@ -12,7 +12,7 @@ from scipy.stats import spearmanr
 
 import edgewise
 from benchmarks.measuring import pairs
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.stats.significance import same_circuit_p
 from edgewise.stats.similarity import noise_ceiling
 from edgewise.stats.subtasks import merge_blocks

@@ -52,11 +52,24 @@ def test_the_readmes_python(tmp_path, saved, monkeypatch):
 
 
 def test_a_folder_imports_only_from_those_before_it():
-    order = "circuits tasks stats models engine methods runs formation report studies recipes cli".split()  # noqa: SIM905
+    order = [
+        "options",
+        "circuits",
+        "tasks",
+        "stats",
+        "models",
+        "engine",
+        "methods",
+        "store",
+        "workers",
+        "findings",
+        "pipeline",
+        "formation",
+        "report",
+    ]
+    order += ["studies", "recipes", "cli"]
     for path in (ROOT / "src/edgewise").glob("*/**/*.py"):
         own = path.relative_to(ROOT / "src/edgewise").parts[0]
-        if own not in order:
-            continue
         imported = re.findall(r"from edgewise\.(\w+)", path.read_text())
         assert all(order.index(name) <= order.index(own) for name in set(imported) & set(order)), path
 

@@ -24,7 +24,7 @@ from edgewise.store.folder import Folder
 from edgewise.store.store import Store
 from edgewise.tasks.builtin.templates import look_alikes as look_alikes_task
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
+from edgewise.workers.pool import ModelWorkers, StoredJobs, sharing_workers
 
 TASKS = ("ioi", "addition", "agreement")
 WAYS = {"pairs": ("clean", "corrupted", "answer"), "prompts alone": ("clean",)}

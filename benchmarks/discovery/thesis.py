@@ -20,7 +20,7 @@ from sklearn.preprocessing import StandardScaler
 import edgewise
 from benchmarks.ground_truth.tasks import MODELS
 from benchmarks.measuring import Row
-from edgewise.circuits.blocks import ExampleScores
+from edgewise.circuits.soft import ExampleScores
 from edgewise.engine.pairs import nearest_in_length, noisy_to_clean
 from edgewise.engine.responses import respond
 from edgewise.methods.experiment import Experiment

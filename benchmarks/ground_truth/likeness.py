@@ -13,7 +13,7 @@ import edgewise
 from benchmarks.ground_truth import planted
 from benchmarks.ground_truth.tasks import MODELS, behind_preamble, examples, scored
 from benchmarks.measuring import Row
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.engine.protocol import FLOOR_PAIRS
 from edgewise.methods.scoring import profile_of
 from edgewise.options.groups import ComparisonOptions

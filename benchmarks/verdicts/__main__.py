@@ -21,7 +21,7 @@ from edgewise.pipeline import knockouts
 from edgewise.pipeline import score as scores
 from edgewise.stats.verdicts import judge_pairs
 from edgewise.store.keys import NewIn
-from edgewise.workers.model_workers import sharing_workers
+from edgewise.workers.pool import sharing_workers
 
 UNCOUNTED = 0.1
 """A pair whose audit lies this near the margin has no clear truth."""

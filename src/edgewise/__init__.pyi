@@ -8,8 +8,8 @@ from .circuits.hard import HardCircuit as HardCircuit
 from .circuits.soft import SoftCircuit as SoftCircuit
 from .errors import EdgewiseError as EdgewiseError
 from .studies.direct import PatchableModel as _PatchableModel
-from .studies.evaluated import Evaluated as Evaluated
-from .studies.evaluated import Pruned as Pruned
+from .studies.evaluate import Evaluated as Evaluated
+from .studies.evaluate import Pruned as Pruned
 from .studies.inspect import Inspection
 from .studies.results import Result as Result
 from .studies.results import Run as Run

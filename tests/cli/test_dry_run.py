@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 import edgewise as library
-from edgewise.cli.printing import show_preview
+from edgewise.cli.commands import show_preview
 from edgewise.options.commands import CircuitOptions
 from edgewise.pipeline.plan import plan_study
 from edgewise.pipeline.preview import preview

@@ -14,9 +14,8 @@ import edgewise as library
 from edgewise.options.commands import ReproduceOptions
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
-from edgewise.store.reading import summary_from_json
 from edgewise.store.summaries import ModelRecord, Summary
-from edgewise.studies.results import with_command
+from edgewise.studies.results import summary_from_json, with_command
 from tests.cli.test_reports import NAMES, QUICK, ROWS
 from tests.formation import small
 from tests.runs.format_1 import FOLDER

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.report import chromium, launch
 from edgewise.report.page import render
-from edgewise.store.reading import summary_from_json
+from edgewise.studies.results import summary_from_json
 
 LAYOUT = """() => {
   const faults = [];

@@ -13,7 +13,7 @@ from edgewise.records import digest
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
 from edgewise.report.page import render, spec_of
-from edgewise.store.reading import summary_from_json
+from edgewise.studies.results import summary_from_json
 
 STORED = Path(__file__).parents[1] / "runs/format-1"
 KINDS = ["stability", "circuit", "compare", "patch", "sweep", "sweep/k-2-m-2-heads-2-seed-1"]

@@ -12,15 +12,13 @@ from benchmarks.ground_truth import planted as planted_model
 from benchmarks.report import SMALL, simulated_summary
 from benchmarks.stats import addition_study
 from edgewise import Example, Subtask, Task
-from edgewise.circuits.blocks import Blocks
-from edgewise.circuits.soft import SoftCircuit
+from edgewise.circuits.soft import Blocks, SoftCircuit
 from edgewise.options.groups import AnalysisOptions
 from edgewise.report.page import Chart
 from edgewise.report.subtasks import similarity_figure
 from edgewise.stats.families import components
 from edgewise.stats.subtasks import SubtaskScores
-from edgewise.store.claims import AdditionReproduction, BooleanReproduction, Reproduction
-from edgewise.store.summaries import ComparisonSummary
+from edgewise.store.summaries import AdditionReproduction, BooleanReproduction, ComparisonSummary, Reproduction
 from tests.stats.studied import compared
 
 NAMES = ["</script><img src=//x.invalid>", "<!--<script>\\", "a.b['c\"] + alert(1)", "__proto__"]

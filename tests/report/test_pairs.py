@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.report import SMALL, simulated_summary
 from benchmarks.stats import addition_study
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.options.groups import AnalysisOptions
 from edgewise.report.contents import sections
 from edgewise.report.figures import Figure

@@ -11,8 +11,8 @@ from benchmarks.ground_truth import planted
 from benchmarks.report import simulated_summary
 from edgewise.options.groups import AnalysisOptions
 from edgewise.report.contents import as_shown
-from edgewise.store.claims import AdditionReproduction, BooleanReproduction
-from edgewise.store.reading import summary_from_json
+from edgewise.store.summaries import AdditionReproduction, BooleanReproduction
+from edgewise.studies.results import summary_from_json
 from tests import tiny
 from tests.formation.small import train
 from tests.report.test_page import PLANTED, RECIPE, planted_circuit

@@ -15,7 +15,8 @@ import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.engine import language
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
-from edgewise.workers import cluster, model_workers
+from edgewise.workers import dask as cluster
+from edgewise.workers import pool as model_workers
 from edgewise.workers import pool as workers
 from tests import seams, tiny
 from tests.runs import rig
@@ -51,7 +52,7 @@ def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch
     environment = dict(os.environ)
 
     def state():
-        from edgewise.workers.model_workers import _WORKER_CACHE
+        from edgewise.workers.pool import _WORKER_CACHE
 
         return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], id(_WORKER_CACHE.scorer.model)
 

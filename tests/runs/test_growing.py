@@ -15,7 +15,7 @@ from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.pieces import cut_subtask
 from edgewise.store.keys import NewIn
 from edgewise.store.summaries import ModelRecord
-from edgewise.workers import model_workers
+from edgewise.workers import pool as model_workers
 from edgewise.workers.scorer import ModelInfo, Scorer
 from tests import seams, tiny
 from tests.runs.rig import assert_same, files, study

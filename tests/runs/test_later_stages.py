@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import edgewise
-from edgewise.workers import cluster, model_workers
+from edgewise.workers import dask as cluster
+from edgewise.workers import pool as model_workers
 from tests import seams
 from tests.runs import rig
 from tests.runs.rig import assert_same, checked, curve, ended, files, patched, study

@@ -15,7 +15,7 @@ import pytest
 from distributed import Scheduler, Security, SpecCluster, Worker, rpc
 
 from edgewise import EdgewiseError
-from edgewise.workers import cluster
+from edgewise.workers import dask as cluster
 
 SCRIPT = """
 import json, os

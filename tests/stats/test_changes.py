@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import transformer_graph
+from edgewise.circuits.soft import Blocks
 from edgewise.stats.series import MARGIN, NodeBlocks, SplitCircuit, changes_between
 from edgewise.stats.subtasks import SubtaskScores
 

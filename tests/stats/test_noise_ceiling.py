@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.calibration import Sampling, World
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.similarity import corrected, noise_ceiling
 

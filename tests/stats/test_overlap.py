@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgewise.circuits.blocks import Blocks, Origin
 from edgewise.circuits.graph import transformer_graph
+from edgewise.circuits.soft import Blocks, Origin
 from edgewise.stats.subtasks import SubtaskScores, disjoint_blocks
 from tests.stats.studied import compared, studied
 

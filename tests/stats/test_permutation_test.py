@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.calibration import Sampling, World
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.stats import significance as permutation_test
 from edgewise.stats.significance import groupings, p_values, same_circuit_p
 from edgewise.stats.similarity import split_halves

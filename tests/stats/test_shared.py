@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import transformer_graph
+from edgewise.circuits.soft import Blocks
 from edgewise.methods.scoring import profile_of
 from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.comparison import Evidence, judge

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.calibration import Sampling
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.estimates import deviations, leave_one_out
 from edgewise.stats.similarity import ranks, similarities, top_k

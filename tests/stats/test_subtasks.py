@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.calibration import Sampling
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores, merge_blocks, pool

@@ -7,8 +7,8 @@ import pytest
 
 from benchmarks.calibration import Sampling
 from benchmarks.stats import addition_study
-from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import transformer_graph
+from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import SIMILARITIES, AnalysisOptions
 from edgewise.stats.results import StabilityStatistics

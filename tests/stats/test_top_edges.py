@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.calibration import Sampling, World
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.stats.top_edges import differences, mean_score, shared_core, side_by_side

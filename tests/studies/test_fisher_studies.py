@@ -8,7 +8,7 @@ import pytest
 import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.tasks.builtin.ordinary import ordinary_lines
+from edgewise.tasks.registry import ordinary_lines
 from tests import seams, tiny
 from tests.runs import rig
 
@@ -194,7 +194,7 @@ def test_what_does_not_apply_is_refused(options, message):
 
 
 def test_too_little_text_for_a_floor_is_refused_before_any_scoring(tmp_path, monkeypatch):
-    monkeypatch.setattr("edgewise.pipeline.score.score_piece", None)
+    monkeypatch.setattr("edgewise.pipeline.pieces.score_piece", None)
     (tmp_path / "text.txt").write_text("".join(f"Just the one start, and then {i}.\n" for i in range(100)))
     with pytest.raises(EdgewiseError, match=r"needs 40 lines .* gives 1\."):
         on_tiny(floor=tmp_path / "text.txt")

@@ -1,7 +1,11 @@
-"""Soft circuits: a score for every edge, c(e) = L(edge e ablated) − L(clean)."""
+"""Soft circuits: a score for every edge, c(e) = L(edge e ablated) − L(clean).
 
+Of a subtask's scores a run keeps the mean of each block of examples, a little of each example, and sums by position.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,3 +97,167 @@ def helpfulness(circuit: SoftCircuit) -> NDArray[np.float64]:
 def helping_sign(metric: str) -> int:
     """The sign of the score of an edge that helps. Ablating it raises a divergence, and lowers any other metric."""
     return 1 if metric in DIVERGENCES else -1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which examples a block was scored on."""
+
+    prompts: frozenset[Hashable] = frozenset()
+    draws: frozenset[Hashable] = frozenset()
+    """Identifies the random draws of generated examples. Empty for the rows of a list."""
+
+    @staticmethod
+    def of_all(origins: Iterable["Origin"]) -> "Origin":
+        parts = list(origins)
+        prompts = frozenset().union(*(part.prompts for part in parts))
+        return Origin(prompts, frozenset().union(*(part.draws for part in parts)))
+
+    def overlaps(self, other: "Origin") -> bool:
+        """Separate draws are independent even if they give the same prompt, as they often do in a small task."""
+        if self.draws and other.draws:
+            return not self.draws.isdisjoint(other.draws)
+        return not self.prompts.isdisjoint(other.prompts)
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """The mean scores of disjoint, independent blocks of examples. No block is empty."""
+
+    scores: NDArray[np.float32]
+    """[block, edge]"""
+    counts: NDArray[np.int64]
+    """[block]: how many examples each mean is over."""
+    origins: Sequence[Origin] = ()
+    """One for each block. If there are none, the examples are assumed to be in no other sample."""
+    profiles: NDArray[np.float32] | None = None
+    """For Fisher scores, [block, edge]: the mean of its examples' profiles, which `shared` is made from."""
+    nodes: NDArray[np.float32] | None = None
+    """[block, source], if each source was scored as a whole, because its edges' scores do not add up."""
+
+    @staticmethod
+    def from_sums(
+        sums: NDArray[np.floating],
+        counts: NDArray[np.int64],
+        profiles: NDArray[np.floating] | None = None,
+        nodes: NDArray[np.floating] | None = None,
+    ) -> "Blocks":
+        """Empty blocks are left out."""
+        filled = counts > 0
+
+        def means(of: NDArray[np.floating]) -> NDArray[np.float32]:
+            return (of[filled] / counts[filled, None]).astype(np.float32)
+
+        profile_means, node_means = (None if each is None else means(each) for each in (profiles, nodes))
+        return Blocks(means(sums), counts[filled], profiles=profile_means, nodes=node_means)
+
+    @staticmethod
+    def from_tensors(tensors: Mapping[str, NDArray[Any]]) -> "Blocks":
+        return Blocks(
+            tensors["scores"], tensors["counts"], profiles=tensors.get("profiles"), nodes=tensors.get("nodes")
+        )
+
+    def tensors(self) -> dict[str, NDArray[Any]]:
+        named = {"profiles": self.profiles, "nodes": self.nodes}
+        present = {name: tensor for name, tensor in named.items() if tensor is not None}
+        return {"scores": self.scores, "counts": self.counts, **present}
+
+    @property
+    def n(self) -> int:
+        return int(self.counts.sum())
+
+    def mean(self) -> NDArray[np.float64]:
+        """The soft circuit: the mean over all examples."""
+        return np.asarray(self.counts / self.n @ self.scores, dtype=np.float64)
+
+    def by_node(self, graph: Graph) -> NDArray[np.float64] | None:
+        """[block, source]: each source's score. None for Fisher scores that were stored without their nodes'."""
+        if self.nodes is not None:
+            return self.nodes.astype(np.float64)
+        if self.profiles is not None:
+            return None
+        return np.array([np.bincount(graph.edge_sources, row, len(graph.sources)) for row in self.scores], np.float64)
+
+    def node_mean(self) -> NDArray[np.float64] | None:
+        """The mean of `nodes` over all examples."""
+        return None if self.nodes is None else np.asarray(self.counts / self.n @ self.nodes, dtype=np.float64)
+
+    def only(self, chosen: NDArray[Any] | slice) -> "Blocks":
+        """Some of the blocks, by a mask, their numbers or a slice."""
+        origins = [self.origins[i] for i in np.arange(len(self.counts))[chosen]] if self.origins else ()
+        profiles, nodes = (None if each is None else each[chosen] for each in (self.profiles, self.nodes))
+        return Blocks(self.scores[chosen], self.counts[chosen], origins, profiles, nodes)
+
+    def joined(self, groups: Iterable[NDArray[Any] | slice]) -> "Blocks":
+        """Merge each group of blocks into one block."""
+        parts = list(map(self.only, groups))
+        scores, counts = np.array([part.mean() for part in parts], np.float32), np.array([part.n for part in parts])
+        origins = [Origin.of_all(part.origins) for part in parts] if self.origins else ()
+        profiles = [part.counts / part.n @ part.profiles for part in parts if part.profiles is not None]
+        nodes = None if self.nodes is None else np.array([part.node_mean() for part in parts], np.float32)
+        return Blocks(scores, counts, origins, np.array(profiles, np.float32) if profiles else None, nodes)
+
+
+@dataclass(frozen=True, eq=False)
+class ExampleScores:
+    """A row for each of some examples of one subtask. All scores of 10,000 on 720,000 edges would take 29 GB."""
+
+    indices: Indices
+    """[example]: its number in the subtask, in rising order."""
+    totals: NDArray[np.float32]
+    """[example, source]: each source's score. Where edges were chosen, [example, edge]."""
+    sketches: NDArray[np.float16] | None = None
+    """[example, bucket]: a sketch of its profile. The product of two is about that of the two profiles."""
+    texts: Sequence[Sequence[str]] = ()
+    """The prompt and the answer of each, once they are known."""
+
+    @staticmethod
+    def from_tensors(tensors: Mapping[str, NDArray[Any]], texts: Sequence[Sequence[str]] = ()) -> "ExampleScores":
+        return ExampleScores(tensors["indices"], tensors["totals"], tensors.get("sketches"), texts)
+
+    def tensors(self) -> dict[str, NDArray[Any]]:
+        sketches = {} if self.sketches is None else {"sketches": self.sketches}
+        return {"indices": self.indices, "totals": self.totals, **sketches}
+
+    @staticmethod
+    def joined(parts: Sequence["ExampleScores"]) -> "ExampleScores":
+        """The rows of one or more parts, in the order that they are given."""
+        tensors = [part.tensors() for part in parts]
+        shared = {
+            name: np.concatenate([each[name] for each in tensors]) for name in set.intersection(*map(set, tensors))
+        }
+        return ExampleScores.from_tensors(shared, [text for part in parts for text in part.texts])
+
+
+@dataclass(frozen=True, eq=False)
+class PositionSums:
+    """Scores by position, summed over some pairs. A pair that has no token at a position adds nothing there."""
+
+    names: Sequence[str]
+    edges: NDArray[np.float32]
+    """[position, edge]"""
+    nodes: NDArray[np.float32]
+    """[block, position, source]: each source's score, which noise is judged from."""
+    counts: NDArray[np.int64]
+    """[block]: how many pairs each block has."""
+
+    @staticmethod
+    def total(parts: Iterable["PositionSums"], names: Sequence[str]) -> "PositionSums":
+        """The sum of `parts`, each of which has some of the positions `names`."""
+        first, *_ = parts = list(parts)
+        edges = np.zeros((len(names), first.edges.shape[1]), np.float32)
+        counts = np.zeros(max(len(part.counts) for part in parts), np.int64)  # a part stops at its last filled block
+        nodes = np.zeros((len(counts), len(names), first.nodes.shape[2]), np.float32)
+        for part in parts:
+            rows = list(map(names.index, part.names))
+            edges[rows] += part.edges
+            nodes[: len(part.nodes), rows] += part.nodes
+            counts[: len(part.counts)] += part.counts
+        return PositionSums(names, edges, nodes, counts)
+
+    def mean_edges(self) -> NDArray[np.float64]:
+        return np.asarray(self.edges / self.counts.sum(), np.float64)
+
+    def node_blocks(self) -> Blocks:
+        """Each block's mean scores, as [block, position × source]."""
+        return Blocks.from_sums(self.nodes.reshape(len(self.nodes), -1), self.counts)

@@ -8,7 +8,7 @@ from edgewise.findings.stability import dissociation_text, knockout_text
 from edgewise.options.commands import DiscoveryOptions
 from edgewise.stats.groups import FEWEST_CLUSTERS, Explanation, Separation
 from edgewise.stats.verdicts import clearest
-from edgewise.store.discovery import Group, GroupTransfer
+from edgewise.store.summaries import Group, GroupTransfer
 from edgewise.text import and_list, counted, listed
 
 _EXPLAINS, _MOST_DESCRIBED = 0.8, 6

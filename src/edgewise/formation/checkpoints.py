@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from safetensors.numpy import save
 
-from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Graph, transformer_graph
+from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
 from edgewise.findings.track import training_findings
 from edgewise.formation.diagnostics import HeldOut, even_scores, shown_tokens

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.engine.pairs import Pair, nearest_in_length, noisy_to_clean
 from edgewise.formation.diagnostics import HeldOut, Logits
 from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Language, is_withheld

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
 from edgewise.formation.diagnostics import HeldOut, diagnose, follow_ups, patch_swapped_brackets, shown_attention
 from edgewise.formation.gradients import gradients_of

@@ -17,8 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from edgewise.circuits.blocks import Blocks, ExampleScores, PositionSums
 from edgewise.circuits.graph import Graph, Indices
+from edgewise.circuits.soft import Blocks, ExampleScores, PositionSums
 from edgewise.engine.batches import Batch, chunks
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import TokenNames, in_order

@@ -19,7 +19,7 @@ from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.store import Work
 from edgewise.store.summaries import ATTENDED_TOKENS, MOST_PATTERNS, PAIRS_OF_A_SUBTASK, ExamplePair
 from edgewise.text import around_difference
-from edgewise.workers.model_workers import StoredJobs
+from edgewise.workers.pool import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 _MOST_TOKENS = 200

@@ -14,21 +14,19 @@ import numpy as np
 
 from edgewise.circuits.graph import Indices
 from edgewise.engine.pairs import RowPlace
-from edgewise.pipeline.examples import check_token_ids, examples_with_ids, tokenise
+from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, examples_with_ids, tokenise
 from edgewise.pipeline.pairs import draw_floor
 from edgewise.pipeline.plan import ALL_ROWS, Plan, require_enough
 from edgewise.records import digest
-from edgewise.store.discovery import RowsExtent
-from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Folder, write_file
-from edgewise.store.summaries import GradedResponse
+from edgewise.store.summaries import GradedResponse, RowsExtent
 from edgewise.tasks.examples import OWN_ANSWER, Example, TokenId
 from edgewise.tasks.files.read import PromptRow, Prompts
 from edgewise.tasks.pairing import connected_groups
 from edgewise.tasks.prompting import Prompting
 from edgewise.tasks.task import Subtask, Task, rows_of
 from edgewise.text import to_csv
-from edgewise.workers.model_workers import ModelWorkers
+from edgewise.workers.pool import ModelWorkers
 from edgewise.workers.scorer import Scorer
 
 LEFT_OUT = "left out"

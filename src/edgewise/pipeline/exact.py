@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 from scipy.stats import spearmanr
 
-from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
+from edgewise.circuits.soft import Blocks
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import Pair
 from edgewise.methods.exact import layers_to_run, patch_exactly
@@ -24,7 +24,7 @@ from edgewise.store.evaluations import Agreement, Verification, VerifiedEdge
 from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.store import Work
-from edgewise.workers.model_workers import StoredJobs
+from edgewise.workers.pool import StoredJobs
 from edgewise.workers.scorer import ModelInfo, Scorer
 
 
@@ -56,12 +56,6 @@ def verify(run: RunScores, plan: Plan, jobs: StoredJobs) -> list[Verification]:
     return checks
 
 
-def exact_dtype(plan: Plan, model: ModelInfo) -> str | None:
-    """Most single edges change the metric by less than 16 bits resolve, so those are used only if asked for."""
-    is_coarse = not plan.model.hardware.dtype and model.record.dtype in ("bfloat16", "float16")
-    return "float32" if is_coarse and (plan.verify or plan.scoring.refine) else None
-
-
 def _circuit_names(run: RunScores, plan: Plan) -> Sequence[str | None]:
     """Each subtask's name in a stability study, and otherwise None, which stands for the whole task."""
     return [result.name for result in run.scored()] if plan.analysis else [None]
@@ -71,7 +65,7 @@ def _exact_scores(
     description: str, edges: Mapping[SubtaskResult, Indices], plan: Plan, jobs: StoredJobs
 ) -> dict[SubtaskResult, list[Piece]]:
     """For each subtask, pieces that each hold some of its `edges` and their `scores` as [block, edge]."""
-    if exact_dtype(plan, jobs.workers.model):
+    if plan.exact_dtype(jobs.workers.model):
         jobs = replace(jobs, workers=jobs.workers.in_float32())
     model, work = jobs.workers.model, {}
     for result, chosen in edges.items():

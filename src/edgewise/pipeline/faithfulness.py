@@ -19,6 +19,7 @@ from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.interventions import against_wrong, metric_and_grades, run_circuits
 from edgewise.models.tokenizer import Tokens
+from edgewise.pipeline.examples import SubtaskExamples
 from edgewise.pipeline.held_out import Linking, count_once
 from edgewise.pipeline.pairs import make_pairs
 from edgewise.pipeline.pieces import tokens_per_piece
@@ -28,11 +29,10 @@ from edgewise.progress import ProgressCallback, progress_share
 from edgewise.records import digest
 from edgewise.stats.estimates import Floats, Measured, widest_disagreement
 from edgewise.store.evaluations import CircuitFaithfulness, Evaluation, SizeTried, Spread, SubtaskFaithfulness, Transfer
-from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores
 from edgewise.store.store import Store, Work, temporary_store
-from edgewise.workers.model_workers import StoredJobs
+from edgewise.workers.pool import StoredJobs
 from edgewise.workers.scorer import Scorer, describe_model
 
 _LEAST_CIRCUITS_IN_PIECE = 16  # each piece makes the clean and the ablated run again, which cost about two circuits

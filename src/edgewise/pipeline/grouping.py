@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgewise.circuits.blocks import ExampleScores
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import Mask, prune, top_edges
+from edgewise.circuits.soft import ExampleScores
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, with_partner
 from edgewise.engine.responses import up_to_first_text
 from edgewise.findings.discover import RowCounts
@@ -25,6 +25,7 @@ from edgewise.methods.interventions import knocked_out
 from edgewise.models.classifiers.readers import thumbnail
 from edgewise.options.commands import DiscoveryOptions
 from edgewise.pipeline.distinct_rows import DistinctRows, group_name
+from edgewise.pipeline.examples import SubtaskExamples
 from edgewise.pipeline.faithfulness import measure_circuits, transfer
 from edgewise.pipeline.held_out import Halves, shares_of
 from edgewise.pipeline.knockouts import EdgeSets, knock_out_pairs, run_on_held_out
@@ -51,12 +52,11 @@ from edgewise.stats.groups import (
     typical_examples,
 )
 from edgewise.stats.verdicts import Shares, judge_pairs, pairs_to_test
-from edgewise.store.discovery import ExampleMap, Group, GroupTransfer, MapPoint
-from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Piece
 from edgewise.store.scores import SubtaskResult
 from edgewise.store.store import Work
-from edgewise.workers.model_workers import StoredJobs
+from edgewise.store.summaries import ExampleMap, Group, GroupTransfer, MapPoint
+from edgewise.workers.pool import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 _CHOOSING, _HELD_OUT, _TRANSFERRED, _BLOCKS = 16, 32, 16, 5

@@ -21,9 +21,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgewise.circuits.blocks import Origin
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
+from edgewise.circuits.soft import Origin
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import DIVERGENCES, ScoringOptions

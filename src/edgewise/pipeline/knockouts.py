@@ -50,7 +50,7 @@ from edgewise.stats.verdicts import (
 from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores
 from edgewise.store.store import Work
-from edgewise.workers.model_workers import StoredJobs
+from edgewise.workers.pool import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 _MOST_ROUNDS = 4

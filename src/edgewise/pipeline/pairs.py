@@ -12,10 +12,9 @@ from edgewise.engine.protocol import FLOOR_BLOCKS, Response
 from edgewise.engine.responses import along_samples
 from edgewise.models.devices import within_memory
 from edgewise.options.groups import ScoringOptions
-from edgewise.pipeline.examples import naming_example
+from edgewise.pipeline.examples import SubtaskExamples, naming_example
 from edgewise.pipeline.pieces import response_limit
 from edgewise.progress import ProgressCallback, ignore_progress
-from edgewise.store.examples import SubtaskExamples
 from edgewise.tasks.examples import Example
 from edgewise.tasks.prompting import CONCLUDE
 from edgewise.workers.scorer import Scorer

@@ -10,14 +10,13 @@ from edgewise.findings.circuit import pair_notices, patching_findings
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.patching_result import PatchingResult
-from edgewise.pipeline.examples import check_token_ids, draw_examples, examples_with_ids
+from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, draw_examples, examples_with_ids
 from edgewise.pipeline.pairs import make_pairs
 from edgewise.pipeline.plan import Plan
 from edgewise.pipeline.positions import Named, has_spans, name_tokens
 from edgewise.pipeline.preview import describe_first_pair, stretches_of
 from edgewise.progress import ProgressCallback
 from edgewise.stats.estimates import Floats
-from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Piece
 from edgewise.store.keys import Key
 from edgewise.store.store import Store, Work

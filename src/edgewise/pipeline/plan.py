@@ -26,12 +26,11 @@ from edgewise.options.groups import (
 )
 from edgewise.store.keys import Out, require_free
 from edgewise.store.summaries import ModelRecord
-from edgewise.tasks.builtin.ordinary import ordinary_lines
 from edgewise.tasks.builtin.sequences import swapped_brackets
 from edgewise.tasks.examples import Spans
 from edgewise.tasks.files.read import Prompts, read_prompts
 from edgewise.tasks.pairing import Rows, cluster_notes
-from edgewise.tasks.registry import BUILT_INS, _require_file, resolve_task, with_roles
+from edgewise.tasks.registry import BUILT_INS, _require_file, ordinary_lines, resolve_task, with_roles
 from edgewise.tasks.task import Subtask, Task, clusters_of, rows_of
 from edgewise.terminal import ProgressDisplay, names_of
 from edgewise.text import counted, listed
@@ -107,8 +106,13 @@ class Plan:
         """What makes this run differ from others, however many examples and subtasks it has."""
         return {"command": self.command, "model": model.checksum, "dtype": model.record.dtype} | self.scoring.identity()
 
-    def model_record(self, model: "ModelInfo", exact_dtype: str | None = None) -> ModelRecord:
-        of_study = {"exact_dtype": exact_dtype, "own_tokenizer": self.model.tokenizer is not None or None}
+    def exact_dtype(self, model: "ModelInfo") -> str | None:
+        """Most single edges change the metric by less than 16 bits resolve, so those are used only if asked for."""
+        is_coarse = not self.model.hardware.dtype and model.record.dtype in ("bfloat16", "float16")
+        return "float32" if is_coarse and (self.verify or self.scoring.refine) else None
+
+    def model_record(self, model: "ModelInfo") -> ModelRecord:
+        of_study = {"exact_dtype": self.exact_dtype(model), "own_tokenizer": self.model.tokenizer is not None or None}
         return ModelRecord.model_validate(dict(model.record) | of_study)
 
     def folder_title(self, model: "ModelInfo") -> str:

@@ -5,21 +5,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from edgewise.circuits.blocks import PositionSums
+from edgewise.circuits.soft import PositionSums
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import TokenNames, by_spans, from_the_end, in_order
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.scoring import score_positions
+from edgewise.pipeline.examples import SubtaskExamples
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
 from edgewise.stats.top_edges import position_statistics
-from edgewise.store.examples import SubtaskExamples
 from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores, position_sums
 from edgewise.store.store import Work
 from edgewise.store.summaries import Positions
-from edgewise.workers.model_workers import StoredJobs
+from edgewise.workers.pool import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 Named = Mapping[Pair, TokenNames]

@@ -12,17 +12,15 @@ from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import WHY_LEFT_OUT
 from edgewise.models.quantised import stored_bytes
 from edgewise.models.tokenizer import Tokenizer, Tokens
-from edgewise.pipeline.examples import check_token_ids, draw_all, examples_with_ids
+from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, draw_all, examples_with_ids
 from edgewise.pipeline.pairs import draw_floor, make_pairs
-from edgewise.pipeline.pieces import cut_subtask, response_limit
+from edgewise.pipeline.pieces import cut_subtask, response_limit, score_piece, time_exact_patching
 from edgewise.pipeline.plan import Plan
 from edgewise.pipeline.positions import check_spans
-from edgewise.pipeline.score import score_piece, time_exact_patching
 from edgewise.progress import ignore_progress
-from edgewise.store.examples import SubtaskExamples
 from edgewise.terminal import ProgressDisplay
 from edgewise.text import counted
-from edgewise.workers.model_workers import ModelWorkers, sharing_workers
+from edgewise.workers.pool import ModelWorkers, sharing_workers
 from edgewise.workers.scorer import ModelInfo, Scorer
 
 TokenRow = tuple[str, str, str]

@@ -17,10 +17,9 @@ from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, cut_at_fork
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import pair_notices
 from edgewise.options.groups import METRICS
-from edgewise.pipeline.examples import draw_examples
+from edgewise.pipeline.examples import SubtaskExamples, draw_examples
 from edgewise.pipeline.held_out import Split, SubtaskSplit, split_blocks, three_sets
 from edgewise.pipeline.pairs import make_pairs
-from edgewise.store.examples import SubtaskExamples
 from edgewise.store.scores import RunScores, SubtaskRecord
 from edgewise.tasks.examples import corrupted_of, question_of
 from edgewise.tasks.pairing import Rows

@@ -4,35 +4,25 @@ The store keeps each subtask's running total, which holds its first so many exam
 grown goes on from there. Single examples' scores are stored beside it as they come, and the total lists them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from time import monotonic, perf_counter
+from time import monotonic
 
-import numpy as np
-
-from edgewise.circuits.blocks import ExampleScores
+from edgewise.circuits.soft import ExampleScores
 from edgewise.errors import EdgewiseError
-from edgewise.findings.circuit import example_notices, low_accuracy_notices
-from edgewise.methods.exact import layers_to_run, patch_exactly
-from edgewise.methods.experiment import Experiment
-from edgewise.methods.scoring import BlockScores, score_blocks
-from edgewise.models.tensors import Outputs
 from edgewise.options.groups import ScoringOptions
-from edgewise.pipeline.exact import exact_dtype
-from edgewise.pipeline.pairs import ResponseCache, make_pairs, respond_together
-from edgewise.pipeline.pieces import cut_subtask, joined
-from edgewise.pipeline.plan import Plan
-from edgewise.progress import ProgressCallback, progress_share
-from edgewise.store.examples import SubtaskExamples
+from edgewise.pipeline.examples import SubtaskExamples
+from edgewise.pipeline.pieces import cut_subtask, joined, score_piece, score_pieces, time_exact_patching
+from edgewise.progress import ProgressCallback
 from edgewise.store.folder import Piece
 from edgewise.store.scores import Digests, SubtaskRecord, SubtaskResult
 from edgewise.store.store import Store
-from edgewise.store.summaries import GradedResponse, RunArguments, ScoringSummary, TaskRecord
+from edgewise.store.summaries import GradedResponse
 from edgewise.terminal import duration
-from edgewise.workers.model_workers import Job, ModelWorkers, StoredJobs
+from edgewise.workers.pool import Job, ModelWorkers, StoredJobs
 from edgewise.workers.scorer import ModelInfo, Scorer
 
 _WORK_PER_WRITE = 20  # an unfinished subtask is stored only so often that writing takes a twentieth of the time
@@ -180,161 +170,8 @@ def _score_alone(
     return [score_piece(drawn, whole, scorer, on_progress)]
 
 
-def time_exact_patching(scorer: Scorer, drawn: SubtaskExamples) -> float:
-    """The seconds that exact patching takes for each example, going by a few edges on the first few examples."""
-    trial = drawn.subset(drawn.to_score[:8])
-    pairs = make_pairs(scorer.with_options(examples="all"), trial)[0]
-    if not pairs:
-        return 0.0
-    graph = scorer.model.network.graph
-    edges = scorer.options.edge_numbers(graph)
-    tried = np.sort(edges)[len(edges) // 2 :][:24]  # neighbours, which share a batch as they will in the run itself
-
-    def seconds(experiment: Experiment, _: ProgressCallback) -> float:
-        started = perf_counter()
-        patch_exactly(experiment, tried[:0])
-        fixed = perf_counter() - started
-        patch_exactly(experiment, tried)
-        per_layer = max(perf_counter() - started - 2 * fixed, 0) / layers_to_run(graph, tried).sum()
-        return float(fixed + per_layer * layers_to_run(graph, edges).sum())
-
-    return scorer.measure(pairs, seconds) / len(trial.to_score)
-
-
 def _announce_time(first: SubtaskExamples, n_left: int, workers: ModelWorkers) -> None:
     seconds = n_left * workers.call(time_exact_patching, first.subset(first.to_score[:8]))
     n_edges = len(workers.options.edge_numbers(workers.model.graph))
     shared = ", shared among the workers" if workers.is_remote else ""
     workers.progress.say(f"Patching {n_edges:,} edges exactly will take about {duration(seconds)}{shared}.")
-
-
-def describe_run(
-    plan: Plan,
-    model: ModelInfo,
-    drawn: Sequence[SubtaskExamples],
-    results: Sequence[SubtaskResult],
-    notes: Iterable[str],
-) -> ScoringSummary:
-    """What was scored, and what a reader should know of its examples. `notes` are further notices."""
-    task = plan.task
-    notices = list(example_notices(results, plan.scoring))
-    if not any(result.blocks.n for result in results):
-        raise EdgewiseError(" ".join(["There is nothing to score.", *notices]))
-    if not plan.scoring.random_weights:
-        is_free_text = not (model.record.classifier or task.prompting.forced or task.prompting.reasons)
-        notices += low_accuracy_notices(results, can_force=is_free_text)
-    weights = ", with random weights" if plan.scoring.random_weights else ""
-    return ScoringSummary(
-        command=plan.command,
-        whole_nodes=plan.scoring.scores_whole_nodes or None,
-        title=f"{task.name} on {model.record.name}{weights}",
-        arguments=RunArguments(**plan.arguments),
-        task=TaskRecord(
-            name=task.name,
-            listed=any(subtask.size for subtask in task.subtasks),
-            sample=plan.model.sample,
-            forced=list(task.prompting.choices) if task.prompting.forced else None,
-        ),
-        model=plan.model_record(model, exact_dtype(plan, model)),
-        graph=model.graph,
-        n=sum(result.blocks.n for result in results),
-        seconds=sum(each.seconds for each in drawn) + sum(result.record.seconds for result in results),
-        subtask_names=[result.name for result in results],
-        subtask_blocks={each.name: each.n_blocks for each in drawn},
-        notices=[*model.notices, *task.notes, *notices, *notes],
-    )
-
-
-def score_piece(
-    drawn: SubtaskExamples, whole: SubtaskExamples | None, scorer: Scorer, on_progress: ProgressCallback
-) -> SubtaskResult:
-    """Under mean ablation, `whole` is the subtask whose mean ablates an edge."""
-    grading, scoring = _shares([drawn], on_progress)
-    scorer = scorer.with_options(**drawn.changed_options) if drawn.changed_options else scorer
-
-    def score(experiment: Experiment, on_progress: ProgressCallback) -> BlockScores:
-        return score_blocks(experiment, scorer.options, on_progress, drawn.needs_sketches)[drawn.name]
-
-    with scorer.keeping_prefixes() if drawn.keeps_prefixes else nullcontext():
-        record = _record(scorer, drawn, respond_together(scorer, [drawn], grading)[0])
-        if not record.pairs:
-            return SubtaskResult(record)
-        started = perf_counter()
-        mean = scorer.cached("mean", whole.name, lambda: _mean_outputs(scorer, whole)) if whole else None
-        result = _result(record, scorer.measure(record.pairs, score, scoring, mean))
-    return _finished(result, drawn, perf_counter() - started)
-
-
-def score_pieces(
-    pieces: Sequence[SubtaskExamples], scorer: Scorer, on_progress: ProgressCallback
-) -> list[SubtaskResult]:
-    """What `score_piece` gives for each, from batches that they fill together. They are of different subtasks."""
-    grading, scoring = _shares(pieces, on_progress)
-    with scorer.keeping_prefixes():
-        answered = zip(pieces, respond_together(scorer, pieces, grading), strict=True)
-        records = [_record(scorer, drawn, responses) for drawn, responses in answered]
-        pairs = [pair for record in records for pair in record.pairs]
-        started = perf_counter()
-
-        def score(experiment: Experiment, on_progress: ProgressCallback) -> dict[str, BlockScores]:
-            return score_blocks(experiment, scorer.options, on_progress)
-
-        scored = scorer.measure(pairs, score, scoring) if pairs else {}
-    seconds = (perf_counter() - started) / max(len(pairs), 1)
-    return [
-        _finished(_result(record, scored[record.name]), drawn, seconds * len(record.pairs))
-        if record.pairs
-        else SubtaskResult(record)
-        for drawn, record in zip(pieces, records, strict=True)
-    ]
-
-
-def _shares(
-    pieces: Sequence[SubtaskExamples], on_progress: ProgressCallback
-) -> tuple[ProgressCallback, ProgressCallback]:
-    """The progress of grading and of scoring, by their rough shares of the time."""
-    grading, scoring = sum(len(each.to_grade) for each in pieces), 5 * sum(len(each.to_score) for each in pieces)
-    share = grading / max(grading + scoring, 1)
-    return progress_share(on_progress, share), progress_share(on_progress, 1 - share)
-
-
-def _record(scorer: Scorer, drawn: SubtaskExamples, responses: ResponseCache) -> SubtaskRecord:
-    graded = [
-        GradedResponse(
-            prompt=drawn.examples[index].clean,
-            answer=drawn.examples[index].answer,
-            response=response.text,
-            tokens=len(response.tokens),
-            extracted=response.grade.answer,
-            correct=response.grade.correct if drawn.examples[index].has_answer else None,
-            prefers_answer=response.prefers_answer,
-        )
-        for index, response in zip(drawn.to_grade, responses.at(drawn.to_grade), strict=True)
-    ]
-    started = perf_counter()
-    pairs, left_out = make_pairs(scorer, drawn, responses)
-    return SubtaskRecord(
-        name=drawn.name,
-        drawn=len(drawn.to_score),
-        left_out=left_out,
-        pairs=pairs,
-        responses=graded,
-        seconds=perf_counter() - started,
-    )
-
-
-def _result(record: SubtaskRecord, scores: BlockScores) -> SubtaskResult:
-    return SubtaskResult(record, scores.blocks, scores.numbers, [scores.examples])
-
-
-def _finished(result: SubtaskResult, drawn: SubtaskExamples, seconds: float) -> SubtaskResult:
-    (scored,) = result.examples
-    texts = [
-        (drawn.examples[i].clean, str(drawn.examples[i].answer)) for i in scored.indices.tolist() if i in drawn.examples
-    ]
-    with_texts = replace(result, examples=[replace(scored, texts=texts)])
-    return with_texts.with_record(seconds=result.record.seconds + seconds)
-
-
-def _mean_outputs(scorer: Scorer, whole: SubtaskExamples) -> Outputs | None:
-    return scorer.measure(make_pairs(scorer, whole)[0], lambda experiment, _: experiment.constant)

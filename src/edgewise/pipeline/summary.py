@@ -2,26 +2,30 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from edgewise.circuits.soft import node_values
+from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import (
     circuit_findings,
     curve_findings,
+    example_notices,
     forced_findings,
     intervention_findings,
     joined_blocks,
     largest_edge,
+    low_accuracy_notices,
 )
 from edgewise.findings.similarity import stability_notes
 from edgewise.findings.stability import stability_findings
 from edgewise.options.groups import AnalysisOptions
 from edgewise.pipeline.held_out import scores_with_origins
+from edgewise.pipeline.plan import Plan
 from edgewise.stats.similarity import noise_ceiling
 from edgewise.stats.subtasks import SubtaskScores, pool
 from edgewise.stats.summary import MeasuredRun, describe, summarise
@@ -32,13 +36,57 @@ from edgewise.store.summaries import (
     AnalysedCircuitSummary,
     CircuitSummary,
     Interventions,
+    RunArguments,
     RunSummary,
     SampleResponse,
+    ScoringSummary,
     StabilitySummary,
+    TaskRecord,
     WholeTask,
 )
 
+if TYPE_CHECKING:  # `analyze` imports no PyTorch
+    from edgewise.pipeline.examples import SubtaskExamples
+    from edgewise.workers.scorer import ModelInfo
+
 _SAMPLE_RESPONSES = 4
+
+
+def describe_run(
+    plan: Plan,
+    model: "ModelInfo",
+    drawn: Sequence["SubtaskExamples"],
+    results: Sequence[SubtaskResult],
+    notes: Iterable[str],
+) -> ScoringSummary:
+    """What was scored, and what a reader should know of its examples. `notes` are further notices."""
+    task = plan.task
+    notices = list(example_notices(results, plan.scoring))
+    if not any(result.blocks.n for result in results):
+        raise EdgewiseError(" ".join(["There is nothing to score.", *notices]))
+    if not plan.scoring.random_weights:
+        is_free_text = not (model.record.classifier or task.prompting.forced or task.prompting.reasons)
+        notices += low_accuracy_notices(results, can_force=is_free_text)
+    weights = ", with random weights" if plan.scoring.random_weights else ""
+    return ScoringSummary(
+        command=plan.command,
+        whole_nodes=plan.scoring.scores_whole_nodes or None,
+        title=f"{task.name} on {model.record.name}{weights}",
+        arguments=RunArguments(**plan.arguments),
+        task=TaskRecord(
+            name=task.name,
+            listed=any(subtask.size for subtask in task.subtasks),
+            sample=plan.model.sample,
+            forced=list(task.prompting.choices) if task.prompting.forced else None,
+        ),
+        model=plan.model_record(model),
+        graph=model.graph,
+        n=sum(result.blocks.n for result in results),
+        seconds=sum(each.seconds for each in drawn) + sum(result.record.seconds for result in results),
+        subtask_names=[result.name for result in results],
+        subtask_blocks={each.name: each.n_blocks for each in drawn},
+        notices=[*model.notices, *task.notes, *notices, *notes],
+    )
 
 
 def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOptions | None) -> RunSummary:

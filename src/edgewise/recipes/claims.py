@@ -17,10 +17,9 @@ from edgewise.report.figures import format_number
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.estimates import Interval
 from edgewise.stats.results import Measure
-from edgewise.store.claims import Claim, ClaimVerdict
 from edgewise.store.folder import Folder
 from edgewise.store.keys import part_of
-from edgewise.store.summaries import StabilitySummary
+from edgewise.store.summaries import Claim, ClaimVerdict, StabilitySummary
 from edgewise.studies.results import Run
 from edgewise.studies.stability import run_study
 from edgewise.terminal import ProgressDisplay

@@ -13,8 +13,8 @@ import numpy as np
 
 from edgewise.formation.languages import Dyck
 from edgewise.recipes.claims import by_seed, falls, in_every_seed, is_highest, judge, tally
-from edgewise.store.claims import Claim, StoredTable
 from edgewise.store.formation import DyckReproduction, FollowUps, Outcome, SweptModel, TrainingSummary
+from edgewise.store.summaries import Claim, StoredTable
 
 POST_STEPS = 5000
 MAIN = "Dyck-2, 3 heads"

@@ -30,15 +30,15 @@ from edgewise.stats.comparison import RunPair
 from edgewise.stats.estimates import LEVEL
 from edgewise.stats.families import components
 from edgewise.stats.results import GroupTests
-from edgewise.store.claims import (
+from edgewise.store.summaries import (
     AdditionReproduction,
     Behaviour,
     BooleanReproduction,
     ChainOfThoughtReproduction,
     Claim,
+    ComparisonSummary,
     StoredTable,
 )
-from edgewise.store.summaries import ComparisonSummary
 from edgewise.studies.compare import compare
 from edgewise.tasks.builtin.reasoning import OPERATORS, boolean_consistency
 from edgewise.tasks.prompting import STYLES

@@ -14,13 +14,13 @@ from edgewise.options.fields import command
 from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptions, ScoringOptions
 from edgewise.recipes.claims import CaseStudy
 from edgewise.recipes.paper import addition, boolean, chain_of_thought
-from edgewise.store.claims import PaperReproduction
 from edgewise.store.keys import Key, part_of
 from edgewise.store.store import open_store
+from edgewise.store.summaries import PaperReproduction
 from edgewise.studies.results import Result, publish, with_command
 from edgewise.studies.train import train_models
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_workers import sharing_workers
+from edgewise.workers.pool import sharing_workers
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,8 @@ from edgewise.report.nodes import MLP, Node, inner_nodes, node_map
 from edgewise.report.style import BLUE, DASHED_LINE, GREY, ORANGE, WIDTH, layered, picked_figure, restyled, tooltip
 from edgewise.stats.results import CircuitOutline, SideBySide, StabilityStatistics
 from edgewise.stats.top_edges import DRAWN_EDGES, node_edges, outline
-from edgewise.store.claims import AdditionReproduction
 from edgewise.store.evaluations import Curve, CurvePoint, Verification
-from edgewise.store.summaries import ExamplePair, RunSummary
+from edgewise.store.summaries import AdditionReproduction, ExamplePair, RunSummary
 from edgewise.text import counted
 
 if TYPE_CHECKING:

@@ -35,8 +35,8 @@ from edgewise.stats.accuracy import wilson
 from edgewise.stats.comparison import RunPair, RunRow
 from edgewise.stats.estimates import LEVEL, Interval
 from edgewise.stats.results import GroupTests
-from edgewise.store.claims import Behaviour, Reproduction
 from edgewise.store.formation import SweptModel
+from edgewise.store.summaries import Behaviour, Reproduction
 
 if TYPE_CHECKING:
     pass

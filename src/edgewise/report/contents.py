@@ -9,27 +9,24 @@ from typing import Any, TypeVar
 
 from edgewise.circuits.soft import helping_sign
 from edgewise.records import Record
-from edgewise.report import (
-    circuit,
-    comparison,
-    discover,
-    families,
-    knockouts,
-    pairs,
-    patching,
-    positions,
-    subtasks,
-    track,
-    train,
-)
+from edgewise.report import circuit, comparison, discover, families, knockouts, pairs, positions, subtasks, track, train
 from edgewise.report.figures import ALTAIR_LOCK, Figure, Section, Table
 from edgewise.stats.results import CircuitOutline, CoreEdge, Differences, EdgeScore, EdgeTable, Gap, StabilityStatistics
 from edgewise.stats.top_edges import NodesByPosition, PositionGap
-from edgewise.store.claims import AdditionReproduction, BooleanReproduction, ChainOfThoughtReproduction, Reproduction
-from edgewise.store.discovery import DiscoverySummary
 from edgewise.store.evaluations import VerifiedEdge
 from edgewise.store.formation import DyckReproduction, SweepSummary, TrackedCheckpoint, TrackSummary, TrainingSummary
-from edgewise.store.summaries import ComparisonSummary, PatchSummary, RunSummary, StabilitySummary, Summary
+from edgewise.store.summaries import (
+    AdditionReproduction,
+    BooleanReproduction,
+    ChainOfThoughtReproduction,
+    ComparisonSummary,
+    DiscoverySummary,
+    PatchSummary,
+    Reproduction,
+    RunSummary,
+    StabilitySummary,
+    Summary,
+)
 
 AnySummary = TypeVar("AnySummary", bound=Summary)
 _SIGNED: dict[type[Record], tuple[str, ...]] = {
@@ -69,7 +66,7 @@ def closing_tables(summary: Summary) -> Iterator[Table]:
         case DiscoverySummary():
             yield discover.groups_table(summary)
         case PatchSummary():
-            yield patching.strongest_heads(summary.patching)
+            yield positions.strongest_heads(summary.patching)
         case TrainingSummary():
             yield train.trained_heads(summary)
         case TrackSummary():
@@ -97,8 +94,8 @@ def _evidence(summary: Summary) -> Iterator[Section]:
         case DiscoverySummary():
             yield from discover.discovery_sections(summary)
         case PatchSummary():
-            yield from patching.patching_figures(summary.patching)
-            yield patching.strongest_heads(summary.patching)
+            yield from positions.patching_figures(summary.patching)
+            yield positions.strongest_heads(summary.patching)
         case TrainingSummary():
             yield from train.training_sections(summary)
         case TrackSummary():

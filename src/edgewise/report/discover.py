@@ -22,7 +22,7 @@ from edgewise.report.figures import (
     rounded,
 )
 from edgewise.report.style import PALETTE, WIDTH, Categories, Grid, tooltip
-from edgewise.store.discovery import DiscoverySummary, GroupTransfer, MapPoint
+from edgewise.store.summaries import DiscoverySummary, GroupTransfer, MapPoint
 
 _GRADES = {True: "right", False: "wrong", None: "not graded"}
 _SHAPES = ["circle", "square", "triangle-up", "diamond", "triangle-down", "cross"]

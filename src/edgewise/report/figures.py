@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from edgewise.stats.estimates import Interval
 from edgewise.stats.results import SubtaskRow
-from edgewise.store.discovery import Group
+from edgewise.store.summaries import Group
 
 if TYPE_CHECKING:
     import pandas as pd

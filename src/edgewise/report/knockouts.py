@@ -39,15 +39,11 @@ from edgewise.report.style import (
     tooltip,
 )
 from edgewise.stats.results import Knockout, PairTest, Side, StabilityStatistics
+from edgewise.stats.verdicts import knockout_rows
 
 _SIGNS = {"different": "≠", "alike": "=", "too noisy": "?", "untested": ""}
 _IS_CHOSEN = "datum.a == first && datum.b == second"
 _CELL_WIDTH, _CELL_HEIGHT, _SET_WIDTH, _LINE = 92, 52, 340, 12
-
-KNOCKOUT_COLUMNS = (
-    *("edges_of", "against", "control", "edges", "subtask", "n"),
-    *("damage", "low", "high", "accuracy_before", "accuracy_after", "forced"),
-)
 
 
 def knockout_figures(stats: StabilityStatistics, graph: Graph | None) -> Iterator[Figure]:
@@ -238,21 +234,6 @@ def _one_set(graph: Graph, own: str, other: str, columns: int, lines: int) -> al
 def _accuracy_change(side: Side, knockout: Knockout) -> str:
     change = " → ".join(format_number(each, ".0%") for each in (side.accuracy, knockout.accuracy))
     return f"{change}, forced" if side.forced else change
-
-
-def knockout_rows(test: PairTest) -> Iterator[Row]:
-    """For each of the two sets: on its own subtask, on the other, and random edges on its own subtask."""
-    for a, b in test.sides, test.sides[::-1]:
-        whose = {"edges_of": a.subtask, "against": b.subtask}
-        yield whose | {"control": False, "edges": len(a.edges)} | _effect(a, a.own)
-        yield whose | {"control": False, "edges": len(a.edges)} | _effect(b, b.other)
-        yield whose | {"control": True, "edges": a.random_edges} | _effect(a, a.random)
-
-
-def _effect(side: Side, knockout: Knockout) -> Row:
-    damage = {"damage": knockout.damage.value, "low": knockout.damage.low, "high": knockout.damage.high}
-    accuracies = {"accuracy_before": side.accuracy, "accuracy_after": knockout.accuracy, "forced": bool(side.forced)}
-    return {"subtask": side.subtask, "n": side.n} | damage | accuracies
 
 
 def groups_table(stats: StabilityStatistics) -> Table:

@@ -20,7 +20,7 @@ from edgewise.report.figures import (
     rounded,
 )
 from edgewise.report.nodes import heads
-from edgewise.report.patching import patching_figures
+from edgewise.report.positions import patching_figures
 from edgewise.report.style import (
     BLUE,
     DASHED_LINE,

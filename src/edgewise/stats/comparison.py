@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import AnalysisOptions
 from edgewise.records import Number, Record, SparseRecord

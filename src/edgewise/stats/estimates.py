@@ -20,8 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtr, stdtrit
 
-from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
+from edgewise.circuits.soft import Blocks
 from edgewise.records import Number, Record
 
 LEVEL = 0.05

@@ -24,9 +24,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtr, stdtr
 
-from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
+from edgewise.circuits.soft import Blocks
 from edgewise.records import IfPresent, Number, Record
 from edgewise.stats.estimates import LEVEL, Estimate, Floats
 from edgewise.stats.results import PairTest

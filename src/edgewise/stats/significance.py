@@ -33,7 +33,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise.circuits.blocks import Blocks
+from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.stats.estimates import ROUNDING, Floats, StandardError, deviations

@@ -46,9 +46,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise.circuits.blocks import Blocks
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
+from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.stats.estimates import ROUNDING, Estimate, Floats, StandardError, deviations, leave_one_out

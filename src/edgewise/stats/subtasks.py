@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 
-from edgewise.circuits.blocks import Blocks, Origin
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask
+from edgewise.circuits.soft import Blocks, Origin
 from edgewise.errors import EdgewiseError
 from edgewise.stats.estimates import Floats
 

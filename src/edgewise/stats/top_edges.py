@@ -21,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtr
 
-from edgewise.circuits.blocks import Blocks, PositionSums
 from edgewise.circuits.graph import Graph, Indices
+from edgewise.circuits.soft import Blocks, PositionSums
 from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.records import Matrix, Number, Record
 from edgewise.stats.estimates import LEVEL, ROUNDING, Estimate, Floats, StandardError, deviations, leave_one_out

@@ -34,10 +34,10 @@ p-value of one that is above it is doubled. To find no edges is not enough for a
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -305,3 +305,24 @@ def shows_in_accuracy(a: Side, b: Side) -> bool:
         return False
     own_fall, other_fall = (a.accuracy or 0) - (a.own.accuracy or 0), (b.accuracy or 0) - (b.other.accuracy or 0)
     return own_fall - other_fall >= _CLEAR_FALL
+
+
+KNOCKOUT_COLUMNS = (
+    *("edges_of", "against", "control", "edges", "subtask", "n"),
+    *("damage", "low", "high", "accuracy_before", "accuracy_after", "forced"),
+)
+
+
+def knockout_rows(test: PairTest) -> Iterator[dict[str, Any]]:
+    """For each of the two sets: on its own subtask, on the other, and random edges on its own subtask."""
+    for a, b in test.sides, test.sides[::-1]:
+        whose = {"edges_of": a.subtask, "against": b.subtask}
+        yield whose | {"control": False, "edges": len(a.edges)} | _effect(a, a.own)
+        yield whose | {"control": False, "edges": len(a.edges)} | _effect(b, b.other)
+        yield whose | {"control": True, "edges": a.random_edges} | _effect(a, a.random)
+
+
+def _effect(side: Side, knockout: Knockout) -> dict[str, Any]:
+    damage = {"damage": knockout.damage.value, "low": knockout.damage.low, "high": knockout.damage.high}
+    accuracies = {"accuracy_before": side.accuracy, "accuracy_after": knockout.accuracy, "forced": bool(side.forced)}
+    return {"subtask": side.subtask, "n": side.n} | damage | accuracies

@@ -11,8 +11,7 @@ from edgewise.methods.patching_result import PatchingResult
 from edgewise.records import IfPresent, Matrix, Number, Record, SparseRecord
 from edgewise.stats.estimates import Estimate
 from edgewise.stats.series import Point, Series
-from edgewise.store.claims import Reproduction
-from edgewise.store.summaries import ModelRecord, Summary
+from edgewise.store.summaries import ModelRecord, Reproduction, Summary
 
 Attention = list[list[list[list[int]]]]
 """[layer, head, query, key]: the attention patterns on one sample sequence, in percent."""

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import Field
 
-from edgewise.circuits.blocks import Blocks, ExampleScores, PositionSums
 from edgewise.circuits.graph import Graph, Indices
-from edgewise.circuits.soft import NO_NODE_SCORES, SoftCircuit, helping_sign
+from edgewise.circuits.soft import NO_NODE_SCORES, Blocks, ExampleScores, PositionSums, SoftCircuit, helping_sign
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.records import IfPresent, Record

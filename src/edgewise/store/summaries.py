@@ -1,19 +1,21 @@
-"""What summary.json holds. docs/runs.md describes the keys."""
+"""What summary.json holds for each command, but for those in formation.py. docs/runs.md describes the keys."""
 
 from functools import cache
 from importlib.metadata import version
 from platform import python_version
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, InstanceOf
 
 from edgewise.circuits.graph import StoredGraph
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.options.fields import Commands
 from edgewise.options.groups import has_direction
-from edgewise.records import IfPresent, Number, Record
-from edgewise.stats.comparison import ComparisonStatistics
-from edgewise.stats.results import CircuitOutline, PairTest, StabilityStatistics, SubtaskRow
+from edgewise.records import IfPresent, Matrix, Number, Record
+from edgewise.stats.comparison import ComparisonStatistics, RunPair, RunRow
+from edgewise.stats.estimates import Interval
+from edgewise.stats.groups import Explanation, MarkingNode, Separation
+from edgewise.stats.results import CircuitOutline, Contrast, GroupTests, PairTest, StabilityStatistics, SubtaskRow
 from edgewise.stats.top_edges import PositionStatistics
 from edgewise.store.evaluations import Curve, Transfer, Verification
 from edgewise.store.folder import FORMAT, PieceReference
@@ -212,3 +214,148 @@ class PatchSummary(Summary):
     model: ModelRecord
     subtask_names: IfPresent[list[str]] = None
     patching: PatchingResult
+
+
+class Group(Record):
+    number: int
+    name: str
+    """As in the `subtask` column."""
+    rows: int
+    n: int
+    """How many distinct examples those rows are."""
+    held_out: int
+    accuracy: Number
+    graded: IfPresent[int] = None
+    """How many of the examples have an answer, and so count in `accuracy`."""
+    forced_accuracy: IfPresent[float] = None
+    typical: list[str]
+    images: IfPresent[list[str]] = None
+    """Thumbnails of the `typical` inputs, as data URLs."""
+    nodes: list[MarkingNode]
+
+
+class GroupTransfer(Record):
+    """A matrix is [the group whose circuit it is, the group whose held-out examples it ran on]."""
+
+    edges: list[int]
+    faithfulness: Matrix
+    error: Matrix
+
+
+class MapPoint(Record):
+    row: int
+    """Counted from 1, without the header."""
+    group: int
+    x: float
+    y: float
+    prompt: str
+    answer: str
+    correct: bool | None
+    held_out: bool
+    values: list[str]
+    """In each of the map's `columns`."""
+    image: IfPresent[str] = None
+
+
+class ExampleMap(Record):
+    method: str
+    columns: list[str]
+    points: list[MapPoint]
+
+
+class RowsExtent(Record):
+    """How many rows were used, and a digest by which a reader can tell whether two runs had the same ones."""
+
+    rows: int
+    digest: str
+
+
+class DiscoverySummary(Summary):
+    arguments: dict[str, Any]
+    model: ModelRecord
+    graph: IfPresent[StoredGraph] = None
+    groups: list[int | None]
+    """Each row's group, in the order of the file. A row that could not be scored has none."""
+    n: int
+    n_groups: int
+    held_out_units: int
+    corruption: str
+    """Either "given", if each row has its corrupted prompt, or "blanked"."""
+    details: list[Group]
+    separations: list[Separation]
+    best_split: IfPresent[Separation] = None
+    """If there is one group, what came of cutting it in two."""
+    explanations: list[Explanation]
+    transfer: IfPresent[GroupTransfer] = None
+    map: ExampleMap
+    extent: RowsExtent
+    rows_file: IfPresent[str] = None
+    """The name of the file in the folder that has the rows with their subtasks."""
+
+
+ClaimVerdict = Literal["held", "did not hold", "could not be told"]
+
+
+class Claim(Record):
+    claim: str
+    """What the publication says."""
+    measured: str
+    """What edgewise measured."""
+    verdict: ClaimVerdict
+
+
+class StoredTable(Record):
+    """A table that a recipe adds to its report."""
+
+    title: str
+    caption: str
+    columns: list[str]
+    rows: list[list[InstanceOf[str]]]  # not plain `str`, which would strip a formatted number of its exact value
+
+
+class Reproduction(Summary):
+    arguments: dict[str, Any]
+    claims: list[Claim]
+    tables: list[StoredTable]
+
+
+class PaperReproduction(Reproduction):
+    """A case study of the circuit stability paper. The Dyck post's summary is in `formation.results`."""
+
+    model: ModelRecord
+
+
+class AdditionReproduction(PaperReproduction, StabilityStatistics, CircuitOutline):
+    """It also has the figures of the `stability` run over the operands' digit counts."""
+
+    task: TaskRecord
+    graph: StoredGraph
+    n: int
+    seconds: float
+    subtask_names: IfPresent[list[str]] = None
+    notes: list[str]
+    samples: list[SampleResponse]
+    examples: IfPresent[list[ExamplePair]] = None
+    circuits: dict[str, list[str]]
+    """The top edges of the three subtasks whose circuits are drawn."""
+
+
+class Behaviour(Record):
+    """What parentheses do to the answers to the same Boolean expressions."""
+
+    change: Interval
+    """In accuracy."""
+    consistency: Interval
+    """The share of expressions whose correctness they leave unchanged."""
+
+
+class BooleanReproduction(PaperReproduction):
+    """Each dict has an entry for each set of operators."""
+
+    contrasts: dict[str, Contrast | GroupTests]
+    behaviours: dict[str, Behaviour]
+
+
+class ChainOfThoughtReproduction(PaperReproduction):
+    runs: list[RunRow]
+    pairs: list[RunPair]

@@ -39,7 +39,7 @@ from edgewise.studies.results import Run, as_run
 from edgewise.studies.stability import run_study
 from edgewise.terminal import ProgressDisplay
 from edgewise.text import listed
-from edgewise.workers.model_workers import ModelWorkers, Scope
+from edgewise.workers.pool import ModelWorkers, Scope
 
 _DRAWN_EDGES = 100
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgewise.circuits.blocks import ExampleScores
 from edgewise.circuits.hard import HardCircuit
+from edgewise.circuits.soft import ExampleScores
 from edgewise.errors import EdgewiseError
 from edgewise.options.commands import ExampleScoresOptions
 from edgewise.options.groups import HardwareOptions

@@ -25,7 +25,7 @@ from edgewise.stats.estimates import Floats
 from edgewise.store.evaluations import ExampleCounts, PruningDetails, SeedSpread, SizeTried
 from edgewise.store.folder import lock
 from edgewise.store.keys import NewIn
-from edgewise.studies.evaluated import Pruned
+from edgewise.studies.evaluate import Pruned
 from edgewise.studies.export import require_own_name, write_export
 from edgewise.studies.results import Run, as_run
 from edgewise.terminal import ProgressDisplay

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
+from pydantic import ValidationError
 
 from edgewise.circuits.hard import HardCircuit
 from edgewise.circuits.soft import SoftCircuit, helpfulness
@@ -19,17 +20,32 @@ from edgewise.records import Matrix
 from edgewise.report.figures import Figure, Table
 from edgewise.stats.results import Differences, PairTest
 from edgewise.stats.top_edges import differences
-from edgewise.store.folder import Folder, locked, write_file
-from edgewise.store.legacy import read_scores
-from edgewise.store.reading import read_summary
+from edgewise.stats.verdicts import KNOCKOUT_COLUMNS, knockout_rows
+from edgewise.store.folder import SUMMARY, Folder, locked, write_file
+from edgewise.store.formation import DyckReproduction, SweepSummary, TrackSummary, TrainingSummary
+from edgewise.store.legacy import read_scores, upgrade_summary
 from edgewise.store.scores import RunScores, position_table
-from edgewise.store.summaries import ModelRecord, RunSummary, StabilitySummary, Summary
+from edgewise.store.summaries import (
+    AdditionReproduction,
+    AnalysedCircuitSummary,
+    BooleanReproduction,
+    ChainOfThoughtReproduction,
+    CircuitSummary,
+    ComparisonSummary,
+    DiscoverySummary,
+    ModelRecord,
+    PatchSummary,
+    RunSummary,
+    StabilitySummary,
+    Summary,
+)
 from edgewise.studies.example_scores import ExampleSource
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from edgewise.report.page import Chart
+
 
 S = TypeVar("S", bound=Summary)
 
@@ -123,7 +139,6 @@ class Run(Result):
 
         The set is that which `edges_of` seems to need and `against` does not.
         """
-        from edgewise.report.knockouts import KNOCKOUT_COLUMNS, knockout_rows
 
         return frame([row for test in self._tests() for row in knockout_rows(test)], columns=KNOCKOUT_COLUMNS)
 
@@ -272,3 +287,29 @@ def frame(rows: Any, **layout: Any) -> "pd.DataFrame":
     import pandas as pd  # it is slow to import, and many programs ask for no table
 
     return pd.DataFrame(rows, **layout)
+
+
+def read_summary(folder: Folder) -> Summary:
+    try:
+        return summary_from_json(folder.summary())
+    except (ValidationError, KeyError, TypeError) as error:
+        at = f" at {'.'.join(map(str, error.errors()[0]['loc']))!r}" if isinstance(error, ValidationError) else ""
+        raise EdgewiseError(f"{folder.path / SUMMARY} is damaged{at}. Repeat the run's command.") from error
+
+
+def summary_from_json(stored: dict[str, Any]) -> Summary:
+    kinds: dict[str, type[Summary]] = {
+        "circuit": AnalysedCircuitSummary if "analysis" in stored else CircuitSummary,
+        "stability": StabilitySummary,
+        "compare": ComparisonSummary,
+        "discover": DiscoverySummary,
+        "patch": PatchSummary,
+        "track": TrackSummary,
+        "train": SweepSummary if "models" in stored else TrainingSummary,
+        "addition": AdditionReproduction,
+        "boolean": BooleanReproduction,
+        "chain-of-thought": ChainOfThoughtReproduction,
+        "dyck": DyckReproduction,
+    }
+    kind = stored["arguments"]["recipe"] if stored["command"] == "reproduce" else stored["command"]
+    return kinds[kind].model_validate(upgrade_summary(stored))

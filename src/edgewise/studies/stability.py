@@ -1,17 +1,21 @@
-"""`circuit` and `stability`, which are both `run_study`."""
+"""`circuit` and `stability`, which are both `run_study`, and `analyze`, which repeats its last stage."""
 
 from dataclasses import replace
+from typing import Any
 
-from edgewise.options.commands import CircuitOptions, StabilityOptions
+from edgewise.errors import EdgewiseError
+from edgewise.options.commands import AnalyzeOptions, CircuitOptions, StabilityOptions
 from edgewise.options.fields import command
+from edgewise.options.groups import SIMILARITIES, AnalysisOptions
 from edgewise.pipeline.plan import Plan, plan_study
-from edgewise.pipeline.summary import summarise_run
+from edgewise.pipeline.summary import describe_run, summarise_run
+from edgewise.store.folder import locked
 from edgewise.store.keys import Key, Out
 from edgewise.store.scores import RunScores
 from edgewise.store.store import open_store
-from edgewise.store.summaries import Interventions
-from edgewise.studies.results import Run, publish, with_command
-from edgewise.workers.model_workers import ModelWorkers, StoredJobs, sharing_workers
+from edgewise.store.summaries import Interventions, StabilitySummary
+from edgewise.studies.results import Result, Run, as_run, publish, with_command, with_later_command
+from edgewise.workers.pool import ModelWorkers, StoredJobs, sharing_workers
 
 
 @command(CircuitOptions)
@@ -41,10 +45,8 @@ def stability(options: StabilityOptions) -> Run:
 def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     progress = plan.begin(out, show_progress)
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
-    from edgewise.pipeline import attention, exact, examples, knockouts, pairs, positions, redraw
-    from edgewise.pipeline import faithfulness as circuits
-    from edgewise.pipeline.preview import first_pair
-    from edgewise.pipeline.score import describe_run, score
+    from edgewise.pipeline import attention, exact, examples, faithfulness, knockouts, pairs, positions, preview, redraw
+    from edgewise.pipeline.score import score
 
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.cluster, progress)
@@ -56,7 +58,7 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
                 workers.call(examples.check_token_ids, with_ids, not plan.is_early_checkpoint), progress
             )
         if plan.is_table:
-            progress.say(first_pair(drawn, workers))
+            progress.say(preview.first_pair(drawn, workers))
         if plan.positions:
             workers.call(positions.check_spans, drawn)
         floor = workers.call(pairs.draw_floor, plan.ordinary_text) if plan.scoring.has_floor else None
@@ -82,10 +84,47 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
                 refined_edges=refined,
                 positions=by_position,
                 verification=exact.verify(run, plan, jobs) if plan.verify else None,
-                transfer=circuits.measure_transfer(run, plan, held_out, jobs) if held_out else None,
+                transfer=faithfulness.measure_transfer(run, plan, held_out, jobs) if held_out else None,
                 examples=attention.example_pairs(run, jobs),
             )
 
             # The statistics, the findings and the report.
             summary = with_command(summarise_run(run, found, plan.analysis), plan.call)
             return Run(summary, publish(summary, store.folder), replace(run, summary=summary), plan.python_objects())
+
+
+@command(AnalyzeOptions)
+def analyze(options: AnalyzeOptions) -> Run:
+    """Redo a run's statistics with other options, the flags of `edgewise analyze`; the rest stay as they were.
+
+    With `save`, its summary.json and report.html are replaced. Its scores never are.
+    """
+    run = options.run
+    if not options.save:
+        run = as_run(run)
+        return _analysed(run, run, options)
+    if (path := run.path if isinstance(run, Result) else run) is None:
+        raise EdgewiseError("This run has no folder to be saved in. Give the study an `out`.")
+    with locked(path) as folder:
+        stored = as_run(path)  # the folder may have gained examples or a curve since the caller's run was made
+        analysed = _analysed(stored, run if isinstance(run, Run) else stored, options)
+        publish(analysed._record, folder)
+        return analysed
+
+
+def _analysed(run: Run, earlier: Run, options: AnalyzeOptions) -> Run:
+    """Options that are not given are those of the `earlier` run."""
+    before: dict[str, Any] = {"seed": run._record.arguments.seed}
+    if isinstance(earlier._record, StabilitySummary):
+        before = dict(earlier._record.analysis)
+        if "similarity" not in options.given and before["similarity"] not in SIMILARITIES:
+            raise EdgewiseError(f"The run was analysed with the {before['similarity']}. Give a `similarity`.")
+    run._scores.require_every_edge()
+    analysis = AnalysisOptions(**before | {name: value for name, value in options.analysis if name in options.given})
+    analysis.check({result.name: result.record.labels for result in run._scores.subtasks})
+    # The earlier run may have been analysed again in memory, which the stored commands know nothing of.
+    stored = dict(getattr(run._record, "analysis", None) or AnalysisOptions(seed=run._record.arguments.seed))
+    unsaved = {name: value for name, value in before.items() if value != stored[name] and name not in options.given}
+    summary = summarise_run(run._scores, run._record, analysis)
+    summary = with_later_command(summary, run._record.commands, options, **unsaved)
+    return Run(summary, run.path, replace(run._scores, summary=summary), earlier._python_objects)

@@ -24,7 +24,7 @@ from edgewise.store.keys import Key, require_free
 from edgewise.store.store import open_store
 from edgewise.studies.results import Result, publish, with_command
 from edgewise.terminal import ProgressDisplay
-from edgewise.workers.model_workers import sharing_workers
+from edgewise.workers.pool import sharing_workers
 
 _GROWING = ("n", "accuracy_n", "model", "base")
 """The arguments that may change within one folder, so long as it loses nothing."""

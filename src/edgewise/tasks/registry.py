@@ -1,9 +1,11 @@
 """From a name or a path, and the command line's options, to a task."""
 
 import os
+import textwrap
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from edgewise.errors import EdgewiseError
@@ -12,8 +14,9 @@ from edgewise.options.groups import TaskOptions
 from edgewise.tasks.builtin.reasoning import addition, boolean, sports
 from edgewise.tasks.builtin.sequences import dyck, induction
 from edgewise.tasks.builtin.templates import greater_than, ioi, look_alikes
-from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
 from edgewise.tasks.files.read import read_task
+from edgewise.tasks.files.roles import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
+from edgewise.tasks.files.table import read_text
 from edgewise.tasks.files.to_examples import read_worked
 from edgewise.tasks.prompting import Prompting
 from edgewise.tasks.task import Task, split_at_random
@@ -112,3 +115,16 @@ def _prompting(prompting: Prompting, options: TaskOptions) -> Prompting:
         style = "few-shot"
     forced = prompting.forced if options.forced is None else options.forced
     return replace(prompting, style=style, shots=options.shots, forced=forced)
+
+
+SHIPPED_TEXT = Path(__file__).with_name("ordinary.txt")
+"""Model-written text that belongs to no task, which gives a Fisher study its floor."""
+_READ_CHARACTERS = 200_000  # far more than the floor needs
+_LINE_CHARACTERS = 160
+
+
+def ordinary_lines(path: str | None = None) -> list[str]:
+    """The distinct lines of a user's file, or of the shipped one, in a fixed random order. Long ones are wrapped."""
+    text = read_text(Path(path) if path else SHIPPED_TEXT)[:_READ_CHARACTERS]
+    lines = sorted({part for line in text.splitlines() for part in textwrap.wrap(line.strip(), _LINE_CHARACTERS)})
+    return Random(0).sample(lines, len(lines))

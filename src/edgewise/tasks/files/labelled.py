@@ -19,8 +19,7 @@ from weakref import WeakValueDictionary
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example
-from edgewise.tasks.files.headers import Rank, normalize
-from edgewise.tasks.files.roles import Roles
+from edgewise.tasks.files.roles import Rank, Roles, normalize
 from edgewise.tasks.files.table import Column, Table, check_row_count, limited_list
 from edgewise.tasks.files.to_examples import Examples, check_is_data, typo_notes
 

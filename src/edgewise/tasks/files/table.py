@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.headers import HeadersOfPrompts, count_headers, normalize, suggested_role
+from edgewise.tasks.files.roles import HeadersOfPrompts, count_headers, normalize, suggested_role
 
 MAX_BYTES = 500 * 10**6
 MAX_ROWS = 1_000_000

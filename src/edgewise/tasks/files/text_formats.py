@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.headers import count_headers, is_header_row, normalize
+from edgewise.tasks.files.roles import count_headers, is_header_row, normalize
 from edgewise.tasks.files.table import (
     HEADER_SEARCH_ROWS,
     MAX_CHARACTERS,

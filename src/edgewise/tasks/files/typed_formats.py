@@ -12,7 +12,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.headers import HeadersOfPrompts, normalize, suggested_role
+from edgewise.tasks.files.roles import HeadersOfPrompts, normalize, suggested_role
 from edgewise.tasks.files.table import (
     PANDAS_HINT,
     NonText,
