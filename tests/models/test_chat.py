@@ -8,6 +8,7 @@ from edgewise import EdgewiseError, Example, Prompting, Subtask, Task
 from edgewise.models.loading import language_model as loading
 from edgewise.models.tokenizer import ChatTemplate
 from tests import tiny
+from tests.runs.format_1 import as_format_1
 
 pytestmark = pytest.mark.unchecked_shapes
 MODEL = tiny.model("gpt2").source
@@ -29,7 +30,7 @@ def study(tokenizer, prompt="a:", prompting=Prompting(), **options):  # noqa: B0
 
 
 def scored(run):
-    return tiny.tokenizer().decode(run._scores.subtasks[0].record.pairs[0].clean)
+    return "".join(run.summary["examples"][0]["tokens"])
 
 
 def adding(start, **special):
@@ -104,9 +105,9 @@ def test_a_run_that_was_stored_with_other_tokens_is_neither_grown_nor_evaluated(
         earlier.setattr(loading, "first_tokens", lambda *_: (0,))
         earlier.setattr(ChatTemplate, "opening", lambda self, prompt: self._rendered(user=prompt))
         stored = study(tokenizer, chat=bool(chat), out=tmp_path)
-    with pytest.raises(EdgewiseError, match="other pairs"):
+    with pytest.raises(EdgewiseError, match="holds a different run"):
         study(tokenizer, chat=bool(chat), out=tmp_path)
-    with pytest.raises(EdgewiseError, match="Score the task again"):
-        edgewise.evaluate(stored, 5, progress=False)
     assert edgewise.load(tmp_path).summary == stored.summary
+    with pytest.raises(EdgewiseError, match="Score the task again"):
+        edgewise.evaluate(as_format_1(stored), 5, progress=False)
     assert edgewise.evaluate(study(tokenizer, chat=bool(chat)), 5, progress=False)

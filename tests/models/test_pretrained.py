@@ -90,7 +90,7 @@ def test_an_adapter_on_the_hub_is_found_again_at_its_commit(hub, tmp_path):
         model.save_pretrained(hub.commits[commit], save_embedding_layers=False)
     hub.adapter = "c" * 40
     loaded = load_model("lab/adapter")
-    assert (loaded.revision, loaded.weight_notices) == (
+    assert (loaded.revision, loaded.notices) == (
         hub.adapter,
         (f"The adapter's base model is lab/model@{FIRST}.",),
     )

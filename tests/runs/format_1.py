@@ -1,5 +1,6 @@
 """Makes the stored results of format 1: `python -m tests.runs.format_1`. After a release, never run it again."""
 
+import json
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -16,6 +17,13 @@ ROWS = [
     {"clean": clean, "corrupted": corrupted, "answer": ")" if i < 6 else "]"}
     for i, (clean, corrupted) in enumerate([*_BRACKETS, *_BRACKETS[:2], *(pair[::-1] for pair in _BRACKETS[2:])])
 ]
+
+
+def as_format_1(run):
+    """A run of this version, opened as if an earlier release had stored it."""
+    (run.path / "summary.json").write_text(json.dumps(run.summary | {"format": 1}))
+    return edgewise.load(run.path)
+
 
 if __name__ == "__main__":
     shutil.rmtree(FOLDER, ignore_errors=True)

@@ -1,6 +1,5 @@
 """Prompts of different lengths, from the call to the result. Each letter is one token."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +16,7 @@ from edgewise.models.classifiers.classifier import load_classifier
 from edgewise.models.loading.folders import classifier_kind
 from tests import networks, tiny
 from tests.computations import attribute
+from tests.runs.format_1 import as_format_1
 
 MODEL = tiny.model("llama")
 GIVEN = {"tokenizer": MODEL.tokenizer.inner, "progress": False}
@@ -48,12 +48,6 @@ def test_a_patchable_model_takes_a_source_of_any_length(prompt, source):
         torch.testing.assert_close(logits[[0, 1, -1]].float(), own_logits(source)[[0, 1, -1]], atol=1e-4, rtol=0)
         assert model.generate(prompt, 3, source=source, **everything) == model.generate(source, 3)
     torch.testing.assert_close(model.logits(prompt, patch=[], source=source), model.logits(prompt))
-
-
-def as_format_1(run):
-    summary = run.path / "summary.json"
-    summary.write_text(json.dumps(run.summary | {"format": 1}))
-    return edgewise.load(run.path)
 
 
 @pytest.mark.parametrize("prompting", ["zero-shot", "chain-of-thought"])

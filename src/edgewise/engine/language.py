@@ -28,6 +28,7 @@ from edgewise.engine.responses import (
     prefers_answers,
     respond,
     tokens_to_complete,
+    up_to_first_text,
 )
 from edgewise.errors import EdgewiseError
 from edgewise.models.decoder.generation import log_probabilities
@@ -174,6 +175,9 @@ class LanguageEngine(Engine):
         """`decode` keeps a token's leading space, but gives nothing for a special token."""
         tokenizer, clean = self.model.tokenizer, pair.clean
         return [tokenizer.decode((x,), clean[:i]) or tokenizer.inner.decode(x) for i, x in enumerate(clean)]
+
+    def start_of_answer(self, pair: Pair, written: str) -> str:
+        return up_to_first_text(pair.answer, pair.prompt_tokens[0], self.model.tokenizer)[1]
 
     def head_names(self) -> list[str]:
         return head_names(self.model.transformer)

@@ -142,6 +142,10 @@ class Engine(ABC):
         """The text of each clean token. There are none if the input is shown whole."""
         return []
 
+    def start_of_answer(self, pair: Pair, written: str) -> str:
+        """The first thing that the model must predict of an answer that was `written` so. A class is one thing."""
+        return written
+
     def head_names(self) -> list[str]:
         """The heads whose `attention` can be read."""
         return []

@@ -19,7 +19,6 @@ from edgewise.circuits.blocks import ExampleScores
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import Mask, prune, top_edges
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair, with_partner
-from edgewise.engine.responses import up_to_first_text
 from edgewise.findings.discover import RowCounts
 from edgewise.methods.interventions import knocked_out
 from edgewise.models.classifiers.readers import thumbnail
@@ -263,10 +262,8 @@ class Grouping:
         if self.count == 1:
             return []
         pairs, workers = [each.pair for each in self.scored.examples], self.scored.jobs.workers
-        is_classifier, prompts = workers.model.record.classifier, [pair.prompt_tokens[0] for pair in pairs]
-        answers = (
-            [each.answer for each in self.scored.examples] if is_classifier else workers.call(_first_tokens, pairs)
-        )
+        prompts = [pair.prompt_tokens[0] for pair in pairs]
+        answers = workers.call(_starts_of_answers, pairs, [each.answer for each in self.scored.examples])
         own: dict[str, Sequence[Hashable]] = {"the class": answers}
         if not pairs[0].inputs:
             own = {
@@ -335,8 +332,8 @@ class Grouping:
         return _end_of(self.scored.distinct.rows[example.place].example.clean)
 
 
-def _first_tokens(scorer: Scorer, pairs: Sequence[Pair]) -> list[str]:
-    return [up_to_first_text(pair.answer, pair.prompt_tokens[0], scorer.model.tokenizer)[1] for pair in pairs]
+def _starts_of_answers(scorer: Scorer, pairs: Sequence[Pair], written: Sequence[str]) -> list[str]:
+    return list(map(scorer.engine.start_of_answer, pairs, written))
 
 
 def _image(example: ScoredRow) -> str | None:

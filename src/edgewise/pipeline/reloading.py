@@ -58,7 +58,7 @@ def reload_scorer(
     from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
 
     # Inputs in memory can be found by their names only while a task holds them.
-    task = reload_task(run, objects) if run.model.classifier and objects.get("task") is not None else None
+    task = reload_task(run, objects) if run.task.sample and objects.get("task") is not None else None
     scorer = load_scorer(ModelSpec(source, objects.get("tokenizer"), scoring, hardware, sample=run.task.sample))
     scorer.cached("task", None, lambda: task)
     if scorer.model.fingerprint != run.model.fingerprint:
