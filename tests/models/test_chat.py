@@ -109,5 +109,5 @@ def test_a_run_that_was_stored_with_other_tokens_is_neither_grown_nor_evaluated(
         study(tokenizer, chat=bool(chat), out=tmp_path)
     assert edgewise.load(tmp_path).summary == stored.summary
     with pytest.raises(EdgewiseError, match="Score the task again"):
-        edgewise.evaluate(as_format_1(stored), 5, progress=False)
+        edgewise.evaluate(as_format_1(stored), 5, model=MODEL, tokenizer=tokenizer, progress=False)
     assert edgewise.evaluate(study(tokenizer, chat=bool(chat)), 5, progress=False)

@@ -10,7 +10,6 @@ from torch import nn
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.engine.batches import Batch
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import Probes, RandomSigns, probe_seed
@@ -105,14 +104,15 @@ def test_other_ablations_equal_their_twins(twin, ablation):
 
 
 def test_knockouts_equal_the_rewrite(twin):
-    network, _ = build_network(
-        twin.model, Inputs(torch.cat([twin.clean, twin.corrupted])[:4]), None, torch.float64, None
-    )
-    clean, names = Inputs(twin.clean), np.array(network.graph.edge_names())
-    edges, ones = np.arange(len(names))[::3], np.ones(3, np.int64)
-    batch = Batch(network, [], clean, twin.start, twin.other, ones, np.arange(3), 1, 3, lambda _: None)
+    both = Inputs(torch.cat([twin.clean, twin.corrupted]))
+    network, _ = build_network(twin.model, both[:4], None, torch.float64, None)
+    network.feed = lambda rows: both[[tokens[0] for tokens, _ in rows]]
+    experiment = Experiment(network, [Pair(i, (i,), (3 + i,), (0,)) for i in range(3)], "kl", 512)
+    names = np.array(network.graph.edge_names())
+    edges = np.arange(len(names))[::3]
     with torch.no_grad():
-        fast = torch.cat(list(knocked_out(Experiment(network, [], "kl", 512), batch, [edges])))
+        (batch,) = experiment.batches()
+        fast = torch.cat(list(knocked_out(experiment, batch, [edges])))
         torch.testing.assert_close(fast, torch.stack([twin.patched(set(names)), twin.patched(set(names[edges]))]))
 
 
