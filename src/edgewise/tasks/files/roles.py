@@ -5,15 +5,13 @@ disagree are refused. A column of lower rank that disagrees gets a note.
 """
 
 import re
-import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import lru_cache
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.cells import available_paths
-from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, place_in, quoted
+from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, normalize, place_in, quoted
 from edgewise.text import and_list
 
 
@@ -70,13 +68,6 @@ _HEADERS = {
     for header in headers.split()
 }
 _PANDAS_INDEX = re.compile(r"unnamed:_\d+(\.\d+)?|index_level_\d+")
-
-
-@lru_cache(maxsize=1024)
-def normalize(header: str) -> str:
-    """The header in lower case, with underscores between words. That of an index saved by pandas becomes empty."""
-    name = re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", header).replace('"', "").casefold()).strip("_")
-    return "" if _PANDAS_INDEX.fullmatch(name) else name
 
 
 def suggested_role(header: str) -> tuple[str, Rank]:
