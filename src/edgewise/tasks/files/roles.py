@@ -67,7 +67,6 @@ _HEADERS = {
     for role, headers in by_role.items()
     for header in headers.split()
 }
-_PANDAS_INDEX = re.compile(r"unnamed:_\d+(\.\d+)?|index_level_\d+")
 
 
 def suggested_role(header: str) -> tuple[str, Rank]:

@@ -15,7 +15,6 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.roles import (
-    _PANDAS_INDEX,
     HeadersOfPrompts,
     count_headers,
     suggested_role,
@@ -284,3 +283,6 @@ def normalize(header: str) -> str:
     """The header in lower case, with underscores between words. That of an index saved by pandas becomes empty."""
     name = re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", header).replace('"', "").casefold()).strip("_")
     return "" if _PANDAS_INDEX.fullmatch(name) else name
+
+
+_PANDAS_INDEX = re.compile(r"unnamed:_\d+(\.\d+)?|index_level_\d+")
