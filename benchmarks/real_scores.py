@@ -13,10 +13,10 @@ from scipy.stats import spearmanr
 import edgewise
 from benchmarks.measuring import pairs
 from edgewise.circuits.soft import Blocks
+from edgewise.options.fields import NewIn
 from edgewise.stats.significance import same_circuit_p
 from edgewise.stats.similarity import noise_ceiling
 from edgewise.stats.subtasks import merge_blocks
-from edgewise.store.keys import NewIn
 
 N = 512
 SPLITS = 100

@@ -26,9 +26,9 @@ from edgewise.engine.responses import respond
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.scoring import score_examples
 from edgewise.models.loading.language_model import LanguageModel, load_model
+from edgewise.options.fields import NewIn
 from edgewise.options.groups import ScoringOptions
 from edgewise.store.folder import Folder
-from edgewise.store.keys import NewIn
 from edgewise.tasks.builtin.reasoning import addition
 from edgewise.tasks.task import Subtask, Task
 

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import edgewise
 from benchmarks.ground_truth import planted
 from benchmarks.measuring import GPT2, Row
-from edgewise.store.keys import NewIn
+from edgewise.options.fields import NewIn
 
 QUIET = {"device": "cpu", "progress": False}
 NOISES, SEEDS = (0.03, 0.08), range(3)

@@ -14,7 +14,7 @@ from edgewise.engine.pairs import noisy_to_clean
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.interventions import run_circuits
 from edgewise.models.loading.language_model import load_model
-from edgewise.store.keys import NewIn
+from edgewise.options.fields import NewIn
 from edgewise.studies.evaluate import PER_MILLE
 from edgewise.tasks.builtin.templates import ioi
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import edgewise
 from edgewise import Example, Subtask, Task
-from edgewise.store.keys import NewIn
+from edgewise.options.fields import NewIn
 from edgewise.tasks.builtin.reasoning import addition
 from edgewise.tasks.builtin.templates import ioi
 from edgewise.tasks.prompting import prefixed

@@ -16,11 +16,11 @@ from benchmarks.measuring import Row, seconds
 from benchmarks.verdicts.audit import audit
 from benchmarks.verdicts.pairs import CASES, SUBTASKS, Case
 from edgewise import Subtask, Task
+from edgewise.options.fields import NewIn
 from edgewise.options.groups import DEFAULT
 from edgewise.pipeline import knockouts
 from edgewise.pipeline import score as scores
 from edgewise.stats.verdicts import judge_pairs
-from edgewise.store.keys import NewIn
 from edgewise.workers.pool import sharing_workers
 
 UNCOUNTED = 0.1

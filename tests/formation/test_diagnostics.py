@@ -19,8 +19,7 @@ from edgewise.formation.diagnostics import (
     subtract,
 )
 from edgewise.formation.languages import FIRST_SYMBOL, language_for
-from edgewise.formation.subtasks import subtask_figures
-from edgewise.formation.trainer import Trainer
+from edgewise.formation.trainer import Trainer, subtask_figures
 from edgewise.options.commands import TrainingOptions
 from tests import tiny
 from tests.formation.test_languages import scan

@@ -15,8 +15,8 @@ from edgewise.formation.languages import Dyck
 from edgewise.models.loading.folders import SHIPPED, folder_of
 from edgewise.models.loading.language_model import load_model
 from edgewise.options.commands import TrainingOptions
+from edgewise.options.fields import NewIn
 from edgewise.store.folder import Folder
-from edgewise.store.keys import NewIn
 from edgewise.studies.train import Sweep
 from tests import seams
 from tests.formation.small import train

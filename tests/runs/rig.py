@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import edgewise
+from edgewise.options.fields import NewIn
 from edgewise.store import folder as locks
-from edgewise.store.keys import NewIn
 from tests import seams, tiny
 
 PATIENCE = 120

@@ -10,10 +10,10 @@ from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.circuits.graph import transformer_graph
 from edgewise.engine import language
 from edgewise.engine.language import LanguageEngine
+from edgewise.options.fields import NewIn
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.pieces import cut_subtask
-from edgewise.store.keys import NewIn
 from edgewise.store.summaries import ModelRecord
 from edgewise.workers import pool as model_workers
 from edgewise.workers.scorer import ModelInfo, Scorer

@@ -24,9 +24,8 @@ from edgewise.options.commands import (
     TrackOptions,
     TrainOptions,
 )
-from edgewise.options.fields import Command, Option, Options, option
+from edgewise.options.fields import Command, NewIn, Option, Options, option
 from edgewise.options.groups import FIRST
-from edgewise.store.keys import NewIn
 from edgewise.terminal import Terminal, duration, names_in, names_of
 
 if TYPE_CHECKING:

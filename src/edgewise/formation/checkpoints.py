@@ -21,8 +21,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.findings.track import training_findings
 from edgewise.formation.diagnostics import HeldOut, even_scores, shown_tokens
 from edgewise.formation.languages import language_for
-from edgewise.formation.subtasks import tasks_of
-from edgewise.formation.trainer import Arrays, blocks_in, config_for, intervene, next_checkpoint
+from edgewise.formation.trainer import Arrays, blocks_in, config_for, intervene, next_checkpoint, tasks_of
 from edgewise.models.loading.attention_only import symbol_tokenizer
 from edgewise.options.commands import TrainingOptions
 from edgewise.stats.series import Series, SplitCircuit, Stage, interval_of, measure_series

@@ -378,3 +378,10 @@ def format_numbers(numbers: list[int]) -> str:
     """As `parse_numbers` reads them: 2,4 or 9-15."""
     is_range = len(numbers) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1))
     return f"{numbers[0]}-{numbers[-1]}" if is_range else ",".join(map(str, numbers))
+
+
+@dataclass(frozen=True)
+class NewIn:
+    """Asks for a folder under `parent` that is named after the run, or from `prune`, for a file there."""
+
+    parent: Path

@@ -14,6 +14,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from edgewise.options.fields import NewIn
 from edgewise.records import Record, digest
 from edgewise.store.folder import FORMAT, MARKER, PIECES, Folder, is_locked, require_unlocked
 from edgewise.store.legacy import upgrade_marker
@@ -22,13 +23,6 @@ Extent = dict[str, tuple[int, str | None]]
 """How far a run goes: for each thing that may grow, its size, and for a list also a digest of it."""
 
 _LONGEST_SHOWN = 40  # characters of a setting's value, which leaves out digests
-
-
-@dataclass(frozen=True)
-class NewIn:
-    """Asks for a folder under `parent` that is named after the run, or from `prune`, for a file there."""
-
-    parent: Path
 
 
 @dataclass(frozen=True)

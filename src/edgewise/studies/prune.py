@@ -18,13 +18,12 @@ from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import pruning_notices
 from edgewise.options.commands import PruneOptions, PruningOptions
-from edgewise.options.fields import command
+from edgewise.options.fields import NewIn, command
 from edgewise.pipeline.reloading import reload_scorer, reload_task
 from edgewise.progress import ProgressCallback
 from edgewise.stats.estimates import Floats
 from edgewise.store.evaluations import ExampleCounts, PruningDetails, SeedSpread, SizeTried
 from edgewise.store.folder import lock
-from edgewise.store.keys import NewIn
 from edgewise.studies.evaluate import Pruned
 from edgewise.studies.export import require_own_name, write_export
 from edgewise.studies.results import Run, as_run

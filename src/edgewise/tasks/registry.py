@@ -14,8 +14,8 @@ from edgewise.options.groups import TaskOptions
 from edgewise.tasks.builtin.reasoning import addition, boolean, sports
 from edgewise.tasks.builtin.sequences import dyck, induction
 from edgewise.tasks.builtin.templates import greater_than, ioi, look_alikes
+from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
 from edgewise.tasks.files.read import read_task
-from edgewise.tasks.files.roles import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
 from edgewise.tasks.files.table import read_text
 from edgewise.tasks.files.to_examples import read_worked
 from edgewise.tasks.prompting import Prompting

@@ -17,7 +17,8 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example, Item, Spans, TokenId, question_of, with_answers
-from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, from_numpy, is_blank, normalize
+from edgewise.tasks.files.headers import normalize
+from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, from_numpy, is_blank
 
 # Lists need a pattern because NumPy prints an array without commas, which Python would parse as one long string.
 _VALUE = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|-?\d+(?:\.\d+)?(?![\d.])"""

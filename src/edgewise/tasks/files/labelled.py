@@ -19,8 +19,9 @@ from weakref import WeakValueDictionary
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example
-from edgewise.tasks.files.roles import Rank, Roles
-from edgewise.tasks.files.table import Column, Table, check_row_count, limited_list, normalize
+from edgewise.tasks.files.headers import Rank, normalize
+from edgewise.tasks.files.roles import Roles
+from edgewise.tasks.files.table import Column, Table, check_row_count, limited_list
 from edgewise.tasks.files.to_examples import Examples, check_is_data, typo_notes
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")

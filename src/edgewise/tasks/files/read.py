@@ -14,8 +14,9 @@ from pathlib import Path
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example, Item
 from edgewise.tasks.files.cells import with_path_columns, with_spans
+from edgewise.tasks.files.headers import ROLES, HeadersOfPrompts, Rank, expected_headers
 from edgewise.tasks.files.labelled import LABELLED_HEADERS, as_rows, labelled_columns, labelled_examples, named_inputs
-from edgewise.tasks.files.roles import ROLES, HeadersOfPrompts, Rank, Roles, assign_roles, expected_headers
+from edgewise.tasks.files.roles import Roles, assign_roles
 from edgewise.tasks.files.table import Column, Table, from_numpy
 from edgewise.tasks.files.text_formats import read_csv, read_json, read_lines
 from edgewise.tasks.files.to_examples import read_examples

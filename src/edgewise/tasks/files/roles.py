@@ -4,104 +4,14 @@ A column that the user named comes first, and the others go by their header's `R
 disagree are refused. A column of lower rank that disagrees gets a note.
 """
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.cells import available_paths
-from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, normalize, place_in, quoted
+from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, normalize
+from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, place_in, quoted
 from edgewise.text import and_list
-
-
-class Rank(IntEnum):
-    """How surely a header means its role, surest first."""
-
-    EXACT = 0
-    SYNONYM = 1
-    OTHER_TOOL = 2  # Read only in a table that would otherwise lack a prompt or an answer.
-    LOOKALIKE = 3  # Never read unless the user asks, but a note mentions it.
-
-
-ROLES = {
-    "clean": "the prompt",
-    "answer": "the answer",
-    "corrupted": "the corrupted prompt",
-    "wrong_answer": "the wrong answer",
-    "subtask": "the subtask",
-    "correct_idx": "the answer's token id",
-    "incorrect_idx": "the wrong answer's token id",
-    "spans": "the named spans",
-}
-TEXT_ANSWERS = ("answer", "wrong_answer")
-TOKEN_ID_ANSWERS = ("correct_idx", "incorrect_idx")
-
-_SYNONYMS = {
-    "clean": "prompt input",
-    "answer": "target label answers",
-    "corrupted": "corrupt counterfactual",
-    "wrong_answer": "wrong_answers",
-    "spans": "seq_labels",
-}
-_OTHER_TOOLS = {
-    "clean": "clean_prefix clean_prompt",
-    "answer": "clean_answer correct_answer",
-    "corrupted": "patch_prefix corrupted_prompt corrupt_prompt",
-    "wrong_answer": "patch_answer corrupted_answer incorrect_answer",
-    "correct_idx": "clean_answer_idx",
-    "incorrect_idx": "corrupted_answer_idx",
-}
-_LOOKALIKES = {
-    "clean": "clean_text clean_input question sentence text",
-    "answer": "correct_answers right_answer answer_text gold gold_answer expected completion targets",
-    "corrupted": "corrupted_hard corrupted_text corrupted_input counterfactual_prompt",
-    "wrong_answer": "corrupted_answers incorrect_answers corrupt_answer counterfactual_answer distractor",
-    "subtask": "sub_task subtasks",
-    "correct_idx": "answer_idx answers_idx answer_token_id correct_id target_idx label_idx",
-    "incorrect_idx": "wrong_answer_idx corrupted_answers_idx wrong_idx incorrect_id",
-}
-_HEADERS = {
-    header: (role, rank)
-    for rank, by_role in zip(Rank, ({role: role for role in ROLES}, _SYNONYMS, _OTHER_TOOLS, _LOOKALIKES), strict=True)
-    for role, headers in by_role.items()
-    for header in headers.split()
-}
-
-
-def suggested_role(header: str) -> tuple[str, Rank]:
-    """The role is empty for an unknown header. "answer.1", pandas' name for a second "answer", is a lookalike."""
-    name = normalize(header)
-    role, rank = _HEADERS.get(re.sub(r"\.\d+$", "", name), ("", Rank.LOOKALIKE))
-    return role, rank if name in _HEADERS else Rank.LOOKALIKE
-
-
-def expected_headers(chosen: Mapping[str, str], by: Iterable[str]) -> dict[str, str]:
-    """Every header that could be read, with its role. A path such as metadata.subject needs the column metadata."""
-    known = {header: role for header, (role, rank) in _HEADERS.items() if rank < Rank.LOOKALIKE}
-    named = {normalize(header): "subtask" for header in by} | {normalize(h): role for role, h in chosen.items()}
-    parents = {path[: dot.start()]: "" for path in named for dot in re.finditer(r"(?<=.)\.", path)}
-    return parents | known | named
-
-
-class HeadersOfPrompts(dict[str, str]):
-    """The expected headers of a table that may hold prompts alone, so that the prompts' header is enough to find."""
-
-    @staticmethod
-    def beside(expected: Mapping[str, str]) -> "HeadersOfPrompts":
-        others = [*_LOOKALIKES["clean"].split(), "prompts", "inputs", "questions", "sentences", "texts"]
-        return HeadersOfPrompts({**dict.fromkeys(others, "clean"), **expected})
-
-
-def count_headers(cells: Iterable[object], expected: Collection[str]) -> int:
-    """Two make a header row. Where the prompts' header is enough, it counts as two."""
-    found = [name for cell in cells if (name := normalize(str(cell)[:1000])) in expected]
-    return len(found) + (isinstance(expected, HeadersOfPrompts) and "clean" in map(expected.get, found))
-
-
-def is_header_row(cells: Iterable[object], expected: Collection[str]) -> bool:
-    return count_headers(cells, expected) > 1
-
 
 Candidates = Mapping[str, Sequence[Column]]
 """For each role that the user left open, the columns whose headers suggest it."""

@@ -8,17 +8,12 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import lru_cache
 from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.roles import (
-    HeadersOfPrompts,
-    count_headers,
-    suggested_role,
-)
+from edgewise.tasks.files.headers import HeadersOfPrompts, count_headers, normalize, suggested_role
 
 MAX_BYTES = 500 * 10**6
 MAX_ROWS = 1_000_000
@@ -276,13 +271,3 @@ def _as_text(value: object) -> str | NonText | None:
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values
         return None
     return NonText(f"a value of the type {type(value).__name__}", str(value))
-
-
-@lru_cache(maxsize=1024)
-def normalize(header: str) -> str:
-    """The header in lower case, with underscores between words. That of an index saved by pandas becomes empty."""
-    name = re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", header).replace('"', "").casefold()).strip("_")
-    return "" if _PANDAS_INDEX.fullmatch(name) else name
-
-
-_PANDAS_INDEX = re.compile(r"unnamed:_\d+(\.\d+)?|index_level_\d+")

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.roles import count_headers, is_header_row
+from edgewise.tasks.files.headers import count_headers, is_header_row, normalize
 from edgewise.tasks.files.table import (
     HEADER_SEARCH_ROWS,
     MAX_CHARACTERS,
@@ -26,7 +26,6 @@ from edgewise.tasks.files.table import (
     Table,
     check_row_count,
     limited_list,
-    normalize,
     read_unfenced,
     table_of_columns,
     table_of_mappings,

@@ -15,8 +15,9 @@ from edgewise.errors import EdgewiseError
 from edgewise.tasks.builtin.templates import YEARS
 from edgewise.tasks.examples import Example, Item, Problem, TokenId
 from edgewise.tasks.files.cells import parse_answer_lists, with_leading_spaces
-from edgewise.tasks.files.roles import TEXT_ANSWERS, TOKEN_ID_ANSWERS, Roles
-from edgewise.tasks.files.table import Column, Table, normalize, read_unfenced
+from edgewise.tasks.files.headers import TEXT_ANSWERS, TOKEN_ID_ANSWERS, normalize
+from edgewise.tasks.files.roles import Roles
+from edgewise.tasks.files.table import Column, Table, read_unfenced
 from edgewise.tasks.prompting import CONCLUDE, QA_SEPARATOR, QA_TEMPLATE, THINK, Prompting
 
 _GREATER_THAN_NOTE = (

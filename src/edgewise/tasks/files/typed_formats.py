@@ -12,7 +12,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.roles import HeadersOfPrompts, suggested_role
+from edgewise.tasks.files.headers import HeadersOfPrompts, normalize, suggested_role
 from edgewise.tasks.files.table import (
     PANDAS_HINT,
     NonText,
@@ -23,7 +23,6 @@ from edgewise.tasks.files.table import (
     find_header,
     from_numpy,
     non_empty,
-    normalize,
     read_bytes,
     table_of_columns,
     table_of_mappings,
