@@ -1,4 +1,4 @@
-"""Next-token training under AdamW, from one checkpoint to the next, and measuring the model there.
+"""Next-token training under AdamW, from one checkpoint to the next, and measuring the model and its subtasks there.
 
 A step's batch depends on the seed and the step alone, so a run resumes exactly.
 """
@@ -54,6 +54,10 @@ Arrays = Mapping[str, np.ndarray]
 
 _STEPS_PER_DRAW = 10  # their batches are sampled together
 _CURVE_STEPS = 50  # the gap is measured this often, and at every checkpoint
+Circuits = Mapping[str, list[SubtaskScores]]
+"""For each partition, the scores of its subtasks."""
+
+_N_BLOCKS = 10
 _BLOCKS = "blocks."
 _LARGE_BLOCK_BYTES = 32_000_000
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -218,12 +222,6 @@ def _training_trial(device: torch.device) -> list[Tensor]:
     return [cache.logits, torch.as_tensor(copying), torch.as_tensor(moments), *scoring_trial(device)]
 
 
-_BLOCKS = 10
-
-Circuits = Mapping[str, list[SubtaskScores]]
-"""For each partition, the scores of its subtasks."""
-
-
 @lru_cache
 def tasks_of(language: Language) -> dict[str, Task]:
     """A task for each partition. The first one stands for the whole language."""
@@ -304,7 +302,7 @@ def _pairs(language: Language, n: int) -> list[Pair]:
     """The pairs that `stability` draws at seed 0. No two partitions have a subtask of the same name."""
     tokenizer = Tokenizer(symbol_tokenizer(language.symbols), BOS, frozenset(), FIRST_SYMBOL + len(language.symbols))
     subtasks = [(task, subtask) for task in tasks_of(language).values() for subtask in task.subtasks]
-    blocks, pairs = min(_BLOCKS, n), []
+    blocks, pairs = min(_N_BLOCKS, n), []
     for task, subtask in subtasks:
         for index in range(n):
             example = nearest_in_length(task.candidates(subtask, index, seed=0, blocks=blocks), tokenizer, task.metric)

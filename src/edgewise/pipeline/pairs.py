@@ -13,10 +13,9 @@ from edgewise.engine.responses import along_samples
 from edgewise.models.devices import within_memory
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import SubtaskExamples, naming_example
-from edgewise.pipeline.pieces import response_limit
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.tasks.examples import Example
-from edgewise.tasks.prompting import CONCLUDE
+from edgewise.tasks.prompting import CONCLUDE, Prompting
 from edgewise.workers.scorer import Scorer
 
 
@@ -149,3 +148,12 @@ def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: Pair | None = None
     options, (name, pairs) = scorer.options, scorer.engine.floor_pairs(lines, blanked)
     fisher = {} if options.has_floor else {"method": "fisher", "metric": "kl", "steps": ScoringOptions().steps}
     return SubtaskExamples.of_pairs(name, pairs, FLOOR_BLOCKS, samples=1, **fisher)
+
+
+_LONG_RESPONSE = 128
+
+
+def response_limit(options: ScoringOptions, prompting: Prompting) -> int | None:
+    """The most tokens in a response, or None if it only needs room for the answer."""
+    is_long = options.is_own_response or prompting.reasons or options.chat
+    return options.max_new_tokens or (_LONG_RESPONSE if is_long else None)

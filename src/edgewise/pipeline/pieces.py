@@ -19,11 +19,10 @@ from edgewise.methods.scoring import BlockScores, score_blocks
 from edgewise.models.tensors import Outputs
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import SubtaskExamples
-from edgewise.pipeline.pairs import ResponseCache, make_pairs, respond_together
+from edgewise.pipeline.pairs import ResponseCache, make_pairs, respond_together, response_limit
 from edgewise.progress import ProgressCallback, progress_share
 from edgewise.store.scores import SubtaskRecord, SubtaskResult
 from edgewise.store.summaries import GradedResponse
-from edgewise.tasks.prompting import Prompting
 from edgewise.workers.scorer import ModelInfo, Scorer
 
 T = TypeVar("T")
@@ -31,7 +30,6 @@ T = TypeVar("T")
 _FULL_BATCH = 512
 _MOST_JOINED = 16
 _MOST_SUMS = 2**25  # of blocks and edges, which stay on the device however small a batch is made
-_LONG_RESPONSE = 128
 _COST_OF_GENERATED_TOKEN = 8  # it waits for the weights, and so costs as much as several tokens in a batch
 
 
@@ -64,12 +62,6 @@ def tokens_per_piece(model: ModelInfo, least: float) -> float:
     """Below some number of parameters, a model is no faster for being smaller."""
     flops_per_minute, smallest_model = (3e15, 3e8) if has_large_batches(model) else (1e13, 1e7)
     return max(flops_per_minute / 2 / max(model.n_parameters, smallest_model), least)
-
-
-def response_limit(options: ScoringOptions, prompting: Prompting) -> int | None:
-    """The most tokens in a response, or None if it only needs room for the answer."""
-    is_long = options.is_own_response or prompting.reasons or options.chat
-    return options.max_new_tokens or (_LONG_RESPONSE if is_long else None)
 
 
 def _cost_of_example(drawn: SubtaskExamples, index: int, options: ScoringOptions, passes: float) -> float:

@@ -13,8 +13,8 @@ from edgewise.findings.circuit import WHY_LEFT_OUT
 from edgewise.models.quantised import stored_bytes
 from edgewise.models.tokenizer import Tokenizer, Tokens
 from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, draw_all, examples_with_ids
-from edgewise.pipeline.pairs import draw_floor, make_pairs
-from edgewise.pipeline.pieces import cut_subtask, response_limit, score_piece, time_exact_patching
+from edgewise.pipeline.pairs import draw_floor, make_pairs, response_limit
+from edgewise.pipeline.pieces import cut_subtask, score_piece, time_exact_patching
 from edgewise.pipeline.plan import Plan
 from edgewise.pipeline.positions import check_spans
 from edgewise.progress import ignore_progress
