@@ -45,7 +45,7 @@ class ClassifierEngine(Engine):
         model, options, tried = self.model, self.options, []
         needs_class = options.accuracy_n != 0 or options.examples != "all"
         for example in candidates:
-            pair = labelled_pair(model, index, example, options.metric_name, needs_class)
+            pair = labelled_pair(model, index, example, options.metric_name, needs_class, options.needs_corrupted)
             is_alike = isinstance(pair, str) or (pair.answer == pair.wrong and UNKNOWN_CLASS not in pair.answer)
             if isinstance(pair, Pair) and _lines_up(model, pair) and not is_alike:
                 return example, pair
@@ -112,12 +112,14 @@ def _lines_up(model: Classifier, pair: Pair) -> bool:
     return isinstance(model.reader, ImageReader) or model.reader.line_up(pair.clean, pair.corrupted)
 
 
-def labelled_pair(model: Classifier, index: int, example: Example, metric: str, needs_class: bool) -> Pair | Dropped:
+def labelled_pair(
+    model: Classifier, index: int, example: Example, metric: str, needs_class: bool, must_differ: bool = True
+) -> Pair | Dropped:
     """With no corrupted input, the clean one is blanked: an image becomes zeros, and a text becomes padding."""
     reader, is_difference = model.reader, metric in ("logit-diff", "prob-diff")
     if is_difference and example.wrong_answer is None:
         raise EdgewiseError(f"The metric {metric} needs a `wrong_answer`. Give one, or use the metric kl.")
-    answer = _class_of(model, example.answer, example.clean, needs_class or metric != "kl")
+    answer = _class_of(model, example.answer, example.clean, (needs_class and example.has_answer) or metric != "kl")
     wrong = _class_of(model, example.wrong_answer or example.answer, example.clean, metric != "kl")
     if is_difference and answer == wrong:
         return "undecided"
@@ -129,7 +131,7 @@ def labelled_pair(model: Classifier, index: int, example: Example, metric: str, 
         corrupted = reader.tokens(example.corrupted) if example.corrupted else reader.blanked(clean)
     right = (answer,) if metric == "prob-diff" else ()
     pair = Pair(index, clean, corrupted, (answer,), (wrong,), right, len(clean) != len(corrupted), inputs=names)
-    return "identical" if clean == corrupted else pair
+    return "identical" if clean == corrupted and must_differ else pair
 
 
 def _class_of(model: Classifier, label: str, text: str, is_needed: bool) -> int:

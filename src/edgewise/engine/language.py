@@ -15,6 +15,7 @@ from statistics import fmean
 from torch import Tensor
 
 from edgewise.engine.pairs import (
+    UNKNOWN_CLASS,
     Dropped,
     Pair,
     clean_to_clean,
@@ -76,8 +77,10 @@ class LanguageEngine(Engine):
         )
 
     def pair(self, index: int, candidates: Iterable[Example]) -> tuple[Example, Pair | Dropped]:
-        example = self.choose(candidates)
-        pair = noisy_to_clean(index, example, self.model.tokenizer, self.options.metric_name, self.options.unequal)
+        example, options = self.choose(candidates), self.options
+        pair = noisy_to_clean(
+            index, example, self.model.tokenizer, options.metric_name, options.unequal, options.needs_corrupted
+        )
         if isinstance(pair, Pair):
             self.model.transformer.require_room(pair.longest)
         return example, pair
@@ -118,6 +121,8 @@ class LanguageEngine(Engine):
         batch_tokens: int,
         on_progress: ProgressCallback,
     ) -> list[Response]:
+        if self.options.is_own_response:  # the whole reply is scored, and not only its first word
+            examples = [each if each.has_answer else replace(each, answer=" ") for each in examples]
         return respond(self.model, examples, prompting, self.options.chat, limit, batch_tokens, on_progress)
 
     def prefers_answers(self, examples: Sequence[Example], batch_tokens: int) -> list[bool | None]:
@@ -168,7 +173,7 @@ class LanguageEngine(Engine):
 
     def texts_of(self, pair: Pair) -> PairTexts:
         decode, (prompt, corrupted) = self.model.tokenizer.decode, pair.prompt_tokens
-        answer = decode(pair.answer, prompt)
+        answer = "" if UNKNOWN_CLASS in pair.answer else decode(pair.answer, prompt)
         return PairTexts(decode(prompt), decode(corrupted), answer, answer)
 
     def tokens_of(self, pair: Pair) -> list[str]:

@@ -27,7 +27,7 @@ Dropped = Literal["identical", "unequal", "undecided"]
 """Why an example gives no pair: its prompts are the same tokens, or differ in length, or its answers are the same."""
 
 UNKNOWN_CLASS = -1
-"""The answer of a classifier's example whose label is none of its classes."""
+"""The answer of a pair that has none, such as a classifier's example whose label is none of its classes."""
 Positions = tuple[int, ...]
 SHARED_RUN = 3  # shorter runs of equal tokens turn up by chance, as in two random numbers
 
@@ -58,6 +58,8 @@ class Pair:
     inputs: IfPresent[tuple[str, str]] = field(default=None, compare=False)
     """The names of a classifier's clean and corrupted image or tensor, whose one token each is a digest of it."""
     _: KW_ONLY
+    is_own_answer: IfPresent[bool] = None
+    """Whether the example has no answer, so that `answer` is what the model replies."""
     subtask: str = ""
     block: int = 0
     """Scores are summed by block, and their noise is judged from how the blocks differ."""
@@ -73,6 +75,10 @@ class Pair:
         cluster, prompts = row or (self.index, ())
         block, is_row = cluster % n_blocks, row is not None
         return replace(self, subtask=subtask, block=block, cluster=cluster, is_row=is_row, prompts=prompts)
+
+    @property
+    def is_graded(self) -> bool:
+        return not self.is_own_answer and UNKNOWN_CLASS not in self.answer
 
     @property
     def prompt_length(self) -> int:
@@ -124,8 +130,13 @@ def nearest_in_length(candidates: Iterable[Example], tokenizer: Tokenizer, metri
     return min(ranked, key=lambda entry: entry[0])[1]
 
 
-def noisy_to_clean(index: int, example: Example, tokenizer: Tokenizer, metric: str, unequal: str) -> Pair | Dropped:
-    """With no corrupted prompt, the two inputs are the same until they are blanked."""
+def noisy_to_clean(
+    index: int, example: Example, tokenizer: Tokenizer, metric: str, unequal: str, must_differ: bool = True
+) -> Pair | Dropped:
+    """With no corrupted prompt, the two inputs are the same until they are blanked.
+
+    Zero and mean ablation change the clean run by themselves, so their two inputs need not differ.
+    """
     if example.corrupted is None:
         return _against_itself(index, with_some_answer(example), tokenizer)
     inputs = _inputs(example, tokenizer, metric)
@@ -144,7 +155,7 @@ def noisy_to_clean(index: int, example: Example, tokenizer: Tokenizer, metric: s
             )
         if unequal == "skip":
             return "unequal"
-    if clean == corrupted:
+    if clean == corrupted and must_differ:
         return "identical"
     rows = clean + inputs.clean_tail, corrupted + inputs.corrupted_tail
     resized = len(clean) != len(corrupted)

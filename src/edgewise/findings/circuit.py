@@ -15,6 +15,7 @@ import numpy as np
 from edgewise.circuits.graph import Graph, shape_of
 from edgewise.circuits.hard import Selection
 from edgewise.circuits.soft import helping_sign
+from edgewise.engine.pairs import Pair
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.options.groups import ScoringOptions, has_direction
 from edgewise.stats.accuracy import only_forced_shows_skill, wilson
@@ -115,7 +116,12 @@ def example_notices(results: Sequence[SubtaskResult], options: ScoringOptions) -
     if empty := [result.name for result in results if not result.blocks.n]:
         yield f"No example is left to score in {listed(empty)}."
     yield from _few_distinct_prompts(results)
-    responses = [response for record in records for response in record.responses]
+    if alike := [record.name for record in records if _mostly_keep_their_answer(record.pairs)]:
+        yield (
+            f"In {listed(alike)}, the model mostly gives a prompt and its corrupted prompt the same answer, so the "
+            "circuit there may not be one that chooses an answer. End each prompt where the answers start to differ."
+        )
+    responses = [response for record in records for response in record.graded]
     if unanswered := sum(response.extracted is None for response in responses):
         total = counted(len(responses), "response")
         yield f"No answer was found in {unanswered:,} of {total}; those count as wrong."
@@ -129,6 +135,11 @@ def example_notices(results: Sequence[SubtaskResult], options: ScoringOptions) -
         yield "A subtask's blocks share one mean activation, so they are not quite independent."
 
 
+def _mostly_keep_their_answer(pairs: Sequence[Pair]) -> bool:
+    """Rows without answers have no accuracy to show that the model does something with them."""
+    return 2 * sum(bool(pair.is_own_answer) and pair.answer == pair.wrong for pair in pairs) > len(pairs)
+
+
 def low_accuracy_notices(results: Sequence[SubtaskResult], can_force: bool) -> Iterator[str]:
     """A circuit is found whether or not the model does the task, which a reader of the findings would not guess."""
     records = [result.record for result in results]
@@ -136,7 +147,7 @@ def low_accuracy_notices(results: Sequence[SubtaskResult], can_force: bool) -> I
     failed = [record for record in failed if not only_forced_shows_skill(record.accuracy, record.forced_accuracy)]
     if not failed:
         return
-    wrong = next(each for each in failed[0].responses if not each.correct)
+    wrong = next(each for each in failed[0].graded if not each.correct)
     names = listed([record.name for record in failed])
     reply, answer = (text[:_SHOWN] + "…" * (len(text) > _SHOWN) for text in (wrong.response, str(wrong.answer)))
     forced = failed[0].forced_accuracy

@@ -67,7 +67,12 @@ def _probe_gradients(
         drawn = thread.map(lambda number: RandomSigns(seeds, lengths, number, model.vocab), numbers)
         run = model.record(batch.clean.detach().requires_grad_(), batch.packed)
         logits = model.logits(run.final_stream())
-        probes = Probes(logits.detach(), model.logits(corrupted_final), lengths)
+        corrupted = model.logits(corrupted_final)
+        # Under zero or mean ablation a pair may have one input twice. Its d is then 0, and not the runs' rounding.
+        if (is_same := np.repeat([pair.clean == pair.corrupted for pair in batch.pairs], lengths)).any():
+            corrupted = logits.detach().where(torch.as_tensor(is_same, device=logits.device)[:, None], corrupted)
+        probes = Probes(logits.detach(), corrupted, lengths)
+        del corrupted
     gradients = [Gradients() for _ in numbers]
     for number, signs, into in zip(numbers, drawn, gradients, strict=True):
         objective = torch.dot(logits.flatten(), probes.from_signs(signs.on(logits.device)).flatten())

@@ -284,6 +284,11 @@ class ScoringOptions(Options):
         return self.patching == "clean-to-clean"
 
     @property
+    def needs_corrupted(self) -> bool:
+        """Whether an ablated edge gets its value from a corrupted prompt."""
+        return self.ablation == "corrupted" and not self.is_own_response
+
+    @property
     def method_name(self) -> str:
         assert self.method is not None, "`resolved` chooses the method, once the task's metric is known."
         return self.method

@@ -160,7 +160,7 @@ def _drawn_row(scorer: Scorer, task: Task, subtask: Subtask, index: int) -> Prom
         cells |= {"answer": list(example.accepted) or example.answer}
         cells |= {"wrong_answer": list(example.rejected) or example.wrong_answer or ""}
     cells |= {f"earlier_{name}": str(value) for name, value in {"subtask": subtask.name, **subtask.labels}.items()}
-    return PromptRow(example, True, f"Example {index + 1} of subtask {subtask.name!r}", cells)
+    return PromptRow(example, example.has_answer, f"Example {index + 1} of subtask {subtask.name!r}", cells)
 
 
 def _tokenise_rows(scorer: Scorer, rows: Sequence[PromptRow], prompting: Prompting) -> SubtaskExamples:

@@ -1,8 +1,8 @@
 """Drawing a subtask's examples and tokenising them. This finds what is wrong with the text before any is scored.
 
-An example that has no corrupted prompt is *blanked*: its tokens are replaced with padding, but for those that every
-such example starts or ends with. A partner would make the scores depend on what kind of example that was.
-An example that has no answer ends at its prompt, until pairs.py adds the model's own.
+In `discover`, an example that has no corrupted prompt is *blanked*: its tokens are replaced with padding, but for
+those that every such example starts or ends with. A partner would make the scores depend on what kind of example that
+was. An example that has no answer ends at its prompt, until pairs.py adds the model's own.
 Answers that are token ids are checked last, since they may have come from another model's tokenizer.
 """
 
@@ -14,21 +14,23 @@ from itertools import chain, islice
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from edgewise.engine.pairs import Dropped, Pair, RowPlace, with_blanks
+from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, RowPlace, with_blanks
 from edgewise.errors import EdgewiseError
 from edgewise.models.tokenizer import Tokenizer, common_length
-from edgewise.pipeline.plan import Plan
+from edgewise.pipeline.plan import Plan, require_answers
 from edgewise.progress import ProgressCallback
 from edgewise.records import digest
 from edgewise.store.scores import SubtaskRecord
 from edgewise.tasks.examples import Example, TokenId, with_answers
 from edgewise.tasks.prompting import Prompting, shot_count
-from edgewise.tasks.task import Subtask, Task, clusters_of, gives_wrong_answers, rows_of
+from edgewise.tasks.task import Subtask, Task, clusters_of, first_unanswered, gives_wrong_answers, rows_of
 from edgewise.workers.pool import ModelWorkers
 from edgewise.workers.scorer import Scorer
 
 _REASONED_PARTNERS = 3
 """Under chain of thought a corrupted prompt's length is known only once the model has reasoned, so few are tried."""
+_UNANSWERED_PARTNERS = 8
+"""Whether a partner has another answer is known only once the model has given one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,7 @@ class SubtaskExamples:
     pairs: Mapping[int, Pair | Dropped]
     """Empty if the pairs will be made of the model's responses."""
     partners: Mapping[int, list[Example]]
-    """Under chain of thought, the example with each of the corrupted prompts that will be tried."""
+    """The example with each corrupted prompt that may be tried, where the model's responses will choose among them."""
     rows: Mapping[int, RowPlace]
     """Empty for the draws of a function."""
     tokenizer_digest: str
@@ -84,6 +86,12 @@ class SubtaskExamples:
             rows={i: self.rows[i] for i in to_score if i in self.rows},
             places={i: self.places[i] for i in (*to_score, *to_grade) if i in self.places},
         )
+
+    def for_any_model(self) -> "SubtaskExamples":
+        """With pairs that depend on no response. Where there is no answer, only the next token is scored."""
+        unanswered = {i: pair for i, pair in self.pairs.items() if not self.examples[i].has_answer}
+        ended = {i: replace(x, answer=(UNKNOWN_CLASS,), wrong=()) for i, x in unanswered.items() if isinstance(x, Pair)}
+        return replace(self, pairs={**self.pairs, **ended}, partners={})
 
     def place_of(self, index: int) -> str:
         return self.places.get(index) or f"Example {index + 1} of subtask {self.name!r}"
@@ -131,9 +139,8 @@ class SubtaskExamples:
 
         def is_ours(stored: Pair) -> bool:
             if self.pairs:
-                return (
-                    isinstance(own := self.pairs.get(stored.index), Pair) and own.prompt_tokens == stored.prompt_tokens
-                )
+                own, known = self.pairs.get(stored.index), 1 if stored.index in self.partners else 2
+                return isinstance(own, Pair) and own.prompt_tokens[:known] == stored.prompt_tokens[:known]
             return stored.prompts == self.placed(stored).prompts
 
         answered = zip((self.examples[index] for index in self.to_score), record.responses, strict=False)
@@ -180,7 +187,7 @@ def draw_all(plan: Plan, workers: ModelWorkers) -> list[SubtaskExamples]:
         for each in plan.task.subtasks
     }
     drawn = dict(workers.run(jobs))
-    return [drawn[name] for name in jobs]
+    return [drawn[name].for_any_model() if plan.is_in_series else drawn[name] for name in jobs]
 
 
 def _draw_first(task: Task, n: int, n_blocks: int, scorer: Scorer, _: ProgressCallback) -> SubtaskExamples:
@@ -191,10 +198,12 @@ def _draw_first(task: Task, n: int, n_blocks: int, scorer: Scorer, _: ProgressCa
 def draw_examples(
     scorer: Scorer, task: Task, subtask: Subtask, to_score: Sequence[int], to_grade: range = range(0), n_blocks: int = 0
 ) -> SubtaskExamples:
-    options, no_partner = scorer.options, scorer.options.is_own_response
-    n_blocks = n_blocks or task.blocks_for(subtask, options.blocks, no_partner)
-    candidates = partial(task.candidates, subtask, seed=options.seed, blocks=n_blocks, lone=no_partner)
-    drawn = tokenise(scorer, subtask.name, task.prompting, candidates, to_score, to_grade)
+    options, lone = scorer.options, not scorer.options.needs_corrupted
+    require_answers(task, subtask, options)
+    n_blocks = n_blocks or task.blocks_for(subtask, options.blocks, lone)
+    candidates = partial(task.candidates, subtask, seed=options.seed, blocks=n_blocks, lone=lone)
+    asks_partners = not lone and first_unanswered(subtask, options.seed) is not None
+    drawn = tokenise(scorer, subtask.name, task.prompting, candidates, to_score, to_grade, asks_partners=asks_partners)
     is_free_text = not (task.prompting.forced or task.prompting.reasons)
     compares = bool(to_grade) and is_free_text and gives_wrong_answers(subtask, options.seed)
     rows = _rows(task, subtask, to_score) if subtask.size else {}
@@ -211,8 +220,12 @@ def tokenise(
     to_score: Sequence[int],
     to_grade: range,
     places: Mapping[int, str] = {},
+    asks_partners: bool = False,
 ) -> SubtaskExamples:
-    """The examples as one block. `candidates_at` gives an example with each corrupted prompt that it may take."""
+    """The examples as one block. `candidates_at` gives an example with each corrupted prompt that it may take.
+
+    With `asks_partners`, a few of those are kept, since the one that lines up best may not get another answer.
+    """
     started, options, model, engine = perf_counter(), scorer.options, scorer.model, scorer.engine
     empty = SubtaskExamples(name, prompting, 1, to_score, to_grade, {}, {}, {}, {}, "", 0.0, places=places)
 
@@ -235,11 +248,16 @@ def tokenise(
                 examples[index] = first
                 partners[index] = [] if options.is_own_response else [first, *islice(others, _REASONED_PARTNERS - 1)]
                 model.transformer.require_room(len(model.tokenizer.prompt(first.clean)))
+            elif asks_partners:
+                tried = [first, *islice(others, _UNANSWERED_PARTNERS - 1)]
+                examples[index], pairs[index] = engine.pair(index, tried)
+                partners[index] = [each for each in tried if each.clean == examples[index].clean]
             else:
                 examples[index], pairs[index] = engine.pair(index, chain([first], others))
             if engine.completes_prompt(examples[index], prompting):
                 completed.add(index)
-    if unchanged := [pair for pair in pairs.values() if isinstance(pair, Pair) and pair.clean == pair.corrupted]:
+    uncorrupted = (pair for index, pair in pairs.items() if examples[index].corrupted is None)
+    if unchanged := [pair for pair in uncorrupted if isinstance(pair, Pair) and pair.clean == pair.corrupted]:
         pairs |= _blanked(unchanged, model.tokenizer)
     return replace(
         empty,

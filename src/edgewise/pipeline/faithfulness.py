@@ -16,7 +16,7 @@ import numpy as np
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask, mask_on
 from edgewise.engine.batches import chunks
-from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
+from edgewise.engine.pairs import Pair
 from edgewise.methods.interventions import against_wrong, metric_and_grades, run_circuits
 from edgewise.models.tokenizer import Tokens
 from edgewise.pipeline.examples import SubtaskExamples
@@ -184,7 +184,7 @@ def measure_circuits(
         has_wrong += [against_wrong(pair) is not None for pair in examples.values()]
     metrics, clusters = np.hstack(columns).transpose(0, 2, 1).copy(), count_once(measured, Linking.NEITHER)
     by_circuit, metric_name = dict(zip(distinct, metrics, strict=True)), scorer.options.metric_name
-    is_graded = metric_name != "joint-kl" and all(UNKNOWN_CLASS not in p.answer for p in chain(*subtasks.values()))
+    is_graded = metric_name != "joint-kl" and all(pair.is_graded for pair in chain(*subtasks.values()))
     return CircuitMetrics(
         by_circuit,
         metrics[0],

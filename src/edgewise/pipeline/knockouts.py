@@ -21,7 +21,7 @@ import numpy as np
 
 from edgewise.circuits.graph import Indices
 from edgewise.engine.batches import chunks
-from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
+from edgewise.engine.pairs import Pair
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.interventions import Intervention, intervene, knocked_out, run_alone
 from edgewise.pipeline.held_out import Halves, count_once, halve
@@ -131,7 +131,7 @@ def _run_piece(
     values = scorer.measure(pairs, run, on_progress, mean)
     # Such a pair goes on with the model's own text, or has a label that is none of the classes, so nothing is right.
     has_no_answer = scorer.options.metric == "joint-kl" or scorer.options.is_own_response
-    values[:, 1, [has_no_answer or UNKNOWN_CLASS in pair.answer for pair in pairs]] = np.nan
+    values[:, 1, [has_no_answer or not pair.is_graded for pair in pairs]] = np.nan
     return Piece({"values": values}, {})
 
 

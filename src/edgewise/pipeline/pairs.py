@@ -1,5 +1,9 @@
 """From examples to the token pairs that are scored, asking the model wherever a pair depends on its response.
 
+An example that has no answer is scored along the model's own. Its partner is one that the model answers otherwise, as
+it would be if the rows had answers. Against blanks, or a prompt with the same answer, an ablated edge carries no rival
+answer, and knockouts tell little.
+
 The pairs of the floor are made here too. They come from ordinary text, and from no task.
 """
 
@@ -11,6 +15,7 @@ from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, clean_to_clean, 
 from edgewise.engine.protocol import FLOOR_BLOCKS, Response
 from edgewise.engine.responses import along_samples
 from edgewise.models.devices import within_memory
+from edgewise.models.tokenizer import Tokens
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import SubtaskExamples, naming_example
 from edgewise.progress import ProgressCallback, ignore_progress
@@ -88,7 +93,8 @@ def make_pairs(
     elif drawn.prompting.reasons:
         made = _reasoned_pairs(scorer, drawn, kept, responses)
     else:
-        made = {**made, **_along_own_answers(drawn, kept, responses)}
+        made = {**made, **_with_other_answers(scorer, drawn, kept, responses)}
+        made |= _along_own_answers(drawn, {index: made[index] for index in kept}, responses)
 
     pairs, left_out = [], Counter(filtered=len(drawn.to_score) - len(kept))
     for index in kept:
@@ -99,11 +105,51 @@ def make_pairs(
     return _with_samples(scorer, drawn.name, pairs) if options.metric == "joint-kl" else pairs, +left_out
 
 
-def _along_own_answers(drawn: SubtaskExamples, indices: Sequence[int], responses: ResponseCache) -> dict[int, Pair]:
+def partners_by_response(
+    scorer: Scorer, drawn: SubtaskExamples, indices: Sequence[int], responses: ResponseCache | None = None
+) -> dict[int, list[Example]]:
+    """For each example that has `partners`, those that it may take: the ones with another answer, if it has any."""
+    cache = responses or ResponseCache(scorer, drawn)
+
+    def differing(candidates: Mapping[int, list[Example]]) -> dict[int, list[Example]]:
+        asked = [(i, text) for i, own in candidates.items() for each in own for text in (each.clean, each.corrupted)]
+        answers = _own_answers([(i, str(text)) for i, text in asked], cache)
+        return {i: [e for e in own if answers[e.clean] != answers[str(e.corrupted)]] for i, own in candidates.items()}
+
+    # The partner that lines up best nearly always does, so the others are asked about only where it does not.
+    found = differing({i: [drawn.examples[i]] for i in indices if i in drawn.partners})
+    found |= differing({i: drawn.partners[i] for i, own in found.items() if not own})
+    return {i: own or [drawn.examples[i]] for i, own in found.items()}
+
+
+def _own_answers(prompts: Sequence[tuple[int, str]], responses: ResponseCache) -> dict[str, Tokens]:
+    answered = zip(prompts, responses.to([(index, Example(prompt)) for index, prompt in prompts]), strict=True)
+    return {prompt: response.tokens for (_, prompt), response in answered}
+
+
+def _with_other_answers(
+    scorer: Scorer, drawn: SubtaskExamples, indices: Sequence[int], responses: ResponseCache
+) -> dict[int, Pair | Dropped]:
+    """An unanswered example's wrong answer is what the model replies to its partner."""
+    pairs: dict[int, Pair | Dropped] = {}
+    for index, candidates in partners_by_response(scorer, drawn, indices, responses).items():
+        with naming_example(drawn, index):
+            example, pair = scorer.engine.pair(index, candidates)
+        if isinstance(pair, Pair) and not example.has_answer and UNKNOWN_CLASS not in pair.answer:
+            (rival,) = _own_answers([(index, str(example.corrupted))], responses).values()
+            pair = replace(pair, wrong=rival)
+        pairs[index] = pair
+    return pairs
+
+
+def _along_own_answers(
+    drawn: SubtaskExamples, made: Mapping[int, Pair | Dropped], responses: ResponseCache
+) -> dict[int, Pair]:
     """The pairs of the examples that have no answer. A classifier reads no answer, so its pairs stay as they are."""
-    unanswered = (drawn.pairs[index] for index in indices if not drawn.examples[index].has_answer)
+    unanswered = (pair for index, pair in made.items() if not drawn.examples[index].has_answer)
     pairs = {pair.index: pair for pair in unanswered if isinstance(pair, Pair) and UNKNOWN_CLASS not in pair.answer}
-    return {i: with_reply(pairs[i], own.tokens) for i, own in zip(pairs, responses.at(list(pairs)), strict=True)}
+    answered = zip(pairs.items(), responses.at(list(pairs)), strict=True)
+    return {i: replace(with_reply(pair, own.tokens), is_own_answer=True) for (i, pair), own in answered}
 
 
 def _with_samples(scorer: Scorer, subtask: str, pairs: Sequence[Pair]) -> list[Pair]:

@@ -67,9 +67,10 @@ def tokens_per_piece(model: ModelInfo, least: float) -> float:
 def _cost_of_example(drawn: SubtaskExamples, index: int, options: ScoringOptions, passes: float) -> float:
     response_tokens = response_limit(options, drawn.prompting) or 4
     response_cost = len(drawn.examples[index].clean) / 3 + _COST_OF_GENERATED_TOKEN * response_tokens
-    if index in drawn.partners:
+    if index in drawn.partners and not drawn.pairs:
         return (1 + len(drawn.partners[index])) * response_cost + options.samples * passes * response_tokens
     cost = 1 + (response_cost if index in drawn.to_grade or options.examples != "all" else 0)
+    cost += response_cost if index in drawn.partners else 0
     if isinstance(pair := drawn.pairs.get(index), Pair):
         cached = pair.start if options.ablation == "corrupted" else 0
         cost += options.samples * (cached + passes * (len(pair.clean) - cached))

@@ -18,6 +18,7 @@ from edgewise.options.commands import (
 from edgewise.options.groups import (
     DEFAULT_MODEL,
     DEFAULT_N,
+    DIVERGENCES,
     AnalysisOptions,
     ClusterOptions,
     ModelSpec,
@@ -27,11 +28,12 @@ from edgewise.options.groups import (
 from edgewise.store.keys import Out, require_free
 from edgewise.store.summaries import ModelRecord
 from edgewise.tasks.builtin.sequences import swapped_brackets
-from edgewise.tasks.examples import Spans
+from edgewise.tasks.examples import Spans, question_of
 from edgewise.tasks.files.read import Prompts, read_prompts
 from edgewise.tasks.pairing import Rows, cluster_notes
+from edgewise.tasks.prompting import shot_count
 from edgewise.tasks.registry import BUILT_INS, _require_file, ordinary_lines, resolve_task, with_roles
-from edgewise.tasks.task import Subtask, Task, clusters_of, rows_of
+from edgewise.tasks.task import Subtask, Task, clusters_of, first_unanswered, rows_of
 from edgewise.terminal import ProgressDisplay, names_of
 from edgewise.text import counted, listed
 
@@ -70,6 +72,8 @@ class Plan:
     knockouts: bool = False
     tested_pairs: Sequence[tuple[str, str]] = ()
     """Pairs of subtasks that the knockouts must test, however many subtasks there are."""
+    is_in_series: bool = False
+    """Whether other checkpoints get the same pairs, which can then depend on no response."""
     is_early_checkpoint: bool = False
     """Whether a later checkpoint follows. This one may not know yet which answers are plausible."""
     discovery: DiscoveryOptions | None = None
@@ -136,12 +140,15 @@ def plan_study(call: CircuitOptions) -> Plan:
     scoring = call.resolved_scoring(task.metric)
     _check_study(task, analysis, positions)
     sizes = {subtask.name: _size_of(spec, subtask, scoring) for subtask in task.subtasks}
+    for subtask in task.subtasks:
+        require_answers(task, subtask, scoring)
+    blocks = {each.name: task.blocks_for(each, scoring.blocks, not scoring.needs_corrupted) for each in task.subtasks}
     return Plan(
         call,
-        replace(task, notes=list(_task_notes(spec, task, sizes))),
+        replace(task, notes=[*_task_notes(spec, task, sizes), *_small_file_notes(spec, task, blocks, scoring)]),
         _is_table(spec),
         sizes,
-        {each.name: task.blocks_for(each, scoring.blocks, scoring.is_own_response) for each in task.subtasks},
+        blocks,
         ModelSpec(
             model,
             tokenizer,
@@ -160,6 +167,26 @@ def plan_study(call: CircuitOptions) -> Plan:
         floor_lines(scoring, task._inputs) if scoring.has_floor else (),
         bool(stability and stability.knockouts),
     )
+
+
+def require_answers(task: Task, subtask: Subtask, scoring: ScoringOptions) -> None:
+    """Refuses the options that mean nothing for a row that has no answer."""
+    needs = {
+        f"the metric {scoring.metric_name} needs one. Give the answers, or give `--metric kl`": (
+            scoring.metric not in DIVERGENCES
+        ),
+        "only an answer can be correct or wrong. Give the answers, or leave out `--examples`": scoring.examples != "all",
+        "a forced reply needs one. Give the answers, or leave out `--forced`": task.prompting.forced,
+        "a chain of thought is scored at its answer. Give the answers, or leave out `--prompting`": (
+            task.prompting.reasons
+        ),
+        "a shot shows its answer. Give the answers, or leave out `--shots`": (
+            shot_count(task.prompting) and not task.prompting.worked
+        ),
+    }
+    need = next((need for need, applies in needs.items() if applies), None)
+    if need and (row := first_unanswered(subtask, scoring.seed)):
+        raise EdgewiseError(f"In subtask {subtask.name!r}, {question_of(row)[:60]!r} has no answer, and {need}.")
 
 
 def is_classifier(model: Any) -> bool:
@@ -204,7 +231,9 @@ def plan_patch(call: PatchOptions) -> Plan:
     notes = list(_task_notes(spec, task, sizes))
     if len(task.subtasks) > 1:
         notes.append(f"This is the subtask {chosen.name!r}, one of {len(task.subtasks)}. `--subtask` picks another.")
-    scoring = scoring.replace(metric=scoring.metric or ("logit-diff" if task.metric == "kl" else task.metric), blocks=1)
+    can_compare = task.metric == "kl" and not first_unanswered(chosen, scoring.seed)
+    scoring = scoring.replace(metric=scoring.metric or ("logit-diff" if can_compare else task.metric), blocks=1)
+    require_answers(task, chosen, scoring)
     settings = {name: value for name, value in scoring.to_json().items() if name in call.declared()}
     arguments = {"task": _task_source(spec), "subtask": subtask, **dict(task_options), **settings}
     model = ModelSpec(model, call.tokenizer, scoring, call.hardware, precise=True)
@@ -320,3 +349,17 @@ def _task_notes(spec: TaskSpec, task: Task, sizes: Mapping[str, int]) -> Iterato
     cut_at = [n for subtask, n in lists if n != subtask.size]
     if cut_at and _task_source(spec) not in BUILT_INS:
         yield f"Only the first {cut_at[0]:,} examples of a subtask are scored. If they are sorted, shuffle them."
+
+
+def _small_file_notes(spec: TaskSpec, task: Task, blocks: Mapping[str, int], scoring: ScoringOptions) -> Iterator[str]:
+    """Rows that borrow each other's prompts are not independent, which leaves a small file little evidence."""
+    lending = [each for each in task.subtasks if _is_table(spec) and each.size and rows_of(each).need_partners]
+    small = [each for each in lending if len(rows_of(each)) < 2 * scoring.blocks] if scoring.needs_corrupted else []
+    if small:
+        name, size = min(((each.name, len(rows_of(each))) for each in small), key=lambda each: blocks[each[0]])
+        whose = f"the {size} rows of {name!r}" if len(task.subtasks) > 1 else f"the {size} rows"
+        yield (
+            f"Rows that have no corrupted prompt borrow another row's prompt, so {whose} make only "
+            f"{counted(blocks[name], 'independent block')}, and intervals and verdicts will be weak or absent. Give a "
+            f"column of corrupted prompts, or {2 * scoring.blocks} rows or more in each subtask."
+        )

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain, groupby, islice, zip_longest
 from time import perf_counter
 
-from edgewise.engine.pairs import Pair
+from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import WHY_LEFT_OUT
 from edgewise.models.quantised import stored_bytes
@@ -183,7 +183,9 @@ def stretches_of(pair: Pair, scorer: Scorer) -> Iterator[list[TokenRow]]:
         if differs:
             rows.append(("", "     corrupted", spell(sum(against[start:stop], ())) or "(nothing)"))
         if is_scored:
-            answer = spell(pair.right or pair.answer[start - first_scored : stop - first_scored])
+            tokens = pair.right or pair.answer[start - first_scored : stop - first_scored]
+            answer = "any token" if UNKNOWN_CLASS in tokens else spell(tokens)
+            answer += ", the model's own" if pair.is_own_answer else ""
             rival = f" against {spell(pair.wrong)}" if scorer.options.metric in ("logit-diff", "prob-diff") else ""
             rows.append(("", "SCORED: next is", answer + rival))
         yield rows

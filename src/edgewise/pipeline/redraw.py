@@ -19,7 +19,7 @@ from edgewise.findings.circuit import pair_notices
 from edgewise.options.groups import METRICS
 from edgewise.pipeline.examples import SubtaskExamples, draw_examples
 from edgewise.pipeline.held_out import Split, SubtaskSplit, split_blocks, three_sets
-from edgewise.pipeline.pairs import make_pairs
+from edgewise.pipeline.pairs import make_pairs, partners_by_response
 from edgewise.store.scores import RunScores, SubtaskRecord
 from edgewise.tasks.examples import corrupted_of, question_of
 from edgewise.tasks.pairing import Rows
@@ -71,8 +71,9 @@ def draw_fresh(
             indices = _unseen_draws(scorer, task, subtask, n, count or n, seen)
         if rows and rows.need_partners:
             unused = [rows[i] for i in indices if apply_template(task.prompting, rows[i]).clean.strip() not in borrowed]
-            if len({row.answer.strip() for row in unused}) > 1:
-                subtask, indices = replace(subtask, source=Rows.of(unused, None)), range(len(unused))
+            left = Rows.of(unused, None)
+            if left.can_lend() or (left and not scorer.options.needs_corrupted):
+                subtask, indices = replace(subtask, source=left), range(len(left))
             else:
                 indices = []
         if indices:
@@ -102,9 +103,10 @@ def _borrowed_prompts(scorer: Scorer, task: Task, subtask: Subtask, indices: ran
     if not rows.need_partners:
         return
     drawn = draw_examples(scorer, task, subtask, indices)
+    partners = partners_by_response(scorer, drawn, indices) if drawn.pairs else drawn.partners
     for index in indices:
         question = apply_template(task.prompting, rows[index]).clean.strip()
-        for example in drawn.partners.get(index, [drawn.examples[index]]):
+        for example in partners.get(index, [drawn.examples[index]]):
             before, _, after = example.clean.rpartition(question)
             yield str(example.corrupted).removeprefix(before.rstrip()).removesuffix(after.lstrip()).strip()
 
@@ -182,7 +184,7 @@ def _own_pairs(
     """
     records, metric = [result.record for result in run.scored(subtask)], scorer.options.metric_name
     stored = {record.name: record.pairs for record in records}
-    are_labelled = all(UNKNOWN_CLASS not in pair.answer + pair.wrong for pairs in stored.values() for pair in pairs)
+    are_labelled = all(pair.is_graded and UNKNOWN_CLASS not in pair.wrong for own in stored.values() for pair in own)
     has_whole_answers = _takes_whole_answers(run.arguments.metric) and are_labelled
     if metric == run.arguments.metric or (has_whole_answers and _takes_whole_answers(metric)):
         return stored, []

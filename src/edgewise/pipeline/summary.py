@@ -159,24 +159,24 @@ def effective_responses(run: RunScores) -> float | None:
     """How many independent responses the whole task's accuracy is worth, since it is a weighted mean."""
     totals = defaultdict[Hashable, float](float)
     for result, weight in zip(run.scored(), run.weights(), strict=True):
-        if not result.record.responses:
+        if not (graded := len(result.record.graded)):
             return None
         for key, count in _distinct_responses(run, result).items():
-            totals[key] += weight * (count / len(result.record.responses))
+            totals[key] += weight * (count / graded)
     return float(1 / np.sum(np.square(list(totals.values()))))
 
 
 def _distinct_responses(run: RunScores, result: SubtaskResult) -> Counter[Hashable]:
     """Rows of a list that have the same prompt get the same response, which counts once."""
-    responses = enumerate(result.record.responses)
+    responses = enumerate(result.record.graded)
     return Counter(response.prompt if run.summary.task.listed else (result.name, i) for i, response in responses)
 
 
 def _counts(run: RunScores, result: SubtaskResult) -> dict[str, Any]:
     record = result.record
     counts = {
-        "accuracy_n": len(record.responses),
-        "no_answer": sum(response.extracted is None for response in record.responses),
+        "accuracy_n": len(record.graded),
+        "no_answer": sum(response.extracted is None for response in record.graded),
         "response_tokens": fmean(response.tokens for response in record.responses) if record.responses else None,
         "scored_tokens": fmean(len(pair.answer) for pair in record.pairs),
         "resized": record.count_examples("resized"),

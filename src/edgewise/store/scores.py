@@ -56,6 +56,11 @@ class SubtaskRecord(Record):
         return self.drawn, len(self.responses)
 
     @property
+    def graded(self) -> list[GradedResponse]:
+        """The responses to the examples that have an answer."""
+        return [response for response in self.responses if response.correct is not None]
+
+    @property
     def accuracy(self) -> float | None:
         return share_true(response.correct for response in self.responses)
 

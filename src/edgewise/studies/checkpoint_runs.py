@@ -199,7 +199,7 @@ def measure_runs(runs: CheckpointRuns) -> tuple[Tracked, list[str]]:
         for each, label in zip(runs, labels_of(runs.checkpoints), strict=True):
             scored.append(_scored(each, first_with.setdefault(each.entry.checksum, each.checkpoint.name)))
             grades.append(
-                {r.prompt: bool(r.correct) for result in each.run._scores.subtasks for r in result.record.responses}
+                {r.prompt: bool(r.correct) for result in each.run._scores.subtasks for r in result.record.graded}
             )
             notices.update(dict.fromkeys(each.run._record.notices or ()))
             yield _stage(each, label), scores_with_origins(each.run._scores)

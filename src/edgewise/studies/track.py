@@ -17,17 +17,22 @@ from edgewise.models.loading.folders import (
 )
 from edgewise.options.commands import CircuitOptions, StabilityOptions, TrackOptions
 from edgewise.options.fields import command
-from edgewise.pipeline.plan import Plan, plan_study
+from edgewise.pipeline.plan import Plan, is_classifier, plan_study
 from edgewise.records import digest
 from edgewise.store.formation import TrackSummary
 from edgewise.store.keys import Key, require_free
 from edgewise.store.store import open_store
 from edgewise.studies.results import Result, publish, with_command
+from edgewise.tasks.task import first_unanswered
 from edgewise.terminal import ProgressDisplay
 from edgewise.workers.pool import sharing_workers
 
 _GROWING = ("n", "accuracy_n", "model", "base")
 """The arguments that may change within one folder, so long as it loses nothing."""
+_NEXT_TOKEN = (
+    "Each checkpoint would answer in its own way. So that all get the same examples, a row without an answer is "
+    "scored here at its next token alone, and its partner is any other row."
+)
 
 
 @command(TrackOptions)
@@ -90,12 +95,15 @@ def _plan_each_run(options: TrackOptions, series: Checkpoints) -> Plan:
     """The ordinary run that each checkpoint gets, here with the last one as its model."""
     given = {name: value for name, value in options.given.items() if name in CircuitOptions.declared()}
     given |= {"model": series.in_order[-1].source, "method": options.method}
-    plan = plan_study(StabilityOptions.of(**given, knockouts=False))
+    plan, seed = plan_study(StabilityOptions.of(**given, knockouts=False)), options.scoring.seed
     if plan.task.prompting.reasons:
         raise EdgewiseError(
             "A chain of thought is text that each model writes itself, so the checkpoints would not be scored on the "
             "same examples. Leave that out, or run `stability` on each checkpoint and then `compare`."
         )
+    plan = replace(plan, is_in_series=True)
+    if not is_classifier(plan.model.source) and any(first_unanswered(each, seed) for each in plan.task.subtasks):
+        plan = replace(plan, task=replace(plan.task, notes=[*plan.task.notes, _NEXT_TOKEN]))
     return plan if len(plan.task.subtasks) > 1 else replace(plan, call=CircuitOptions.of(**given), analysis=None)
 
 

@@ -157,7 +157,7 @@ class Example:
     """A clean prompt and a corrupted one, with their answers. An answer follows its prompt with no space added."""
 
     clean: str
-    answer: str
+    answer: str = OWN_ANSWER
     _: KW_ONLY
     corrupted: str | None = None
     wrong_answer: str | None = None
@@ -189,6 +189,10 @@ Item = Problem | Example
 
 def question_of(item: Item) -> str:
     return item.question if isinstance(item, Problem) else item.clean
+
+
+def has_answer(item: Item) -> bool:
+    return isinstance(item, Problem) or item.has_answer
 
 
 def corrupted_of(item: Item) -> str | None:

@@ -9,6 +9,8 @@ token length. The clean prompt, shots included, must be the same for all of them
 1. Draw a first partner, which has another answer.
 2. Draw shots that are neither the question nor that partner.
 3. Draw further partners that are not among the shots.
+Any other problem can be the partner of a row that has no answer. pipeline/pairs.py takes one that the model answers
+otherwise.
 """
 
 import random
@@ -19,8 +21,10 @@ from itertools import chain, cycle, islice
 from typing import Self
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.examples import Example, Item, corrupted_of, question_of
+from edgewise.tasks.examples import Example, Item, corrupted_of, has_answer, question_of
 from edgewise.tasks.prompting import Prompting, apply_template, preamble, prefixed, shot_count
+
+_SHUFFLED_TOGETHER = 10
 
 
 class Rows(tuple[Item, ...]):
@@ -43,8 +47,18 @@ class Rows(tuple[Item, ...]):
 
     @cached_property
     def clusters(self) -> list[int]:
-        """Each row's cluster. If no two rows share a prompt, row i is cluster i."""
-        return connected_groups(map(self.prompts, range(len(self))))
+        """Each row's cluster. If all rows have answers and no two share a prompt, row i is cluster i.
+
+        Without answers, nothing shows that a block needs other rows. So neighbours are shuffled, or else a file whose
+        answers take turns would give each block a single one.
+        """
+        clusters = connected_groups(map(self.prompts, range(len(self))))
+        if not (self.lack_answers and self.need_partners):
+            return clusters
+        every, rng = range(max(clusters) + 1), random.Random(0)
+        runs = (every[start : start + _SHUFFLED_TOGETHER] for start in every[::_SHUFFLED_TOGETHER])
+        shuffled = [number for run in runs for number in rng.sample(run, len(run))]
+        return [shuffled[cluster] for cluster in clusters]
 
     @cached_property
     def n_clusters(self) -> int:
@@ -53,6 +67,15 @@ class Rows(tuple[Item, ...]):
     @cached_property
     def need_partners(self) -> bool:
         return None in map(corrupted_of, self)
+
+    @cached_property
+    def lack_answers(self) -> bool:
+        return not all(map(has_answer, self))
+
+    def can_lend(self, indices: Iterable[int] | None = None) -> bool:
+        """Whether each of these rows, or of all, finds a partner among them."""
+        rows = self if indices is None else [self[index] for index in indices]
+        return len({row.answer.strip() if has_answer(row) else (question_of(row),) for row in rows}) > 1
 
     def blocks(self, count: int) -> list[list[int]]:
         """The indices of the rows in each of `count` blocks. Cluster c goes into block c % count."""
@@ -108,7 +131,7 @@ OTHER_DRAWS = 200
 def with_partners(item: Item, pool: Pool, prompting: Prompting, subtask: str, lone: bool) -> Iterator[Example]:
     """`item` as a full example, once with each partner, or just once if it has its own corrupted prompt.
 
-    If there is no partner and `lone` is set, `item` is paired with itself.
+    If `lone` is set and there is no partner, or no answer to choose one by, `item` is paired with itself.
     """
     example = apply_template(prompting, item)
     if example.corrupted is not None:
@@ -116,29 +139,35 @@ def with_partners(item: Item, pool: Pool, prompting: Prompting, subtask: str, lo
         yield prefixed(preamble(prompting, shots), example)
         return
 
-    right_answers = {answer.strip() for answer in (example.answer, *example.accepted)}
+    right_answers = {answer.strip() for answer in (example.answer, *example.accepted) if example.has_answer}
 
     def partners(others: Iterator[Item]) -> Iterator[Example]:
         prompted = (apply_template(prompting, other) for other in others if other.answer.strip() not in right_answers)
         return (other for other in prompted if other.clean != example.clean)
 
-    first = next(partners(pool()), example if lone else None)
+    first = example if lone and not example.has_answer else next(partners(pool()), example if lone else None)
     if first is None:
-        raise no_partner_error(subtask, item.answer)
+        raise no_partner_error(subtask, item)
     shots = _draw_shots(pool, prompting, avoid={example.clean, first.clean})
     prefix = preamble(prompting, shots)
+    if first is example:
+        yield prefixed(prefix, replace(example, corrupted=example.clean))
+        return
     seen = {apply_template(prompting, shot).clean for shot in shots} - {first.clean}
     unseen = (partner for partner in chain([first], partners(islice(pool(), OTHER_DRAWS))) if partner.clean not in seen)
     for partner in islice(unseen, MAX_CANDIDATES):
         seen.add(partner.clean)
-        wrong_answer = example.wrong_answer or partner.answer
+        wrong_answer = example.wrong_answer or (partner.answer if example.has_answer and partner.has_answer else None)
         yield prefixed(prefix, replace(example, corrupted=partner.clean, wrong_answer=wrong_answer))
 
 
-def no_partner_error(subtask: str, answer: str) -> EdgewiseError:
+def no_partner_error(subtask: str, item: Item) -> EdgewiseError:
+    lack, mend = "no other prompt", "Add rows to it"
+    if has_answer(item):
+        lack, mend = f"no problem with an answer other than {item.answer.strip()!r}", "Mix answers in each subtask"
     return EdgewiseError(
-        f"Subtask {subtask!r} has no problem with an answer other than {answer.strip()!r}, so there is nothing to "
-        "corrupt a prompt with. Mix answers in each subtask, or give corrupted prompts."
+        f"Subtask {subtask!r} has no corrupted prompts, and {lack}, so there is nothing to corrupt a prompt with. "
+        f"{mend}, give a column of corrupted prompts, or give `--ablation mean`, which needs none."
     )
 
 

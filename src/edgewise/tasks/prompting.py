@@ -122,6 +122,11 @@ def prefixed(text: str, example: Example) -> Example:
 
 def _shot_text(prompting: Prompting, shot: Item) -> str:
     example = apply_template(prompting, shot)
+    if not example.has_answer:
+        raise EdgewiseError(
+            f"A shot shows its answer, and {question_of(shot)[:60]!r} has none. Give every row an answer, or leave out "
+            "the shots."
+        )
     if not prompting.reasons:
         return example.clean + example.answer
     if not isinstance(shot, Problem) or shot.reasoning is None:

@@ -9,7 +9,7 @@ from functools import partial
 from numbers import Real
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.examples import Example, Item, corrupted_of, question_of, require_text, text_tuple
+from edgewise.tasks.examples import Example, Item, corrupted_of, has_answer, question_of, require_text, text_tuple
 from edgewise.tasks.pairing import (
     FIRST_PARTNER_DRAWS,
     MAX_CANDIDATES,
@@ -22,6 +22,8 @@ from edgewise.tasks.pairing import (
 from edgewise.tasks.prompting import Prompting, shot_count
 
 MAX_SUBTASKS = 500
+_MOST_UNANSWERED, _ENOUGH_BLOCKS = 4, 6
+"""Rows without answers get larger blocks where they can, so that the model is likelier to give each two answers."""
 
 
 @dataclass(frozen=True)
@@ -133,15 +135,15 @@ class Task:
         rows = rows_of(subtask)
         if not _rows_borrow(self, rows):
             return min(blocks, len(rows))
-        has_two_answers = len({row.answer.strip() for row in rows}) > 1
-        if rows.need_partners and not has_two_answers and not lone:
-            raise no_partner_error(subtask.name, rows[0].answer)
-        answers = 2 if rows.need_partners and has_two_answers else 1
-        questions = min(_drawn_shots(self) + answers, len(set(map(question_of, rows))))
+        lends = rows.need_partners and rows.can_lend() and not (lone and rows.lack_answers)
+        if rows.need_partners and not lends and not lone:
+            raise no_partner_error(subtask.name, rows[0])
+        n_questions = len(set(map(question_of, rows)))
+        spare = min(n_questions // _ENOUGH_BLOCKS, _MOST_UNANSWERED) if lends and rows.lack_answers else 0
+        questions = min(max(_drawn_shots(self) + 1 + lends, spare), n_questions)
 
         def has_enough(block: Sequence[int]) -> bool:
-            enough_answers = len({rows[i].answer.strip() for i in block}) >= answers
-            return enough_answers and len({question_of(rows[i]) for i in block}) >= questions
+            return (not lends or rows.can_lend(block)) and len({question_of(rows[i]) for i in block}) >= questions
 
         return next(n for n in range(min(blocks, rows.n_clusters), 0, -1) if all(map(has_enough, rows.blocks(n))))
 
@@ -173,6 +175,14 @@ def gives_wrong_answers(subtask: Subtask, seed: int) -> bool:
     """Whether the problems have wrong answers of their own. A partner's answer is too easy to beat to show much."""
     items = [first_draw(subtask, 0, seed)] if callable(subtask.source) else subtask.source
     return any(isinstance(item, Example) and item.wrong_answer is not None for item in items)
+
+
+def first_unanswered(subtask: Subtask, seed: int) -> Item | None:
+    """A problem that has no answer. Of a function's, only the first is looked at."""
+    if not callable(subtask.source) and not rows_of(subtask).lack_answers:
+        return None
+    items = [first_draw(subtask, 0, seed)] if callable(subtask.source) else subtask.source
+    return next((item for item in items if not has_answer(item)), None)
 
 
 def _rows_borrow(task: Task, rows: Rows) -> bool:
