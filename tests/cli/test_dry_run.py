@@ -2,6 +2,7 @@ import io
 import re
 import sys
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -108,3 +109,12 @@ def test_the_estimates_follow_the_work(saved, monkeypatch):
     assert large.memory["the weights"] == 4 * tiny.hugging_face("gpt2").num_parameters()
     run = library.circuit(rows, saved("gpt2"), n=8, steps=1, progress=False)
     assert small.memory["the scores"] == sum(subtask.blocks.scores.nbytes for subtask in run._scores.subtasks)
+
+
+@pytest.mark.parametrize("metric", ["kl", "logit-diff"])
+def test_characters_that_take_several_tokens_are_shown_whole(edgewise, saved, metric):
+    rows = ["clean,corrupted,answer,wrong_answer", "猫は,狐は,鳥,鳩", "狸は,狼は,鳩,鳥"]
+    Path("rows.csv").write_text("\n".join(rows), "utf-8")
+    shown = edgewise("circuit", "rows.csv", "--model", saved("gpt2", layers=1), "--metric", metric, "--dry-run").out
+    assert all(part in shown for part in ("'猫 (3/3)'", "'狐 (3/3)'", "'は (1/3)'", "'鳥 (3/3)'"))
+    assert not {"\N{REPLACEMENT CHARACTER}", "ç", "é"} & {*shown}

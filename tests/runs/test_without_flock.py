@@ -1,11 +1,13 @@
 """On a file system without flock, a live run keeps its folder and a dead one does not."""
 
+import errno
 import os
 import signal
 import socket
 
 import pytest
 
+import edgewise
 from edgewise import EdgewiseError
 from edgewise.store.folder import locked
 from tests.runs import rig
@@ -53,3 +55,12 @@ def test_a_run_that_was_suspended_until_it_lost_the_folder_stops_writing(tmp_pat
         assert "lost its lock" in heard(pipe)
         assert ended(process) == 2 and (tmp_path / "run/.lease").exists()
     assert len(list(tmp_path.glob("run/pieces/subtask-*"))) == 2
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.EOPNOTSUPP, 524])
+def test_each_way_of_lacking_flock_gets_a_lease(tmp_path, scored, monkeypatch, number):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert edgewise.load(study(tmp_path, n=1).path).summary["n"] == 2

@@ -172,9 +172,7 @@ class LanguageEngine(Engine):
         return PairTexts(decode(prompt), decode(corrupted), answer, answer)
 
     def tokens_of(self, pair: Pair) -> list[str]:
-        """`decode` keeps a token's leading space, but gives nothing for a special token."""
-        tokenizer, clean = self.model.tokenizer, pair.clean
-        return [tokenizer.decode((x,), clean[:i]) or tokenizer.inner.decode(x) for i, x in enumerate(clean)]
+        return self.model.tokenizer.spellings(pair.clean)
 
     def start_of_answer(self, pair: Pair, written: str) -> str:
         return up_to_first_text(pair.answer, pair.prompt_tokens[0], self.model.tokenizer)[1]

@@ -59,14 +59,15 @@ def patch_activations(
     sizes = [n for names in nodes for n in (len(columns), len(names), len(names))]
     gains = np.split(patched - corrupted, np.cumsum(sizes)[:-1])
     stream, swap, prediction = (_recovery(gains[i::3], clean - corrupted, clusters) for i in range(3))
-    positions, tokens = zip(*(_commonest(pairs, column) for column in columns), strict=True)
+    spelt = [tokenizer.spellings(pair.clean) for pair in pairs]
+    positions, tokens = zip(*(_commonest(pairs, spelt, column) for column in columns), strict=True)
     return PatchingResult(
         n=len(pairs),
         clean=clean.mean(),
         corrupted=corrupted.mean(),
         difference_error=float(_standard_error(clean - corrupted, clusters)),
         positions=list(positions),
-        tokens=[tokenizer.inner.decode(token) for token in tokens],
+        tokens=list(tokens),
         metric=experiment.metric if isinstance(experiment.metric, str) else None,
         example=_example_of(pairs[0], tokenizer),
         parts=list(parts) or None,
@@ -146,10 +147,12 @@ def _standard_error(values: np.ndarray, clusters: np.ndarray) -> np.ndarray:
     return np.asarray(np.linalg.norm(sums, axis=-1) / values.shape[-1] * np.sqrt(count / ((count - 1) or np.nan)))
 
 
-def _commonest(pairs: Sequence[Pair], column: Column) -> tuple[int, int]:
-    """The commonest position of the column's last token, and the commonest such token."""
-    ends = [(pair, positions[-1]) for pair, positions in zip(pairs, column, strict=True) if positions]
-    return mode(at - pair.prompt_length for pair, at in ends), mode(pair.clean[at] for pair, at in ends)
+def _commonest(pairs: Sequence[Pair], spelt: Sequence[Sequence[str]], column: Column) -> tuple[int, str]:
+    """The commonest position of the column's last token, and the commonest such token's text."""
+    ends = [
+        (pair, texts, positions[-1]) for pair, texts, positions in zip(pairs, spelt, column, strict=True) if positions
+    ]
+    return mode(at - pair.prompt_length for pair, _, at in ends), mode(texts[at] for _, texts, at in ends)
 
 
 def _example_of(pair: Pair, tokenizer: Tokenizer) -> PatchedExample:

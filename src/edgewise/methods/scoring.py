@@ -108,14 +108,10 @@ def score_examples(
     return examples.result()
 
 
-def method_sums(
-    experiment: Experiment,
-    options: ScoringOptions,
-    on_progress: ProgressCallback = ignore_progress,
-) -> list[Tensor]:
+def method_sums(experiment: Experiment, options: ScoringOptions) -> list[Tensor]:
     """`sum_blocks` for the method that the options name."""
     score = partial(score_function(options.method_name), options=options)
-    return sum_blocks(experiment, score, on_progress, profiles=options.has_floor)
+    return sum_blocks(experiment, score, ignore_progress, profiles=options.has_floor)
 
 
 @torch.inference_mode(False)

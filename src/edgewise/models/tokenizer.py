@@ -23,6 +23,8 @@ CHAT_DATE = datetime(2024, 7, 26)
 _CLOCK = re.compile(r"\bstrftime_now\s*\(")
 _CLOCK_WITH_FORMAT = re.compile(r"""\bstrftime_now\s*\(\s*(["'])((?:(?!\1).)*)\1\s*\)""")
 _QUESTION, _REPLY = "Edgewisequestion", "Edgewisereply"
+PART_OF_A_CHARACTER = "(part of a character)"
+_MOST_TOKENS_OF_A_CHARACTER = 12  # it has at most four bytes, but tokens can straddle several characters in a row
 
 
 def common_length(*rows: Tokens) -> int:
@@ -163,6 +165,22 @@ class Tokenizer:
         if not text or "\N{REPLACEMENT CHARACTER}" in text:
             return self.inner.convert_ids_to_tokens(token) or f"<token {token}>"
         return text
+
+    def spellings(self, tokens: Tokens) -> list[str]:
+        """Each token's text, with its space. Tokens that share a character all show it, as in "猫 (2/3)"."""
+        texts, start = list[str](), 0
+        while start < len(tokens):
+            ends = range(start + 1, min(start + _MOST_TOKENS_OF_A_CHARACTER, len(tokens)) + 1)
+            tried = ((end, self.decode(tokens[start:end], tokens[:start])) for end in ends)
+            end, text = next(
+                (each for each in tried if "\N{REPLACEMENT CHARACTER}" not in each[1]), (start + 1, PART_OF_A_CHARACTER)
+            )
+            if (parts := end - start) > 1:
+                texts += [f"{text} ({part}/{parts})" for part in range(1, parts + 1)]
+            else:
+                texts.append(text or self.inner.convert_ids_to_tokens(tokens[start]) or f"<token {tokens[start]}>")
+            start = end
+        return texts
 
     def decode(self, tokens: Tokens, after: Tokens = ()) -> str:
         """The text of `tokens`. SentencePiece drops a leading space unless it is told what came before."""

@@ -20,12 +20,12 @@ from edgewise.options.groups import (
     METHODS,
     METRICS,
     AnalysisOptions,
-    ClusterOptions,
     ComparisonOptions,
     HardwareOptions,
     Metric,
     ScoringOptions,
     TaskOptions,
+    WorkerOptions,
 )
 
 DEFAULT_FAITHFULNESS = 0.9
@@ -38,7 +38,6 @@ _ONLY_FOR = {
     "induction": ("symbols", "periods"),
 }
 _STEPS_IN_A_DECADE = (10, 15, 20, 30, 40, 50, 70)
-_A_RUN = "A run's folder."
 _ONE_SUBTASK = "Only this subtask, rather than the whole task."
 
 
@@ -48,6 +47,11 @@ def _place(given: Any, field: ValidationInfo) -> Any:
 
 
 Place = Annotated[Any, AfterValidator(_place)]
+
+# Single options that several commands take.
+_RUN = option(..., "A run's folder.")
+_TOKENIZER = option(None)
+_PROGRESS = option(True, is_stored=False)
 
 
 class Saved(Command):
@@ -67,12 +71,12 @@ class StudyOptions(Saved):
 
     task: Any = option(..., "A file of examples, a folder of images, or a built-in task.")
     model: Any = option(None, f"A hub name, name@revision or a folder. By default {DEFAULT_MODEL}; for dyck, dyck-2.")
-    tokenizer: Any = option(None)
-    progress: bool = option(True, is_stored=False)
+    tokenizer: Any = _TOKENIZER
+    progress: bool = _PROGRESS
     task_options: TaskOptions = group()
     scoring: ScoringOptions = group()
     hardware: HardwareOptions = group()
-    cluster: ClusterOptions = group()
+    pool: WorkerOptions = group()
 
     def resolved_scoring(self, task_metric: Metric) -> ScoringOptions:
         """With both a method and a metric."""
@@ -112,7 +116,7 @@ class PatchOptions(StudyOptions):
         None, "What is recovered. By default the task's own, with logit-diff for kl.", choices=METRICS
     )
     scoring: ScoringOptions = group("n", "metric", "seed", "unequal", "bos", "chat")
-    cluster: ClusterOptions = group(without=ClusterOptions.own())
+    pool: WorkerOptions = group(without=WorkerOptions.own())
 
 
 class DiscoveryOptions(Options):
@@ -186,7 +190,7 @@ class InspectOptions(Command):
     name, positional = "inspect", ("model",)
 
     model: Any = option(..., "A hub name, name@revision or a folder, of a model or an adapter.")
-    tokenizer: Any = option(None)
+    tokenizer: Any = _TOKENIZER
     hardware: HardwareOptions = group()
 
 
@@ -219,7 +223,7 @@ class ReloadOptions(Command):
     task: Any = option(None, is_stored=False)
     metric: Metric | None = option(None, choices=METRICS)
     subtask: str | None = option(None, _ONE_SUBTASK)
-    progress: bool = option(True, is_stored=False)
+    progress: bool = _PROGRESS
     hardware: HardwareOptions = group()
 
     def objects(self, remembered: Mapping[str, Any]) -> dict[str, Any]:
@@ -237,7 +241,7 @@ class ExampleScoresOptions(ReloadOptions):
 class EvaluateOptions(ReloadOptions):
     name, positional = "evaluate", ("run", "top")
 
-    run: Any = option(..., _A_RUN)
+    run: Any = _RUN
     top: int | None = option(None, "Keep this many edges. Without it: the curve, CPR and CMD.", ge=0)
     rank: str = option(
         "absolute", "How --top is chosen. The second is by how much an edge helps.", choices=("absolute", "signed")
@@ -286,7 +290,7 @@ class PruningOptions(Options):
 class PruneOptions(ReloadOptions):
     name, positional = "prune", ("run", "faithfulness")
 
-    run: Any = option(..., _A_RUN)
+    run: Any = _RUN
     faithfulness: float | None = option(
         None, f"Find the smallest circuit that is this faithful (default {DEFAULT_FAITHFULNESS}).", gt=0, le=1
     )
@@ -310,7 +314,7 @@ class PruneOptions(ReloadOptions):
 class ExportOptions(Command):
     name, positional = "export", ("run", "to")
 
-    run: Any = option(..., _A_RUN)
+    run: Any = _RUN
     to: str | Path = option(..., "The file to write.")
     format: str | None = option(
         None, "The format. By default mib for a .json file, and otherwise csv.", choices=("csv", "mib")
@@ -322,7 +326,7 @@ class ExportOptions(Command):
 class AnalyzeOptions(Command):
     name, positional, has_defaults = "analyze", ("run",), False
 
-    run: Any = option(..., _A_RUN)
+    run: Any = _RUN
     save: bool = option(False, is_stored=False)
     analysis: AnalysisOptions = group()
 
@@ -334,12 +338,15 @@ class CompareOptions(Saved):
     analysis: ComparisonOptions = group("similarity", "top", "margin", "seed")
 
 
+_LANGUAGE = option("dyck", "What to train on.", choices=tuple(_ONLY_FOR))
+
+
 class TrainingOptions(Options):
     """One model's training. The defaults are those of the Dyck post."""
 
     heading = "Training"
 
-    language: str = option("dyck", "What to train on.", choices=tuple(_ONLY_FOR))
+    language: str = _LANGUAGE
     k: int = option(2, "Dyck: the types of bracket.", ge=1)
     m: int = option(8, "Dyck: the deepest nesting.", ge=1)
     p_open: float = option(0.5, "Dyck: the probability of opening a bracket, where there is a choice.", gt=0, lt=1)
@@ -411,12 +418,12 @@ def inapplicable(language: str) -> list[str]:
 class TrainOptions(Saved):
     name, positional = "train", ("language",)
 
-    language: str = option("dyck", "What to train on.", choices=tuple(_ONLY_FOR))
+    language: str = _LANGUAGE
     target_gap: float = option(TARGET_GAP, "The gap at which a model counts as having learnt its language.", gt=0)
-    progress: bool = option(True, is_stored=False)
+    progress: bool = _PROGRESS
     training: dict[str, Any] = group(of=TrainingOptions, without=("language",), swept=SWEPT)
     hardware: HardwareOptions = group("device")
-    cluster: ClusterOptions = group()
+    pool: WorkerOptions = group()
 
     def refusals(self) -> Mapping[str, bool]:
         unused = inapplicable(self.language)
@@ -437,12 +444,12 @@ class ReproduceOptions(Saved):
     recipe: str = option(..., "What to redo.", choices=("addition", "boolean", "chain-of-thought", "dyck"))
     model: Any = option(None, f"By default the paper's, or with --quick, {DEFAULT_MODEL}.")
     quick: bool = option(False, "A size for a laptop, rather than the publication's.")
-    tokenizer: Any = option(None)
-    progress: bool = option(True, is_stored=False)
+    tokenizer: Any = _TOKENIZER
+    progress: bool = _PROGRESS
     data: str | Path | None = option(None, "A BIG-Bench Hard task file.", heading="Chain of thought")
     seeds: int | None = option(None, "How many seeds to train each model with.", ge=1, heading="Dyck")
     training_steps: int | None = option(None, "Train every model for this long.", ge=1, heading="Dyck")
     task_options: TaskOptions = group("digits", "max_length", "max_depth", "worked")
     scoring: ScoringOptions = group("n", "method", "steps", "probes", "seed", "accuracy_n", "max_new_tokens", "chat")
     hardware: HardwareOptions = group()
-    cluster: ClusterOptions = group()
+    pool: WorkerOptions = group()

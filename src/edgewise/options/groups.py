@@ -429,7 +429,7 @@ class HardwareOptions(Options):
     batch_tokens: int | None = option(None, "Tokens in a batch: 512, or on CUDA, what fits.", ge=1, is_stored=False)
 
 
-class ClusterOptions(Options):
+class WorkerOptions(Options):
     """Which processes do the work. By default, this one."""
 
     heading = "Machines"

@@ -54,7 +54,11 @@ def pairs_to_patch(plan: Plan, progress: ProgressDisplay) -> PairsToPatch:
     pairs, notices = _usable_pairs(plan, scorer, drawn)
     spans = _named_spans(scorer, drawn, pairs, notices)
     if plan.is_table:
-        progress.say(describe_first_pair(subtask, pairs[0].index, list(stretches_of(pairs[0], scorer))))
+        progress.say(
+            describe_first_pair(
+                subtask, pairs[0].index, list(stretches_of(pairs[0], drawn.examples[pairs[0].index], scorer))
+            )
+        )
     return PairsToPatch(scorer, model, drawn, pairs, spans, notices)
 
 

@@ -19,10 +19,10 @@ from edgewise.options.groups import (
     DEFAULT_MODEL,
     DEFAULT_N,
     AnalysisOptions,
-    ClusterOptions,
     ModelSpec,
     ScoringOptions,
     TaskOptions,
+    WorkerOptions,
 )
 from edgewise.store.keys import Out, require_free
 from edgewise.store.summaries import ModelRecord
@@ -30,7 +30,7 @@ from edgewise.tasks.builtin.sequences import swapped_brackets
 from edgewise.tasks.examples import Spans
 from edgewise.tasks.files.read import Prompts, read_prompts
 from edgewise.tasks.pairing import Rows, cluster_notes
-from edgewise.tasks.registry import BUILT_INS, _require_file, ordinary_lines, resolve_task, with_roles
+from edgewise.tasks.registry import BUILT_INS, ordinary_lines, require_file, resolve_task, with_roles
 from edgewise.tasks.task import Subtask, Task, clusters_of, rows_of
 from edgewise.terminal import ProgressDisplay, names_of
 from edgewise.text import counted, listed
@@ -85,8 +85,8 @@ class Plan:
         return self.model.scoring
 
     @property
-    def cluster(self) -> ClusterOptions:
-        return self.call.cluster
+    def pool(self) -> WorkerOptions:
+        return self.call.pool
 
     def begin(self, out: Out | None, show_progress: bool) -> ProgressDisplay:
         """Refuse a folder that is in use, and say how a table was read while a mistake in that still costs nothing."""
@@ -248,7 +248,7 @@ def _read_rows(options: DiscoverOptions, task_options: TaskOptions, labelled: bo
                 "as they are written, so put any shots into them."
             )
     if isinstance(spec, str | Path):
-        _require_file(str(Path(spec).expanduser()), labelled)
+        require_file(str(Path(spec).expanduser()), labelled)
     prompts = read_prompts(spec, task_options.column or (), labelled)
     if task_options.forced is not None:
         prompts = replace(prompts, prompting=replace(prompts.prompting, forced=task_options.forced))

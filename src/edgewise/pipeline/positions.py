@@ -112,9 +112,10 @@ def _token_counts(scored: Sequence[tuple[Pair, TokenNames, int]]) -> dict[str, C
 
 
 def _usual_tokens(scorer: Scorer, names: Sequence[str], counts: Mapping[str, Counter[int]]) -> list[str | None]:
-    """Each position's token, if most of its tokens are the same one."""
+    """Each position's token, if most of its tokens are the same one, and that is more than a part of a character."""
     commonest = [(*counts[name].most_common(1)[0], counts[name].total()) for name in names]
-    return [scorer.model.tokenizer.inner.decode(token) if 2 * n > total else None for token, n, total in commonest]
+    texts = [scorer.model.tokenizer.inner.decode(token) if 2 * n > total else None for token, n, total in commonest]
+    return [None if text and "\N{REPLACEMENT CHARACTER}" in text else text for text in texts]
 
 
 def span_notices(drawn: Sequence[SubtaskExamples]) -> Iterator[str]:

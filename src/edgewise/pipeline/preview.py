@@ -1,9 +1,8 @@
 """Showing what a study will score: a table's first pair as tokens, and `--dry-run`, which also says what it costs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, groupby, islice, zip_longest
 from time import perf_counter
 
@@ -11,13 +10,14 @@ from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import WHY_LEFT_OUT
 from edgewise.models.quantised import stored_bytes
-from edgewise.models.tokenizer import Tokenizer, Tokens
+from edgewise.models.tokenizer import PART_OF_A_CHARACTER, Tokens
 from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, draw_all, examples_with_ids
 from edgewise.pipeline.pairs import draw_floor, make_pairs, response_limit
 from edgewise.pipeline.pieces import cut_subtask, score_piece, time_exact_patching
 from edgewise.pipeline.plan import Plan
 from edgewise.pipeline.positions import check_spans
 from edgewise.progress import ignore_progress
+from edgewise.tasks.examples import Example
 from edgewise.terminal import ProgressDisplay
 from edgewise.text import counted
 from edgewise.workers.pool import ModelWorkers, sharing_workers
@@ -48,7 +48,7 @@ class Preview:
 
 def preview(plan: Plan) -> Preview:
     with sharing_workers() as scope:
-        workers = ModelWorkers(scope, plan.model, plan.cluster, ProgressDisplay(True))
+        workers = ModelWorkers(scope, plan.model, plan.pool, ProgressDisplay(True))
         subtasks, model, options = draw_all(plan, workers), workers.model, plan.scoring
         read_ids = workers.call(check_token_ids, examples_with_ids(subtasks))
         notices = [*model.notices, *plan.task.notes, *read_ids, *_notices(plan, subtasks)]
@@ -162,10 +162,10 @@ def describe_first_pair(subtask: str, index: int, stretches: list[list[TokenRow]
 def _stretches_of_example(scorer: Scorer, single: SubtaskExamples) -> list[list[TokenRow]]:
     """Nothing, if the example gives no pair. A pair that is made of the model's response has to wait for that."""
     pairs = make_pairs(scorer.with_options(examples="all"), single)[0]
-    return list(stretches_of(pairs[0], scorer)) if pairs else []
+    return list(stretches_of(pairs[0], single.examples[pairs[0].index], scorer)) if pairs else []
 
 
-def stretches_of(pair: Pair, scorer: Scorer) -> Iterator[list[TokenRow]]:
+def stretches_of(pair: Pair, example: Example, scorer: Scorer) -> Iterator[list[TokenRow]]:
     """A stretch is neighbouring positions that all differ or all do not, and are all scored or all not."""
     if not scorer.engine.tokens_of(pair):
         texts = scorer.engine.texts_of(pair)
@@ -173,18 +173,32 @@ def stretches_of(pair: Pair, scorer: Scorer) -> Iterator[list[TokenRow]]:
         label = [("", "SCORED: class", repr(texts.answer))] if texts.answer else []
         yield [("all", "DIFFERS: clean", clean), ("", "     corrupted", corrupted), *label]
         return
-    spell, first_scored = partial(_spell, scorer.model.tokenizer), pair.prompt_length - 1
-    against = _corrupted_by_token(pair)
+    spellings, first_scored = scorer.model.tokenizer.spellings, pair.prompt_length - 1
+    against, taken = _corrupted_by_token(pair), 0
+    written, other = spellings(pair.clean), spellings(pair.corrupted)
+    following = spellings(pair.prompt_tokens[0] + pair.answer)[pair.prompt_length :]
+
+    def of_answer(spelt: Iterable[str], answer: str | None) -> str:
+        """A metric that compares two answers scores only the token at which they part."""
+        return _quoted([f"(part of {answer})" if text == PART_OF_A_CHARACTER and answer else text for text in spelt])
+
+    def alone(tokens: Tokens) -> list[str]:
+        return [spellings((*pair.clean[-8:], token))[-1] for token in tokens]
+
     kinds = groupby(range(len(pair.clean)), lambda i: (against[i] != pair.clean[i : i + 1], i >= first_scored))
     for (differs, is_scored), group in kinds:
         start, *rest = group
         stop = start + len(rest) + 1
-        rows = [(span(start, stop - 1), "DIFFERS: clean" if differs else "same", spell(pair.clean[start:stop]))]
+        rows = [(span(start, stop - 1), "DIFFERS: clean" if differs else "same", _quoted(written[start:stop]))]
+        given, taken = taken, taken + sum(map(len, against[start:stop]))
         if differs:
-            rows.append(("", "     corrupted", spell(sum(against[start:stop], ())) or "(nothing)"))
+            rows.append(("", "     corrupted", _quoted(other[given:taken]) or "(nothing)"))
         if is_scored:
-            answer = spell(pair.right or pair.answer[start - first_scored : stop - first_scored])
-            rival = f" against {spell(pair.wrong)}" if scorer.options.metric in ("logit-diff", "prob-diff") else ""
+            answer = of_answer(
+                alone(pair.right) or following[start - first_scored : stop - first_scored], example.answer
+            )
+            is_compared = scorer.options.metric in ("logit-diff", "prob-diff")
+            rival = f" against {of_answer(alone(pair.wrong), example.wrong_answer)}" if is_compared else ""
             rows.append(("", "SCORED: next is", answer + rival))
         yield rows
 
@@ -203,8 +217,8 @@ def span(low: int, high: int) -> str:
     return str(low) if low == high else f"{low}-{high}"
 
 
-def _spell(tokenizer: Tokenizer, tokens: Tokens) -> str:
-    """Each token in quotes, with its spaces and escapes."""
+def _quoted(tokens: Sequence[str]) -> str:
+    """Each token's text in quotes, with its spaces and escapes."""
     if len(tokens) > _MOST_TOKENS:
-        return f"{_spell(tokenizer, tokens[: _MOST_TOKENS // 3])} ... {_spell(tokenizer, tokens[-_MOST_TOKENS // 2 :])}"
-    return " ".join(repr(tokenizer.spelling(token)) for token in tokens)
+        return f"{_quoted(tokens[: _MOST_TOKENS // 3])} ... {_quoted(tokens[-_MOST_TOKENS // 2 :])}"
+    return " ".join(map(repr, tokens))

@@ -1,4 +1,4 @@
-"""`score`, which every command scores by: each subtask is cut into pieces, and their results are added up.
+"""`score`, by which every task is scored: each subtask is cut into pieces, and their results are added up.
 
 The store keeps each subtask's running total, which holds its first so many examples, so a run that is resumed or
 grown goes on from there. Single examples' scores are stored beside it as they come, and the total lists them.

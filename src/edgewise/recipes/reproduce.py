@@ -11,7 +11,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import short_name
 from edgewise.options.commands import TARGET_GAP, ReproduceOptions, TrainingOptions
 from edgewise.options.fields import command
-from edgewise.options.groups import DEFAULT_MODEL, ClusterOptions, HardwareOptions, ScoringOptions
+from edgewise.options.groups import DEFAULT_MODEL, HardwareOptions, ScoringOptions, WorkerOptions
 from edgewise.recipes.claims import CaseStudy
 from edgewise.recipes.paper import addition, boolean, chain_of_thought
 from edgewise.store.keys import Key, part_of
@@ -55,8 +55,8 @@ RECIPES = {
 }
 _DYCK_OPTIONS = ("seeds", "seed", "training_steps", "n", "device", "workers", "scheduler")
 _METRIC = "kl"  # the paper's, in every case study
-_COMMON_KINDS = ScoringOptions, HardwareOptions, ClusterOptions
-_HARDWARE = {*HardwareOptions.own(), *ClusterOptions.own()}
+_COMMON_KINDS = ScoringOptions, HardwareOptions, WorkerOptions
+_HARDWARE = {*HardwareOptions.own(), *WorkerOptions.own()}
 """These options only say where the work is done, so a run may resume with others."""
 
 
@@ -108,12 +108,12 @@ def _reproduce_dyck(call: ReproduceOptions, options: Mapping[str, Any]) -> Resul
     # The longest trainings start first, so that no worker is left alone with one at the end.
     order = sorted(product(GROUPS, seeds), key=lambda model: -_work(TrainingOptions(**GROUPS[model[0]])))
     trainings = {(group, seed): TrainingOptions(**GROUPS[group] | budget, seed=seed) for group, seed in order}
-    cluster = ClusterOptions.among(options)
+    where = WorkerOptions.among(options)
 
     arguments = {"recipe": "dyck", "quick": quick, "seed": first, **changed, "seeds": count}
     with open_store(out, "reproduce dyck", _key(arguments, "seeds", ["training_steps"]), progress.say) as store:
         wanted = [(each, part_of(store.folder, folder_name(*key))) for key, each in trainings.items()]
-        trained = train_models(wanted, TARGET_GAP, options.get("device"), cluster, progress)
+        trained = train_models(wanted, TARGET_GAP, options.get("device"), where, progress)
         summaries = {key: summary for key, (summary, _) in zip(trainings, trained, strict=True)}
         models = {group: Seeds([summaries[group, seed] for seed in seeds]) for group in GROUPS}
         summary = with_command(judged(models, arguments), call)

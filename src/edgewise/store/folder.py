@@ -27,7 +27,12 @@ FORMAT = 2
 MARKER, SUMMARY, PIECES = "run.json", "summary.json", "pieces"
 LOCK, LEASE = ".lock", ".lease"
 _RECORD, _CHECKSUM = "record.json", "sha256"
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_NO_FLOCK = (
+    errno.ENOSYS,
+    errno.ENOLCK,
+    errno.EOPNOTSUPP,
+    524,
+)  # the last is the kernel's own ENOTSUPP, as on Cray's DVS
 _LEASE_SECONDS, _TOUCH_SECONDS = 30.0, 1.0
 
 Tensors = dict[str, NDArray[Any]]

@@ -1,4 +1,4 @@
-"""Opening what earlier releases stored. A record becomes today's as it is loaded, so no other module asks its age.
+"""Opening what earlier releases stored. A record becomes today's as it is loaded, with a caveat for what it lacks.
 
 Versions 0.1.0 and 0.2.0 both stored format 1. Its files are read where they lie, and are never gone on with: a command
 that would write over such a run moves it aside whole, and starts again.

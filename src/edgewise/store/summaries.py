@@ -320,7 +320,7 @@ class Reproduction(Summary):
 
 
 class PaperReproduction(Reproduction):
-    """A case study of the circuit stability paper. The Dyck post's summary is in `formation.results`."""
+    """A case study of the circuit stability paper. The Dyck post's summary is in formation.py."""
 
     model: ModelRecord
 

@@ -1,1 +1,1 @@
-"""What a user can ask for, with a file for each. `study.py` is the place to start reading."""
+"""What a user can ask for, with a file for each. `stability.py` is the place to start reading."""

@@ -113,7 +113,7 @@ class CheckpointRuns:
         tokenizer = self._tokenizers[checkpoint.name]
         spec = replace(study.model, source=checkpoint.source, tokenizer=tokenizer, hardware=hardware)
         # The scope keeps this model for the run below, and drops the one before it first.
-        model = ModelWorkers(self._scope, spec, study.cluster, ProgressDisplay(False)).model
+        model = ModelWorkers(self._scope, spec, study.pool, ProgressDisplay(False)).model
         if last and model.graph != last.run._record.graph:
             raise different_graphs(checkpoint.name, last.checkpoint.name)
 

@@ -33,7 +33,7 @@ def discover(options: DiscoverOptions) -> Result:
     from edgewise.pipeline.score import score
 
     with sharing_workers() as scope:
-        workers = ModelWorkers(scope, plan.model, plan.cluster, progress)
+        workers = ModelWorkers(scope, plan.model, plan.pool, progress)
 
         # Rows. All are tokenised before any is scored, so that a fault in the last one costs no work.
         rows, drawn, floor, notes = distinct_rows.prepare_rows(plan, workers)

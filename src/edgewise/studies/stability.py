@@ -49,7 +49,7 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     from edgewise.pipeline.score import score
 
     with sharing_workers() as scope:
-        workers = ModelWorkers(scope, plan.model, plan.cluster, progress)
+        workers = ModelWorkers(scope, plan.model, plan.pool, progress)
 
         # Examples. All are drawn and tokenised before any is scored, so that a fault in the last one costs no work.
         drawn = examples.draw_all(plan, workers)

@@ -11,7 +11,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.findings.track import sweep_findings
 from edgewise.options.commands import SWEPT, TrainingOptions, TrainOptions
 from edgewise.options.fields import Numbers, checked_value, command
-from edgewise.options.groups import ClusterOptions
+from edgewise.options.groups import WorkerOptions
 from edgewise.store.formation import SweepSummary, SweptModel, TrainingSummary
 from edgewise.store.keys import Key, Out, part_of
 from edgewise.store.store import open_store
@@ -33,7 +33,7 @@ def train(options: TrainOptions) -> Result:
         train_models,
         target_gap=options.target_gap,
         device=options.hardware.device,
-        cluster=options.cluster,
+        where=options.pool,
         progress=progress,
     )
     if not sweep.axes:
@@ -51,7 +51,7 @@ def train_models(
     models: Sequence[tuple[TrainingOptions, Out | None]],
     target_gap: float,
     device: str | None,
-    cluster: ClusterOptions,
+    where: WorkerOptions,
     progress: ProgressDisplay,
 ) -> list[tuple[TrainingSummary, Path | None]]:
     """Locks each model's folder, trains what is not stored there yet, and writes its summary and report."""
@@ -68,7 +68,7 @@ def train_models(
             progress.say(f"{total - missing:,} of the {total:,} steps are stored already.")
 
         # A job takes one model to its next checkpoint. Models finish in their order, several at a time on workers.
-        with pool_of(cluster) as pool, progress.bar(f"Training for {missing:,} steps") as on_progress:
+        with pool_of(where) as pool, progress.bar(f"Training for {missing:,} steps") as on_progress:
             jobs = {run: job for run in runs if (job := run.next_job(device))}
             for run, result in pool.run(jobs, then=lambda run: run.next_job(device)):
                 before = run.step

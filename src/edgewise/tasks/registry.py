@@ -49,7 +49,7 @@ def resolve_task(spec: object, options: TaskOptions, *, seed: int = 0, labelled:
         name = "a table"
         if isinstance(spec, str | Path):
             name = str(spec)
-            _require_file(os.path.expanduser(spec), labelled)  # noqa: PTH111
+            require_file(os.path.expanduser(spec), labelled)  # noqa: PTH111
         _task_arguments(name, options, ("column", "by", "random_cells", *(() if labelled else PROMPT_OPTIONS)))
         task = read_task(spec, options.column or (), options.by or (), options.random_cells is not None, labelled)
         if options.random_cells is not None:
@@ -81,7 +81,7 @@ def with_roles(options: TaskOptions) -> TaskOptions:
     return options.replace(column=chosen)
 
 
-def _require_file(spec: str, labelled: bool = False) -> None:
+def require_file(spec: str, labelled: bool = False) -> None:
     if os.path.isdir(spec):  # noqa: PTH112  (Path.is_dir raises for a very long name)
         if labelled:
             return

@@ -81,7 +81,7 @@ class DaskPool:
                         waiting.appendleft((key, following))
         except KilledWorker as error:
             raise EdgewiseError(
-                "Each worker that was given one unit of work died on it, most likely for want of memory. Use fewer "
+                "Each worker that was given one piece of work died on it, most likely for want of memory. Use fewer "
                 "workers or a lower `batch_tokens`, and repeat the command to go on."
             ) from error
         except (CancelledError, CommClosedError) as error:

@@ -14,7 +14,7 @@ from uuid import uuid4
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import located
-from edgewise.options.groups import ClusterOptions, ModelSpec, ScoringOptions
+from edgewise.options.groups import ModelSpec, ScoringOptions, WorkerOptions
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 from edgewise.store.folder import Piece
 from edgewise.store.store import Store, Work
@@ -51,18 +51,18 @@ class LocalPool(Pool):
 
 
 @contextmanager
-def pool_of(cluster: ClusterOptions, *, every_gpu: bool = False) -> Iterator[Pool]:
+def pool_of(where: WorkerOptions, *, every_gpu: bool = False) -> Iterator[Pool]:
     """A worker that is started here sees one GPU, or with `every_gpu`, its share of them all."""
-    if not cluster.workers and not cluster.scheduler:
+    if not where.workers and not where.scheduler:
         yield LocalPool()
         return
-    if not find_spec("distributed") or (cluster.workers and not find_spec("cryptography")):
+    if not find_spec("distributed") or (where.workers and not find_spec("cryptography")):
         raise EdgewiseError(
             "Workers need Dask and cryptography. Install them with: pip install 'dask[distributed]' cryptography"
         )
     from edgewise.workers.dask import connect, start_workers
 
-    with start_workers(cluster.workers, every_gpu) if cluster.workers else connect(str(cluster.scheduler)) as pool:
+    with start_workers(where.workers, every_gpu) if where.workers else connect(str(where.scheduler)) as pool:
         yield pool
 
 
@@ -122,12 +122,12 @@ class Scope:
     stack: ExitStack
     id: str = field(default_factory=lambda: uuid4().hex)
     cache: _ModelCache = field(default_factory=_ModelCache)
-    pools: dict[tuple[ClusterOptions, bool], Pool] = field(default_factory=dict)
+    pools: dict[tuple[WorkerOptions, bool], Pool] = field(default_factory=dict)
 
-    def pool(self, cluster: ClusterOptions, every_gpu: bool) -> Pool:
-        if (cluster, every_gpu) not in self.pools:
-            self.pools[cluster, every_gpu] = self.stack.enter_context(pool_of(cluster, every_gpu=every_gpu))
-        return self.pools[cluster, every_gpu]
+    def pool(self, where: WorkerOptions, every_gpu: bool) -> Pool:
+        if (where, every_gpu) not in self.pools:
+            self.pools[where, every_gpu] = self.stack.enter_context(pool_of(where, every_gpu=every_gpu))
+        return self.pools[where, every_gpu]
 
 
 _SCOPE = ContextVar[Scope | None]("scope", default=None)
@@ -149,18 +149,18 @@ def sharing_workers() -> Iterator[Scope]:
 class ModelWorkers:
     """The processes that hold a study's model. Creating this loads the model on at least one of them."""
 
-    def __init__(self, scope: Scope, spec: ModelSpec, cluster: ClusterOptions, progress: ProgressDisplay) -> None:
+    def __init__(self, scope: Scope, spec: ModelSpec, where: WorkerOptions, progress: ProgressDisplay) -> None:
         from edgewise.workers.scorer import describe_model
 
-        self._scope, self._spec, self._cluster, self.options = scope, spec, cluster, spec.scoring
-        self.progress, self.is_remote = progress, bool(cluster.workers or cluster.scheduler)
-        self._request = _ModelRequest(_sendable(spec, cluster) if self.is_remote else spec, scope.id, uuid4().hex)
+        self._scope, self._spec, self._where, self.options = scope, spec, where, spec.scoring
+        self.progress, self.is_remote = progress, bool(where.workers or where.scheduler)
+        self._request = _ModelRequest(_sendable(spec, where) if self.is_remote else spec, scope.id, uuid4().hex)
         self._local_cache = None if self.is_remote else scope.cache
-        self._pool = scope.pool(cluster, every_gpu=bool(spec.hardware.device_map))
+        self._pool = scope.pool(where, every_gpu=bool(spec.hardware.device_map))
         if self.is_remote:
             progress.say("Waiting for the workers to have the model.")
         # Each worker that is known to be there gets a job, so that they all load at once.
-        jobs = dict.fromkeys(range(cluster.workers or 1), partial(describe_model, spec.precise))
+        jobs = dict.fromkeys(range(where.workers or 1), partial(describe_model, spec.precise))
         self.model = dict(self.run(jobs))[0].named_as_in(spec)
         self._request = replace(self._request, expected=(self.model.checksum, self.model.record.dtype))
 
@@ -168,7 +168,7 @@ class ModelWorkers:
         """The same processes, which load the same weights in float32. Each holds one of the two at a time."""
         hardware = self._spec.hardware.replace(dtype="float32")
         spec = replace(self._spec, hardware=hardware, drawn_in=self.model.record.dtype)
-        return ModelWorkers(self._scope, spec, self._cluster, self.progress)
+        return ModelWorkers(self._scope, spec, self._where, self.progress)
 
     def call(self, function: Callable[["Scorer", *Args], T], *arguments: *Args) -> T:
         """`function(scorer, *arguments)`, in any one of the processes."""
@@ -240,7 +240,7 @@ def _run_job(
     return job(scorer, on_progress), scorer.batch_tokens if scorer.batch_tokens < before else None
 
 
-def _sendable(spec: ModelSpec, cluster: ClusterOptions) -> ModelSpec:
+def _sendable(spec: ModelSpec, where: WorkerOptions) -> ModelSpec:
     """A worker has a working directory of its own, and none of this process's objects."""
     if is_in_memory(spec.sample or ""):
         raise EdgewiseError("Workers cannot reach inputs that are in memory. Give files of images, or use no workers.")
@@ -249,6 +249,6 @@ def _sendable(spec: ModelSpec, cluster: ClusterOptions) -> ModelSpec:
             "Each worker loads the model and the tokenizer itself, so give them as names or folders. "
             "`save_pretrained` makes a folder of one in memory."
         )
-    if cluster.workers and str(spec.hardware.device).startswith("cuda:"):
+    if where.workers and str(spec.hardware.device).startswith("cuda:"):
         raise EdgewiseError("Each worker is given a GPU of its own. Choose among them with CUDA_VISIBLE_DEVICES.")
     return replace(spec, source=located(spec.source), tokenizer=spec.tokenizer and located(spec.tokenizer))
