@@ -1,7 +1,7 @@
 """What a cell means beyond its plain text: a list of answers, an object, named spans, or an answer that lost its space.
 
-An object's members are read by a dotted path. Spans are `subject=Mary; verb=gave`, or an object or a list. Any list or
-object may have been saved as text.
+An object's members and a list's items are read by a dotted path, in which -1 is the last item. Spans are
+`subject=Mary; verb=gave`, or an object or a list. Any list or object may have been saved as text.
 """
 
 import ast
@@ -9,7 +9,7 @@ import json
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -24,6 +24,7 @@ from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, from_numpy
 _VALUE = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|-?\d+(?:\.\d+)?(?![\d.])"""
 _ITEM = rf"(?:np\.\w+\()?(?:{_VALUE})\)?"  # NumPy's scalars print as np.str_('a')
 _LIST = re.compile(rf"\[\s*(?:{_ITEM}(?:\s*,\s*|\s+|(?=\])))*\]|\((?:{_ITEM},\s*)+(?:{_ITEM})?\)")
+_FIRST_ROWS, _DEEPEST = range(20), 5
 
 
 def with_path_columns(table: Table, names: Iterable[str]) -> Table:
@@ -47,17 +48,46 @@ def with_path_columns(table: Table, names: Iterable[str]) -> Table:
 
 
 def available_paths(table: Table) -> list[str]:
-    """The paths into the first row's objects, up to 4 levels deep, for an error to suggest."""
+    """The paths to the texts inside the first rows' cells, for an error to show. A list has its first and last item."""
 
     def paths(path: str, value: object, depth: int) -> Iterator[str]:
-        value = _parsed(value)
-        if isinstance(value, Mapping) and depth < 4:
-            for key, member in value.items():
-                yield from paths(f"{path}.{key}", member, depth + 1)
-        elif depth:
+        members = list(members_of(value)) if depth < _DEEPEST else []
+        if members and not isinstance(parsed(value), Mapping):
+            members = [members[0], ("-1", members[-1][1])][: len(members)]
+        for key, member in members:
+            yield from paths(f"{path}.{key}", member, depth + 1)
+        if depth and not members:
             yield path
 
-    return list(islice((path for c in table.columns for path in paths(c.title, c.cells.get(0), 0)), 1000))
+    found = (
+        path for c in table.columns if c.name for row in _FIRST_ROWS for path in paths(c.title, c.cells.get(row), 0)
+    )
+    return list(dict.fromkeys(islice(found, 20_000)))
+
+
+def unread_members(column: Column, read: Collection[str]) -> list[str]:
+    """The paths to what lies beside the members of `column` that are `read`, going by its first rows."""
+
+    def unread(path: str, spellings: set[str], value: object) -> Iterator[str]:
+        members = list(members_of(value))
+        for number, (key, member) in enumerate(members):
+            keys = [normalize(key)] if isinstance(parsed(value), Mapping) else [key, str(number - len(members))]
+            names = {f"{start}.{each}" for start in spellings for each in keys}
+            if names.isdisjoint(read):
+                leads_on = any(name.startswith(f"{start}.") for name in read for start in names)
+                yield from unread(f"{path}.{key}", names, member) if leads_on else [f"{path}.{key}"]
+
+    found = (path for row in _FIRST_ROWS for path in unread(column.title, {column.name}, column.cells.get(row)))
+    return list(dict.fromkeys(found))
+
+
+def members_of(cell: object) -> Iterator[tuple[str, object]]:
+    """An object's members, or a list's items by their numbers. Any other cell has none."""
+    value = parsed(cell)
+    if isinstance(value, Mapping | list | tuple):
+        yield from (
+            (str(key), each) for key, each in (value.items() if isinstance(value, Mapping) else enumerate(value))
+        )
 
 
 def parse_answer_lists(column: Column, token_ids: bool) -> Column | None:
@@ -84,21 +114,21 @@ def parse_answer_lists(column: Column, token_ids: bool) -> Column | None:
 
 def _values_at(value: object, path: str) -> Iterator[object]:
     """Everything at `path` inside `value`. There can be several, since a member's name may itself hold a dot."""
-    value = _parsed(value)
-    if isinstance(value, Mapping | list | tuple):
-        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
-            name = normalize(str(key))
-            if name == path:
-                yield member
-            elif path.startswith(name + "."):
-                yield from _values_at(member, path[len(name) + 1 :])
+    members = [(normalize(key), member) for key, member in members_of(value := parsed(value))]
+    if not isinstance(value, Mapping):
+        members += [(str(number - len(members)), member) for number, (_, member) in enumerate(members)]
+    for name, member in members:
+        if name == path:
+            yield member
+        elif path.startswith(name + "."):
+            yield from _values_at(member, path[len(name) + 1 :])
 
 
-def _parsed(cell: object) -> Any:
+def parsed(cell: object) -> Any:
     """A cell's list or object, even if it was saved as text."""
     if not isinstance(cell, str):
         return from_numpy(cell)
-    return _parse_literal(cell.strip()) if cell.lstrip().startswith("{") else _parse_list(cell)
+    return _parse_literal(cell.strip()) if re.match(r"\s*(\[\s*)*\{|\s*\[\s*\[", cell) else _parse_list(cell)
 
 
 def _parse_list(text: str) -> list[str] | None:

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from itertools import islice, starmap
 from pathlib import Path
@@ -120,11 +120,14 @@ class Column:
     def error(self, row: int, problem: str) -> EdgewiseError:
         return EdgewiseError(f"{self.locations[row]} has, under {self.title}, {problem}")
 
-    def blank_error(self, row: int) -> EdgewiseError:
-        hint = PANDAS_HINT if row in self.cells and _as_text(self.cells[row]) is None else ""  # a missing value
+    def blank_error(self, row: int, other_mend: str = "") -> EdgewiseError:
+        hint = self.missing_value_hint(row)
         return EdgewiseError(
-            f"{self.locations[row]} has nothing under {self.title}. Fill the cell in, or remove the row.{hint}"
+            f"{self.locations[row]} has nothing under {self.title}. Fill the cell in, or remove the row.{other_mend}{hint}"
         )
+
+    def missing_value_hint(self, row: int) -> str:
+        return PANDAS_HINT if row in self.cells and _as_text(self.cells[row]) is None else ""
 
     def _checked_text(self, row: int, value: object) -> str | None:
         if isinstance(value, Mapping) and value:
@@ -154,6 +157,10 @@ class Table:
     """The key under which a JSON object held the rows."""
     notes: Sequence[str] = ()
     hidden_columns: Sequence[Column] = ()
+    other_keys: Mapping[str, object] = field(default_factory=dict)
+    """What a JSON object holds beside the rows."""
+    also_read: Collection[str] = ()
+    """The names of the columns that have no role, but that went into another's cells."""
 
     @property
     def rows(self) -> range:
@@ -215,7 +222,11 @@ def table_under_header(source: str, rows: Sequence[Row], expected: Collection[st
 
 
 def find_header(rows: Iterable[Row], expected: Collection[str]) -> int | None:
-    counts = [count_headers(row.cells.values(), expected) for row in islice(rows, HEADER_SEARCH_ROWS)]
+    top = list(islice(rows, HEADER_SEARCH_ROWS))
+    # A title may be "Prompts", so one header is enough only if no row has two.
+    if isinstance(expected, HeadersOfPrompts) and (found := find_header(top, set(expected))) is not None:
+        return found
+    counts = [count_headers(row.cells.values(), expected) for row in top]
     first = next((index for index, count in enumerate(counts) if count > 1), None)
     if first is not None and max(counts[first : first + 2]) > counts[first]:
         return first + 1  # The first names groups of columns, such as Prompt and Answer, and the next the columns.
@@ -231,9 +242,9 @@ def title_notes(title: Sequence[str], below: str) -> list[str]:
     return [f"The text above {below} is not read: {quoted(title, most=3)}."] if title else []
 
 
-def quoted(texts: Sequence[str], most: int = 20) -> str:
+def quoted(texts: Sequence[str], most: int = 20, longest: int = 60) -> str:
     more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(repr(text[:60]) for text in texts[:most]) + more
+    return ", ".join(repr(text[:longest]) for text in texts[:most]) + more
 
 
 def non_empty(rows: Iterable[Row]) -> list[Row]:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.builtin.templates import YEARS
-from edgewise.tasks.examples import Example, Item, Problem, TokenId
+from edgewise.tasks.examples import OWN_ANSWER, Example, Item, Problem, TokenId
+from edgewise.tasks.files.advice import column_flags
 from edgewise.tasks.files.cells import parse_answer_lists, with_leading_spaces
 from edgewise.tasks.files.headers import TEXT_ANSWERS, TOKEN_ID_ANSWERS, normalize
 from edgewise.tasks.files.roles import Roles
@@ -50,6 +51,8 @@ def read_examples(table: Table, roles: Roles, lends_prompts: bool = True) -> Exa
     """`lends_prompts` is whether a row without a corrupted prompt will take another row's prompt for it."""
     if is_bbh(table, roles.columns):
         written = [_example(table, roles.columns, row) for row in table.rows]
+        if blank := [row for row in table.rows if not written[row].has_answer]:
+            raise roles.columns["answer"].blank_error(blank[0])
         problems, prompting = as_problems(written)
         notes = [roles.describe(clean="the question"), *table.notes]
         return Examples(problems, notes, [*typo_notes(table, written), _BBH_NOTE], prompting)
@@ -66,8 +69,8 @@ def read_examples(table: Table, roles: Roles, lends_prompts: bool = True) -> Exa
     if "correct_idx" in columns and "incorrect_idx" not in columns and "correct_idx" not in roles.chosen:
         title = columns["correct_idx"].title
         raise table.header_error(
-            f"has {title} and no incorrect_idx, so it may not hold token ids. If it does, give --column "
-            f"correct_idx={title}; if it holds the answers' text, --column answer={title}."
+            f"has {title} and no incorrect_idx, so it may not hold token ids. If it does, give "
+            f"{column_flags({'correct_idx': title})}; if it holds the answers' text, {column_flags({'answer': title})}."
         )
     written = [_example(table, columns, row) for row in table.rows]
     if written[-1].corrupted is None and normalize(written[-1].clean[:20]).rstrip(":") in ("total", "grand_total"):
@@ -89,7 +92,7 @@ def _example(table: Table, columns: Mapping[str, Column], row: int) -> Example:
     read, answer_roles = (_token_id, TOKEN_ID_ANSWERS) if "correct_idx" in columns else (Column.texts, TEXT_ANSWERS)
     right, wrong = (read(columns[role], row) if role in columns else () for role in answer_roles)
     if not right:
-        raise columns[answer_roles[0]].blank_error(row)
+        return Example(clean, OWN_ANSWER, corrupted=corrupted)
     several = {"accepted": right, "rejected": wrong} if len(right) > 1 or len(wrong) > 1 else {}
     return Example(clean, right[0], corrupted=corrupted, wrong_answer=next(iter(wrong), None), **several)
 
@@ -196,7 +199,7 @@ _WORKED = re.compile(
 
 def is_bbh(table: Table, columns: Mapping[str, Column]) -> bool:
     """Whether the file is `{"examples": [{"input", "target"}]}`, whose inputs are questions rather than prompts."""
-    has_no_pairs = columns.keys() <= {"clean", "answer", "subtask", "spans"}
+    has_no_pairs = {"answer"} <= columns.keys() <= {"clean", "answer", "subtask", "spans"}
     return table.json_key == "examples" and has_no_pairs and columns["clean"].name == "input"
 
 

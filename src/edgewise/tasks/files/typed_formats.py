@@ -12,7 +12,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.headers import HeadersOfPrompts, normalize, suggested_role
+from edgewise.tasks.files.headers import normalize, suggested_role
+from edgewise.tasks.files.objects import table_of_object
 from edgewise.tasks.files.table import (
     PANDAS_HINT,
     NonText,
@@ -39,10 +40,10 @@ def read_parquet(path: Path, expected: Collection[str]) -> Table:
 
     def cells(header: str, column: Any) -> list[Any]:
         role, _ = suggested_role(header)
-        is_plain = not (pyarrow.types.is_nested(column.type) or "binary" in str(column.type))
-        if role or normalize(header) in expected or (is_plain and isinstance(expected, HeadersOfPrompts)):
+        kind = str(column.type)
+        if role or normalize(header) in expected or not ("binary" in kind or ("list" in kind and "string" not in kind)):
             return column.to_pylist()
-        # Other columns may hold anything, even images. A struct keeps its first cell, so an error can list its members.
+        # Images and vectors are large. A struct keeps its first cell, so that an error can list its members.
         first = column[:1].to_pylist() if pyarrow.types.is_struct(column.type) else []
         return first + [None] * (len(column) - len(first))
 
@@ -57,7 +58,7 @@ def read_parquet(path: Path, expected: Collection[str]) -> Table:
     return table_of_columns(str(path), data.column_names, columns, "Save the column as strings.")
 
 
-def read_python(data: object, expected: Collection[str]) -> Table:
+def read_python(data: object, expected: Mapping[str, str]) -> Table:
     if isinstance(data, Sized):
         check_row_count(_SOURCE, len(data))
     pandas = sys.modules.get("pandas")  # It is slow to import, and whoever has a DataFrame has imported it.
@@ -67,9 +68,9 @@ def read_python(data: object, expected: Collection[str]) -> Table:
         columns = [column.where(column.notna(), None).tolist() for _, column in frame.items()]
         return table_of_columns(_SOURCE, frame.columns, columns, _PYTHON_ADVICE)
     if isinstance(data, Mapping):
-        columns = list(map(from_numpy, data.values()))
-        if all(isinstance(column, list | tuple) for column in columns):
-            return table_of_columns(_SOURCE, data, columns, _PYTHON_ADVICE)
+        members = {str(key): from_numpy(value) for key, value in data.items()}
+        if table := table_of_object(_SOURCE, members, expected, _PYTHON_ADVICE):
+            return table
     elif isinstance(data, Iterable) and not isinstance(data, bytes):
         return table_of_mappings(
             _SOURCE, ((f"row {n}", row) for n, row in enumerate(data, 1)), _PYTHON_ADVICE, expected
