@@ -53,6 +53,13 @@ def test_the_interval_covers_the_truth_and_a_pair_on_the_margin_is_seldom_decide
     assert sum(verdict != "too noisy" for verdict in judge_pairs(tests, MARGIN)) <= 1
 
 
+def test_two_wordings_of_the_same_facts_are_no_more_evidence_than_one():
+    own, nothing = (Outcome(x, np.ones(8)) for x in (np.random.default_rng(0).random(8), np.zeros(8)))
+    facts = HeldOut(np.ones(8), np.arange(8), is_joint=True)
+    side = KnockedOut("a", [], 8, facts, nothing, own, nothing, 0, nothing)
+    assert dissociate(side, side).dissociation.to_json() == pytest.approx(facts.knockout(own).damage.to_json())
+
+
 def test_examples_that_share_a_prompt_count_once():
     distances = np.random.default_rng(0).random(8)
     once, twice = (HeldOut(np.ones(8 * n), np.repeat(np.arange(8), n)) for n in (1, 2))

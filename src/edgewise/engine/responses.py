@@ -17,6 +17,7 @@ from edgewise.tasks.examples import Example, TokenId
 from edgewise.tasks.prompting import Grade, Prompting, before_stop, grade, stops_of
 
 _OWN_ANSWER_TOKENS = 3
+LONG_RESPONSE = 128
 
 
 def respond(
@@ -30,7 +31,8 @@ def respond(
 ) -> list[Response]:
     """Answer each clean prompt, until a stop string, an end token or `limit` tokens.
 
-    With no limit, a reply gets two tokens more than the answer, so that "91.5" is not graded as "91".
+    With no limit, a reply gets two tokens more than the answer, so that "91.5" is not graded as "91". A chat
+    model gets at least `LONG_RESPONSE`, since it may write a sentence before its answer.
     """
     tokenizer, stop_strings = model.tokenizer, stops_of(prompting, chat)
     read = tokenizer.reading_ahead(examples, lambda each: [] if prompting.forced else _texts_to_encode(each))
@@ -94,7 +96,8 @@ def _request(example: Example, prompting: Prompting, tokenizer: Tokenizer, chat:
         prompt, limit = tokenizer.encode(example.clean), limit or 1
     else:
         answers = (example.answer, *example.accepted, *prompting.choices)
-        prompt, limit = tokenizer.prompt(example.clean), limit or 2 + max(len(tokenizer.bare(x)) for x in answers)
+        room = max(2 + max(len(tokenizer.bare(x)) for x in answers), LONG_RESPONSE * chat) if limit is None else limit
+        prompt, limit = tokenizer.prompt(example.clean), room
 
     def stops(reply: Tokens) -> bool:
         text = tokenizer.decode(reply, prompt).lstrip()

@@ -20,12 +20,14 @@ from edgewise.text import and_list, counted, listed
 
 _NAMED = 3
 _MOST_APPEARANCES = 6
+_CLEAR_GAIN = 0.25  # in accuracy
 _LEAST_COST = 0.001  # in nats, of ablating a head that matters
 
 
 def track_findings(summary: Tracked) -> Iterator[str]:
     first, last = summary.checkpoints[0], summary.checkpoints[-1]
     yield " ".join([_what_changed(summary), *_accuracy(summary)])
+    yield from _chat_format(summary)
     yield from _identical_weights(summary)
     yield from _directions(summary.overall.nodes, summary.graph)
     yield from _likeness(summary)
@@ -146,6 +148,24 @@ def _accuracy(summary: Tracked) -> Iterator[str]:
     else:
         doubt = ", which is within noise" if change.p_value > LEVEL else ""
         yield f"Accuracy went from {first:.0%} to {last:.0%}{doubt}."
+
+
+def _chat_format(summary: Tracked) -> Iterator[str]:
+    first, last = summary.checkpoints[0], summary.checkpoints[-1]
+    if first.plain_accuracy is None or first.accuracy is None:
+        return
+    if first.plain_accuracy - first.accuracy < _CLEAR_GAIN:
+        meaning = "So these examples do not show that the format is what it lacks."
+    else:
+        how = "only" if first.plain_accuracy > (last.accuracy or 0) - _CLEAR_GAIN else "partly"
+        meaning = (
+            f"So it fails {how} because it does not know the chat format, and the changes since may come from learning "
+            "that format rather than the task."
+        )
+    yield (
+        f"At {first.label}, accuracy is {first.accuracy:.0%} in the chat template, and {first.plain_accuracy:.0%} on "
+        f"the same examples as plain text. {meaning}"
+    )
 
 
 def _identical_weights(summary: Tracked) -> Iterator[str]:

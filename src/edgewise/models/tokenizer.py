@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from jinja2 import TemplateError
 
 from edgewise.errors import EdgewiseError
+from edgewise.tasks.examples import Conversation, Turn
 
 Tokens = tuple[int, ...]
 T = TypeVar("T")
@@ -193,7 +194,9 @@ class Tokenizer:
         return lru_cache(1024)(lambda tokens: str(decode(list(tokens))))
 
     def chat(self, prompt: str) -> str:
-        """`prompt` as a user's turn, up to where the assistant's reply starts."""
+        """`prompt` as a user's turn, or as its own turns, up to where the assistant's reply starts."""
+        if isinstance(prompt, Conversation):
+            return self.template.conversation(prompt.turns)
         return self.template.opening(prompt)
 
     @cached_property
@@ -223,7 +226,10 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
-            raise EdgewiseError("This model's tokenizer has no chat template. Leave out `chat`.")
+            raise EdgewiseError(
+                "This model's tokenizer has no chat template, which conversations and `chat` need. Give a chat model as "
+                "`--model`, such as HuggingFaceTB/SmolLM2-135M-Instruct. Or give plain prompts, and leave out `chat`."
+            )
         self._tokenizer, self._template = tokenizer, _with_fixed_date(tokenizer.get_chat_template())
         self.head, _, rest = self._rendered(user=_QUESTION, assistant=_REPLY).partition(_QUESTION)
         if _REPLY not in rest:
@@ -232,6 +238,7 @@ class ChatTemplate:
                 "Leave out `chat`, and write the whole prompts yourself."
             )
         tail, self.generation_tail = rest.partition(_REPLY)[0], self._rendered(user=_QUESTION).partition(_QUESTION)[2]
+        self._closing = rest.partition(_REPLY)[2]
         self.gap = " " if tail.endswith(" ") and tail != self.generation_tail else ""
         self.tail = tail.removesuffix(self.gap)
         added = tokenizer.added_tokens_decoder.values()
@@ -249,6 +256,39 @@ class ChatTemplate:
                 "give `--no-bos`."
             )
         return self._rendered(user=prompt, assistant=_REPLY).rpartition(self.gap + _REPLY)[0]
+
+    def conversation(self, turns: Sequence[Turn]) -> str:
+        """The turns, up to the reply. Some templates write a system turn only while the user's turn is the last."""
+        try:
+            text = self._written(turns)
+            if text.endswith(self.generation_tail):
+                text = text.removesuffix(self.generation_tail) + self.tail
+            else:
+                text = self._written([*turns, {"role": "assistant", "content": _REPLY}]).rpartition(self.gap + _REPLY)[0]
+        except TemplateError as error:
+            roles = ", ".join(turn["role"] for turn in turns[:12])
+            raise EdgewiseError(
+                f"This model's chat template refuses the turns {roles} ({error}). Put any system turn's text into the "
+                "user's first turn, and let the user and the assistant take turns."
+            ) from error
+        # A template may drop an earlier reply's reasoning, by design.
+        if lost := next((x for x in turns if x["role"] != "assistant" and x["content"].strip() not in text), None):
+            raise EdgewiseError(
+                f"This model's chat template does not write the {lost['role']} turn {lost['content'][:60]!r} as it "
+                "stands. Put its text into a user's turn, or remove it."
+            )
+        return text
+
+    def reply(self, text: str) -> str:
+        """The assistant's last turn as the template writes it, which may be without the white space around it."""
+        written, start = self._rendered(user=_QUESTION, assistant=text), self.head + _QUESTION + self.tail
+        reply = written.removeprefix(start).removesuffix(self._closing)
+        if not (written.startswith(start) and written.endswith(self._closing) and reply.strip()):
+            raise EdgewiseError(
+                f"This model's chat template rewrites the answer {text[:60]!r}, as it may one that holds reasoning. "
+                "Keep only the reply's own text in the assistant's last turn."
+            )
+        return reply
 
     def is_applied_to(self, prompt: str) -> bool:
         return self._before_tail(prompt) is not None
@@ -268,15 +308,18 @@ class ChatTemplate:
         first_word = next(iter(self.head.removeprefix(bos).split()), "")
         return prompt.startswith((first_word, *added))
 
+    def _written(self, turns: Sequence[Turn]) -> str:
+        return self._tokenizer.apply_chat_template(
+            list(turns),
+            chat_template=self._template,
+            tokenize=False,
+            add_generation_prompt=turns[-1]["role"] != "assistant",
+            enable_thinking=False,
+        )
+
     def _rendered(self, **turns: str) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                [{"role": role, "content": content} for role, content in turns.items()],
-                chat_template=self._template,
-                tokenize=False,
-                add_generation_prompt="assistant" not in turns,
-                enable_thinking=False,
-            )
+            return self._written([{"role": role, "content": content} for role, content in turns.items()])
         except TemplateError as error:
             raise EdgewiseError(
                 f"The chat template cannot write a user's turn and a reply ({error}). Leave out `chat`, and write the "

@@ -61,6 +61,10 @@ class TaskOptions(Options):
         heading=FIRST,
         accepts=str | Iterable[str] | Mapping[str, str] | None,
     )
+    template: Names | None = option(None, 'The prompt, as in "A {subject} goes". Repeat it to compare wordings.')
+    words: Names | None = option(
+        None, "A class's word, as in 1=True. Repeatable.", accepts=str | Iterable[str] | Mapping[Any, str] | None
+    )
     random_cells: int | None = option(None, "Split a file, or sports, into this many random subtasks.")
     shots: int | None = option(None, "How many solved problems go before each question.")
     prompting: str | None = option(None, "zero-shot, few-shot or chain-of-thought.")
@@ -91,7 +95,7 @@ class TaskOptions(Options):
         values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         return format_numbers(sorted({*parse_numbers("periods", map(str, values))}))
 
-    @field_validator("by", "column", mode="before")
+    @field_validator("by", "column", "template", "words", mode="before")
     @classmethod
     def _as_names(cls, given: object) -> object:
         names = tuple(f"{role}={header}" for role, header in given.items()) if isinstance(given, Mapping) else given
@@ -99,7 +103,8 @@ class TaskOptions(Options):
 
     def refusals(self) -> Mapping[str, bool]:
         return {
-            f"--by takes a column's name that is not empty, not {self.by!r}.": not all(map(str.strip, self.by or ()))
+            f"--by takes a column's name that is not empty, not {self.by!r}.": not all(map(str.strip, self.by or ())),
+            "A template is given twice. Keep one.": len({*(self.template or ())}) < len(self.template or ()),
         }
 
     @property

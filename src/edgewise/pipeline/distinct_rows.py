@@ -20,7 +20,7 @@ from edgewise.pipeline.plan import ALL_ROWS, Plan, require_enough
 from edgewise.records import digest
 from edgewise.store.folder import Folder, write_file
 from edgewise.store.summaries import GradedResponse, RowsExtent
-from edgewise.tasks.examples import OWN_ANSWER, Example, TokenId
+from edgewise.tasks.examples import OWN_ANSWER, Example, TokenId, known_by
 from edgewise.tasks.files.read import PromptRow, Prompts
 from edgewise.tasks.pairing import connected_groups
 from edgewise.tasks.prompting import Prompting
@@ -82,7 +82,8 @@ class DistinctRows:
         both = [(clean, chain) for (clean, _), chain in zip(self._texts, self._chains, strict=True)]
         for clean, chain in sorted(both):
             first_prompt.setdefault(chain, clean)
-        names = [clean if chain in too_large else first_prompt[chain] for clean, chain in both]
+        own = [known_by(row.example)[-1] for row in self.rows]  # its fact, or else its prompt
+        names = [name if chain in too_large else first_prompt[chain] for name, chain in zip(own, self._chains, strict=True)]
         return np.unique(list(map(digest, names)), return_inverse=True)[1]
 
     @cached_property
@@ -92,9 +93,10 @@ class DistinctRows:
 
     @cached_property
     def links(self) -> list[tuple[str, ...]]:
-        """For each example, digests of those of its prompts that are some row's clean one."""
-        clean = {own for own, _ in self._texts}
-        return [tuple(digest(each)[:16] for each in both if each in clean) for both in self._texts]
+        """For each example, digests of those of its prompts that are some row's clean one, and of its fact."""
+        clean, facts = {own for own, _ in self._texts}, (known_by(row.example)[1:] for row in self.rows)
+        shared = ([*(each for each in both if each in clean), *fact] for both, fact in zip(self._texts, facts, strict=True))
+        return [tuple(digest(each)[:16] for each in own) for own in shared]
 
     @property
     def are_chained(self) -> bool:
@@ -113,7 +115,8 @@ class DistinctRows:
     @cached_property
     def _chains(self) -> list[int]:
         has_one_baseline = len({corrupted for _, corrupted in self._texts}) == 1
-        return connected_groups(both[:1] if has_one_baseline else both for both in self._texts)
+        prompts = (both[:1] if has_one_baseline else both for both in self._texts)
+        return connected_groups([*own, *known_by(row.example)] for own, row in zip(prompts, self.rows, strict=True))
 
     def _as_scored(self, row: PromptRow) -> PromptRow:
         return row if self.are_paired else replace(row, example=replace(row.example, corrupted=None))

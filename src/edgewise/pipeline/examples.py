@@ -21,7 +21,7 @@ from edgewise.pipeline.plan import Plan, require_answers
 from edgewise.progress import ProgressCallback
 from edgewise.records import digest
 from edgewise.store.scores import SubtaskRecord
-from edgewise.tasks.examples import Example, TokenId, with_answers
+from edgewise.tasks.examples import Conversation, Example, TokenId, with_answers
 from edgewise.tasks.prompting import Prompting, shot_count
 from edgewise.tasks.task import Subtask, Task, clusters_of, first_unanswered, gives_wrong_answers, rows_of
 from edgewise.workers.pool import ModelWorkers
@@ -164,6 +164,7 @@ class SubtaskExamples:
                     self.partners.get(i),
                     i in self.completed,
                     i % self.n_blocks,
+                    *([self.examples[i].fact] if i in self.examples and self.examples[i].fact else []),
                 ]
             )
             for i in self.to_score
@@ -299,9 +300,12 @@ def _in_chat(example: Example, tokenizer: Tokenizer, prompting: Prompting) -> Ex
             "The prompts have the chat template already, so shots cannot go inside the user's turn. Give only the "
             "user's text, or leave out the shots."
         )
+    is_conversation = isinstance(example.clean, Conversation)
     corrupted = example.corrupted and tokenizer.chat(example.corrupted)
     example = replace(example, clean=tokenizer.chat(example.clean), corrupted=corrupted)
     gap = tokenizer.template.gap
+    if is_conversation:
+        return with_answers(example, tokenizer.template.reply)
     return example if prompting.reasons else with_answers(example, lambda text: gap + text.lstrip(" "))
 
 

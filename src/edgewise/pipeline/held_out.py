@@ -3,6 +3,7 @@
 The rule is `prompts_of`. Everything below applies it to pairs that are in hand, and redraw.py draws new ones.
 
     count_once            which pairs count as one in a standard error
+    count_together        the same across two subtasks, such as two wordings of the same facts
     scores_with_origins   which stored blocks hold the same examples, for the statistics of one run or of several
     halve                 the knockouts' two halves: to choose edges on, and to test them on
     three_sets            those of `prune`: to train a mask on, to choose its circuit's size, and to report on
@@ -67,6 +68,19 @@ def count_once(pairs: Iterable[Pair], linking: Linking) -> Indices:
     """
     keys = ([(pair.subtask, pair.cluster), *(prompts_of(pair, linking) if pair.is_row else ())] for pair in pairs)
     return np.array(connected_groups(keys), np.int64)
+
+
+def count_together(pairs: Sequence[Sequence[Pair]], clusters: Sequence[Indices]) -> list[Indices] | None:
+    """Two subtasks' `clusters` under common numbers, if some of their rows have the same text or fact."""
+    ours, theirs = ({prompt for pair in own for prompt in pair.prompts} for own in pairs)
+    if not (shared := ours & theirs):
+        return None
+    keys = (
+        [(side, cluster), *shared.intersection(pair.prompts)]
+        for side in (0, 1)
+        for pair, cluster in zip(pairs[side], clusters[side].tolist(), strict=True)
+    )
+    return np.split(np.array(connected_groups(keys), np.int64), [len(pairs[0])])
 
 
 def common_corrupted_prompt(run: RunScores) -> tuple[int, ...] | None:

@@ -24,7 +24,7 @@ from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import Pair
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.interventions import Intervention, intervene, knocked_out, run_alone
-from edgewise.pipeline.held_out import Halves, count_once, halve
+from edgewise.pipeline.held_out import Halves, count_once, count_together, halve
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
@@ -208,7 +208,11 @@ def _search(
         )
 
     def test(a: Halves, b: Halves) -> PairTest:
-        found = dissociate(side(a, b), side(b, a))
+        own = [side(a, b), side(b, a)]
+        kept = [runs[a].unseen_by(b).pairs, runs[b].unseen_by(a).pairs]
+        for i, clusters in enumerate(count_together(kept, [each.examples.clusters for each in own]) or ()):
+            own[i] = own[i]._replace(examples=replace(own[i].examples, clusters=clusters, is_joint=True))
+        found = dissociate(*own)
         both = zip(found.sides, (a, b), strict=True)
         sides = (each.model_copy(update={"forced": subtask.forced or None}) for each, subtask in both)
         return found.model_copy(update={"sides": tuple(sides)})

@@ -10,17 +10,20 @@ The pairs of the floor are made here too. They come from ordinary text, and from
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from statistics import fmean
 
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, clean_to_clean, with_reply
 from edgewise.engine.protocol import FLOOR_BLOCKS, Response
-from edgewise.engine.responses import along_samples
+from edgewise.engine.responses import LONG_RESPONSE, along_samples
 from edgewise.models.devices import within_memory
 from edgewise.models.tokenizer import Tokens
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import SubtaskExamples, naming_example
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.tasks.examples import Example
-from edgewise.tasks.prompting import CONCLUDE, Prompting
+from edgewise.tasks.prompting import CONCLUDE, Prompting, as_plain_text
+from edgewise.tasks.task import Task
 from edgewise.workers.scorer import Scorer
 
 
@@ -185,6 +188,23 @@ def _with_reasoning(prompt: str, response: Response) -> str:
     return prompt + response.text[: response.grade.start].rstrip(" ")
 
 
+def plain_accuracies(
+    scorer: Scorer, task: Task, counts: Mapping[str, int], blocks: Mapping[str, int]
+) -> list[float] | None:
+    """Each subtask's accuracy with no chat template around its prompts. None if they were written with one."""
+    plain, accuracies = scorer.with_options(chat=False), []
+    for subtask in task.subtasks:
+        indices = range(counts[subtask.name])
+        draw = partial(task.candidates, subtask, seed=scorer.options.seed, blocks=blocks[subtask.name], lone=True)
+        examples = {index: as_plain_text(scorer.engine.choose(draw(index))) for index in indices}
+        if any(scorer.model.tokenizer.template.is_applied_to(each.clean) for each in examples.values()):
+            return None
+        drawn = SubtaskExamples(subtask.name, task.prompting, 1, (), indices, examples, {}, {}, {}, "", 0.0)
+        responses = ResponseCache(plain, drawn).at([index for index in indices if examples[index].has_answer])
+        accuracies.append(fmean(response.grade.correct for response in responses))
+    return accuracies
+
+
 def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: Pair | None = None) -> SubtaskExamples:
     """The floor's pairs, as a subtask that is named after what it is made of.
 
@@ -196,10 +216,7 @@ def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: Pair | None = None
     return SubtaskExamples.of_pairs(name, pairs, FLOOR_BLOCKS, samples=1, **fisher)
 
 
-_LONG_RESPONSE = 128
-
-
 def response_limit(options: ScoringOptions, prompting: Prompting) -> int | None:
     """The most tokens in a response, or None if it only needs room for the answer."""
-    is_long = options.is_own_response or prompting.reasons or options.chat
-    return options.max_new_tokens or (_LONG_RESPONSE if is_long else None)
+    is_long = options.is_own_response or prompting.reasons
+    return options.max_new_tokens or (LONG_RESPONSE if is_long else None)

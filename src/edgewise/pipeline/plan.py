@@ -33,7 +33,7 @@ from edgewise.tasks.files.read import Prompts, read_prompts
 from edgewise.tasks.pairing import Rows, cluster_notes
 from edgewise.tasks.prompting import shot_count
 from edgewise.tasks.registry import BUILT_INS, ordinary_lines, require_file, resolve_task, with_roles
-from edgewise.tasks.task import Subtask, Task, clusters_of, first_unanswered, rows_of
+from edgewise.tasks.task import Subtask, Task, clusters_of, first_unanswered, has_conversations, rows_of
 from edgewise.terminal import ProgressDisplay, names_of
 from edgewise.text import counted, listed
 
@@ -137,7 +137,7 @@ def plan_study(call: CircuitOptions) -> Plan:
     if labelled and positions:
         raise EdgewiseError("`positions` needs a language model, and this is a classifier. Leave it out.")
     task = read_task(spec, task_options, call.scoring.seed, labelled)
-    scoring = call.resolved_scoring(task.metric)
+    scoring = _with_chat(call, call.resolved_scoring(task.metric), task)
     _check_study(task, analysis, positions)
     sizes = {subtask.name: _size_of(spec, subtask, scoring) for subtask in task.subtasks}
     for subtask in task.subtasks:
@@ -190,6 +190,15 @@ def require_answers(task: Task, subtask: Subtask, scoring: ScoringOptions) -> No
         raise EdgewiseError(f"In subtask {subtask.name!r}, {question_of(row)[:60]!r} has no answer, and {need}.")
 
 
+def _with_chat(call: StudyOptions, scoring: ScoringOptions, task: Task) -> ScoringOptions:
+    """Conversations need no flag."""
+    if not has_conversations(task):
+        return scoring
+    if call.given.get("chat") is False:
+        raise EdgewiseError("These rows are conversations, which only a chat template can write. Leave out `chat`.")
+    return scoring.replace(chat=True)
+
+
 def is_classifier(model: Any) -> bool:
     return model not in (DEFAULT_MODEL, SHIPPED) and classifier_kind(model) is not None
 
@@ -234,6 +243,7 @@ def plan_patch(call: PatchOptions) -> Plan:
         notes.append(f"This is the subtask {chosen.name!r}, one of {len(task.subtasks)}. `--subtask` picks another.")
     can_compare = task.metric == "kl" and not first_unanswered(chosen, scoring.seed)
     scoring = scoring.replace(metric=scoring.metric or ("logit-diff" if can_compare else task.metric), blocks=1)
+    scoring = _with_chat(call, scoring, task)
     require_answers(task, chosen, scoring)
     settings = {name: value for name, value in scoring.to_json().items() if name in call.declared()}
     arguments = {"task": _task_source(spec), "subtask": subtask, **dict(task_options), **settings}
@@ -248,6 +258,7 @@ def plan_discovery(call: DiscoverOptions) -> Plan:
     task = _as_one_subtask(table) if table else read_task(spec, task_options, scoring.seed)
     if task.prompting.reasons:
         raise EdgewiseError("discover scores the answer straight after the prompt, so it takes no chain of thought.")
+    scoring = _with_chat(call, scoring, task)
     given = {**dict(task_options), **scoring.to_json(), **dict(options)}
     arguments = {name: value for name, value in given.items() if name in call.declared()}
     return Plan(
@@ -272,14 +283,14 @@ def _as_one_subtask(table: Prompts) -> Task:
 def _read_rows(options: DiscoverOptions, task_options: TaskOptions, labelled: bool) -> Prompts:
     spec = options.task
     for name, value in task_options:
-        if value is not None and name not in ("column", "forced"):
+        if value is not None and name not in ("column", "template", "words", "forced"):
             raise EdgewiseError(
                 f"--{name.replace('_', '-')} applies only to a built-in task here. discover takes a table's prompts "
                 "as they are written, so put any shots into them."
             )
     if isinstance(spec, str | Path):
         require_file(str(Path(spec).expanduser()), labelled)
-    prompts = read_prompts(spec, task_options.column or (), labelled)
+    prompts = read_prompts(spec, task_options, labelled)
     if task_options.forced is not None:
         prompts = replace(prompts, prompting=replace(prompts.prompting, forced=task_options.forced))
     if options.metric != "kl":

@@ -11,6 +11,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import WHY_LEFT_OUT
 from edgewise.models.quantised import stored_bytes
 from edgewise.models.tokenizer import PART_OF_A_CHARACTER, Tokens
+from edgewise.engine.responses import LONG_RESPONSE
 from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, draw_all, examples_with_ids
 from edgewise.pipeline.pairs import draw_floor, make_pairs, response_limit
 from edgewise.pipeline.pieces import cut_subtask, score_piece, time_exact_patching
@@ -66,7 +67,7 @@ def preview(plan: Plan) -> Preview:
         seconds_per_token = workers.call(_time_scoring, _first(typical, _TRIAL_SIZES[-1]), model)
         seconds = sum(costs.values()) * seconds_per_token + sum(drawn.seconds for drawn in subtasks)
 
-        response_tokens = response_limit(options, plan.task.prompting) or 0
+        response_tokens = response_limit(options, plan.task.prompting) or LONG_RESPONSE * options.chat
         memory = workers.call(_model_memory, [_lengths(drawn, response_tokens) for drawn in usable])
     n_values = len(options.edge_numbers(model.graph)) * sum(drawn.n_filled_blocks() for drawn in subtasks)
     memory["the scores"] = 4 * n_values * (2 if options.has_floor else 1)  # Fisher scores have profiles beside them

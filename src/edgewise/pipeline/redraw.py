@@ -21,7 +21,7 @@ from edgewise.pipeline.examples import SubtaskExamples, draw_examples
 from edgewise.pipeline.held_out import Split, SubtaskSplit, split_blocks, three_sets
 from edgewise.pipeline.pairs import make_pairs, partners_by_response
 from edgewise.store.scores import RunScores, SubtaskRecord
-from edgewise.tasks.examples import corrupted_of, question_of
+from edgewise.tasks.examples import corrupted_of, known_by, question_of
 from edgewise.tasks.pairing import Rows
 from edgewise.tasks.prompting import apply_template
 from edgewise.tasks.task import Subtask, Task, first_draw, rows_of
@@ -70,7 +70,8 @@ def draw_fresh(
         else:
             indices = _unseen_draws(scorer, task, subtask, n, count or n, seen)
         if rows and rows.need_partners:
-            unused = [rows[i] for i in indices if apply_template(task.prompting, rows[i]).clean.strip() not in borrowed]
+            prompted = {i: apply_template(task.prompting, rows[i]) for i in indices}
+            unused = [rows[i] for i in indices if borrowed.isdisjoint(known_by(prompted[i]))]
             left = Rows.of(unused, None)
             if left.can_lend() or (left and not scorer.options.needs_corrupted):
                 subtask, indices = replace(subtask, source=left), range(len(left))
@@ -98,17 +99,15 @@ def _unseen_rows(name: str, rows: Rows, n_scored: int, seen: set[str]) -> Sequen
 
 
 def _borrowed_prompts(scorer: Scorer, task: Task, subtask: Subtask, indices: range) -> Iterator[str]:
-    """The corrupted prompts that these rows took from other rows, without the shots or chat template around them."""
+    """The questions and facts of the rows that these took their corrupted prompts from."""
     rows = rows_of(subtask)
     if not rows.need_partners:
         return
     drawn = draw_examples(scorer, task, subtask, indices)
     partners = partners_by_response(scorer, drawn, indices) if drawn.pairs else drawn.partners
     for index in indices:
-        question = apply_template(task.prompting, rows[index]).clean.strip()
         for example in partners.get(index, [drawn.examples[index]]):
-            before, _, after = example.clean.rpartition(question)
-            yield str(example.corrupted).removeprefix(before.rstrip()).removesuffix(after.lstrip()).strip()
+            yield from example._partner
 
 
 def _drawn_problems(scorer: Scorer, task: Task, subtask: Subtask, indices: Sequence[int]) -> dict[int, str]:

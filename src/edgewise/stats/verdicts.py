@@ -128,6 +128,8 @@ class HeldOut:
     """How far the corruption moves each one's prediction."""
     clusters: Indices
     """Examples are independent of each other only if this differs."""
+    is_joint: bool = False
+    """Whether the other subtask has some of these clusters too, under the same numbers."""
 
     def share_of_corruption(self, distances: Floats) -> "Ratio":
         total, n = self.corrupted.sum(), len(np.unique(self.clusters))
@@ -137,7 +139,7 @@ class HeldOut:
         if n < FEWEST_EXAMPLES:
             return Ratio(value, np.full(2, np.nan))
         residuals = np.bincount(np.unique(self.clusters, return_inverse=True)[1], distances - value * self.corrupted)
-        return Ratio(value, residuals / total * np.sqrt(n / (n - 1)))
+        return Ratio(value, residuals / total * np.sqrt(n / (n - 1)), np.unique(self.clusters) if self.is_joint else None)
 
     def knockout(self, outcome: Outcome) -> Knockout:
         return Knockout(damage=total(self.share_of_corruption(outcome.distances)), accuracy=accuracy_of(outcome))
@@ -152,11 +154,16 @@ class Ratio(NamedTuple):
     value: float
     deviations: Floats
     """One for each independent example. Their squares add up to the variance."""
+    clusters: Indices | None = None
+    """The cluster of each deviation, if another subtask has some of them too."""
 
 
 def total(*ratios: Ratio) -> Estimate:
-    """The sum of figures from separate examples."""
-    return StandardError(ratio.deviations for ratio in ratios).interval(sum(ratio.value for ratio in ratios))
+    """The sum of figures from different subtasks. A cluster that they share has one deviation, the sum of its own."""
+    deviations, clusters = [each.deviations for each in ratios], [x.clusters for x in ratios if x.clusters is not None]
+    if len(clusters) == len(ratios):
+        deviations = [np.bincount(np.unique(np.concatenate(clusters), return_inverse=True)[1], np.hstack(deviations))]
+    return StandardError(deviations).interval(sum(ratio.value for ratio in ratios))
 
 
 def accuracy_of(outcome: Outcome) -> float | None:

@@ -206,6 +206,8 @@ class ScoredCheckpoint(Record):
     same_weights_as: str | None
     """The name of the first checkpoint that has the same weights, if that is another."""
     top_edges: dict[str, float]
+    plain_accuracy: IfPresent[float] = None
+    """For the first checkpoint under a chat template, its accuracy on the same examples without the template."""
 
 
 class TrackedCheckpoint(ScoredCheckpoint, Point):

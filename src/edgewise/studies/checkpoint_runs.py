@@ -24,9 +24,10 @@ from edgewise.models.loading.series import (
     shared_tokenizer,
 )
 from edgewise.pipeline.held_out import scores_with_origins
+from edgewise.pipeline.pairs import plain_accuracies
 from edgewise.pipeline.plan import Plan
 from edgewise.pipeline.summary import effective_responses
-from edgewise.records import Record, digest
+from edgewise.records import IfPresent, Record, digest
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.series import SplitCircuit, Stage, interval_of, measure_series
 from edgewise.stats.subtasks import Subtasks
@@ -42,6 +43,7 @@ from edgewise.text import listed
 from edgewise.workers.pool import ModelWorkers, Scope
 
 _DRAWN_EDGES = 100
+_ABLE = 0.5
 
 Grades = dict[str, bool]
 """Whether the response to each prompt was right."""
@@ -55,6 +57,7 @@ class Entry(Record):
     signature: str | None
     checksum: str
     folder: str | None
+    plain_accuracy: IfPresent[float] = None
 
 
 class Index(Record):
@@ -102,6 +105,9 @@ class CheckpointRuns:
     def __iter__(self) -> Iterator[CheckpointRun]:
         for number, checkpoint in enumerate(self.checkpoints[:-1], 1):
             stored = self._stored(checkpoint)
+            is_first = checkpoint is self._series.in_order[0]
+            if is_first and stored and stored.entry.plain_accuracy is None and _fails_in_chat(self._plan, stored.run):
+                stored = None  # it came later in the series when it was scored
             state = "is stored already" if stored else "is next"
             self._say(f"{checkpoint.name} {state} ({number} of {len(self.checkpoints)}).")
             yield stored or self._score(checkpoint, self.last)
@@ -113,7 +119,8 @@ class CheckpointRuns:
         tokenizer = self._tokenizers[checkpoint.name]
         spec = replace(study.model, source=checkpoint.source, tokenizer=tokenizer, hardware=hardware)
         # The scope keeps this model for the run below, and drops the one before it first.
-        model = ModelWorkers(self._scope, spec, study.pool, ProgressDisplay(False)).model
+        workers = ModelWorkers(self._scope, spec, study.pool, ProgressDisplay(False))
+        model = workers.model
         if last and model.graph != last.run._record.graph:
             raise different_graphs(checkpoint.name, last.checkpoint.name)
 
@@ -137,6 +144,7 @@ class CheckpointRuns:
             signature=self._signatures[checkpoint.name],
             checksum=model.checksum,
             folder=name if self._store.folder else None,
+            plain_accuracy=_without_template(study, run, workers) if checkpoint is self._series.in_order[0] else None,
         )
         self._index = Index(runs_made=self._index.runs_made + 1, entries=self._index.entries | {checkpoint.name: entry})
         self._saved = self._store.save("series", None, Piece({}, self._index.to_json()), self._saved).name
@@ -174,6 +182,20 @@ class CheckpointRuns:
                 f"These checkpoints were deleted before they were scored on these examples: {listed(lost)}."
             )
         return sorted([*checkpoints, *kept], key=lambda each: each.step or 0) if kept else checkpoints
+
+
+def _fails_in_chat(plan: Plan, run: Run) -> bool:
+    accuracies = [row.accuracy for row in run._record.subtasks]
+    return plan.scoring.chat and None not in accuracies and float(run._scores.weights() @ accuracies) < _ABLE
+
+
+def _without_template(plan: Plan, run: Run, workers: ModelWorkers) -> float | None:
+    """If the model fails in the chat template, its accuracy on the same examples as plain text."""
+    if not _fails_in_chat(plan, run):
+        return None
+    graded = {each.name: len(each.record.responses) for each in run._scores.subtasks}
+    accuracies = workers.call(plain_accuracies, plan.task, graded, plan.blocks)
+    return None if accuracies is None else float(run._scores.weights() @ accuracies)
 
 
 def _pairs_of(run: Run) -> list[object]:
@@ -243,6 +265,7 @@ def _scored(each: CheckpointRun, first_with_its_weights: str) -> ScoredCheckpoin
         folder=each.entry.folder,
         same_weights_as=None if first_with_its_weights == each.checkpoint.name else first_with_its_weights,
         top_edges={top.edge: top.score or 0 for top in record.top_edges[:_DRAWN_EDGES]},
+        plain_accuracy=each.entry.plain_accuracy,
     )
 
 

@@ -3,6 +3,7 @@
 A span is a part of a prompt that plays the same role in every example, however long each is.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -148,6 +149,30 @@ class TokenId(str):
         )
 
 
+Turn = Mapping[str, str]
+"""Its role, its content, and perhaps its speaker's name, as a chat template takes them."""
+
+
+class Conversation(str):
+    """A prompt that is the turns before a reply. It reads as their JSON, until a chat template writes it out."""
+
+    @classmethod
+    def of(cls, turns: Sequence[Turn]) -> "Conversation":
+        return cls(json.dumps(turns, ensure_ascii=False))
+
+    @property
+    def turns(self) -> list[Turn]:
+        return list(json.loads(self))
+
+    def __radd__(self, text: str) -> "Conversation":
+        if text:
+            raise EdgewiseError(NO_SHOTS_IN_CONVERSATIONS)
+        return self
+
+
+NO_SHOTS_IN_CONVERSATIONS = (
+    "A conversation is a whole prompt. Leave out --shots, --worked and --prompting, and write any shots as earlier turns."
+)
 OWN_ANSWER = "<the model's own answer>"
 """The answer of an example that has none. What the model replies is scored in its place, and is not graded."""
 
@@ -168,6 +193,10 @@ class Example:
     # Spans change no score, so they are not compared, and stay out of the digests of stored work.
     spans: SpanSpec | Spans | None = field(default=None, repr=False, compare=False)
     """Named parts of the clean prompt, as in `{"subject": "Mary"}`, by which positions line up between examples."""
+    fact: str | None = field(default=None, repr=False, compare=False)
+    """Examples with the same one are wordings of one fact. They count once, and are held out together."""
+    _partner: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    """If the corrupted prompt was borrowed, what its own example is `known_by`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spans", spans_of(self.clean, self.spans))
@@ -193,6 +222,12 @@ def question_of(item: Item) -> str:
 
 def has_answer(item: Item) -> bool:
     return isinstance(item, Problem) or item.has_answer
+
+
+def known_by(item: Item) -> tuple[str, ...]:
+    """Its question, and its fact if other wordings have that too."""
+    fact = item.fact if isinstance(item, Example) else None
+    return (question_of(item).strip(), *([f"the fact {fact}"] if fact else []))
 
 
 def corrupted_of(item: Item) -> str | None:

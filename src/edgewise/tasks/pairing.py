@@ -21,7 +21,7 @@ from itertools import chain, cycle, islice
 from typing import Self
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.examples import Example, Item, corrupted_of, has_answer, question_of
+from edgewise.tasks.examples import Example, Item, corrupted_of, has_answer, known_by, question_of
 from edgewise.tasks.prompting import Prompting, apply_template, preamble, prefixed, shot_count
 
 _SHUFFLED_TOGETHER = 10
@@ -41,9 +41,9 @@ class Rows(tuple[Item, ...]):
         return rows
 
     def prompts(self, index: int) -> tuple[str, ...]:
-        """The prompts that a row could share with another, without any shots or template."""
-        clean, corrupted = question_of(self[index]).strip(), corrupted_of(self[index])
-        return (clean,) if corrupted is None or corrupted == self.baseline else (clean, corrupted.strip())
+        """The prompts that a row could share with another, without any shots or template, and its fact."""
+        own, corrupted = known_by(self[index]), corrupted_of(self[index])
+        return own if corrupted is None or corrupted == self.baseline else (*own, corrupted.strip())
 
     @cached_property
     def clusters(self) -> list[int]:
@@ -158,7 +158,8 @@ def with_partners(item: Item, pool: Pool, prompting: Prompting, subtask: str, lo
     for partner in islice(unseen, MAX_CANDIDATES):
         seen.add(partner.clean)
         wrong_answer = example.wrong_answer or (partner.answer if example.has_answer and partner.has_answer else None)
-        yield prefixed(prefix, replace(example, corrupted=partner.clean, wrong_answer=wrong_answer))
+        paired = replace(example, corrupted=partner.clean, wrong_answer=wrong_answer, _partner=known_by(partner))
+        yield prefixed(prefix, paired)
 
 
 def no_partner_error(subtask: str, item: Item) -> EdgewiseError:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import checked_value
-from edgewise.tasks.examples import Example, Item, Problem, question_of, text_tuple, with_answers
+from edgewise.tasks.examples import Conversation, Example, Item, Problem, question_of, text_tuple, with_answers
 
 STYLES = ("zero-shot", "few-shot", "chain-of-thought")
 SLOT = "{question}"
@@ -118,6 +118,15 @@ def preamble(prompting: Prompting, shots: Sequence[Item]) -> str:
 def prefixed(text: str, example: Example) -> Example:
     corrupted = example.corrupted and text + example.corrupted
     return replace(example, clean=text + example.clean, corrupted=corrupted)
+
+
+def as_plain_text(example: Example) -> Example:
+    """A conversation as questions and answers, which a base model can continue. Any other example stays as it is."""
+    if not isinstance(example.clean, Conversation):
+        return example
+    layouts = {"system": "{}\n\n", "user": "Q: {}\nA:", "assistant": " {}\n\n"}
+    text = "".join(layouts[turn["role"]].format(turn["content"].strip()) for turn in example.clean.turns)
+    return with_answers(replace(example, clean=text, corrupted=None), lambda answer: " " + answer.strip())
 
 
 def _shot_text(prompting: Prompting, shot: Item) -> str:

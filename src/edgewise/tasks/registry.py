@@ -14,14 +14,16 @@ from edgewise.options.groups import TaskOptions
 from edgewise.tasks.builtin.reasoning import addition, boolean, sports
 from edgewise.tasks.builtin.sequences import dyck, induction
 from edgewise.tasks.builtin.templates import greater_than, ioi, look_alikes
+from edgewise.tasks.examples import NO_SHOTS_IN_CONVERSATIONS
 from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
 from edgewise.tasks.files.read import read_task
 from edgewise.tasks.files.table import read_text
 from edgewise.tasks.files.to_examples import read_worked
 from edgewise.tasks.prompting import Prompting
-from edgewise.tasks.task import Task, split_at_random
+from edgewise.tasks.task import Task, has_conversations, split_at_random
 
 PROMPT_OPTIONS = ("shots", "prompting", "worked", "forced")
+_OF_TABLES = ("column", "by", "template", "random_cells")
 BUILT_INS: dict[str, tuple[Callable[..., Task], tuple[str, ...]]] = {
     "addition": (addition, ("digits", "partition", *PROMPT_OPTIONS)),
     "boolean": (boolean, ("operators", "max_length", "max_depth", *PROMPT_OPTIONS)),
@@ -50,11 +52,13 @@ def resolve_task(spec: object, options: TaskOptions, *, seed: int = 0, labelled:
         if isinstance(spec, str | Path):
             name = str(spec)
             require_file(os.path.expanduser(spec), labelled)  # noqa: PTH111
-        _task_arguments(name, options, ("column", "by", "random_cells", *(() if labelled else PROMPT_OPTIONS)))
-        task = read_task(spec, options.column or (), options.by or (), options.random_cells is not None, labelled)
+        _task_arguments(name, options, (*_OF_TABLES, *(() if labelled else ("words", *PROMPT_OPTIONS))))
+        task = read_task(spec, options, labelled)
         if options.random_cells is not None:
             task = split_at_random(task, options.random_cells, seed)
     task = replace(task, prompting=_prompting(task.prompting, options))
+    if has_conversations(task) and task.prompting.style != "zero-shot":
+        raise EdgewiseError(NO_SHOTS_IN_CONVERSATIONS)
     for subtask in task.subtasks:
         # Drawing one example now finds any fault in the prompting before a model is loaded.
         next(task.candidates(subtask, 0, seed=seed, blocks=1, lone=True))
@@ -78,6 +82,8 @@ def with_roles(options: TaskOptions) -> TaskOptions:
     ways = {"--by": options.by, "--random-cells": options.random_cells, "--column subtask": chosen.get("subtask")}
     if len(given := [flag for flag, value in ways.items() if value is not None]) > 1:
         raise EdgewiseError(f"{given[0]} and {given[1]} each give the subtasks. Keep one.")
+    if options.random_cells is not None and len(options.template or ()) > 1:
+        raise EdgewiseError("--random-cells and several templates each give the subtasks. Keep one template.")
     return options.replace(column=chosen)
 
 

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from edgewise import EdgewiseError
+from edgewise.options.groups import TaskOptions
 from edgewise.tasks.files.read import read_prompts
 
 PROMPTS = ["When Ann, and Bo left", 'He said "go; now" to', "2 + 2 ="]
@@ -15,7 +16,7 @@ PROMPTS = ["When Ann, and Bo left", 'He said "go; now" to', "2 + 2 ="]
 def read(tmp_path):
     def read(name, content, *column):
         (tmp_path / name).write_text(content)
-        return read_prompts(tmp_path / name, column)
+        return read_prompts(tmp_path / name, TaskOptions(column=column))
 
     return read
 

@@ -16,7 +16,7 @@ from itertools import islice
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.examples import Example, Item, Spans, TokenId, question_of, with_answers
+from edgewise.tasks.examples import Conversation, Example, Item, Spans, TokenId, question_of, with_answers
 from edgewise.tasks.files.headers import normalize
 from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, from_numpy, is_blank
 
@@ -156,9 +156,13 @@ def with_spans(items: Sequence[Item], column: Column | None) -> Sequence[Item]:
         return items
     cells = (_parsed_spans(column.cells.get(row)) for row in range(len(items)))
     return [
-        replace(item, spans=Spans(question_of(item), cell, location)) if cell else item
+        replace(item, spans=Spans(_last_text(question_of(item)), cell, location)) if cell else item
         for item, cell, location in zip(items, cells, column.locations, strict=True)
     ]
+
+
+def _last_text(prompt: str) -> str:
+    return prompt.turns[-1]["content"] if isinstance(prompt, Conversation) else prompt
 
 
 def _parsed_spans(cell: object) -> object:
@@ -195,6 +199,13 @@ def with_leading_spaces(examples: Sequence[Example]) -> list[Example]:
     if not any(starts_a_word(prompt, text) for prompt, text in answers if text and not isinstance(text, TokenId)):
         return list(examples)
     return list(map(_spaced, examples))
+
+
+def with_bare_answers_spaced(example: Example) -> Example:
+    """For answers that were written apart from their prompt, and so say nothing of the space between the two."""
+    if isinstance(example.answer, TokenId):
+        return example
+    return _spaced(with_answers(example, lambda answer: answer.lstrip(" ") if example.clean[-1].isspace() else answer))
 
 
 def _spaced(example: Example) -> Example:

@@ -29,6 +29,8 @@ ROLES = {
 TEXT_ANSWERS = ("answer", "wrong_answer")
 TOKEN_ID_ANSWERS = ("correct_idx", "incorrect_idx")
 
+CONVERSATIONS = ("messages", "conversations", "conversation")
+
 _SYNONYMS = {
     "clean": "prompt input",
     "answer": "target label answers",
@@ -94,7 +96,8 @@ class HeadersOfPrompts(dict[str, str]):
     @staticmethod
     def beside(expected: Mapping[str, str]) -> "HeadersOfPrompts":
         others = [*_LOOKALIKES["clean"].split(), "prompts", "inputs", "questions", "sentences", "texts"]
-        return HeadersOfPrompts({**dict.fromkeys(others, "clean"), **expected})
+        preferences = dict.fromkeys(("chosen", "rejected"), "")
+        return HeadersOfPrompts({**dict.fromkeys([*others, *CONVERSATIONS], "clean"), **preferences, **expected})
 
 
 def count_headers(cells: Iterable[object], expected: Collection[str]) -> int:

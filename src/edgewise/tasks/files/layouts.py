@@ -82,6 +82,8 @@ def with_cells_as_meant(table: Table, chosen: Mapping[str, str]) -> Table:
     named = {normalize(header): role for role, header in chosen.items() if header}
 
     def role_of(column: Column) -> str | None:
+        if column.kind == "template":
+            return "made"
         is_known = column.rank < Rank.LOOKALIKE and column.role not in chosen
         return named.get(column.name) or (column.role if is_known else None)
 
@@ -95,7 +97,7 @@ def with_cells_as_meant(table: Table, chosen: Mapping[str, str]) -> Table:
         )
 
     table = changed(changed(table, _PROMPTS, _joined_spans), _PROMPTS, _with_subject)
-    prompts = next((column for column in table.columns if role_of(column) == "clean"), None)
+    prompts = next((column for column in table.columns if role_of(column) in ("clean", "made")), None)
     return changed(table, TEXT_ANSWERS, lambda table, column: _chosen_by_place(table, column, prompts))
 
 

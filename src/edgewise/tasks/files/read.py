@@ -15,13 +15,16 @@ from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example, Item
 from edgewise.tasks.files.advice import column_flags, likely_columns
 from edgewise.tasks.files.cells import with_path_columns, with_spans
-from edgewise.tasks.files.headers import ROLES, HeadersOfPrompts, Rank, expected_headers
+from edgewise.options.groups import TaskOptions
+from edgewise.tasks.files.conversations import with_conversations
+from edgewise.tasks.files.wordings import SAME_FACT, Template, Wording, columns_of, parse_words, require_no_classes, with_facts, with_words, worded
+from edgewise.tasks.files.headers import ROLES, HeadersOfPrompts, Rank, expected_headers, normalize
 from edgewise.tasks.files.labelled import LABELLED_HEADERS, as_rows, labelled_columns, labelled_examples, named_inputs
 from edgewise.tasks.files.layouts import with_layout
 from edgewise.tasks.files.roles import WITHOUT_ANSWERS, Roles, assign_roles
 from edgewise.tasks.files.table import Column, Table, from_numpy
 from edgewise.tasks.files.text_formats import read_csv, read_json, read_lines
-from edgewise.tasks.files.to_examples import read_examples
+from edgewise.tasks.files.to_examples import Examples, read_examples
 from edgewise.tasks.files.typed_formats import read_excel, read_parquet, read_python
 from edgewise.tasks.prompting import Prompting, apply_template
 from edgewise.tasks.task import MAX_SUBTASKS, Subtask, Task
@@ -32,6 +35,7 @@ Groups = Mapping[tuple[str, ...], Sequence[int]]
 
 _NUMBER = re.compile(r"[-+]?(\d{1,15}(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _FOOTER_ROWS, _FEWEST_GAPS = 3, 0.1
+_NO_OPTIONS = TaskOptions()
 _READERS: dict[str, Callable[[Path, Mapping[str, str]], Table]] = {
     **dict.fromkeys((".csv", ".tsv", ".txt"), read_csv),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json),
@@ -40,40 +44,82 @@ _READERS: dict[str, Callable[[Path, Mapping[str, str]], Table]] = {
 }
 
 
-def read_task(
-    source: object,
-    column: Sequence[str] = (),
-    by: Sequence[str] = (),
-    one_subtask: bool = False,
-    labelled: bool = False,
-) -> Task:
-    """`column` holds choices such as "answer=gold". With `one_subtask`, a column named subtask is not read.
-
-    A `labelled` table is for a classifier, and `source` may then also be a folder of images, or tensors.
-    """
-    chosen = dict(choice.split("=", 1) for choice in column)
-
-    # 1. From bytes to a table. The expected headers show which separator, sheet and row the user meant.
-    expected = HeadersOfPrompts.beside((LABELLED_HEADERS if labelled else {}) | expected_headers(chosen, by))
-    table = with_path_columns(read_table(as_rows(source) if labelled else source, expected), [*chosen.values(), *by])
-    table, chosen = labelled_columns(table, chosen, source) if labelled else with_layout(table, chosen)
+def read_task(source: object, options: TaskOptions = _NO_OPTIONS, labelled: bool = False) -> Task:
+    """A `labelled` table is for a classifier, and `source` may then also be a folder of images, or tensors."""
+    # 1. From bytes to a table of prompts and answers, once for each template.
+    wordings, expected = _read_wordings(source, options, labelled, needs_answers=True)
+    table, chosen = wordings[0].table, wordings[0].chosen
     # Beside answers, a column such as `question` may be only a part of the prompt, so the user must name it.
     guessed = _with_only_prompts(table, chosen, expected)
     if guessed != chosen and not likely_columns(table, guessed).get("answer"):
-        chosen = guessed
+        wordings = [replace(wordings[0], chosen=guessed)]
     # 2. Which column holds the prompt, which the answer, and so on.
-    roles = assign_roles(table, chosen, by, one_subtask)
+    by, one_subtask = options.by or (), options.random_cells is not None
+    roles, *_ = all_roles = [assign_roles(each.table, each.chosen, by, one_subtask) for each in wordings]
     # 3. Which rows form each subtask. This checks a limit, so it goes before the slow stage.
     groups = _group_rows(table, roles)
     unanswered = list(_unanswered_notes(table, roles, groups, "label" if labelled else "answer"))
     # 4. An example for each row, and then the subtasks.
-    examples = (labelled_examples if labelled else read_examples)(table, roles)
-    subtasks = _make_subtasks(groups, roles, with_spans(examples.items, roles.columns.get("spans")))
+    examples, items = _read_examples(wordings, all_roles, labelled)
+    subtasks = [_make_subtasks(groups, roles, with_spans(each, roles.columns.get("spans"))) for each in items]
 
     name = Path(source).stem if isinstance(source, str | Path) else "table"
     notes = [*examples.notes, *unanswered, *_similar_label_notes(table, groups), *roles.notes, *examples.last_notes]
     inputs = named_inputs(roles) if labelled else ()
-    return Task(name, subtasks, prompting=examples.prompting, metric=examples.metric, notes=notes, _inputs=inputs)
+    every = subtasks[0] if len(subtasks) == 1 else list(_by_wording(subtasks))
+    return Task(name, every, prompting=examples.prompting, metric=examples.metric, notes=notes, _inputs=inputs)
+
+
+def _read_wordings(
+    source: object, options: TaskOptions, labelled: bool, needs_answers: bool
+) -> tuple[list[Wording], Mapping[str, str]]:
+    """Also gives the expected headers, which show which separator, sheet and row the user meant."""
+    chosen, by = dict(choice.split("=", 1) for choice in options.column or ()), options.by or ()
+    templates, words = list(map(Template.parse, options.template or ())), parse_words(options.words or ())
+    slots = columns_of(templates)
+    of_slots = expected_headers({}, slots) | dict.fromkeys(filter(None, map(normalize, slots)), "clean")
+    expected = HeadersOfPrompts.beside((LABELLED_HEADERS if labelled else {}) | of_slots | expected_headers(chosen, by))
+    table = read_table(as_rows(source) if labelled else source, expected)
+    table = replace(table, also_read=[*table.also_read, SAME_FACT])
+    plain = Wording(with_path_columns(table, [*chosen.values(), *by, *slots]), chosen)
+    plain = with_words(plain, words) if words else plain
+    if not (labelled or templates) and (talks := with_conversations(plain.table, plain.chosen, needs_answers)):
+        return [Wording(*talks, words=plain.words)], expected
+
+    def as_meant(wording: Wording) -> Wording:
+        table, chosen = wording.table, wording.chosen
+        table, chosen = labelled_columns(table, chosen, source) if labelled else with_layout(table, chosen)
+        if needs_answers and not (labelled or words):
+            require_no_classes(table, chosen, bool(templates))
+        return replace(wording, table=table, chosen=chosen)
+
+    return list(map(as_meant, worded(plain, templates, by) if templates else [plain])), expected
+
+
+def _read_examples(
+    wordings: Sequence[Wording], roles: Sequence[Roles], labelled: bool, lends_prompts: bool = True
+) -> tuple[Examples, list[Sequence[Item]]]:
+    """How the rows were read, with the notes of every wording, and each wording's rows."""
+    first, *others = read = [
+        labelled_examples(each.table, own)
+        if labelled
+        else read_examples(each.table, own, lends_prompts, each.has_bare_answers)
+        for each, own in zip(wordings, roles, strict=True)
+    ]
+    items = [each.items if labelled else own.with_spans(each.items) for each, own in zip(read, wordings, strict=True)]
+    notes = list(dict.fromkeys([*first.notes, *(note for each in others for note in each.notes[1:])]))
+    prompting = replace(first.prompting, choices=tuple(wordings[0].words)) if wordings[0].words else first.prompting
+    return first._replace(notes=notes, prompting=prompting), with_facts(items, wordings[0].table)
+
+
+def _by_wording(subtasks: Sequence[Sequence[Subtask]]) -> Iterator[Subtask]:
+    """From each wording's subtasks. Where the table has several of its own, they can be pooled by either."""
+    for wordings in zip(*subtasks, strict=True):
+        for number, subtask in enumerate(wordings, 1):
+            name, labels = f"wording {number}", {}
+            if len(subtasks[0]) > 1:
+                name, labels = f"{subtask.name}, {name}", {**(subtask.labels or {"subtask": subtask.name}), "wording": number}
+            yield replace(subtask, name=name, labels=labels, weight=subtask.weight / len(subtasks))
 
 
 def read_table(source: object, expected: Mapping[str, str]) -> Table:
@@ -201,33 +247,38 @@ class Prompts:
     """The names of a classifier's images or tensors."""
 
 
-def read_prompts(source: object, column: Sequence[str] = (), labelled: bool = False) -> Prompts:
-    """`labelled` is as for `read_task`."""
-    chosen = dict(choice.split("=", 1) for choice in column)
-    if "subtask" in chosen:
+def read_prompts(source: object, options: TaskOptions = _NO_OPTIONS, labelled: bool = False) -> Prompts:
+    """`labelled` is as for `read_task`. With several templates, each row of the table gives one for each."""
+    if any(choice.startswith("subtask=") for choice in options.column or ()):
         raise EdgewiseError("discover finds the subtasks itself, and compares them with every column. Leave that out.")
-    expected = HeadersOfPrompts.beside((LABELLED_HEADERS if labelled else {}) | expected_headers(chosen, ()))
-    table = with_path_columns(read_table(as_rows(source) if labelled else source, expected), list(chosen.values()))
-    table, chosen = labelled_columns(table, chosen, source) if labelled else with_layout(table, chosen)
-    roles, notes = _roles(table, _with_only_prompts(table, chosen, expected))
+    wordings, expected = _read_wordings(source, options, labelled, needs_answers=False)
+    found = [_roles(each.table, _with_only_prompts(each.table, each.chosen, expected)) for each in wordings]
+    table, (roles, notes) = wordings[0].table, found[0]
 
     # The readers of answers and pairs serve here too, once the missing answers are filled in.
     answers = roles.columns.get("answer") or roles.columns.get("correct_idx")
     is_given = [bool(answers and answers.spellings(row)) for row in table.rows]
-    filled = dict(roles.columns)
-    if "correct_idx" not in filled:
+    filled = {}
+    if "correct_idx" not in roles.columns:
         cells = {row: answers.cells[row] if answers and is_given[row] else NO_ANSWER for row in table.rows}
         filled["answer"] = answers.with_cells(cells) if answers else Column("answer", cells, table.locations, "")
-    answered = replace(roles, columns=filled)
-    read = labelled_examples(table, answered) if labelled else read_examples(table, answered, lends_prompts=False)
+    answered = [replace(own, columns={**own.columns, **filled}) for own, _ in found]
+    read, items = _read_examples(wordings, answered, labelled, lends_prompts=False)
 
     headers = _headers_to_write(table, roles)
-    rows = []
-    for row, item in zip(table.rows, read.items, strict=True):
-        example, written = apply_template(read.prompting, item), {h: _cell(c, row) for c, h in headers.items()}
-        written[headers[roles.columns["clean"]]] = example.clean
-        rows.append(PromptRow(example, is_given[row], table.locations[row], written))
     others = {header: column.title for column, header in headers.items() if column not in roles.columns.values()}
+    wording_header, rows = "wording_" if "wording" in others else "wording", []
+    for row in table.rows:
+        for number, (wording, own) in enumerate(zip(wordings, items, strict=True), 1):
+            example, written = apply_template(read.prompting, own[row]), {h: _cell(c, row) for c, h in headers.items()}
+            written[headers[roles.columns["clean"]]] = example.clean
+            if wording.has_bare_answers:
+                texts = _texts_to_write(example, is_given[row])
+                written |= {headers[roles.columns[role]]: texts[role] for role in texts if role in roles.columns}
+            if len(wordings) > 1:
+                written |= {wording_header: f"wording {number}", SAME_FACT: example.fact}
+            rows.append(PromptRow(example, is_given[row], table.locations[row], written))
+    others |= {wording_header: "wording"} if len(wordings) > 1 else {}
     notes = [
         read.notes[0] if answers else roles.describe(**{"clean": "the input"} if labelled else {}),
         *notes,
@@ -238,6 +289,15 @@ def read_prompts(source: object, column: Sequence[str] = (), labelled: bool = Fa
     name = Path(source).stem if isinstance(source, str | Path) else "table"
     inputs = named_inputs(roles) if labelled else ()
     return Prompts(name, rows, headers[answers] if answers else "answer", others, read.prompting, notes, inputs)
+
+
+def _texts_to_write(example: Example, has_answer: bool) -> dict[str, object]:
+    """By role, as they were scored: the corrupted prompt in its own wording, and the answers with their spaces."""
+    return {
+        "corrupted": example.corrupted or "",
+        "answer": (list(example.accepted) or example.answer) if has_answer else "",
+        "wrong_answer": list(example.rejected) or example.wrong_answer or "",
+    }
 
 
 def _roles(table: Table, chosen: Mapping[str, str]) -> tuple[Roles, list[str]]:

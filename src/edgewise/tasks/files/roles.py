@@ -35,7 +35,8 @@ class Roles:
         if self.by:
             read.append((" with ".join(repr(column.title) for column in self.by.values()), "the subtask"))
         (title, role), *others = read
-        return f"The column {and_list([f'{title} is read as {role}', *map(' as '.join, others)])}."
+        kind = self.columns["clean"].kind
+        return f"The {kind} {and_list([f'{title} is read as {role}', *map(' as '.join, others)])}."
 
 
 def assign_roles(
@@ -161,7 +162,7 @@ def _check_rows(table: Table, columns: Mapping[str, Column]) -> None:
 def _check_not_class_numbers(
     table: Table, candidates: Candidates, columns: Mapping[str, Column], rivals: Candidates
 ) -> None:
-    """A column named label may hold the numbers of classes, which the model is not meant to write."""
+    """A column named label may hold the numbers of classes, so it does not outrank another that could be the answer."""
     column = columns.get("answer")
     if column is None or column.name != "label" or column not in candidates["answer"]:
         return
@@ -169,11 +170,6 @@ def _check_not_class_numbers(
         return
     if rivals["answer"]:
         raise _conflict(table, candidates, column, rivals["answer"][0])
-    if any(column.spellings(row) == ["0"] for row in table.rows):
-        raise EdgewiseError(
-            f"Every answer under {column.title!r} is one digit, and those may be the numbers of classes. Put the "
-            "answers' text in a column named answer, even if the digits are that text."
-        )
 
 
 def _rivals(

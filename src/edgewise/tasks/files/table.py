@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
+from edgewise.tasks.examples import Conversation
 from edgewise.tasks.files.headers import HeadersOfPrompts, count_headers, normalize, suggested_role
 
 MAX_BYTES = 500 * 10**6
@@ -88,6 +89,8 @@ class Row:
 
 class Column:
     """`cells` and `locations` go by row index. `advice` tells the user how to store a cell as text in this format."""
+
+    kind = "column"
 
     def __init__(self, header: str, cells: Mapping[int, object], locations: Sequence[str], advice: str) -> None:
         self.header, self.cells, self.locations, self.advice = header, cells, locations, advice
@@ -182,11 +185,13 @@ def _table_of_rows(source: str, headers: Mapping[Hashable, str], rows: Sequence[
 def table_of_mappings(
     source: str, mappings: Iterable[tuple[str, object]], advice: str, expected: Collection[str] = ()
 ) -> Table:
-    """Each mapping is a row, and comes after its position, such as "line 3". A prompt alone may be a bare string."""
+    """Each mapping is a row, and comes after its position, such as "line 3". A prompt or a conversation may be bare."""
 
     def as_row(position: str, mapping: object) -> Row:
         if isinstance(mapping, str) and isinstance(expected, HeadersOfPrompts):
             mapping = {"prompt": mapping}
+        if isinstance(mapping, list) and mapping and isinstance(mapping[0], Mapping) and {"role", "from"} & {*mapping[0]}:
+            mapping = {"messages": mapping}
         if not isinstance(mapping, Mapping):
             raise EdgewiseError(
                 f'{source}, {position} is {repr(mapping)[:60]}, but a row must be a mapping, such as {{"clean": '
@@ -272,7 +277,7 @@ def _items(cell: object) -> Sequence[object]:
 
 def _as_text(value: object) -> str | NonText | None:
     value = from_numpy(value)
-    if value is None or isinstance(value, NonText):
+    if value is None or isinstance(value, NonText | Conversation):
         return value
     if isinstance(value, str | int | Decimal):
         return str(value)

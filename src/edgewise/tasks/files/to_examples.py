@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.builtin.templates import YEARS
-from edgewise.tasks.examples import OWN_ANSWER, Example, Item, Problem, TokenId
+from edgewise.tasks.examples import OWN_ANSWER, Conversation, Example, Item, Problem, TokenId
 from edgewise.tasks.files.advice import column_flags
-from edgewise.tasks.files.cells import parse_answer_lists, with_leading_spaces
+from edgewise.tasks.files.cells import parse_answer_lists, with_bare_answers_spaced, with_leading_spaces
 from edgewise.tasks.files.headers import TEXT_ANSWERS, TOKEN_ID_ANSWERS, normalize
 from edgewise.tasks.files.roles import Roles
 from edgewise.tasks.files.table import Column, Table, read_unfenced
@@ -47,8 +47,11 @@ class Examples(NamedTuple):
     metric: str = "kl"
 
 
-def read_examples(table: Table, roles: Roles, lends_prompts: bool = True) -> Examples:
-    """`lends_prompts` is whether a row without a corrupted prompt will take another row's prompt for it."""
+def read_examples(table: Table, roles: Roles, lends_prompts: bool = True, bare_answers: bool = False) -> Examples:
+    """`lends_prompts` is whether a row without a corrupted prompt will take another row's prompt for it.
+
+    `bare_answers` were written apart from their prompts, as those of a template are.
+    """
     if is_bbh(table, roles.columns):
         written = [_example(table, roles.columns, row) for row in table.rows]
         if blank := [row for row in table.rows if not written[row].has_answer]:
@@ -73,11 +76,14 @@ def read_examples(table: Table, roles: Roles, lends_prompts: bool = True) -> Exa
             f"{column_flags({'correct_idx': title})}; if it holds the answers' text, {column_flags({'answer': title})}."
         )
     written = [_example(table, columns, row) for row in table.rows]
-    if written[-1].corrupted is None and normalize(written[-1].clean[:20]).rstrip(":") in ("total", "grand_total"):
-        raise EdgewiseError(
-            f"{table.locations[-1]} looks like a spreadsheet's total. Remove it, or move it up if it is a prompt."
-        )
-    examples = with_leading_spaces(written)
+    if written[-1].corrupted is None:
+        check_is_no_total(table, written[-1].clean)
+    if isinstance(written[0].clean, Conversation):
+        examples = written  # the chat template decides what goes before a reply
+    elif bare_answers:
+        examples = written = list(map(with_bare_answers_spaced, written))
+    else:
+        examples = with_leading_spaces(written)
     pair_notes = _pair_notes(table, columns, written, examples, lends_prompts)
     notes = [roles.describe(), *pair_notes, *table.notes, *list_notes]
     return Examples(examples, notes, typo_notes(table, written))
@@ -108,6 +114,13 @@ def _token_id(column: Column, row: int) -> tuple[str, ...]:
             "number, 0 or more. For answers as text, give --column answer=HEADER."
         )
     return (TokenId.of(int(number[1])),)
+
+
+def check_is_no_total(table: Table, last_prompt: str) -> None:
+    if normalize(last_prompt[:20]).rstrip(":") in ("total", "grand_total"):
+        raise EdgewiseError(
+            f"{table.locations[-1]} looks like a spreadsheet's total. Remove it, or move it up if it is a prompt."
+        )
 
 
 def check_is_data(location: str, columns: Mapping[str, Column], row: int) -> None:
