@@ -110,13 +110,17 @@ def test_fresh_rows_were_never_borrowed_in_any_wording(model, rows, options):
     plan = plan_study(StabilityOptions.of(task=rows, model=model, n=3, **options))
     scorer = load_scorer(plan.model)
     seen = " ".join(scorer.model.tokenizer.decode(tokens) for pair in pairs_of(run) for tokens in pair[:2])
-    fresh = [e for each in draw_fresh(scorer, plan.task, plan.sizes, 12).subtasks.values() for e in each.examples.values()]
+    fresh = [
+        e for each in draw_fresh(scorer, plan.task, plan.sizes, 12).subtasks.values() for e in each.examples.values()
+    ]
     assert fresh and not any(2 * example.answer.strip().lower() in seen for example in fresh)
 
 
 @pytest.mark.parametrize(("rows", "options"), [(CHATS, {}), (FACTS[:8], WORDINGS)])
 def test_discover_writes_rows_that_read_as_they_were_scored_and_patch_takes_them(model, tmp_path, rows, options):
-    found = edgewise.discover(rows, model, out=tmp_path, groups=1, max_new_tokens=1, probes=1, progress=False, **options)
+    found = edgewise.discover(
+        rows, model, out=tmp_path, groups=1, max_new_tokens=1, probes=1, progress=False, **options
+    )
     again, first = (
         plan_study(StabilityOptions.of(task=task, model=model, **more))
         for task, more in [(tmp_path / found.summary["rows_file"], {}), (rows, options)]

@@ -264,7 +264,9 @@ class ChatTemplate:
             if text.endswith(self.generation_tail):
                 text = text.removesuffix(self.generation_tail) + self.tail
             else:
-                text = self._written([*turns, {"role": "assistant", "content": _REPLY}]).rpartition(self.gap + _REPLY)[0]
+                text = self._written([*turns, {"role": "assistant", "content": _REPLY}]).rpartition(self.gap + _REPLY)[
+                    0
+                ]
         except TemplateError as error:
             roles = ", ".join(turn["role"] for turn in turns[:12])
             raise EdgewiseError(

@@ -83,7 +83,9 @@ class DistinctRows:
         for clean, chain in sorted(both):
             first_prompt.setdefault(chain, clean)
         own = [known_by(row.example)[-1] for row in self.rows]  # its fact, or else its prompt
-        names = [name if chain in too_large else first_prompt[chain] for name, chain in zip(own, self._chains, strict=True)]
+        names = [
+            name if chain in too_large else first_prompt[chain] for name, chain in zip(own, self._chains, strict=True)
+        ]
         return np.unique(list(map(digest, names)), return_inverse=True)[1]
 
     @cached_property
@@ -95,7 +97,9 @@ class DistinctRows:
     def links(self) -> list[tuple[str, ...]]:
         """For each example, digests of those of its prompts that are some row's clean one, and of its fact."""
         clean, facts = {own for own, _ in self._texts}, (known_by(row.example)[1:] for row in self.rows)
-        shared = ([*(each for each in both if each in clean), *fact] for both, fact in zip(self._texts, facts, strict=True))
+        shared = (
+            [*(each for each in both if each in clean), *fact] for both, fact in zip(self._texts, facts, strict=True)
+        )
         return [tuple(digest(each)[:16] for each in own) for own in shared]
 
     @property

@@ -7,11 +7,11 @@ from itertools import chain, groupby, islice, zip_longest
 from time import perf_counter
 
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
+from edgewise.engine.responses import LONG_RESPONSE
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import WHY_LEFT_OUT
 from edgewise.models.quantised import stored_bytes
 from edgewise.models.tokenizer import PART_OF_A_CHARACTER, Tokens
-from edgewise.engine.responses import LONG_RESPONSE
 from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, draw_all, examples_with_ids
 from edgewise.pipeline.pairs import draw_floor, make_pairs, response_limit
 from edgewise.pipeline.pieces import cut_subtask, score_piece, time_exact_patching

@@ -139,7 +139,9 @@ class HeldOut:
         if n < FEWEST_EXAMPLES:
             return Ratio(value, np.full(2, np.nan))
         residuals = np.bincount(np.unique(self.clusters, return_inverse=True)[1], distances - value * self.corrupted)
-        return Ratio(value, residuals / total * np.sqrt(n / (n - 1)), np.unique(self.clusters) if self.is_joint else None)
+        return Ratio(
+            value, residuals / total * np.sqrt(n / (n - 1)), np.unique(self.clusters) if self.is_joint else None
+        )
 
     def knockout(self, outcome: Outcome) -> Knockout:
         return Knockout(damage=total(self.share_of_corruption(outcome.distances)), accuracy=accuracy_of(outcome))

@@ -170,9 +170,7 @@ class Conversation(str):
         return self
 
 
-NO_SHOTS_IN_CONVERSATIONS = (
-    "A conversation is a whole prompt. Leave out --shots, --worked and --prompting, and write any shots as earlier turns."
-)
+NO_SHOTS_IN_CONVERSATIONS = "A conversation is a whole prompt. Leave out --shots, --worked and --prompting, and write any shots as earlier turns."
 OWN_ANSWER = "<the model's own answer>"
 """The answer of an example that has none. What the model replies is scored in its place, and is not graded."""
 

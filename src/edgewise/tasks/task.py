@@ -9,7 +9,16 @@ from functools import partial
 from numbers import Real
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.examples import Conversation, Example, Item, corrupted_of, has_answer, question_of, require_text, text_tuple
+from edgewise.tasks.examples import (
+    Conversation,
+    Example,
+    Item,
+    corrupted_of,
+    has_answer,
+    question_of,
+    require_text,
+    text_tuple,
+)
 from edgewise.tasks.pairing import (
     FIRST_PARTNER_DRAWS,
     MAX_CANDIDATES,
@@ -187,7 +196,9 @@ def first_unanswered(subtask: Subtask, seed: int) -> Item | None:
 
 def has_conversations(task: Task) -> bool:
     """A table's rows are all conversations, or none is."""
-    return any(isinstance(question_of(each.source[0]), Conversation) for each in task.subtasks if not callable(each.source))
+    return any(
+        isinstance(question_of(each.source[0]), Conversation) for each in task.subtasks if not callable(each.source)
+    )
 
 
 def _rows_borrow(task: Task, rows: Rows) -> bool:

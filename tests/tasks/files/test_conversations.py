@@ -49,8 +49,9 @@ LAYOUTS = {
     "rejected": lambda talk: {"prompt": talk[:-1], "chosen": talk[-1:], "rejected": OTHER},
     "rejected whole": lambda talk: {"prompt": "x", "chosen": talk, "rejected": talk[:-1] + OTHER},
     "rejected alone": lambda talk: {"chosen": talk, "rejected": talk[:-1] + OTHER},
-    "rejected turn": lambda talk: {"conversations": shared(talk[:-1])}
-    | {"chosen": shared(talk)[-1], "rejected": shared(OTHER)[0]},
+    "rejected turn": lambda talk: (
+        {"conversations": shared(talk[:-1])} | {"chosen": shared(talk)[-1], "rejected": shared(OTHER)[0]}
+    ),
 }
 
 

@@ -104,7 +104,8 @@ def test_rows_that_any_wording_joins_are_one_cluster_in_all_of_them():
 
 
 @pytest.mark.parametrize(
-    ("classes", "words"), [((1, 0), {1: "Yes", 0: "No"}), ((1.0, 0.0), "1=Yes,0=No"), ((True, False), ["true=Yes", "False=No"])]
+    ("classes", "words"),
+    [((1, 0), {1: "Yes", 0: "No"}), ((1.0, 0.0), "1=Yes,0=No"), ((True, False), ["true=Yes", "False=No"])],
 )
 def test_classes_get_words_in_every_format(read, classes, words):  # noqa: F811
     rows = [row | {"label": label} for row, label in zip(CLAIMS, classes, strict=True)]

@@ -92,7 +92,9 @@ def _sources(table: Table, chosen: Mapping[str, str]) -> _Sources | None:
 
     prompts, replies = in_role("clean", *CONVERSATIONS), in_role("answer", "chosen", "completion")
     whole, plain = list(filter(_holds_turns, prompts)), [column for column in prompts if not _holds_turns(column)]
-    if any(column.role == "clean" for column in plain) and any(c.role == "answer" and not _holds_turns(c) for c in replies):
+    if any(column.role == "clean" for column in plain) and any(
+        c.role == "answer" and not _holds_turns(c) for c in replies
+    ):
         return None  # a table of plain prompts and answers, which has conversations beside them
     reply = next((each for each in replies if _holds_turns(each)), next(iter(replies), None))
     if not whole and not (reply and _holds_turns(reply)):

@@ -12,12 +12,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edgewise.errors import EdgewiseError
+from edgewise.options.groups import TaskOptions
 from edgewise.tasks.examples import Example, Item
 from edgewise.tasks.files.advice import column_flags, likely_columns
 from edgewise.tasks.files.cells import with_path_columns, with_spans
-from edgewise.options.groups import TaskOptions
 from edgewise.tasks.files.conversations import with_conversations
-from edgewise.tasks.files.wordings import SAME_FACT, Template, Wording, columns_of, parse_words, require_no_classes, with_facts, with_words, worded
 from edgewise.tasks.files.headers import ROLES, HeadersOfPrompts, Rank, expected_headers, normalize
 from edgewise.tasks.files.labelled import LABELLED_HEADERS, as_rows, labelled_columns, labelled_examples, named_inputs
 from edgewise.tasks.files.layouts import with_layout
@@ -26,6 +25,17 @@ from edgewise.tasks.files.table import Column, Table, from_numpy
 from edgewise.tasks.files.text_formats import read_csv, read_json, read_lines
 from edgewise.tasks.files.to_examples import Examples, read_examples
 from edgewise.tasks.files.typed_formats import read_excel, read_parquet, read_python
+from edgewise.tasks.files.wordings import (
+    SAME_FACT,
+    Template,
+    Wording,
+    columns_of,
+    parse_words,
+    require_no_classes,
+    with_facts,
+    with_words,
+    worded,
+)
 from edgewise.tasks.prompting import Prompting, apply_template
 from edgewise.tasks.task import MAX_SUBTASKS, Subtask, Task
 
@@ -118,7 +128,10 @@ def _by_wording(subtasks: Sequence[Sequence[Subtask]]) -> Iterator[Subtask]:
         for number, subtask in enumerate(wordings, 1):
             name, labels = f"wording {number}", {}
             if len(subtasks[0]) > 1:
-                name, labels = f"{subtask.name}, {name}", {**(subtask.labels or {"subtask": subtask.name}), "wording": number}
+                name, labels = (
+                    f"{subtask.name}, {name}",
+                    {**(subtask.labels or {"subtask": subtask.name}), "wording": number},
+                )
             yield replace(subtask, name=name, labels=labels, weight=subtask.weight / len(subtasks))
 
 

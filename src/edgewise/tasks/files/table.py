@@ -190,7 +190,12 @@ def table_of_mappings(
     def as_row(position: str, mapping: object) -> Row:
         if isinstance(mapping, str) and isinstance(expected, HeadersOfPrompts):
             mapping = {"prompt": mapping}
-        if isinstance(mapping, list) and mapping and isinstance(mapping[0], Mapping) and {"role", "from"} & {*mapping[0]}:
+        if (
+            isinstance(mapping, list)
+            and mapping
+            and isinstance(mapping[0], Mapping)
+            and {"role", "from"} & {*mapping[0]}
+        ):
             mapping = {"messages": mapping}
         if not isinstance(mapping, Mapping):
             raise EdgewiseError(

@@ -213,7 +213,9 @@ def with_facts(wordings: Sequence[Sequence[Item]], table: Table) -> list[Sequenc
         facts = [column and column.label(row) for row in table.rows]
     else:
         baselines = {next(iter(each)) for each in ({*map(corrupted_of, items)} for items in wordings) if len(each) == 1}
-        prompts = ([*map(question_of, row), *{*map(corrupted_of, row)} - baselines] for row in zip(*wordings, strict=True))
+        prompts = (
+            [*map(question_of, row), *{*map(corrupted_of, row)} - baselines] for row in zip(*wordings, strict=True)
+        )
         groups = connected_groups([text.strip() for text in texts if text] for texts in prompts)
         first = {group: question_of(wordings[0][row]) for row, group in reversed(list(enumerate(groups)))}
         facts = [first[group] for group in groups]
@@ -299,11 +301,15 @@ def require_no_classes(table: Table, chosen: Mapping[str, str], has_template: bo
     raise _classes_error(table, column, prompts, has_template, bool(chosen))
 
 
-def _classes_error(table: Table, column: Column, prompts: Column | None, has_template: bool, has_flags: bool) -> EdgewiseError:
+def _classes_error(
+    table: Table, column: Column, prompts: Column | None, has_template: bool, has_flags: bool
+) -> EdgewiseError:
     classes = sorted({_class_of(text) for row in table.rows for text in column.spellings(row)}, reverse=True)
     is_binary = len(classes) == 2 and classes[1] in ("0", "false")
     words = ["True", "False"] if is_binary else ["WORD"] * len(classes)
-    flags = " ".join(f"--words={c}={w}" if c[0] == "-" else f"--words {c}={w}" for c, w in zip(classes, words, strict=True))
+    flags = " ".join(
+        f"--words={c}={w}" if c[0] == "-" else f"--words {c}={w}" for c, w in zip(classes, words, strict=True)
+    )
     if column.name not in _CLASS_HEADERS:
         flags += f" {column_flags({'answer': column.title})}"
     needs = "a word for each class"
