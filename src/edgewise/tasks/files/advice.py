@@ -7,6 +7,8 @@ advice has the word HEADER, and the user chooses. Flags are quoted as a shell ta
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
+from difflib import get_close_matches
+
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.cells import available_paths, parsed, with_path_columns
 from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, Rank, normalize, suggested_role
@@ -18,7 +20,7 @@ _MORE_NAMES = {
     "clean": ["prompts", "inputs", "questions", "sentences", "texts"],
     "answer": ["indirect_object", "target_true", "answerkey", "answer_key", "object", "output", "outputs", "response"],
 }
-"""Beside the known headers, likeliest first. These are too common to get a note in a table that is whole without them."""
+"""Beside the known headers, likeliest first. They are too common to get a note in a table that lacks nothing."""
 _RIVALS = {"indirect_object": ["subject"], "target_true": ["target_false", "target_new"]}
 """The wrong answers that go with these answers in MIB and in CounterFact."""
 _USUAL_COUNTERFACTUALS = ("s2_io_flip_counterfactual", "symbol_counterfactual")
@@ -39,14 +41,23 @@ def contents(table: Table) -> str:
     return f"{held}.{others}"
 
 
-def advice(table: Table, chosen: Mapping[str, str], role: str | None) -> str:
-    """How to read a table that has no column for `role`, or that has none by a name that the user gave."""
-    flags = template_flags(table, chosen) or column_flags(found := likely_columns(table, chosen))
-    if not template_flags(table, chosen) and not ("clean" in found and (role is None or role in found)):
-        if "clean" in found or role not in (None, "clean"):
-            return f"Name the one to read, as in --column {role}=HEADER."
+def advice(table: Table, chosen: Mapping[str, str], role: str) -> str:
+    """How to read a table that has no column for `role`, or none by the name that the user gave."""
+    instead = " in place of your --column flags" if chosen else ""
+    if flags := template_flags(table, chosen):
+        return f"To read it, give {flags}{instead}."
+    found = likely_columns(table, chosen)
+    if "clean" not in found:
         return "Name the prompts' column, as in --column clean=HEADER, or make them from the columns with --template."
-    return f"To read it, give {flags}{' in place of your --column flags' if chosen else ''}."
+    needed = {each: path for each, path in found.items() if each in chosen or not _is_read_anyway(path, each)}
+    if role not in found or not needed:
+        return f"Name the one to read, as in --column {role}=HEADER."
+    return f"To read it, give {column_flags(needed)}{instead}."
+
+
+def _is_read_anyway(path: str, role: str) -> bool:
+    suggested, rank = suggested_role(path)
+    return suggested == role and rank <= Rank.SYNONYM
 
 
 def template_flags(table: Table, chosen: Mapping[str, str]) -> str | None:
@@ -55,9 +66,7 @@ def template_flags(table: Table, chosen: Mapping[str, str]) -> str | None:
     names = {column.name for column in table.columns}
     if not (isinstance(templates, list) and {"subject", "object"} <= names) or names & {"clean", "prompt"}:
         return None
-    answer = (
-        chosen["answer"] if column_at(table, chosen.get("answer") or "object") and chosen.get("answer") else "object"
-    )
+    answer = chosen["answer"] if normalize(chosen.get("answer", "")) in names - {""} else "object"
     return f"--template {shlex.quote(templates[0].replace('{}', '{subject}'))} {column_flags({'answer': answer})}"
 
 
@@ -71,6 +80,8 @@ def likely_columns(table: Table, chosen: Mapping[str, str]) -> dict[str, str]:
         if role not in found and (path := next((x for x in free if _reads(table, found | {role: x}, role)), None)):
             found[role] = path
 
+    for role, header in chosen.items():  # it may be mistyped
+        take(role, get_close_matches(header, paths, n=1, cutoff=0.85) if not column_at(table, header) else [])
     own = [path for path in paths if not _is_counterfactual(path) and _takes_every_item(table, path)]
     take("clean", _by_likelihood(own, "clean"))
     if "clean" not in found:

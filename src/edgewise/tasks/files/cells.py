@@ -84,10 +84,8 @@ def unread_members(column: Column, read: Collection[str]) -> list[str]:
 def members_of(cell: object) -> Iterator[tuple[str, object]]:
     """An object's members, or a list's items by their numbers. Any other cell has none."""
     value = parsed(cell)
-    if isinstance(value, Mapping | list | tuple):
-        yield from (
-            (str(key), each) for key, each in (value.items() if isinstance(value, Mapping) else enumerate(value))
-        )
+    items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list | tuple) else ()
+    return ((str(key), member) for key, member in items)
 
 
 def parse_answer_lists(column: Column, token_ids: bool) -> Column | None:
@@ -114,7 +112,8 @@ def parse_answer_lists(column: Column, token_ids: bool) -> Column | None:
 
 def _values_at(value: object, path: str) -> Iterator[object]:
     """Everything at `path` inside `value`. There can be several, since a member's name may itself hold a dot."""
-    members = [(normalize(key), member) for key, member in members_of(value := parsed(value))]
+    value = parsed(value)
+    members = [(normalize(key), member) for key, member in members_of(value)]
     if not isinstance(value, Mapping):
         members += [(str(number - len(members)), member) for number, (_, member) in enumerate(members)]
     for name, member in members:

@@ -94,7 +94,7 @@ def _with_only_prompts(table: Table, chosen: Mapping[str, str], expected: Mappin
 
 
 def _unanswered_notes(table: Table, roles: Roles, groups: Groups, word: str) -> Iterator[str]:
-    """A few gaps among a subtask's answers are refused, since they are likelier to be slips, or remarks under a table."""
+    """A few gaps among a subtask's answers are refused, as they are likelier to be slips, or remarks under a table."""
     if "correct_idx" in roles.columns:
         return
     meaning = f"The model's own {word} is scored in its place, and is left out of the accuracy."

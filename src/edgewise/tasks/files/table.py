@@ -121,10 +121,8 @@ class Column:
         return EdgewiseError(f"{self.locations[row]} has, under {self.title}, {problem}")
 
     def blank_error(self, row: int, other_mend: str = "") -> EdgewiseError:
-        hint = self.missing_value_hint(row)
-        return EdgewiseError(
-            f"{self.locations[row]} has nothing under {self.title}. Fill the cell in, or remove the row.{other_mend}{hint}"
-        )
+        mend = f"Fill the cell in, or remove the row.{other_mend}{self.missing_value_hint(row)}"
+        return EdgewiseError(f"{self.locations[row]} has nothing under {self.title}. {mend}")
 
     def missing_value_hint(self, row: int) -> str:
         return PANDAS_HINT if row in self.cells and _as_text(self.cells[row]) is None else ""

@@ -85,8 +85,8 @@ def read_lines(path: Path, expected: Mapping[str, str]) -> Table | None:
         and any(is_header_row(line.split(separator), expected) for line in top[:1] for separator in _SEPARATORS)
     )
     is_plain = path.suffix.lower() == ".txt" or (has_header and not any(line[0] == '"' for line in lines.values()))
-    has_tabbed_cells = len(tabs := {line.count("\t") for line in top}) == 1 and tabs != {0} and len(top) > 1
-    if is_table or has_tabbed_cells or not is_plain:
+    lacks_header = not has_header and len(top) > 1 and all("\t" in line for line in top)  # of cells between tabs
+    if is_table or lacks_header or not is_plain:
         return None
     rows = ((f"line {number}", {top[0] if has_header else "prompt": line}) for number, line in lines.items())
     table = table_of_mappings(str(path), islice(rows, int(has_header), None), "")
