@@ -21,7 +21,9 @@ model = cache(planted.model)
 
 
 def table(n=32, columns=("clean", "subtask")):
-    drawn = [(each.name, each.source(random.Random(f"{each.name}{i}"))) for each in planted.task().subtasks for i in range(n)]
+    drawn = [
+        (each.name, each.source(random.Random(f"{each.name}{i}"))) for each in planted.task().subtasks for i in range(n)
+    ]
     return pd.DataFrame([vars(example) | {"subtask": name} for name, example in drawn])[list(columns)]
 
 
@@ -58,7 +60,9 @@ def test_each_row_is_scored_along_the_models_answer_against_a_row_that_gets_anot
 
 
 def test_the_scores_are_those_of_the_same_pairs_with_their_answers():
-    scores = [study(table(4, ["clean", "corrupted", *more]), edgewise.circuit).circuit().scores for more in ([], ["answer"])]
+    scores = [
+        study(table(4, ["clean", "corrupted", *more]), edgewise.circuit).circuit().scores for more in ([], ["answer"])
+    ]
     assert np.array_equal(*scores) and scores[0].max() > 0.1
 
 
@@ -83,7 +87,11 @@ def test_only_rows_with_answers_are_graded():
     rows = table(8, ["clean", "answer", "subtask"])
     rows.loc[(rows["subtask"] == "A") | ((rows["subtask"] == "B") & (rows.index % 2 == 0)), "answer"] = None
     run = study(rows)
-    assert [(row["accuracy_n"], row["accuracy"] is None) for row in run.summary["subtasks"]] == [(0, True), (4, False), (8, False)]
+    assert [(row["accuracy_n"], row["accuracy"] is None) for row in run.summary["subtasks"]] == [
+        (0, True),
+        (4, False),
+        (8, False),
+    ]
     assert study(rows, edgewise.circuit).summary["accuracy"] is None
 
 
@@ -107,7 +115,9 @@ def test_other_ways_of_scoring_find_the_planted_heads(options):
 
 def test_clean_to_clean_patching_scores_the_whole_reply():
     rows = table(2, ["clean", "answer"])
-    runs = [study(each, edgewise.circuit, patching="clean-to-clean", max_new_tokens=5) for each in (rows, rows[["clean"]])]
+    runs = [
+        study(each, edgewise.circuit, patching="clean-to-clean", max_new_tokens=5) for each in (rows, rows[["clean"]])
+    ]
     assert pairs_of(runs[0]) == pairs_of(runs[1])
 
 
@@ -136,7 +146,9 @@ def test_zero_and_mean_ablation_need_no_partner(ablation):
     lone = [Example(clean, "1", wrong_answer="2") for clean in ("1234!", "1765!")]
     paired = [Example(each.clean, "1", corrupted="2000!", wrong_answer="2") for each in lone]
     for metric in "kl", "logit-diff":
-        runs = [study(Task("t", [Subtask("s", rows)]), edgewise.circuit, metric=metric, **edges) for rows in (lone, paired)]
+        runs = [
+            study(Task("t", [Subtask("s", rows)]), edgewise.circuit, metric=metric, **edges) for rows in (lone, paired)
+        ]
         assert np.allclose(*(run.circuit().scores for run in runs)) and runs[0].circuit().scores.abs().min() > 0.01
     with pytest.raises(EdgewiseError, match=r"no corrupted prompts.* `--ablation mean`"):
         study(Task("t", [Subtask("s", lone)]), edgewise.circuit)
@@ -155,5 +167,7 @@ def test_a_small_file_without_corrupted_prompts_says_so_before_the_model_is_load
 
     with pytest.raises(EdgewiseError):
         edgewise.stability(table(4, ["clean", "answer", "subtask"]), torch.nn.Linear(1, 1), tokenizer=model()[1])
-    assert "no corrupted prompt borrow another row's prompt, so the 4 rows of" in " ".join(capsys.readouterr().err.split())
+    assert "no corrupted prompt borrow another row's prompt, so the 4 rows of" in " ".join(
+        capsys.readouterr().err.split()
+    )
     assert "borrow" not in notes(table(4), ablation="zero") + notes(table(24)) + notes(table(4, ["clean", "corrupted"]))

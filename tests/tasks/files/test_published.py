@@ -119,14 +119,20 @@ AT_ONCE = {
     "CounterFact": (EDITS, EDITED),
     "CausalGym": (GYM, GYMNASTICS),
     "scored choices": (
-        [{"input": "Ice is", "target_scores": {"hot": 0, "cold": 1}}, {"input": "Tea is", "target_scores": {"wet": 1, "dry": 0}}],
+        [
+            {"input": "Ice is", "target_scores": {"hot": 0, "cold": 1}},
+            {"input": "Tea is", "target_scores": {"wet": 1, "dry": 0}},
+        ],
         [Example("Ice is", " cold", wrong_answer=" hot"), Example("Tea is", " wet", wrong_answer=" dry")],
     ),
 }
 WITH_ADVICE = {
     "MIB's multiple choice": (
         CHOICES,
-        [Example(r["prompt"], " B", corrupted=r["symbol_counterfactual"]["prompt"], wrong_answer=" Y") for r in CHOICES],
+        [
+            Example(r["prompt"], " B", corrupted=r["symbol_counterfactual"]["prompt"], wrong_answer=" Y")
+            for r in CHOICES
+        ],
     ),
     "MIB's indirect objects": (
         PASSES,
@@ -138,11 +144,17 @@ WITH_ADVICE = {
     ),
     "an edit in a list": ([row | {"requested_rewrite": [row["requested_rewrite"]]} for row in EDITS], EDITED),
     "flat facts": (
-        [{"prompt": f"{s} lies in", "target_false": f" {y}", "target_true": f" {x}", "subject": s} for s, x, y in FACTS],
+        [
+            {"prompt": f"{s} lies in", "target_false": f" {y}", "target_true": f" {x}", "subject": s}
+            for s, x, y in FACTS
+        ],
         EDITED,
     ),
     "answers by their place": (
-        [{"question": f"{s} lies in", "choices": [x, y][::step], "answer": int(step < 0)} for (s, x, y), step in zip(FACTS, (1, -1), strict=True)],
+        [
+            {"question": f"{s} lies in", "choices": [x, y][::step], "answer": int(step < 0)}
+            for (s, x, y), step in zip(FACTS, (1, -1), strict=True)
+        ],
         [Example(each.clean, each.answer) for each in EDITED],
     ),
     "headers with spaces": (
@@ -249,7 +261,11 @@ def test_a_page_of_a_data_sets_viewer(document):
 def test_rows_under_their_own_names(document):
     source = document({"Mount Orla": {"Country": "Chile"}, "answer": {"Country": "Peru"}, "text": {"Country": "Fiji"}})
     task = read(source, column=["clean=key", "answer=Country"])
-    assert [(e.clean, e.answer) for e in rows_of(task)] == [("Mount Orla", " Chile"), ("answer", " Peru"), ("text", " Fiji")]
+    assert [(e.clean, e.answer) for e in rows_of(task)] == [
+        ("Mount Orla", " Chile"),
+        ("answer", " Peru"),
+        ("text", " Fiji"),
+    ]
 
 
 def test_big_benchs_prefixes_and_choices_make_the_prompt(document):

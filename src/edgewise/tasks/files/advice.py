@@ -6,7 +6,6 @@ advice has the word HEADER, and the user chooses. Flags are quoted as a shell ta
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-
 from difflib import get_close_matches
 
 from edgewise.errors import EdgewiseError
