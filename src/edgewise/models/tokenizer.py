@@ -227,8 +227,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
             raise EdgewiseError(
-                "This model's tokenizer has no chat template, which conversations and `chat` need. Give a chat model as "
-                "`--model`, such as HuggingFaceTB/SmolLM2-135M-Instruct. Or give plain prompts, and leave out `chat`."
+                "This model's tokenizer has no chat template, which conversations and `chat` need. Give a chat model "
+                "as `--model`, such as HuggingFaceTB/SmolLM2-135M-Instruct. Or give plain prompts, without `chat`."
             )
         self._tokenizer, self._template = tokenizer, _with_fixed_date(tokenizer.get_chat_template())
         self.head, _, rest = self._rendered(user=_QUESTION, assistant=_REPLY).partition(_QUESTION)

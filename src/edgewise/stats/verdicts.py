@@ -164,7 +164,8 @@ def total(*ratios: Ratio) -> Estimate:
     """The sum of figures from different subtasks. A cluster that they share has one deviation, the sum of its own."""
     deviations, clusters = [each.deviations for each in ratios], [x.clusters for x in ratios if x.clusters is not None]
     if len(clusters) == len(ratios):
-        deviations = [np.bincount(np.unique(np.concatenate(clusters), return_inverse=True)[1], np.hstack(deviations))]
+        numbers = np.unique(np.concatenate(clusters), return_inverse=True)[1]
+        deviations = [np.bincount(numbers, np.hstack(deviations)).astype(np.float64)]
     return StandardError(deviations).interval(sum(ratio.value for ratio in ratios))
 
 

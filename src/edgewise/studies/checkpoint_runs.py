@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from scipy.stats import binomtest
 
 from edgewise.errors import EdgewiseError
@@ -185,8 +186,8 @@ class CheckpointRuns:
 
 
 def _fails_in_chat(plan: Plan, run: Run) -> bool:
-    accuracies = [row.accuracy for row in run._record.subtasks]
-    return plan.scoring.chat and None not in accuracies and float(run._scores.weights() @ accuracies) < _ABLE
+    accuracies = np.array([row.accuracy for row in run._record.subtasks], float)  # NaN where none was measured
+    return plan.scoring.chat and float(run._scores.weights() @ accuracies) < _ABLE
 
 
 def _without_template(plan: Plan, run: Run, workers: ModelWorkers) -> float | None:

@@ -104,7 +104,7 @@ def _sources(table: Table, chosen: Mapping[str, str]) -> _Sources | None:
             f"has conversations under {whole[0].title} and {whole[1].title}. Choose one, as in --column "
             f"clean={whole[0].title}."
         )
-    prompt: Column | None = (whole or plain or [None])[0]
+    prompt = next(iter(whole or plain), None)
     if reply and _holds_turns(reply) and not any(_speaker(x) == "assistant" for x in _items(_first_cell(reply))[:1]):
         prompt = None  # the reply's cell repeats the turns before it
     elif reply and prompt and "answer" not in chosen and _speaker(_items(_first_cell(prompt))[-1]) == "assistant":

@@ -99,8 +99,8 @@ def _example(table: Table, columns: Mapping[str, Column], row: int) -> Example:
     right, wrong = (read(columns[role], row) if role in columns else () for role in answer_roles)
     if not right:
         return Example(clean, OWN_ANSWER, corrupted=corrupted)
-    several = {"accepted": right, "rejected": wrong} if len(right) > 1 or len(wrong) > 1 else {}
-    return Example(clean, right[0], corrupted=corrupted, wrong_answer=next(iter(wrong), None), **several)
+    example = Example(clean, right[0], corrupted=corrupted, wrong_answer=next(iter(wrong), None))
+    return replace(example, accepted=right, rejected=wrong) if len(right) > 1 or len(wrong) > 1 else example
 
 
 def _token_id(column: Column, row: int) -> tuple[str, ...]:

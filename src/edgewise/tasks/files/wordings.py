@@ -210,7 +210,7 @@ def with_facts(wordings: Sequence[Sequence[Item]], table: Table) -> list[Sequenc
     """
     column = next((each for each in table.columns if each.name == SAME_FACT), None)
     if len(wordings) == 1:
-        facts = [column and column.label(row) for row in table.rows]
+        facts = [column.label(row) if column else None for row in table.rows]
     else:
         baselines = {next(iter(each)) for each in ({*map(corrupted_of, items)} for items in wordings) if len(each) == 1}
         prompts = (
