@@ -170,7 +170,9 @@ class Conversation(str):
         return self
 
 
-NO_SHOTS_IN_CONVERSATIONS = "A conversation takes no --shots, --worked or --prompting. Write any shots as earlier turns."
+NO_SHOTS_IN_CONVERSATIONS = (
+    "A conversation takes no --shots, --worked or --prompting. Write any shots as earlier turns."
+)
 OWN_ANSWER = "<the model's own answer>"
 """The answer of an example that has none. What the model replies is scored in its place, and is not graded."""
 
