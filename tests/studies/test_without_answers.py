@@ -96,7 +96,6 @@ def test_only_rows_with_answers_are_graded():
 
 
 def test_a_run_grows_and_is_evaluated_and_pruned(run):
-    network, tokenizer = model()
     small = study(table(64), n=16, out=run.path.parent / "grown", knockouts=False)
     grown = study(table(64), n=32, out=small.path, knockouts=False)
     assert pairs_of(grown) == pairs_of(run)
@@ -118,7 +117,8 @@ def test_clean_to_clean_patching_scores_the_whole_reply():
     runs = [
         study(each, edgewise.circuit, patching="clean-to-clean", max_new_tokens=5) for each in (rows, rows[["clean"]])
     ]
-    assert pairs_of(runs[0]) == pairs_of(runs[1])
+    answered, unanswered = ([pair.answer for pair in pairs_of(run)] for run in runs)
+    assert answered == unanswered and max(map(len, answered)) == 5
 
 
 def test_checkpoints_get_the_same_pairs_whatever_they_answer(tmp_path):
@@ -161,12 +161,12 @@ def test_zero_ablation_of_prompts_alone_tells_the_planted_circuits_apart():
     assert run.summary["verdicts"][1][2] == "different" != run.summary["verdicts"][0][1]
 
 
-def test_a_small_file_without_corrupted_prompts_says_so_before_the_model_is_loaded(capsys):
+def test_a_small_file_without_corrupted_prompts_says_so_before_the_model_is_loaded(capsys, tmp_path):
     def notes(rows, **options):
         return " ".join(plan_study(CircuitOptions.of(task=rows, **options)).task.notes)
 
     with pytest.raises(EdgewiseError):
-        edgewise.stability(table(4, ["clean", "answer", "subtask"]), torch.nn.Linear(1, 1), tokenizer=model()[1])
+        edgewise.stability(table(4, ["clean", "answer", "subtask"]), tmp_path, out=tmp_path / "run")
     assert "no corrupted prompt borrow another row's prompt, so the 4 rows of" in " ".join(
         capsys.readouterr().err.split()
     )

@@ -325,7 +325,8 @@ def test_a_few_blank_answers_are_slips(blank, is_slip, tmp_path):
         with pytest.raises(EdgewiseError, match=f"row {blank[0] + 2} has nothing under answer"):
             read(path)
     else:
-        assert [i for i, row in enumerate(rows_of(task := read(path))) if not row.has_answer] == blank
+        task = read(path)
+        assert [i for i, row in enumerate(rows_of(task)) if not row.has_answer] == blank
         assert "row 3 has no answer (3 of 30 rows)" in said(task)
 
 

@@ -40,6 +40,7 @@ _KNOWN = [
 ]
 """The columns of CounterFact, of CausalGym and of MIB's causal variable track, which need no flags."""
 _SLOT = re.compile(r"\{\}|%s")
+_SLOT_FOR_A_WORD = re.compile(r"(\{\}|%s)('s)? [^\W\d]")
 _START_OF_TEXT = "<|endoftext|>"
 _BIG_BENCH = {
     "task_prefix": "",
@@ -133,6 +134,8 @@ def _with_subject(table: Table, column: Column) -> Reading | None:
         return None
     subjects = _beside(table, column, "subject", "entity")
     if subjects is None:
+        if not all(_SLOT_FOR_A_WORD.search(str(cell)) for cell in cells.values()):
+            return None
         advice = "If it stands for a word, write whole prompts, or make them from the columns with --template."
         return Reading(cells, f"Each prompt under {column.title!r} has {{}} or %s, which is read as written. {advice}")
     filled = {}
