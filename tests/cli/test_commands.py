@@ -108,7 +108,7 @@ def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):
     for seed in 0, 1:
         flags = ["--digits", 2, "--n", 10, "--steps", 1, "--seed", seed, "--out", f"run{seed}", "--transfer"]
         edgewise("stability", "addition", "--model", saved("gpt2", seed, layers=2), "--top", 40, *flags)
-    unit = next(Path("run1/subtasks").iterdir())
+    unit = next(Path("run1").glob("pieces/subtask-*"))
     before, scores = summary("run1"), unit.read_bytes()
     monkeypatch.setattr("edgewise.engine.language.load_model", None)
 
@@ -148,7 +148,7 @@ def test_a_folder_is_resumed_by_its_own_run_and_refused_to_any_other(edgewise, s
     assert "differs in: model" in edgewise(*command, "--model", saved("gpt2", 1, layers=2), status=2).err
     assert "run's own files" in edgewise("export", "run", "--to", "run/summary.json", status=2).err
     Path(pairs).write_text(PAIRS.replace("m v o", "m u o"))
-    assert "differs in: task" in edgewise(*command, status=2).err
+    assert "differs in: the pairs or blocks of" in edgewise(*command, status=2).err
     assert "not a run's folder" in edgewise(*command, "--out", ".", status=2).err
     assert {path: path.read_bytes() for path in Path("run").rglob("*.*")} == files
 

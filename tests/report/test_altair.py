@@ -47,7 +47,7 @@ def test_a_page_is_the_same_in_another_process_whose_user_has_set_up_altair():
 import altair as alt, json, pathlib
 from edgewise.records import digest
 from edgewise.report.page import render
-from edgewise.store.reading import summary_from_json
+from edgewise.studies.results import summary_from_json
 
 alt.theme.enable("dark")
 alt.data_transformers.enable("json")

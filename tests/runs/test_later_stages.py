@@ -32,7 +32,7 @@ def jobs(monkeypatch, scored, whole):
 @pytest.mark.parametrize(
     ("act", "moment", "count"),
     [
-        (signal.SIGKILL, "floor", 1),
+        (signal.SIGKILL, "scoring", 5),  # that of the floor
         (signal.SIGKILL, "knocked-out", 2),
         (signal.SIGKILL, "exact", 2),
         (signal.SIGKILL, "exact", 8),
@@ -49,7 +49,7 @@ def test_a_killed_stage_does_only_what_is_left(tmp_path, scored, jobs, start, ac
     assert ended(start(act, moment, count, checked)[0]) == (130 if act == signal.SIGINT else -act)
     jobs.clear(), scored.clear()
     checked(tmp_path / "run")
-    assert (jobs, scored) == (+Counter(left), [])
+    assert jobs == +Counter(left) and not any("carry" in subtask for subtask, _ in scored)
     run = edgewise.load(tmp_path / "run")
     assert_same(run, expected, exactly=True)
     for key in "knockouts", "verification", "transfer", "shared", "refined_edges":

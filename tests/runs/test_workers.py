@@ -28,7 +28,7 @@ def at_import():
     return sys.modules["__mp_main__"].AT_IMPORT
 
 if __name__ == "__main__":
-    from edgewise.workers import cluster
+    from edgewise.workers import dask as cluster
 
     cluster._visible_gpus = lambda: ["6", "7"]
     cluster.torch.get_num_threads = lambda: 2

@@ -181,7 +181,7 @@ def test_the_shipped_text_has_a_line_of_its_own_for_each_passage():
         ),
         ({"method": "eap-ig", "probes": 3}, "Only the method fisher takes probes"),
         ({"method": "eap-ig", "floor": __file__}, "Only the method fisher has a floor"),
-        ({"method": "eap-ig", "refine": 3}, "Use `refine` with the method fisher"),
+        ({"method": "eap-ig", "refine": 3}, "give `--method fisher`"),
         ({"method": "exact", "refine": 3}, "no estimate to refine"),
         ({"probes": 0}, "probes must be a whole number, 1 or more"),
         ({"floor": False}, "floor must be a path, not False"),

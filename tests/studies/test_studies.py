@@ -70,7 +70,7 @@ def test_blocks_hold_the_means_of_examples_dealt_in_turn_and_a_larger_n_extends_
     assert blocks.counts.tolist() == [3, 2]
     np.testing.assert_allclose(blocks.scores, [each[0::2].mean(0), each[1::2].mean(0)], rtol=1e-6, atol=1e-12)
     np.testing.assert_allclose(run.circuit().scores, each.mean(0), rtol=1e-5, atol=1e-8)
-    assert pairs_of(study("addition", digits=1, n=3, steps=1)) == pairs_of(run)[:3]
+    assert pairs_of(study("addition", digits=1, n=3, steps=1, blocks=2)) == pairs_of(run)[:3]
 
 
 def test_addition_pairs_share_their_shots_and_their_length():
