@@ -111,6 +111,7 @@ class PatchOptions(StudyOptions):
     metric: Metric | None = option(
         None, "What is recovered. By default the task's own, with logit-diff for kl.", choices=METRICS
     )
+    task_options: TaskOptions = group(without=("forced",))
     scoring: ScoringOptions = group("n", "metric", "seed", "unequal", "bos", "chat")
     cluster: ClusterOptions = group(without=ClusterOptions.own())
 
