@@ -188,7 +188,7 @@ def test_one_path_may_lead_on_from_another():
 
 
 def test_a_path_that_gives_no_one_text_is_named():
-    with pytest.raises(EdgewiseError, match=r"row 1 has, under metadata, an object.* metadata\.subject"):
+    with pytest.raises(EdgewiseError, match=r"row 1 has, under metadata, an object.*'metadata\.subject'"):
         in_memory(*MIB, column="answer=metadata")
     with pytest.raises(EdgewiseError, match=r"row 2 has nothing under metadata\.subject"):
         in_memory(MIB[0], MIB[1] | {"metadata": None}, column="answer=metadata.subject")

@@ -11,7 +11,7 @@ from difflib import get_close_matches
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.cells import available_paths, parsed, with_path_columns
 from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, Rank, normalize, suggested_role
-from edgewise.tasks.files.layouts import column_at, with_cells_as_meant
+from edgewise.tasks.files.layouts import column_at, with_cells_as_meant, with_known_columns
 from edgewise.tasks.files.objects import is_template_list
 from edgewise.tasks.files.table import Table, quoted
 
@@ -81,6 +81,7 @@ def likely_columns(table: Table, chosen: Mapping[str, str]) -> dict[str, str]:
 
     for role, header in chosen.items():  # it may be mistyped
         take(role, get_close_matches(header, paths, n=1, cutoff=0.85) if not column_at(table, header) else [])
+    found |= with_known_columns(table, found)[1]
     own = [path for path in paths if not _is_counterfactual(path) and _takes_every_item(table, path)]
     take("clean", _by_likelihood(own, "clean"))
     if "clean" not in found:

@@ -54,7 +54,7 @@ _BIG_BENCH = {
 
 def with_layout(table: Table, chosen: Mapping[str, str]) -> tuple[Table, dict[str, str]]:
     """The table with its cells as they are meant, and `chosen` with the columns that its layout adds."""
-    table, filled = _with_scored_answers(*_with_known_columns(table, chosen))
+    table, filled = _with_scored_answers(*with_known_columns(table, chosen))
     return with_cells_as_meant(table, filled), filled
 
 
@@ -66,7 +66,7 @@ def _fills(table: Table, role: str) -> bool:
     return any(column.role == role and column.rank < Rank.LOOKALIKE for column in table.columns)
 
 
-def _with_known_columns(table: Table, chosen: Mapping[str, str]) -> tuple[Table, dict[str, str]]:
+def with_known_columns(table: Table, chosen: Mapping[str, str]) -> tuple[Table, dict[str, str]]:
     """Only for a table that no header gives answers, and whose user has chosen no other prompt or answer."""
     for paths in [] if _fills(table, "answer") or _fills(table, "correct_idx") or "correct_idx" in chosen else _KNOWN:
         agrees = all(normalize(chosen.get(role) or paths[role]) == paths[role] for role in ("clean", "answer"))
@@ -149,12 +149,12 @@ def _with_subject(table: Table, column: Column) -> Reading | None:
 
 def _chosen_by_place(table: Table, column: Column, prompts: Column | None) -> Reading | None:
     """A number may be the answer itself, if the prompt lists the choices or the choices are numbers."""
-    places = {row: "".join(spellings(cell)).strip() for row, cell in _filled_cells(column).items()}
+    places = {row: ",".join(spellings(cell)).strip() for row, cell in _filled_cells(column).items()}
     if not places or not all(re.fullmatch(r"-?[0-9]{1,2}", place) for place in places.values()):
         return None
     is_key = column.name.replace("_", "").endswith("answerkey")
     choices = _beside(table, column, *(["choices.label"] if is_key else []), "choices", "options", "endings")
-    if choices is None:
+    if choices is None or choices.name == column.name or column.name.startswith(f"{choices.name}."):
         return None
     listed = {row: parsed(choices.cells.get(row)) for row in places}
     if not all(isinstance(items, list | tuple) for items in listed.values()):

@@ -92,9 +92,10 @@ def _starts_a_path(key: str, expected: Collection[str]) -> bool:
 def _holds_the_rows(key: str, lists: Lists, expected: Mapping[str, str]) -> bool:
     """Whether the members of this list's objects are the columns. Otherwise the list is one column itself."""
     others = {name: value for name, value in lists.items() if name != key}
-    is_parallel = any(len(value) == len(lists[key]) and _holds_objects(value) for value in others.values())
+    as_long = [value for value in others.values() if len(value) == len(lists[key]) and not is_template_list(value)]
+    is_one_of_many = len(as_long) > 1 and not is_row(lists[key][0], set(expected))
     named = [expected[name] for name in map(normalize, others) if name in expected and name != _SPANS]
-    if is_parallel or _starts_a_path(key, expected):
+    if is_one_of_many or any(map(_holds_objects, as_long)) or _starts_a_path(key, expected):
         return False
     return is_row(lists[key][0], expected) and not _has_own_prompts(others, expected) if named else True
 
