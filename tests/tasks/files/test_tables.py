@@ -227,7 +227,11 @@ BAD_FILES = [
     ("json", '[{"clean": "a", "answer": NaN}]', "example 1 has nothing under answer"),
     ("json", '[{"clean": "\\ud83d", "answer": "b"}]', "example 1 .* surrogate"),
     ("json", '{"prompts": [{"clean": [0, 1], "answers": [1]}]}', "example 1 has, under clean, .* list"),
-    ("json", '{"train": [{"clean": "a"}], "test": [{"clean": "b"}]}', "holds 'train', 'test'.* --column clean=train.clean"),
+    (
+        "json",
+        '{"train": [{"clean": "a"}], "test": [{"clean": "b"}]}',
+        "holds 'train', 'test'.* --column clean=train.clean",
+    ),
     ("json", '{"clean": ["a", "b"], "answer": ["c"]}', "unequal lengths"),
     ("json", "[" * 100_000, "nested too deeply"),
     ("jsonl", '{"clean": "a", "answer": "b"}\n\n["c", "d"]', "line 3 is .* must be a mapping"),
