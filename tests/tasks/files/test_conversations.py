@@ -92,6 +92,11 @@ def test_a_name_is_kept_and_what_is_not_read_is_named():
     assert all(words in " ".join(task.notes) for words in ("'thinking' is not read", "turns after", "'topic'"))
 
 
+def test_a_system_column_can_give_the_subtasks_and_a_control_character_gets_a_note():
+    task = in_memory(*({"messages": turns("a\x00", "b"), "system": x} for x in "xy"), by="system")
+    assert [each.name for each in task.subtasks] == ["x", "y"] and "control character" in str(task.notes)
+
+
 def test_named_columns_and_plain_prompts_with_answers_come_first():
     row = {"messages": TALKS[0], "prompt": "a", "answer": " b"}
     assert [(e.clean, e.answer) for e in rows_of(in_memory(row))] == [("a", " b")]

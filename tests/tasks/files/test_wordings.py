@@ -114,6 +114,11 @@ def test_classes_get_words_in_every_format(read, classes, words):  # noqa: F811
     assert [example.wrong_answer for example in rows_of(task)] == [" No", " Yes"]
 
 
+def test_a_column_named_answer_can_be_part_of_the_prompt_and_spaces_around_a_cell_get_a_note():
+    task = in_memory({"answer": " 4", "label": "1E+00"}, template="Is {answer} even?", words="1=Yes")
+    assert texts(task) == ["Is  4 even?| Yes"] and "row 1 has a space around its cell under answer" in str(task.notes)
+
+
 def test_a_class_without_a_word_is_refused():
     with pytest.raises(EdgewiseError, match=r"row 2 has, under label, the class '0'.*--words 0=WORD"):
         in_memory(*CLAIMS, template="{statement}", words="1=Yes")

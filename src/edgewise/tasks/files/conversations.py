@@ -56,11 +56,12 @@ def with_conversations(
         cells = {row: read[role] for row, read in enumerate(rows) if read.get(role) is not None}
         if title and cells and (role == "clean" or chosen.get("answer") != "" or role == "corrupted"):
             made[role] = start.with_cells(cells, title)
-    spent = [sources.prompt, sources.reply, sources.rejected, sources.corrupted, sources.system]
+    spent = [sources.prompt, sources.reply, sources.rejected, sources.corrupted]
     columns = [*made.values(), *(column for column in table.columns if column not in spent)]
     notes = ["The prompts are conversations, so they go through the model's chat template.", *reader.notes(table)]
     filled = {"answer": ""} | dict(chosen) | {role: column.title for role, column in made.items()}
-    return replace(table, columns=columns, json_key=None, notes=[*table.notes, *notes]), filled
+    also_read = [*table.also_read, *([sources.system.name] if sources.system else [])]
+    return replace(table, columns=columns, json_key=None, notes=[*table.notes, *notes], also_read=also_read), filled
 
 
 @dataclass(frozen=True)

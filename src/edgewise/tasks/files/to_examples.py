@@ -163,8 +163,12 @@ def _greater_than(table: Table, columns: Mapping[str, Column], roles: Roles) -> 
 
 def typo_notes(table: Table, examples: Sequence[Example]) -> Iterator[str]:
     """On text that is probably a mistake, or that tokenises differently from how it looks."""
+
+    def plain(prompt: str) -> str:
+        return "\n".join(turn["content"] for turn in prompt.turns) if isinstance(prompt, Conversation) else prompt
+
+    texts = ["\n".join((plain(e.clean), e.answer, plain(e.corrupted or ""), e.wrong_answer or "")) for e in examples]
     for typo, is_in in _TYPOS.items():
-        texts = ("\n".join((e.clean, e.answer, e.corrupted or "", e.wrong_answer or "")) for e in examples)
         if rows := [location for location, text in zip(table.locations, texts, strict=True) if is_in(text)]:
             fix = ' For lists of answers, end their header in "answers".' if typo == _LIKE_A_LIST else ""
             yield f"{rows[0]} has {typo}, which is read as written ({len(rows):,} of {len(examples):,} rows).{fix}"

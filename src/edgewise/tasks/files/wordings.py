@@ -6,6 +6,7 @@ braces is that name, so nothing is evaluated. Each template gives one *wording* 
 
 import re
 import shlex
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -120,7 +121,7 @@ def worded(plain: Wording, templates: Sequence[Template], by: Sequence[str]) -> 
         for column in table.columns
         if column.name not in spent - asked or not column.role or column.name in ("answer", "subtask")
     ]
-    notes = [*table.notes, *_notes(templates, others)]
+    notes = [*table.notes, *_notes(templates, others), *_padding_notes(table, columns)]
 
     def wording(template: Template) -> Wording:
         filled = [template.fill([_value(columns[name], row) for name in template.names]) for row in table.rows]
@@ -203,6 +204,15 @@ def _notes(templates: Sequence[Template], others: Mapping[str, Column]) -> Itera
         yield "The template's \\n is read as a backslash and an n. For a line break, write $'…\\n…' in the shell."
 
 
+def _padding_notes(table: Table, columns: Mapping[str, Column]) -> Iterator[str]:
+    for column in columns.values():
+        if rows := [row for row in table.rows if (text := _value(column, row)) != text.strip(" ")]:
+            yield (
+                f"{table.locations[rows[0]]} has a space around its cell under {column.title}, which goes into the "
+                f"prompt ({len(rows):,} of {len(table.rows):,} rows)."
+            )
+
+
 def with_facts(wordings: Sequence[Sequence[Item]], table: Table) -> list[Sequence[Item]]:
     """Each wording's rows, marked so that those of one fact count once, and are held out together.
 
@@ -241,8 +251,10 @@ def parse_words(choices: Sequence[str]) -> dict[str, str]:
 
 def _class_of(text: str) -> str:
     """pandas saves 1 as 1.0 in a column with a gap, and each format has its own spelling of true."""
-    text = text.strip()
-    return text.lower() if text.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0*$", r"\1", text)
+    text = unicodedata.normalize("NFKC", text).strip()
+    if re.fullmatch(r"[-+]?[0-9]{1,9}(\.0*)?(E\+00)?", text):
+        return str(int(float(text)))
+    return text.lower() if text.lower() in ("true", "false") else text
 
 
 def with_words(plain: Wording, words: Mapping[str, str]) -> Wording:
@@ -276,7 +288,7 @@ def with_words(plain: Wording, words: Mapping[str, str]) -> Wording:
 
 
 def _class_column(table: Table, chosen: Mapping[str, str]) -> Column | None:
-    names = [chosen["answer"]] if "answer" in chosen else ["answer", *_CLASS_HEADERS, "target"]
+    names = [chosen["answer"]] if "answer" in chosen else [*_CLASS_HEADERS, "answer", "target"]
     return next(filter(None, (column_at(table, name) for name in names if name)), None)
 
 
