@@ -128,6 +128,12 @@ def test_what_cannot_be_scored_is_refused_with_its_row(row, cause):
         in_memory({"messages": TALKS[2]}, row | {"id": 1})
 
 
+@pytest.mark.parametrize("header", ["messages", "prompt"])
+def test_a_damaged_first_row_does_not_make_the_others_plain_text(header):
+    with pytest.raises(EdgewiseError, match=r"row 1 has.*not a whole list of turns"):
+        in_memory({header: "oops"}, *({header: json.dumps(talk)} for talk in TALKS))
+
+
 def test_the_advice_on_missing_replies_works_and_shots_are_refused():
     rows = [{"messages": talk[:-1]} for talk in TALKS]
     with pytest.raises(EdgewiseError, match="--column answer= with nothing"):

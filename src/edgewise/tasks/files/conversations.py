@@ -11,6 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from edgewise.tasks.examples import Conversation, Turn
@@ -27,6 +28,7 @@ _TOOLS = ("tool", "function", "function_call", "function_response", "tool_call",
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _READ_KEYS = ("role", "content", "from", "value", "name", "weight")
 _NOT_TEXT = ("tools", "functions", "image", "images", "video", "videos", "audio", "audios")
+_FIRST_CELLS = 6
 _LIKE_TURNS = re.compile(r"""\s*\[?\s*\{.*?["'“](role|from)["'”]\s*:""", re.DOTALL)
 _BETWEEN_OBJECTS = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
 _LAYOUT = '[{"role": "user", "content": "Say hi."}, {"role": "assistant", "content": "Hi"}]'
@@ -116,11 +118,15 @@ def _sources(table: Table, chosen: Mapping[str, str]) -> _Sources | None:
 
 
 def _first_cell(column: Column) -> object:
-    return next((cell for cell in column.cells.values() if not is_blank(cell)), None)
+    return next(filter(_is_turns, column.cells.values()), None)
 
 
 def _holds_turns(column: Column) -> bool:
-    return _is_turns(_first_cell(column))
+    """One cell is enough under a header such as messages. Otherwise it takes half of the first cells."""
+    if column.name in CONVERSATIONS:
+        return _first_cell(column) is not None
+    first = list(islice((cell for cell in column.cells.values() if not is_blank(cell)), _FIRST_CELLS))
+    return 2 * sum(map(_is_turns, first)) >= len(first) > 0
 
 
 def _is_turns(cell: object) -> bool:
@@ -249,7 +255,7 @@ class _Reader:
         cell = column.cells.get(row)
         if not _is_given(cell):
             return []
-        if not _is_turns(cell) and not _holds_turns(column):
+        if not _is_turns(cell) and (column is self.sources.corrupted or not _holds_turns(column)):
             return [{"role": speaker, "content": column.text(row) or ""}]
         items = _items(cell)
         if not all(isinstance(item, Mapping) for item in items):

@@ -107,6 +107,8 @@ def worded(plain: Wording, templates: Sequence[Template], by: Sequence[str]) -> 
             f"--template and --column clean each give the prompts. Leave the second out, and write "
             f"{{{chosen['clean']}}} in the template."
         )
+    if not table.columns:
+        raise EdgewiseError(f"{table.source} has no rows. Add a row for each prompt.")
     columns = {name: _named(table, name) for name in columns_of(templates)}
     for row in table.rows if table.header_location else ():
         check_is_data(table.locations[row], columns, row)
