@@ -274,7 +274,6 @@ def patch(
     shots: int | None = None,
     prompting: str | None = None,
     worked: str | Path | None = None,
-    forced: bool | None = None,
     digits: int | None = None,
     partition: str | None = None,
     operators: str | None = None,
