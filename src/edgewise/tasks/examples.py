@@ -202,10 +202,10 @@ class Example:
         object.__setattr__(self, "spans", spans_of(self.clean, self.spans))
         require_text("An example's clean prompt", self.clean)
         require_text("An example's answer", self.answer)
-        for name in ("corrupted", "wrong_answer"):
+        for name in ("corrupted", "wrong_answer", "fact"):
             if getattr(self, name) is not None:
                 require_text(f"An example's {name}", getattr(self, name))
-        for name in ("accepted", "rejected"):
+        for name in ("accepted", "rejected", "_partner"):
             object.__setattr__(self, name, text_tuple(f"An example's {name}", getattr(self, name)))
 
     @property
