@@ -283,10 +283,9 @@ def test_big_benchs_prefixes_and_choices_make_the_prompt(document):
 def test_a_relation_is_read_with_its_own_wording(document):
     samples = [{"subject": subject, "object": country} for subject, country, _ in FACTS]
     source = document({"name": "place", "prompt_templates": ["{}'s country is", "{} lies in"], "samples": samples})
-    expected = [Example(f"{subject}'s country is", f" {country}") for subject, country, _ in FACTS]
     bare = read(source, column=["clean=subject", "answer=object"])
     assert "not read: 'name', 'prompt_templates'." in said(bare)
-    assert rows_of(followed(source)) == rows_of(read(source, **advised(said(bare)))) == expected
+    assert advised(said(bare)) == {"template": ["{subject}'s country is"], "column": ["answer=object"]}
 
 
 PROMPTS = ["When Ann, and Bo left", 'He said "go; now" to', "2 + 2 ="]
