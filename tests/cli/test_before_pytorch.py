@@ -33,7 +33,7 @@ COMMANDS = {
 }
 CALLS = {
     "edgewise.circuit('long.csv')": "characters",
-    "edgewise.stability([{'clean': 'a'}])": "answer",
+    "edgewise.stability([{'clean': 'a'}])": "no other prompt",
     "edgewise.stability('pairs.csv', stesp=3)": "Did you mean 'steps'",
     "edgewise.patch('pairs.csv', blocks=3)": "does not apply",
     "edgewise.reproduce('chain-of-thought', data='long.csv')": "characters",
