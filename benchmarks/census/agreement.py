@@ -27,10 +27,10 @@ def disagreements(model: LanguageModel) -> dict[str, float]:
     """For each method, the largest error on an edge into each kind of destination of each sublayer."""
     graph, pair, traced = model.transformer.graph, PAIRS[_COMPARED], model.traced
     described = [_describe(sublayer) for sublayer in model.transformer.sublayers]
-    oracle = hooks.Oracle(model.source, described, _readers(traced.trace.unembedding), pair.clean, pair.corrupted)
+    oracle = hooks.Oracle(model.source, described, _readers(traced.transformer.unembedding.program), pair.clean, pair.corrupted)
     assert sorted(oracle.edges()) == sorted(graph.edge_names())
     oracle.check_roles()
-    edges, metric = list(_sample_edges(model)), hooks.logit_diff(pair.answer[0], pair.wrong[0])
+    edges, metric = list(dict.fromkeys(_sample_edges(model))), hooks.logit_diff(pair.answer[0], pair.wrong[0])
 
     with torch.no_grad():
         clean, corrupted = (model.source(torch.tensor([row])).logits[0, -1:] for row in (pair.clean, pair.corrupted))
@@ -41,7 +41,7 @@ def disagreements(model: LanguageModel) -> dict[str, float]:
     by_hooks = {
         "exact": lambda edge: oracle.exact(edge, metric),
         "eap": lambda edge: slopes[edge][0],
-        "eap-ig": lambda edge: oracle.eap_ig(edge, metric, 2, traced.trace.first_block),
+        "eap-ig": lambda edge: oracle.eap_ig(edge, metric, 2, traced.first_block),
         "fisher": lambda edge: slopes[edge][1] ** 2 / 2,
     }
     options = {"exact": {"edges": edges}, "eap": {}, "eap-ig": {"steps": 2}, "fisher": {"probes": 1}}
@@ -60,6 +60,8 @@ def _sample_edges(model: LanguageModel) -> Iterator[str]:
     chosen = ["logits", "logits"]
     for sublayer in model.transformer.sublayers:
         chosen += [name for name in sublayer.destinations if name.partition("<")[0] == sublayer.nodes[-1]]
+        if sublayer.columns:
+            yield f"input->{sublayer.name}"
     for destination in dict.fromkeys(chosen):
         yield f"{graph.sources[rng.choice(graph.reads[graph.destinations.index(destination)])]}->{destination}"
 
@@ -68,12 +70,13 @@ def _describe(sublayer: Sublayer) -> hooks.Sublayer:
     """Where edgewise says that the sublayer is. The oracle refuses a description that is not true of the model."""
     where = sublayer.name, _readers(sublayer.program), sublayer.program.paths, sublayer.n_read
     if not isinstance(sublayer, SplitAttention):
-        return hooks.Sublayer(*where, beside=_last_modules(sublayer.program.output)[:-1])
+        own = next(((each.path, each.index) for each in sublayer.program.layer_inputs), None)
+        return hooks.Sublayer(*where, beside=_last_modules(sublayer.program.output)[:-1], own_input=own)
     n, size = sublayer.n_heads, sublayer.d_head
     columns = [(each.path, slice(i, i + size)) for each in sublayer.projections for i in range(0, each.d_out, size)]
     kinds = ("q", "k", "v", "gate")[: len(sublayer.blocks) // n]
     qkv = {kind: [columns[block] for block in sublayer.blocks[i * n : (i + 1) * n]] for i, kind in enumerate(kinds)}
-    return hooks.Sublayer(*where, n, sublayer.out.path, qkv)
+    return hooks.Sublayer(*where, n, sublayer.out.path, qkv, keys_from=sublayer.keys_from and sublayer.keys_from.name)
 
 
 def _last_modules(value: Value) -> list[str]:
@@ -84,4 +87,9 @@ def _last_modules(value: Value) -> list[str]:
 
 
 def _readers(program: Program) -> list[str]:
-    return [call.path for call in program.calls if not call.function and any(not x.call for x in Value(call).inputs())]
+    return [call.path for call in program.calls if not call.function and any(map(_is_stream, Value(call).inputs()))]
+
+
+def _is_stream(value: Value) -> bool:
+    """Whether no module has acted on it yet."""
+    return not value.call or (value.call.function is not None and all(map(_is_stream, value.inputs())))

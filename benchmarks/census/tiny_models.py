@@ -23,6 +23,11 @@ VARIANTS = {
     "falcon-new-decoder": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
     "falcon-alibi": ("falcon", {"alibi": True, "parallel_attn": False, "bias": True}),
     "opt-post-norm": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 16}),
+    "gemma4-experts": (
+        "gemma4_text",
+        {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
 }
 MAX_PARAMETERS = 5_000_000
 D_MODEL, N_HEADS, D_HEAD, N_LAYERS, CONTEXT = 32, 4, 8, 4, 512
@@ -101,7 +106,10 @@ _SLIDING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _SPARSE = {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
-_PER_LAYER_HEADS = {"global_head_dim": 2 * D_HEAD}
+_SHARED_KEYS = _SLIDING | {"global_head_dim": 2 * D_HEAD, "num_kv_shared_layers": 2}
+# The indexer leaves tokens out. With few heads many of its scores are 0, and `topk` breaks such ties by a row's length.
+_LANES = _INDEXER | {"indexer_budget": 4, "indexer_compress_ratio": 2, "indexer_n_heads": 16}
+_NGRAMS = {"ple_layer_ids": [2], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 1}
 # A dictionary for a sub-config is merged into what the rules give. The cache is off where it breaks the
 # forward pass or, being updated in place, the backward pass.
 _OVERRIDES = {
@@ -118,8 +126,8 @@ _OVERRIDES = {
     | {"swa_q_lora_rank": 16, "swa_kv_lora_rank": 16},
     "falcon": {"multi_query": False},
     "gemma3n_text": {"intermediate_size": 48},
-    "gemma4_text": _PER_LAYER_HEADS,
-    "gemma4_unified_text": _PER_LAYER_HEADS,
+    "gemma4_text": _SHARED_KEYS,
+    "gemma4_unified_text": _SHARED_KEYS,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hrm_text": {"num_layers_per_stack": 1, "H_cycles": 2, "L_cycles": 1},
@@ -133,7 +141,9 @@ _OVERRIDES = {
     "mellum": _SLIDING | _SPARSE,
     "minimax_m3_vl_text": _SPARSE,
     "ministral": _SLIDING,
-    "qwen4_exp_text": _INDEXER | {"indexer_budget": 2048, "indexer_compress_ratio": 4},
+    "qwen4_exp_text": _LANES | _NGRAMS,
+    "qwen4_moe_text": _LANES | _NGRAMS,
+    "qwen4_text": _LANES,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * N_LAYERS, "local_attn_chunk_length": 4},
     "rwkv": {"use_cache": False, "attention_hidden_size": D_MODEL},
     "xlm": {"causal": True},
@@ -256,6 +266,8 @@ def _randomise(model):
         for name, buffer in module.named_buffers(recurse=False):
             if name in ("e_score_correction_bias", "expert_bias"):
                 buffer.copy_(0.05 * torch.randn(buffer.shape))
+            elif name == "layer_scalar":
+                buffer.uniform_(0.4, 1.3)
 
 
 @torch.enable_grad()

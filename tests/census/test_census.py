@@ -25,8 +25,9 @@ WITH_HEADS = [
     *("llama", "qwen3", "gemma2", "olmo2", "granite", "phi3", "starcoder2", "cohere", "gptj", "gpt_neo", "opt"),
     *("bloom", "falcon", "mixtral", "qwen3_moe", "gpt_oss", "jamba", "falcon-multi-query", "qwen3_next"),
     "granite_swa",  # its attention sinks make a head depend on k even at the first token
+    *("gemma4_text", "gemma4-experts", "ergo"),  # a scaled stream, embeddings for each layer, and shared keys
 ]
-WHOLE = ["bitnet", "deepseek_v3", "mamba", "mamba2"]
+WHOLE = ["bitnet", "deepseek_v3", "mamba", "mamba2", "qwen4_moe_text"]
 ROWS = [
     {"clean": f"{i}ab=", "corrupted": f"{i}cd=", "answer": "1", "wrong_answer": "2", "subtask": "xy"[i % 2]}
     for i in range(8)
@@ -60,7 +61,7 @@ def test_the_census_notices_a_wrong_score(monkeypatch):
     assert outcome("llama")[0] == "WRONG"
 
 
-@pytest.fixture(scope="module", params=["jamba", "olmo2", "bloom", "deepseek_v3", "qwen3_next"])
+@pytest.fixture(scope="module", params=["jamba", "olmo2", "bloom", "deepseek_v3", "qwen3_next", "gemma4_text", "qwen4_moe_text"])
 def model(request):
     return load_model(tiny_model(request.param), tiny.tokenizer())
 

@@ -117,7 +117,7 @@ def hook(path, function):
     ("change", "cause"),
     [
         (hook("model.layers.1", lambda y: y + torch.ones(24)), r"passes through model\.layers\.1,.* a hook"),
-        (hook("model.layers.1", lambda y: 0.9 * y), r"passes through model\.layers\.1,.* a hook"),
+        (hook("model.layers.1", lambda y: 0 * y), r"model\.layers\.2\.self_attn.* multiplied by zero"),
         (hook("model.layers.1.mlp", lambda y: y + y.mean((0, 1))), r"model\.layers\.1\.mlp .* another example"),
         (hook("model.layers.1.mlp", lambda y: y.flatten(0, 1).cumsum(0).view_as(y)), r"layers\.1\.mlp cannot be run"),
         (hook("model.layers.2.mlp", lambda y: y + y.roll(-1, 1)), r"model\.layers\.2\.mlp cannot be run as a node"),
@@ -126,7 +126,7 @@ def hook(path, function):
         (lambda m: m.model.norm.weight.data.fill_(float("nan")), "NaN"),
         (lambda m: m.model.layers[0].to("meta"), r"model\.layers\.0.*offloaded"),
     ],
-    ids=["steered", "scaled", "pooled", "leaking", "looking ahead", "keys ahead", "embedding ahead", "nan", "meta"],
+    ids=["steered", "erased", "pooled", "leaking", "looking ahead", "keys ahead", "embedding ahead", "nan", "meta"],
 )
 def test_a_changed_model_is_refused_with_the_module_at_fault(change, cause):
     model = tiny.hugging_face("llama")

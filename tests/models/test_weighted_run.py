@@ -55,9 +55,9 @@ def test_values_and_gradients_equal_slow(family, ablation, share, one_by_one, mo
     np.testing.assert_allclose(gradient, expected, atol=1e-9, rtol=0)
 
 
-@pytest.mark.parametrize("model_type", ["jamba", "olmo2", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize("model_type", ["jamba", "olmo2", "deepseek_v3", "qwen3_next", "gemma4_text"])
 def test_gradients_equal_finite_differences_where_the_twin_has_no_hooks(model_type):
-    """State-space mixers and experts, a norm across heads, whole attention, and gated heads."""
+    """State-space mixers and experts, a norm across heads, whole attention, gated heads, and a scaled stream."""
     model = load_model(tiny_model(model_type), tiny.tokenizer(), dtype="float64").transformer
     experiment = Experiment(model, tiny.pairs((1,))[2:4], "logit-diff", 512)
     weights = random_weights(model.graph, 0.6)

@@ -72,8 +72,8 @@ class Graph:
         return np.append(0, np.unique(self.destination_nodes, return_index=True)[1])
 
     def mixers_in(self, layer: int) -> list[str]:
-        """The names of a layer's nodes that look across tokens, which are all but its MLP."""
-        return [name for name in self.sources if re.match(rf"[^m]{layer}\b", name)]
+        """The names of a layer's nodes that look across tokens, which are all but its MLP and its own embedding."""
+        return [name for name in self.sources if re.match(rf"[^me]{layer}\b", name)]
 
     def heads_in(self, layer: int) -> range:
         """The numbers of a layer's attention heads among the sources."""

@@ -138,7 +138,7 @@ def _decoder(module: Any, both: Inputs, options: ScoringOptions, place: Any, dty
     n_scored = ids.shape[1] if callable(options.metric) and not has_head else 1
     rows = zip(*(half.tolist() for half in ids.chunk(2)), strict=True)
     pairs = [Pair(i, tuple(a), tuple(b), (UNKNOWN_CLASS,) * n_scored) for i, (a, b) in enumerate(rows)]
-    width = found.trace.logits.shape[-1]
+    width = found.logits.shape[-1]
     return found.transformer, pairs, (width,) if has_head else (n_scored, width)
 
 

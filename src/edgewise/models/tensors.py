@@ -19,6 +19,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 Stream = Float[Tensor, "... token d_model"]
+Embedding = Float[Tensor, "... token input_width"]
+"""What `input` gives: the start of the stream, and after it the embeddings that any layers have of their own."""
 FinalStream = Float[Tensor, "... scored width"]
 """The residual stream after the last layer, at the scored tokens. A `Network` gives its logits in its place."""
 Logits = Float[Tensor, "... scored vocab"]

@@ -12,10 +12,11 @@ from edgewise.report.style import WIDTH, colour_scale, legend_length, restyled
 from edgewise.text import and_list
 
 MLP = "MLP"
-_SUBLAYERS = {"m": MLP, "a": "attention", "s": "mixer", "na": "norm 1", "nm": "norm 2"}
+_SUBLAYERS = {"m": MLP, "a": "attention", "s": "mixer", "e": "embedding", "na": "norm 1", "nm": "norm 2"}
 _MEANINGS: dict[int | str, str] = {
     "attention": "attention, taken whole",
     "mixer": "mixer, such as a state-space layer",
+    "embedding": "own embedding of the tokens",
     "norm 1": "norm after attention, which restarts the residual stream",
     "norm 2": "norm after the MLP",
 }

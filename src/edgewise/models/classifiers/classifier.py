@@ -158,7 +158,7 @@ def load_classifier(
                 "A decoder with a classification head needs two or more classes, and takes no `layer_nodes`."
             )
         found = trace_decoder(EveryPosition(model), place, precision)
-        return Classifier(name, files.commit, found.transformer, reader, model, found.checks, found.trace.logits)
+        return Classifier(name, files.commit, found.transformer, reader, model, found.checks, found.logits)
     probes = _probes(reader, sample, model)
     network, checks = build_network(model, probes, place, precision, layer_nodes)
     like = network.zeros()

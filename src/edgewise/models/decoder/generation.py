@@ -94,7 +94,7 @@ class Intervention:
         else:
             outputs = model.run_lined_up(embedding, other, lambda x: x[places], packed)[0]
         if self.donated.any():
-            donor = Donor(self.donated, model.expand(outputs), outputs.unmatched)
+            donor = Donor(self.donated, model.expand(outputs), outputs.unmatched, outputs.parts["input"])
         runner = CircuitRunner(model, packed, outputs.map(torch.zeros_like))
         return _finite(model.logits(runner.run(self.own, model.embed(packed.tokens, packed), donor)))
 

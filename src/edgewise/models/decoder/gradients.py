@@ -29,7 +29,9 @@ class Gradients:
 
     def __init__(self) -> None:
         self.at_qkv: dict[str, Tensor] = {}  # Σ δ/σ as [token, qkv, d_head]
-        self.radial: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)  # each run's [token, qkv], and stream
+        # By the name and the depth that is read, each run's [token, qkv] and its stream
+        self.radial: dict[tuple[str, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self.at_layer_inputs: dict[str, Tensor] = {}  # at the embedding that a sublayer has of its own
         self.at_streams: dict[str, Tensor] = {}  # at each whole sublayer's input and the logits', as [token, d_model]
         self.at_writes: dict[str, Tensor] = {}  # at what each sublayer that looks across tokens adds to the stream
 
@@ -54,35 +56,44 @@ class Gradients:
         inputs = [own.read if own.qkv is None else own.qkv for own in run.activations]
         mixers = [each for each in run.model.sublayers if at_writes and each.layout]
         inputs += [run.activations[each.number].write for each in mixers]
+        takers = [each for each in run.model.sublayers if each.columns]
+        inputs += [x for each in takers if (x := run.activations[each.number].beside) is not None]
         *gradients, at_logits = torch.autograd.grad(objective, [*inputs, run.last_stream], retain_graph=retain_graph)
+        for sublayer in reversed(takers):
+            _accumulate(self.at_layer_inputs, sublayer.name, widen(gradients.pop()).clone())
         for sublayer, gradient in zip(mixers, gradients[len(run.activations) :], strict=True):
             _accumulate(self.at_writes, sublayer.name, widen(gradient).clone())  # the terms of a sum share a gradient
         for sublayer, own, gradient in zip(run.model.sublayers, run.activations, gradients, strict=False):
             if not isinstance(sublayer, SplitAttention) or own.qkv is None:
                 _accumulate(self.at_streams, sublayer.name, widen(gradient))
                 continue
-            norm, stream = sublayer.pre_norm, own.read.detach()
-            scale = norm.scale(stream)
-            scaled = gradient * scale[..., None]
-            if norm.scaled:
-                radial = (own.qkv - sublayer.qkv_at_zero).to(scaled.dtype).mul_(scaled).sum(-1)
-                self.radial[sublayer.name].append((radial * scale / stream.shape[-1], norm.centre(stream)))
-            _accumulate(self.at_qkv, sublayer.name, scaled)
+            parts = []
+            for reader, places in sublayer.readers:
+                norm, stream = reader.pre_norm, run.activations[reader.number].read.detach()
+                scale = norm.scale(stream)
+                parts.append(scaled := gradient[:, places] * scale[..., None])
+                if norm.scaled:
+                    radial = (own.qkv[:, places] - sublayer.qkv_at_zero[places]).to(scaled.dtype).mul_(scaled).sum(-1)
+                    runs = self.radial[sublayer.name, reader.n_read]
+                    runs.append((radial * scale / stream.shape[-1], norm.centre(stream)))
+            _accumulate(self.at_qkv, sublayer.name, torch.cat(parts, 1) if len(parts) > 1 else parts[0])
         _accumulate(self.at_streams, "logits", widen(at_logits))
 
-    def _expand_qkv(self, name: str, tokens: slice, weights: Sequence[Tensor], out: Vectors) -> None:
+    def _expand_qkv(self, attention: SplitAttention, tokens: slice, weights: Sequence[Tensor], out: Vectors) -> None:
         """Write the gradient at each head's q, k and v input into `out`. `weights` are γ ⊙ W for q, k and v."""
-        summed = self.at_qkv[name][tokens].transpose(0, 1).to(out.dtype)
+        summed = self.at_qkv[attention.name][tokens].transpose(0, 1).to(out.dtype)
         for weight, gradient, into in zip(weights, summed.chunk(len(weights)), out.chunk(len(weights)), strict=True):
             # Heads that share a key-value head share its weights, and so one product.
             gradient, into = (x.unflatten(0, (len(weight), -1)).flatten(1, 2) for x in (gradient, into))
             torch.bmm(gradient, weight, out=into)
-        if runs := self.radial[name]:
+        for reader, places in attention.readers:
+            if not (runs := self.radial[attention.name, reader.n_read]):
+                continue
             radial, streams = (torch.stack([x[tokens] for x in xs], 1).to(out.dtype) for xs in zip(*runs, strict=True))
             if len(runs) == 1:  # a matrix product over one term is several times as slow
-                out.addcmul_(radial.permute(2, 0, 1), streams[:, 0], value=-1)
+                out[places].addcmul_(radial.permute(2, 0, 1), streams[:, 0], value=-1)
             else:
-                out.transpose(0, 1).baddbmm_(radial.mT, streams, alpha=-1)
+                out[places].transpose(0, 1).baddbmm_(radial.mT, streams, alpha=-1)
 
 
 def _accumulate(sums: dict[str, Tensor], key: str, term: Tensor) -> None:
@@ -105,21 +116,30 @@ def edge_products(
     shape = members.shape[1], model.graph.d_model
     sources = buffers.empty("sources", (len(model.graph.sources), *shape), dtype, model.device)
     model.expand(delta.map(lambda x: x[tokens]), out=sources)
-    at_streams = torch.stack([at[tokens].to(sources) for each in gradients for at in each.at_streams.values()])
+    depths = {each.name: each.n_read for each in model.sublayers} | {"logits": len(model.sublayers)}
+    named = (item for each in gradients for item in each.at_streams.items())
+    at_streams = torch.stack([model.to_depth(at[tokens], depths[name]).to(sources) for name, at in named])
     products = _products(sources, at_streams.unflatten(0, (len(gradients), -1)), members).unbind(2)
     into_stream, parts = dict(zip(gradients[0].at_streams, products, strict=True)), []
     for sublayer in model.sublayers:
-        n_sources = model.sources_of[sublayer.n_read].start
         if not isinstance(sublayer, SplitAttention):
-            parts.append(into_stream[sublayer.name][..., :n_sources])
+            parts.append(into_stream[sublayer.name][..., : model.sources_of[sublayer.n_read].start])
+            if sublayer.columns:
+                own = delta.parts["input"][tokens, sublayer.columns]
+                at_own = torch.stack([each.at_layer_inputs[sublayer.name][tokens].to(own) for each in gradients])
+                parts[-1][..., 0] += (at_own * own).sum(-1).to(members) @ members.T
             continue
         sources, weights = sources.to(sublayer.device), sublayer.input_weights(dtype, buffers)
         at_qkv = buffers.empty("at qkv", (len(gradients), len(sublayer.blocks), *shape), dtype, sources.device)
         for i, each in enumerate(gradients):
-            each._expand_qkv(sublayer.name, tokens, weights, at_qkv[i])
-        into_heads, into_gates = _products(sources[:n_sources], at_qkv, members).tensor_split([3 * sublayer.n_heads], 2)
-        into_heads[:, :, : into_gates.shape[2]] += into_gates
-        parts.append(into_heads.flatten(2))
+            each._expand_qkv(sublayer, tokens, weights, at_qkv[i])
+        for reader, places in sublayer.readers:
+            if model.levels is not None:
+                at_qkv[:, places] *= model.levels[reader.n_read].to(sources.device)
+            into = _products(sources[: model.sources_of[reader.n_read].start], at_qkv[:, places], members)
+            into_heads, into_gates = into.tensor_split([3 * sublayer.n_heads], 2)
+            into_heads[:, :, : into_gates.shape[2]] += into_gates
+            parts.append(into_heads.flatten(2))
         del at_qkv, weights  # so that their buffers can be freed if the next layer needs larger ones
     scores = torch.cat([*parts, into_stream["logits"]], 2)
     for sublayer in (each for each in model.sublayers if each.name in delta.unmatched):

@@ -5,8 +5,12 @@
 Under grouped-query attention, several heads share a key and a value, but each has an edge of its own into them. The
 model's attention then runs on a copy of the batch for each member of a group, and each head is taken from its copy.
 Some families gate each head's output by one more projection of the query's own token. That gate reads the head's `<q>`.
+
+A layer may use the keys and values of an earlier one. Its heads then have copies of their own of those too, which are
+projected from the stream that the earlier layer read.
 """
 
+from collections import UserDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,8 +25,8 @@ from transformers.pytorch_utils import Conv1D
 
 from edgewise.models.copies import full_precision
 from edgewise.models.decoder.packing import CachedState, PackedBatch
-from edgewise.models.decoder.sublayers import Activations, Norm, Sublayer
-from edgewise.models.programs import BatchArguments, Program, until_finished
+from edgewise.models.decoder.sublayers import Activations, Held, Norm, Sublayer
+from edgewise.models.programs import BatchArguments, Finished, Program, map_leaves, until_finished
 from edgewise.models.tensors import QKV, Buffers, Heads, Stream, widen
 
 # On CUDA the gradient of `index_select` is slow, and is summed in no fixed order. A product with ones and zeros is
@@ -87,6 +91,8 @@ class AttentionCore:
     d_model: int
     works_in_place: bool = True
     """Some models clip the projections' outputs in place, and so must be given copies."""
+    keys: Program | None = None
+    """The earlier attention that makes its keys and values. That runs only until it has left them in its table."""
 
     def __call__(self, x: Tensor, arguments: BatchArguments) -> Tensor:
         """From the projections' outputs side by side, to the heads side by side."""
@@ -94,9 +100,22 @@ class AttentionCore:
         self.projected.update(zip(self.widths, map(torch.clone, parts) if self.works_in_place else parts, strict=True))
         try:
             unused_input = x.new_zeros(()).expand(*x.shape[:2], self.d_model)
+            if self.keys:
+                table = until_finished(self.keys, unused_input, _with_table(arguments, self.keys, _FinishingTable()))
+                arguments = _with_table(arguments, self.program, table)
             return until_finished(self.program, unused_input, arguments).reshape(*x.shape[:2], -1)
         finally:
             self.projected.clear()
+
+
+class _FinishingTable(UserDict[Any, Any]):
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise Finished(UserDict({key: value}))
+
+
+def _with_table(arguments: BatchArguments, program: Program, table: UserDict[Any, Any]) -> BatchArguments:
+    numbers = [call.number for call in program.calls if not call.function]
+    return {**arguments, **{number: map_leaves(UserDict, lambda _: table, arguments[number]) for number in numbers}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +132,8 @@ class SplitAttention(Sublayer):
     n_heads: int
     has_shared_norm: bool
     """Whether a norm inside attention spans several heads."""
+    keys_from: "SplitAttention | None"
+    """The earlier layer whose keys and values it uses. All of its `projections` but the first are then that layer's."""
 
     @property
     def d_head(self) -> int:
@@ -134,14 +155,36 @@ class SplitAttention(Sublayer):
     def is_coupled(self) -> bool:
         return self.has_shared_norm or self.post_norm.scaled
 
-    def __call__(self, stream: Stream, packed: PackedBatch) -> Activations:
-        read = stream.to(self.device)
-        qkv = self.project(read)
-        return self.from_qkv(read, qkv, packed, per_head=qkv.requires_grad)
+    @property
+    def readers(self) -> "list[tuple[SplitAttention, slice]]":
+        """The parts of the qkv axis, each with the layer whose stream and norm it is projected from."""
+        if not self.keys_from:
+            return [(self, slice(0, len(self.blocks)))]
+        return [(self, slice(0, self.n_heads)), (self.keys_from, slice(self.n_heads, len(self.blocks)))]
 
-    def project(self, stream: Stream) -> QKV:
+    def reader_of(self, place: int) -> "SplitAttention":
+        return self.keys_from if self.keys_from and place >= self.n_heads else self
+
+    def depth_of(self, place: int) -> int:
+        return self.reader_of(place).n_read
+
+    def beside(self, held: Held) -> Tensor | None:
+        return held[self.keys_from.n_read] if self.keys_from else None
+
+    def __call__(self, stream: Stream, packed: PackedBatch, beside: Tensor | None = None) -> Activations:
+        read = stream.to(self.device)
+        qkv = self.project(read, beside)
+        activations = self.from_qkv(read, qkv, packed, per_head=qkv.requires_grad)
+        return activations if beside is None else activations._replace(beside=beside)
+
+    def project(self, stream: Stream, beside: Tensor | None = None) -> QKV:
         normed = self.before.by_token(stream)
-        outputs = [projection(normed) for projection in self.projections]
+        if self.keys_from and beside is not None:
+            earlier = self.keys_from.before.by_token(beside.to(stream.dtype))
+            shared = (projection(earlier).expand(*stream.shape[:-1], -1) for projection in self.projections[1:])
+            outputs = [self.projections[0](normed), *shared]
+        else:
+            outputs = [projection(normed) for projection in self.projections]
         blocks = (torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]).unflatten(-1, (-1, self.d_head))
         return blocks if self._is_in_order else self._to_inputs(blocks)
 
@@ -152,7 +195,10 @@ class SplitAttention(Sublayer):
         """
         weights = self._block_weights()
         biases = torch.cat([projection.bias for projection in self.projections]).split(self.d_head)
-        each_normed = chain.from_iterable(map(self.before.by_token, streams))
+        each_normed: Iterable[Tensor] = chain.from_iterable(map(self.before.by_token, streams))
+        if self.keys_from:
+            both = zip(chain.from_iterable(streams), inputs, strict=True)
+            each_normed = (self.reader_of(indices[0]).before.by_token(stream) for stream, indices in both)
         for normed, indices, qkv in zip(each_normed, inputs, into, strict=True):
             for place in chain.from_iterable(map(self.places_of, indices)):
                 qkv[:, place] = functional.linear(normed, weights[self.blocks[place]], biases[self.blocks[place]])
@@ -212,17 +258,18 @@ class SplitAttention(Sublayer):
     def input_weights(self, dtype: torch.dtype, buffers: Buffers) -> list[Float[Tensor, "_ d_head d_model"]]:
         """γ ⊙ W for q, k, v and any gate, centred if the norm is. Those of k and v have only the key-value heads."""
         matrices, n = [projection.weight() for projection in self.projections], self.n_heads
-        heights, gain = list(map(len, matrices)), self.pre_norm.gain.to(dtype)
-        height, d_model = sum(heights), len(gain)
+        heights = list(map(len, matrices))
+        height, d_model = sum(heights), len(self.pre_norm.gain)
         # The matrix keeps its layout, since GPT-2's is stored transposed and would be slow to rearrange.
         if matrices[0].stride(0) < matrices[0].stride(1):
             whole = buffers.empty("weights", (d_model, height), dtype, self.device).T
         else:
             whole = buffers.empty("weights", (height, d_model), dtype, self.device)
-        for matrix, into in zip(matrices, whole.split(heights), strict=True):
-            torch.mul(matrix, gain, out=into)
-        if self.pre_norm.centred:
-            whole -= whole.mean(-1, keepdim=True)
+        for number, (matrix, into) in enumerate(zip(matrices, whole.split(heights), strict=True)):
+            norm = (self.keys_from if number and self.keys_from else self).pre_norm
+            torch.mul(matrix, norm.gain.to(dtype), out=into)
+            if norm.centred:
+                into -= into.mean(-1, keepdim=True)
         weights = whole.unflatten(0, (-1, self.d_head))
         by_kind = (list(dict.fromkeys(self.blocks[start : start + n])) for start in range(0, len(self.blocks), n))
         return [weights[own[0] : own[-1] + 1] if _is_a_range(own) else weights[own] for own in by_kind]
@@ -230,7 +277,8 @@ class SplitAttention(Sublayer):
     @cached_property
     def qkv_at_zero(self) -> Float[Tensor, "qkv d_head"]:
         """The part of q, k and v that comes from biases."""
-        return self.project(torch.zeros_like(self.projections[0].like)[None])[0]
+        zero = torch.zeros_like(self.projections[0].like)[None]
+        return self.project(zero, zero)[0]
 
     def _block_weights(self) -> list[Tensor]:
         return [block for projection in self.projections for block in projection.weight().split(self.d_head)]

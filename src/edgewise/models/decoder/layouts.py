@@ -29,9 +29,11 @@ from edgewise.models.programs import (
     BatchArguments,
     Call,
     Finished,
+    LayerInput,
     Value,
     finish_with_input,
     map_leaves,
+    tensors_in,
     until_finished,
 )
 from edgewise.models.tensors import widen
@@ -52,7 +54,7 @@ class Layout(ABC):
 
     @abstractmethod
     def embed(self, tokens: Tensor, packed: PackedBatch) -> Tensor:
-        """[token] → [token, d_model]"""
+        """[token] → [token, width]: the stream's start, and then any layers' own embeddings."""
 
     @abstractmethod
     def run(self, mix: Mixing, x: Tensor, packed: PackedBatch, key: int, copies: int = 1) -> tuple[Tensor, CachedState]:
@@ -99,10 +101,18 @@ class Preamble:
         self._notes = notes = _ArgumentNotes(model, trace)
         self._skeleton = with_forwards(model, {path: partial(notes.note, path) for path in notes.calls})
         self._skeleton.get_submodule(trace.first_block).register_forward_pre_hook(notes.begin)
+        self._layer_inputs = trace.layer_inputs
+        for each in (each for each in trace.layer_inputs if each.index is not None):
+            block = self._skeleton.get_submodule(each.path)
+            block.register_forward_pre_hook(partial(notes.note_input, each), with_kwargs=True)
 
     def embed(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
-        """[batch, position] → [batch, position, d_model]"""
-        return self._run(self._embedder, tokens, positions)
+        """[batch, position] → [batch, position, width]"""
+        embedding = self._run(self._embedder, tokens, positions)
+        if not self._layer_inputs:
+            return embedding
+        own = self._noted(tokens, positions)[1]
+        return torch.cat([embedding, *(own[each].to(embedding) for each in self._layer_inputs)], -1)
 
     def arguments(self, like: Tensor, positions: Tensor | None) -> BatchArguments:
         """For a batch with the shape [batch, position] of `like`.
@@ -110,10 +120,14 @@ class Preamble:
         All its tokens are the same, so an argument that depends on them is wrong, and the model fails its checks. Such
         an argument would be a path from the input that no edge describes.
         """
-        self._notes.noted, self._notes.has_begun = {}, False
-        self._run(self._skeleton, torch.full(like.shape[:2], self._any_token, device=like.device), positions)
-        noted, self._notes.noted, self._notes.zeros = self._notes.noted, {}, {}
-        return noted
+        return self._noted(torch.full(like.shape[:2], self._any_token, device=like.device), positions)[0]
+
+    def _noted(self, tokens: Tensor, positions: Tensor | None) -> tuple[BatchArguments, dict[LayerInput, Tensor]]:
+        notes = self._notes
+        notes.noted, notes.has_begun = {}, False
+        self._run(self._skeleton, tokens, positions)
+        noted, own, notes.noted, notes.layer_inputs, notes.zeros = notes.noted, notes.layer_inputs, {}, {}, {}
+        return noted, own
 
     def _run(self, model: Any, tokens: Tensor, positions: Tensor | None) -> Any:
         inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
@@ -133,9 +147,18 @@ class _ArgumentNotes:
         self._model, self._last = model, trace.module_calls[-1].number
         self.noted, self.has_begun = dict[int, Arguments](), False
         self.zeros: dict[object, Tensor] = {}  # the stand-ins' results. Their values do not matter, so they are shared.
+        self.layer_inputs: dict[LayerInput, Tensor] = {}
+        self._until_lookup: dict[LayerInput, Any] = {}  # copies of the modules that end with their own embedding
+        for call in trace.module_calls:
+            if call.lookup:
+                forwards = {call.lookup.path: partial(_finish_with_output, model.get_submodule(call.lookup.path))}
+                self._until_lookup[call.lookup] = with_forwards(model.get_submodule(call.path), forwards, call.path)
 
     def begin(self, *_: Any) -> None:
         self.has_begun = True
+
+    def note_input(self, own: LayerInput, _: Any, args: Any, kwargs: Any) -> None:
+        self.layer_inputs[own] = tensors_in((args, kwargs))[own.index or 0]
 
     def note(self, path: str, *args: Any, **kwargs: Any) -> Any:
         if not self.has_begun:  # a model may norm its embedding with the same module as its final stream
@@ -149,6 +172,8 @@ class _ArgumentNotes:
         self.noted[call.number] = map_leaves(
             Tensor, lambda x: None if any(x is y for y in from_stream) else x.to(device), (args, kwargs)
         )
+        if call.lookup:
+            self.layer_inputs[call.lookup] = until_finished(self._until_lookup[call.lookup], *args, **kwargs)
         if call.number == self._last:
             raise Finished(None)
         return map_leaves(Tensor, partial(self._zeros_for, from_stream[0]), call.result)
@@ -158,6 +183,10 @@ class _ArgumentNotes:
         if (key := (shape, x.dtype, x.device)) not in self.zeros:
             self.zeros[key] = x.new_zeros(shape)
         return self.zeros[key]
+
+
+def _finish_with_output(module: Any, /, *args: Any, **kwargs: Any) -> None:
+    raise Finished(module(*args, **kwargs))
 
 
 @dataclass

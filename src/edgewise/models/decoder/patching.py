@@ -18,10 +18,11 @@ from torch import Tensor
 
 from edgewise.circuits.graph import Indices
 from edgewise.models.decoder.heads import SplitAttention
+from edgewise.models.decoder.layouts import EMBEDDING
 from edgewise.models.decoder.packing import PackedBatch
 from edgewise.models.decoder.sublayers import Activations, Sublayer
 from edgewise.models.decoder.transformer import Recording, Transformer
-from edgewise.models.tensors import FinalStream, Outputs, Stream, widen
+from edgewise.models.tensors import Embedding, FinalStream, Outputs, Stream, widen
 
 Donations = Int[Tensor, "patch token"]
 """For each token of a run, the donor's token whose activation it is given, or −1 if it keeps its own."""
@@ -34,30 +35,38 @@ def patch_edges(run: Recording, delta: Outputs, edges: Indices, variants: int) -
     once. Yields their indices in `edges`, and their final streams.
     """
     model, graph = run.model, run.model.graph
-    deltas, unmatched = model.expand(delta), delta.unmatched
+    deltas, unmatched, of_input = model.expand(delta), delta.unmatched, delta.parts["input"]
     del delta
     into = np.searchsorted([sources.stop for sources in model.sources_of], graph.edge_targets[edges], side="right")
     for number in np.unique(into).tolist():
         members = np.flatnonzero(into == number)
         for chosen in np.split(members, range(variants, len(members), variants)):
             some = edges[chosen]
-            yield chosen, _patch_sublayer(run, number, deltas[graph.edge_sources[some]], some, unmatched)
+            yield chosen, _patch_sublayer(run, number, deltas[graph.edge_sources[some]], some, unmatched, of_input)
 
 
 def _patch_sublayer(
-    run: Recording, number: int, deltas: Stream, edges: Indices, unmatched: Mapping[str, Tensor]
+    run: Recording, number: int, deltas: Stream, edges: Indices, unmatched: Mapping[str, Tensor], of_input: Embedding
 ) -> FinalStream:
     """Each of `deltas` is added to its edge's destination, which is in sublayer `number` or else is the logits."""
     model = run.model
     if number == len(model.sublayers):
+        deltas = model.to_depth(deltas, number)
         return run.packed.at_scored((run.last_stream + deltas.to(run.last_stream.device)).to(model.dtype))
     sublayer, clean = model.sublayers[number], run.activations[number]
-    streams = (clean.read + deltas.to(sublayer.device)).to(model.dtype)
+    streams = (clean.read + model.to_depth(deltas, sublayer.n_read).to(sublayer.device)).to(model.dtype)
     if not isinstance(sublayer, SplitAttention) or clean.qkv is None:
-        write = sublayer(streams, run.packed).write
+        beside = clean.beside
+        if beside is not None:
+            is_from_input = torch.from_numpy(model.graph.edge_sources[edges] == 0).to(beside.device)
+            beside = beside + is_from_input[:, None, None] * of_input[:, sublayer.columns].to(beside.device)
+        write = sublayer(streams, run.packed, beside).write
     else:
         first = model.graph.first_destinations[model.sources_of[number].start]
         inputs = (model.graph.edge_destinations[edges, None] - first).tolist()
+        for variant, (place,) in enumerate(inputs):
+            if (depth := sublayer.depth_of(place)) != sublayer.n_read:
+                streams[variant] = run.held[depth] + model.to_depth(deltas[variant], depth).to(sublayer.device)
         qkv = clean.qkv.repeat(len(edges), 1, 1, 1)
         sublayer.project_each([streams], inputs, qkv.unbind())
         write = sublayer.from_qkv(clean.read, qkv, run.packed).write
@@ -74,14 +83,14 @@ def patch_stream(
     first = _sublayers_in(run.model, layer)[0].n_read
     original, donated = run.activations[first].read, donor.activations[first].read
     for some in patches.to(original.device).split(variants):
-        yield run.model.final_stream(donated[some].where(some[..., None] >= 0, original), run.packed, first)
+        yield run.model.final_stream(donated[some].where(some[..., None] >= 0, original), run.packed, first, run.held)
 
 
 def patch_mixers(
     run: Recording, donor: Recording, layer: int, patch: Int[Tensor, " token"], variants: int
 ) -> Iterator[FinalStream]:
-    """Repeat `run` for each head or other node of `layer` but its MLP, with the `donor`'s output of it at `patch`."""
-    for sublayer in (each for each in _sublayers_in(run.model, layer) if each.layout):
+    """Repeat `run` for each head or other node of `layer` that looks across tokens, with the `donor`'s output of it at `patch`."""
+    for sublayer in (each for each in _sublayers_in(run.model, layer) if each.name[0] in "as"):
         original, donated = run.activations[sublayer.number], donor.activations[sublayer.number]
         patch = patch.to(sublayer.device)
         mask = patch >= 0
@@ -100,31 +109,35 @@ def _sublayers_in(model: Transformer, layer: int) -> list[Sublayer]:
 
 @torch.no_grad()
 def knock_out(
-    model: Transformer, packed: PackedBatch, embedding: Stream, ablated: Outputs, sets: Sequence[Indices]
+    model: Transformer, packed: PackedBatch, embedding: Embedding, ablated: Outputs, sets: Sequence[Indices]
 ) -> FinalStream:
     """The final stream without each set of edges, as [set, scored, d_model]."""
-    losses, stream = _Losses(model, sets), embedding.expand(len(sets), -1, -1)
+    losses, held = _Losses(model, sets), {EMBEDDING: embedding}
     losses.record_input(ablated.parts["input"] - widen(embedding))
+    stream = model.stream_of(embedding).expand(len(sets), -1, -1)
     for sublayer in model.sublayers:
         if sublayer.n_read == sublayer.number:  # otherwise it reads what the sublayer before it read
             read = stream.to(sublayer.device)
-        activations = _run_sublayer(sublayer, read.to(sublayer.device), packed, losses)
+        if sublayer.number in model.held_depths:
+            held[sublayer.number] = read
+        activations = _run_sublayer(sublayer, read.to(sublayer.device), sublayer.beside(held), packed, losses)
         change, write = ablated.parts[sublayer.name] - sublayer.output(activations), activations.write
         if sublayer.name in ablated.unmatched:
             carries = np.stack([np.isin(model.unmatched_edges(sublayer), edges) for edges in sets])
             added = sublayer.share_of(ablated.unmatched[sublayer.name], torch.from_numpy(carries))
             change, write = change - added, write + sublayer.in_stream(added).to(write.dtype)
         losses.record(sublayer, change)
-        stream = stream.to(sublayer.device) + write
+        stream = sublayer.carried(stream) + write
     return packed.at_scored(losses.whole_input(len(model.sublayers), stream))
 
 
-def _run_sublayer(sublayer: Sublayer, read: Stream, packed: PackedBatch, losses: "_Losses") -> Activations:
+def _run_sublayer(sublayer: Sublayer, read: Stream, beside: Tensor | None, packed: PackedBatch, losses: "_Losses") -> Activations:
     if not isinstance(sublayer, SplitAttention):
-        return sublayer(losses.whole_input(sublayer.number, read), packed)
-    qkv, changed = sublayer.project(read), list(losses.into[sublayer.number])
+        return sublayer(losses.whole_input(sublayer.number, read), packed, losses.layer_input(sublayer, beside))
+    qkv, changed = sublayer.project(read, beside), list(losses.into[sublayer.number])
     if changed:
-        streams = torch.stack([losses.input(sublayer.number, each, read) for each in changed])
+        reads = (read if beside is None or place < sublayer.n_heads else beside for _, place in changed)
+        streams = torch.stack([losses.input(sublayer.number, *each) for each in zip(changed, reads, strict=True)])
         sublayer.project_each([streams], [[place] for _, place in changed], [qkv[variant] for variant, _ in changed])
     has_own_key_or_value = any(place >= sublayer.n_heads for _, place in changed)
     return sublayer.from_qkv(read, qkv, packed, per_head=has_own_key_or_value)
@@ -134,10 +147,11 @@ class _Losses:
     """What each ablated edge takes from its destination's input. A variant is the run without one of the sets."""
 
     def __init__(self, model: Transformer, sets: Sequence[Indices]) -> None:
-        graph, self._sources_of = model.graph, model.sources_of
+        graph, self._model = model.graph, model
         firsts = [*(int(graph.first_destinations[own.start]) for own in model.sources_of), len(graph.reads) - 1]
         owners = [number for number, first in enumerate(firsts[:-1]) for _ in range(first, firsts[number + 1])]
         owners.append(len(model.sublayers))
+        self._firsts, self._n_variants = firsts, len(sets)
         self.into = [defaultdict[tuple[int, int], list[int]](list) for _ in firsts]
         """For each sublayer and then the logits: the ablated sources, by the variant and the place of the input."""
         self._variants_of = defaultdict[int, set[int]](set)
@@ -149,26 +163,36 @@ class _Losses:
                 self._variants_of[source].add(variant)
         self._changes: dict[tuple[int, int], Tensor] = {}
 
-    def record_input(self, change: Stream) -> None:
-        self._changes |= {(variant, 0): change for variant in self._variants_of[0]}
+    def record_input(self, change: Embedding) -> None:
+        self._of_input = change
+        self._changes |= {(variant, 0): self._model.stream_of(change) for variant in self._variants_of[0]}
 
     def record(self, sublayer: Sublayer, changes: Tensor) -> None:
         """`changes` are the sublayer's ablated outputs minus those of each variant."""
-        sources = self._sources_of[sublayer.number]
+        sources = self._model.sources_of[sublayer.number]
         if not (needed := [source for source in sources if self._variants_of[source]]):
             return
         weights = sublayer.output_weights() if isinstance(sublayer, SplitAttention) else None
         for source in needed:
             variants, head = sorted(self._variants_of[source]), source - sources.start
             in_stream = changes[variants] if weights is None else changes[variants, :, head] @ weights[head]
+            in_stream = self._model.from_depth(in_stream, sublayer.number + 1)
             self._changes.update(zip([(variant, source) for variant in variants], in_stream, strict=True))
 
     def input(self, number: int, place: tuple[int, int], streams: Stream) -> Stream:
         """One variant's input at one destination of sublayer `number`."""
         variant, total = place[0], widen(streams[place[0]]).clone()
+        depth = self._model.depths[self._firsts[number] + place[1]]
         for source in self.into[number][place]:
-            total += self._changes[variant, source].to(total.device)
+            total += self._model.to_depth(self._changes[variant, source], depth).to(total.device)
         return total.to(streams.dtype)
+
+    def layer_input(self, sublayer: Sublayer, own: Tensor | None) -> Tensor | None:
+        """Every variant's embedding of the sublayer's `own`, which is ablated with the edge from `input`."""
+        if own is None:
+            return None
+        ablated, into = own + self._of_input[:, sublayer.columns].to(own.device), self.into[sublayer.number]
+        return torch.stack([ablated if 0 in into.get((i, 0), ()) else widen(own) for i in range(self._n_variants)])
 
     def whole_input(self, number: int, streams: Stream) -> Stream:
         """Every variant's input, where a sublayer has only one."""

@@ -13,7 +13,7 @@ from edgewise.models.copies import with_forwards
 from edgewise.models.decoder.heads import AttentionCore, Projection, SplitAttention
 from edgewise.models.decoder.layouts import Layout
 from edgewise.models.decoder.sublayers import Sublayer, measure_norm
-from edgewise.models.programs import Call, Program, Value, finish_with_input
+from edgewise.models.programs import Call, Program, Value, finish_with_input, stored_output
 from edgewise.models.tensors import widen
 
 
@@ -21,17 +21,27 @@ class CannotSplit(Exception):
     """Its message says why the attention is kept whole."""
 
 
-def split_into_heads(whole: Sublayer, model: Any, stream: Tensor, layout: Layout) -> SplitAttention:
+def split_into_heads(
+    whole: Sublayer, model: Any, stream: Tensor, layout: Layout, keys_from: Sublayer | None = None
+) -> SplitAttention:
     """`stream` is what the sublayer read in the traced run. The caller checks the result against that run."""
+    if whole.columns:
+        raise CannotSplit("it takes an embedding of its own beside the stream")
+    if not isinstance(keys_from, SplitAttention | None):
+        raise CannotSplit(f"it uses the keys and values of {keys_from.path}, which is not split into heads")
     *projections, out = _projections(whole.program, model, stream)
     first, last = (_call_containing(whole.program, each.path) for each in (projections[0], out))
     normed = Value(first).inputs()[0]
     summed = next(value for value in whole.program.output.ancestors() if value.call is last)
     before, after = Program.of(normed, model), Program.of(whole.program.output, model, start=summed)
     core = _core(Program.of(summed, model, start=normed), layout.model, projections, out)
+    if keys_from:
+        core, projections = _with_keys(core, keys_from, layout.model), [*projections, *keys_from.projections[1:]]
     n_heads = _count_heads(model, first)
     core.works_in_place = _works_in_place(core, layout, whole, out.like)
     blocks, has_shared_norm = _blocks(core, layout, whole, n_heads, out.like)
+    if keys_from and (len(projections) != 3 or len(blocks) != 3 * n_heads or blocks[:n_heads] != [*range(n_heads)]):
+        raise CannotSplit("it uses an earlier layer's keys and values, and projects more than its queries")
     return SplitAttention(
         **vars(replace(whole, layout=layout)),
         before=before,
@@ -44,6 +54,7 @@ def split_into_heads(whole: Sublayer, model: Any, stream: Tensor, layout: Layout
         blocks=blocks,
         n_heads=n_heads,
         has_shared_norm=has_shared_norm,
+        keys_from=keys_from,
     )
 
 
@@ -52,7 +63,7 @@ def _projections(program: Program, model: Any, stream: Tensor) -> list[Projectio
     called: list[tuple[Projection, Tensor]] = []
 
     def note(path: str, module: Any, args: Any, output: Tensor) -> None:
-        called.append((Projection(path, module, args[0].flatten(0, -2)[0], output.shape[-1]), args[0]))
+        called.append((Projection(path, module, args[0].flatten(0, -2)[0].clone(), output.shape[-1]), args[0]))
 
     with ExitStack() as hooks:
         for outer in program.paths:
@@ -88,7 +99,7 @@ def _count_heads(model: Any, call: Call) -> int:
 
 def _core(program: Program, model: Any, projections: list[Projection], out: Projection) -> AttentionCore:
     projected: dict[str, Tensor] = {}
-    forwards: dict[str, Any] = {each.path: partial(_projected, projected, each.path) for each in projections}
+    forwards: dict[str, Any] = {each.path: partial(stored_output, projected, each.path) for each in projections}
     # Only this layer is copied, since a copy of the whole model for each layer would take long.
     modules = {
         path: with_forwards(model.get_submodule(path), forwards | {out.path: finish_with_input}, path)
@@ -98,8 +109,15 @@ def _core(program: Program, model: Any, projections: list[Projection], out: Proj
     return AttentionCore(replace(program, modules=modules), projected, widths, len(projections[0].like))
 
 
-def _projected(outputs: dict[str, Tensor], path: str, _: Tensor) -> Tensor:
-    return outputs[path]
+def _with_keys(core: AttentionCore, earlier: SplitAttention, model: Any) -> AttentionCore:
+    """The `earlier` layer's code also makes its own queries, which are zeros here and are not used."""
+    queries, *shared = earlier.projections
+    forwards: dict[str, Any] = {each.path: partial(stored_output, core.projected, each.path) for each in shared}
+    forwards[queries.path] = lambda x: x.new_zeros(*x.shape[:-1], queries.d_out)
+    program = earlier.core.program
+    modules = {path: with_forwards(model.get_submodule(path), forwards, path) for path in program.paths}
+    widths = core.widths | {each.path: each.d_out for each in shared}
+    return replace(core, widths=widths, keys=replace(program, modules=modules))
 
 
 def _works_in_place(core: AttentionCore, layout: Layout, whole: Sublayer, like: Tensor) -> bool:

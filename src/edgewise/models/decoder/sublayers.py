@@ -1,11 +1,14 @@
 """The parts of a decoder: its sublayers, its norms and its unembedding.
 
-A sublayer reads the residual stream once, and adds one vector to it at each token. A norm's gain, bias and kind are
-measured from what it does, so it does not matter how a model stores or writes it.
+A sublayer reads the residual stream once, and adds one vector to it at each token:
+
+    stream after = carry ⊙ stream + write,   where the carry is a constant, and in most models 1.
+
+A norm's gain, bias and kind are measured from what it does, so it does not matter how a model stores or writes it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,16 +16,19 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from edgewise.models.decoder.layouts import Layout
+from edgewise.models.decoder.layouts import EMBEDDING, Layout
 from edgewise.models.decoder.packing import CachedState, PackedBatch
 from edgewise.models.programs import Program, tensors_in
 from edgewise.models.tensors import FinalStream, Logits, Stream, widen
 
 _LARGE, _SMALL = 2.0**6, 2.0**-9  # a norm's probes, far above and near √ε, whose sizes 16 bits hold exactly
 
+Held = Mapping[int, Tensor]
+"""What a run keeps for later sublayers: its embedding under `EMBEDDING`, and by their depths the streams of shared keys."""
+
 
 class Activations(NamedTuple):
-    """What one sublayer computed. Only attention that is split into heads has the last three."""
+    """What one sublayer computed. Only attention that is split into heads has qkv, heads and attn_out."""
 
     read: Stream  # a view of the stream for this sublayer alone, so that its gradient is this sublayer's alone
     write: Stream
@@ -30,6 +36,7 @@ class Activations(NamedTuple):
     qkv: Tensor | None = None
     heads: Tensor | None = None
     attn_out: Tensor | None = None  # before any norm that follows attention
+    beside: Tensor | None = None  # what `Sublayer.beside` gave
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +53,9 @@ class Sublayer:
     program: Program
     layout: Layout | None
     """None if it treats each token by itself."""
+    carry: Tensor | None
+    columns: slice | None
+    """Which of the embedding's columns it takes beside the stream. They arrive by its edge from `input`."""
 
     @property
     def path(self) -> str:
@@ -66,12 +76,28 @@ class Sublayer:
         """Whether the input of one of its nodes changes the outputs of the others."""
         return False
 
-    def __call__(self, stream: Stream, packed: PackedBatch) -> Activations:
-        read = stream.to(self.device)[...]
+    def depth_of(self, place: int) -> int:
+        """How many sublayers have written to the stream that one of its `destinations` reads."""
+        return self.n_read
+
+    def beside(self, held: Held) -> Tensor | None:
+        """What it takes other than the stream at its own depth."""
+        return None if self.columns is None else held[EMBEDDING][..., self.columns].to(self.device)
+
+    def carried(self, stream: Stream) -> Stream:
+        """What is left of the stream when the write is added to it."""
+        stream = stream.to(self.device)
+        return stream if self.carry is None else (stream * self.carry).to(stream.dtype)
+
+    def __call__(self, stream: Stream, packed: PackedBatch, beside: Tensor | None = None) -> Activations:
+        x = read = stream.to(self.device)[...]
+        if beside is not None:
+            x = torch.cat([read, beside.to(read).expand(*read.shape[:-1], -1)], -1)
         if self.layout is None:
-            return Activations(read, self._where_needed(self.program.by_token, read, packed, read.shape[-1]))
-        write, state = self.layout.run(self.program, read.reshape(-1, *read.shape[-2:]), packed, self.number)
-        return Activations(read, write.view_as(read).to(read.dtype), state)
+            write = self._where_needed(self.program.by_token, x, packed, read.shape[-1])
+            return Activations(read, write, beside=beside)
+        write, state = self.layout.run(self.program, x.reshape(-1, *x.shape[-2:]), packed, self.number)
+        return Activations(read, write.view_as(read).to(read.dtype), state, beside=beside)
 
     def output(self, activations: Activations) -> Tensor:
         """What it adds to the stream, in the form that `expand` takes."""

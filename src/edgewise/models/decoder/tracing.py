@@ -1,7 +1,8 @@
 """Tracing a language model: finding its graph, with no code for any family.
 
 1. Watch one forward pass (stream.py), which gives each write to the stream as a program of the model's own modules.
-2. Name each: `a3` if it has attention, `m3` if it treats each token by itself, and otherwise `s3`.
+2. Name each: `a3` if it has attention, `m3` if it treats each token by itself, and otherwise `s3`. One that
+   takes an embedding of its layer's own is `e3`.
 3. Try the ways to run it, from the best to the plainest: split into heads or whole, and packed or padded.
 4. Keep the first way that gives the traced output again, in a batch with another row and a cached prefix.
 5. Check the model as a whole. Its own forward pass is the truth in every check.
@@ -36,13 +37,16 @@ TOLERANCE = {torch.float64: 1e-4, torch.float32: 2e-3, torch.float16: 1e-2, torc
 """The error that any one token may have, relative to its vector's length. docs/models.md has what rounding gives."""
 _MOST_ROUNDING = 0.02  # the most that is put down to rounding in a sublayer that is unusually sensitive to it
 _PROBE_LENGTH = 16
+_LEVELS = 1e-25, 1e25  # how far the stream may be scaled in all, so that float32 holds outputs and gradients
 _LONGEST_WINDOW = 1024  # a longer sliding window would take too long to cross
 
 
 @dataclass(frozen=True, eq=False)
 class TracedDecoder:
     transformer: Transformer
-    trace: Trace
+    first_block: str
+    logits: Tensor
+    """The model's own, on a fixed input."""
     errors: dict[str, float]
     """For each sublayer, how far its output is from the model's own, relative to its size."""
     checks: dict[str, float]
@@ -69,9 +73,9 @@ def trace_decoder(source: Any, device: torch.device | None = None, dtype: torch.
     embedder, _ = _first_that_passes(
         [partial(lambda x: x, each) for each in layouts], trial.check_embedding, "embedding"
     )
-    sublayers = []
+    sublayers: list[Sublayer] = []
     for whole, read in _whole_sublayers(model, traced):
-        ways = list(_ways_to_run(whole, model, read, layouts))
+        ways = list(_ways_to_run(whole, model, read, layouts, sublayers))
         faults: list[str] = []
         sublayer, errors[whole.name] = _first_that_passes(
             ways, partial(trial.check, read, whole.program), whole.path, faults
@@ -82,8 +86,20 @@ def trace_decoder(source: Any, device: torch.device | None = None, dtype: torch.
     unembedding = Unembedding(traced.unembedding, model, _device_of(traced.unembedding, sublayers[-1].device))
     d_model, vocab = traced.embedding.shape[-1], min(len(embedding), traced.logits.shape[-1])
     transformer = Transformer(embedder, tuple(sublayers), unembedding, d_model, vocab, context, dtype, device)
+    _require_levels(transformer)
     with refusing("The model's sublayers cannot be run one after another"):
-        return TracedDecoder(transformer, traced, errors, check_whole(transformer, traced), kept_whole)
+        checks = check_whole(transformer, traced)
+    traced.release()
+    return TracedDecoder(transformer, traced.first_block, traced.logits, errors, checks, kept_whole)
+
+
+def _require_levels(model: Transformer) -> None:
+    for sublayer, level in zip(model.sublayers, () if model.levels is None else model.levels[1:].abs(), strict=False):
+        if not _LEVELS[0] < level.min() <= level.max() < _LEVELS[1]:
+            raise EdgewiseError(
+                f"By {sublayer.path}, the residual stream has been multiplied by zero, or by a factor that is too "
+                "far from 1 for the earlier outputs to be followed through it."
+            )
 
 
 def _whole_sublayers(model: Any, traced: Trace) -> list[tuple[Sublayer, Tensor]]:
@@ -94,8 +110,9 @@ def _whole_sublayers(model: Any, traced: Trace) -> list[tuple[Sublayer, Tensor]]
     programs = [Program.of(write, model) for write in writes]
     reads = [stream_read_by(program.output, program.calls[-1].path) for program in programs]
     letters = [_letter(model, program, read) for program, read in zip(programs, reads, strict=True)]
-    sublayers: list[tuple[Sublayer, Tensor]] = []
-    for number, (name, program, read) in enumerate(zip(_names(letters, programs), programs, reads, strict=True)):
+    names = _names(["e" if each.layer_inputs else x for x, each in zip(letters, programs, strict=True)], programs)
+    sublayers, column = list[tuple[Sublayer, Tensor]](), traced.embedding.shape[-1]
+    for number, (name, program, read) in enumerate(zip(names, programs, reads, strict=True)):
         n_read, before = len(read.writes), reads[number - 1].writes
         if read.writes not in (writes[:number], before) or read.traced is None:
             raise EdgewiseError(f"{program.calls[-1].path} reads an earlier state of the stream than the latest.")
@@ -103,8 +120,17 @@ def _whole_sublayers(model: Any, traced: Trace) -> list[tuple[Sublayer, Tensor]]
             letter == "m" or len(later.writes) <= number for letter, later in zip(letters, reads, strict=True)
         )
         device = _device_of(program, read.traced.device)
-        sublayers.append((Sublayer(name, number, n_read, is_last, device, program, None), read.traced.to(device)))
+        carry, width = traced.final_stream.carries[number], sum(each.width for each in program.layer_inputs)
+        carry = None if carry is None else carry.to(widen(read.traced).dtype).to(device)
+        columns, column = slice(column, column + width) if width else None, column + width
+        whole = Sublayer(name, number, n_read, is_last, device, program, None, carry, columns)
+        sublayers.append((whole, read.traced.to(device)))
     return sublayers
+
+
+def _input_of(program: Program, read: Tensor) -> Tensor:
+    """What the program took in the traced run."""
+    return torch.cat([read, *(each.traced.to(read) for each in program.layer_inputs if each.traced is not None)], -1)
 
 
 @torch.enable_grad()
@@ -113,7 +139,7 @@ def _letter(model: Any, program: Program, read: Value) -> str:
         return "a"
     with refusing(f"{program.calls[-1].path} cannot be run and differentiated by itself"):
         assert read.traced is not None
-        x = read.traced.clone().requires_grad_()
+        x = _input_of(program, read.traced).requires_grad_()
         last = program(x.to(_device_of(program, x.device)))[..., -1, :]
         (gradient,) = torch.autograd.grad(last, x, torch.linspace(-1, 2, last.numel()).to(last).view_as(last))
     return "s" if gradient[0, :-1].any() else "m"
@@ -132,13 +158,18 @@ def _names(letters: Sequence[str], programs: Sequence[Program]) -> Iterator[str]
 
 
 def _ways_to_run(
-    whole: Sublayer, model: Any, read: Tensor, layouts: Sequence[Layout]
+    whole: Sublayer, model: Any, read: Tensor, layouts: Sequence[Layout], earlier: Sequence[Sublayer]
 ) -> Iterator[Callable[[], Sublayer]]:
     if any(map(_counts_tokens, whole.program.modules.values())):
         layouts = [layouts[-1]] * len(layouts)
+    if shared := [call.keys_from for call in whole.program.calls if call.keys_from]:
+        # Its queries and its keys read the stream at two depths, so it cannot be one node with one input.
+        keys_from = next(each for each in earlier if shared[0] in each.program.calls)
+        yield from (partial(split_into_heads, whole, model, read, layout, keys_from) for layout in layouts)
+        return
     if whole.name.startswith("a"):
         yield from (partial(split_into_heads, whole, model, read, layout) for layout in layouts)
-    if whole.name.startswith("m"):
+    if whole.name.startswith("m") or (whole.columns and _letter(model, whole.program, Value(None, traced=read)) == "m"):
         yield lambda: whole
     for layout in layouts if whole.name.startswith("a") else layouts[1:]:
         yield partial(replace, whole, layout=layout, program=whole.program.on(layout.model))
@@ -231,32 +262,39 @@ class TrialBatch:
         self._first = PackedBatch(first, [0, 0], (), [0, 0], device)
         self._cache = KVSegment(self._first.grid_positions, {})
         self._second = PackedBatch(second, [cut + 1, cut], (self._cache,), [0, 0], device)
+        self._reads: dict[int, Tensor] = {}  # the traced stream at each depth so far
         self._tolerance = TOLERANCE[trace.embedding.dtype]
 
     def check_embedding(self, layout: Layout) -> float:
         self._cache.states[EMBEDDING] = (self._first.to_rows(self._first.tokens[None, :, None])[0],)
-        return self._compare("the embedding", layout.embed(self._second.tokens, self._second), self._trace.embedding)
+        traced = [self._trace.embedding, *(each.traced for each in self._trace.layer_inputs if each.traced is not None)]
+        ours = layout.embed(self._second.tokens, self._second).split([x.shape[-1] for x in traced], -1)
+        return max(self._compare("the embedding", *both) for both in zip(ours, traced, strict=True))
 
     def check(self, read: Tensor, plain: Program, sublayer: Sublayer) -> float:
         """`read` is the stream that the sublayer read in the traced run, and `plain` its program as it ran there."""
         sublayer, traced = replace(sublayer, is_last=False), sublayer.program.output.traced
         assert traced is not None
         first, second = (read[0, [*other, *ours]] for other, ours in self._parts)
-        self._cache.states[sublayer.number] = sublayer(first, self._first).state
+        self._reads[sublayer.n_read], given = read, _input_of(plain, read)
+        beside = given[..., read.shape[-1] :] if sublayer.columns else sublayer.beside(self._reads)
+        beside_first, beside_second = (None if beside is None else beside[0, [*a, *b]] for a, b in self._parts)
+        self._cache.states[sublayer.number] = sublayer(first, self._first, beside_first).state
         with torch.enable_grad():  # as two variants with gradients, which is the most that is asked of a sublayer
-            activations = sublayer(torch.stack([second.flip(0), second]).requires_grad_(), self._second)
+            activations = sublayer(torch.stack([second.flip(0), second]).requires_grad_(), self._second, beside_second)
         # In 16 bits, rounding can send a few tokens to other experts.
         quantile = 0.8 if sublayer.name.startswith("m") and read.element_size() == 2 else 1.0
-        compare = partial(self._compare, traced=traced, rounding=lambda: _effect_of_rounding(plain, read))
+        compare = partial(self._compare, traced=traced, rounding=lambda: _effect_of_rounding(plain, given))
         error = compare("its output", activations.write[1].detach(), quantile=quantile)
         if isinstance(sublayer, SplitAttention):
             self._compare("its norm", sublayer.pre_norm(second), sublayer.before.by_token(read))
             heads = sublayer.output(activations)[1]
             error = max(error, compare("the sum of its heads", sublayer.write_of(heads)))
-            inputs, qkv = [0, 3 * sublayer.n_heads - 1], sublayer.project(second)
+            inputs, qkv = [0, 3 * sublayer.n_heads - 1], sublayer.project(second, beside_second)
             qkv[:, inputs] = 0
-            sublayer.project_each([second[None]], [inputs], [qkv])
-            self._compare("a head's projection", qkv.flatten(1), sublayer.project(read).flatten(2))
+            streams = torch.stack([second, second if beside_second is None else beside_second])
+            sublayer.project_each([streams], [[place] for place in inputs], [qkv, qkv])
+            self._compare("a head's projection", qkv.flatten(1), sublayer.project(read, beside).flatten(2))
         return error
 
     def _compare(
@@ -290,10 +328,12 @@ def check_whole(model: Transformer, trace: Trace) -> dict[str, float]:
     embedding, corrupted = (model.embed(tokens, packed) for tokens in (packed.tokens, packed.tokens.roll(1)))
     outputs, final = model.run(embedding, packed)
     assert trace.final_stream.traced is not None
-    writes = (each.write_of(outputs.parts[each.name]).to(model.device) for each in model.sublayers)
+    total = model.stream_of(outputs.parts["input"])
+    for each in model.sublayers:
+        total = each.carried(total) + each.write_of(outputs.parts[each.name])
     every_edge = np.ones(model.graph.n_edges, dtype=bool)
     compared = {
-        "The sources add up to the stream": (packed.at_scored(sum(writes, outputs.parts["input"])), final),
+        "The sources add up to the stream": (packed.at_scored(total), final),
         "The unembedding gives the model's logits": (
             model.logits(trace.final_stream.traced[0, -n:]),
             trace.logits[0, -n:],

@@ -2,6 +2,9 @@
 
 Every number is computed by the model's own modules, which tracing.py found. They may lie on several devices: each
 sublayer moves the stream to its own, and what it computes stays there.
+
+Where a model scales its stream, a source's output reaches a destination times every carry between them. With level(d)
+the product of the first d carries, that is level(the destination's depth) / level(the depth just after the source).
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,8 +22,8 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.decoder.heads import SplitAttention
 from edgewise.models.decoder.layouts import EMBEDDING, Layout, Padded
 from edgewise.models.decoder.packing import CachedState, KeptPrefixes, KVCache, KVSegment, PackedBatch, Prefixes
-from edgewise.models.decoder.sublayers import Activations, Sublayer, Unembedding
-from edgewise.models.tensors import QKV, FinalStream, Logits, Outputs, Stream, large_empty, logits_cost, widen
+from edgewise.models.decoder.sublayers import Activations, Held, Sublayer, Unembedding
+from edgewise.models.tensors import QKV, Embedding, FinalStream, Logits, Outputs, Stream, large_empty, logits_cost, widen
 from edgewise.models.tokenizer import Tokens
 
 LONG_ROW = 1000
@@ -45,10 +48,39 @@ class Transformer:
     @cached_property
     def graph(self) -> Graph:
         n_sources = [*(sources.start for sources in self.sources_of), self.sources_of[-1].stop]
-        reads = {name: range(n_sources[each.n_read]) for each in self.sublayers for name in each.destinations}
-        reads["logits"] = range(n_sources[-1])
+        destinations = (*(name for sublayer in self.sublayers for name in sublayer.destinations), "logits")
         sources = ("input", *(node for sublayer in self.sublayers for node in sublayer.nodes))
-        return Graph(sources, tuple(reads), tuple(reads.values()), self.d_model)
+        return Graph(sources, destinations, tuple(range(n_sources[depth]) for depth in self.depths), self.d_model)
+
+    @cached_property
+    def depths(self) -> list[int]:
+        """For each destination, how many sublayers have written to the stream that it reads."""
+        depths = [each.depth_of(place) for each in self.sublayers for place in range(len(each.destinations))]
+        return [*depths, len(self.sublayers)]
+
+    @cached_property
+    def held_depths(self) -> set[int]:
+        """The depths at which later layers' keys and values read the stream."""
+        return {each.keys_from.n_read for each in self.sublayers if isinstance(each, SplitAttention) and each.keys_from}
+
+    @cached_property
+    def levels(self) -> Float[Tensor, "depth channel"] | None:
+        """None if the stream is never scaled."""
+        if all(each.carry is None for each in self.sublayers):
+            return None
+        one = self.zeros(self.d_model) + 1
+        carries = (one if each.carry is None else one * each.carry.to(one) for each in self.sublayers)
+        return torch.stack([one, *carries]).cumprod(0)
+
+    def to_depth(self, x: Tensor, depth: int) -> Tensor:
+        """A vector in the embedding, as it arrives at `depth`. This also takes a gradient the other way."""
+        return x if self.levels is None else x * self.levels[depth].to(x.device)
+
+    def from_depth(self, x: Tensor, depth: int) -> Tensor:
+        return x if self.levels is None else x / self.levels[depth].to(x.device)
+
+    def stream_of(self, embedding: Embedding) -> Stream:
+        return embedding if embedding.shape[-1] == self.d_model else embedding[..., : self.d_model]
 
     @cached_property
     def sources_of(self) -> list[range]:
@@ -68,7 +100,7 @@ class Transformer:
     @property
     def embeds_positions(self) -> bool:
         packed = PackedBatch([(0, 0)], [0], (), [0], self.device)
-        return not torch.equal(*self.embed(packed.tokens, packed))
+        return not torch.equal(*self.stream_of(self.embed(packed.tokens, packed)))
 
     @property
     def reruns_whole_rows(self) -> bool:
@@ -124,23 +156,23 @@ class Transformer:
         if length > self.context:
             raise EdgewiseError(f"The input has {length:,} tokens, past the model's context of {self.context:,}.")
 
-    def embed(self, tokens: Int[Tensor, " token"], packed: PackedBatch) -> Stream:
+    def embed(self, tokens: Int[Tensor, " token"], packed: PackedBatch) -> Embedding:
         return self.embedder.embed(tokens, packed)
 
-    def run(self, embedding: Stream, packed: PackedBatch) -> tuple[Outputs, FinalStream]:
+    def run(self, embedding: Embedding, packed: PackedBatch) -> tuple[Outputs, FinalStream]:
         """The sources' outputs and the final stream. Each sublayer's other activations are freed as it finishes."""
         parts = {"input": widen(embedding.detach())}
         for sublayer, activations, stream in self._steps(embedding, packed):  # noqa: B007  (the last stream is used)
             parts[sublayer.name] = sublayer.output(activations)
         return Outputs(parts), packed.at_scored(stream)
 
-    def record(self, embedding: Stream, packed: PackedBatch, *, added: Mapping[str, Tensor] = {}) -> "Recording":
+    def record(self, embedding: Embedding, packed: PackedBatch, *, added: Mapping[str, Tensor] = {}) -> "Recording":
         """What is `added` under a sublayer's name, in the form of its output, goes into the stream with that."""
         _, activations, streams = zip(*self._steps(embedding, packed, added=added), strict=True)
         return Recording(self, packed, embedding, activations, streams[-1])
 
     def run_lined_up(
-        self, embedding: Stream, own: PackedBatch, line_up: Callable[[Tensor], Tensor], packed: PackedBatch
+        self, embedding: Embedding, own: PackedBatch, line_up: Callable[[Tensor], Tensor], packed: PackedBatch
     ) -> tuple[Outputs, FinalStream]:
         """`run` on the batch `own`, with the outputs brought by `line_up` to the tokens of `packed`."""
         parts, unmatched = {"input": line_up(widen(embedding))}, {}
@@ -149,7 +181,7 @@ class Transformer:
             if isinstance(sublayer, SplitAttention) and activations.qkv is not None:
                 here = sublayer.from_qkv(read, line_up(activations.qkv), packed, per_head=False)
             elif sublayer.layout:
-                here = sublayer(read, packed)
+                here = sublayer(read, packed, None if activations.beside is None else line_up(activations.beside))
             else:
                 continue
             unmatched[sublayer.name] = parts[sublayer.name] - sublayer.output(here)
@@ -160,9 +192,9 @@ class Transformer:
         stop = self.graph.first_destinations[self.sources_of[sublayer.number].start] + len(sublayer.destinations)
         return self.graph.first_edge[stop - len(sublayer.nodes) : stop]
 
-    def final_stream(self, stream: Stream, packed: PackedBatch, start: int = 0) -> FinalStream:
-        """Run the model from the `stream` that sublayer `start` reads."""
-        for _, _, later in self._steps(stream, packed, start):
+    def final_stream(self, stream: Stream, packed: PackedBatch, start: int = 0, held: Held | None = None) -> FinalStream:
+        """Run the model from the embedding, or from the `stream` that sublayer `start` reads and what is `held`."""
+        for _, _, later in self._steps(stream, packed, start, held=held):
             stream = later
         return packed.at_scored(stream)
 
@@ -175,13 +207,18 @@ class Transformer:
     def expand(
         self, outputs: Outputs, out: Float[Tensor, "source token d_model"] | None = None
     ) -> Float[Tensor, "source token d_model"]:
-        """Each source's output as a vector in the stream, on `device`. They are written into `out`, if it is given."""
-        embedding = outputs.parts["input"]
+        """Each source's output as a vector in the stream, on `device`. They are written into `out`, if it is given.
+
+        They are at the embedding's level, so `to_depth` gives them as a destination gets them.
+        """
+        embedding = self.stream_of(outputs.parts["input"])
         shape = len(self.graph.sources), *embedding.shape
         sources = large_empty(shape, embedding.dtype, embedding.device) if out is None else out
         sources[0] = embedding
         for sublayer, own in zip(self.sublayers, self.sources_of, strict=True):
             sublayer.expand(outputs.parts[sublayer.name], sources[own.start : own.stop])
+            if self.levels is not None:
+                sources[own.start : own.stop] /= self.levels[sublayer.number + 1]
         return sources
 
     def extend_cache(self, packed: PackedBatch) -> tuple[KVSegment, FinalStream]:
@@ -200,14 +237,17 @@ class Transformer:
         return self.prefixes().cache_of(rows)
 
     def _steps(
-        self, stream: Stream, packed: PackedBatch, start: int = 0, added: Mapping[str, Tensor] = {}
+        self, stream: Stream, packed: PackedBatch, start: int = 0, added: Mapping[str, Tensor] = {}, held: Held | None = None
     ) -> Iterator[tuple[Sublayer, Activations, Stream]]:
         """Each sublayer, what it computed, and the stream after it."""
+        kept, stream = dict(held or {EMBEDDING: stream}), self.stream_of(stream)
         for sublayer in self.sublayers[start:]:
             if sublayer.n_read == sublayer.number:  # otherwise it reads what the sublayer before it read
                 read = stream
-            activations = sublayer(read, packed)
-            stream = stream.to(sublayer.device) + activations.write
+            if sublayer.number in self.held_depths:
+                kept[sublayer.number] = read
+            activations = sublayer(read, packed, sublayer.beside(kept))
+            stream = sublayer.carried(stream) + activations.write
             if sublayer.name in added:
                 stream = stream + sublayer.in_stream(added[sublayer.name]).to(stream.dtype)
             yield sublayer, activations, stream
@@ -219,12 +259,16 @@ class Recording:
 
     model: Transformer
     packed: PackedBatch
-    embedding: Stream
+    embedding: Embedding
     activations: Sequence[Activations]
     last_stream: Stream
 
     def final_stream(self) -> FinalStream:
         return self.packed.at_scored(self.last_stream)
+
+    @property
+    def held(self) -> Held:
+        return {EMBEDDING: self.embedding} | {depth: self.activations[depth].read for depth in self.model.held_depths}
 
     def outputs(self) -> Outputs:
         both = zip(self.model.sublayers, self.activations, strict=True)
@@ -235,8 +279,9 @@ class Recording:
         parallel = [other.number for other in self.model.sublayers if other.n_read == sublayer.n_read]
         stream = self.activations[sublayer.number].read
         for number in parallel:
-            stream = stream + (write if number == sublayer.number else self.activations[number].write).to(stream.device)
-        return self.model.final_stream(stream, self.packed, parallel[-1] + 1)
+            own = write if number == sublayer.number else self.activations[number].write
+            stream = self.model.sublayers[number].carried(stream) + own
+        return self.model.final_stream(stream, self.packed, parallel[-1] + 1, self.held)
 
 
 def head_names(model: Transformer) -> list[str]:

@@ -6,6 +6,8 @@
 So an edge of weight 1 is kept, and one of weight 0 is ablated. With g(d) the gradient at d's input,
 
     ∂L/∂weight(s → d) = g(d) · change(s),      ∂L/∂change(s) = Σ weight(s → d) · g(d).
+
+Where a model scales its stream, the changes are kept at the embedding's level (transformer.py).
 """
 
 from collections import defaultdict
@@ -22,10 +24,11 @@ from torch import Tensor
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import reaching_logits
 from edgewise.models.decoder.heads import SplitAttention
+from edgewise.models.decoder.layouts import EMBEDDING
 from edgewise.models.decoder.packing import PackedBatch
 from edgewise.models.decoder.sublayers import Sublayer
 from edgewise.models.decoder.transformer import Transformer
-from edgewise.models.tensors import QKV, FinalStream, Heads, Outputs, Stream, large_empty, widen
+from edgewise.models.tensors import QKV, Embedding, FinalStream, Heads, Outputs, Stream, large_empty, widen
 
 EdgeWeights = NDArray[np.bool_] | NDArray[np.floating]
 """A number for each edge. A hard circuit's mask is one."""
@@ -41,13 +44,15 @@ class Donor(NamedTuple):
     weights: EdgeWeights
     outputs: Float[Tensor, "source token d_model"]
     unmatched: Mapping[str, Tensor] = {}
+    embedding: Tensor | None = None
+    """Needed only if some layers have embeddings of their own."""
 
 
 class Changes:
     """How far each live source's output is from its ablated one. A live source has a weighted path to the logits."""
 
     def __init__(self, model: Transformer, weights: EdgeWeights, like: Stream, donor: Donor | None = None) -> None:
-        self._graph, self.weights, self._dtype, self.donor = model.graph, weights, model.dtype, donor
+        self._graph, self.weights, self._model, self.donor = model.graph, weights, model, donor
         # Under a norm over all of a layer's heads, a head acts on the others even if it has no edge out.
         coupled = [model.sources_of[each.number] for each in model.sublayers if each.is_coupled]
         self.is_live = reaching_logits(model.graph, weights != 0, coupled)[:-1]
@@ -67,11 +72,12 @@ class Changes:
         changes = self.of(sources)
         weights = self.weights[self._edges_into(destinations)]
         inputs = changes.new_empty(len(destinations), *ablated.shape)
-        _add_weighted(inputs, weights, changes, ablated.to(changes), self.is_sparse)
+        depth = self._model.depths[destinations[0]]
+        _add_weighted(inputs, weights, changes, self._model.from_depth(ablated.to(changes), depth), self.is_sparse)
         if self.donor:
             edges = self._graph.first_edge[destinations, None] + np.arange(len(sources))
             _add_weighted(inputs, self.donor.weights[edges], self.donor.outputs[: len(sources)].to(changes))
-        return inputs.to(ablated.device, self._dtype)
+        return self._model.to_depth(inputs, depth).to(ablated.device, self._model.dtype)
 
     def with_equal_inputs(self, destinations: Indices) -> list[list[int]]:
         """`destinations`, which read the same stream, in groups whose edges have the same weights."""
@@ -85,6 +91,7 @@ class Changes:
     def backward(self, destinations: Indices, at_inputs: Inputs) -> None:
         """Pass the gradient at the inputs of `destinations` on to their edges' weights, and to their sources."""
         sources, edges = self._graph.reads[destinations[0]], self._edges_into(destinations)
+        at_inputs = self._model.to_depth(at_inputs, self._model.depths[destinations[0]])
         weights, at_inputs, changes = self.weights[edges], at_inputs.to(self._values).flatten(1), self.of(sources)
         _add_weighted(self.gradient_at(sources), weights.T, at_inputs.view(-1, *changes.shape[1:]))
         if _is_sparse(weights, changes):
@@ -147,9 +154,10 @@ class _Step(NamedTuple):
     """What the backward pass needs of a sublayer. For split attention, these are its q, k and v, and its heads."""
 
     sublayer: Sublayer
-    ablated_stream: Stream
+    ablated: "_Ablated"
     input: Tensor
     output: Tensor
+    layer_input: Tensor | None
 
 
 class _Ablated(NamedTuple):
@@ -159,21 +167,26 @@ class _Ablated(NamedTuple):
     qkv: Tensor | None
     output: Tensor
     stream_after: Stream
+    beside: Tensor | None
+
+    def stream_at(self, attention: SplitAttention, place: int) -> Stream:
+        return self.read if self.beside is None or place < attention.n_heads else self.beside
 
 
-def _run_ablated(model: Transformer, embedding: Stream, packed: PackedBatch) -> Iterator[_Ablated]:
+def _run_ablated(model: Transformer, embedding: Embedding, packed: PackedBatch) -> Iterator[_Ablated]:
     for sublayer, own, stream in model._steps(embedding, packed):
-        yield _Ablated(own.read, own.qkv, sublayer.output(own), stream)
+        yield _Ablated(own.read, own.qkv, sublayer.output(own), stream, own.beside)
 
 
 def _added_up(model: Transformer, outputs: Outputs) -> Iterator[_Ablated]:
     """From outputs that no run of the model gave."""
-    streams = [outputs.parts["input"]]
+    streams = {EMBEDDING: outputs.parts["input"], 0: model.stream_of(outputs.parts["input"])}
     for sublayer in model.sublayers:
         read, output = streams[sublayer.n_read].to(sublayer.device), outputs.parts[sublayer.name]
-        qkv = sublayer.project(read.to(model.dtype)) if isinstance(sublayer, SplitAttention) else None
-        streams.append(streams[-1].to(sublayer.device) + sublayer.write_of(output))
-        yield _Ablated(read, qkv, output, streams[-1])
+        beside, depth = sublayer.beside(streams), sublayer.number
+        qkv = sublayer.project(read.to(model.dtype), beside) if isinstance(sublayer, SplitAttention) else None
+        streams[depth + 1] = sublayer.carried(streams[depth]) + sublayer.write_of(output)
+        yield _Ablated(read, qkv, output, streams[depth + 1], beside)
 
 
 class CircuitRunner:
@@ -183,7 +196,7 @@ class CircuitRunner:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Transformer, packed: PackedBatch, ablated: Stream | Outputs, once: bool = False) -> None:
+    def __init__(self, model: Transformer, packed: PackedBatch, ablated: Embedding | Outputs, once: bool = False) -> None:
         """`ablated` is the corrupted input's embedding, or else each source's ablated output.
 
         A runner that will `run` only `once` makes the ablated run in step with that, and so need not hold it.
@@ -195,40 +208,46 @@ class CircuitRunner:
         self._ablated: Iterable[_Ablated] = steps if once else list(steps)
 
     @torch.no_grad()
-    def run(self, weights: EdgeWeights, embedding: Stream, donor: Donor | None = None) -> FinalStream:
-        changes = Changes(self._model, weights, embedding, donor)
+    def run(self, weights: EdgeWeights, embedding: Embedding, donor: Donor | None = None) -> FinalStream:
+        changes = Changes(self._model, weights, self._model.stream_of(embedding), donor)
         return self._packed.at_scored(self._forward(changes, embedding, None))
 
     @torch.enable_grad()
     def gradient(
-        self, weights: EdgeWeights, embedding: Stream, objective: Callable[[FinalStream], Tensor]
+        self, weights: EdgeWeights, embedding: Embedding, objective: Callable[[FinalStream], Tensor]
     ) -> NDArray[np.float64]:
         """The objective's gradient in each weight that is not 0.
 
         Autograd goes through one sublayer at a time. Each head's own stream is made again rather than kept.
         """
-        model, changes, steps = self._model, Changes(self._model, weights, embedding), list[_Step]()
+        model, steps = self._model, list[_Step]()
+        changes = Changes(model, weights, model.stream_of(embedding))
         last, first_destinations = self._forward(changes, embedding, steps), model.graph.first_destinations
         (at_last,) = torch.autograd.grad(objective(self._packed.at_scored(last.requires_grad_())), last)
         changes.backward(first_destinations[-1:], at_last[None])
-        through_unmatched = np.zeros(len(weights))
+        outside_stream = np.zeros(len(weights))
         while steps:
-            sublayer, stream, given, output = steps.pop()
+            sublayer, ablated, given, output, own = steps.pop()
             sources = model.sources_of[sublayer.number]
             if sublayer.name in self._unmatched:
-                through_unmatched[model.unmatched_edges(sublayer)] = self._unmatched_gradient(sublayer, changes)
+                outside_stream[model.unmatched_edges(sublayer)] = self._unmatched_gradient(sublayer, changes)
             if isinstance(sublayer, SplitAttention):
-                self._backward_heads(sublayer, stream, given, output, changes)
-            else:
-                (at_input,) = torch.autograd.grad(output, given, changes.gradient_at(sources)[0].to(output))
-                changes.backward(first_destinations[sources], at_input[None])
-        return changes.weight_gradient() + through_unmatched * (weights != 0)
+                self._backward_heads(sublayer, ablated, given, output, changes)
+                continue
+            at_output = model.from_depth(changes.gradient_at(sources)[0], sublayer.number + 1).to(output)
+            at_input, *at_own = torch.autograd.grad(output, [given] if own is None else [given, own], at_output)
+            changes.backward(first_destinations[sources], at_input[None])
+            if at_own:
+                change = (embedding - self._ablated_input)[:, sublayer.columns]
+                outside_stream[self._edge_from_input(sublayer)] += float((at_own[0].to(change) * change).sum())
+        return changes.weight_gradient() + outside_stream * (weights != 0)
 
     @torch.no_grad()
     def _unmatched_gradient(self, sublayer: Sublayer, changes: Changes) -> NDArray[np.float64]:
         """In the weight of each node's edge that carries what is unmatched. A weight w adds 1 − w times that."""
         sources, gradient = self._model.sources_of[sublayer.number], np.zeros(len(sublayer.nodes))
-        at_outputs, is_live = changes.gradient_at(sources), changes.is_live[sources]
+        at_outputs = self._model.from_depth(changes.gradient_at(sources), sublayer.number + 1)
+        is_live = changes.is_live[sources]
         each_node = at_outputs.new_empty(len(sources), *at_outputs.shape[1:])
         sublayer.expand(self._unmatched[sublayer.name], each_node)
         gradient[is_live] = -(each_node[torch.from_numpy(is_live)] * at_outputs).sum((1, 2)).cpu().numpy()
@@ -242,18 +261,31 @@ class CircuitRunner:
                 output = output - sublayer.share_of(unmatched[sublayer.name], own)
         return output
 
-    def _forward(self, changes: Changes, embedding: Stream, steps: list[_Step] | None) -> Stream:
+    def _edge_from_input(self, sublayer: Sublayer) -> int:
+        graph = self._model.graph
+        return int(graph.first_edge[graph.first_destinations[self._model.sources_of[sublayer.number].start]])
+
+    def _layer_input(self, sublayer: Sublayer, embedding: Embedding, changes: Changes) -> Tensor:
+        """The sublayer's own embedding, which comes by its edge from `input`."""
+        edge, ablated = self._edge_from_input(sublayer), self._ablated_input[:, sublayer.columns]
+        own = torch.lerp(ablated, embedding[:, sublayer.columns].to(ablated), float(changes.weights[edge]))
+        if changes.donor:
+            assert changes.donor.embedding is not None
+            own += float(changes.donor.weights[edge]) * changes.donor.embedding[:, sublayer.columns]
+        return own
+
+    def _forward(self, changes: Changes, embedding: Embedding, steps: list[_Step] | None) -> Stream:
         """The input of the logits. For a backward pass, each sublayer that runs is added to `steps`."""
         model, first_destinations = self._model, self._model.graph.first_destinations
         carried: _Carried = [(self._unmatched, 1.0 - changes.weights)] if self._unmatched else []
         if changes.donor:
             carried.append((changes.donor.unmatched, 1.0 * changes.donor.weights))
         if changes.is_live[0]:
-            changes.of(range(1))[0] = embedding - self._ablated_input
+            changes.of(range(1))[0] = model.stream_of(embedding - self._ablated_input)
         for sublayer, sources, ablated in zip(model.sublayers, model.sources_of, self._ablated, strict=True):
             if not changes.is_live[sources].any():
                 continue
-            baseline = self._less_unmatched(sublayer, ablated.output, carried)
+            baseline, own = self._less_unmatched(sublayer, ablated.output, carried), None
             if isinstance(sublayer, SplitAttention):
                 given = self._qkv(sublayer, ablated, changes).requires_grad_(steps is not None)
                 output = self._heads(sublayer, given)
@@ -263,10 +295,14 @@ class CircuitRunner:
                     torch.mm(change[:, head], weights[head], out=into)
             else:
                 given = changes.inputs(first_destinations[sources], ablated.read)[0]
-                output = sublayer(given.requires_grad_(steps is not None), self._packed).write
+                if sublayer.columns:
+                    own = self._layer_input(sublayer, embedding, changes).requires_grad_(steps is not None)
+                output = sublayer(given.requires_grad_(steps is not None), self._packed, own).write
                 changes.of(sources)[0].copy_(output.detach() - baseline)
+            if model.levels is not None:
+                changes.of(sources).div_(model.levels[sublayer.number + 1])
             if steps is not None:
-                steps.append(_Step(sublayer, ablated.read, given, output))
+                steps.append(_Step(sublayer, ablated, given, output, own))
         return changes.inputs(first_destinations[-1:], ablated.stream_after)[0]
 
     def _qkv(self, attention: SplitAttention, ablated: _Ablated, changes: Changes) -> QKV:
@@ -274,7 +310,7 @@ class CircuitRunner:
         first, changed = self._changed_inputs(attention, changes)
         qkv, groups = ablated.qkv.clone(), changes.with_equal_inputs(changed)
         stacks = self._in_stacks(np.array([group[0] for group in groups], np.int64), attention, changes)
-        streams = (changes.inputs(destinations, ablated.read) for destinations in stacks)
+        streams = (changes.inputs(each, ablated.stream_at(attention, each[0] - first)) for each in stacks)
         attention.project_each(streams, [[each - first for each in group] for group in groups], [qkv] * len(groups))
         return qkv
 
@@ -286,17 +322,18 @@ class CircuitRunner:
         return widen(heads) * norm.scale(attention.sum_heads(heads, self._packed))[..., None]
 
     def _backward_heads(
-        self, attention: SplitAttention, stream: Stream, qkv: QKV, heads: Heads, changes: Changes
+        self, attention: SplitAttention, ablated: _Ablated, qkv: QKV, heads: Heads, changes: Changes
     ) -> None:
         sources = self._model.sources_of[attention.number]
         at_heads, output_weights = torch.zeros_like(heads), attention.output_weights()
-        for head, at_output in zip(np.flatnonzero(changes.is_live[sources]), changes.gradient_at(sources), strict=True):
+        at_outputs = self._model.from_depth(changes.gradient_at(sources), attention.number + 1)
+        for head, at_output in zip(np.flatnonzero(changes.is_live[sources]), at_outputs, strict=True):
             at_heads[:, head] = at_output.to(heads) @ output_weights[head].T
         (at_qkv,), weights = torch.autograd.grad(heads, qkv, at_heads), attention._block_weights()
         first, changed = self._changed_inputs(attention, changes)
         for destinations in self._in_stacks(changed, attention, changes):
-            streams = changes.inputs(destinations, stream).requires_grad_()
-            normed = attention.before.by_token(streams)
+            streams = changes.inputs(destinations, ablated.stream_at(attention, destinations[0] - first)).requires_grad_()
+            normed = attention.reader_of(destinations[0] - first).before.by_token(streams)
             at_normed = torch.zeros_like(normed)
             for index, into in zip((destinations - first).tolist(), at_normed, strict=True):
                 for place in attention.places_of(index):
@@ -312,4 +349,8 @@ class CircuitRunner:
     def _in_stacks(self, destinations: Indices, attention: SplitAttention, changes: Changes) -> list[Indices]:
         """Some at a time, since each has a whole stream. A sparse circuit's are few enough to stay in the cache."""
         at_once = (1 if changes.is_sparse else attention.n_heads) * max(_TOKENS_AT_ONCE // len(self._ablated_input), 1)
-        return [destinations[start : start + at_once] for start in range(0, len(destinations), at_once)]
+        parts = [destinations]
+        if attention.keys_from:  # its queries read another stream than its keys and values
+            is_query = np.array([self._model.depths[each] == attention.n_read for each in destinations], bool)
+            parts = [destinations[is_query], destinations[~is_query]]
+        return [part[start : start + at_once] for part in parts for start in range(0, len(part), at_once)]

@@ -62,7 +62,7 @@ class LanguageModel:
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the model, and is the same whether it was loaded in float32 or in bfloat16."""
-        return digest_of(self.source, self.transformer, self.traced.trace.logits, torch.bfloat16)
+        return digest_of(self.source, self.transformer, self.traced.logits, torch.bfloat16)
 
     @cached_property
     def checksum(self) -> str:
@@ -71,7 +71,7 @@ class LanguageModel:
         return (
             self.fingerprint
             if dtype == torch.bfloat16
-            else digest_of(self.source, self.transformer, self.traced.trace.logits, dtype)
+            else digest_of(self.source, self.transformer, self.traced.logits, dtype)
         )
 
 
