@@ -27,7 +27,9 @@ def disagreements(model: LanguageModel) -> dict[str, float]:
     """For each method, the largest error on an edge into each kind of destination of each sublayer."""
     graph, pair, traced = model.transformer.graph, PAIRS[_COMPARED], model.traced
     described = [_describe(sublayer) for sublayer in model.transformer.sublayers]
-    oracle = hooks.Oracle(model.source, described, _readers(traced.transformer.unembedding.program), pair.clean, pair.corrupted)
+    oracle = hooks.Oracle(
+        model.source, described, _readers(traced.transformer.unembedding.program), pair.clean, pair.corrupted
+    )
     assert sorted(oracle.edges()) == sorted(graph.edge_names())
     oracle.check_roles()
     edges, metric = list(dict.fromkeys(_sample_edges(model))), hooks.logit_diff(pair.answer[0], pair.wrong[0])

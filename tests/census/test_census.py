@@ -61,7 +61,9 @@ def test_the_census_notices_a_wrong_score(monkeypatch):
     assert outcome("llama")[0] == "WRONG"
 
 
-@pytest.fixture(scope="module", params=["jamba", "olmo2", "bloom", "deepseek_v3", "qwen3_next", "gemma4_text", "qwen4_moe_text"])
+@pytest.fixture(
+    scope="module", params=["jamba", "olmo2", "bloom", "deepseek_v3", "qwen3_next", "gemma4_text", "qwen4_moe_text"]
+)
 def model(request):
     return load_model(tiny_model(request.param), tiny.tokenizer())
 

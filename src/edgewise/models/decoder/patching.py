@@ -131,7 +131,9 @@ def knock_out(
     return packed.at_scored(losses.whole_input(len(model.sublayers), stream))
 
 
-def _run_sublayer(sublayer: Sublayer, read: Stream, beside: Tensor | None, packed: PackedBatch, losses: "_Losses") -> Activations:
+def _run_sublayer(
+    sublayer: Sublayer, read: Stream, beside: Tensor | None, packed: PackedBatch, losses: "_Losses"
+) -> Activations:
     if not isinstance(sublayer, SplitAttention):
         return sublayer(losses.whole_input(sublayer.number, read), packed, losses.layer_input(sublayer, beside))
     qkv, changed = sublayer.project(read, beside), list(losses.into[sublayer.number])

@@ -27,7 +27,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from edgewise.errors import EdgewiseError
 from edgewise.models.copies import full_precision
-from edgewise.models.programs import RESIDUAL, Arguments, Call, LayerInput, Program, Value, leaves, map_leaves, tensors_in
+from edgewise.models.programs import (
+    RESIDUAL,
+    Arguments,
+    Call,
+    LayerInput,
+    Program,
+    Value,
+    leaves,
+    map_leaves,
+    tensors_in,
+)
 
 _MAY_CHANGE_NOTHING = re.compile(
     r"view|view_as|reshape|flatten|unflatten|squeeze|unsqueeze|expand|getitem|contiguous|clone|dropout|mul|div"
@@ -147,7 +157,9 @@ class _Tracer(TorchFunctionMode):
         if is_before_stream and is_block and x is not None and self._is_by_token(x):
             self.first_block, self.embedding = path, x.clone()
             self._note(x, Value(None, traced=self.embedding))
-        for index, given in enumerate(tensors_in((args, kwargs)) if is_block and x is not None and x in self.values else ()):
+        for index, given in enumerate(
+            tensors_in((args, kwargs)) if is_block and x is not None and x in self.values else ()
+        ):
             if given not in self.values and given.is_floating_point() and self._is_by_token(given):
                 self._passed[given] = LayerInput(path, index, given.shape[-1], given.detach())
         is_flat = x is not None and x.shape[:-1] == self._tokens.shape[1:]

@@ -23,7 +23,17 @@ from edgewise.models.decoder.heads import SplitAttention
 from edgewise.models.decoder.layouts import EMBEDDING, Layout, Padded
 from edgewise.models.decoder.packing import CachedState, KeptPrefixes, KVCache, KVSegment, PackedBatch, Prefixes
 from edgewise.models.decoder.sublayers import Activations, Held, Sublayer, Unembedding
-from edgewise.models.tensors import QKV, Embedding, FinalStream, Logits, Outputs, Stream, large_empty, logits_cost, widen
+from edgewise.models.tensors import (
+    QKV,
+    Embedding,
+    FinalStream,
+    Logits,
+    Outputs,
+    Stream,
+    large_empty,
+    logits_cost,
+    widen,
+)
 from edgewise.models.tokenizer import Tokens
 
 LONG_ROW = 1000
@@ -192,7 +202,9 @@ class Transformer:
         stop = self.graph.first_destinations[self.sources_of[sublayer.number].start] + len(sublayer.destinations)
         return self.graph.first_edge[stop - len(sublayer.nodes) : stop]
 
-    def final_stream(self, stream: Stream, packed: PackedBatch, start: int = 0, held: Held | None = None) -> FinalStream:
+    def final_stream(
+        self, stream: Stream, packed: PackedBatch, start: int = 0, held: Held | None = None
+    ) -> FinalStream:
         """Run the model from the embedding, or from the `stream` that sublayer `start` reads and what is `held`."""
         for _, _, later in self._steps(stream, packed, start, held=held):
             stream = later
@@ -237,7 +249,12 @@ class Transformer:
         return self.prefixes().cache_of(rows)
 
     def _steps(
-        self, stream: Stream, packed: PackedBatch, start: int = 0, added: Mapping[str, Tensor] = {}, held: Held | None = None
+        self,
+        stream: Stream,
+        packed: PackedBatch,
+        start: int = 0,
+        added: Mapping[str, Tensor] = {},
+        held: Held | None = None,
     ) -> Iterator[tuple[Sublayer, Activations, Stream]]:
         """Each sublayer, what it computed, and the stream after it."""
         kept, stream = dict(held or {EMBEDDING: stream}), self.stream_of(stream)

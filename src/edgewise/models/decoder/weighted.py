@@ -196,7 +196,9 @@ class CircuitRunner:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Transformer, packed: PackedBatch, ablated: Embedding | Outputs, once: bool = False) -> None:
+    def __init__(
+        self, model: Transformer, packed: PackedBatch, ablated: Embedding | Outputs, once: bool = False
+    ) -> None:
         """`ablated` is the corrupted input's embedding, or else each source's ablated output.
 
         A runner that will `run` only `once` makes the ablated run in step with that, and so need not hold it.
@@ -332,7 +334,9 @@ class CircuitRunner:
         (at_qkv,), weights = torch.autograd.grad(heads, qkv, at_heads), attention._block_weights()
         first, changed = self._changed_inputs(attention, changes)
         for destinations in self._in_stacks(changed, attention, changes):
-            streams = changes.inputs(destinations, ablated.stream_at(attention, destinations[0] - first)).requires_grad_()
+            streams = changes.inputs(
+                destinations, ablated.stream_at(attention, destinations[0] - first)
+            ).requires_grad_()
             normed = attention.reader_of(destinations[0] - first).before.by_token(streams)
             at_normed = torch.zeros_like(normed)
             for index, into in zip((destinations - first).tolist(), at_normed, strict=True):
