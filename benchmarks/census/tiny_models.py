@@ -23,6 +23,7 @@ VARIANTS = {
     "falcon-new-decoder": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
     "falcon-alibi": ("falcon", {"alibi": True, "parallel_attn": False, "bias": True}),
     "opt-post-norm": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 16}),
+    "gemma4-keys-as-values": ("gemma4_unified_text", {"attention_k_eq_v": True}),
     "gemma4-experts": (
         "gemma4_text",
         {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}

@@ -61,7 +61,7 @@ def loaded(family):
     return load_model(tiny_model(family), tiny.tokenizer(), dtype="float64")
 
 
-@pytest.mark.parametrize(("seed", "family"), list(enumerate([*tiny.CONFIGS, "mamba", "olmo2"])))
+@pytest.mark.parametrize(("seed", "family"), list(enumerate([*tiny.CONFIGS, "mamba", "olmo2", "gemma4_text"])))
 def test_the_empty_circuit_is_the_corrupted_prompts_own_run_and_the_whole_graph_the_clean_ones(seed, family):
     model = loaded(family)
     graph, experiment = model.transformer.graph, Experiment(model.transformer, random_pairs(seed), "kl", 80)
@@ -126,7 +126,7 @@ def test_fisher_scores_equal_slow():
     np.testing.assert_allclose(fast[:, model.transformer.graph.edge_numbers(EDGES)], slow, rtol=1e-6, atol=1e-14)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "mamba"])
+@pytest.mark.parametrize("family", ["gemma2", "mamba", "gemma4_text"])
 def test_a_masks_gradient_is_that_of_its_run(family):
     experiment, rng = Experiment(loaded(family).transformer, PAIRS, "kl", 512), np.random.default_rng(0)
     (batch,) = experiment.batches()

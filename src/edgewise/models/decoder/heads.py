@@ -60,6 +60,8 @@ class Projection:
     like: Tensor
     """An input of one token, in the module's dtype and on its device."""
     d_out: int
+    origin: str | None = None
+    """Where one projection gives both k and v, its own path. `path` is then that of the module that takes this copy."""
 
     def __call__(self, x: Tensor) -> Tensor:
         with full_precision(x.dtype):

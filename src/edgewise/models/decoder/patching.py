@@ -89,7 +89,7 @@ def patch_stream(
 def patch_mixers(
     run: Recording, donor: Recording, layer: int, patch: Int[Tensor, " token"], variants: int
 ) -> Iterator[FinalStream]:
-    """Repeat `run` for each head or other node of `layer` that looks across tokens, with the `donor`'s output of it at `patch`."""
+    """Repeat `run` for each head or other mixer of `layer`, with the `donor`'s output of it at `patch`."""
     for sublayer in (each for each in _sublayers_in(run.model, layer) if each.name[0] in "as"):
         original, donated = run.activations[sublayer.number], donor.activations[sublayer.number]
         patch = patch.to(sublayer.device)

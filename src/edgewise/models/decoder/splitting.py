@@ -30,6 +30,7 @@ def split_into_heads(
     if not isinstance(keys_from, SplitAttention | None):
         raise CannotSplit(f"it uses the keys and values of {keys_from.path}, which is not split into heads")
     *projections, out = _projections(whole.program, model, stream)
+    projections = _with_own_values(whole.program, model, stream, projections)
     first, last = (_call_containing(whole.program, each.path) for each in (projections[0], out))
     normed = Value(first).inputs()[0]
     summed = next(value for value in whole.program.output.ancestors() if value.call is last)
@@ -75,6 +76,26 @@ def _projections(program: Program, model: Any, stream: Tensor) -> list[Projectio
     return [projection for projection, _ in called]
 
 
+def _with_own_values(program: Program, model: Any, stream: Tensor, projections: list[Projection]) -> list[Projection]:
+    """If the second of two projections goes whole to two modules, such as the norms of k and v, each gets a copy."""
+    if len(projections) != 2:
+        return projections
+    (queries, shared), outputs, takers = projections, list[Tensor](), list[str]()
+
+    def note(path: str, _: Any, args: Any) -> None:
+        if outputs and len(args) == 1 and torch.is_tensor(args[0]) and args[0].flatten().equal(outputs[0].flatten()):
+            takers.append(path)
+
+    with ExitStack() as hooks:
+        hooks.enter_context(shared.module.register_forward_hook(lambda _, __, output: outputs.append(output)))
+        owner = shared.path.rpartition(".")[0]
+        for name, module in model.get_submodule(owner).named_children():
+            hooks.enter_context(module.register_forward_pre_hook(partial(note, f"{owner}.{name}")))
+        program(stream)
+    copies = [replace(shared, path=path, origin=shared.path) for path in takers]
+    return [queries, *copies] if len(copies) == 2 else projections
+
+
 def _linear_modules(path: str, module: Any) -> Iterator[tuple[str, Any]]:
     """The outermost ones, since an adapter holds several within it."""
     if hasattr(module, "in_features") or hasattr(module, "nx"):  # the second is GPT-2's Conv1D
@@ -99,7 +120,7 @@ def _count_heads(model: Any, call: Call) -> int:
 
 def _core(program: Program, model: Any, projections: list[Projection], out: Projection) -> AttentionCore:
     projected: dict[str, Tensor] = {}
-    forwards: dict[str, Any] = {each.path: partial(stored_output, projected, each.path) for each in projections}
+    forwards = _stand_ins(projections, projected, model)
     # Only this layer is copied, since a copy of the whole model for each layer would take long.
     modules = {
         path: with_forwards(model.get_submodule(path), forwards | {out.path: finish_with_input}, path)
@@ -109,10 +130,21 @@ def _core(program: Program, model: Any, projections: list[Projection], out: Proj
     return AttentionCore(replace(program, modules=modules), projected, widths, len(projections[0].like))
 
 
+def _stand_ins(projections: list[Projection], projected: dict[str, Tensor], model: Any) -> dict[str, Any]:
+    """By path, the `forward`s that give the `projected` tensors in place of the projections' outputs."""
+    forwards: dict[str, Any] = {x.origin or x.path: partial(stored_output, projected, x.path) for x in projections}
+    copies = (each.path for each in projections if each.origin)
+    return forwards | {path: partial(_on_own_copy, model.get_submodule(path), projected, path) for path in copies}
+
+
+def _on_own_copy(module: Any, projected: dict[str, Tensor], path: str, x: Tensor) -> Tensor:
+    return module(projected[path].reshape(x.shape))
+
+
 def _with_keys(core: AttentionCore, earlier: SplitAttention, model: Any) -> AttentionCore:
     """The `earlier` layer's code also makes its own queries, which are zeros here and are not used."""
     queries, *shared = earlier.projections
-    forwards: dict[str, Any] = {each.path: partial(stored_output, core.projected, each.path) for each in shared}
+    forwards = _stand_ins(shared, core.projected, model)
     forwards[queries.path] = lambda x: x.new_zeros(*x.shape[:-1], queries.d_out)
     program = earlier.core.program
     modules = {path: with_forwards(model.get_submodule(path), forwards, path) for path in program.paths}

@@ -213,6 +213,8 @@ class _Tracer(TorchFunctionMode):
         else:
             function = {"add": torch.add, "mul": torch.mul}.get(name, function) if is_in_place else function
             arguments = map_leaves(Tensor, lambda x: self._passed.get(x, x), arguments)
+            if is_in_place and name == "mul":  # in place, a wider factor does not widen the product
+                arguments = map_leaves(Tensor, lambda x: x.to(result.dtype), arguments)
             call = Call(next(self._numbers), self._open[-1].path, function, arguments, None)
             for index, x in enumerate(outputs):
                 self._note(x, Value(call, index, traced=self._kept(x)))

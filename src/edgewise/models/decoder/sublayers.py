@@ -24,7 +24,7 @@ from edgewise.models.tensors import FinalStream, Logits, Stream, widen
 _LARGE, _SMALL = 2.0**6, 2.0**-9  # a norm's probes, far above and near √ε, whose sizes 16 bits hold exactly
 
 Held = Mapping[int, Tensor]
-"""What a run keeps for later sublayers: its embedding under `EMBEDDING`, and by their depths the streams of shared keys."""
+"""What a run keeps for later sublayers: its embedding under `EMBEDDING`, and by depth the streams of shared keys."""
 
 
 class Activations(NamedTuple):

@@ -312,7 +312,7 @@ class CircuitRunner:
         first, changed = self._changed_inputs(attention, changes)
         qkv, groups = ablated.qkv.clone(), changes.with_equal_inputs(changed)
         stacks = self._in_stacks(np.array([group[0] for group in groups], np.int64), attention, changes)
-        streams = (changes.inputs(each, ablated.stream_at(attention, each[0] - first)) for each in stacks)
+        streams = (changes.inputs(each, ablated.stream_at(attention, int(each[0]) - first)) for each in stacks)
         attention.project_each(streams, [[each - first for each in group] for group in groups], [qkv] * len(groups))
         return qkv
 
@@ -335,9 +335,9 @@ class CircuitRunner:
         first, changed = self._changed_inputs(attention, changes)
         for destinations in self._in_stacks(changed, attention, changes):
             streams = changes.inputs(
-                destinations, ablated.stream_at(attention, destinations[0] - first)
+                destinations, ablated.stream_at(attention, int(destinations[0]) - first)
             ).requires_grad_()
-            normed = attention.reader_of(destinations[0] - first).before.by_token(streams)
+            normed = attention.reader_of(int(destinations[0]) - first).before.by_token(streams)
             at_normed = torch.zeros_like(normed)
             for index, into in zip((destinations - first).tolist(), at_normed, strict=True):
                 for place in attention.places_of(index):
