@@ -4,17 +4,62 @@ Everything else that a test of a whole command does is a public call. So a redes
 """
 
 from collections import Counter
+from functools import partial
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
-from edgewise.pipeline import exact, faithfulness, pieces, score
+from edgewise.engine import language, responses
+from edgewise.formation import diagnostics
+from edgewise.models.decoder.transformer import Transformer
+from edgewise.models.loading import language_model
+from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
+from edgewise.pipeline import attention, exact, faithfulness, knockouts, masks, pairs, pieces, positions, score
+from edgewise.pipeline.redraw import split_examples
+from edgewise.pipeline.reloading import reload_scorer, reload_task
 from edgewise.report import page
+from edgewise.store import folder
 from edgewise.store.store import Store
+from edgewise.workers import pool
 from edgewise.workers.pool import Pool
+from edgewise.workers.scorer import Scorer
 
 
 class Stopped(Exception):
     """Stands for whatever ends a command halfway."""
+
+
+# The store: what it holds, and the size of its pieces.
+
+
+def stored(run):
+    """What is kept of each subtask, whether or not the run has a folder."""
+    return list(map(_as_stored, run._scores.subtasks))
+
+
+def stored_floor(run):
+    return _as_stored(run._scores.floor)
+
+
+def _as_stored(result):
+    """`by_block` gives the pairs of each block, and `examples` single examples' scores that are not in a folder."""
+    return SimpleNamespace(
+        **dict(result.record), blocks=result.blocks, examples=result.examples, by_block=result.pairs_by_block
+    )
+
+
+def sets_for_pruning(run, held_out, **objects):
+    """The stored and fresh pairs that `prune` would have for `training`, `choosing` and `reporting`."""
+    scorer = reload_scorer(run._record, run._scores, run._python_objects, HardwareOptions())
+    task = partial(reload_task, run._record, run._python_objects | objects)
+    return split_examples(scorer, task, run._scores, None, held_out)
+
+
+def edit_piece(path, reference, edit):
+    """Replaces a piece's JSON by `edit` of it. `reference` is as summary.json has it, and the new one is returned."""
+    opened = folder.Folder(path)
+    piece = opened.read_piece(reference["unit"])
+    return opened.write_piece(piece.name, folder.Piece(piece.tensors, edit(piece.record))).reference.to_json()
 
 
 def small_pieces(patch, work_per_write=0):
@@ -34,6 +79,24 @@ def whole_pieces(patch):
     patch.setattr(score, "cut_subtask", pieces.cut_subtask)
 
 
+def tokens_in_a_piece(patch, tokens):
+    """Of knockouts, or of scores by position."""
+    for stage in knockouts, positions:
+        patch.setattr(stage, "tokens_per_piece", lambda *_: tokens)
+
+
+def join_pieces(patch, most_sums=None):
+    """Small subtasks share their batches as on a GPU, with room for so many sums of a block and an edge."""
+    patch.setattr(pieces, "has_large_batches", lambda _: True)
+    if most_sums:
+        patch.setattr(pieces, "_MOST_SUMS", most_sums)
+
+
+def short_leases(patch):
+    patch.setattr(folder, "_LEASE_SECONDS", 3.0)
+    patch.setattr(folder, "_TOUCH_SECONDS", 0.05)
+
+
 def watch_writes(patch, before=lambda name: None, after=lambda name: None):
     """Around the moment at which the store gives a whole file its name."""
     replace = Path.replace
@@ -44,6 +107,31 @@ def watch_writes(patch, before=lambda name: None, after=lambda name: None):
         after(Path(path).name)
 
     patch.setattr(Path, "replace", watched)
+
+
+def watch_checkpoints(patch, before):
+    """Before the store saves each checkpoint of a training. `before` gets the steps that it lies between."""
+    _watch_saves(patch, "checkpoint", lambda _, record: before(record["since"], record["step"]))
+
+
+def watch_masks(patch, before):
+    """Every step of a mask's training is saved, and `before` gets its seed and its number first."""
+    patch.setattr(masks, "_SECONDS_PER_WRITE", 0)
+    _watch_saves(patch, "mask", lambda seed, record: before(seed, record["steps"] - 1))
+
+
+def _watch_saves(patch, watched_kind, before):
+    save = Store.save
+
+    def watched(store, kind, inputs, state, replacing=""):
+        if kind == watched_kind:
+            before(inputs, state.record)
+        return save(store, kind, inputs, state, replacing)
+
+    patch.setattr(Store, "save", watched)
+
+
+# The pool: its jobs, and the model that a worker loads and runs.
 
 
 def watch_work(patch, before=lambda kind, examples: None, after=lambda kind: None):
@@ -88,22 +176,124 @@ def stop_at(patch, kind, number=1):
     watch_work(patch, stop)
 
 
-def watch_checkpoints(patch, before):
-    """Before the store saves each checkpoint of a training. `before` gets the steps that it lies between."""
-    save = Store.save
-
-    def watched(store, kind, inputs, state, *replacing):
-        if kind == "checkpoint":
-            before(state.record["since"], state.record["step"])
-        return save(store, kind, inputs, state, *replacing)
-
-    patch.setattr(Store, "save", watched)
-
-
 def finish_in_reverse(patch):
     patch.setattr(Pool, "run", lambda _, jobs: ((key, jobs[key]()) for key in reversed(jobs)))
+
+
+def count_knockouts(patch):
+    """Gives a list, which gets the number of sets of edges times that of pairs, for each job that tests a verdict."""
+    runs = []
+    _before(patch, knockouts, "intervene", lambda experiment, _, sets, *__: runs.append(len(sets) * len(experiment.pairs)))
+    return runs
+
+
+def no_floor(patch):
+    patch.setattr(pairs, "draw_floor", lambda *_: None)
+
+
+def few_sequences(patch):
+    """For the tests that follow a training."""
+    patch.setattr(diagnostics, "TOKENS", 1024)
+    patch.setattr(diagnostics, "CONTROLS", 2)
+
+
+def wrap_loading(patch, wrapper):
+    """`wrapper` decorates the function that loads a language model from its source, its tokenizer and keywords."""
+    patch.setattr(language, "load_model", wrapper(language.load_model))
+
+
+def count_loads(patch):
+    """Gives a list, which gets the source of each language model that this process loads."""
+    loads = []
+    _before(patch, language, "load_model", lambda source, _: loads.append(source))
+    return loads
+
+
+def no_digests(patch):
+    """A model is known by its name, and its weights are not hashed."""
+    patch.setattr(language_model, "digest_of", lambda source, *_: source.name_or_path)
+
+
+def dtypes_as_on(patch, device):
+    """A model gets the dtype that it would on this device."""
+    default = language_model.default_dtype
+    patch.setattr(language_model, "default_dtype", lambda config, _, precise: default(config, device, precise))
+
+
+def watch_pairs(patch, before):
+    """`before` gets the pairs of each experiment that the model is run in."""
+    _before(patch, Scorer, "measure", lambda _, some, *__: before(some))
+
+
+def watch_batches(patch, before):
+    """`before` gets the number of tokens in each batch that a language model takes."""
+    _before(patch, Transformer, "embed", lambda _, tokens, *__: before(len(tokens)))
+
+
+def watch_replies(patch, before):
+    """`before` gets the tokens of each batch of prompts that the model is to reply to."""
+    _before(patch, responses, "generate", lambda _, requests: before([each.prompt for each in requests]))
+
+
+def script_replies(patch, reply):
+    """The model replies with this function of its prompt's tokens, for as long as it is allowed to."""
+
+    def allowed(request):
+        whole = reply(request.prompt)
+        return next(whole[:n] for n in range(1, len(whole) + 1) if n == request.limit or request.stops(whole[:n]))
+
+    patch.setattr(responses, "generate", lambda _, requests: list(map(allowed, requests)))
+
+
+def _before(patch, owner, name, before):
+    function = getattr(owner, name)
+    patch.setattr(owner, name, lambda *given, **named: (before(*given), function(*given, **named))[1])
+
+
+def forked_workers(patch):
+    """They fork from the server that has been started, and so need not import PyTorch."""
+    from edgewise.workers import dask
+
+    patch.setitem(dask._LOCAL_CONFIG, "distributed.worker.multiprocessing-method", "forkserver")
+
+
+def client_of(dask_pool):
+    return dask_pool._client
+
+
+def model_of_this_worker():
+    return pool._WORKER_CACHE.scorer.model
+
+
+def work_as_a_worker(patch, source, checksum):
+    """This process does an empty job on the model in a folder, after another worker has found this checksum."""
+    patch.setattr(pool, "_WORKER_CACHE", pool._ModelCache())
+    spec = ModelSpec(Path(source), None, ScoringOptions(), HardwareOptions())
+    pool._run_job(None, pool._ModelRequest(spec, "scope", "study", (checksum, "float32")), lambda *_: None, print)
+
+
+# The page.
 
 
 def no_page(patch):
     """Drawing the page takes longer than a tiny study."""
     patch.setattr(page, "render", lambda *_: "page")
+
+
+def no_figures(patch, but_first=False):
+    """Pages keep their findings and footers. With `but_first`, the first of each kind keeps its figures too."""
+    seen, sections = Counter(), page.sections
+
+    def of_the_first(summary):
+        seen[type(summary)] += 1
+        return sections(summary) if but_first and seen[type(summary)] == 1 else []
+
+    patch.setattr(page, "sections", of_the_first)
+
+
+def no_attention_patterns(patch):
+    patch.setattr(attention, "example_pairs", lambda *_: [])
+
+
+def most_attention_patterns(patch, most):
+    patch.setattr(attention, "MOST_PATTERNS", most)
