@@ -1,7 +1,6 @@
 """The fixtures import PyTorch themselves, so that the process which only hands out tests starts without it."""
 
 import gc
-from collections import Counter
 from pathlib import Path
 
 import jaxtyping
@@ -37,20 +36,20 @@ def loaded_models():
 @pytest.fixture(scope="module", autouse=True)
 def quick_commands(request, loaded_models):
     """Tests of whole commands load each of the shared tiny models only once, and leave tensors' shapes unchecked."""
-    from edgewise.engine import language
-    from tests import tiny
+    from tests import seams, tiny
 
-    load = language.load_model
+    def once(load):
+        def load_once(source, tokenizer, **options):
+            if not tiny.is_shared(source, tokenizer):
+                return load(source, tokenizer, **options)
+            key = source, id(tokenizer), repr(options)
+            return loaded_models.get(key) or loaded_models.setdefault(key, load(source, tokenizer, **options))
 
-    def load_once(source, tokenizer, **options):
-        if not tiny.is_shared(source, tokenizer):
-            return load(source, tokenizer, **options)
-        key = source, id(tokenizer), repr(options)
-        return loaded_models.get(key) or loaded_models.setdefault(key, load(source, tokenizer, **options))
+        return load_once
 
     with pytest.MonkeyPatch.context() as patch:
         if runs_commands := request.path.parent.name in WHOLE_COMMANDS:
-            patch.setattr(language, "load_model", load_once)
+            seams.wrap_loading(patch, once)
         if runs_commands or request.node.get_closest_marker("unchecked_shapes"):
             patch.setattr(jaxtyping.config, "jaxtyping_disable", True)
         yield
@@ -59,21 +58,17 @@ def quick_commands(request, loaded_models):
 @pytest.fixture
 def few_figures(monkeypatch):
     """Building a page's charts takes longer than a tiny study. So only a test's first page of each kind has any."""
-    from edgewise.report import page
+    from tests import seams
 
-    seen, sections = Counter(), page.sections
-
-    def of_the_first(summary):
-        seen[type(summary)] += 1
-        return sections(summary) if seen[type(summary)] == 1 else []
-
-    monkeypatch.setattr(page, "sections", of_the_first)
+    seams.no_figures(monkeypatch, but_first=True)
 
 
 @pytest.fixture
 def no_attention_patterns(monkeypatch):
     """For tests of long prompts that do not look at the explorer, whose patterns would take a third of their time."""
-    monkeypatch.setattr("edgewise.pipeline.attention.example_pairs", lambda *_: [])
+    from tests import seams
+
+    seams.no_attention_patterns(monkeypatch)
 
 
 @pytest.fixture(scope="session", autouse=True)

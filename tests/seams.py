@@ -183,7 +183,9 @@ def finish_in_reverse(patch):
 def count_knockouts(patch):
     """Gives a list, which gets the number of sets of edges times that of pairs, for each job that tests a verdict."""
     runs = []
-    _before(patch, knockouts, "intervene", lambda experiment, _, sets, *__: runs.append(len(sets) * len(experiment.pairs)))
+    _before(
+        patch, knockouts, "intervene", lambda experiment, _, sets, *__: runs.append(len(sets) * len(experiment.pairs))
+    )
     return runs
 
 
@@ -261,8 +263,15 @@ def client_of(dask_pool):
     return dask_pool._client
 
 
-def model_of_this_worker():
-    return pool._WORKER_CACHE.scorer.model
+def finder_of_model():
+    """Gives a function for a worker to call, which gives the model that it holds. It need not import this file."""
+
+    def find():
+        from edgewise.workers.pool import _WORKER_CACHE
+
+        return _WORKER_CACHE.scorer.model
+
+    return find
 
 
 def work_as_a_worker(patch, source, checksum):

@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 
 import edgewise
-from edgewise.engine import language
-from tests import recorded
+from tests import recorded, seams
 
 pytestmark = pytest.mark.unchecked_shapes
 
@@ -30,15 +29,15 @@ FILES = [
 @pytest.fixture(autouse=True)
 def scores_alone(monkeypatch, no_attention_patterns):
     """Digests and the stages that change no score are left out, and subtasks of one pair share their batches."""
-    monkeypatch.setattr("edgewise.pipeline.pairs.draw_floor", lambda *_: None)
-    monkeypatch.setattr("edgewise.models.loading.language_model.digest_of", lambda source, *_: source.name_or_path)
-    monkeypatch.setattr("edgewise.pipeline.pieces.has_large_batches", lambda _: True)
+    seams.no_floor(monkeypatch)
+    seams.no_digests(monkeypatch)
+    seams.join_pieces(monkeypatch)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def load_each_model_once():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(language, "load_model", lru_cache(1)(language.load_model))
+        seams.wrap_loading(patch, lru_cache(1))
         yield
 
 

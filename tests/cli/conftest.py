@@ -1,6 +1,9 @@
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 
 import pytest
+from rich import progress
 
 from edgewise.cli.main import main
 
@@ -17,7 +20,8 @@ def edgewise(monkeypatch, capsys, tmp_path):
     """Runs the command in this process, in an empty folder. It must end with the status that is expected."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "300")
-    monkeypatch.setattr("edgewise.terminal._LOG_SECONDS", 0)  # so that quick work logs its progress too
+    # The clock of a progress bar runs fast, so that quick work logs its progress too.
+    monkeypatch.setattr(progress, "Progress", partial(progress.Progress, get_time=count(step=10).__next__))
 
     def run(*arguments, status=0):
         monkeypatch.setattr("sys.argv", ["edgewise", *map(str, arguments)])

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import edgewise as library
-from tests import tiny
+from tests import seams, tiny
 
 PAIRS = """clean,corrupted,answer,wrong_answer,subtask
 a b c,a x c, 1, 2,first
@@ -92,7 +92,7 @@ def test_circuit_export_and_evaluate(edgewise, saved, pairs):
 def test_each_method_metric_and_ablation_works_or_says_why_not(
     edgewise, saved, pairs, monkeypatch, method, metric, ablation
 ):
-    monkeypatch.setattr("edgewise.report.page.render", lambda *_: "")
+    seams.no_page(monkeypatch)
     flags = ["--method", method, "--metric", metric, "--ablation", ablation, "--out", "run"]
     if method == "eap" and "kl" in metric:
         assert "give `--method fisher`" in edgewise("circuit", pairs, "--model", "never loaded", *flags, status=2).err
@@ -110,7 +110,7 @@ def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):
         edgewise("stability", "addition", "--model", saved("gpt2", seed, layers=2), "--top", 40, *flags)
     unit = next(Path("run1/subtasks").iterdir())
     before, scores = summary("run1"), unit.read_bytes()
-    monkeypatch.setattr("edgewise.engine.language.load_model", None)
+    seams.wrap_loading(monkeypatch, lambda _: None)
 
     edgewise("analyze", "run1", "--alpha", -1)
     shown = edgewise("analyze", "run1", "--similarity", "pearson", "--contrast", "a_digits=1", "--epsilon", 0.1)

@@ -10,7 +10,7 @@ from edgewise.cli.commands import show_preview
 from edgewise.options.commands import CircuitOptions
 from edgewise.pipeline.plan import plan_study
 from edgewise.pipeline.preview import preview
-from tests import tiny
+from tests import seams, tiny
 
 PAIRS = """clean,corrupted,answer,wrong_answer,subtask
 same,same, 1, 2,[red]first
@@ -107,4 +107,4 @@ def test_the_estimates_follow_the_work(saved, monkeypatch):
     assert small.memory["a batch"] < large.memory["a batch"] == 150 * 160 * 3 * 24
     assert large.memory["the weights"] == 4 * tiny.hugging_face("gpt2").num_parameters()
     run = library.circuit(rows, saved("gpt2"), n=8, steps=1, progress=False)
-    assert small.memory["the scores"] == sum(subtask.blocks.scores.nbytes for subtask in run._scores.subtasks)
+    assert small.memory["the scores"] == sum(subtask.blocks.scores.nbytes for subtask in seams.stored(run))

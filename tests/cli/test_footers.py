@@ -16,6 +16,7 @@ from edgewise.report.contents import sections
 from edgewise.report.figures import Figure
 from edgewise.store.summaries import ModelRecord, Summary
 from edgewise.studies.results import summary_from_json, with_command
+from tests import seams
 from tests.cli.test_reports import NAMES, QUICK, ROWS
 from tests.formation import small
 from tests.runs.format_1 import FOLDER
@@ -27,7 +28,7 @@ PAIRS = "my pairs.csv"
 @pytest.fixture(autouse=True)
 def only_footers(monkeypatch):
     """`shown_in` builds the figures, so the pages need not."""
-    monkeypatch.setattr("edgewise.report.page.sections", lambda summary: [])
+    seams.no_figures(monkeypatch)
 
 
 def with_later_commands(run):

@@ -12,7 +12,7 @@ from edgewise import EdgewiseError, Example, Prompting, load
 from edgewise.engine.pairs import noisy_to_clean
 from edgewise.engine.responses import respond
 from edgewise.tasks.examples import TokenId
-from tests import tiny
+from tests import seams, tiny
 
 ROWS = pd.DataFrame(
     {"Q": f"{a}{'0' * size} +\n{b} =", "gold": f" {1 + (a + b) % 2}", "size": size, "kind": kind}
@@ -25,7 +25,7 @@ COLUMN = {"clean": "Q", "answer": "gold"}
 
 @pytest.fixture(autouse=True)
 def no_page(monkeypatch):
-    monkeypatch.setattr("edgewise.report.page.render", lambda *arguments, **options: "")
+    seams.no_page(monkeypatch)
 
 
 def scores(source, model, **options):

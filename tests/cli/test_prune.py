@@ -1,7 +1,7 @@
 import json
 from pathlib import Path
 
-from edgewise.pipeline import masks
+from tests import seams
 
 
 def test_prune_and_then_knock_the_circuit_out(edgewise, saved):
@@ -27,14 +27,14 @@ def test_a_second_prune_is_refused_while_one_runs_and_later_keeps_the_first_ones
         found = json.loads(edgewise("prune", "run", "--edges", edges, *quick).out)
         return Path(found["file"]).name, Path(found["file"]).read_bytes()
 
-    train, refusals = masks.train_masks, []
+    refusals = []
 
-    def with_a_second_command(*arguments):
-        monkeypatch.setattr(masks, "train_masks", train)
-        refusals.append(edgewise("prune", "run", "--edges", 9, *quick, status=2).err)
-        return train(*arguments)
+    def with_a_second_command(*_):
+        if not refusals:
+            refusals.append("")
+            refusals[0] = edgewise("prune", "run", "--edges", 9, *quick, status=2).err
 
-    monkeypatch.setattr(masks, "train_masks", with_a_second_command)
+    seams.watch_masks(monkeypatch, with_a_second_command)
     first, second, first_again = prune(30), prune(10), prune(30)
     assert "in use by another run" in refusals[0]
     assert (first[0], second[0]) == ("pruned.json", "pruned-2.json") and first[1] != second[1]

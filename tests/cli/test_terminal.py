@@ -8,9 +8,8 @@ import pandas as pd
 import pytest
 
 import edgewise as library
-from edgewise.pipeline import patching
-from edgewise.pipeline import score as scores
 from edgewise.terminal import shortener
+from tests import seams
 
 PAIRS = "prompt,corrupted,answer,wrong_answer,subtask\nsame,same,1,2,one\nab\x1b=,ax\x1b=,1,2,one\ncd=,ce=,2,1,two\n"
 FIRST_PAIR = [
@@ -22,7 +21,7 @@ FIRST_PAIR = [
 
 @pytest.fixture(autouse=True)
 def no_page(monkeypatch):
-    monkeypatch.setattr("edgewise.studies.results._page", lambda summary: "page")
+    seams.no_page(monkeypatch)
 
 
 @pytest.fixture
@@ -32,8 +31,7 @@ def until_scoring(monkeypatch):
     def stop(*_):
         raise library.EdgewiseError("Stopped.")
 
-    monkeypatch.setattr(scores, "score_piece", stop)
-    monkeypatch.setattr(patching, "patch_activations", stop)
+    seams.watch_work(monkeypatch, stop)
 
 
 def lines(text):
@@ -125,4 +123,4 @@ def test_a_dry_run_counts_the_blocks_that_the_run_will_have(edgewise, saved):
         line.split() for line in lines(edgewise("circuit", *flags, "--dry-run").out) if re.search(r" 4 4 \d", line)
     ]
     edgewise("circuit", *flags, "--out", "run")
-    assert int(row[-2]) == len(library.load("run")._scores.subtasks[0].blocks.counts) == 2
+    assert int(row[-2]) == len(seams.stored(library.load("run"))[0].blocks.counts) == 2

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 import edgewise
-from edgewise.formation import diagnostics
+from tests import seams
 
 OPTIONS = {"context": 12, "d_head": 4, "batch_size": 8, "steps": 20, "checkpoints": [0, 13], "n": 4, "device": "cpu"}
 FLAGS = ["--context", 12, "--d-head", 4, "--batch-size", 8, "--checkpoints", "0,13", "--n", 4, "--device", "cpu"]
@@ -14,8 +14,7 @@ FLAGS = ["--context", 12, "--d-head", 4, "--batch-size", 8, "--checkpoints", "0,
 @contextmanager
 def few_sequences():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(diagnostics, "TOKENS", 1024)
-        patch.setattr(diagnostics, "CONTROLS", 2)
+        seams.few_sequences(patch)
         yield
 
 

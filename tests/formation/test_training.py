@@ -26,7 +26,7 @@ pytestmark = pytest.mark.unchecked_shapes
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-    monkeypatch.setattr("edgewise.report.page.sections", lambda summary: [])
+    seams.no_figures(monkeypatch)
 
 
 QUIET = {"progress": False, "device": "cpu"}

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from edgewise.errors import EdgewiseError
+from edgewise.methods import scoring
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
+from edgewise.options.groups import ScoringOptions
 from tests import tiny, twin
 from tests.computations import attribute
 from tests.tiny import log_likelihood, pairs_for
@@ -133,3 +135,15 @@ def test_eap_takes_a_function_that_is_flat_on_only_some_batches():
 
     scores = attribute(Experiment(model, pairs, flat_but_for_one, 1), None, len(pairs))
     assert (scores.norm(dim=1) > 0).tolist() == [True, False, False, False, False]
+
+
+def test_the_rows_of_a_narrow_model_are_scored_a_few_at_a_time(monkeypatch):
+    def by_example():
+        experiment = Experiment(tiny.model("gpt2").transformer, tiny.pairs(), "kl", 512)
+        return scoring.score_blocks(experiment, ScoringOptions(method="eap-ig", metric="kl", steps=1))[""].examples
+
+    expected, add, sizes = by_example(), scoring.ExampleCollector.add, []
+    monkeypatch.setattr(scoring, "_BYTES_PER_SCORE", 2**40)
+    monkeypatch.setattr(scoring.ExampleCollector, "add", lambda *given: (sizes.append(len(given[1])), add(*given)))
+    np.testing.assert_allclose(by_example().totals, expected.totals, rtol=1e-5)
+    assert sizes == [1] * 5

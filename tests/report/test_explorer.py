@@ -12,7 +12,6 @@ import pytest
 
 import edgewise
 from edgewise.circuits.graph import transformer_graph
-from edgewise.circuits.hard import HardCircuit
 from edgewise.report.figures import format_interval, format_number
 from edgewise.report.nodes import names_key
 from edgewise.stats.estimates import Interval
@@ -182,7 +181,7 @@ def test_a_circuit_in_a_notebook_draws_what_the_report_does(show, run, tmp_path)
     page.choose("circuit", "subtask", "1+2")
     assert len(drawn(page)) == 50
     assert drawn(in_notebook(soft)) == drawn(page) == drawn(in_notebook(soft.top(50, pruned=False)))
-    unscored = in_notebook(HardCircuit(soft._graph, soft.top(60)._mask))
+    unscored = in_notebook(soft.top(60) | run.circuit().top(0))  # a union of two circuits has no scores
     assert set(drawn(unscored)) == set(soft.top(60).edges)
     assert drawn(in_notebook(soft.top(0))) == {}
     soft.top(30).draw().save(tmp_path / "hard.svg")

@@ -15,7 +15,7 @@ def run():
 
 
 def test_a_click_on_a_pair_shows_its_knockouts_and_its_two_sets(show, run):
-    shown = show(run._record, only="dissociation own-edges")
+    shown = show(run.summary, only="dissociation own-edges")
     assert shown.page.inner_text(".lead") == run.findings[0] and shown.figures[0] == "dissociation"
     for a, b in ("C", "B"), ("A", "B"):
         shown.click("dissociation", "rect", {"row": a, "column": b})

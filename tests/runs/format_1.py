@@ -6,7 +6,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import edgewise
-from tests import tiny
+from tests import seams, tiny
 
 FOLDER = Path(__file__).with_name("format-1")
 SWEEP = {"seed": [0, 1], "m": 2, "context": 8, "heads": 2, "d_head": 2, "batch_size": 4, "checkpoints": [0], "n": 4}
@@ -19,9 +19,25 @@ ROWS = [
 ]
 
 
-def as_format_1(run):
-    """A run of this version, opened as if an earlier release had stored it."""
-    (run.path / "summary.json").write_text(json.dumps(run.summary | {"format": 1}))
+def as_format_1(run, edit=lambda pair: pair, without=()):
+    """A run of this version, opened as if an earlier release had stored it.
+
+    That stored each pair as `edit` gives it, and its summary had none of the keys `without`.
+    """
+
+    def as_once_stored(pair):
+        kept = {key: value for key, value in pair.items() if key not in ("subtask", "block", "cluster", "is_row")}
+        return edit(kept | {"unit": pair["cluster"] if pair["is_row"] else None})
+
+    def edited(reference):
+        return seams.edit_piece(run.path, reference, lambda x: x | {"pairs": list(map(as_once_stored, x["pairs"]))})
+
+    summary = {key: value for key, value in run.summary.items() if key not in without}
+    summary["stored_subtasks"] = list(map(edited, summary["stored_subtasks"]))
+    if floor := summary.get("stored_floor"):
+        summary["stored_floor"] = edited(floor)
+    for name, content in ("summary.json", summary), ("run.json", json.loads((run.path / "run.json").read_text())):
+        (run.path / name).write_text(json.dumps(content | {"format": 1}))
     return edgewise.load(run.path)
 
 

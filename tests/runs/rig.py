@@ -13,7 +13,6 @@ import torch
 
 import edgewise
 from edgewise.options.fields import NewIn
-from edgewise.store import folder as locks
 from tests import seams, tiny
 
 PATIENCE = 120
@@ -40,8 +39,7 @@ def without_flock(patch):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
     patch.setattr("fcntl.flock", flock)
-    patch.setattr(locks, "_LEASE_SECONDS", 3.0)
-    patch.setattr(locks, "_TOUCH_SECONDS", 0.05)
+    seams.short_leases(patch)
 
 
 def study(out=None, task="addition", model=None, **options):
@@ -89,14 +87,12 @@ def study_without_flock(out):
 
 def assert_same(run, expected, exactly=False):
     """Every block, pair and response. Other batches add in another order, which float32 shows at about 1e-7."""
-    assert [each.name for each in run._scores.subtasks] == [each.name for each in expected._scores.subtasks]
-    for own, other in zip(run._scores.subtasks, expected._scores.subtasks, strict=True):
+    for own, other in zip(seams.stored(run), seams.stored(expected), strict=True):
         rounding = 0 if exactly else 1e-5 * np.abs(other.blocks.scores).max(initial=0)
         np.testing.assert_allclose(own.blocks.scores, other.blocks.scores, rtol=0, atol=rounding)
         assert own.blocks.counts.tolist() == other.blocks.counts.tolist()
-        assert own.record.pairs == other.record.pairs
-        for key in "responses", "left_out", "drawn", "weight", "labels":
-            assert getattr(own.record, key) == getattr(other.record, key)
+        for key in "name", "pairs", "responses", "left_out", "drawn", "weight", "labels":
+            assert getattr(own, key) == getattr(other, key)
 
 
 def files(folder):

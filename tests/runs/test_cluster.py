@@ -3,8 +3,8 @@
 import os
 import signal
 import socket
+import sys
 from contextlib import suppress
-from pathlib import Path
 
 import dask.config
 import numpy as np
@@ -13,11 +13,8 @@ import pytest
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.engine import language
-from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.workers import dask as cluster
 from edgewise.workers import pool as model_workers
-from edgewise.workers import pool as workers
 from tests import seams, tiny
 from tests.runs import rig
 from tests.runs.rig import assert_same, study
@@ -45,16 +42,15 @@ def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch
     more = {"transfer": True, "top": 12, **rig.OPTIONS, **model, "n": 4}
     expected, compared = study(**model), edgewise.stability("addition", **more)
 
-    monkeypatch.setattr(language, "load_model", None)  # the driver must not
-    monkeypatch.setattr(cluster, "_visible_gpus", lambda: ["6", "7"])
+    seams.wrap_loading(monkeypatch, lambda _: None)  # the driver must load no model
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, GPU-ab12")
     monkeypatch.setenv("SOCKET_LOG", str(tmp_path / "sockets"))
     exec(WATCH, {})
-    environment = dict(os.environ)
+    environment, held_model = dict(os.environ), seams.finder_of_model()
 
     def state():
-        from edgewise.workers.pool import _WORKER_CACHE
-
-        return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], id(_WORKER_CACHE.scorer.model)
+        return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], id(held_model())
 
     with (
         suppress(KeyboardInterrupt),
@@ -64,10 +60,10 @@ def test_two_workers_give_the_scores_of_one_process(tmp_path, saved, monkeypatch
         run = study(tmp_path / "run", **model, workers=2)
         assert_same(edgewise.load(tmp_path / "run"), expected)
         assert run.summary["model"] == expected.summary["model"]
-        (client,) = [pool._client for pool in scope.pools.values()]
+        (client,) = map(seams.client_of, scope.pools.values())
         before = client.run(state)
         pids, gpus, _ = zip(*before.values(), strict=True)
-        assert (len({*pids, os.getpid()}), sorted(gpus)) == (3, ["6", "7"])
+        assert (len({*pids, os.getpid()}), sorted(gpus)) == (3, ["3", "GPU-ab12"])
 
         with pytest.raises(EdgewiseError, match=r"Cannot reach a Dask scheduler.*TLS configuration"):
             edgewise.stability("addition", **more, scheduler=client.scheduler.address)
@@ -120,14 +116,6 @@ def test_gpus_are_dealt_in_turn(count, gpus, every, expected):
     assert cluster.gpus_of(count, list(gpus), every) == expected
 
 
-def test_the_gpus_are_those_that_the_driver_may_use(monkeypatch):
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, GPU-ab12")
-    assert cluster._visible_gpus() == ["3", "GPU-ab12"]
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert cluster._visible_gpus() == ["0", "1"]
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -145,7 +133,7 @@ def test_what_cannot_go_to_workers_is_refused(options, cause):
 
 
 def test_without_dask_the_extra_is_named(monkeypatch):
-    monkeypatch.setattr(workers, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(EdgewiseError, match=r"dask\[distributed\]"):
         study(model="name", workers=2)
 
@@ -158,14 +146,8 @@ def test_a_scheduler_that_does_not_answer_is_named():
 
 
 def test_a_worker_without_the_folder_or_with_other_weights_gives_no_number(saved, monkeypatch):
-    monkeypatch.setattr(model_workers, "_WORKER_CACHE", model_workers._ModelCache())
-
     def on_a_worker(folder):
-        spec = ModelSpec(Path(folder), None, ScoringOptions(), HardwareOptions())
-        request = model_workers._ModelRequest(
-            spec, "scope", "study", (tiny.model("gpt2", "float32").checksum, "float32")
-        )
-        model_workers._run_job(None, request, lambda *_: None, print)
+        seams.work_as_a_worker(monkeypatch, folder, tiny.model("gpt2", "float32").checksum)
 
     on_a_worker(saved("gpt2"))
     with pytest.raises(EdgewiseError, match="with different weights"):

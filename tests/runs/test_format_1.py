@@ -13,6 +13,7 @@ from edgewise.formation.diagnostics import HeldOut
 from edgewise.formation.languages import Dyck
 from edgewise.models.loading.language_model import load_model
 from edgewise.studies.results import report_again
+from tests import seams
 from tests.formation.small import few_sequences
 from tests.runs.format_1 import FOLDER, ROWS, SWEEP
 from tests.runs.rig import assert_refused, assert_same, files
@@ -40,7 +41,7 @@ def test_a_run_is_analysed_and_exported(stored, tmp_path):
     run = edgewise.load(folder)
     assert run.subtasks["n"].to_dict() == {"1+1": 4, "1+2": 4, "2+1": 4, "2+2": 4}
     assert len(run.responses) == 16
-    assert [pair.index for pair in run._scores.subtasks[0].record.pairs] == [0, 1, 2, 3]
+    assert [pair.index for pair in seams.stored(run)[0].pairs] == [0, 1, 2, 3]
 
     edgewise.export(folder, tmp_path / "scores.csv")
     table = pd.read_csv(tmp_path / "scores.csv").pivot(index="edge", columns="subtask", values="score")
@@ -78,7 +79,7 @@ def test_another_command_is_refused_and_told_the_stored_method(stored):
 
 def test_a_run_whose_blocks_share_prompts_opens_whole_and_counts_them_once(stored):
     run = edgewise.load(stored / "repeats")
-    assert run._scores.subtasks[0].blocks.counts.tolist() == [1] * 8
+    assert seams.stored(run)[0].blocks.counts.tolist() == [1] * 8
     again = edgewise.analyze(run)
     assert again.subtasks[["n", "blocks"]].to_numpy().tolist() == [[8, 4]]
     assert any("stored blocks have prompts in common" in finding for finding in again.findings)

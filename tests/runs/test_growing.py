@@ -8,7 +8,6 @@ import pytest
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.circuits.graph import transformer_graph
-from edgewise.engine import language
 from edgewise.engine.language import LanguageEngine
 from edgewise.options.fields import NewIn
 from edgewise.options.groups import ScoringOptions
@@ -57,9 +56,9 @@ def test_a_larger_n_scores_only_the_new_examples(tmp_path, scored, options):
     study(tmp_path, **options, n=4)
     scored.clear()
     run = study(tmp_path, **options, n=8)
-    assert scored == list(product([each.name for each in run._scores.subtasks], range(4, 8)))
+    assert scored == list(product([each.name for each in seams.stored(run)], range(4, 8)))
     assert_same(edgewise.load(tmp_path), fresh(**options, n=8))
-    assert len(list(tmp_path.glob("pieces/subtask-*"))) == len(run._scores.subtasks)
+    assert len(list(tmp_path.glob("pieces/subtask-*"))) == len(seams.stored(run))
 
 
 def test_a_mean_is_over_the_whole_subtask_so_a_larger_n_is_redone(tmp_path, scored):
@@ -223,8 +222,7 @@ def test_one_long_subtask_is_cut_by_the_size_of_the_model(weights, device, metho
 
 
 def test_the_studies_of_a_recipe_load_their_model_once(saved, monkeypatch):
-    loads, load = [], language.load_model
-    monkeypatch.setattr(language, "load_model", lambda *each, **more: (loads.append(each[0]), load(*each, **more))[1])
+    loads = seams.count_loads(monkeypatch)
     cases = [{"seed": 0}, {"seed": 1, "steps": 2}, {"bos": False}]
     with model_workers.sharing_workers():
         runs = [study(model=saved("gpt2"), n=2, **options) for options in cases]

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 from edgewise import Example, Subtask, Task
-from edgewise.pipeline import pieces
-from edgewise.pipeline import score as scores
-from tests import tiny
+from tests import seams, tiny
 from tests.runs import rig
 
 GRID = {"partition": "digits", "n": 5, "blocks": 3}
@@ -15,15 +13,15 @@ GRID = {"partition": "digits", "n": 5, "blocks": 3}
 @pytest.fixture
 def joining(monkeypatch):
     """Call it to have pieces joined. It gives a list, which gets the subtasks of each job that has several."""
-    jobs, score = [], scores.score_pieces
+    jobs = []
 
-    def noting(some, *arguments):
-        jobs.append([piece.name for piece in some])
-        return score(some, *arguments)
+    def note(_, examples):
+        if len(examples) > 1:
+            jobs.append([each.name for each in examples])
 
-    def start():
-        monkeypatch.setattr(pieces, "has_large_batches", lambda model: True)
-        monkeypatch.setattr(scores, "score_pieces", noting)
+    def start(most_sums=None):
+        seams.join_pieces(monkeypatch, most_sums)
+        seams.watch_work(monkeypatch, note)
         return jobs
 
     return start
@@ -45,7 +43,7 @@ def test_each_subtask_gets_what_it_gets_alone(joining, options):
     jobs, together = joining(), rig.study(**options)
     assert jobs == [["1+1", "1+2", "2+1", "2+2"]]
     rig.assert_same(together, alone)
-    for own, other in zip(together._scores.subtasks, alone._scores.subtasks, strict=True):
+    for own, other in zip(seams.stored(together), seams.stored(alone), strict=True):
         (ours,), (theirs,) = own.examples, other.examples
         assert (ours.indices.tolist(), ours.texts) == (theirs.indices.tolist(), theirs.texts)
         np.testing.assert_allclose(ours.totals, theirs.totals, rtol=1e-5, atol=1e-9)
@@ -61,7 +59,7 @@ def test_subtasks_may_have_other_numbers_of_blocks_and_no_pair_at_all(joining):
     task = Task("t", [Subtask(*each) for each in sources.items()])
     alone = rig.study(task=task)
     jobs, together = joining(), rig.study(task=task)
-    assert jobs == [["two", "none", "six"]] and [each.blocks.n for each in together._scores.subtasks] == [2, 0, 6]
+    assert jobs == [["two", "none", "six"]] and [each.blocks.n for each in seams.stored(together)] == [2, 0, 6]
     rig.assert_same(together, alone)
 
 
@@ -79,8 +77,7 @@ def test_what_differs_by_subtask_keeps_them_apart(joining, options):
     assert not jobs
 
 
-def test_fewer_subtasks_are_joined_where_their_sums_are_large(joining, monkeypatch):
-    monkeypatch.setattr(pieces, "_MOST_SUMS", 2.5 * GRID["blocks"] * rig.shallow_model().transformer.graph.n_edges)
-    jobs = joining()
+def test_fewer_subtasks_are_joined_where_their_sums_are_large(joining):
+    jobs = joining(most_sums=2.5 * GRID["blocks"] * rig.shallow_model().transformer.graph.n_edges)
     rig.study(**GRID)
     assert jobs == [["1+1", "1+2"], ["2+1", "2+2"]]

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import edgewise
-from edgewise.workers import dask as cluster
 from edgewise.workers import pool as model_workers
 from tests import seams
 from tests.runs import rig
@@ -84,8 +83,7 @@ def test_workers_go_on_from_a_killed_process_and_from_each_other(tmp_path, saved
             raise KeyboardInterrupt
 
     seams.watch_writes(monkeypatch, after=interrupt)
-    # The workers fork from the server that `start` began, and so need not import PyTorch.
-    monkeypatch.setitem(cluster._LOCAL_CONFIG, "distributed.worker.multiprocessing-method", "forkserver")
+    seams.forked_workers(monkeypatch)  # from the server that `start` began
     with model_workers.sharing_workers():
         with pytest.raises(KeyboardInterrupt):
             checked(folder, model=model, workers=2)

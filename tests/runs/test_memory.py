@@ -5,9 +5,7 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
-from edgewise.engine import responses
-from edgewise.models.decoder.transformer import Transformer
-from edgewise.pipeline import score as scores
+from tests import seams
 from tests.runs.rig import assert_same, in_small_pieces, study
 
 
@@ -31,22 +29,16 @@ def _no_collection(monkeypatch):
 @pytest.fixture
 def room(monkeypatch):
     """Makes a batch of more than so many tokens fail, and lists the size of each that did."""
-    embed, failed = Transformer.embed, []
+    failed, jobs = [], seams.count_work(monkeypatch)
 
     def limit(most, fail=on_the_cpu):
-        def limited(model, tokens, *more):
-            if len(tokens) > most:
-                failed.append(len(tokens))
+        def limited(tokens):
+            if jobs["scoring"] and tokens > most:  # not while the model is checked
+                failed.append(tokens)
                 fail()
-            return embed(model, tokens, *more)
 
-        score = scores.score_piece
-
-        def scoring(*arguments):  # not while the model is checked
-            monkeypatch.setattr(Transformer, "embed", limited)
-            return score(*arguments)
-
-        monkeypatch.setattr(scores, "score_piece", scoring)
+        jobs.clear()
+        seams.watch_batches(monkeypatch, limited)
         return failed
 
     return limit
@@ -84,14 +76,10 @@ def test_an_example_that_cannot_fit_is_named_after_one_try_of_the_rest(room):
 
 
 def test_responses_are_generated_in_smaller_batches_too(monkeypatch):
-    expected, generate = study(task=task(5, 5, 80, 5)), responses.generate
-
-    def limited(most):
-        return lambda model, some: on_the_cpu() if sum(len(r.prompt) for r in some) > most else generate(model, some)
-
-    monkeypatch.setattr(responses, "generate", limited(82))
+    expected, most = study(task=task(5, 5, 80, 5)), 82
+    seams.watch_replies(monkeypatch, lambda prompts: sum(map(len, prompts)) > most and on_the_cpu())
     assert_same(study(task=task(5, 5, 80, 5)), expected)
-    monkeypatch.setattr(responses, "generate", limited(81))
+    most = 81
     with pytest.raises(EdgewiseError, match="The response to example 3 of subtask 'first' does not fit"):
         study(task=task(5, 5, 80, 5))
 

@@ -16,6 +16,7 @@ from distributed import Scheduler, Security, SpecCluster, Worker, rpc
 
 from edgewise import EdgewiseError
 from edgewise.workers import dask as cluster
+from tests import seams
 
 SCRIPT = """
 import json, os
@@ -30,7 +31,7 @@ def at_import():
 if __name__ == "__main__":
     from edgewise.workers import cluster
 
-    cluster._visible_gpus = lambda: ["6", "7"]
+    cluster.torch.cuda.device_count = lambda: 2
     cluster.torch.get_num_threads = lambda: 2
     with cluster.start_workers(2, every_gpu=False) as pool:
         print(json.dumps(sorted(pool._client.run(at_import).values())))
@@ -40,15 +41,16 @@ QUIET = {"host": cluster.HOST, "dashboard": False, "dashboard_address": f"{clust
 
 def test_a_worker_has_its_gpu_and_its_share_of_the_threads_before_it_imports_the_script(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    variables = os.environ | {"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": "6,7"}
+    variables = os.environ | {"OMP_NUM_THREADS": "2"}
+    del variables["CUDA_VISIBLE_DEVICES"]
     done = subprocess.run([sys.executable, tmp_path / "script.py"], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == [["6", "1"], ["7", "1"]]
+    assert json.loads(done.stdout) == [["0", "1"], ["1", "1"]]
 
 
 def test_each_port_of_the_local_cluster_admits_only_the_holder_of_its_key():
     with cluster.start_workers(1, every_gpu=False) as pool:
-        client = pool._client
+        client = seams.client_of(pool)
         ((address, worker),) = client.scheduler_info()["workers"].items()
 
         async def identity(address, security):

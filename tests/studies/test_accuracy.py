@@ -9,7 +9,6 @@ import torch
 import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
-from edgewise.pipeline import examples as drawing
 from edgewise.store.folder import Folder
 from tests import networks, tiny
 
@@ -81,12 +80,13 @@ def test_evaluate_grades_as_a_forced_run_does(metric):
     assert found["forced_accuracy"] == pytest.approx(1)
 
 
-def test_responses_that_were_stored_without_the_comparison_are_graded_again(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(drawing, "gives_wrong_answers", lambda *_: False)
-        edgewise.circuit(task_of(rows(3)), n=5, out=tmp_path, **GIVEN)
+def test_responses_that_were_stored_without_the_comparison_are_graded_again(tmp_path):
+    """The first rows have no wrong answers, and those that are appended do."""
+    first = [Problem(row.clean, row.answer) for row in rows(3)[:5]]
+    edgewise.circuit(task_of(first), out=tmp_path, **GIVEN)
     assert "forced_accuracy" not in Folder(tmp_path).summary()
-    assert edgewise.circuit(task_of(rows(3)), out=tmp_path, **GIVEN).summary["forced_accuracy"] == 0.3
+    grown, fresh = (edgewise.circuit(task_of(first + rows(3)[5:]), out=out, **GIVEN) for out in (tmp_path, None))
+    assert grown.responses["prefers_answer"].notna().all() and grown.responses.equals(fresh.responses)
 
 
 def test_knockouts_are_told_by_the_accuracy_that_shows_the_task_done():

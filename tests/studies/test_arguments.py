@@ -27,7 +27,7 @@ def run(tmp_path_factory):
 
 def calls(run, tmp_path):
     """Each function, with arguments that it accepts."""
-    a, b = (result.name for result in run._scores.subtasks[:2])
+    a, b = run.subtasks.index[:2]
     patchable = edgewise.PatchableModel(**OBJECTS)
     return {
         **{name: (getattr(edgewise, name), ADDITION) for name in ("circuit", "stability", "patch", "discover")},

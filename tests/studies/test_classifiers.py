@@ -18,7 +18,7 @@ from torch import nn
 import edgewise
 from edgewise import EdgewiseError
 from edgewise.tasks.files.read import read_task
-from tests import networks, tiny
+from tests import networks, seams, tiny
 
 QUIET = {"progress": False}
 NAMES = ("tabby", "Dog", "2")
@@ -105,10 +105,10 @@ def test_every_form_of_tensors_gives_the_same_task():
 def test_a_corrupted_input_is_one_of_the_subtask_with_another_label():
     task = read_task(tensors(), labelled=True)
     run = edgewise.circuit(task, networks.cnn(), accuracy_n=0, **QUIET)
-    for subtask, result in zip(task.subtasks, run._scores.subtasks, strict=True):
+    for subtask, result in zip(task.subtasks, seams.stored(run), strict=True):
         labels = {row.clean: row.answer for row in subtask.source}
-        assert len(result.record.pairs) == 12
-        assert all(labels[pair.inputs[0]] != labels[pair.inputs[1]] for pair in result.record.pairs)
+        assert len(result.pairs) == 12
+        assert all(labels[pair.inputs[0]] != labels[pair.inputs[1]] for pair in result.pairs)
 
 
 def test_two_spellings_of_one_class_are_not_each_others_corrupted_inputs():
@@ -117,7 +117,7 @@ def test_two_spellings_of_one_class_are_not_each_others_corrupted_inputs():
         for letter, label in zip("cdef", ("1", "dog", "Dog", "bird"), strict=True)
     ]
     run = edgewise.circuit(rows, networks.hugging_face("bert"), tokenizer=networks.tokenizer(), blocks=1, **QUIET)
-    assert [(*pair.answer, *pair.wrong) for pair in run._scores.subtasks[0].record.pairs] == [(1, 2)] * 3 + [(2, 1)]
+    assert [(*pair.answer, *pair.wrong) for pair in seams.stored(run)[0].pairs] == [(1, 2)] * 3 + [(2, 1)]
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "gpt2", "llama"])

@@ -15,13 +15,12 @@ from edgewise.engine.pairs import Pair, RowPlace
 from edgewise.options.groups import ScoringOptions, TaskOptions
 from edgewise.pipeline.examples import draw_examples
 from edgewise.pipeline.held_out import Linking, count_once
-from edgewise.pipeline.redraw import draw_fresh, split_examples
-from edgewise.store.legacy import upgrade_subtask
-from edgewise.store.scores import SubtaskResult
+from edgewise.pipeline.redraw import draw_fresh
 from edgewise.tasks.pairing import connected_groups
 from edgewise.tasks.registry import resolve_task
 from edgewise.workers.scorer import Scorer
 from tests import seams, tiny
+from tests.runs.format_1 import as_format_1
 from tests.runs.rig import assert_same
 
 METHODS = {"eap-ig": {"steps": 1}, "fisher": {"method": "fisher"}}
@@ -95,7 +94,7 @@ def test_rows_that_share_a_prompt_are_scored_into_one_block(options):
 
     def blocks(some):
         run = edgewise.circuit(some, model.source, tokenizer=model.tokenizer.inner, progress=False, **options)
-        return run._scores.subtasks[0].blocks
+        return seams.stored(run)[0].blocks
 
     found = blocks(both_ways)
     assert found.counts.tolist() == [2] * 6
@@ -245,33 +244,28 @@ def test_a_fresh_draw_is_no_scored_problem(shots, paired):
 def test_prune_reports_on_no_problem_that_it_trained_or_chose_on():
     task = Task("t", [cell(40), cell(3, 200)])
     run = study(task, edgewise.circuit, n=12)
-    scorer = Scorer(LanguageEngine(tiny.model("gpt2", "float32"), ScoringOptions(metric="kl")), 512)
-    split = split_examples(scorer, lambda: task, run._scores, None, 32)
+    split = seams.sets_for_pruning(run, 32)
     sets = [split.training, split.choosing, split.reporting]
     prompts = [{pair.clean for pairs in each.pairs.values() for pair in pairs} for each in sets]
     assert all(prompts) and len(set.union(*prompts)) == sum(map(len, prompts))
     assert list(split.reporting.pairs) == ["of 40"]
 
 
-def test_an_earlier_releases_pairs_get_their_blocks_only_where_the_stored_sizes_leave_no_doubt():
+def test_an_earlier_releases_pairs_get_their_blocks_only_where_the_stored_sizes_leave_no_doubt(tmp_path):
     def reopened(n_rows, dropped, blocks):
         rows = [row | {"corrupted": row["clean"]} if i in dropped else row for i, row in enumerate(population(n_rows))]
-        scores = study(rows, edgewise.circuit, blocks=blocks)._scores
-        piece, added = scores.subtasks[0].to_piece(), ("subtask", "block", "cluster", "is_row")
-        pairs = [{k: v for k, v in p.items() if k not in added} | {"unit": p["cluster"]} for p in piece.record["pairs"]]
-        summary = scores.summary.model_copy(update={"subtask_blocks": None})
-        upgraded = upgrade_subtask(piece._replace(record=piece.record | {"pairs": pairs}), summary)
-        return scores.subtasks[0], SubtaskResult.from_piece(upgraded)
+        run = study(rows, edgewise.circuit, blocks=blocks, out=tmp_path / str(n_rows))
+        return seams.stored(run)[0], seams.stored(as_format_1(run, without=["subtask_blocks"]))[0]
 
     new, old = reopened(6, (2, 4), blocks=3)
-    assert old.record.pairs == new.record.pairs
-    assert [[pair.index for pair in block] for block in old.pairs_by_block()] == [[0, 3], [1], [5]]
+    assert old.pairs == new.pairs
+    assert [[pair.index for pair in block] for block in old.by_block()] == [[0, 3], [1], [5]]
 
     # The rows 0, 1, 3 and 4 fill the blocks 0 and 1 equally, whether they were dealt into two blocks or into three.
     new, old = reopened(5, (2,), blocks=3)
-    assert [[pair.index for pair in block] for block in new.pairs_by_block()] == [[0, 3], [1, 4]]
+    assert [[pair.index for pair in block] for block in new.by_block()] == [[0, 3], [1, 4]]
     with pytest.raises(EdgewiseError, match="does not record which examples"):
-        old.pairs_by_block()
+        old.by_block()
 
 
 @pytest.mark.parametrize(
@@ -302,7 +296,7 @@ def test_rows_that_are_not_scored_join_none_until_a_run_grows_to_them(tmp_path):
         "share a prompt" in each for each in small.summary["notices"]
     )
     grown = study([*rows, *bridges], edgewise.circuit, n=14, out=tmp_path)
-    assert grown._scores.subtasks[0].blocks.counts.tolist() == [5, *[1] * 9]
+    assert seams.stored(grown)[0].blocks.counts.tolist() == [5, *[1] * 9]
     assert_same(grown, study([*rows, *bridges], edgewise.circuit, n=14))
     assert study([*rows, *bridges], random_cells=2).summary["verdicts"][0][1] != "different"
 

@@ -5,6 +5,7 @@ import random
 import runpy
 import subprocess
 import sys
+from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +20,6 @@ from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError
 from edgewise.cli.main import main
 from edgewise.findings.discover import group_transfer_findings
-from edgewise.pipeline.knockouts import HeldOutRuns
 from tests import seams, tiny
 from tests.runs.rig import assert_refused
 
@@ -112,15 +112,16 @@ def test_a_kind_of_row_with_one_corrupted_prompt_is_still_in_both_halves():
 def test_in_a_chain_of_rows_no_held_out_example_has_a_prompt_that_chose_the_edges(monkeypatch):
     kinds = [list({row["clean"]: row for row in rows(kind, n=120)}.values()) for kind in "BC"]
     table = [row | {"corrupted": after["clean"]} for own in kinds for row, after in pairwise(own)]
-    tested, unseen_by = [], HeldOutRuns.unseen_by
-    monkeypatch.setattr(HeldOutRuns, "unseen_by", lambda *both: tested.append(unseen_by(*both)) or tested[-1])
+    jobs, ran = [], defaultdict(list)
+    seams.watch_work(monkeypatch, lambda kind, _: jobs.append(kind))
+    seams.watch_pairs(monkeypatch, lambda pairs: ran[jobs[-1]].append(pairs))
     found = discover(table, groups=2).summary
-    assert found["separations"][0]["distinct"] and "each other's corrupted prompts" in found["notices"][-1] and tested
-    for runs in tested:
-        held_out, chose = (
-            {p for pair in own for p in pair.prompt_tokens} for own in (runs.pairs, runs.subtask.choosing)
-        )
-        assert held_out and held_out.isdisjoint(chose)
+    assert found["separations"][0]["distinct"] and "each other's corrupted prompts" in found["notices"][-1]
+    # The last two scorings are those that chose each group's edges.
+    chose = {prompt for pairs in ran["scoring"][-2:] for pair in pairs for prompt in pair.prompt_tokens}
+    sides = found["separations"][0]["knockouts"]["sides"]
+    for side, held_out in zip(sides, ran["knocked-out"], strict=True):
+        assert 0 < side["n"] == sum(chose.isdisjoint(pair.prompt_tokens) for pair in held_out) < len(held_out)
 
 
 def test_corrupted_prompts_are_used_only_if_every_row_has_one():

@@ -1,6 +1,8 @@
 """The knockouts of `stability`, from the call to the folder. The planted model's mechanisms are known."""
 
+import json
 import random
+import shutil
 from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
@@ -13,9 +15,8 @@ from torch import nn
 import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Subtask, Task
-from edgewise.pipeline import knockouts as held_out
 from edgewise.store.folder import Folder
-from tests import twin
+from tests import seams, twin
 
 pytestmark = pytest.mark.usefixtures("few_figures")
 
@@ -29,16 +30,15 @@ def study(task=None, **options):
 
 
 @pytest.fixture(scope="module")
-def run():
-    return study(dtype="float64")
+def run(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        seams.no_page(patch)
+        return study(dtype="float64", out=tmp_path_factory.mktemp("run"))
 
 
 @pytest.fixture
 def pieces(monkeypatch):
-    """The sets of edges and the pairs of each piece that is run."""
-    seen, intervene = [], held_out.intervene
-    monkeypatch.setattr(held_out, "intervene", lambda *each: seen.append((each[2], each[0].pairs)) or intervene(*each))
-    return seen
+    return seams.count_knockouts(monkeypatch)
 
 
 def rows_of(subtask, n, seed=0):
@@ -86,7 +86,7 @@ def test_every_figure_equals_the_slow_twins_on_the_odd_blocks(run):
         set(run.circuit().scores.index),
         run.knockouts.query("not control").set_index(["edges_of", "against", "subtask"]),
     )
-    pairs = {each.name: each.record.pairs for each in run._scores.subtasks}
+    pairs = {each.name: each.pairs for each in seams.stored(run)}
     seen = {prompt for name in "BC" for pair in pairs[name][::2] for prompt in pair.prompt_tokens}
     sets, damage = [names, set(run.specific("B", "C").edges), set(run.specific("C", "B").edges)], {}
     for name in "BC":
@@ -148,7 +148,7 @@ def test_past_a_dozen_subtasks_the_work_for_each_does_not_grow(pieces):
         pieces.clear()
         run = study(Task("t", [replace(kinds[i % 2], name=str(i)) for i in range(count)]), n=20, accuracy_n=0)
         assert run.summary["groups"] == [list(map(str, range(first, count, 2))) for first in (0, 1)]
-        work[count] = sum(len(sets) * len(pairs) for sets, pairs in pieces) / count
+        work[count] = sum(pieces) / count
     assert work[28] < 1.2 * work[14]
 
 
@@ -165,7 +165,7 @@ def test_turned_off_there_is_no_verdict_and_turned_on_no_example_is_scored_again
 
 
 def test_only_a_lost_piece_is_run_again_and_the_folder_opens_with_the_evidence(tmp_path, pieces, monkeypatch):
-    monkeypatch.setattr(held_out, "tokens_per_piece", lambda *_: 200)
+    seams.tokens_in_a_piece(monkeypatch, 200)
     first = study(out=tmp_path)
     names = Folder(tmp_path).pieces("pieces/knocked-out-*")
     assert len(names) > 6
@@ -178,12 +178,11 @@ def test_only_a_lost_piece_is_run_again_and_the_folder_opens_with_the_evidence(t
     )
 
 
-def test_another_margin_needs_no_model_but_cannot_make_alike_what_was_never_run_alone(run):
+def test_another_margin_needs_no_model_but_cannot_make_alike_what_was_never_run_alone(run, tmp_path):
     assert edgewise.analyze(run).summary["verdicts"] == VERDICTS
-    test = run._record.knockouts[0].model_copy(
-        update={"sides": tuple(s.model_copy(update={"alone": None}) for s in run._record.knockouts[0].sides)}
-    )
-    unproved = replace(run, _record=run._record.model_copy(update={"knockouts": [test]}))
+    unproved, test = shutil.copytree(run.path, tmp_path / "run"), run.summary["knockouts"][0]
+    test = test | {"sides": [side | {"alone": None} for side in test["sides"]]}
+    (unproved / "summary.json").write_text(json.dumps(run.summary | {"knockouts": [test]}))
     again = edgewise.analyze(unproved, margin=0.6)
     assert again.summary["verdicts"][0][1] == "too noisy" and any("`--margin 0.6`" in each for each in again.findings)
 

@@ -13,8 +13,7 @@ import edgewise
 from edgewise import EdgewiseError, Example, Problem, Subtask, Task
 from edgewise.circuits.files import to_mib
 from edgewise.engine.pairs import cut_at_fork
-from edgewise.pipeline import faithfulness as circuits
-from tests import networks, tiny
+from tests import networks, seams, tiny
 
 MODEL = tiny.model("gpt2")
 GRAPH = MODEL.transformer.graph
@@ -91,25 +90,20 @@ def test_another_metric_gives_what_a_run_under_it_gives(task, own, other, fresh)
 
 
 def test_the_stored_pairs_alone_would_not_give_those_of_logit_diff():
-    kl, logit_diff = (run_of("drawn", metric)._scores.subtasks for metric in ("kl", "logit-diff"))
-    cut = [cut_at_fork(pair) for result in kl for pair in result.record.pairs]
-    assert "undecided" in cut and len(cut) == sum(len(result.record.pairs) for result in logit_diff)
+    kl, logit_diff = (seams.stored(run_of("drawn", metric)) for metric in ("kl", "logit-diff"))
+    cut = [cut_at_fork(pair) for result in kl for pair in result.pairs]
+    assert "undecided" in cut and len(cut) == sum(len(result.pairs) for result in logit_diff)
 
 
 def test_fresh_rows_under_another_metric_are_none_that_the_scores_have_seen(monkeypatch):
     """The scored rows borrowed their corrupted prompts under kl, and would have borrowed others under logit-diff."""
     problems = [Problem(f"{i}:", ("1", "13", "134", "2")[i % 4]) for i in range(100, 140)]
-    run, measure, used = study(Task("t", [Subtask("a", problems)]), n=12, blocks=1), circuits.measure_circuits, []
-
-    def recording(scorer, subtasks, *rest):
-        used.extend(subtasks["a"])
-        return measure(scorer, subtasks, *rest)
-
-    monkeypatch.setattr(circuits, "measure_circuits", recording)
+    run, used = study(Task("t", [Subtask("a", problems)]), n=12, blocks=1), []
+    seams.watch_pairs(monkeypatch, used.extend)
     evaluate(run, 9, metric="logit-diff", fresh=True)
     seen, fresh = (
         {MODEL.tokenizer.decode(prompt).partition(":")[0] for pair in pairs for prompt in pair.prompt_tokens}
-        for pairs in (run._scores.subtasks[0].record.pairs, used)
+        for pairs in (seams.stored(run)[0].pairs, used)
     )
     assert fresh and not fresh & seen
 
@@ -171,7 +165,7 @@ def test_a_classifier_takes_another_metric():
     inputs, model = torch.randn(12, 2, 4, 4, generator=torch.Generator().manual_seed(0)), networks.cnn()
     task, given = {"input": inputs, "label": torch.arange(12) % 3}, {"model": model, "tokenizer": None, "blocks": 2}
     run = study(task, **given)
-    circuit = run.circuit().top(run._record.graph.n_edges // 2)
+    circuit = run.circuit().top(len(run.circuit().scores) // 2)
     for metric in "logit-diff", "prob-diff", tiny.log_likelihood:
         assert figures(run, circuit=circuit, metric=metric) == figures(study(task, metric, **given), circuit=circuit)
     with pytest.raises(EdgewiseError, match="joint-kl is for language models"):
@@ -233,15 +227,15 @@ def test_a_run_under_a_function_tells_it_from_another_of_its_name(tmp_path):
 def test_pieces_that_one_metric_left_behind_are_not_used_by_another(tmp_path, monkeypatch):
     """With answers of one token, kl and logit-diff have the very same pairs."""
     task = Task("t", [Subtask("a", [replace(row, answer="x", wrong_answer="y") for row in rows("ab")])])
-    run, measure = study(task, out=tmp_path), circuits.measure_circuits
+    run = study(task, out=tmp_path)
 
-    def interrupted(*arguments):
-        measure(*arguments)
+    def interrupt(_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(circuits, "measure_circuits", interrupted)
+        seams.watch_writes(patch, after=interrupt)
         figures(run)
+    assert list(tmp_path.glob("pieces/circuits-*"))
     assert figures(run, metric="logit-diff") == figures(study(task, "logit-diff"))
 
 

@@ -7,7 +7,6 @@ import torch
 import edgewise
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import Example, Subtask, Task
-from edgewise.pipeline import attention
 from tests import seams, tiny
 
 QUICK = {"method": "eap", "metric": "logit-diff", "progress": False}
@@ -38,8 +37,8 @@ def test_the_pairs_are_the_runs_own_and_the_attention_the_models():
     source = tiny.hugging_face("llama")
     run = edgewise.stability("addition", source, tokenizer=tiny.tokenizer(), digits=2, n=4, steps=1, progress=False)
     examples = iter(run.summary["examples"])
-    for result in run._scores.subtasks:
-        for pair, graded in zip(result.record.pairs[:3], result.record.responses, strict=False):
+    for result in seams.stored(run):
+        for pair, graded in zip(result.pairs[:3], result.responses, strict=False):
             example = next(examples)
             assert "".join(example["tokens"]) == tiny.tokenizer().decode(pair.clean)
             assert (example["subtask"], example["prompt"]) == (result.name, graded.prompt.rstrip(" "))
@@ -53,12 +52,12 @@ def test_the_pairs_are_the_runs_own_and_the_attention_the_models():
 
 
 def test_a_long_prompt_is_cut_and_a_large_study_keeps_only_its_top_heads(monkeypatch):
-    monkeypatch.setattr(attention, "MOST_PATTERNS", 6 * 4)
+    seams.most_attention_patterns(monkeypatch, 6 * 4)
     source = tiny.hugging_face("gpt2")
     run = edgewise.circuit(
         task("long" * 101), source, tokenizer=tiny.tokenizer(), batch_tokens=500, accuracy_n=0, **QUICK
     )
-    example, pair = run.summary["examples"][0], run._scores.subtasks[0].record.pairs[0]
+    example, pair = run.summary["examples"][0], seams.stored(run)[0].pairs[0]
     assert (len(example["tokens"]), example["tokens"][:2], example["response"]) == (200, ["<s>", "…"], None)
     assert example["prompt"].startswith("…") and len(example["prompt"]) == 401 and example["corrupted"].endswith("zx=")
     ends = [end for edge in run.circuit("x").scores.abs().nlargest(50).index for end in edge.split("<")[0].split("->")]

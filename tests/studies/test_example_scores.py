@@ -44,13 +44,15 @@ def assert_close(table, expected):
 )
 def test_each_row_is_that_examples_own_scores(options):
     run, alone = study(n=4, blocks=2, accuracy_n=3, **options), study(n=4, blocks=4, accuracy_n=0, **options)
-    graph, own = run._scores.graph, np.vstack([each.blocks.scores for each in alone._scores.subtasks])
+    circuit, blocks = run.circuit(), [each.blocks for each in seams.stored(alone)]
+    nodes, own = list(circuit.node_scores.index), np.vstack([each.scores for each in blocks])
     by_node, by_edge = run.example_scores(), run.example_scores(EDGES, progress=False)
 
-    assert list(by_node) == [*ABOUT, *graph.sources] and list(by_edge) == [*ABOUT, *EDGES]
-    totals = np.vstack([each.blocks.by_node(graph) for each in alone._scores.subtasks])
-    np.testing.assert_allclose(by_node[list(graph.sources)], totals, atol=1e-5 * np.abs(totals).max())
-    np.testing.assert_allclose(by_edge[EDGES], own[:, graph.edge_numbers(EDGES)], atol=1e-5 * np.abs(own).max())
+    assert list(by_node) == [*ABOUT, *nodes] and list(by_edge) == [*ABOUT, *EDGES]
+    totals = np.vstack([each.by_node(shallow_model().transformer.graph) for each in blocks])
+    np.testing.assert_allclose(by_node[nodes], totals, atol=1e-5 * np.abs(totals).max())
+    columns = circuit.scores.index.get_indexer(EDGES)
+    np.testing.assert_allclose(by_edge[EDGES], own[:, columns], atol=1e-5 * np.abs(own).max())
     pd.testing.assert_frame_equal(by_node[ABOUT], by_edge[ABOUT])
     graded = by_node[by_node["example"] < 3]
     for column in "subtask", "prompt", "answer", "correct":
@@ -132,14 +134,6 @@ def test_a_run_of_the_first_release_gets_them_before_and_after_it_grows(tmp_path
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(EdgewiseError, match=message):
         edgewise.load(FOLDER / "circuit").example_scores(**arguments)
-
-
-def test_the_rows_of_a_narrow_model_are_scored_a_few_at_a_time(monkeypatch):
-    expected, add, sizes = study().example_scores(), per_example.ExampleCollector.add, []
-    monkeypatch.setattr(scoring, "_BYTES_PER_SCORE", 2**40)
-    monkeypatch.setattr(per_example.ExampleCollector, "add", lambda *given: (sizes.append(len(given[1])), add(*given)))
-    assert_close(study().example_scores(), expected)
-    assert sizes == [1] * 18
 
 
 @pytest.mark.parametrize(("n_edges", "error"), [(300, 1e-5), (50_000, 0.05)])

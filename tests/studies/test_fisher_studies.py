@@ -28,7 +28,7 @@ def on_tiny(function=edgewise.stability, task="addition", **options):
 
 @pytest.fixture(autouse=True)
 def no_page(monkeypatch):
-    monkeypatch.setattr("edgewise.studies.results._page", lambda summary: "page")
+    seams.no_page(monkeypatch)
 
 
 @pytest.mark.parametrize(("noise", "weights"), [(0.01, 0), (0.03, 1), (0.06, 2)])
@@ -119,7 +119,7 @@ def test_a_row_keeps_its_probes_wherever_it_stands_but_not_under_another_seed():
 def test_every_kind_of_pair_is_scored_and_refined(options):
     run = on_tiny(edgewise.circuit, partition="carry", refine=3, verify=40, probes=8, **options)
     (check,) = run.summary["verification"]
-    assert (run.circuit().scores >= 0).all() and run._scores.floor.blocks.n == 20
+    assert (run.circuit().scores >= 0).all() and seams.stored_floor(run).blocks.n == 20
     assert check["random"]["spearman"] > 0.8
     assert sum(edge["estimate"] == pytest.approx(edge["exact"], rel=1e-5) for edge in check["edges"][:40]) == 3
 
@@ -164,7 +164,7 @@ def test_the_floor_fits_a_short_context():
     model = tiny.hugging_face("gpt2", n_positions=4)
     task = Task("short", [Subtask("all", [Example("ab", "c", corrupted="ax")])])
     run = edgewise.circuit(task, model, tokenizer=tiny.tokenizer(), accuracy_n=0, **QUIET)
-    assert {len(pair.clean) for pair in run._scores.floor.record.pairs} == {4}
+    assert {len(pair.clean) for pair in seams.stored_floor(run).pairs} == {4}
 
 
 def test_the_shipped_text_has_a_line_of_its_own_for_each_passage():
@@ -194,7 +194,7 @@ def test_what_does_not_apply_is_refused(options, message):
 
 
 def test_too_little_text_for_a_floor_is_refused_before_any_scoring(tmp_path, monkeypatch):
-    monkeypatch.setattr("edgewise.pipeline.pieces.score_piece", None)
+    seams.stop_at(monkeypatch, "scoring")
     (tmp_path / "text.txt").write_text("".join(f"Just the one start, and then {i}.\n" for i in range(100)))
     with pytest.raises(EdgewiseError, match=r"needs 40 lines .* gives 1\."):
         on_tiny(floor=tmp_path / "text.txt")

@@ -6,8 +6,9 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 import edgewise
-from edgewise.models.tokenizer import Tokenizer as Rules
-from tests import tiny
+from tests import seams, tiny
+from tests.runs.format_1 import as_format_1
+from tests.runs.rig import assert_same
 
 NUMBERS = [f"{n:0{width}}" for width in (1, 2, 3) for n in range(10**width)]
 PIECES = ["<s>", *NUMBERS, *" ", *map(chr, range(65, 123))]
@@ -27,7 +28,7 @@ def study(objects, **options):
 
 def test_the_scored_tokens_are_those_of_whole_years(objects):
     run, tokenizer = study(objects), objects["tokenizer"]
-    for record in (result.record for result in run._scores.subtasks):
+    for record in seams.stored(run):
         assert len(record.pairs) == 2
         for pair, response in zip(record.pairs, record.responses, strict=True):
             text, century = response.prompt[:-2], response.prompt[-2:]
@@ -42,7 +43,7 @@ def test_the_scored_tokens_are_those_of_whole_years(objects):
 
 @pytest.mark.parametrize("metric", ["prob-diff", "kl"])
 def test_the_response_completes_the_century_in_the_tokenizers_own_tokens(objects, metric):
-    for response in study(objects, metric=metric, max_new_tokens=1)._scores.subtasks[0].record.responses:
+    for response in seams.stored(study(objects, metric=metric, max_new_tokens=1))[0].responses:
         text, century = response.prompt[:-2], response.prompt[-2:]
         row = [0, *objects["tokenizer"].encode(text)]
         for allowed in [i for i, piece in enumerate(PIECES) if piece.startswith(century)], range(len(PIECES)):
@@ -51,13 +52,13 @@ def test_the_response_completes_the_century_in_the_tokenizers_own_tokens(objects
         assert response.prompt + response.response == objects["tokenizer"].decode(row, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("metric", ["prob-diff", "kl"])
-def test_a_run_whose_prompts_ended_inside_a_token_is_not_used_again(objects, metric, tmp_path, monkeypatch):
-    with monkeypatch.context() as earlier:
-        earlier.setattr(Rules, "stem", lambda self, prompt, answers: self.prompt(prompt))
-        stored = study(objects, metric=metric, out=tmp_path)
-    with pytest.raises(edgewise.EdgewiseError, match="other pairs"):
-        study(objects, metric=metric, out=tmp_path)
-    if metric == "prob-diff":  # under kl only the responses were wrong
-        with pytest.raises(edgewise.EdgewiseError, match="end inside a number"):
-            edgewise.evaluate(stored, 5, progress=False)
+def test_a_run_whose_prompts_ended_inside_a_token_is_not_used_again(objects, tmp_path, monkeypatch):
+    def with_the_century(pair):
+        century = PIECES.index(PIECES[pair["right"][0]][:2])
+        return pair | {side: [*pair[side], century] for side in ("clean", "corrupted")}
+
+    seams.no_page(monkeypatch)
+    first = study(objects, metric="prob-diff", out=tmp_path)
+    with pytest.raises(edgewise.EdgewiseError, match="end inside a number"):
+        edgewise.evaluate(as_format_1(first, with_the_century), 5, **objects, progress=False)
+    assert_same(study(objects, metric="prob-diff", out=tmp_path), first)

@@ -9,7 +9,7 @@ from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.circuits.files import read_circuit
 from edgewise.circuits.hard import Selection
 from edgewise.tasks.examples import TokenId
-from tests import tiny, twin
+from tests import seams, tiny, twin
 
 MODEL = tiny.model("gpt2")
 GRAPH = MODEL.transformer.graph
@@ -33,7 +33,7 @@ def run():
 
 
 def pairs_of(run):
-    return [pair for result in run._scores.subtasks for pair in result.record.pairs]
+    return [pair for result in seams.stored(run) for pair in result.pairs]
 
 
 def slow(run, ablated):

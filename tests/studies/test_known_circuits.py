@@ -6,6 +6,7 @@ from benchmarks.ground_truth.known_circuits import PLANTED_EDGES, PUBLISHED_NODE
 from benchmarks.ground_truth.mib import areas
 from edgewise.methods.experiment import Experiment
 from edgewise.models.loading.language_model import load_model
+from tests import seams
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def test_the_published_circuits_have_their_sizes():
 
 def test_the_benchmarks_areas_are_those_of_evaluate(run):
     model, tokenizer = planted.model()
-    pairs = run._scores.scored("C")[0].record.pairs
+    (pairs,) = (each.pairs for each in seams.stored(run) if each.name == "C")
     experiment = Experiment(load_model(model, tokenizer, device="cpu").transformer, pairs, "logit-diff", 512)
     curve = edgewise.evaluate(run, subtask="C", random=0, progress=False)
     assert areas(experiment, run.circuit("C")) == pytest.approx((curve["cpr"], curve["cmd"]), abs=1e-5)

@@ -1,7 +1,7 @@
 import pytest
 
 import edgewise
-from tests import tiny
+from tests import seams, tiny
 
 
 def run_on(family, tokenizer, **options):
@@ -31,5 +31,5 @@ def test_eos_can_be_made_the_bos_as_in_mib():
     tokenizer = tiny.tokenizer(bos_token=None)
     tokenizer.bos_token = tokenizer.eos_token
     run = run_on("qwen2", tokenizer)
-    assert run._scores.subtasks[0].record.pairs[0].clean[0] == tokenizer.eos_token_id
+    assert seams.stored(run)[0].pairs[0].clean[0] == tokenizer.eos_token_id
     assert edgewise.evaluate(run, random=0, progress=False)["differs_from_mib"] == []

@@ -12,11 +12,11 @@ from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import RandomSigns, probe_seed
 from edgewise.methods.scoring import score_blocks
 from edgewise.options.groups import ScoringOptions
-from edgewise.pipeline.held_out import scores_with_origins
 from edgewise.report.circuit import top_edges_table
 from edgewise.stats.series import NodeBlocks
-from edgewise.studies import results
-from tests import tiny, twin
+from edgewise.stats.subtasks import SubtaskScores
+from edgewise.studies.results import summary_from_json
+from tests import seams, tiny, twin
 from tests.runs import release_0_2 as release
 from tests.tracked import track, without_head
 
@@ -24,7 +24,7 @@ from tests.tracked import track, without_head
 @pytest.fixture(scope="module", autouse=True)
 def no_pages():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(results, "_page", lambda summary: "page")
+        seams.no_page(patch)
         yield
 
 
@@ -96,7 +96,7 @@ def test_every_view_of_a_run_has_the_same_nodes(method, tmp_path):
     dyck(edgewise.stability, n=3, **options)
     dyck(edgewise.stability, **options)
     run = edgewise.load(tmp_path)
-    names, graph = list(run.subtasks.index), run._record.graph
+    names, graph = list(run.subtasks.index), summary_from_json(run.summary).graph
     by_example = run.example_scores().groupby("subtask")[list(graph.sources)].mean()
     for name, outline in zip(names, run.summary["side_by_side"]["circuits"], strict=True):
         circuit = run.circuit(name)
@@ -105,12 +105,12 @@ def test_every_view_of_a_run_has_the_same_nodes(method, tmp_path):
         np.testing.assert_allclose(outline["node_scores"], circuit.node_scores, rtol=1e-5)
     nodes = run.circuit().node_scores
     np.testing.assert_allclose(run.summary["node_scores"], nodes, rtol=1e-5)
-    tracked = NodeBlocks.of(scores_with_origins(run._scores), graph)
+    tracked = NodeBlocks.of([SubtaskScores(each.name, each.blocks, each.weight) for each in seams.stored(run)], graph)
     np.testing.assert_allclose(tracked.weights @ tracked.scores, nodes, rtol=1e-5)
     # A head of the last layer acts only at the last token.
     assert run.position_scores().loc["a1.h1"].sum() == pytest.approx(nodes["a1.h1"], rel=1e-3)
     head = run.differences(*names[:2]).query("kind == 'head'").iloc[0]
-    scale = run._differences(*names[:2]).scales[0]
+    scale = run.summary["side_by_side"]["pairs"][0]["scales"][0]
     assert head["a"] * scale == pytest.approx(run.circuit(names[0]).node_scores[head["name"]], rel=1e-5)
 
 
@@ -147,7 +147,7 @@ def test_stored_groups_and_series_get_their_nodes_again(tmp_path):
 @pytest.mark.parametrize("method", ["fisher", "exact"])
 def test_scores_that_have_no_sign_are_not_said_to_help(method):
     run = dyck(method=method, metric="kl", positions=True)
-    said = [*run.findings, top_edges_table(run._record).caption]
+    said = [*run.findings, top_edges_table(summary_from_json(run.summary)).caption]
     assert "the nodes that matter most" in " ".join(said) and "help" not in " ".join(said)
     with pytest.raises(EdgewiseError, match="no signed ranking"):
         run.circuit().top(5, rank="signed")

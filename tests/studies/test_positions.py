@@ -12,7 +12,6 @@ from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
 from edgewise.engine.pairs import noisy_to_clean
 from edgewise.engine.positions import by_spans, from_the_end
 from edgewise.findings.circuit import position_findings
-from edgewise.pipeline import positions as stage
 from edgewise.stats.top_edges import NodesByPosition, PositionStatistics
 from edgewise.tasks.files.read import read_task
 from tests import seams, tiny
@@ -136,7 +135,7 @@ def test_a_finished_run_gains_positions_that_add_up_to_its_scores(method, model,
 def test_pieces_change_nothing(model, monkeypatch):
     options = {"n": 3, "digits": 2, "ablation": "mean", "shots": 0, "dtype": "float64"}
     whole = by_position("addition", model, **options)
-    monkeypatch.setattr(stage, "tokens_per_piece", lambda *_: 1)
+    seams.tokens_in_a_piece(monkeypatch, 1)
     assert {"first operand", "second operand", "last token"} < set(whole.position_scores())
     pd.testing.assert_frame_equal(by_position("addition", model, **options).position_scores(), whole.position_scores())
 

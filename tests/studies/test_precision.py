@@ -9,7 +9,7 @@ import transformers
 
 import edgewise
 from edgewise.models.loading import language_model as loading
-from tests import tiny
+from tests import seams, tiny
 from tests.tracked import save, track, without_head
 
 pytestmark = pytest.mark.usefixtures("few_figures")
@@ -33,8 +33,7 @@ def exact_scores(run):
 @pytest.fixture
 def as_on_cuda(monkeypatch):
     """The CPU gets the dtype that CUDA would."""
-    default = loading.default_dtype
-    monkeypatch.setattr(loading, "default_dtype", lambda config, _, precise: default(config, CUDA, precise))
+    seams.dtypes_as_on(monkeypatch, CUDA)
 
 
 @pytest.mark.parametrize(("family", "method"), [("llama", "exact"), ("gpt2", "eap")])

@@ -1,7 +1,6 @@
 """`prune`: its circuits, its three sets of examples, and going on after a stop."""
 
 import json
-from functools import partial
 from itertools import combinations
 from types import SimpleNamespace
 
@@ -12,17 +11,12 @@ import edgewise
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.findings.circuit import pruning_notices
-from edgewise.options.groups import HardwareOptions
-from edgewise.pipeline import masks as training
 from edgewise.pipeline.masks import smallest_faithful
-from edgewise.pipeline.redraw import split_examples
-from edgewise.pipeline.reloading import reload_scorer, reload_task
 from edgewise.progress import ignore_progress
 from edgewise.store.evaluations import CircuitFaithfulness, SizeTried
 from edgewise.store.folder import Folder
 from edgewise.studies import prune as pruning
-from edgewise.studies import results
-from tests import tiny, twin
+from tests import seams, tiny, twin
 
 MODEL = tiny.model("gpt2")
 GRAPH = MODEL.transformer.graph
@@ -31,7 +25,7 @@ QUICK = {"steps": 3, "held_out": 4, "progress": False}
 
 @pytest.fixture(autouse=True)
 def _no_page(monkeypatch):
-    monkeypatch.setattr(results, "_page", lambda summary: "page")
+    seams.no_page(monkeypatch)
 
 
 def draw(rng):
@@ -45,10 +39,7 @@ def study(task=None, model=MODEL.source, **options):
 
 
 def split_of(run, held_out=8, **objects):
-    scorer = reload_scorer(run._record, run._scores, run._python_objects, HardwareOptions())
-    return split_examples(
-        scorer, partial(reload_task, run._record, run._python_objects | objects), run._scores, None, held_out
-    )
+    return seams.sets_for_pruning(run, held_out, **objects)
 
 
 def prompts_in(examples):
@@ -156,18 +147,16 @@ def test_too_few_rows_are_refused():
 
 
 def test_a_stopped_training_goes_on_to_the_same_mask_and_no_stored_step_is_taken_again(tmp_path, monkeypatch):
-    run, steps, step = study(n=4, out=tmp_path), [], training._Trainer.step
+    run, steps = study(n=4, out=tmp_path), []
     options = QUICK | {"steps": 5, "edges": 40}
     expected = edgewise.prune(study(n=4), **options)
 
-    def counted(self, state, seed, number):
+    def counted(seed, number):
         steps.append((seed, number))
         if len(steps) == 9:
             raise KeyboardInterrupt
-        return step(self, state, seed, number)
 
-    monkeypatch.setattr(training._Trainer, "step", counted)
-    monkeypatch.setattr(training, "_SECONDS_PER_WRITE", 0)
+    seams.watch_masks(monkeypatch, counted)
     with pytest.raises(KeyboardInterrupt):
         edgewise.prune(run, **options)
     found = edgewise.prune(run, **options)

@@ -4,8 +4,7 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
-from edgewise.engine import responses
-from tests import tiny, twin
+from tests import seams, tiny, twin
 
 pytestmark = pytest.mark.usefixtures("few_figures")
 
@@ -23,7 +22,7 @@ def evaluate(run, *top, **options):
 
 
 def pairs_of(run, number=0):
-    return run._scores.subtasks[number].record.pairs
+    return seams.stored(run)[number].pairs
 
 
 def text(tokens):
@@ -35,14 +34,7 @@ def scripted(monkeypatch):
     """Makes the model reply with a function of its prompt, for as long as it is allowed to."""
 
     def script(reply):
-        def generate(model, requests):
-            replies = [(*MODEL.tokenizer.bare(reply(text(request.prompt))), 1) for request in requests]
-            return [
-                next(r[:n] for n in range(1, len(r) + 1) if n == request.limit or request.stops(r[:n]))
-                for request, r in zip(requests, replies, strict=True)
-            ]
-
-        monkeypatch.setattr(responses, "generate", generate)
+        seams.script_replies(monkeypatch, lambda prompt: (*MODEL.tokenizer.bare(reply(text(prompt))), 1))
 
     return script
 
@@ -66,7 +58,7 @@ def test_blocks_hold_the_means_of_examples_dealt_in_turn_and_a_larger_n_extends_
     run = study("addition", digits=1, n=5, steps=2, blocks=2)
     each = [twin.attribution(MODEL.source, pair, "kl", 2) for pair in pairs_of(run)]
     each = np.array([[scores[name] for name in GRAPH.edge_names()] for scores in each])
-    blocks = run._scores.subtasks[0].blocks
+    blocks = seams.stored(run)[0].blocks
     assert blocks.counts.tolist() == [3, 2]
     np.testing.assert_allclose(blocks.scores, [each[0::2].mean(0), each[1::2].mean(0)], rtol=1e-6, atol=1e-12)
     np.testing.assert_allclose(run.circuit().scores, each.mean(0), rtol=1e-5, atol=1e-8)
@@ -294,7 +286,7 @@ def test_chat_keeps_the_space_that_a_template_puts_before_a_reply():
 )
 def test_a_chat_reply_is_read_to_its_end(scripted, reply, extracted):
     scripted(lambda prompt: reply)
-    (response,) = study("addition", digits=1, n=1, chat=True)._scores.subtasks[0].record.responses
+    (response,) = study("addition", digits=1, n=1, chat=True).responses.itertuples()
     assert (response.response, response.extracted) == (reply, extracted)
 
 

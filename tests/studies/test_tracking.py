@@ -2,6 +2,7 @@ import copy
 import gc
 import itertools
 import json
+import re
 import runpy
 import shutil
 import weakref
@@ -14,9 +15,10 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.circuits.graph import transformer_graph
-from edgewise.findings.track import _directions, track_findings
+from edgewise.findings.track import track_findings
 from edgewise.stats.estimates import Estimate, Interval
 from edgewise.stats.series import NodeChange
+from edgewise.studies.results import summary_from_json
 from tests import seams, tiny
 from tests.tracked import SMALL, lesioned_series, save, track, without_head
 from tests.variants import peft
@@ -245,20 +247,25 @@ def test_the_folder_that_hugging_faces_trainer_writes(tmp_path, saved, with_lora
     assert alone.circuit().scores[list(top)].tolist() == pytest.approx(list(top.values()), rel=1e-3)
 
 
-def test_many_changes_are_summed_up_by_direction_and_layer():
+def test_many_changes_are_summed_up_by_direction_and_layer(tracked):
     def change(node, before, after):
         return NodeChange(node=node, before=before, after=after, factor=Interval(value=after / before), p_value=0)
 
+    def directions(nodes, graph):
+        summary = summary_from_json(tracked.summary)
+        changed = {"graph": graph, "overall": summary.overall.model_copy(update={"nodes": nodes})}
+        return [x for x in track_findings(summary.model_copy(update=changed)) if re.match(r"\d+ nodes (fell|rose),", x)]
+
     fell = [change("a20.h3", 0.2, 0.1), change("m25", 0.1, 0.05), change("a1.h0", 0.002, 0.001)]
     deep, shallow = (transformer_graph(layers, 4, 8, False) for layers in (30, 12))
-    assert list(_directions([*fell, change("input", 0.01, 0.04), change("m2", 0.01, 0.02)], deep)) == [
+    assert directions([*fell, change("input", 0.01, 0.04), change("m2", 0.01, 0.02)], deep) == [
         "3 nodes fell, from 30.2% of all the scores to 15.1%. By their scores, they lie mostly in layers 20 to 25.",
         "2 nodes rose, from 2.0% of all the scores to 6.0%.",
     ]
     everywhere = [change(f"m{layer}", 0.1, 0.05) for layer in (0, 3, 6, 9, 11)]
-    assert list(_directions(everywhere, shallow)) == ["5 nodes fell, from 50.0% of all the scores to 25.0%."]
+    assert directions(everywhere, shallow) == ["5 nodes fell, from 50.0% of all the scores to 25.0%."]
     early = [change(f"m{layer}", 0.1, 0.05) for layer in range(4)]
-    assert next(_directions(early, deep)).endswith("they lie mostly in layers 0 to 3.")
+    assert directions(early, deep)[0].endswith("they lie mostly in layers 0 to 3.")
 
 
 def test_the_lora_example(tmp_path, saved, monkeypatch, capsys):
@@ -271,6 +278,6 @@ def test_the_lora_example(tmp_path, saved, monkeypatch, capsys):
 
 
 def test_shared_is_called_the_likeness_of_scores(tracked):
-    points = [each.model_copy(update={"shared": Estimate(value=0.93)}) for each in tracked._record.checkpoints]
-    text = " ".join(track_findings(tracked._record.model_copy(update={"checkpoints": points})))
+    points = [each | {"shared": Estimate(value=0.93).to_json()} for each in tracked.summary["checkpoints"]]
+    text = " ".join(track_findings(summary_from_json(tracked.summary | {"checkpoints": points})))
     assert "The likeness of scores between subtasks went from 0.93 to 0.93." in text and "circuit" not in text

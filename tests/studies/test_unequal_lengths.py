@@ -8,7 +8,6 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError, Example, Problem, Prompting, Subtask, Task
-from edgewise.engine import labelled, language
 from edgewise.engine.labelled import labelled_floor, labelled_pair
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
@@ -51,10 +50,9 @@ def test_a_patchable_model_takes_a_source_of_any_length(prompt, source):
 
 
 @pytest.mark.parametrize("prompting", ["zero-shot", "chain-of-thought"])
-def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(prompting, tmp_path, monkeypatch):
-    def as_once_stored(*arguments):
-        pair = noisy_to_clean(*arguments)
-        return replace(pair, corrupted=((1,) * 200 + pair.corrupted)[-len(pair.clean) :])
+def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(prompting, tmp_path):
+    def padded_or_cut(pair):
+        return pair | {"corrupted": ([1] * 200 + pair["corrupted"])[-len(pair["clean"]) :]}
 
     def score(out):
         task, options = TASK, {}
@@ -63,10 +61,7 @@ def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(pr
             task, options = replace(TASK, prompting=Prompting(style=prompting, worked=worked)), {"max_new_tokens": 2}
         return edgewise.circuit(task, MODEL.source, out=tmp_path / out, **options, **GIVEN)
 
-    noisy_to_clean = language.noisy_to_clean
-    with monkeypatch.context() as patch:
-        patch.setattr(language, "noisy_to_clean", as_once_stored)
-        old, objects = as_format_1(score("old")), {"model": MODEL.source, **GIVEN}
+    old, objects = as_format_1(score("old"), padded_or_cut), {"model": MODEL.source, **GIVEN}
     for command in (
         lambda: edgewise.evaluate(old, top=20, **objects),
         lambda: edgewise.prune(old, 0.8, **objects),
@@ -76,18 +71,16 @@ def test_a_run_whose_prompts_were_padded_or_cut_opens_but_is_never_used_again(pr
             command()
 
 
-def test_a_classifiers_padded_floor_is_scored_again_before_it_is_compared(tmp_path, monkeypatch):
-    def as_once_stored(*arguments):
-        return [replace(p, corrupted=(p.corrupted * 9)[: len(p.clean)]) for p in labelled_floor(*arguments)]
+def test_a_classifiers_padded_floor_is_scored_again_before_it_is_compared(tmp_path):
+    def padded_or_cut(pair):
+        return pair | {"corrupted": (pair["corrupted"] * 9)[: len(pair["clean"])]}
 
     def score():
         rows = [{"text": text, "label": "012"[i % 3]} for i, text in enumerate(["ab", "cd", "ef", "gh", "ij", "kl"])]
         return edgewise.circuit(rows, source, tokenizer=networks.tokenizer(), out=tmp_path, progress=False)
 
     source = networks.hugging_face("bert")
-    with monkeypatch.context() as patch:
-        patch.setattr(labelled, "labelled_floor", as_once_stored)
-        old = as_format_1(score())
+    old = as_format_1(score(), padded_or_cut)
     with pytest.raises(EdgewiseError, match="padded or cut the texts of a run's floor"):
         edgewise.compare([old, old])
     new = score()
