@@ -29,7 +29,7 @@ def at_import():
     return sys.modules["__mp_main__"].AT_IMPORT
 
 if __name__ == "__main__":
-    from edgewise.workers import cluster
+    from edgewise.workers import dask as cluster
 
     cluster.torch.cuda.device_count = lambda: 2
     cluster.torch.get_num_threads = lambda: 2
