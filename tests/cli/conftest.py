@@ -1,9 +1,7 @@
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 
 import pytest
-from rich import progress
 
 from edgewise.cli.main import main
 
@@ -21,7 +19,7 @@ def edgewise(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "300")
     # The clock of a progress bar runs fast, so that quick work logs its progress too.
-    monkeypatch.setattr(progress, "Progress", partial(progress.Progress, get_time=count(step=10).__next__))
+    monkeypatch.setattr("rich.console.monotonic", count(step=10).__next__)
 
     def run(*arguments, status=0):
         monkeypatch.setattr("sys.argv", ["edgewise", *map(str, arguments)])

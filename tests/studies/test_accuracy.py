@@ -81,11 +81,12 @@ def test_evaluate_grades_as_a_forced_run_does(metric):
 
 
 def test_responses_that_were_stored_without_the_comparison_are_graded_again(tmp_path):
-    """The first rows have no wrong answers, and those that are appended do."""
-    first = [Problem(row.clean, row.answer) for row in rows(3)[:5]]
-    edgewise.circuit(task_of(first), out=tmp_path, **GIVEN)
+    """At first no row has a wrong answer, and then those that had not been scored get theirs."""
+    borrowing = [replace(row, corrupted=None) for row in rows(3)]
+    bare = [replace(row, wrong_answer=None) for row in borrowing]
+    edgewise.circuit(task_of(bare), n=5, accuracy_n=5, out=tmp_path, **GIVEN)
     assert "forced_accuracy" not in Folder(tmp_path).summary()
-    grown, fresh = (edgewise.circuit(task_of(first + rows(3)[5:]), out=out, **GIVEN) for out in (tmp_path, None))
+    grown, fresh = (edgewise.circuit(task_of(bare[:5] + borrowing[5:]), out=out, **GIVEN) for out in (tmp_path, None))
     assert grown.responses["prefers_answer"].notna().all() and grown.responses.equals(fresh.responses)
 
 
