@@ -13,7 +13,7 @@ from edgewise.models.copies import with_forwards
 from edgewise.models.decoder.heads import AttentionCore, Projection, SplitAttention
 from edgewise.models.decoder.layouts import Layout
 from edgewise.models.decoder.sublayers import Sublayer, measure_norm
-from edgewise.models.programs import Call, Program, Value, finish_with_input
+from edgewise.models.programs import Call, Program, Value, finish_with_input, stored_output
 from edgewise.models.tensors import widen
 
 
@@ -21,17 +21,28 @@ class CannotSplit(Exception):
     """Its message says why the attention is kept whole."""
 
 
-def split_into_heads(whole: Sublayer, model: Any, stream: Tensor, layout: Layout) -> SplitAttention:
+def split_into_heads(
+    whole: Sublayer, model: Any, stream: Tensor, layout: Layout, keys_from: Sublayer | None = None
+) -> SplitAttention:
     """`stream` is what the sublayer read in the traced run. The caller checks the result against that run."""
+    if whole.columns:
+        raise CannotSplit("it takes an embedding of its own beside the stream")
+    if not isinstance(keys_from, SplitAttention | None):
+        raise CannotSplit(f"it uses the keys and values of {keys_from.path}, which is not split into heads")
     *projections, out = _projections(whole.program, model, stream)
+    projections = _with_own_values(whole.program, model, stream, projections)
     first, last = (_call_containing(whole.program, each.path) for each in (projections[0], out))
     normed = Value(first).inputs()[0]
     summed = next(value for value in whole.program.output.ancestors() if value.call is last)
     before, after = Program.of(normed, model), Program.of(whole.program.output, model, start=summed)
     core = _core(Program.of(summed, model, start=normed), layout.model, projections, out)
+    if keys_from:
+        core, projections = _with_keys(core, keys_from, layout.model), [*projections, *keys_from.projections[1:]]
     n_heads = _count_heads(model, first)
     core.works_in_place = _works_in_place(core, layout, whole, out.like)
     blocks, has_shared_norm = _blocks(core, layout, whole, n_heads, out.like)
+    if keys_from and (len(projections) != 3 or len(blocks) != 3 * n_heads or blocks[:n_heads] != [*range(n_heads)]):
+        raise CannotSplit("it uses an earlier layer's keys and values, and projects more than its queries")
     return SplitAttention(
         **vars(replace(whole, layout=layout)),
         before=before,
@@ -44,6 +55,7 @@ def split_into_heads(whole: Sublayer, model: Any, stream: Tensor, layout: Layout
         blocks=blocks,
         n_heads=n_heads,
         has_shared_norm=has_shared_norm,
+        keys_from=keys_from,
     )
 
 
@@ -52,7 +64,7 @@ def _projections(program: Program, model: Any, stream: Tensor) -> list[Projectio
     called: list[tuple[Projection, Tensor]] = []
 
     def note(path: str, module: Any, args: Any, output: Tensor) -> None:
-        called.append((Projection(path, module, args[0].flatten(0, -2)[0], output.shape[-1]), args[0]))
+        called.append((Projection(path, module, args[0].flatten(0, -2)[0].clone(), output.shape[-1]), args[0]))
 
     with ExitStack() as hooks:
         for outer in program.paths:
@@ -62,6 +74,26 @@ def _projections(program: Program, model: Any, stream: Tensor) -> list[Projectio
     if len(called) < 2 or not all(x.shape == stream.shape and torch.equal(x, called[0][1]) for _, x in called[:-1]):
         raise CannotSplit("q, k and v are not linear projections of its input")
     return [projection for projection, _ in called]
+
+
+def _with_own_values(program: Program, model: Any, stream: Tensor, projections: list[Projection]) -> list[Projection]:
+    """If the second of two projections goes whole to two modules, such as the norms of k and v, each gets a copy."""
+    if len(projections) != 2:
+        return projections
+    (queries, shared), outputs, takers = projections, list[Tensor](), list[str]()
+
+    def note(path: str, _: Any, args: Any) -> None:
+        if outputs and len(args) == 1 and torch.is_tensor(args[0]) and args[0].flatten().equal(outputs[0].flatten()):
+            takers.append(path)
+
+    with ExitStack() as hooks:
+        hooks.enter_context(shared.module.register_forward_hook(lambda _, __, output: outputs.append(output)))
+        owner = shared.path.rpartition(".")[0]
+        for name, module in model.get_submodule(owner).named_children():
+            hooks.enter_context(module.register_forward_pre_hook(partial(note, f"{owner}.{name}")))
+        program(stream)
+    copies = [replace(shared, path=path, origin=shared.path) for path in takers]
+    return [queries, *copies] if len(copies) == 2 else projections
 
 
 def _linear_modules(path: str, module: Any) -> Iterator[tuple[str, Any]]:
@@ -88,7 +120,7 @@ def _count_heads(model: Any, call: Call) -> int:
 
 def _core(program: Program, model: Any, projections: list[Projection], out: Projection) -> AttentionCore:
     projected: dict[str, Tensor] = {}
-    forwards: dict[str, Any] = {each.path: partial(_projected, projected, each.path) for each in projections}
+    forwards = _stand_ins(projections, projected, model)
     # Only this layer is copied, since a copy of the whole model for each layer would take long.
     modules = {
         path: with_forwards(model.get_submodule(path), forwards | {out.path: finish_with_input}, path)
@@ -98,8 +130,26 @@ def _core(program: Program, model: Any, projections: list[Projection], out: Proj
     return AttentionCore(replace(program, modules=modules), projected, widths, len(projections[0].like))
 
 
-def _projected(outputs: dict[str, Tensor], path: str, _: Tensor) -> Tensor:
-    return outputs[path]
+def _stand_ins(projections: list[Projection], projected: dict[str, Tensor], model: Any) -> dict[str, Any]:
+    """By path, the `forward`s that give the `projected` tensors in place of the projections' outputs."""
+    forwards: dict[str, Any] = {x.origin or x.path: partial(stored_output, projected, x.path) for x in projections}
+    copies = (each.path for each in projections if each.origin)
+    return forwards | {path: partial(_on_own_copy, model.get_submodule(path), projected, path) for path in copies}
+
+
+def _on_own_copy(module: Any, projected: dict[str, Tensor], path: str, x: Tensor) -> Tensor:
+    return module(projected[path].reshape(x.shape))
+
+
+def _with_keys(core: AttentionCore, earlier: SplitAttention, model: Any) -> AttentionCore:
+    """The `earlier` layer's code also makes its own queries, which are zeros here and are not used."""
+    queries, *shared = earlier.projections
+    forwards = _stand_ins(shared, core.projected, model)
+    forwards[queries.path] = lambda x: x.new_zeros(*x.shape[:-1], queries.d_out)
+    program = earlier.core.program
+    modules = {path: with_forwards(model.get_submodule(path), forwards, path) for path in program.paths}
+    widths = core.widths | {each.path: each.d_out for each in shared}
+    return replace(core, widths=widths, keys=replace(program, modules=modules))
 
 
 def _works_in_place(core: AttentionCore, layout: Layout, whole: Sublayer, like: Tensor) -> bool:
