@@ -276,8 +276,9 @@ def test_big_benchs_prefixes_and_choices_make_the_prompt(document):
     own = {"task_prefix": "Answer.", "example_output_prefix": "\n", "append_choices_to_input": False}
     (row,) = rows_of(read(document(own | {"examples": examples})))
     assert row == Example("Answer.\nQ: Is ice cold?\n", "Yes", wrong_answer="No")
-    with pytest.raises(EdgewiseError, match=r"example 1 .* the same score"):
-        read(document({"examples": [{"input": "a", "target_scores": {"b": 0, "c": 0}}]}))
+    for other in 0, None:
+        with pytest.raises(EdgewiseError, match=r"example 1 .* the same score"):
+            read(document({"examples": [{"input": "a", "target_scores": {"b": 0, "c": other}}]}))
 
 
 def test_a_relation_is_read_with_its_own_wording(document):

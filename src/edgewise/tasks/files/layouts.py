@@ -204,7 +204,7 @@ def _scores(column: Column, row: int) -> dict[str, float]:
     if not (isinstance(cell, Mapping) and given and all(re.fullmatch(r"-?\d+(\.\d+)?", x) for x in given.values())):
         raise column.error(row, 'no choices with scores. Write them as in {"yes": 1, "no": 0}.')
     scores = {choice: float(score) for choice, score in given.items()}
-    if len(scores) > 1 and len(set(scores.values())) == 1:
+    if len(set(scores.values())) == 1 and (len(scores) > 1 or max(scores.values()) <= 0):
         raise column.error(row, "the same score for every choice. Score the right one higher, or remove the row.")
     return scores
 
