@@ -76,6 +76,16 @@ def test_a_hook_that_scales_the_stream_is_followed():
     assert max(agreement.disagreements(load_model(source, tiny.tokenizer())).values()) < agreement.TOLERANCE
 
 
+def test_factors_whose_product_is_tiny_are_followed_in_float32():
+    source = tiny_model("gemma4_unified_text")
+    for layer in source.model.layers:
+        layer.layer_scalar.fill_(1e-8)
+        layer.input_layernorm.eps = source.model.norm.eps = 1e-20
+    models = (load_model(source, tiny.tokenizer(), dtype=dtype).transformer for dtype in ("float32", "float64"))
+    narrow, wide = (attribute(Experiment(m, agreement.PAIRS[:2], "logit-diff", 512), None, 1)[0] for m in models)
+    assert np.abs(np.asarray(narrow - wide)).max() < 1e-3 * np.abs(np.asarray(wide)).max()
+
+
 def test_the_census_notices_a_scale_that_is_left_out(monkeypatch):
     model = load_model(tiny_model("beam"), tiny.tokenizer())
     monkeypatch.setattr(Transformer, "to_depth", lambda _, x, depth: x)

@@ -166,8 +166,8 @@ class _Losses:
         self._changes: dict[tuple[int, int], Tensor] = {}
 
     def record_input(self, change: Embedding) -> None:
-        self._of_input = change
-        self._changes |= {(variant, 0): self._model.stream_of(change) for variant in self._variants_of[0]}
+        self._of_input, in_stream = change, self._model.from_depth(self._model.stream_of(change), 0)
+        self._changes |= {(variant, 0): in_stream for variant in self._variants_of[0]}
 
     def record(self, sublayer: Sublayer, changes: Tensor) -> None:
         """`changes` are the sublayer's ablated outputs minus those of each variant."""

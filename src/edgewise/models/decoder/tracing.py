@@ -37,7 +37,7 @@ TOLERANCE = {torch.float64: 1e-4, torch.float32: 2e-3, torch.float16: 1e-2, torc
 """The error that any one token may have, relative to its vector's length. docs/models.md has what rounding gives."""
 _MOST_ROUNDING = 0.02  # the most that is put down to rounding in a sublayer that is unusually sensitive to it
 _PROBE_LENGTH = 16
-_LEVELS = 1e-25, 1e25  # how far the stream may be scaled in all, so that float32 holds outputs and gradients
+_LEVELS = 1e-25, 1e25  # within these, float32 holds the outputs and gradients of a scaled stream
 _LONGEST_WINDOW = 1024  # a longer sliding window would take too long to cross
 
 
@@ -94,12 +94,12 @@ def trace_decoder(source: Any, device: torch.device | None = None, dtype: torch.
 
 
 def _require_levels(model: Transformer) -> None:
-    for sublayer, level in zip(model.sublayers, () if model.levels is None else model.levels[1:].abs(), strict=False):
-        if not _LEVELS[0] < level.min() <= level.max() < _LEVELS[1]:
-            raise EdgewiseError(
-                f"By {sublayer.path}, the residual stream has been multiplied by zero, or by a factor that is too "
-                "far from 1 for the earlier outputs to be followed through it."
-            )
+    if model.levels is not None and not _LEVELS[0] < model.levels.abs().min() <= model.levels.abs().max() < _LEVELS[1]:
+        factors = {each.path: float(each.carry.abs().min()) for each in model.sublayers if each.carry is not None}
+        raise EdgewiseError(
+            f"At {min(factors, key=factors.__getitem__)}, the residual stream is multiplied by zero, or its factors "
+            "together are too far from 1 for the earlier outputs to be followed through them."
+        )
 
 
 def _whole_sublayers(model: Any, traced: Trace) -> list[tuple[Sublayer, Tensor]]:

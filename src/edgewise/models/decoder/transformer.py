@@ -75,15 +75,17 @@ class Transformer:
 
     @cached_property
     def levels(self) -> Float[Tensor, "depth channel"] | None:
-        """None if the stream is never scaled."""
+        """None if the stream is never scaled. Only their ratios matter, so they are centred on 1 to suit float32."""
         if all(each.carry is None for each in self.sublayers):
             return None
-        one = self.zeros(self.d_model) + 1
-        carries = (one if each.carry is None else one * each.carry.to(one) for each in self.sublayers)
-        return torch.stack([one, *carries]).cumprod(0)
+        one = torch.ones(self.d_model, dtype=torch.float64)
+        carries = (one if each.carry is None else one * each.carry.cpu() for each in self.sublayers)
+        levels = torch.stack([one, *carries]).cumprod(0)
+        smallest, largest = levels.abs().clamp(min=1e-100).aminmax(dim=0)
+        return (levels / (smallest * largest).sqrt()).to(self.zeros())
 
     def to_depth(self, x: Tensor, depth: int) -> Tensor:
-        """A vector in the embedding, as it arrives at `depth`. This also takes a gradient the other way."""
+        """A vector at level 1, as it arrives at `depth`. This also takes a gradient the other way."""
         return x if self.levels is None else x * self.levels[depth].to(x.device)
 
     def from_depth(self, x: Tensor, depth: int) -> Tensor:
@@ -221,12 +223,12 @@ class Transformer:
     ) -> Float[Tensor, "source token d_model"]:
         """Each source's output as a vector in the stream, on `device`. They are written into `out`, if it is given.
 
-        They are at the embedding's level, so `to_depth` gives them as a destination gets them.
+        They are at level 1, so `to_depth` gives them as a destination gets them.
         """
         embedding = self.stream_of(outputs.parts["input"])
         shape = len(self.graph.sources), *embedding.shape
         sources = large_empty(shape, embedding.dtype, embedding.device) if out is None else out
-        sources[0] = embedding
+        sources[0] = self.from_depth(embedding, 0)
         for sublayer, own in zip(self.sublayers, self.sources_of, strict=True):
             sublayer.expand(outputs.parts[sublayer.name], sources[own.start : own.stop])
             if self.levels is not None:

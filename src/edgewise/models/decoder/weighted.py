@@ -7,7 +7,7 @@ So an edge of weight 1 is kept, and one of weight 0 is ablated. With g(d) the gr
 
     ∂L/∂weight(s → d) = g(d) · change(s),      ∂L/∂change(s) = Σ weight(s → d) · g(d).
 
-Where a model scales its stream, the changes are kept at the embedding's level (transformer.py).
+Where a model scales its stream, the changes are kept at level 1 (transformer.py).
 """
 
 from collections import defaultdict
@@ -283,7 +283,7 @@ class CircuitRunner:
         if changes.donor:
             carried.append((changes.donor.unmatched, 1.0 * changes.donor.weights))
         if changes.is_live[0]:
-            changes.of(range(1))[0] = model.stream_of(embedding - self._ablated_input)
+            changes.of(range(1))[0] = model.from_depth(model.stream_of(embedding - self._ablated_input), 0)
         for sublayer, sources, ablated in zip(model.sublayers, model.sources_of, self._ablated, strict=True):
             if not changes.is_live[sources].any():
                 continue
