@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, groupby, islice, zip_longest
 from time import perf_counter
 
-from edgewise.engine.pairs import Pair
+from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import WHY_LEFT_OUT
 from edgewise.models.quantised import stored_bytes
@@ -176,7 +176,8 @@ def stretches_of(pair: Pair, example: Example, scorer: Scorer) -> Iterator[list[
     spellings, first_scored = scorer.model.tokenizer.spellings, pair.prompt_length - 1
     against, taken = _corrupted_by_token(pair), 0
     written, other = spellings(pair.clean), spellings(pair.corrupted)
-    following = spellings(pair.prompt_tokens[0] + pair.answer)[pair.prompt_length :]
+    known = () if UNKNOWN_CLASS in pair.answer else pair.answer
+    following = spellings(pair.prompt_tokens[0] + known)[pair.prompt_length :]
 
     def of_answer(spelt: Iterable[str], answer: str | None) -> str:
         """A metric that compares two answers scores only the token at which they part."""
@@ -195,8 +196,10 @@ def stretches_of(pair: Pair, example: Example, scorer: Scorer) -> Iterator[list[
             rows.append(("", "     corrupted", _quoted(other[given:taken]) or "(nothing)"))
         if is_scored:
             answer = of_answer(
-                alone(pair.right) or following[start - first_scored : stop - first_scored], example.answer
+                alone(pair.right) or following[start - first_scored : stop - first_scored],
+                example.answer if example.has_answer else None,
             )
+            answer = f"{answer}, the model's own" if pair.is_own_answer else answer or "any token"
             is_compared = scorer.options.metric in ("logit-diff", "prob-diff")
             rival = f" against {of_answer(alone(pair.wrong), example.wrong_answer)}" if is_compared else ""
             rows.append(("", "SCORED: next is", answer + rival))

@@ -45,8 +45,8 @@ _OTHER_TOOLS = {
     "incorrect_idx": "corrupted_answer_idx",
 }
 _LOOKALIKES = {
-    "clean": "clean_text clean_input question sentence text",
-    "answer": "correct_answers right_answer answer_text gold gold_answer expected completion targets",
+    "clean": "clean_text clean_input raw_input question sentence text",
+    "answer": "correct_answers right_answer answer_text gold gold_answer expected completion targets raw_output",
     "corrupted": "corrupted_hard corrupted_text corrupted_input counterfactual_prompt",
     "wrong_answer": "corrupted_answers incorrect_answers corrupt_answer counterfactual_answer distractor",
     "subtask": "sub_task subtasks",
@@ -64,8 +64,12 @@ _PANDAS_INDEX = re.compile(r"unnamed:_\d+(\.\d+)?|index_level_\d+")
 
 @lru_cache(maxsize=1024)
 def normalize(header: str) -> str:
-    """The header in lower case, with underscores between words. That of an index saved by pandas becomes empty."""
-    name = re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", header).replace('"', "").casefold()).strip("_")
+    """The header in lower case, with underscores between words. That of an index saved by pandas becomes empty.
+
+    The minus of a path such as choices.-1 stays.
+    """
+    text = unicodedata.normalize("NFKC", header).replace('"', "").casefold()
+    name = re.sub(r"(?!(?<=\.)-\d)[\s_-]+", "_", text).strip("_")
     return "" if _PANDAS_INDEX.fullmatch(name) else name
 
 
@@ -81,7 +85,7 @@ def expected_headers(chosen: Mapping[str, str], by: Iterable[str]) -> dict[str, 
     known = {header: role for header, (role, rank) in _HEADERS.items() if rank < Rank.LOOKALIKE}
     named = {normalize(header): "subtask" for header in by} | {normalize(h): role for role, h in chosen.items()}
     parents = {path[: dot.start()]: "" for path in named for dot in re.finditer(r"(?<=.)\.", path)}
-    return parents | known | named
+    return {name: role for name, role in (parents | known | named).items() if name}
 
 
 class HeadersOfPrompts(dict[str, str]):

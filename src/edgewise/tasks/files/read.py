@@ -1,7 +1,7 @@
 """From a user's file, or rows in memory, to a task or to a list of prompts.
 
-`read_task` gives subtasks. `read_prompts` is for rows that have no subtasks, and may have no answers: it keeps each
-row, in order, with all of its cells.
+`read_task` gives subtasks. `read_prompts` is for rows that have none: it keeps each row, in order, with all of its
+cells. Neither needs answers.
 """
 
 import math
@@ -13,10 +13,12 @@ from pathlib import Path
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example, Item
+from edgewise.tasks.files.advice import column_flags, likely_columns
 from edgewise.tasks.files.cells import with_path_columns, with_spans
 from edgewise.tasks.files.headers import ROLES, HeadersOfPrompts, Rank, expected_headers
 from edgewise.tasks.files.labelled import LABELLED_HEADERS, as_rows, labelled_columns, labelled_examples, named_inputs
-from edgewise.tasks.files.roles import Roles, assign_roles
+from edgewise.tasks.files.layouts import with_layout
+from edgewise.tasks.files.roles import WITHOUT_ANSWERS, Roles, assign_roles
 from edgewise.tasks.files.table import Column, Table, from_numpy
 from edgewise.tasks.files.text_formats import read_csv, read_json, read_lines
 from edgewise.tasks.files.to_examples import read_examples
@@ -29,6 +31,7 @@ Groups = Mapping[tuple[str, ...], Sequence[int]]
 """Each subtask's rows, by its labels as text, in the order of the table."""
 
 _NUMBER = re.compile(r"[-+]?(\d{1,15}(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+_FOOTER_ROWS, _FEWEST_GAPS = 3, 0.1
 _READERS: dict[str, Callable[[Path, Mapping[str, str]], Table]] = {
     **dict.fromkeys((".csv", ".tsv", ".txt"), read_csv),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json),
@@ -51,19 +54,24 @@ def read_task(
     chosen = dict(choice.split("=", 1) for choice in column)
 
     # 1. From bytes to a table. The expected headers show which separator, sheet and row the user meant.
-    expected = (LABELLED_HEADERS if labelled else {}) | expected_headers(chosen, by)
+    expected = HeadersOfPrompts.beside((LABELLED_HEADERS if labelled else {}) | expected_headers(chosen, by))
     table = with_path_columns(read_table(as_rows(source) if labelled else source, expected), [*chosen.values(), *by])
-    table, chosen = labelled_columns(table, chosen, source) if labelled else (table, chosen)
+    table, chosen = labelled_columns(table, chosen, source) if labelled else with_layout(table, chosen)
+    # Beside answers, a column such as `question` may be only a part of the prompt, so the user must name it.
+    guessed = _with_only_prompts(table, chosen, expected)
+    if guessed != chosen and not likely_columns(table, guessed).get("answer"):
+        chosen = guessed
     # 2. Which column holds the prompt, which the answer, and so on.
     roles = assign_roles(table, chosen, by, one_subtask)
     # 3. Which rows form each subtask. This checks a limit, so it goes before the slow stage.
     groups = _group_rows(table, roles)
+    unanswered = list(_unanswered_notes(table, roles, groups, "label" if labelled else "answer"))
     # 4. An example for each row, and then the subtasks.
     examples = (labelled_examples if labelled else read_examples)(table, roles)
     subtasks = _make_subtasks(groups, roles, with_spans(examples.items, roles.columns.get("spans")))
 
     name = Path(source).stem if isinstance(source, str | Path) else "table"
-    notes = [*examples.notes, *_similar_label_notes(table, groups), *roles.notes, *examples.last_notes]
+    notes = [*examples.notes, *unanswered, *_similar_label_notes(table, groups), *roles.notes, *examples.last_notes]
     inputs = named_inputs(roles) if labelled else ()
     return Task(name, subtasks, prompting=examples.prompting, metric=examples.metric, notes=notes, _inputs=inputs)
 
@@ -74,7 +82,33 @@ def read_table(source: object, expected: Mapping[str, str]) -> Table:
     path = Path(source).expanduser()
     if path.suffix.lower() not in _READERS:
         raise EdgewiseError(f"{path} is not in a format that edgewise reads. Save it as one of {', '.join(_READERS)}.")
-    return _READERS[path.suffix.lower()](path, expected)
+    return read_lines(path, expected) or _READERS[path.suffix.lower()](path, expected)
+
+
+def _with_only_prompts(table: Table, chosen: Mapping[str, str], expected: Mapping[str, str]) -> dict[str, str]:
+    """A column such as `text` is the prompt if no other can be."""
+    could_be_prompts = [column for column in table.columns if expected.get(column.name) == "clean"]
+    if "clean" not in chosen and len(could_be_prompts) == 1 and could_be_prompts[0].rank == Rank.LOOKALIKE:
+        return {**chosen, "clean": could_be_prompts[0].title}
+    return dict(chosen)
+
+
+def _unanswered_notes(table: Table, roles: Roles, groups: Groups, word: str) -> Iterator[str]:
+    """A few gaps among a subtask's answers are refused, as they are likelier to be slips, or remarks under a table."""
+    if "correct_idx" in roles.columns:
+        return
+    meaning = f"The model's own {word} is scored in its place, and is left out of the accuracy."
+    if (column := roles.columns.get("answer")) is None:
+        yield f"The rows have no {word}s, so the model's own are scored, and there is no accuracy."
+        return
+    blank = {row for row in table.rows if not column.spellings(row) and not isinstance(column.cells.get(row), Mapping)}
+    gaps = sorted(row for rows in groups.values() if not blank.issuperset(rows) for row in blank.intersection(rows))
+    is_footer = table.header_location and gaps and len(table.rows) - gaps[0] <= min(_FOOTER_ROWS, gaps[0] - 1)
+    if len(blank) == 1 or (gaps and (is_footer or len(gaps) < _FEWEST_GAPS * len(table.rows))):
+        raise column.blank_error(min(gaps or blank), f" {WITHOUT_ANSWERS}")
+    if blank:
+        count = f"{len(blank):,} of {len(table.rows):,} rows"
+        yield f"{table.locations[min(blank)]} has no {word} ({count}). {meaning}{column.missing_value_hint(min(blank))}"
 
 
 def _group_rows(table: Table, roles: Roles) -> Groups:
@@ -173,11 +207,9 @@ def read_prompts(source: object, column: Sequence[str] = (), labelled: bool = Fa
     if "subtask" in chosen:
         raise EdgewiseError("discover finds the subtasks itself, and compares them with every column. Leave that out.")
     expected = HeadersOfPrompts.beside((LABELLED_HEADERS if labelled else {}) | expected_headers(chosen, ()))
-    given = as_rows(source) if labelled else source
-    table = read_lines(Path(given).expanduser(), expected) if isinstance(given, str | Path) else None
-    table = with_path_columns(table or read_table(given, expected), list(chosen.values()))
-    table, chosen = labelled_columns(table, chosen, source) if labelled else (table, chosen)
-    roles, notes = _roles(table, chosen, expected)
+    table = with_path_columns(read_table(as_rows(source) if labelled else source, expected), list(chosen.values()))
+    table, chosen = labelled_columns(table, chosen, source) if labelled else with_layout(table, chosen)
+    roles, notes = _roles(table, _with_only_prompts(table, chosen, expected))
 
     # The readers of answers and pairs serve here too, once the missing answers are filled in.
     answers = roles.columns.get("answer") or roles.columns.get("correct_idx")
@@ -208,11 +240,8 @@ def read_prompts(source: object, column: Sequence[str] = (), labelled: bool = Fa
     return Prompts(name, rows, headers[answers] if answers else "answer", others, read.prompting, notes, inputs)
 
 
-def _roles(table: Table, chosen: Mapping[str, str], expected: Mapping[str, str]) -> tuple[Roles, list[str]]:
-    """A column such as `text` is the prompt if no other can be. `label` is the answer only in a table of pairs."""
-    could_be_prompts = [column for column in table.columns if expected.get(column.name) == "clean"]
-    if "clean" not in chosen and len(could_be_prompts) == 1 and could_be_prompts[0].rank == Rank.LOOKALIKE:
-        chosen = {**chosen, "clean": could_be_prompts[0].title}
+def _roles(table: Table, chosen: Mapping[str, str]) -> tuple[Roles, list[str]]:
+    """`label` is the answer only in a table of pairs."""
     labels = [column for column in table.columns if column.name == "label"]
     has_pairs = "corrupted" in chosen or any(column.role == "corrupted" for column in table.columns)
     if has_pairs or "label" in map(str.lower, chosen.values()):
@@ -222,7 +251,7 @@ def _roles(table: Table, chosen: Mapping[str, str], expected: Mapping[str, str])
     if labels and not roles.columns.keys() & {"answer", "correct_idx"}:
         title = labels[0].title
         return roles, [
-            f"The column {title!r} is taken to name a kind of row. For answers, give --column answer={title}."
+            f"The column {title!r} is taken to name a kind of row. For answers, give {column_flags({'answer': title})}."
         ]
     return roles, []
 
