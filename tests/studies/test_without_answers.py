@@ -11,6 +11,8 @@ import torch
 import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Example, Subtask, Task
+from edgewise.models.loading.attention_only import SPECIAL, symbol_tokenizer
+from edgewise.tasks.files.labelled import array_named
 from edgewise.options.commands import CircuitOptions
 from edgewise.pipeline.plan import plan_study
 
@@ -129,6 +131,25 @@ def test_checkpoints_get_the_same_pairs_whatever_they_answer(tmp_path):
     assert series.summary["accuracy_change"] is None and "next token alone" in " ".join(series.summary["notices"])
     first, last = (edgewise.load(tmp_path / each["folder"]) for each in series.summary["checkpoints"])
     assert pairs_of(first) == pairs_of(last) and list(first.responses["response"]) != list(last.responses["response"])
+
+
+def test_a_series_says_when_the_next_token_is_only_a_space():
+    tokenizer = symbol_tokenizer([" " if token == "1" else token for token in planted.TOKENS[len(SPECIAL) :]])
+    rows = [" 234!", " 567!", " 765!", "2345!"]  # the model copies the first symbol
+    models = [planted.model(seed=seed)[0] for seed in (0, 1)]
+    series = edgewise.track(rows, model=models, tokenizer=tokenizer, progress=False)
+    assert "mostly a space" in " ".join(series.summary["notices"])
+
+
+def test_a_classifier_needs_no_labels():
+    generator = torch.Generator().manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.ReLU(), torch.nn.Linear(6, 3))
+    for weight in network.parameters():
+        weight.data = torch.randn(weight.shape, generator=generator)
+    inputs = torch.randn(24, 4, generator=generator)
+    run = edgewise.circuit(inputs, network, blocks=1, progress=False)
+    classes = [[int(network(torch.tensor(array_named(name))).argmax()) for name in x.inputs] for x in pairs_of(run)]
+    assert run.summary["accuracy"] is None and len(classes) == 24 and all(own != other for own, other in classes)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import numpy as np
 from edgewise.circuits.graph import Graph, shape_of
 from edgewise.circuits.hard import Selection
 from edgewise.circuits.soft import helping_sign
-from edgewise.engine.pairs import Pair
+from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.patching_result import PatchingResult
 from edgewise.options.groups import ScoringOptions, has_direction
 from edgewise.stats.accuracy import only_forced_shows_skill, wilson
@@ -28,7 +28,7 @@ from edgewise.store.evaluations import (
     Transfer,
     Verification,
 )
-from edgewise.store.scores import SubtaskResult
+from edgewise.store.scores import SubtaskRecord, SubtaskResult
 from edgewise.store.summaries import Interventions, RunArguments, ScoringSummary, WholeTask
 from edgewise.text import counted, listed
 
@@ -121,6 +121,11 @@ def example_notices(results: Sequence[SubtaskResult], options: ScoringOptions) -
             f"In {listed(alike)}, the model mostly gives a prompt and its corrupted prompt the same answer, so the "
             "circuit there may not be one that chooses an answer. End each prompt where the answers start to differ."
         )
+    if spaces := [record.name for record in records if _mostly_score_a_space(record)]:
+        yield (
+            f"In {listed(spaces)}, the model's next token is mostly a space, so its scores say little about the answer "
+            "that follows. Give the rows answers."
+        )
     responses = [response for record in records for response in record.graded]
     if unanswered := sum(response.extracted is None for response in responses):
         total = counted(len(responses), "response")
@@ -138,6 +143,12 @@ def example_notices(results: Sequence[SubtaskResult], options: ScoringOptions) -
 def _mostly_keep_their_answer(pairs: Sequence[Pair]) -> bool:
     """Rows without answers have no accuracy to show that the model does something with them."""
     return 2 * sum(bool(pair.is_own_answer) and pair.answer == pair.wrong for pair in pairs) > len(pairs)
+
+
+def _mostly_score_a_space(record: SubtaskRecord) -> bool:
+    """For rows that are scored at their next token alone. Their response goes on to the first that is no space."""
+    graded = (pair.index for pair in record.pairs if UNKNOWN_CLASS in pair.answer and pair.index < len(record.responses))
+    return 2 * sum(record.responses[index].tokens > 1 for index in graded) > len(record.responses)
 
 
 def low_accuracy_notices(results: Sequence[SubtaskResult], can_force: bool) -> Iterator[str]:
