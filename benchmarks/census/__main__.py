@@ -1,5 +1,6 @@
 """`python -m benchmarks.census [TYPE ...]`: every causal type of transformers, tiny and random, against plain hooks.
 
+Each is saved as its publisher saves it, with any vision tower and in any quantised format, and is loaded by name.
 With no types named, it also writes the table in docs/models.md. It fails if any type gets a wrong number.
 """
 
@@ -9,14 +10,15 @@ import textwrap
 import warnings
 from collections import defaultdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import transformers
 
-from benchmarks.census.agreement import TOLERANCE, disagreements
+from benchmarks.census.agreement import TOLERANCE, disagreements, logits_error
+from benchmarks.census.published import FORMATS, publish
 from benchmarks.census.tiny_models import MODEL_TYPES, NotBuiltError, tiny_model
 from edgewise import EdgewiseError
-from edgewise.models.loading.language_model import load_model
-from tests import tiny
+from edgewise.models.loading.language_model import LanguageModel, load_model
 
 DOC = Path(__file__).parents[2] / "docs/models.md"
 REASONS = {
@@ -24,20 +26,29 @@ REASONS = {
     "No list of blocks": "Refused: no single residual stream was found",
     "several depths|earlier state": "Refused: a sublayer reads the stream at another depth than its own",
     "token ids alone": "Refused: it does not run on token ids alone",
+    "Cannot load|By its config": "Refused: transformers does not read its folder back",
     "": "Refused: a sublayer does not give the model's own output when it is run by itself",
 }
+
+
+def loaded_by_name(model_type: str) -> tuple[LanguageModel, float]:
+    """The model from a folder like its publisher's, and how far its logits are from those of the published class."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        published = publish(tiny_model(model_type, published=True), Path(folder), FORMATS.get(model_type))
+        model = load_model(folder, device="cpu")
+    return model, logits_error(model, published)
 
 
 def outcome(model_type: str) -> tuple[str, str]:
     """The row of the table that a type belongs in, and the details."""
     try:
-        model = load_model(tiny_model(model_type), tiny.tokenizer())
+        model, error_of_logits = loaded_by_name(model_type)
     except NotBuiltError as error:
         return "Could not be built", str(error)
     except EdgewiseError as error:
         return next(row for words, row in REASONS.items() if re.search(words, str(error))), str(error)
     try:
-        errors = disagreements(model)
+        errors = disagreements(model) | {"logits": error_of_logits}
     except Exception as error:
         return "Scored, but the hooks could not check it", f"{type(error).__name__}: {error}"
     details = ", ".join(f"{method} {error:.0e}" for method, error in errors.items())
@@ -60,6 +71,7 @@ def table(types_by_row: dict[str, list[str]]) -> str:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     types_by_row = defaultdict(list)
     for model_type in sys.argv[1:] or MODEL_TYPES:
         row, details = outcome(model_type)

@@ -54,6 +54,14 @@ def disagreements(model: LanguageModel) -> dict[str, float]:
     return errors
 
 
+@torch.no_grad()
+def logits_error(model: LanguageModel, published: torch.nn.Module) -> float:
+    """Of the model that the hooks run, against the one that it was loaded from."""
+    tokens = torch.tensor([PAIRS[_COMPARED].clean])
+    ours, theirs = (each(input_ids=tokens, use_cache=False).logits for each in (model.source, published))
+    return float((ours - theirs).abs().max() / theirs.abs().max())
+
+
 def _sample_edges(model: LanguageModel) -> Iterator[str]:
     """Each from a random source. Under grouped-query attention, the last head is not the first of its group."""
     graph, rng = model.transformer.graph, np.random.default_rng(0)

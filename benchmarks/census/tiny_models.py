@@ -11,12 +11,15 @@ from contextlib import contextmanager
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 from transformers.pytorch_utils import Conv1D
 
 from tests.tiny import VOCAB
 
-MODEL_TYPES = tuple(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+MODEL_TYPES = tuple(sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES}))
 # A second configuration of a type, by name: the type, and what differs from its first configuration.
 VARIANTS = {
     "falcon-multi-query": ("falcon", {"multi_query": True}),
@@ -24,6 +27,7 @@ VARIANTS = {
     "falcon-alibi": ("falcon", {"alibi": True, "parallel_attn": False, "bias": True}),
     "opt-post-norm": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 16}),
 }
+_PUBLISHED_IN = {"ministral3": "mistral3"}
 MAX_PARAMETERS = 5_000_000
 D_MODEL, N_HEADS, D_HEAD, N_LAYERS, CONTEXT = 32, 4, 8, 4, 512
 
@@ -87,6 +91,13 @@ _SMALL = {
         "attention_in_multiplier ssm_in_multiplier key_multiplier lm_head_multiplier": 1.2,
         "attention_out_multiplier": 0.8,
         "ssm_out_multiplier": 0.6,
+        # Vision towers and their projectors
+        "out_hidden_size vision_output_dim projector_input_dim projector_output_dim projector_hidden_size": D_MODEL,
+        "text_hidden_size audio_hidden_size hidden_dim projection_dim image_token_embed_dim base_channels": D_MODEL,
+        "latent_channels codebook_dim output_channels global_projector_dim": D_MODEL,
+        "alignment_intermediate_size codebook_size num_embeddings": 48,
+        "depth num_global_layers": 1,
+        "position_embedding_size num_position_embeddings": 16,
         # Other tables and adapters
         "adapter_rank laurel_rank hc_lowrank prompt_mid_dim pronunciation_embed_dim shape_embed_dim": 8,
         "pronunciation_vocab_size shape_vocab_size": VOCAB,
@@ -107,6 +118,7 @@ _PER_LAYER_HEADS = {"global_head_dim": 2 * D_HEAD}
 _OVERRIDES = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {"encoder_hash_byte_group_vocab": 64, "use_cache": False},
+    "chameleon": {"vocabulary_map": {"<image>": VOCAB - 1}},
     "cohere2_moe": _SPARSE,
     "cohere_compass_text": _SLIDING
     | {"rope_parameters": dict.fromkeys(_SLIDING["layer_types"], _ROPE | {"mrope_section": [1, 1, 2]})},
@@ -116,11 +128,18 @@ _OVERRIDES = {
     "dots3_note_text": {"swa_num_attention_heads": N_HEADS, "swa_num_key_value_heads": N_HEADS}
     | {"swa_head_dim": 2 * D_HEAD, "swa_qk_nope_head_dim": D_HEAD, "swa_v_head_dim": D_HEAD}
     | {"swa_q_lora_rank": 16, "swa_kv_lora_rank": 16},
+    "emu3": {"vocabulary_map": {"<image>": VOCAB - 1, "<|extra_200|>": VOCAB - 2}},
+    "ernie4_5_vl_moe_text": {
+        "moe_intermediate_size": [16, 16],
+        "rope_parameters": _ROPE | {"mrope_section": [1, 1, 2]},
+    },
     "falcon": {"multi_query": False},
     "gemma3n_text": {"intermediate_size": 48},
     "gemma4_text": _PER_LAYER_HEADS,
     "gemma4_unified_text": _PER_LAYER_HEADS,
+    "glm4v_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [1, 1, 2], "partial_rotary_factor": 1.0}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "gpt_oss": {"intermediate_size": 64},  # MXFP4 quantises 32 weights at a time
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hrm_text": {"num_layers_per_stack": 1, "H_cycles": 2, "L_cycles": 1},
     "inkling_text": _SPARSE,
@@ -133,6 +152,9 @@ _OVERRIDES = {
     "mellum": _SLIDING | _SPARSE,
     "minimax_m3_vl_text": _SPARSE,
     "ministral": _SLIDING,
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "molmo2": {"adapter_config": {"vision_feature_layer": [3, 1]}},
+    "molmo3": {"adapter_config": {"vision_feature_layer": [3, 1]}},
     "qwen4_exp_text": _INDEXER | {"indexer_budget": 2048, "indexer_compress_ratio": 4},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * N_LAYERS, "local_attn_chunk_length": 4},
     "rwkv": {"use_cache": False, "attention_hidden_size": D_MODEL},
@@ -143,6 +165,11 @@ _OVERRIDES = {
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
 }
+# Their rotary frequencies are shared out between time, height and width.
+_THREE_AXES = "qwen2_vl qwen2_5_vl qwen2_5_omni paddleocr_vl glm4v glm_ocr cosmos3_edge hunyuan_vl"
+_OVERRIDES |= {
+    f"{name}_text": {"rope_parameters": _ROPE | {"mrope_section": [1, 1, 2]}} for name in _THREE_AXES.split()
+}
 _DRAFTS = "drafts tokens from another model's embeddings, keys and values, and cannot run on tokens alone"
 _IMPOSSIBLE = {"gemma4_assistant": _DRAFTS, "gemma4_unified_assistant": _DRAFTS}
 
@@ -151,8 +178,11 @@ class NotBuiltError(RuntimeError):
     """No tiny model of this type could be built and run."""
 
 
-def tiny_model(model_type, seed=0):
-    """A random float32 model of a type in `MODEL_TYPES` or a name in `VARIANTS`, known to run and to have gradients."""
+def tiny_model(model_type, seed=0, published=False):
+    """A random float32 model of a type in `MODEL_TYPES` or a name in `VARIANTS`, known to run and to have gradients.
+
+    With `published`, a text model is inside the multimodal class that its publisher saves, if that is another type's.
+    """
     if model_type not in MODEL_TYPES and model_type not in VARIANTS:
         raise ValueError(f"{model_type!r} is neither a causal language model type nor one of {list(VARIANTS)}.")
     if model_type in _IMPOSSIBLE:
@@ -162,6 +192,9 @@ def tiny_model(model_type, seed=0):
         torch.manual_seed(seed)
         with _stage(model_type, "making its config"):
             config = tiny_config(model_type)
+            if published and model_type in _PUBLISHED_IN:
+                whole = tiny_config(_PUBLISHED_IN[model_type])
+                config = type(whole)(text_config=config, vision_config=whole.vision_config)
         with _stage(model_type, "building it"):
             with torch.device("meta"):
                 size = sum(weight.numel() for weight in _build(config).parameters())
@@ -193,6 +226,8 @@ def _stage(model_type, doing):
 
 def _build(config):
     build = transformers.AutoModelForCausalLM.from_config
+    if config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
+        build = transformers.AutoModelForMultimodalLM.from_config
     if config.model_type.startswith("musicgen"):  # The auto class does not know the decoder's config.
         name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type.removesuffix("_decoder")]
         build = getattr(transformers, name)._from_config
@@ -260,7 +295,7 @@ def _randomise(model):
 
 @torch.enable_grad()
 def _check(model):
-    logits = model(torch.randint(2, VOCAB, (1, 12))).logits
+    logits = model(input_ids=torch.randint(2, VOCAB, (1, 12))).logits
     if not logits.isfinite().all():
         raise ValueError("its logits are not finite")
     weights = [weight for weight in model.parameters() if weight.requires_grad]

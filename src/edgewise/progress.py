@@ -1,6 +1,7 @@
 """How work reports its progress, without knowing who watches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 ProgressCallback = Callable[[float], None]
@@ -26,3 +27,19 @@ class ProgressTally:
     def __call__(self, fraction: float) -> None:
         self.done += fraction
         self.on_progress(fraction)
+
+
+@contextmanager
+def without_library_bars() -> Iterator[None]:
+    """Hides the bars of transformers and of the hub. Their own switches would forget what the user had set."""
+    from huggingface_hub.utils.tqdm import progress_bar_states
+    from transformers.utils.logging import set_tqdm_hook
+
+    states, hook = dict(progress_bar_states), set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+    progress_bar_states.update(dict.fromkeys([*states, "_global"], False))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(hook)
+        progress_bar_states.clear()
+        progress_bar_states.update(states)

@@ -25,10 +25,11 @@ from edgewise.models.classifiers.classifier import (
     require_one_class,
 )
 from edgewise.models.classifiers.network import Inputs
+from edgewise.models.copies import unwrapped
 from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.devices import device_of, precise_convolutions
 from edgewise.models.loading.folders import classifier_kind
-from edgewise.models.loading.language_model import dtype_in_memory, language_model_in, unwrapped
+from edgewise.models.loading.language_model import dtype_in_memory, language_model_in
 from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ignore_progress
 

@@ -7,19 +7,23 @@ of all that a layer launches on a GPU, and a copy runs it as one.
 import copy
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
+from accelerate.utils.operations import ConvertOutputsToFp32
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 from transformers.activations import GELUTanh, NewGELUActivation
+from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
+from edgewise.errors import EdgewiseError
+from edgewise.models.devices import inputs_following, is_out_of_memory
 from edgewise.models.quantised import dequantiser, dequantising_forward
 from edgewise.models.tensors import widen
 
@@ -89,6 +93,115 @@ def with_forwards(module: Any, forwards: Mapping[str, Callable[..., Any]], path:
         if child is not None:
             copied._modules[name] = with_forwards(child, forwards, f"{path}.{name}".lstrip("."))
     return copied
+
+
+def unwrapped(model: Any) -> Any:
+    """Without the wrappers of peft, `torch.compile`, data parallelism and mixed precision, at any depth.
+
+    They pass their input on, so the model is then as it would be if it were saved and loaded again.
+    """
+    inner = _inside(model)
+    if inner is not model:
+        return unwrapped(inner)
+    if not any(_is_compiled(each) or _own_forward(each) is not vars(each).get("forward") for each in model.modules()):
+        return model
+    return _without_inner_wrappers(model)
+
+
+def _inside(model: Any) -> Any:
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        inner = model.module
+    elif _is_compiled(model):
+        inner = model._orig_mod
+    elif type(model).__module__.startswith("peft."):
+        inner = model._modules.get("base_model", model._modules.get("model"))
+    else:
+        return model
+    if model._forward_hooks or model._forward_pre_hooks:
+        raise EdgewiseError(
+            f"The {type(model).__name__} around the model has a hook, which scoring would leave out. "
+            "Put the hook on the model inside it."
+        )
+    return inner
+
+
+def _is_compiled(module: Any) -> bool:
+    return "_orig_mod" in module._modules
+
+
+def _own_forward(module: Any) -> Any:
+    """The `forward` that was set on the module, if any, without accelerate's autocast and `torch.compile`."""
+    forward: Any = vars(module).get("forward")
+    while True:
+        # A decorator copies the attributes of what it wraps, so the outermost is known by its `__wrapped__`.
+        wrapped = getattr(forward, "__wrapped__", None)
+        if isinstance(wrapped, ConvertOutputsToFp32):
+            inner = wrapped.model_forward.__wrapped__
+        elif wrapped is not None and getattr(forward, "_torchdynamo_orig_callable", None) is wrapped:
+            inner = wrapped
+        else:
+            return forward
+        forward = MethodType(inner, forward.__self__) if isinstance(forward, MethodType) else inner
+
+
+def _without_inner_wrappers(module: Any) -> Any:
+    if _is_compiled(module):
+        return _without_inner_wrappers(_inside(module))
+    copied, forward = copy.copy(module), _own_forward(module)
+    state = vars(copied)
+    state["_modules"] = {
+        name: None if child is None else _without_inner_wrappers(child) for name, child in module._modules.items()
+    }
+    state.pop("_original_forward", None)
+    if forward is None or forward == MethodType(type(module).forward, module):
+        state.pop("forward", None)
+    else:
+        state["forward"] = forward
+    bound = {name: x for name, x in state.items() if isinstance(x, MethodType) and x.__self__ is module}
+    state.update({name: MethodType(x.__func__, copied) for name, x in bound.items()})
+    return copied
+
+
+@torch.no_grad()
+def text_only(model: Any) -> Any:
+    """A multimodal model without the parts that text never reaches: towers, projectors and cross-attention layers.
+
+    An empty module stands for each, which fails if it is called. A model that needs one even so is kept whole.
+    """
+    if model.config.model_type not in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
+        return model
+    try:
+        logits, reached = _run_on_text(model)
+        copied = with_forwards(model, {})
+        for path in list(_idle_parts(model, reached)):
+            parent, _, name = path.rpartition(".")
+            copied.get_submodule(parent)._modules[name] = nn.Module()
+        return copied if torch.allclose(_run_on_text(copied)[0], logits, rtol=0.05, atol=0.05) else model
+    except Exception as error:  # tracing says what is wrong with a model that does not run
+        if is_out_of_memory(error):
+            raise
+        return model
+
+
+def _run_on_text(model: Any) -> tuple[Tensor, set[str]]:
+    """The logits of a few tokens, and the paths of the modules that ran."""
+    copied, reached = working_copy(model, "eager"), set[str]()
+    for path, module in copied.named_modules():
+        module.register_forward_pre_hook(lambda *_, path=path: reached.add(path))
+    embedding = copied.get_input_embeddings().weight
+    tokens = torch.arange(3, device=embedding.device)[None] + len(embedding) // 4
+    with inputs_following(copied):
+        return copied(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits, reached
+
+
+def _idle_parts(module: Any, reached: set[str], prefix: str = "") -> Iterator[str]:
+    """A block that ran is kept whole, since other tokens go to other experts."""
+    for name, child in module.named_children():
+        path = prefix + name
+        if not any(f"{each}.".startswith(f"{path}.") for each in reached):
+            yield from [path] if any(True for _ in child.parameters()) else []
+        elif not name.isdigit():
+            yield from _idle_parts(child, reached, f"{path}.")
 
 
 class _Float64(TorchFunctionMode):

@@ -86,6 +86,16 @@ def is_quantised(module: Any) -> bool:
     return bool(dequantiser(module)) or (is_narrow and hasattr(module, "in_features") and not module._modules)
 
 
+def require_dequantised(config: Any) -> None:
+    """Refuses a model in memory whose experts or layers run in MXFP4 or FP8. Those kernels give no true gradient."""
+    settings: Any = getattr(config, "quantization_config", None)
+    if getattr(settings, "quant_method", None) in ("mxfp4", "fp8", "mxfp8") and not settings.dequantize:
+        raise EdgewiseError(
+            "The model runs on quantised kernels, which give no true gradient. Give its name or folder instead, or load "
+            f"it with `quantization_config={type(settings).__name__}(dequantize=True)`."
+        )
+
+
 def stored_bytes(x: Any) -> int:
     """A tensor of torchao or quanto reports the size of the matrix that it stands for."""
     if hasattr(x, "__tensor_flatten__"):

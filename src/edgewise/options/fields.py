@@ -11,6 +11,7 @@ import re
 import reprlib
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cache, reduce, wraps
@@ -22,6 +23,7 @@ from typing import Annotated, Any, ClassVar, ParamSpec, Self, TypeVar, Union, ge
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from edgewise.errors import EdgewiseError
+from edgewise.progress import without_library_bars
 from edgewise.records import Record
 
 P = ParamSpec("P")
@@ -273,7 +275,9 @@ def command(kind: type[C]) -> Callable[[Callable[..., R]], Callable[..., R]]:
             # An unknown keyword is left to the model, which says what may have been meant.
             unknown = {name: keywords.pop(name) for name in list(keywords) if name not in signature.parameters}
             given = signature.bind(*args, **keywords).arguments
-            return function(*[given.pop(each.name) for each in before], kind.of(**given, **unknown))
+            *leading, options = *(given.pop(each.name) for each in before), kind.of(**given, **unknown)
+            with nullcontext() if options.given.get("progress", True) else without_library_bars():
+                return function(*leading, options)
 
         vars(call).update(__signature__=signature, options=kind)
         return call
@@ -315,7 +319,12 @@ def _adapter(annotation: Any, **bounds: Any) -> TypeAdapter[Any]:
 
 
 def _plain(value: Any, kinds: tuple[Any, ...]) -> Any:
-    """NumPy's scalars as Python's, any path as a Path, and one name or number, or any list of them, as a tuple."""
+    """NumPy's scalars as Python's, any path as a Path, and one name or number, or any list of them, as a tuple.
+
+    PyTorch's dtypes and devices become their names.
+    """
+    if str in kinds and (type(value).__module__, type(value).__name__) in (("torch", "dtype"), ("torch", "device")):
+        return str(value).removeprefix("torch.")
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
         value = value.item()
     if isinstance(value, os.PathLike) and Path in kinds:

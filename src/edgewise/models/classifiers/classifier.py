@@ -20,13 +20,13 @@ from edgewise.models.classifiers.channels import ChannelNetwork
 from edgewise.models.classifiers.encoder import Encoder, trace_encoder
 from edgewise.models.classifiers.network import Inputs, Network, Patch
 from edgewise.models.classifiers.readers import ImageReader, TextReader, pillow
-from edgewise.models.copies import working_copy
+from edgewise.models.copies import unwrapped, working_copy
 from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.devices import device_of, precise_convolutions, refusing
 from edgewise.models.loading.digests import digest_of
 from edgewise.models.loading.folders import PLAIN
-from edgewise.models.loading.language_model import load_tokenizer, unwrapped
+from edgewise.models.loading.language_model import load_tokenizer
 from edgewise.models.loading.pretrained import Pretrained
 from edgewise.text import listed
 

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from edgewise.models.decoder.transformer import Transformer
-from edgewise.models.loading.pretrained import adapter_settings
+from edgewise.models.loading.adapters import adapter_settings
 from edgewise.models.quantised import dequantiser
 
 _PIECE = 2**22  # weights that are hashed as one

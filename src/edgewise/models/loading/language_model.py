@@ -7,7 +7,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,19 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from edgewise.errors import EdgewiseError
-from edgewise.models.copies import working_copy
+from edgewise.models.copies import text_only, unwrapped, working_copy
 from edgewise.models.decoder.tracing import TracedDecoder, trace_decoder
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.devices import device_of, devices_of, first_line, is_out_of_memory, place_new_model
 from edgewise.models.loading import attention_only  # noqa: F401  (it makes its checkpoints known to transformers)
+from edgewise.models.loading.adapters import SavedAdapter, check_adapters
 from edgewise.models.loading.digests import digest_of
-from edgewise.models.loading.pretrained import Pretrained, SavedAdapter, check_adapters
+from edgewise.models.loading.pretrained import Pretrained, auto_class, dequantised_format
 from edgewise.models.programs import tensors_in
-from edgewise.models.quantised import check_quantised_layers, is_quantised
+from edgewise.models.quantised import check_quantised_layers, is_quantised, require_dequantised
 from edgewise.models.tokenizer import Tokenizer, first_tokens
 
 _HEADS = ("num_attention_heads", "num_heads", "n_heads", "n_head")
@@ -42,11 +43,13 @@ class LanguageModel:
     traced: TracedDecoder
     tokenizer: Tokenizer
     source: Any
-    """Hugging Face's model, with any adapter inside it, or a `CustomModel`."""
+    """Hugging Face's model, with any adapter inside it, or a `CustomModel`. It has no vision tower."""
     notices: tuple[str, ...] = ()
     """Notices to the user about its device, an adapter's base model, and quantised weights."""
     kernel_error: float | None = None
     """How far any quantised layer is from its library's own output. None if no layer is quantised."""
+    digests: tuple[str, str] | None = None
+    """The fingerprint and checksum of a multimodal model, which cover the towers that `source` no longer has."""
 
     @property
     def transformer(self) -> Transformer:
@@ -62,17 +65,17 @@ class LanguageModel:
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the model, and is the same whether it was loaded in float32 or in bfloat16."""
-        return digest_of(self.source, self.transformer, self.traced.trace.logits, torch.bfloat16)
+        return self.digests[0] if self.digests else self._digest(torch.bfloat16)
 
     @cached_property
     def checksum(self) -> str:
         """A digest in the model's own dtype, which tells apart models whose weights are equal in bfloat16."""
-        dtype = self.transformer.dtype
-        return (
-            self.fingerprint
-            if dtype == torch.bfloat16
-            else digest_of(self.source, self.transformer, self.traced.trace.logits, dtype)
-        )
+        if self.transformer.dtype == torch.bfloat16:
+            return self.fingerprint
+        return self.digests[1] if self.digests else self._digest(self.transformer.dtype)
+
+    def _digest(self, dtype: torch.dtype) -> str:
+        return digest_of(self.source, self.transformer, self.traced.trace.logits, dtype)
 
 
 @torch.inference_mode(False)
@@ -112,31 +115,46 @@ def load_model(
     if tokenizer is None:
         tokenizer = files if adapter and files.find("tokenizer_config.json") else base
     tokenizer, name = load_tokenizer(tokenizer), files.name or config.model_type or type(model.model).__name__
+    notices = list(_base_notice(adapter))
     with _reporting_out_of_memory(name, precision):
         if random_seed is not None:
             drawn = getattr(torch, drawn_in) if drawn_in else precision
             model = _with_random_weights(model, config, drawn, random_seed, place, device_map)
         elif isinstance(model, str | Path):
-            model = base.model(precision, device_map or place)
-            model.config.dtype = config.dtype  # that of the checkpoint, which `bears_16_bits` asks for
-            model = adapter.applied_to(model) if adapter else model
-            check_adapters(model)
+            model, more = _saved_model(base, adapter, config, precision, device_map or place)
+            notices += more
         devices_of(model)  # refuses one that has been offloaded
-        kernel_error = check_quantised_layers(model, _dtype_of(model))
+        text_model = text_only(model)
+        kernel_error = check_quantised_layers(text_model, _dtype_of(model))
         # An adapter may be in float32 on a model in 16 bits, and stays so unless another dtype is asked for.
-        traced = trace_decoder(model, place, None if precision == _dtype_of(model) else precision)
+        traced = trace_decoder(text_model, place, None if precision == _dtype_of(model) else precision)
     first = first_tokens(tokenizer, chat) if bos else ()
     ends, vocab = _end_tokens(model, tokenizer), traced.transformer.vocab
     rules = Tokenizer(tokenizer, next(iter(first), None), ends, vocab, first[1:])
-    return LanguageModel(name, files.commit, traced, rules, model, tuple(_notices(adapter, kernel_error)), kernel_error)
+    if kernel_error is not None:
+        notices.append("The weights are quantised, and are scored as they are. Activations are not quantised.")
+    loaded = LanguageModel(name, files.commit, traced, rules, model, tuple(notices), kernel_error)
+    if text_model is model:
+        return loaded
+    return replace(loaded, source=text_model, digests=(loaded.fingerprint, loaded.checksum))
 
 
-def _notices(adapter: SavedAdapter | None, kernel_error: float | None) -> Iterator[str]:
+def _base_notice(adapter: SavedAdapter | None) -> Iterator[str]:
     if adapter:
         name, commit = adapter.base.name, adapter.base.commit
         yield f"The adapter's base model is {name.partition('@')[0] + '@' + commit if commit else name}."
-    if kernel_error is not None:
-        yield "The weights are quantised, and are scored as they are. Activations are not quantised."
+
+
+def _saved_model(
+    base: Pretrained, adapter: SavedAdapter | None, config: Any, dtype: torch.dtype, device_map: Any
+) -> tuple[Any, list[str]]:
+    model = base.language_model(config, dtype, device_map, bool(adapter and adapter.needs_multimodal_class))
+    model.config.dtype = config.dtype  # that of the checkpoint, which `bears_16_bits` asks for
+    model, notices = adapter.applied_to(model) if adapter else (model, [])
+    check_adapters(model)
+    if method := dequantised_format(config):
+        notices.append(f"The weights were dequantised from {method}. Activations are not quantised.")
+    return model, notices
 
 
 def _dtype_of(model: Any) -> torch.dtype:
@@ -206,7 +224,8 @@ def _with_random_weights(
         if device is None and len(devices_of(model)) == 1:
             (device,) = devices_of(model)
     config = copy.deepcopy(config)
-    vars(config).pop("quantization_config", None)
+    for each in config, config.get_text_config():
+        vars(each).pop("quantization_config", None)
     return place_new_model(random_model(config, dtype, seed), device, device_map, like=model)
 
 
@@ -227,7 +246,7 @@ def _reporting_out_of_memory(name: str, dtype: torch.dtype) -> Iterator[None]:
 def random_model(config: Any, dtype: torch.dtype, seed: int) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
+        return auto_class(config).from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
 
 
 def language_model_in(model: Any) -> Any:
@@ -240,6 +259,7 @@ def language_model_in(model: Any) -> Any:
     model = unwrapped(model)
     if not isinstance(model, PreTrainedModel) or not _takes_usual_arguments(model):
         return CustomModel(model)
+    require_dequantised(model.config)
     if model.get_output_embeddings() is None and not model.can_generate():
         raise EdgewiseError(
             f"A {type(model).__name__} gives no logits of the next token. Load the model with `AutoModelForCausalLM`."
@@ -247,24 +267,6 @@ def language_model_in(model: Any) -> Any:
     if not hasattr(model.get_input_embeddings(), "weight"):
         raise EdgewiseError(f"A {type(model).__name__} has several embeddings, so it cannot be run on token ids alone.")
     return model
-
-
-def unwrapped(model: Any) -> Any:
-    """Without the wrappers of peft, `torch.compile` and data parallelism, which only pass their input on."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        inner = model.module
-    elif "_orig_mod" in model._modules:
-        inner = model._orig_mod
-    elif type(model).__module__.startswith("peft."):
-        inner = model._modules.get("base_model", model._modules.get("model"))
-    else:
-        return model
-    if model._forward_hooks or model._forward_pre_hooks:
-        raise EdgewiseError(
-            f"The {type(model).__name__} around the model has a hook, which scoring would leave out. "
-            "Put the hook on the model inside it."
-        )
-    return unwrapped(inner)
 
 
 def _takes_usual_arguments(model: Any) -> bool:

@@ -1,14 +1,11 @@
-"""Reading a model's or an adapter's files from the hub or a folder, with errors that say what to do.
+"""Reading a checkpoint from the hub or a folder as it was published, with errors that say what to do."""
 
-The adapters are those of the peft library, such as LoRA. They sit inside the base model's layers, and run as part of
-them.
-"""
-
-import json
+import copy
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from pickle import UnpicklingError
@@ -16,8 +13,15 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import GatedRepoError
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors import SafetensorError, safe_open
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+)
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils import cached_file
 
 from edgewise.environment import environment
@@ -27,23 +31,15 @@ from edgewise.models.loading.folders import folder_of
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_SPARE = re.compile(r"(?!.*(pooler|seq_relationship)\.).*\.weight")  # BERT keeps those two from its pretraining
+# BERT keeps those two from its pretraining. A spare scale means that quantised weights were taken for plain ones.
+_SPARE = re.compile(r"(?!.*(pooler|seq_relationship)\.).*\.(weight|weight_scale|weight_scale_inv)")
 _QUANTISERS = {
     "bitsandbytes": ("bitsandbytes", "bitsandbytes"),
     "torchao": ("torchao", "torchao"),
     "quanto": ("optimum.quanto", "optimum-quanto"),
+    "compressed-tensors": ("compressed_tensors", "compressed-tensors"),
 }
 """By the config's name for a method: the module that it needs, and that module's name for pip."""
-_ADDS_TOKENS = "adds virtual tokens before the input, which no node of the graph writes"
-_CANNOT_BE_SCORED = {
-    "XLORA": "mixes its experts by a first pass through the whole model, which is a path that no edge describes",
-    "POLY": "needs a task's number beside each input",
-    "SHADOW": "passes a second stream from layer to layer, which no edge describes",
-}
-_NOT_SETTINGS = (
-    *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping", "task_type"),
-    *("target_modules", "modules_to_save", "runtime_config"),  # the weights' names show the first two
-)
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ class Pretrained:
     def config(self) -> Any:
         """Refuses a model that needs a package that is not installed."""
         config = self.fetch(AutoConfig.from_pretrained)
-        method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+        method = _quantisation(config).get("quant_method")
         if method in _QUANTISERS:
             module, package = _QUANTISERS[method]
             require_package(module, f"{self.name!r} is quantised", package)
@@ -102,7 +98,43 @@ class Pretrained:
             require_package("peft", f"{self.name!r} has an adapter")
         return config
 
-    def model(self, dtype: torch.dtype, device_map: Any, auto: Any = AutoModelForCausalLM) -> Any:
+    def language_model(self, config: Any, dtype: torch.dtype, device_map: Any, is_multimodal: bool = False) -> Any:
+        """In the class that its weights fit, and dequantised if transformers can. `config` is its own.
+
+        Where there is a class for text alone that leaves the other weights on disk, that is tried first, unless the
+        model `is_multimodal`.
+        """
+        options = {}
+        if dequantised_format(config):  # these formats' own kernels have no gradient, or round the activations too
+            options["config"] = config = copy.deepcopy(config)
+            _quantisation(config)["dequantize"] = True
+        first, *others = _auto_classes(config, is_multimodal)
+        try:
+            model = self.model(dtype, device_map, first, **copy.deepcopy(options))
+        except Misfit:
+            if not others:
+                raise
+            model = None  # the other is loaded once the error has let go of this one
+        model = self.model(dtype, device_map, others[0], **options) if model is None else model
+        self._require_whole_blocks(_quantisation(config).get("weight_block_size"))
+        return model
+
+    def _require_whole_blocks(self, block: Sequence[int] | None) -> None:
+        """transformers spreads FP8's scales evenly over a matrix, which is wrong if its last block is a partial one."""
+        path = self.find("config.json") if block else None
+        for file in sorted(path.parent.glob("model*.safetensors")) if path else ():
+            with safe_open(file, "pt") as tensors:
+                names = set(tensors.keys())
+                for name in sorted(name for name in names if f"{name}_scale_inv" in names):
+                    shape, grid = (tensors.get_slice(each).get_shape()[-2:] for each in (name, f"{name}_scale_inv"))
+                    sizes = zip(shape, grid, block or (), strict=False)
+                    if any(n > 1 and (n - 1) * step < size < n * step for size, n, step in sizes):
+                        raise EdgewiseError(
+                            f"{self.name!r} cannot be dequantised, since {name} has the shape {shape}, which is not a "
+                            f"whole number of blocks of {list(block or ())}. Use the model's bfloat16 checkpoint."
+                        )
+
+    def model(self, dtype: torch.dtype, device_map: Any, auto: Any, **options: Any) -> Any:
         """From safetensors if there are any, and otherwise from `.bin` files, of which only tensors are read."""
         # Left to itself, transformers asks the hub to convert `.bin` files, which opens a pull request there.
         with environment({"DISABLE_SAFETENSORS_CONVERSION": "1"}):
@@ -113,6 +145,7 @@ class Pretrained:
                 weights_only=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are reported, and refused below
+                **options,
             )
         # Old checkpoints hold buffers, such as masks, that are no longer read. Spare weights mean a wrong config.
         faults = {
@@ -124,11 +157,44 @@ class Pretrained:
         return model
 
 
+def _auto_classes(config: Any, is_multimodal: bool) -> list[Any]:
+    text, whole = (
+        each.get(type(config), None) for each in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING)
+    )
+    if whole in (None, text):
+        return [AutoModelForCausalLM]
+    if text is None:
+        return [AutoModelForMultimodalLM]
+    reads_it = text._keys_to_ignore_on_load_unexpected or text.__name__ in (config.architectures or ())
+    return [AutoModelForCausalLM, AutoModelForMultimodalLM][:: 1 if reads_it and not is_multimodal else -1]
+
+
+def auto_class(config: Any) -> Any:
+    """What builds a language model from the config: the class for text alone, if there is one."""
+    return AutoModelForCausalLM if AutoModelForCausalLM in _auto_classes(config, False) else AutoModelForMultimodalLM
+
+
+def _quantisation(config: Any) -> dict[str, Any]:
+    found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config(decoder=True)))
+    return next(filter(None, found), {})
+
+
+def dequantised_format(config: Any) -> str | None:
+    """The name of a saved config's quantisation, if transformers can undo it while loading."""
+    method = _quantisation(config).get("quant_method")
+    kind = AUTO_QUANTIZATION_CONFIG_MAPPING.get(str(method))
+    return method if kind and "dequantize" in inspect.signature(kind.__init__).parameters else None
+
+
+class Misfit(EdgewiseError):
+    """A checkpoint's weights are not those of the class that read it."""
+
+
 def refuse_misfits(name: str, faults: Mapping[str, Sequence[str]]) -> None:
     """`faults` has the names of weights, by what the checkpoint does wrong with them."""
     for fault, keys in faults.items():
         if keys:
-            raise EdgewiseError(f"By its config, the checkpoint {name!r} {fault} {len(keys)} weights: {min(keys)} …")
+            raise Misfit(f"By its config, the checkpoint {name!r} {fault} {len(keys)} weights: {min(keys)} …")
 
 
 def require_package(module: str, reason: str, package: str | None = None) -> None:
@@ -157,105 +223,3 @@ def _cause(error: Exception, path: str | Path) -> str:
         return str(error).splitlines()[1].strip()
     # The hub's errors say what to do on a later line. The others go on with long lists and dumps.
     return " ".join(str(error).split()) if isinstance(error, OSError | ImportError) else first_line(error)
-
-
-@dataclass(frozen=True)
-class SavedAdapter:
-    files: Pretrained
-    config: Any
-    base: Pretrained
-
-    @staticmethod
-    def read(files: Pretrained) -> "SavedAdapter":
-        """Whatever can be refused is refused here, before the base model is downloaded."""
-        require_package("peft", f"{files.name!r} is an adapter")
-        from peft import PeftConfig
-
-        path = files.find(ADAPTER_CONFIG)
-        assert path
-        with files.reading():
-            try:
-                config = PeftConfig.from_pretrained(str(path.parent))
-            except (KeyError, TypeError, AttributeError) as error:
-                raise ValueError(f"this version of peft does not understand its {ADAPTER_CONFIG} ({error}).") from error
-        _check_kind(config)
-        if not (files.find("adapter_model.safetensors") or files.find("adapter_model.bin")):
-            raise EdgewiseError(f"The adapter {files.name!r} has no adapter_model.safetensors or adapter_model.bin.")
-        return SavedAdapter(files, config, _base_of(files, config))
-
-    def applied_to(self, model: Any) -> Any:
-        """`model` is changed, and must be one that edgewise has loaded."""
-        from peft import PeftModel
-
-        path = self.files.find(ADAPTER_CONFIG)
-        assert path
-        self.config.inference_mode, self.config.base_model_name_or_path = True, model.name_or_path
-        renamed = getattr(model, "_checkpoint_conversion_mapping", {})
-        with self.files.reading(), torch.random.fork_rng(devices=[]):  # peft draws weights before it reads them
-            adapted = PeftModel(model, self.config)
-            report = adapted.load_adapter(
-                str(path.parent), "default", torch_device="cpu", key_mapping=renamed, strict_adapter_check="ignore"
-            )
-        refuse_misfits(self.files.name, {"lacks": report.missing_keys, "has no place for": report.unexpected_keys})
-        return adapted.get_base_model()
-
-
-def _base_of(files: Pretrained, config: Any) -> Pretrained:
-    name, mend = config.base_model_name_or_path, f"Set `base_model_name_or_path` in its {ADAPTER_CONFIG}."
-    if not name:
-        raise EdgewiseError(f"The adapter {files.name!r} does not name its base model. {mend}")
-    try:
-        base = Pretrained(f"{name}@{config.revision}" if config.revision and not Path(name).exists() else name).pinned()
-    except EdgewiseError as error:
-        raise EdgewiseError(f"The base model of the adapter {files.name!r} is missing. {mend} {error}") from error
-    if base.is_adapter:
-        raise EdgewiseError(f"The base model of the adapter {files.name!r} is itself an adapter. {mend}")
-    return base
-
-
-def check_adapters(model: Any) -> None:
-    """Refuses a model in memory whose adapters cannot be scored."""
-    for path, module in model.named_modules():
-        configs = vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
-        active = getattr(module, "active_adapters", None)
-        for name, config in configs.items():
-            if not isinstance(active, list) or name in active:
-                _check_kind(config)
-        if _is_adapter_layer(module) and module.disable_adapters and getattr(module, "merged", False):
-            raise EdgewiseError(
-                f"The adapter in {path} is merged and also disabled, so running it would change its weights. "
-                "Call `unmerge_adapter()` first."
-            )
-
-
-def _check_kind(config: Any) -> None:
-    kind = getattr(config.peft_type, "value", config.peft_type)
-    cause = _ADDS_TOKENS if config.is_prompt_learning else _CANNOT_BE_SCORED.get(kind)
-    if getattr(config, "alora_invocation_tokens", None):
-        cause = "is switched on by tokens of the input (aLoRA), which is a path that no edge describes"
-    if config.task_type not in (None, "CAUSAL_LM"):
-        cause = f"was trained for {getattr(config.task_type, 'value', config.task_type)}, not to predict tokens"
-    if cause:
-        raise EdgewiseError(f"This {kind} adapter cannot be scored, since it {cause}. Its base model can.")
-
-
-def _is_adapter_layer(module: Any) -> bool:
-    return isinstance(getattr(type(module), "disable_adapters", None), property)
-
-
-def adapter_settings(model: Any) -> Iterator[object]:
-    """All that decides what the adapters do, apart from their weights."""
-    for module in model.modules():
-        if _is_adapter_layer(module):
-            merged, scaling = getattr(module, "merged_adapters", None), getattr(module, "scaling", None)
-            yield module.active_adapters, module.disable_adapters, merged, scaling
-        for name, config in vars(module).get("peft_config", {}).items():
-            yield name, dict(_changed_settings(config))
-
-
-def _changed_settings(config: Any) -> Iterator[tuple[str, str]]:
-    """Those at their defaults are left out, since a later version of peft adds more."""
-    for setting in fields(config):
-        default = setting.default if setting.default_factory is MISSING else setting.default_factory()
-        if setting.name not in _NOT_SETTINGS and (value := getattr(config, setting.name)) != default:
-            yield setting.name, json.dumps(sorted(value) if isinstance(value, set) else value, default=str)

@@ -9,9 +9,11 @@ import torch
 from transformers import PreTrainedConfig
 
 from edgewise.errors import EdgewiseError
+from edgewise.models.copies import unwrapped
+from edgewise.models.loading.adapters import SavedAdapter
 from edgewise.models.loading.folders import Checkpoint, folder_of
 from edgewise.models.loading.language_model import bears_16_bits, load_tokenizer
-from edgewise.models.loading.pretrained import Pretrained, SavedAdapter
+from edgewise.models.loading.pretrained import Pretrained
 from edgewise.models.tokenizer import first_tokens
 from edgewise.records import digest
 from edgewise.text import listed
@@ -33,9 +35,10 @@ class CheckpointFiles:
     def of(checkpoint: Checkpoint, may_look_up: bool) -> "CheckpointFiles":
         """With `may_look_up`, a model in memory has the tokenizer of the name that it was loaded by."""
         if not checkpoint.is_named:
-            name = getattr(checkpoint.source, "name_or_path", None)
+            model = unwrapped(checkpoint.source) if isinstance(checkpoint.source, torch.nn.Module) else None
+            name = getattr(model, "name_or_path", None)
             own = _with_tokenizer([Pretrained(name)]) if name and may_look_up else None
-            return CheckpointFiles(checkpoint.name, getattr(checkpoint.source, "config", None), own, None)
+            return CheckpointFiles(checkpoint.name, getattr(model, "config", None), own, None)
         files = [Pretrained(str(checkpoint.source)).pinned()]
         files += [SavedAdapter.read(files[0]).base] if files[0].is_adapter else []
         signature = digest([each.commit or _file_states(each.name) for each in files])
