@@ -2,6 +2,7 @@
 
 import copy
 import re
+from dataclasses import replace
 
 import huggingface_hub
 import pytest
@@ -18,7 +19,10 @@ from edgewise.models.loading.language_model import load_model
 from tests import tiny
 from tests.variants import adapted, adopt, peft, snapshot, study
 
-pytestmark = [pytest.mark.unchecked_shapes, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+pytestmark = [
+    pytest.mark.unchecked_shapes,
+    pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:`gradient_checkpointing:FutureWarning"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +32,9 @@ def _offline(monkeypatch):
 
 def trained(model, folder):
     """`trainer.model` after one step in mixed precision, with gradient checkpointing."""
-    settings = {"bf16": True, "use_cpu": True, "gradient_checkpointing": True, "max_steps": 1, "learning_rate": 0.01}
+    settings = {"bf16": True, "use_cpu": True, "max_steps": 1, "learning_rate": 0.01}
     arguments = transformers.TrainingArguments(folder, save_strategy="no", disable_tqdm=True, **settings)
+    model.gradient_checkpointing_enable()
     trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}])
     trainer.train()
     return trainer.model
@@ -81,10 +86,11 @@ def test_a_model_in_trainings_wrappers_is_its_plain_self_and_is_left_as_it_was(w
         model, plain = WRAPPERS[wrapper](llama(), train), llama()
     for ours, theirs in zip(plain.parameters(), model.parameters(), strict=True):
         ours.data.copy_(theirs)
-    before, loaded = snapshot(model), adopt(model)
-    assert loaded.checksum == adopt(plain).checksum and logits_error(loaded, plain) < 1e-6
+    before, loaded, twin = snapshot(model), adopt(model), adopt(plain)
+    assert loaded.checksum == twin.checksum
+    assert loaded.traced.trace.logits.equal(twin.traced.trace.logits)
     if wrapper == "trainer":
-        assert max(disagreements(loaded).values()) < TOLERANCE
+        assert max(disagreements(replace(loaded, source=plain)).values()) < TOLERANCE
         assert study(model).circuit().scores.equals(study(plain).circuit().scores)
     assert snapshot(model) == before and any(module.training for module in model.modules())
 

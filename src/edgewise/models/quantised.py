@@ -91,8 +91,8 @@ def require_dequantised(config: Any) -> None:
     settings: Any = getattr(config, "quantization_config", None)
     if getattr(settings, "quant_method", None) in ("mxfp4", "fp8", "mxfp8") and not settings.dequantize:
         raise EdgewiseError(
-            "The model runs on quantised kernels, which give no true gradient. Give its name or folder instead, or load "
-            f"it with `quantization_config={type(settings).__name__}(dequantize=True)`."
+            "The model runs on quantised kernels, which give no true gradient. Give its name or folder instead, or "
+            f"load it with `quantization_config={type(settings).__name__}(dequantize=True)`."
         )
 
 

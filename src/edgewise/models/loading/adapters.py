@@ -20,7 +20,8 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.loading.pretrained import ADAPTER_CONFIG, Pretrained, refuse_misfits, require_package
 
 _OF_TEXT_CLASS = re.compile(r"(model\.(layers|embed_tokens|norm)|lm_head)\.")
-_STEM = re.compile(r"(.+?)\.(?=\d+\.|lora_|base_layer\.|token_adapter\.|\w+$)")
+_WRAPPED = ("token_adapter", "original_module", "modules_to_save")
+_STEM = re.compile(rf"(.+?)\.(?=\d+\.|lora_|(base_layer|{'|'.join(_WRAPPED)})\.|\w+$)")
 """The list of blocks that holds a weight, or else its module."""
 _ADDS_TOKENS = "adds virtual tokens before the input, which no node of the graph writes"
 _CANNOT_BE_SCORED = {
@@ -69,7 +70,7 @@ class SavedAdapter:
         return not all(map(_OF_TEXT_CLASS.match, self.shapes))
 
     def applied_to(self, model: Any) -> tuple[Any, list[str]]:
-        """The model with the adapter inside it, and notices. `model` is changed, and must be one that edgewise loaded."""
+        """The model with the adapter inside it, and notices. `model` is changed, so it is one that edgewise loaded."""
         from peft import PeftModel
 
         path = self.files.find(ADAPTER_CONFIG)
@@ -89,7 +90,9 @@ class SavedAdapter:
                 )
             except KeyError as error:  # of one of its `modules_to_save`
                 raise ValueError(f"it lacks the weight {error}.") from error
-        refuse_misfits(self.files.name, {"lacks": report.missing_keys, "has no place for": report.unexpected_keys})
+        # peft saves an embedding that was both resized and trained twice, and reads only one of the two.
+        spare = [name for name in report.unexpected_keys if ".modules_to_save." not in name]
+        refuse_misfits(self.files.name, {"lacks": report.missing_keys, "has no place for": spare})
         return adapted.get_base_model(), notices
 
 
@@ -101,7 +104,7 @@ def _shapes_in(file: Path) -> dict[str, tuple[int, ...]]:
 
 
 def _moved_stems(model: Any, names: Mapping[str, Any]) -> dict[str, str]:
-    """Where the parts are now that had other paths in training, under an earlier transformers or in a class for text."""
+    """The new paths of parts that had others in training, under an earlier transformers or in a class for text."""
     paths = {module: path for path, module in model.named_modules()}
     known, moved = set(paths.values()), {}
     for stem in sorted({found[1] for name in names if (found := _STEM.match(name))} - known):
@@ -129,7 +132,7 @@ def _targets(model: Any, names: Mapping[str, Any]) -> set[str]:
         end = next((end for end in range(len(parts)) if ".".join(parts[:end]) in layers), None)
         if end is None:
             return set()
-        if parts[end] not in ("weight", "bias", "token_adapter"):
+        if parts[end] not in ("weight", "bias", *_WRAPPED):
             targets.add(".".join(parts[:end]))
     return targets
 
