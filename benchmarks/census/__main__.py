@@ -25,6 +25,7 @@ REASONS = {
     "passes through": "Refused: a norm, a scale or a mixing acts on the stream itself",
     "No list of blocks": "Refused: no single residual stream was found",
     "several depths|earlier state": "Refused: a sublayer reads the stream at another depth than its own",
+    "both ways": "Refused: a prompt's tokens attend to later ones",
     "token ids alone": "Refused: it does not run on token ids alone",
     "Cannot load|By its config": "Refused: transformers does not read its folder back",
     "": "Refused: a sublayer does not give the model's own output when it is run by itself",

@@ -95,7 +95,7 @@ _SMALL = {
         "out_hidden_size vision_output_dim projector_input_dim projector_output_dim projector_hidden_size": D_MODEL,
         "text_hidden_size audio_hidden_size hidden_dim projection_dim image_token_embed_dim base_channels": D_MODEL,
         "latent_channels codebook_dim output_channels global_projector_dim": D_MODEL,
-        "alignment_intermediate_size codebook_size num_embeddings": 48,
+        "alignment_intermediate_size codebook_size num_embeddings": 64,
         "depth num_global_layers": 1,
         "position_embedding_size num_position_embeddings": 16,
         # Other tables and adapters
@@ -155,6 +155,8 @@ _OVERRIDES = {
     "mllama_text_model": {"cross_attention_layers": [1]},
     "molmo2": {"adapter_config": {"vision_feature_layer": [3, 1]}},
     "molmo3": {"adapter_config": {"vision_feature_layer": [3, 1]}},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 1},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 1},
     "qwen4_exp_text": _INDEXER | {"indexer_budget": 2048, "indexer_compress_ratio": 4},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * N_LAYERS, "local_attn_chunk_length": 4},
     "rwkv": {"use_cache": False, "attention_hidden_size": D_MODEL},

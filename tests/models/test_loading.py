@@ -9,6 +9,7 @@ from edgewise import EdgewiseError
 from edgewise.models import devices
 from edgewise.models.decoder.heads import SplitAttention
 from edgewise.models.decoder.sublayers import Sublayer
+from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.loading import language_model as loading
 from edgewise.models.loading.language_model import load_model
 from tests import tiny
@@ -145,8 +146,10 @@ def test_a_post_norm_model_is_refused_with_its_first_norm():
 
 def test_attention_that_looks_ahead_is_refused():
     model = tiny.hugging_face("gemma3", use_bidirectional_attention=True)
-    with pytest.raises(EdgewiseError, match=r"model\.layers\.0\.self_attn cannot be run"):
+    with pytest.raises(EdgewiseError, match="attend both ways"):
         adopt(model)
+    with pytest.raises(EdgewiseError, match=r"model\.layers\.0\.self_attn cannot be run"):
+        trace_decoder(model)
 
 
 @pytest.mark.parametrize(("name", "path"), [("m1", "mlp"), ("a1", "self_attn")])

@@ -45,6 +45,12 @@ def test_a_multimodal_model_is_the_same_from_its_folder_and_in_memory_and_keeps_
     assert not any(word in kept for word in ("vision", "visual", "projector", "cross_attn"))
 
 
+def test_a_model_whose_prompt_attends_both_ways_is_refused_from_its_folder(tmp_path):
+    publish(tiny_model("paligemma"), tmp_path)
+    with pytest.raises(EdgewiseError, match="attend both ways"):
+        load_model(tmp_path)
+
+
 def test_the_towers_weights_are_freed(tmp_path, monkeypatch):
     publish(tiny_model("mistral3"), tmp_path)
     load, storages = transformers.AutoModelForMultimodalLM.from_pretrained, []

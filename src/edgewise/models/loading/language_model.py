@@ -106,6 +106,7 @@ def load_model(
         adapter = SavedAdapter.read(files) if files.is_adapter else None
         base = adapter.base if adapter else files
         config = base.config()
+        _require_causal(config)
         precision = getattr(torch, dtype or default_dtype(config, place, precise))
         place = None if device_map else place
     else:
@@ -155,6 +156,15 @@ def _saved_model(
     if method := dequantised_format(config):
         notices.append(f"The weights were dequantised from {method}. Activations are not quantised.")
     return model, notices
+
+
+def _require_causal(config: Any) -> None:
+    """PaliGemma's mask is causal under eager attention, so it passes the checks. It was not trained so."""
+    if getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all"):
+        raise EdgewiseError(
+            f"In a {config.model_type} model with `use_bidirectional_attention`, a prompt's tokens attend both ways. "
+            "edgewise scores decoders in which a token sees only earlier ones."
+        )
 
 
 def _dtype_of(model: Any) -> torch.dtype:
@@ -259,6 +269,7 @@ def language_model_in(model: Any) -> Any:
     model = unwrapped(model)
     if not isinstance(model, PreTrainedModel) or not _takes_usual_arguments(model):
         return CustomModel(model)
+    _require_causal(model.config)
     require_dequantised(model.config)
     if model.get_output_embeddings() is None and not model.can_generate():
         raise EdgewiseError(
