@@ -15,7 +15,7 @@ from benchmarks.census.agreement import TOLERANCE, disagreements, logits_error
 from benchmarks.census.published import publish
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError
-from edgewise.models.loading.language_model import load_model
+from edgewise.models.loading.language_model import load_model, load_tokenizer
 from tests import tiny
 from tests.variants import adopt, scores, snapshot, study
 
@@ -49,6 +49,12 @@ def test_a_model_whose_prompt_attends_both_ways_is_refused_from_its_folder(tmp_p
     publish(tiny_model("paligemma"), tmp_path)
     with pytest.raises(EdgewiseError, match="attend both ways"):
         load_model(tmp_path)
+
+
+def test_a_chat_template_that_only_the_processor_has_is_used(tmp_path):
+    tiny.tokenizer(chat_template=None).save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": tiny.CHAT}))
+    assert load_tokenizer(tmp_path).chat_template == tiny.CHAT
 
 
 def test_the_towers_weights_are_freed(tmp_path, monkeypatch):

@@ -88,7 +88,7 @@ def test_a_model_in_trainings_wrappers_is_its_plain_self_and_is_left_as_it_was(w
         ours.data.copy_(theirs)
     before, loaded, twin = snapshot(model), adopt(model), adopt(plain)
     assert loaded.checksum == twin.checksum
-    assert loaded.traced.trace.logits.equal(twin.traced.trace.logits)
+    assert loaded.traced.logits.equal(twin.traced.logits)
     if wrapper == "trainer":
         assert max(disagreements(replace(loaded, source=plain)).values()) < TOLERANCE
         assert study(model).circuit().scores.equals(study(plain).circuit().scores)

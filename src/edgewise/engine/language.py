@@ -15,6 +15,7 @@ from statistics import fmean
 from torch import Tensor
 
 from edgewise.engine.pairs import (
+    UNKNOWN_CLASS,
     Dropped,
     Pair,
     clean_to_clean,
@@ -76,8 +77,10 @@ class LanguageEngine(Engine):
         )
 
     def pair(self, index: int, candidates: Iterable[Example]) -> tuple[Example, Pair | Dropped]:
-        example = self.choose(candidates)
-        pair = noisy_to_clean(index, example, self.model.tokenizer, self.options.metric_name, self.options.unequal)
+        example, options = self.choose(candidates), self.options
+        pair = noisy_to_clean(
+            index, example, self.model.tokenizer, options.metric_name, options.unequal, options.needs_corrupted
+        )
         if isinstance(pair, Pair):
             self.model.transformer.require_room(pair.longest)
         return example, pair
@@ -118,6 +121,8 @@ class LanguageEngine(Engine):
         batch_tokens: int,
         on_progress: ProgressCallback,
     ) -> list[Response]:
+        if self.options.is_own_response:  # the whole reply is scored, and not only its first word
+            examples = [each if each.has_answer else replace(each, answer=" ") for each in examples]
         return respond(self.model, examples, prompting, self.options.chat, limit, batch_tokens, on_progress)
 
     def prefers_answers(self, examples: Sequence[Example], batch_tokens: int) -> list[bool | None]:
@@ -168,7 +173,7 @@ class LanguageEngine(Engine):
 
     def texts_of(self, pair: Pair) -> PairTexts:
         decode, (prompt, corrupted) = self.model.tokenizer.decode, pair.prompt_tokens
-        answer = decode(pair.answer, prompt)
+        answer = "" if UNKNOWN_CLASS in pair.answer else decode(pair.answer, prompt)
         return PairTexts(decode(prompt), decode(corrupted), answer, answer)
 
     def tokens_of(self, pair: Pair) -> list[str]:
@@ -292,7 +297,7 @@ def _blanked_like(blanked: Pair, pairs: Sequence[Pair], tokenizer: Tokenizer) ->
 def _kind_of(sublayer: Sublayer) -> str:
     """Such as "12 heads (a, packed)"."""
     letter = sublayer.name[0]
-    kind = {"a": "whole attention", "m": "MLP", "s": "sequence mixer"}[letter]
+    kind = {"a": "whole attention", "m": "MLP", "s": "sequence mixer", "e": "embedding of its own"}[letter]
     parts = (part for module in sublayer.program.modules.values() for part, _ in module.named_children())
     if len(sublayer.destinations) > 1:
         kind = counted(len(sublayer.nodes), "head", "heads")
@@ -300,6 +305,8 @@ def _kind_of(sublayer: Sublayer) -> str:
         kind = "mixture of experts"
     way = f", {type(sublayer.layout).__name__.lower()}" if sublayer.layout else ""
     beside = " in parallel" if sublayer.n_read < sublayer.number else ""
+    if sublayer.depth_of(len(sublayer.destinations) - 1) != sublayer.n_read:
+        beside += " with an earlier layer's keys and values"
     return f"{kind} ({letter}{way}){beside}"
 
 

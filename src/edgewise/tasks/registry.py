@@ -67,7 +67,7 @@ def with_roles(options: TaskOptions) -> TaskOptions:
     for choice in options.column or ():
         name, _, header = choice.partition("=")
         role, rank = suggested_role(name)
-        if rank > Rank.SYNONYM or not header.strip():
+        if rank > Rank.SYNONYM or not (header.strip() or choice == "answer="):
             raise EdgewiseError(
                 f"--column takes NAME=HEADER, as in answer=gold, not {choice!r}. NAME is one of {', '.join(ROLES)}."
             )

@@ -5,6 +5,7 @@ One in memory is taken out of its wrappers, and is given the interface of Huggin
 
 import copy
 import inspect
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -75,7 +76,7 @@ class LanguageModel:
         return self.digests[1] if self.digests else self._digest(self.transformer.dtype)
 
     def _digest(self, dtype: torch.dtype) -> str:
-        return digest_of(self.source, self.transformer, self.traced.trace.logits, dtype)
+        return digest_of(self.source, self.transformer, self.traced.logits, dtype)
 
 
 @torch.inference_mode(False)
@@ -196,7 +197,11 @@ def load_tokenizer(source: Any) -> Any:
     if isinstance(tokenizer, Pretrained):
         if not tokenizer.name:
             raise EdgewiseError("This model has no name by which to find its tokenizer. Pass `tokenizer=`.")
-        tokenizer = tokenizer.fetch(AutoTokenizer.from_pretrained)
+        files, tokenizer = tokenizer, tokenizer.fetch(AutoTokenizer.from_pretrained)
+        # A multimodal checkpoint may keep its chat template only in this file, which is its processor's.
+        if not tokenizer.chat_template and (path := files.find("chat_template.json")):
+            with files.reading():
+                tokenizer.chat_template = json.loads(path.read_bytes()).get("chat_template")
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise EdgewiseError(f"A tokenizer is a name, a folder or Hugging Face's, not a {type(tokenizer).__name__}.")
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up where the files are missing

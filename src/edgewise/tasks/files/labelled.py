@@ -18,7 +18,8 @@ from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.examples import Example
+from edgewise.tasks.examples import OWN_ANSWER, Example
+from edgewise.tasks.files.advice import column_flags
 from edgewise.tasks.files.headers import Rank, normalize
 from edgewise.tasks.files.roles import Roles
 from edgewise.tasks.files.table import Column, Table, check_row_count, limited_list
@@ -180,7 +181,7 @@ def labelled_columns(table: Table, chosen: Mapping[str, str], source: object) ->
         elif len(rivals) > len(known) and len(rivals) > 1:
             raise table.header_error(
                 f"has the columns {rivals[0].title} and {rivals[1].title}, and each could be the "
-                f"{'input' if role == 'clean' else 'label'}. Choose one, as in --column {role}={rivals[0].title}."
+                f"{'input' if role == 'clean' else 'label'}. Choose one, as in {column_flags({role: rivals[0].title})}."
             )
     names = {normalize(filled[role]) for role in ("clean", "corrupted") if role in filled}
     inputs = [c for c in table.columns if c.name in names or (c.role == "corrupted" and c.rank <= Rank.SYNONYM)]
@@ -222,16 +223,16 @@ def _without_copies(paths: Mapping[Column, Mapping[int, Path]]) -> dict[Column, 
 
 def labelled_examples(table: Table, roles: Roles) -> Examples:
     columns, examples = roles.columns, []
-    if "answer" not in columns:
+    if "correct_idx" in columns:
         raise table.header_error("has no column of labels. Name it, as in --column answer=HEADER.")
     for row in table.rows:
         if table.header_location:
             check_is_data(table.locations[row], columns, row)
         clean, corrupted = (columns[role].text(row) if role in columns else None for role in ("clean", "corrupted"))
         label, wrong = (columns[role].label(row) if role in columns else None for role in ("answer", "wrong_answer"))
-        if clean is None or label is None:
-            raise columns["answer" if clean else "clean"].blank_error(row)
-        examples.append(Example(clean, label, corrupted=corrupted, wrong_answer=wrong))
+        if clean is None:
+            raise columns["clean"].blank_error(row)
+        examples.append(Example(clean, label or OWN_ANSWER, corrupted=corrupted, wrong_answer=wrong))
     meanings = {"clean": "the input", "answer": "the label", "corrupted": "the corrupted input"}
     return Examples(
         examples,

@@ -8,13 +8,16 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.files.cells import available_paths
+from edgewise.tasks.files.advice import advice, column_flags, contents, likely_columns, template_flags
+from edgewise.tasks.files.cells import unread_members
 from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, normalize
-from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, place_in, quoted
+from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, from_numpy, place_in, quoted
 from edgewise.text import and_list
 
 Candidates = Mapping[str, Sequence[Column]]
 """For each role that the user left open, the columns whose headers suggest it."""
+
+WITHOUT_ANSWERS = "To score every row without an answer, give --column answer= with nothing after it."
 
 
 @dataclass(frozen=True)
@@ -38,26 +41,31 @@ class Roles:
 def assign_roles(
     table: Table, chosen: Mapping[str, str], by: Sequence[str], one_subtask: bool, prompts_alone: bool = False
 ) -> Roles:
-    """With `prompts_alone`, the table needs no answers, and every column that gets no role has another use."""
+    """With `prompts_alone`, every column that gets no role has another use, even one that may hold the answers.
+
+    An empty header for the answer says that there is none.
+    """
     if not table.rows and not table.header_location:
         raise EdgewiseError(f"{table.source} has no rows. Add a row for each prompt.")
-    columns = {role: _column_named(table, header) for role, header in chosen.items()}
+    columns = {role: _column_named(table, header, chosen, role) for role, header in chosen.items() if header}
     candidates = _candidates(table, chosen, subtasks_are_given=bool(by) or one_subtask)
     columns |= _best_columns(table, candidates, Rank.SYNONYM)
     if _missing_roles(columns):
         columns |= _best_columns(table, candidates, Rank.OTHER_TOOL, filled=columns)
     columns = _one_kind_of_answer(table, candidates, columns, chosen)
-    if missing := [role for role in _missing_roles(columns) if role == "clean" or not prompts_alone]:
-        likely = next((column.title for column in candidates[missing[-1]]), "HEADER")
-        fix = f" Name the one to read, as in --column {missing[-1]}={likely}."
-        raise _no_such_column(table, " or ".join(missing), fix)
+    _check_not_nested(table, columns, chosen)
+    missing = _missing_roles(columns)
+    if "clean" in missing or (missing and not prompts_alone and _may_have_answers(table, columns, chosen)):
+        without = "" if "clean" in missing else f" {WITHOUT_ANSWERS}"
+        raise _no_such_column(table, " or ".join(missing), advice(table, chosen, missing[0]) + without)
 
-    by_names = {_column_named(table, name): name.strip() for name in by}
+    by_names = {_column_named(table, name, chosen, "by"): name.strip() for name in by}
     used = [*columns.values(), *by_names]
     rivals = _rivals(table, candidates, columns, used)
     _check_rows(table, columns)
     _check_not_class_numbers(table, candidates, columns, rivals)
     notes = [*_rival_notes(table, candidates, columns, rivals), *(() if prompts_alone else _unread_notes(table, used))]
+    notes += _other_key_notes(table, columns, chosen)
     ordered = {role: columns[role] for role in ROLES if role in columns}
     return Roles(ordered, chosen, {name: column for column, name in by_names.items()}, notes)
 
@@ -84,10 +92,27 @@ def _best_columns(table: Table, candidates: Candidates, worst: Rank, filled: Col
     return best
 
 
-def _column_named(table: Table, name: str) -> Column:
+def _column_named(table: Table, name: str, chosen: Mapping[str, str], role: str) -> Column:
     if columns := [column for column in table.columns if column.name == normalize(name)]:
         return _only_one(table, {}, columns)
-    raise _no_such_column(table, repr(name))
+    raise _no_such_column(table, repr(name), "Give --by one of those." if role == "by" else advice(table, chosen, role))
+
+
+def _may_have_answers(table: Table, columns: Mapping[str, Column], chosen: Mapping[str, str]) -> bool:
+    """Whether a table without a column of answers has signs of one, so that it is not just scored without them."""
+    has_wrong_answers = bool(columns.keys() & {"wrong_answer", "incorrect_idx"})
+    return "answer" not in chosen and (has_wrong_answers or "answer" in likely_columns(table, chosen))
+
+
+def _check_not_nested(table: Table, columns: Mapping[str, Column], chosen: Mapping[str, str]) -> None:
+    """A role's column must hold text. Answers may be lists of it."""
+    for role, column in columns.items():
+        cell = from_numpy(column.cells.get(0))
+        is_list = isinstance(cell, list | tuple)
+        is_object = isinstance(cell, Mapping) or (is_list and any(isinstance(x, Mapping | list) for x in cell))
+        if role != "spans" and cell is not None and (is_object or (is_list and role in ("clean", "corrupted"))):
+            problem = f"{'a list' if is_list else 'an object'}, where {ROLES[role]} must be text."
+            raise column.error(0, f"{problem} The table holds {contents(table)} {advice(table, chosen, role)}")
 
 
 def _only_one(table: Table, candidates: Candidates, columns: Sequence[Column]) -> Column:
@@ -180,9 +205,21 @@ def _rival_notes(
 def _unread_notes(table: Table, used: Collection[Column]) -> Iterator[str]:
     if hidden := [column.title for column in table.hidden_columns if column in used]:
         yield f"These columns are hidden in the workbook, and are read all the same: {quoted(hidden)}."
-    read = {column.name.partition(".")[0] for column in used}  # metadata counts as read if metadata.subject is
-    if unread := [c.header for c in table.columns if c.name and c.name not in read and c not in used]:
-        yield f"These columns are not read: {quoted(unread)}. See --column and --by."
+    read, unread = {column.name for column in used}, []
+    for column in table.columns:
+        if any(name.startswith(f"{column.name}.") for name in read) and column not in used:
+            unread += unread_members(column, read)
+        elif column.name and column.name not in read:
+            unread.append(column.header)
+    if unread := [name for name in dict.fromkeys(unread) if normalize(name) not in table.also_read]:
+        yield f"These columns are not read: {quoted(unread, most=40)}. See --column and --by."
+
+
+def _other_key_notes(table: Table, columns: Mapping[str, Column], chosen: Mapping[str, str]) -> Iterator[str]:
+    if table.other_keys:
+        flags = template_flags(table, chosen) if columns["clean"].name == "subject" else None
+        mend = f" To put each subject into a wording, give {flags} in place of your --column flags." if flags else ""
+        yield f"These keys of the file are not read: {quoted(list(table.other_keys), most=40)}.{mend}"
 
 
 def _difference(table: Table, first: Column, second: Column) -> str:
@@ -198,7 +235,7 @@ def _difference(table: Table, first: Column, second: Column) -> str:
 def _flags_to_read(candidates: Candidates, column: Column) -> str:
     """Token ids come in pairs, so the flag for the right answer's ids comes with one for the wrong answer's."""
     columns = [column, *candidates["incorrect_idx"][:1]] if column.role == "correct_idx" else [column]
-    return " ".join(f"--column {column.role}={column.title}" for column in columns)
+    return column_flags({column.role: column.title for column in columns})
 
 
 def _conflict(table: Table, candidates: Candidates, first: Column, second: Column) -> EdgewiseError:
@@ -211,9 +248,6 @@ def _conflict(table: Table, candidates: Candidates, first: Column, second: Colum
     )
 
 
-def _no_such_column(table: Table, name: str, fix: str = "") -> EdgewiseError:
-    headers = quoted([column.header for column in table.columns]) or "nothing"
-    if paths := available_paths(table):
-        headers += f", and inside those {quoted(paths)}"
+def _no_such_column(table: Table, name: str, mend: str) -> EdgewiseError:
     hint = " The first row must name the columns." if table.header_location else ""
-    return table.header_error(f"has no column named {name}; it holds {headers}.{hint}{fix}")
+    return table.header_error(f"has no column named {name}; it holds {contents(table)}{hint} {mend}")

@@ -9,7 +9,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.headers import count_headers, is_header_row, normalize
+from edgewise.tasks.files.objects import is_row, table_of_list, table_of_object
 from edgewise.tasks.files.table import (
     HEADER_SEARCH_ROWS,
     MAX_CHARACTERS,
@@ -27,7 +28,6 @@ from edgewise.tasks.files.table import (
     check_row_count,
     limited_list,
     read_unfenced,
-    table_of_columns,
     table_of_mappings,
     table_under_header,
     title_notes,
@@ -45,12 +45,16 @@ def read_csv(path: Path, expected: Mapping[str, str]) -> Table:
     top = text.lstrip(_SEPARATORS + '\n "')[:MAX_CHARACTERS].split("\n")
     lines = [line for line in top if line.strip(_SEPARATORS + ' "')][:HEADER_SEARCH_ROWS] or [""]
 
+    # A title may be "Prompts", so one header is enough only if no line has two.
+    has_two = any(is_header_row(line.split(each), set(expected)) for line in lines for each in _SEPARATORS)
+    sought = set(expected) if has_two else expected
+
     def fit(separator: str) -> tuple[bool, bool, int, int]:
-        is_header = [is_header_row(line.split(separator), expected) for line in lines]
+        is_header = [is_header_row(line.split(separator), sought) for line in lines]
         return is_header[0], any(is_header), lines[0].count(separator), sum(separator in line for line in lines)
 
     separator = stated[1] if stated else max(_SEPARATORS, key=fit)
-    header_line = next((line for line in lines if is_header_row(line.split(separator), expected)), "")
+    header_line = next((line for line in lines if is_header_row(line.split(separator), sought)), "")
     unpadded = _without_padding(text, header_line, separator, expected)
     text = unpadded or text
 
@@ -81,10 +85,12 @@ def read_lines(path: Path, expected: Mapping[str, str]) -> Table | None:
         and any(is_header_row(line.split(separator), expected) for line in top[:1] for separator in _SEPARATORS)
     )
     is_plain = path.suffix.lower() == ".txt" or (has_header and not any(line[0] == '"' for line in lines.values()))
-    if is_table or not is_plain:
+    lacks_header = not has_header and len(top) > 1 and all("\t" in line for line in top)  # of cells between tabs
+    if is_table or lacks_header or not is_plain:
         return None
     rows = ((f"line {number}", {top[0] if has_header else "prompt": line}) for number, line in lines.items())
-    return table_of_mappings(str(path), islice(rows, int(has_header), None), "")
+    table = table_of_mappings(str(path), islice(rows, int(has_header), None), "")
+    return table if has_header else replace(table, notes=["The file has no header, so each line is one whole prompt."])
 
 
 def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, int, list[str]]]:
@@ -147,7 +153,7 @@ _TITLE = re.compile(r"(?:(?![ \t]*\[)[^\n{}]*\n)*(?=[ \t]*[\[{])")
 _VALUE_START = re.compile(r"[^\s,\ufeff]")
 
 
-def read_json(path: Path, expected: Collection[str]) -> Table:
+def read_json(path: Path, expected: Mapping[str, str]) -> Table:
     try:
         table = _read_values(path, read_unfenced(path), expected)
         return replace(table, columns=[column.with_cells(_mark_booleans(column.cells)) for column in table.columns])
@@ -155,7 +161,7 @@ def read_json(path: Path, expected: Collection[str]) -> Table:
         raise EdgewiseError(f"{path} is nested too deeply to be a list of rows.") from None
 
 
-def _read_values(path: Path, text: str, expected: Collection[str]) -> Table:
+def _read_values(path: Path, text: str, expected: Mapping[str, str]) -> Table:
     check_row_count(path, text.count("\n{") + text.startswith("{"))  # JSON Lines can be counted without parsing.
     title_match = _TITLE.match(text[:MAX_CHARACTERS])
     start = title_match.end() if title_match else 0
@@ -164,7 +170,8 @@ def _read_values(path: Path, text: str, expected: Collection[str]) -> Table:
 
     # An export may start with a record that is not a row, such as {"exported": "2024-05-01"}.
     top = [value for _, value in values[:HEADER_SEARCH_ROWS]]
-    first_row = next((index for index, value in enumerate(top) if _is_row(value, expected)), 0)
+    rows_at = (i for sought in (set(expected), expected) for i, value in enumerate(top) if is_row(value, sought))
+    first_row = next(rows_at, 0)
     if all(isinstance(value, dict) and not count_headers(value, expected) for value in top[:first_row]):
         title += [json.dumps(value, ensure_ascii=False) for value in top[:first_row]]
         values = values[first_row:]
@@ -176,54 +183,16 @@ def _read_values(path: Path, text: str, expected: Collection[str]) -> Table:
     return replace(table, notes=title_notes(title, f"the data in line {values[0][0]}")) if title else table
 
 
-def _read_document(path: Path, data: Any, expected: Collection[str]) -> Table | None:
+def _read_document(path: Path, data: Any, expected: Mapping[str, str]) -> Table | None:
     """The table in a file that is one JSON value, or None if that value is a single row."""
-    key, shared = None, {}
-    if isinstance(data, dict):
-        if layout := _pandas_columns(data, expected):
-            return table_of_columns(str(path), *layout, _JSON_ADVICE)
-        keys = [key for key, value in data.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        if _is_row(data, expected) and not (keys and path.suffix.lower() == ".json"):
-            return None
-        if len(keys) > 1:
-            raise EdgewiseError(f"{path} has lists of rows under {' and '.join(map(repr, keys))}. Keep one.")
-        if keys:
-            shared = {"seq_labels": data["seq_labels"]} if data.get("seq_labels") else {}  # auto-circuit's spans
-            key, data = keys[0], data[keys[0]]
-        elif all(_is_row(row, expected) for row in data.values()):  # pandas' orient="index"
-            data = list(data.values())
-        else:
-            return None
+    if isinstance(data, dict) and data:
+        return table_of_object(str(path), data, expected, _JSON_ADVICE, is_line=path.suffix.lower() != ".json")
     if not isinstance(data, list) or not data:
         raise EdgewiseError(
             f'{path} has no list of rows. Write [{{"clean": "...", "answer": "..."}}, ...], alone or under a key such '
             'as "prompts" or "examples".'
         )
-    check_row_count(path, len(data))
-    data = [shared | row if shared and isinstance(row, dict) else row for row in data]
-    rows = ((f"example {number}", row) for number, row in enumerate(data, 1))
-    return replace(table_of_mappings(str(path), rows, _JSON_ADVICE, expected), json_key=key)
-
-
-def _is_row(value: object, expected: Collection[str]) -> bool:
-    return isinstance(value, dict) and is_header_row(value, expected)
-
-
-def _pandas_columns(data: dict[str, Any], expected: Collection[str]) -> tuple[list[Any], list[list[Any]]] | None:
-    """The headers and the columns, if `data` is in pandas' layout "split", "list" or "columns"."""
-    match data:
-        case {"columns": list(headers), "data": list(rows)} if is_header_row(headers, expected):
-            if all(isinstance(row, list) and len(row) == len(headers) for row in rows):
-                return headers, [[row[i] for row in rows] for i in range(len(headers))]
-    rows_under_key = data.get("prompts")
-    if not is_header_row(data, expected) or (isinstance(rows_under_key, list) and dict in map(type, rows_under_key)):
-        return None
-    if all(isinstance(column, list) for column in data.values()):
-        return list(data), list(data.values())
-    if all(isinstance(column, dict) for column in data.values()):
-        index = dict.fromkeys(label for column in data.values() for label in column)
-        return list(data), [[column.get(label) for label in index] for column in data.values()]
-    return None
+    return table_of_list(str(path), data, expected, _JSON_ADVICE)
 
 
 def _parse(path: Path, text: str, position: int) -> Iterator[tuple[int, Any]]:
