@@ -12,9 +12,9 @@ import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.models.loading.attention_only import SPECIAL, symbol_tokenizer
-from edgewise.tasks.files.labelled import array_named
 from edgewise.options.commands import CircuitOptions
 from edgewise.pipeline.plan import plan_study
+from edgewise.tasks.files.labelled import array_named
 
 pytestmark = pytest.mark.usefixtures("few_figures")
 

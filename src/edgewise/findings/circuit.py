@@ -147,7 +147,9 @@ def _mostly_keep_their_answer(pairs: Sequence[Pair]) -> bool:
 
 def _mostly_score_a_space(record: SubtaskRecord) -> bool:
     """For rows that are scored at their next token alone. Their response goes on to the first that is no space."""
-    graded = (pair.index for pair in record.pairs if UNKNOWN_CLASS in pair.answer and pair.index < len(record.responses))
+    graded = (
+        pair.index for pair in record.pairs if UNKNOWN_CLASS in pair.answer and pair.index < len(record.responses)
+    )
     return 2 * sum(record.responses[index].tokens > 1 for index in graded) > len(record.responses)
 
 
