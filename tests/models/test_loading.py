@@ -9,6 +9,7 @@ from edgewise import EdgewiseError
 from edgewise.models import devices
 from edgewise.models.decoder.heads import SplitAttention
 from edgewise.models.decoder.sublayers import Sublayer
+from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.loading import language_model as loading
 from edgewise.models.loading.language_model import load_model
 from tests import tiny
@@ -117,7 +118,7 @@ def hook(path, function):
     ("change", "cause"),
     [
         (hook("model.layers.1", lambda y: y + torch.ones(24)), r"passes through model\.layers\.1,.* a hook"),
-        (hook("model.layers.1", lambda y: 0.9 * y), r"passes through model\.layers\.1,.* a hook"),
+        (hook("model.layers.1", lambda y: 0 * y), r"model\.layers\.2\.self_attn.* multiplied by zero"),
         (hook("model.layers.1.mlp", lambda y: y + y.mean((0, 1))), r"model\.layers\.1\.mlp .* another example"),
         (hook("model.layers.1.mlp", lambda y: y.flatten(0, 1).cumsum(0).view_as(y)), r"layers\.1\.mlp cannot be run"),
         (hook("model.layers.2.mlp", lambda y: y + y.roll(-1, 1)), r"model\.layers\.2\.mlp cannot be run as a node"),
@@ -126,7 +127,7 @@ def hook(path, function):
         (lambda m: m.model.norm.weight.data.fill_(float("nan")), "NaN"),
         (lambda m: m.model.layers[0].to("meta"), r"model\.layers\.0.*offloaded"),
     ],
-    ids=["steered", "scaled", "pooled", "leaking", "looking ahead", "keys ahead", "embedding ahead", "nan", "meta"],
+    ids=["steered", "erased", "pooled", "leaking", "looking ahead", "keys ahead", "embedding ahead", "nan", "meta"],
 )
 def test_a_changed_model_is_refused_with_the_module_at_fault(change, cause):
     model = tiny.hugging_face("llama")
@@ -145,8 +146,10 @@ def test_a_post_norm_model_is_refused_with_its_first_norm():
 
 def test_attention_that_looks_ahead_is_refused():
     model = tiny.hugging_face("gemma3", use_bidirectional_attention=True)
-    with pytest.raises(EdgewiseError, match=r"model\.layers\.0\.self_attn cannot be run"):
+    with pytest.raises(EdgewiseError, match="attend both ways"):
         adopt(model)
+    with pytest.raises(EdgewiseError, match=r"model\.layers\.0\.self_attn cannot be run"):
+        trace_decoder(model)
 
 
 @pytest.mark.parametrize(("name", "path"), [("m1", "mlp"), ("a1", "self_attn")])

@@ -25,10 +25,11 @@ from edgewise.models.classifiers.classifier import (
     require_one_class,
 )
 from edgewise.models.classifiers.network import Inputs
+from edgewise.models.copies import unwrapped
 from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.devices import device_of, precise_convolutions
 from edgewise.models.loading.folders import classifier_kind
-from edgewise.models.loading.language_model import dtype_in_memory, language_model_in, unwrapped
+from edgewise.models.loading.language_model import dtype_in_memory, language_model_in
 from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ignore_progress
 
@@ -138,7 +139,7 @@ def _decoder(module: Any, both: Inputs, options: ScoringOptions, place: Any, dty
     n_scored = ids.shape[1] if callable(options.metric) and not has_head else 1
     rows = zip(*(half.tolist() for half in ids.chunk(2)), strict=True)
     pairs = [Pair(i, tuple(a), tuple(b), (UNKNOWN_CLASS,) * n_scored) for i, (a, b) in enumerate(rows)]
-    width = found.trace.logits.shape[-1]
+    width = found.logits.shape[-1]
     return found.transformer, pairs, (width,) if has_head else (n_scored, width)
 
 
