@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from tokenizers import Regex, pre_tokenizers
 
 import edgewise
 from benchmarks.ground_truth import planted
@@ -135,6 +136,7 @@ def test_checkpoints_get_the_same_pairs_whatever_they_answer(tmp_path):
 
 def test_a_series_says_when_the_next_token_is_only_a_space():
     tokenizer = symbol_tokenizer([" " if token == "1" else token for token in planted.TOKENS[len(SPECIAL) :]])
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
     rows = [" 234!", " 567!", " 765!", "2345!"]  # the model copies the first symbol
     models = [planted.model(seed=seed)[0] for seed in (0, 1)]
     series = edgewise.track(rows, model=models, tokenizer=tokenizer, progress=False)
@@ -147,6 +149,7 @@ def test_a_classifier_needs_no_labels():
     for weight in network.parameters():
         weight.data = torch.randn(weight.shape, generator=generator)
     inputs = torch.randn(24, 4, generator=generator)
+    network[-1].bias.data -= network(inputs).detach().mean(0)  # so that every class is common
     run = edgewise.circuit(inputs, network, blocks=1, progress=False)
     classes = [[int(network(torch.tensor(array_named(name))).argmax()) for name in x.inputs] for x in pairs_of(run)]
     assert run.summary["accuracy"] is None and len(classes) == 24 and all(own != other for own, other in classes)

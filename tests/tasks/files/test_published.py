@@ -6,7 +6,6 @@ All the rows are model-written. Only the layouts are other people's.
 import json
 import re
 import shlex
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -16,8 +15,6 @@ from edgewise.options.groups import TaskOptions
 from edgewise.tasks.files.read import read_prompts
 from edgewise.tasks.registry import resolve_task
 from tests.tasks.files.test_layouts import SAVERS, rows_of
-
-CASES = Path(__file__).parents[4] / "shared" / "cases"
 
 
 def advised(message):
