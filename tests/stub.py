@@ -15,6 +15,8 @@ _OPENING = """\
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+import torch
 """
 
 
@@ -46,6 +48,7 @@ def _import(value, name: str, alias: str) -> str:
 def _function(function) -> Iterator[str]:
     signature = re.sub(r"\b(?:collections\.abc|typing|pathlib|edgewise[\w.]*)\.", "", str(inspect.signature(function)))
     signature = signature.replace("Ellipsis", "...")
+    signature = re.sub(r"\b(dtype|device): str\b", r"\1: str | torch.\1", signature)  # options/ imports no PyTorch
     yield f"def {function.__name__}{signature}:"
     text = f'"""{inspect.getdoc(function)}"""' if function.__doc__ else "..."
     yield from (f"    {line}" for line in text.splitlines())

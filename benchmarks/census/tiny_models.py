@@ -116,6 +116,7 @@ _SET_IF_NONE |= {"n_routed_experts", "n_group", "topk_group", "moe_intermediate_
 
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _SPARSE = {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
+_SMALL_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 16}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _SHARED_KEYS = _SLIDING | {"global_head_dim": 2 * D_HEAD, "num_kv_shared_layers": 2}
@@ -144,6 +145,7 @@ _OVERRIDES = {
     },
     "falcon": {"multi_query": False},
     "gemma3n_text": {"intermediate_size": 48},
+    "gemma4": {"vision_config": _SMALL_TOWER},
     "gemma4_text": _SHARED_KEYS,
     "gemma4_unified_text": _SHARED_KEYS,
     "glm4v_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [1, 1, 2], "partial_rotary_factor": 1.0}},

@@ -3,6 +3,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .circuits.files import read_mib as read_mib
 from .circuits.hard import HardCircuit as HardCircuit
 from .circuits.soft import SoftCircuit as SoftCircuit
@@ -26,9 +28,9 @@ class PatchableModel(_PatchableModel):
         model: Any,
         *,
         tokenizer: Any = None,
-        device: str | None = None,
+        device: str | torch.device | None = None,
         device_map: str | None = None,
-        dtype: str | None = None,
+        dtype: str | torch.dtype | None = None,
         batch_tokens: int | None = None,
         bos: bool = True,
         chat: bool = False,
@@ -64,8 +66,8 @@ def attribute(
     edges: str | Iterable[str] = (),
     seed: int = 0,
     layer_nodes: int | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
     batch_tokens: int | None = None,
 ) -> SoftCircuit:
     """Score every edge of a PyTorch `model`: the mean change in the metric when that edge is ablated.
@@ -125,9 +127,9 @@ def circuit(
     chat: bool = False,
     random_weights: bool = False,
     layer_nodes: int | None = None,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     device_map: str | None = None,
-    dtype: str | None = None,
+    dtype: str | torch.dtype | None = None,
     batch_tokens: int | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -183,9 +185,9 @@ def discover(
     chat: bool = False,
     random_weights: bool = False,
     layer_nodes: int | None = None,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     device_map: str | None = None,
-    dtype: str | None = None,
+    dtype: str | torch.dtype | None = None,
     batch_tokens: int | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -216,9 +218,9 @@ def evaluate(
     fresh: bool = False,
     random: int = 3,
     save: bool = False,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     device_map: str | None = None,
-    dtype: str | None = None,
+    dtype: str | torch.dtype | None = None,
     batch_tokens: int | None = None,
 ) -> Evaluated:
     """Run the `top` edges of a run's circuit, pruned, or a given `circuit`; with neither, the whole curve.
@@ -243,9 +245,9 @@ def inspect(
     model: Any,
     *,
     tokenizer: Any = None,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     device_map: str | None = None,
-    dtype: str | None = None,
+    dtype: str | torch.dtype | None = None,
     batch_tokens: int | None = None,
 ) -> Inspection:
     """Load a model as a study would, and describe its graph, the memory that a study needs, and each check's result.
@@ -268,7 +270,6 @@ def patch(
     shots: int | None = None,
     prompting: str | None = None,
     worked: str | Path | None = None,
-    forced: bool | None = None,
     digits: int | None = None,
     partition: str | None = None,
     operators: str | None = None,
@@ -285,9 +286,9 @@ def patch(
     unequal: str = "align",
     bos: bool = True,
     chat: bool = False,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     device_map: str | None = None,
-    dtype: str | None = None,
+    dtype: str | torch.dtype | None = None,
     batch_tokens: int | None = None,
 ) -> Result:
     """Patch clean activations into the corrupted run: the stream by layer and position, and each head.
@@ -308,9 +309,9 @@ def prune(
     progress: bool = True,
     edges: int | None = None,
     to: str | Path | None = None,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     device_map: str | None = None,
-    dtype: str | None = None,
+    dtype: str | torch.dtype | None = None,
     batch_tokens: int | None = None,
     steps: int = 150,
     seeds: int = 2,
@@ -348,9 +349,9 @@ def reproduce(
     accuracy_n: int | None = ...,
     max_new_tokens: int | None = ...,
     chat: bool = ...,
-    device: str | None = ...,
+    device: str | torch.device | None = ...,
     device_map: str | None = ...,
-    dtype: str | None = ...,
+    dtype: str | torch.dtype | None = ...,
     batch_tokens: int | None = ...,
     workers: int | None = ...,
     scheduler: str | None = ...,
@@ -409,9 +410,9 @@ def stability(
     chat: bool = False,
     random_weights: bool = False,
     layer_nodes: int | None = None,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     device_map: str | None = None,
-    dtype: str | None = None,
+    dtype: str | torch.dtype | None = None,
     batch_tokens: int | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -471,9 +472,9 @@ def track(
     bos: bool = True,
     chat: bool = False,
     layer_nodes: int | None = None,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     device_map: str | None = None,
-    dtype: str | None = None,
+    dtype: str | torch.dtype | None = None,
     batch_tokens: int | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -510,7 +511,7 @@ def train(
     seed: int | Iterable[int] = 0,
     checkpoints: int | Iterable[int] = (),
     n: int = 32,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
 ) -> Result:

@@ -137,6 +137,21 @@ def test_an_adapter_that_was_trained_with_other_tokens_is_the_model_that_was_tra
         assert max(disagreements(loaded).values()) < TOLERANCE
 
 
+def test_every_table_of_tokens_grows_without_random_rows(tmp_path):
+    publish(tiny_model("gemma4"), tmp_path / "base")
+    model = with_pad_token(
+        tmp_path / "base",
+        tmp_path,
+        peft.LoraConfig(r=2, target_modules=r".*language.*q_proj"),
+        save_embedding_layers=True,
+    )
+    loaded = load_model(tmp_path)
+    assert logits_error(loaded, model) < 1e-5 and "mean of the others" in loaded.notices[1]
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        assert load_model(tmp_path).checksum == loaded.checksum
+
+
 def test_a_new_token_that_the_adapter_does_not_touch_is_left_out(saved, tmp_path):
     model = with_pad_token(saved("llama", layers=2), tmp_path, peft.LoraConfig(r=2), save_embedding_layers=False)
     loaded, tokens = load_model(tmp_path), torch.tensor([[3, 4, 5]])

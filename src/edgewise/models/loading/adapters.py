@@ -157,12 +157,13 @@ def _resize_embeddings(model: Any, shapes: Mapping[str, tuple[int, ...]], traine
             saved |= {layer.weight.data_ptr()} if is_whole else set()
     if not sizes:
         return []
-    is_saved = all(layer.weight.data_ptr() in saved for layer in layers)
+    old = {name: (weight.shape, weight.data_ptr() in saved) for name, weight in model.named_parameters()}
     model.resize_token_embeddings(max(sizes), mean_resizing=False)
-    for layer, rows in zip((model.get_input_embeddings(), model.get_output_embeddings()), before, strict=False):
-        for weight in layer.parameters():
-            weight[rows:] = weight[:rows].mean(0, dtype=torch.promote_types(weight.dtype, torch.float32))
-    if is_saved or max(sizes) < before[0]:
+    # Gemma 4 has another table of tokens, for the inputs of its layers.
+    grown = [(weight, *old[name]) for name, weight in model.named_parameters() if weight.shape > old[name][0]]
+    for weight, (rows, *_), _ in grown:
+        weight[rows:] = weight[:rows].mean(0, dtype=torch.promote_types(weight.dtype, torch.float32))
+    if all(is_saved or weight.ndim == 1 for weight, _, is_saved in grown):
         return []
     return [
         f"The adapter was trained with {max(sizes):,} tokens, and its base model has {before[0]:,}. Embeddings that "
