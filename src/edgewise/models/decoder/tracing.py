@@ -46,7 +46,7 @@ class TracedDecoder:
     transformer: Transformer
     first_block: str
     logits: Tensor
-    """The model's own, on a fixed input."""
+    """The model's own, on a fixed input. They can take a gigabyte, so a `LanguageModel` drops them."""
     errors: dict[str, float]
     """For each sublayer, how far its output is from the model's own, relative to its size."""
     checks: dict[str, float]

@@ -94,6 +94,11 @@ def _structure(model: Any) -> Iterator[object]:
             yield path, type(module).__name__
 
 
+def has_own_code(model: Any) -> bool:
+    """Whether its digest covers its logits."""
+    return any(_own_code(model))
+
+
 def _own_code(model: Any) -> Iterator[object]:
     """The user's classes, hooks and `forward`s. transformers puts hooks of its own on a model, which do not count."""
     for path, module in model.named_modules():

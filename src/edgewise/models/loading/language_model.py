@@ -25,7 +25,7 @@ from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.devices import device_of, devices_of, first_line, is_out_of_memory, place_new_model
 from edgewise.models.loading import attention_only  # noqa: F401  (it makes its checkpoints known to transformers)
 from edgewise.models.loading.adapters import SavedAdapter, check_adapters
-from edgewise.models.loading.digests import digest_of
+from edgewise.models.loading.digests import digest_of, has_own_code
 from edgewise.models.loading.pretrained import Pretrained, auto_class, dequantised_format
 from edgewise.models.programs import tensors_in
 from edgewise.models.quantised import check_quantised_layers, is_quantised, require_dequantised
@@ -50,7 +50,8 @@ class LanguageModel:
     kernel_error: float | None = None
     """How far any quantised layer is from its library's own output. None if no layer is quantised."""
     digests: tuple[str, str] | None = None
-    """The fingerprint and checksum of a multimodal model, which cover the towers that `source` no longer has."""
+    """The fingerprint and checksum, if they cover what has been freed: a multimodal model's towers, or the logits of a
+    model with code of its own."""
 
     @property
     def transformer(self) -> Transformer:
@@ -136,9 +137,8 @@ def load_model(
     if kernel_error is not None:
         notices.append("The weights are quantised, and are scored as they are. Activations are not quantised.")
     loaded = LanguageModel(name, files.commit, traced, rules, model, tuple(notices), kernel_error)
-    if text_model is model:
-        return loaded
-    return replace(loaded, source=text_model, digests=(loaded.fingerprint, loaded.checksum))
+    digests = (loaded.fingerprint, loaded.checksum) if text_model is not model or has_own_code(model) else None
+    return replace(loaded, source=text_model, digests=digests, traced=replace(traced, logits=torch.empty(0)))
 
 
 def _base_notice(adapter: SavedAdapter | None) -> Iterator[str]:
