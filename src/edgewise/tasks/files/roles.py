@@ -6,6 +6,7 @@ disagree are refused. A column of lower rank that disagrees gets a note.
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from string import digits
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.advice import advice, column_flags, contents, likely_columns, template_flags
@@ -242,9 +243,16 @@ def _conflict(table: Table, candidates: Candidates, first: Column, second: Colum
     difference = f" {_difference(table, first, second)}".rstrip()
     if first.name == second.name:
         return table.header_error(f"has more than one column named {first.name}.{difference} Keep one.")
+    mend = f"Choose one, with {_flags_to_read(candidates, first)} or with {_flags_to_read(candidates, second)}."
+    for label, other in (first, second), (second, first):
+        texts = {text.strip() for row in table.rows for text in label.spellings(row)}
+        if label.name == "label" and "0" in texts and texts <= set(digits):
+            mend = (
+                f"The digits look like the numbers of classes, so give {_flags_to_read(candidates, other)}. If the "
+                "model should write them, name their column answer."
+            )
     return table.header_error(
-        f"has the columns {first.title} and {second.title}, and each could be {ROLES[first.role]}.{difference} Choose "
-        f"one, with {_flags_to_read(candidates, first)} or with {_flags_to_read(candidates, second)}."
+        f"has the columns {first.title} and {second.title}, and each could be {ROLES[first.role]}.{difference} {mend}"
     )
 
 
