@@ -43,7 +43,9 @@ def trimmed_answers(path):
 
 def conversations(path):
     tokenizer = tiny.tokenizer()
-    run = edgewise.circuit(path, tiny.hugging_face("llama", layers=1), tokenizer=tokenizer, max_new_tokens=1, progress=False)
+    run = edgewise.circuit(
+        path, tiny.hugging_face("llama", layers=1), tokenizer=tokenizer, max_new_tokens=1, progress=False
+    )
     talks = [row["messages"] for row in as_written(path)]
     prompts = [tokenizer.apply_chat_template(talk[:-1], tokenize=False, add_generation_prompt=True) for talk in talks]
     assert list(run.responses["prompt"]) == prompts
@@ -58,7 +60,9 @@ def relation(path):
 
 
 def parallel_lists(path):
-    first = Example("Two months after March comes", " May", corrupted="Two months after April comes", wrong_answer=" June")
+    first = Example(
+        "Two months after March comes", " May", corrupted="Two months after April comes", wrong_answer=" June"
+    )
     for task in read(path), followed(path, column="answer=output"):
         assert rows_of(task)[0] == first and len(rows_of(task)) == 2
 
@@ -75,7 +79,10 @@ def two_answer_columns(path):
     with pytest.raises(EdgewiseError, match="label and clean_answer_idx") as refusal:
         read(path)
     assert "answer=label" not in str(refusal.value)
-    assert [(row.answer.number, row.wrong_answer.number) for row in rows_of(followed(path))] == [(673, 339), (339, 673)] * 2
+    assert [(row.answer.number, row.wrong_answer.number) for row in rows_of(followed(path))] == [
+        (673, 339),
+        (339, 673),
+    ] * 2
 
 
 def after_a_comma(path):
