@@ -59,7 +59,7 @@ def opened(out, **growing):
 
 
 def finish(store):
-    store.folder.write("summary.json", {"format": 2, "command": "test"})
+    store.folder.finish({"format": 2, "command": "test"})
 
 
 def test_a_lock_covers_one_folder_and_not_those_within(stored):

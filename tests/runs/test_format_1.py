@@ -109,3 +109,17 @@ def test_a_sweep_is_kept_whole_and_trained_again(stored):
         edgewise.train("dyck", out=stored / "sweep", steps=5, **SWEEP, **QUIET)
     assert edgewise.load(stored / MEMBER.replace("/", "/format-1/")).summary == before
     assert edgewise.load(stored / MEMBER).summary["checkpoints"][-1]["step"] == 5
+
+
+@pytest.mark.usefixtures("few_figures")
+def test_a_patch_is_done_again_but_no_other_command_or_task_takes_a_folder(stored):
+    assert edgewise.patch("dyck", out=stored / "patch", n=2, **QUIET).summary["format"] == 2
+    assert_refused(stored, lambda: edgewise.circuit("dyck", out=stored / "circuit", n=2, **QUIET), "the subtask")
+    assert_refused(stored, lambda: edgewise.train("dyck", out=stored / "compare", steps=1, **QUIET), "command")
+
+
+def test_an_evaluated_run_that_has_lost_its_run_json_is_not_advised_to_delete_its_summary(stored):
+    folder = stored / "circuit"
+    edgewise.prune(folder, edges=5, steps=1, **QUIET)
+    (folder / "run.json").unlink()
+    assert_refused(stored, lambda: edgewise.circuit("dyck", out=folder, n=2, partition="type", **QUIET), "is not empty")

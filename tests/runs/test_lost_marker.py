@@ -56,3 +56,10 @@ def test_another_programs_files_are_not_taken_for_damage(tmp_path, scored, name,
     (tmp_path / name).write_text(json.dumps(content))
     assert_refused(tmp_path, lambda: study(tmp_path), "Choose a new")
     assert_refused(tmp_path, lambda: edgewise.load(tmp_path), "is not a run's folder")
+
+
+def test_a_folder_of_the_users_own_pieces_is_not_taken_for_a_run(tmp_path, scored):
+    (tmp_path / "pieces").mkdir()
+    for name in "pieces/model.safetensors", "report.html":
+        (tmp_path / name).write_text("mine")
+    assert_refused(tmp_path, lambda: study(tmp_path), "is not empty")

@@ -11,7 +11,7 @@ from tests.runs.rig import assert_same, ended, files, heard, study
 
 
 # The files are written in this order: run.json; for each of the six pieces, its examples' scores and then its subtask's
-# total; the heads' attention; summary.json; report.html; and run.json again.
+# total; the heads' attention; summary.json; run.json again; and report.html.
 @pytest.mark.parametrize(
     ("act", "moment", "count", "left"),
     [
@@ -60,7 +60,7 @@ def test_a_full_disk_is_named_and_the_smaller_run_stays_whole(tmp_path, whole, s
     assert not scored
 
 
-@pytest.mark.parametrize("moment", [("scoring", 2), ("written", 16)], ids=["scoring", "writing the report"])
+@pytest.mark.parametrize("moment", [("scoring", 2), ("written", 17)], ids=["scoring", "writing the report"])
 def test_a_folder_in_use_is_refused_until_its_run_is_killed(tmp_path, whole, scored, start, moment):
     process, pipe = start("wait", *moment)
     heard(pipe)

@@ -7,6 +7,7 @@ import pytest
 
 import edgewise
 from edgewise import EdgewiseError, Example, Subtask, Task
+from tests import seams
 from tests.runs.rig import assert_refused, assert_same, ended, heard, in_default_folder, reproduction, study
 
 pytestmark = pytest.mark.usefixtures("few_figures")
@@ -83,3 +84,20 @@ def test_a_reproduction_takes_the_size_that_was_meant(tmp_path, scored, start, m
     assert_same(edgewise.load(tmp_path / "run/digits"), edgewise.load(reproduction(tmp_path / "new").path / "digits"))
     with pytest.raises(EdgewiseError, match="differs in: n"):
         reproduction(tmp_path / "run", n=1)
+
+
+def test_a_run_that_was_stopped_while_its_page_was_drawn_binds_its_size(tmp_path, scored, start):
+    ended(start(signal.SIGKILL, "written", 17)[0])
+    assert not (tmp_path / "run/report.html").exists()
+    assert_refused(tmp_path, lambda: study(tmp_path / "run", n=4), "can only grow")
+
+
+def test_a_run_under_a_changed_function_that_is_stopped_leaves_the_finished_one_whole(tmp_path, scored, monkeypatch):
+    def run(factor):
+        return study(tmp_path, n=2, refine=2, metric=lambda logits, _: factor * logits[0, 5])
+
+    first = run(1)
+    with monkeypatch.context() as patch, pytest.raises(seams.Stopped):
+        seams.stop_at(patch, "attention")
+        run(2)
+    assert edgewise.load(tmp_path).circuit().scores.equals(first.circuit().scores)

@@ -281,3 +281,18 @@ def test_shared_is_called_the_likeness_of_scores(tracked):
     points = [each | {"shared": Estimate(value=0.93).to_json()} for each in tracked.summary["checkpoints"]]
     text = " ".join(track_findings(summary_from_json(tracked.summary | {"checkpoints": points})))
     assert "The likeness of scores between subtasks went from 0.93 to 0.93." in text and "circuit" not in text
+
+
+def test_a_folder_keeps_out_another_task_that_functions_draw(tmp_path):
+    def task(**letters):
+        def drawing(letter):
+            return lambda rng: edgewise.Example(f"{rng.randrange(99)} {letter}", " 1", corrupted="0 z")
+
+        return edgewise.Task("mine", [edgewise.Subtask(name, drawing(letter)) for name, letter in letters.items()])
+
+    models = {step: tiny.hugging_face("gpt2", step, layers=1) for step in (0, 1)}
+    options = {"tokenizer": tiny.tokenizer(), "n": 2, "out": tmp_path}
+    track(models, task(a="x", b="y"), **options)
+    for other in task(a="x", c="y"), task(a="x", b="w"):
+        with pytest.raises(edgewise.EdgewiseError, match="holds a different run"):
+            track(models, other, **options)

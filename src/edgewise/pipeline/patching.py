@@ -38,11 +38,11 @@ class PairsToPatch:
     notices: list[str]
 
     def key(self, plan: Plan) -> Key:
-        settings = {name: value for name, value in plan.scoring.to_json().items() if name in plan.arguments}
+        settings = {
+            name: value for name, value in plan.scoring.to_json().items() if name in plan.arguments.keys() - {"n"}
+        }
         fixed = {"command": "patch", "model": self.model.checksum, "dtype": self.model.record.dtype, **settings}
-        return Key(
-            fixed | {"n": None}, {f"n for {self.drawn.name!r}": len(self.drawn.to_score), "the pairs": self.pairs}
-        )
+        return Key(fixed, {f"n for {self.drawn.name!r}": len(self.drawn.to_score), "the pairs": self.pairs})
 
 
 def pairs_to_patch(plan: Plan, progress: ProgressDisplay) -> PairsToPatch:

@@ -74,6 +74,7 @@ class Piece(NamedTuple):
 class Folder:
     path: Path
     require_lock: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
+    on_finish: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
 
     @staticmethod
     def open(path: str | Path) -> "Folder":
@@ -121,6 +122,10 @@ class Folder:
         self.require_lock()
         write_file(self.path / name, json.dumps(content, allow_nan=False, ensure_ascii=False).encode())
 
+    def finish(self, summary: dict[str, Any]) -> None:
+        self.write(SUMMARY, summary)
+        self.on_finish()
+
     def write_piece(self, name: str, piece: Piece) -> Piece:
         self.require_lock()
         piece = piece.sealed()
@@ -163,6 +168,8 @@ class Folder:
         for name in {*names} & {*self.pieces(f"{PIECES}/*")}:
             with suppress(OSError):  # they only take room
                 self.piece_path(name).unlink()
+        with suppress(OSError):  # unless it is empty
+            (self.path / PIECES).rmdir()
 
     def delete_partial_files(self) -> None:
         """Those that a killed process left half written."""

@@ -85,8 +85,13 @@ class Key:
         return [name for name in marker.started if self._has_other_items(name, marker.started)][:1]
 
     def _other_settings(self, marker: Marker) -> Iterator[str]:
+        """An earlier format named some settings otherwise, so there only those that both have are compared."""
         ours, theirs = self.settings, marker.fixed
-        names = [name for name in ours | theirs if marker.format == FORMAT or name in ours.keys() & theirs.keys()]
+        names = [
+            name
+            for name in ours | theirs
+            if marker.format == FORMAT or name in {"command", "recipe", *(ours.keys() & theirs.keys())}
+        ]
         for name in (name for name in names if ours.get(name) != theirs.get(name)):
             is_shown = theirs.get(name) is not None and len(str(theirs[name])) <= _LONGEST_SHOWN
             yield f"{name}, which there is {theirs[name]}" if is_shown else name
@@ -111,16 +116,16 @@ def refusal(folder: Folder, key: Key, is_part: bool = False) -> str | None:
     """Why the command may not write to this folder, if it may not."""
     marker, path = read_marker(folder), folder.path
     if marker is None:
-        has_pieces = (path / PIECES).is_dir()
-        if has_pieces and folder.is_finished():
+        has_pieces = any(map(folder.read_piece, folder.pieces(f"{PIECES}/*")))
+        if has_pieces and folder.summary().get("format") == FORMAT:
             return (
                 f"{path} has lost its run.json, which says what run it holds. Choose a new folder. Or, if this is "
                 "that run's command, delete its summary.json, and the command will go on from the stored work."
             )
-        is_free = has_pieces or not (path.is_file() or folder.contents())
+        is_free = (has_pieces and not folder.is_finished()) or not (path.is_file() or folder.contents())
         return None if is_free else f"{path} is not empty, and has no run.json of edgewise's. Choose a new folder."
     if is_part:
-        marker = Marker(format=marker.format, fixed=marker.fixed)
+        marker = Marker(format=marker.format, fixed=marker.fixed, started=marker.finished or marker.started)
     if folder.has_work() and (differences := key.differences(marker)):
         return (
             f"{path} holds a different run (it differs in: {'; '.join(differences)}). To go on with that run, repeat "

@@ -45,7 +45,9 @@ def upgrade_marker(stored: Json) -> Json:
     if stored.get("format") != 1 or "extent" not in stored:
         return stored
     left_out = ("format", "extent", "task", "rows of the task")
-    return {"format": 1, "fixed": {key: value for key, value in _with_method(stored).items() if key not in left_out}}
+    fixed = {key: value for key, value in _with_method(stored).items() if key not in left_out}
+    subtasks = stored["extent"] if stored.get("command") in ("circuit", "stability") else ()
+    return {"format": 1, "fixed": fixed, "started": {f"the subtask {name!r}": (1, None) for name in subtasks}}
 
 
 def set_aside(folder: Folder, format: int) -> str:

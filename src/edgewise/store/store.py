@@ -60,8 +60,8 @@ class Store:
                 self._mapped[name] = stored
         if left := {name: each for name, each in zip(names, work, strict=True) if name not in self._mapped}:
             for name, piece in run(left):
-                self._mapped[name] = self._write(name, piece)
-        self.used.update(names)
+                self._mapped[name] = (self._write if self.is_reusable else self._write_beside)(name, piece)
+        self.used.update(self._mapped[name].name for name in names if self._mapped[name].name)
         return [self._mapped[name] for name in names]
 
     def latest(self, kind: str, inputs: object, reach: Callable[[Piece], Any]) -> Piece | None:
@@ -76,12 +76,8 @@ class Store:
         return furthest[1] if furthest else None
 
     def save(self, kind: str, inputs: object, state: Piece, replacing: str = "") -> Piece:
-        """A state is also named after its contents, so it never overwrites one that a finished run still needs.
-
-        `replacing` names the state that this command saved before it.
-        """
-        sealed = state.sealed()
-        saved = self._write(f"{self._name(kind, inputs)}-{sealed.checksum[:8]}", sealed)
+        """`replacing` names the state that this command saved before it."""
+        saved = self._write_beside(self._name(kind, inputs), state)
         self.used.add(saved.name)
         if self.folder and replacing not in ("", saved.name):
             self.used.discard(replacing)
@@ -99,6 +95,13 @@ class Store:
             self._passed.add(name)
         return piece
 
+    def _write_beside(self, name: str, piece: Piece) -> Piece:
+        """Where equal inputs can give other contents, those go into the name too, so a finished run keeps its own."""
+        if self.folder is None:
+            return piece
+        sealed = piece.sealed()
+        return self._write(f"{name}-{sealed.checksum[:8]}", sealed)
+
     def _write(self, name: str, piece: Piece) -> Piece:
         with suppress(*[EdgewiseError] * self.is_optional):
             if self.folder:
@@ -110,7 +113,7 @@ class Store:
 def open_store(
     out: Out | None, title: str, key: Key, say: Callable[[str], None] = lambda _: None, is_reusable: bool = True
 ) -> Iterator[Store]:
-    """Lock a folder that takes this key. The command writes its summary before it leaves, and has then finished."""
+    """Lock a folder that takes this key. The run has finished once it calls `finish` on that folder."""
     if out is None:
         yield Store(None, key.settings)
         return
@@ -118,7 +121,14 @@ def open_store(
     _require_usable(path, key, out)  # before locking too, since the lock's file has no place in a stranger's folder
     with _removed_if_empty(path), lock(path) as require_lock:
         _require_usable(path, key, out)
-        folder = Folder(path, require_lock)
+
+        def finished() -> None:
+            _mark(folder, key, key.extent, sorted(store.used))
+            replaced = () if key.shortfall(before.finished) else before.pieces
+            folder.delete_pieces({*replaced, *store._passed} - store.used)
+            folder.delete_partial_files()
+
+        folder = Folder(path, require_lock, finished)
         before = read_marker(folder) or Marker(fixed={})
         if before.format != FORMAT and folder.has_work():
             say(set_aside(folder, before.format))
@@ -129,11 +139,6 @@ def open_store(
         finally:
             if folder.contents() == [MARKER]:  # the work failed before it had written anything
                 (path / MARKER).unlink()
-        if folder.is_finished():
-            _mark(folder, key, key.extent, sorted(store.used))
-            replaced = () if key.shortfall(before.finished) else before.pieces
-            folder.delete_pieces({*replaced, *store._passed} - store.used)
-            folder.delete_partial_files()
 
 
 @contextmanager

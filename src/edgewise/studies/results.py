@@ -255,7 +255,7 @@ def publish(summary: Summary, folder: Folder | None) -> Path | None:
     """Write summary.json and report.html."""
     if folder is None:
         return None
-    folder.write("summary.json", summary.to_json())
+    folder.finish(summary.to_json())
     write_file(folder.path / "report.html", _page(summary).encode())
     return folder.path
 

@@ -152,5 +152,7 @@ def _key(plan: Plan, arguments: Mapping[str, Any], extent: Mapping[str, Any]) ->
     settings = {name: value for name, value in arguments.items() if name not in _GROWING}
     return Key(
         {"command": "track", **settings, "task": plan.task.name, "rows of the task": digest(rows)},
-        {"n": extent["n"], "accuracy_n": extent["accuracy_n"]} | {f"the model {name}": 1 for name in extent["model"]},
+        {"n": extent["n"], "accuracy_n": extent["accuracy_n"]}
+        | {f"the model {name}": 1 for name in extent["model"]}
+        | {f"the subtask {name!r}": 1 for name in plan.sizes},
     )
