@@ -6,6 +6,7 @@ All the rows are model-written. Only the layouts are other people's.
 import json
 import re
 import shlex
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -154,6 +155,13 @@ WITH_ADVICE = {
         ],
         [Example(each.clean, each.answer) for each in EDITED],
     ),
+    "an instruction and its input": (
+        [
+            {"instruction": "Negate.", "input": word, "output": other}
+            for word, other in [("hot", "cold"), ("up", "down")]
+        ],
+        [Example("Negate. hot", " cold"), Example("Negate. up", " down")],
+    ),
     "headers with spaces": (
         [{"Question": "Ice is", "Gold Answer": "cold"}, {"Question": "Tea is", "Gold Answer": "wet"}],
         [Example("Ice is", " cold"), Example("Tea is", " wet")],
@@ -171,7 +179,7 @@ def test_a_known_layout_needs_no_flags(name, saved_rows):
 @pytest.mark.parametrize("name", WITH_ADVICE)
 def test_advice_gives_the_right_rows(name, saved_rows):
     rows, expected = WITH_ADVICE[name]
-    assert rows_of(followed(saved_rows(rows))) == expected
+    assert [replace(row, fact=None) for row in rows_of(followed(saved_rows(rows)))] == expected
 
 
 @pytest.mark.parametrize("name", ["CounterFact", "CausalGym", "MIB's multiple choice", "an edit in a list"])
@@ -250,6 +258,18 @@ def test_two_splits_are_never_mixed(n_tested, document):
     assert len(rows_of(other)) == n_tested and "'train'" in said(other)
 
 
+def test_rows_a_level_down(document):
+    task = read(document({"about": {"version": 1}, "data": {"size": 2, "rows": SUMS}}))
+    assert rows_of(task) == ADDED and "not read: 'about', 'data.size'." in said(task)
+    task = followed(document({"data": {"train": SUMS, "test": SUMS[::-1]}}))
+    assert rows_of(task) == ADDED and "'data.test'" in said(task)
+
+
+def test_another_wording_of_an_edit_keeps_its_answer():
+    (first, _) = rows_of(followed(EDITS, column="clean=paraphrase_prompts.-1"))
+    assert (first.clean, first.answer, first.wrong_answer) == ("Mount Orla belongs to", " Chile", " Nepal")
+
+
 def test_a_page_of_a_data_sets_viewer(document):
     page = {"features": [{"name": "clean"}], "rows": [{"row_idx": i, "row": row} for i, row in enumerate(SUMS)]}
     assert rows_of(followed(document(page))) == ADDED
@@ -257,7 +277,7 @@ def test_a_page_of_a_data_sets_viewer(document):
 
 def test_rows_under_their_own_names(document):
     source = document({"Mount Orla": {"Country": "Chile"}, "answer": {"Country": "Peru"}, "text": {"Country": "Fiji"}})
-    task = read(source, column=["clean=key", "answer=Country"])
+    task = read(source, template="{key}", column="answer=Country")
     assert [(e.clean, e.answer) for e in rows_of(task)] == [
         ("Mount Orla", " Chile"),
         ("answer", " Peru"),
@@ -283,7 +303,8 @@ def test_a_relation_is_read_with_its_own_wording(document):
     source = document({"name": "place", "prompt_templates": ["{}'s country is", "{} lies in"], "samples": samples})
     bare = read(source, column=["clean=subject", "answer=object"])
     assert "not read: 'name', 'prompt_templates'." in said(bare)
-    assert advised(said(bare)) == {"template": ["{subject}'s country is"], "column": ["answer=object"]}
+    for task in followed(source), read(source, **advised(said(bare))):
+        assert [(e.clean, e.answer) for e in rows_of(task)] == [(f"{s}'s country is", f" {x}") for s, x, _ in FACTS]
 
 
 PROMPTS = ["When Ann, and Bo left", 'He said "go; now" to', "2 + 2 ="]

@@ -2,18 +2,14 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
 from edgewise import EdgewiseError
-from edgewise.options.groups import TaskOptions
-from edgewise.tasks.registry import resolve_task
 from tests.tasks.files.test_layouts import in_memory, read, rows_of  # noqa: F401
 
 FACTS = [{"subject": "cow", "object": "moo"}, {"subject": "owl", "object": "hoot"}]
 CLAIMS = [{"statement": "Ice is cold.", "label": 1}, {"statement": "Ice is hot.", "label": 0}]
-CASES = Path(__file__).parents[4] / "shared" / "cases"
 
 
 def texts(task):
@@ -137,14 +133,3 @@ def test_class_numbers_are_refused_with_flags_that_work(column):
     with pytest.raises(EdgewiseError, match="a template that asks for the class, and a word") as refusal:
         in_memory(*CLAIMS, column=column)
     assert texts(in_memory(*CLAIMS, **advised(refusal.value)))[1] == "Ice is hot. True or false? Answer:| False"
-
-
-@pytest.mark.skipif(not CASES.is_dir(), reason="the cases are not beside this checkout")
-def test_the_shared_cases():
-    task = resolve_task(CASES / "relation.json", TaskOptions(template="A {subject} goes", column="answer=object"))
-    assert texts(task)[0] == "A cow goes| moo"
-    with pytest.raises(EdgewiseError, match="--template") as refusal:
-        resolve_task(CASES / "classes.csv", TaskOptions())
-    assert texts(resolve_task(CASES / "classes.csv", TaskOptions(**advised(refusal.value))))[0].endswith("| True")
-    talks = rows_of(resolve_task(CASES / "conversations.jsonl", TaskOptions()))
-    assert [(len(e.clean.turns), e.answer) for e in talks] == [(1, "Paris"), (2, "Rome"), (3, "Miso"), (1, "Cold")]

@@ -24,6 +24,8 @@ _RIVALS = {"indirect_object": ["subject"], "target_true": ["target_false", "targ
 """The wrong answers that go with these answers in MIB and in CounterFact."""
 _USUAL_COUNTERFACTUALS = ("s2_io_flip_counterfactual", "symbol_counterfactual")
 """Of MIB's several for each row, those that its circuit track uses."""
+_BEFORE_A_QUESTION = ("instruction", "context", "passage")
+"""Beside one of these, an input or a question is only the end of the prompt."""
 _TRIED_ROWS, _SHOWN_PATHS, _LONGEST_PATH = 1000, 60, 200
 
 
@@ -49,6 +51,11 @@ def advice(table: Table, chosen: Mapping[str, str], role: str) -> str:
     if "clean" not in found:
         return "Name the prompts' column, as in --column clean=HEADER, or make them from the columns with --template."
     needed = {each: path for each, path in found.items() if each in chosen or not _is_read_anyway(path, each)}
+    parts = [column.title for column in table.columns if column.name in _BEFORE_A_QUESTION and not column.is_empty()]
+    if parts and "clean" not in chosen and _leaf(found["clean"]) in ("input", "question"):
+        template = " ".join(f"{{{title}}}" for title in [*parts, found["clean"]])
+        others = {each: path for each, path in needed.items() if each != "clean"}
+        return f"To read it, give {f'--template {shlex.quote(template)} {column_flags(others)}'.strip()}{instead}."
     if role not in found or not needed:
         return f"Name the one to read, as in --column {role}=HEADER."
     return f"To read it, give {column_flags(needed)}{instead}."
@@ -88,6 +95,7 @@ def likely_columns(table: Table, chosen: Mapping[str, str]) -> dict[str, str]:
         return found
     # Two lists of equal length may be two splits, so what goes with a nested prompt lies in the same object.
     start, leaf = found["clean"].rpartition(".")[0], _leaf(found["clean"])
+    start = "" if found["clean"].rpartition(".")[2].lstrip("-").isdecimal() else start  # one of a row's wordings
     near = [path for path in own if path.startswith(f"{start}.") or not start or "." not in path]
     if "correct_idx" not in found:
         take("answer", _by_likelihood(near, "answer"))

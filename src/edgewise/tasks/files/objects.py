@@ -47,6 +47,7 @@ def table_of_object(
             if all(len(row) == len(headers) for row in rows):
                 table = table_of_columns(source, headers, list(zip(*rows, strict=True)), advice)
                 return _with_other_keys(table, data, ["columns", "data", "index"])
+    data = data if is_row(data, set(expected)) else _with_nested_rows(data, expected)
     if data and all(isinstance(value, Mapping) for value in data.values()):
         return _table_of_objects(source, data, expected, advice)
 
@@ -63,6 +64,21 @@ def table_of_object(
 
 def _with_other_keys(table: Table, data: Mapping[str, Any], read: Collection[str]) -> Table:
     return replace(table, other_keys={key: value for key, value in data.items() if key not in read})
+
+
+def _with_nested_rows(data: Mapping[str, Any], expected: Collection[str]) -> Mapping[str, Any]:
+    """Rows may lie a level down, as under data.train. Such an object's members get those paths as their keys."""
+
+    def are_rows(value: object) -> bool:
+        return isinstance(value, list) and len(value) > 1 and is_row(value[0], expected)
+
+    if any(map(are_rows, data.values())):
+        return data
+    members = {}
+    for key, value in data.items():
+        has_rows = isinstance(value, Mapping) and any(map(are_rows, value.values()))
+        members |= {f"{key}.{name}": member for name, member in value.items()} if has_rows else {key: value}
+    return members
 
 
 def _is_chat(items: Sequence[Any]) -> bool:
