@@ -11,8 +11,8 @@ from difflib import get_close_matches
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.cells import available_paths, parsed, with_path_columns
 from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, Rank, normalize, suggested_role
-from edgewise.tasks.files.layouts import column_at, with_cells_as_meant, with_known_columns
 from edgewise.tasks.files.objects import is_template_list
+from edgewise.tasks.files.published import column_at, with_cells_as_meant, with_known_columns
 from edgewise.tasks.files.table import Table, quoted
 
 _MORE_NAMES = {

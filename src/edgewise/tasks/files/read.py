@@ -19,7 +19,7 @@ from edgewise.tasks.files.cells import with_path_columns, with_spans
 from edgewise.tasks.files.conversations import with_conversations
 from edgewise.tasks.files.headers import ROLES, HeadersOfPrompts, Rank, expected_headers, normalize
 from edgewise.tasks.files.labelled import LABELLED_HEADERS, as_rows, labelled_columns, labelled_examples, named_inputs
-from edgewise.tasks.files.layouts import with_layout
+from edgewise.tasks.files.published import with_layout
 from edgewise.tasks.files.roles import WITHOUT_ANSWERS, Roles, assign_roles
 from edgewise.tasks.files.table import Column, Table, from_numpy
 from edgewise.tasks.files.text_formats import read_csv, read_json, read_lines

@@ -15,7 +15,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import MAX_SPANS, Example, Item, Spans, corrupted_of, question_of
 from edgewise.tasks.files.advice import column_flags, contents
 from edgewise.tasks.files.headers import Rank, normalize
-from edgewise.tasks.files.layouts import column_at
+from edgewise.tasks.files.published import column_at
 from edgewise.tasks.files.table import Column, Table, is_blank, quoted
 from edgewise.tasks.files.to_examples import check_is_data, check_is_no_total
 from edgewise.tasks.pairing import connected_groups
