@@ -74,7 +74,7 @@ def _with_nested_rows(data: Mapping[str, Any], expected: Collection[str]) -> Map
 
     if any(map(are_rows, data.values())):
         return data
-    members = {}
+    members: dict[str, Any] = {}
     for key, value in data.items():
         has_rows = isinstance(value, Mapping) and any(map(are_rows, value.values()))
         members |= {f"{key}.{name}": member for name, member in value.items()} if has_rows else {key: value}
