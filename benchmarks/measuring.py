@@ -39,8 +39,8 @@ class Row:
 def pairs(name: str, n: int) -> "Task":
     """One subtask of `n` pairs: IOI over all its templates, or 3-shot addition of two-digit numbers."""
     from edgewise import Subtask, Task
+    from edgewise.tasks.builtin.completions import ioi
     from edgewise.tasks.builtin.reasoning import addition
-    from edgewise.tasks.builtin.templates import ioi
 
     task = ioi() if name == "ioi" else addition(digits=2)
     subtasks = task.subtasks if name == "ioi" else task.subtasks[-1:]

@@ -14,7 +14,7 @@ from edgewise.formation import diagnostics
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.loading import language_model
 from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
-from edgewise.pipeline import attention, exact, faithfulness, knockouts, masks, pairs, pieces, positions, score
+from edgewise.pipeline import exact, faithfulness, knockouts, masks, pairs, pieces, positions, preview, score
 from edgewise.pipeline.redraw import split_examples
 from edgewise.pipeline.reloading import reload_scorer, reload_task
 from edgewise.report import page
@@ -301,8 +301,8 @@ def no_figures(patch, but_first=False):
 
 
 def no_attention_patterns(patch):
-    patch.setattr(attention, "example_pairs", lambda *_: [])
+    patch.setattr(preview, "example_pairs", lambda *_: [])
 
 
 def most_attention_patterns(patch, most):
-    patch.setattr(attention, "MOST_PATTERNS", most)
+    patch.setattr(preview, "MOST_PATTERNS", most)

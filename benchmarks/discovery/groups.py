@@ -19,11 +19,11 @@ from edgewise.pipeline.distinct_rows import prepare_rows
 from edgewise.pipeline.grouping import ScoredRows, scored_rows
 from edgewise.pipeline.plan import plan_discovery
 from edgewise.pipeline.score import score
+from edgewise.progress import ProgressDisplay
 from edgewise.stats.groups import Sample, find_groups, hold_out, k_means, parts_with_gaps, text_parts
 from edgewise.store.folder import Folder
 from edgewise.store.store import Store
-from edgewise.tasks.builtin.templates import look_alikes as look_alikes_task
-from edgewise.terminal import ProgressDisplay
+from edgewise.tasks.builtin.completions import look_alikes as look_alikes_task
 from edgewise.workers.pool import ModelWorkers, StoredJobs, sharing_workers
 
 TASKS = ("ioi", "addition", "agreement")

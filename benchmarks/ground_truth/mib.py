@@ -16,7 +16,7 @@ from edgewise.methods.interventions import run_circuits
 from edgewise.models.loading.language_model import load_model
 from edgewise.options.fields import NewIn
 from edgewise.studies.evaluate import PER_MILLE
-from edgewise.tasks.builtin.templates import ioi
+from edgewise.tasks.builtin.completions import ioi
 
 QUIET = {"device": "cpu", "progress": False}
 PAIRS, EXACT_PAIRS = 128, 4

@@ -8,8 +8,8 @@ from pathlib import Path
 import edgewise
 from edgewise import Example, Subtask, Task
 from edgewise.options.fields import NewIn
+from edgewise.tasks.builtin.completions import ioi
 from edgewise.tasks.builtin.reasoning import addition
-from edgewise.tasks.builtin.templates import ioi
 from edgewise.tasks.prompting import prefixed
 
 MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M"}

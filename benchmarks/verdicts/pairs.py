@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.ground_truth.tasks import PREAMBLE, agreement
 from edgewise import Example, Subtask
-from edgewise.tasks.builtin.templates import CAPITALS, FIRST_OPERANDS, SUMS, copied, few_shot, ioi, look_alikes
+from edgewise.tasks.builtin.completions import CAPITALS, FIRST_OPERANDS, SUMS, copied, few_shot, ioi, look_alikes
 from edgewise.tasks.prompting import prefixed
 
 

@@ -1,8 +1,19 @@
-"""How work reports its progress, without knowing who watches."""
+"""Progress: how work reports it, and how a terminal shows it, beside tables and sentences.
 
-from collections.abc import Callable, Iterator
+What is printed may hold users' text, so it gets no markup, no control character, and nothing that cannot be encoded.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from edgewise.text import visible
 
 ProgressCallback = Callable[[float], None]
 """Is called with the fraction of the work that has just been done. The fractions add up to 1."""
@@ -43,3 +54,110 @@ def without_library_bars() -> Iterator[None]:
         set_tqdm_hook(hook)
         progress_bar_states.clear()
         progress_bar_states.update(states)
+
+
+LONGEST = 48
+_NAMING = ("name", "subtask", "labels", "subtask_names")
+"""The keys of a summary under which the user's names stand."""
+
+
+class Terminal:
+    def __init__(self, names: Iterable[str] = (), *, stderr: bool = False, quiet: bool = False) -> None:
+        """`names` are the user's, to be shortened where they are long. Files keep them whole."""
+        self._short = shortener(names)
+        self._console = Console(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False)
+
+    def say(self, text: str, *, wrap: bool = False) -> None:
+        self._console.print(self._printable(text), soft_wrap=not wrap)
+
+    def tabulate(self, columns: Sequence[str], rows: Iterable[Sequence[str]], *, spaced: bool = False) -> None:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, leading=spaced)
+        for column in columns:
+            table.add_column(self._printable(column), overflow="fold")
+        for row in rows:
+            table.add_row(*map(self._printable, row))
+        self._console.print(table, "", sep="")
+
+    def _printable(self, text: str) -> str:
+        encoding = self._console.encoding
+        return visible(self._short(text)).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def shortener(names: Iterable[str]) -> Callable[[str], str]:
+    """Shortens each long one of `names` wherever a text has it, bare or quoted. No two get the same short form."""
+    short, taken = {}, Counter[str]()
+    for name in sorted({name for name in names if len(name) > LONGEST}):
+        for spelling in dict.fromkeys([name, repr(name)[1:-1]]):
+            ends = f"{spelling[: LONGEST // 2]}...{spelling[-LONGEST // 3 :]}"
+            taken[ends] += 1
+            short[spelling] = ends if taken[ends] == 1 else f"{ends} #{taken[ends]}"
+    if not short:
+        return str
+    longest_first = re.compile("|".join(map(re.escape, sorted(short, key=len, reverse=True))))
+    return lambda text: longest_first.sub(lambda found: short[found[0]], text)
+
+
+def names_in(value: object, is_name: bool = False) -> Iterator[str]:
+    """In a summary of any kind. A model's name is a path that the user may need whole."""
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from () if key == "model" else names_in(each, is_name or key in _NAMING)
+    elif isinstance(value, list):
+        for each in value:
+            yield from names_in(each, is_name)
+    elif is_name and isinstance(value, str):
+        yield value
+
+
+_LOG_SECONDS = 10
+
+
+class ProgressDisplay(Terminal):
+    def __init__(self, shown: bool, names: Iterable[str] = ()) -> None:
+        super().__init__(names, stderr=True, quiet=not shown)
+
+    @contextmanager
+    def bar(self, description: str) -> Iterator[ProgressCallback]:
+        """A bar that is full when the fractions that it was given add up to 1.
+
+        A log gets a line at each tenth instead, unless its last line is only a few seconds old.
+        """
+        console = self._console
+        is_live = not console.quiet and (console.is_terminal or console.is_jupyter)
+        bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("left"),
+            progress.TimeRemainingColumn(),
+            console=console,
+            disable=not is_live,
+            speed_estimate_period=3600,
+            redirect_stdout=False,
+        )
+        number = bars.add_task(description, total=1)
+        bars.advance(number, 0)  # the first sample of speed
+        task, logged_at = bars.tasks[0], 0.0
+
+        def on_progress(fraction: float) -> None:
+            nonlocal logged_at
+            before, elapsed = int(task.completed * 10), task.elapsed or 0
+            bars.advance(number, fraction)
+            if not is_live and before < int(task.completed * 10) < 10 and elapsed >= logged_at + _LOG_SECONDS:
+                logged_at, left = elapsed, elapsed * (1 / task.completed - 1)
+                self.say(f"{description}: {task.completed:.0%}, about {duration(left)} left")
+
+        if not is_live:
+            yield on_progress
+            return
+        with bars:
+            yield on_progress
+            bars.update(number, completed=1)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

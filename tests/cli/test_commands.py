@@ -221,7 +221,7 @@ def test_slow_libraries_load_only_where_they_are_needed(code, unwanted):
 
 
 def test_output_survives_a_terminal_that_is_not_utf_8(monkeypatch):
-    from edgewise.terminal import Terminal
+    from edgewise.progress import Terminal
 
     monkeypatch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
     Terminal().say("ρ \x1b[bold]")

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import edgewise as library
-from edgewise.terminal import shortener
+from edgewise.progress import shortener
 from tests import seams
 
 PAIRS = "prompt,corrupted,answer,wrong_answer,subtask\nsame,same,1,2,one\nab\x1b=,ax\x1b=,1,2,one\ncd=,ce=,2,1,two\n"

@@ -10,8 +10,7 @@ import edgewise
 from edgewise import EdgewiseError
 from edgewise.options.fields import NewIn
 from edgewise.store.folder import Folder, Piece, locked
-from edgewise.store.keys import Key
-from edgewise.store.store import Work, open_store
+from edgewise.store.store import Key, Work, open_store
 from edgewise.studies.results import report_again
 from tests.runs.format_1 import FOLDER
 from tests.runs.rig import files, study

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from rich import progress
 
-from edgewise.terminal import ProgressDisplay
+from edgewise.progress import ProgressDisplay
 
 
 @pytest.mark.parametrize(

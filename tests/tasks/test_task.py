@@ -58,7 +58,7 @@ def test_an_example_depends_on_seed_name_and_index():
 
 def test_examples_are_the_same_in_every_process_and_need_no_heavy_import():
     script = (
-        "import sys; from edgewise.tasks.builtin import reasoning, sequences, templates\n"
+        "import sys; from edgewise.tasks.builtin import completions, reasoning\n"
         "assert 'numpy' not in sys.modules\n"  # only the options, which the registry takes, bring NumPy
         "from edgewise.tasks.registry import *\n"
         "for name in BUILT_INS:\n"

@@ -26,7 +26,8 @@ from edgewise.options.commands import (
 )
 from edgewise.options.fields import Command, NewIn, Option, Options, option
 from edgewise.options.groups import FIRST
-from edgewise.terminal import Terminal, duration, names_in, names_of
+from edgewise.progress import Terminal, duration, names_in
+from edgewise.tasks.task import names_of
 
 if TYPE_CHECKING:
     from edgewise.pipeline.examples import SubtaskExamples

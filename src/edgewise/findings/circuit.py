@@ -16,10 +16,9 @@ from edgewise.circuits.graph import Graph, shape_of
 from edgewise.circuits.hard import Selection
 from edgewise.circuits.soft import helping_sign
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
-from edgewise.methods.patching_result import PatchingResult
 from edgewise.options.groups import ScoringOptions, has_direction
 from edgewise.stats.accuracy import only_forced_shows_skill, wilson
-from edgewise.stats.estimates import Estimate
+from edgewise.stats.estimates import Estimate, PatchingResult
 from edgewise.stats.results import CircuitOutline, SubtaskRow
 from edgewise.stats.top_edges import PositionStatistics
 from edgewise.store.evaluations import (

@@ -16,11 +16,11 @@ from edgewise.engine.pairs import Pair, noisy_to_clean
 from edgewise.formation.languages import FIRST_SYMBOL, Dyck, DyckSample, Induction, InductionSample, Language
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.patching_result import PatchingResult
 from edgewise.models.loading.attention_only import SPECIAL, AttentionOnly, symbol_tokenizer
 from edgewise.models.loading.language_model import load_model
+from edgewise.stats.estimates import PatchingResult
 from edgewise.store.formation import Attention, Diagnostics, DirectionAblation, FollowUps, LayerFigures, Outcome
-from edgewise.tasks.builtin.sequences import swapped_brackets
+from edgewise.tasks.builtin.completions import swapped_brackets
 
 TOKENS = 2**15
 _CPU_BATCH_TOKENS = 2048

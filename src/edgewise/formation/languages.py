@@ -13,7 +13,7 @@ from scipy.special import entr
 
 from edgewise.models.loading.attention_only import BOS, SPECIAL
 from edgewise.options.commands import TrainingOptions
-from edgewise.tasks.builtin.sequences import BRACKETS, SYMBOLS
+from edgewise.tasks.builtin.completions import BRACKETS, SYMBOLS
 
 FIRST_SYMBOL = len(SPECIAL)
 """The token id of the first symbol. Bracket type i opens with FIRST_SYMBOL + 2i, and closes with the next id."""

@@ -46,7 +46,7 @@ from edgewise.store.formation import (
     SubtaskFigures,
     Withheld,
 )
-from edgewise.tasks.builtin.sequences import DYCK_PARTITIONS, dyck, induction_example, span_of
+from edgewise.tasks.builtin.completions import DYCK_PARTITIONS, dyck, induction_example, span_of
 from edgewise.tasks.task import Subtask, Task
 from edgewise.workers.scorer import scoring_trial
 

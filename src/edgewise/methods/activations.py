@@ -23,11 +23,11 @@ from edgewise.engine.batches import Batch
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import Column, TokenNames, parts_of, share_spans, span_columns, swapped_positions
 from edgewise.methods.experiment import Experiment, require_finite
-from edgewise.methods.patching_result import PatchedExample, PatchingResult, Recovery
 from edgewise.models.decoder.patching import Donations, patch_mixers, patch_stream
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.progress import ProgressCallback, ignore_progress
+from edgewise.stats.estimates import PatchedExample, PatchingResult, Recovery
 from edgewise.text import around_difference
 
 BatchStore = Callable[[object, Callable[[], np.ndarray]], np.ndarray]

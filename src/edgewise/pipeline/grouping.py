@@ -178,8 +178,7 @@ def scored_rows(
     for pair in result.record.pairs:
         response = result.record.responses[pair.index]
         correct = None if UNKNOWN_CLASS in pair.answer else response.correct
-        # The knockouts grade a row that has no answer by whether it keeps the model's own.
-        linked = replace(pair, prompts=distinct.links[pair.index] if is_linked else (), is_own_answer=None)
+        linked = replace(pair, prompts=distinct.links[pair.index] if is_linked else ())
         answer = response.answer if distinct.rows[pair.index].has_answer else response.response
         examples.append(ScoredRow(pair.index, linked, answer, correct, response.prefers_answer))
     scores, of_floor = (ExampleScores.joined(list(each.kept_examples(jobs.store.folder))) for each in (result, floor))

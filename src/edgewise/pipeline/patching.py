@@ -9,19 +9,16 @@ from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import pair_notices, patching_findings
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.patching_result import PatchingResult
 from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, draw_examples, examples_with_ids
 from edgewise.pipeline.pairs import make_pairs
 from edgewise.pipeline.plan import Plan
 from edgewise.pipeline.positions import Named, has_spans, name_tokens
 from edgewise.pipeline.preview import describe_first_pair, stretches_of
-from edgewise.progress import ProgressCallback
-from edgewise.stats.estimates import Floats
+from edgewise.progress import ProgressCallback, ProgressDisplay
+from edgewise.stats.estimates import Floats, PatchingResult
 from edgewise.store.folder import Piece
-from edgewise.store.keys import Key
-from edgewise.store.store import Store, Work
+from edgewise.store.store import Key, Store, Work
 from edgewise.store.summaries import PatchSummary
-from edgewise.terminal import ProgressDisplay
 from edgewise.text import counted
 from edgewise.workers.scorer import ModelInfo, Scorer, describe_model, load_scorer
 

@@ -25,16 +25,16 @@ from edgewise.options.groups import (
     TaskOptions,
     WorkerOptions,
 )
-from edgewise.store.keys import Out, require_free
+from edgewise.progress import ProgressDisplay
+from edgewise.store.store import Out, require_free
 from edgewise.store.summaries import ModelRecord
-from edgewise.tasks.builtin.sequences import swapped_brackets
+from edgewise.tasks.builtin.completions import swapped_brackets
 from edgewise.tasks.examples import Spans, question_of
 from edgewise.tasks.files.read import Prompts, read_prompts
 from edgewise.tasks.pairing import Rows, cluster_notes
 from edgewise.tasks.prompting import shot_count
 from edgewise.tasks.registry import BUILT_INS, ordinary_lines, require_file, resolve_task, with_roles
-from edgewise.tasks.task import Subtask, Task, clusters_of, first_unanswered, has_conversations, rows_of
-from edgewise.terminal import ProgressDisplay, names_of
+from edgewise.tasks.task import Subtask, Task, clusters_of, first_unanswered, has_conversations, names_of, rows_of
 from edgewise.text import counted, listed
 
 if TYPE_CHECKING:

@@ -16,12 +16,11 @@ from edgewise.errors import EdgewiseError
 from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.examples import SubtaskExamples
 from edgewise.pipeline.pieces import cut_subtask, joined, score_piece, score_pieces, time_exact_patching
-from edgewise.progress import ProgressCallback
+from edgewise.progress import ProgressCallback, duration
 from edgewise.store.folder import Piece
 from edgewise.store.scores import Digests, SubtaskRecord, SubtaskResult
 from edgewise.store.store import Store
 from edgewise.store.summaries import GradedResponse
-from edgewise.terminal import duration
 from edgewise.workers.pool import Job, ModelWorkers, StoredJobs
 from edgewise.workers.scorer import ModelInfo, Scorer
 

@@ -13,16 +13,16 @@ from numpy.typing import ArrayLike
 
 from edgewise.options.commands import StabilityOptions
 from edgewise.pipeline.plan import plan_study
+from edgewise.progress import ProgressDisplay
 from edgewise.report.figures import format_number
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.estimates import Interval
 from edgewise.stats.results import Measure
 from edgewise.store.folder import Folder
-from edgewise.store.keys import part_of
+from edgewise.store.store import part_of
 from edgewise.store.summaries import Claim, ClaimVerdict, StabilitySummary
 from edgewise.studies.results import Run
 from edgewise.studies.stability import run_study
-from edgewise.terminal import ProgressDisplay
 from edgewise.text import counted
 
 HELD, FAILED, INCONCLUSIVE = VERDICTS = get_args(ClaimVerdict)

@@ -12,14 +12,13 @@ from edgewise.models.loading.folders import short_name
 from edgewise.options.commands import TARGET_GAP, ReproduceOptions, TrainingOptions
 from edgewise.options.fields import command
 from edgewise.options.groups import DEFAULT_MODEL, HardwareOptions, ScoringOptions, WorkerOptions
+from edgewise.progress import ProgressDisplay
 from edgewise.recipes.claims import CaseStudy
 from edgewise.recipes.paper import addition, boolean, chain_of_thought
-from edgewise.store.keys import Key, part_of
-from edgewise.store.store import open_store
+from edgewise.store.store import Key, open_store, part_of
 from edgewise.store.summaries import PaperReproduction
 from edgewise.studies.results import Result, publish, with_command
 from edgewise.studies.train import train_models
-from edgewise.terminal import ProgressDisplay
 from edgewise.workers.pool import sharing_workers
 
 

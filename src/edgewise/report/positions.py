@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import altair as alt
 
-from edgewise.methods.patching_result import PatchingResult, Recovery
 from edgewise.records import Matrix
 from edgewise.report.figures import (
     Figure,
@@ -19,6 +18,7 @@ from edgewise.report.figures import (
 )
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import Categories, Grid, panelled, tooltip
+from edgewise.stats.estimates import PatchingResult, Recovery
 from edgewise.stats.results import Differences
 from edgewise.stats.top_edges import NodesByPosition
 from edgewise.store.summaries import Positions

@@ -42,7 +42,7 @@ from edgewise.report.style import (
 )
 from edgewise.report.track import series_sections
 from edgewise.store.formation import CheckpointSummary, FollowUps, Outcome, TrainingSummary
-from edgewise.tasks.builtin.sequences import BRACKETS
+from edgewise.tasks.builtin.completions import BRACKETS
 
 if TYPE_CHECKING:
     pass

@@ -1,4 +1,4 @@
-"""A figure with its uncertainty: standard errors, intervals, and whether subtasks' figures disagree.
+"""A figure with its uncertainty: standard errors, intervals, patches' recovery, and whether subtasks disagree.
 
 Standard errors are the jackknife's, which leaves out one block of one subtask at a time.
 Let θ_b be a figure without block b of B, and p_b that block's share of its subtask's examples. The deviations are
@@ -22,7 +22,7 @@ from scipy.special import stdtr, stdtrit
 
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.soft import Blocks
-from edgewise.records import Number, Record
+from edgewise.records import IfPresent, Matrix, Number, Record
 
 LEVEL = 0.05
 """Every test is judged at this level, and every interval has the confidence 1 − LEVEL."""
@@ -105,3 +105,50 @@ def _welch_p(a: Measured, b: Measured) -> float:
         return float(a.value == b.value)
     df = 1 / sum((each.error / error) ** 4 / (each.n - 1) for each in (a, b))
     return float(2 * stdtr(df, -abs(a.value - b.value) / error))
+
+
+class Recovery(Record):
+    """How much of the metric each patch brings back: 0 is the corrupted run, and 1 the clean run."""
+
+    recovery: Matrix
+    error: Matrix
+    """The standard error of each recovery."""
+
+
+class PatchedExample(Record):
+    """One of the pairs. A long prompt is cut to the part around the first difference."""
+
+    clean: str
+    corrupted: str
+    answer: str
+    wrong_answer: str | None
+
+
+class PatchingResult(Record):
+    n: int
+    """The number of pairs."""
+    metric: IfPresent[str] = None
+    """Its name, unless it was a Python function."""
+    example: IfPresent[PatchedExample] = None
+    clean: float
+    """The mean metric of the clean run."""
+    corrupted: float
+    difference_error: Number
+    """The standard error of `clean − corrupted`."""
+    positions: list[int]
+    """For each column of `stream`, its commonest position. The prompt's last token is at −1."""
+    tokens: list[str]
+    """For each column of `stream`, its commonest clean token."""
+    parts: IfPresent[list[str]] = None
+    """The columns' names, if the stream was patched a part of the prompt at a time rather than by position."""
+    spans: IfPresent[list[str]] = None
+    """If the stream was patched by position and the task has named spans, the span that each column is in."""
+    stream: Recovery
+    """[layer, column]: the residual stream, patched where each layer reads it."""
+    heads: dict[str, Recovery]
+    """[layer, head]: each head's output, patched at the `swap` and at the `prediction`."""
+    nodes: IfPresent[list[list[str]]] = None
+    """The names of the entries of `heads`, if any is a whole sublayer such as `s3`, rather than a head."""
+
+    def node_name(self, layer: int, index: int) -> str:
+        return self.nodes[layer][index] if self.nodes else f"a{layer}.h{index}"

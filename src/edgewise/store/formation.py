@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from edgewise.circuits.graph import StoredGraph
-from edgewise.methods.patching_result import PatchingResult
 from edgewise.records import IfPresent, Matrix, Number, Record, SparseRecord
-from edgewise.stats.estimates import Estimate
+from edgewise.stats.estimates import Estimate, PatchingResult
 from edgewise.stats.series import Point, Series
 from edgewise.store.summaries import ModelRecord, Reproduction, Summary
 

@@ -8,12 +8,11 @@ from typing import Any, Literal
 from pydantic import Field, InstanceOf
 
 from edgewise.circuits.graph import StoredGraph
-from edgewise.methods.patching_result import PatchingResult
 from edgewise.options.fields import Commands
 from edgewise.options.groups import has_direction
 from edgewise.records import IfPresent, Matrix, Number, Record
 from edgewise.stats.comparison import ComparisonStatistics, RunPair, RunRow
-from edgewise.stats.estimates import Interval
+from edgewise.stats.estimates import Interval, PatchingResult
 from edgewise.stats.groups import Explanation, MarkingNode, Separation
 from edgewise.stats.results import CircuitOutline, Contrast, GroupTests, PairTest, StabilityStatistics, SubtaskRow
 from edgewise.stats.top_edges import PositionStatistics

@@ -28,18 +28,17 @@ from edgewise.pipeline.held_out import scores_with_origins
 from edgewise.pipeline.pairs import plain_accuracies
 from edgewise.pipeline.plan import Plan
 from edgewise.pipeline.summary import effective_responses
+from edgewise.progress import ProgressDisplay
 from edgewise.records import IfPresent, Record, digest
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.series import SplitCircuit, Stage, interval_of, measure_series
 from edgewise.stats.subtasks import Subtasks
 from edgewise.store.folder import Piece
 from edgewise.store.formation import AccuracyChange, ScoredCheckpoint, Tracked, TrackedCheckpoint
-from edgewise.store.keys import part_of
-from edgewise.store.store import Store
+from edgewise.store.store import Store, part_of
 from edgewise.store.summaries import StabilitySummary
 from edgewise.studies.results import Run, as_run
 from edgewise.studies.stability import run_study
-from edgewise.terminal import ProgressDisplay
 from edgewise.text import listed
 from edgewise.workers.pool import ModelWorkers, Scope
 

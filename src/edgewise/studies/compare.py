@@ -18,9 +18,8 @@ from edgewise.records import digest
 from edgewise.stats import comparison
 from edgewise.stats.subtasks import Subtasks
 from edgewise.stats.summary import MeasuredRun
-from edgewise.store.keys import Key
 from edgewise.store.scores import RunScores
-from edgewise.store.store import open_store
+from edgewise.store.store import Key, open_store
 from edgewise.store.summaries import ComparisonSummary
 from edgewise.studies.results import Result, Run, as_run, publish, with_command
 

@@ -7,8 +7,7 @@ from edgewise.findings.discover import FoundGroups, discovery_findings, discover
 from edgewise.options.commands import DiscoverOptions
 from edgewise.options.fields import command
 from edgewise.pipeline.plan import Plan, plan_discovery
-from edgewise.store.keys import Key
-from edgewise.store.store import open_store
+from edgewise.store.store import Key, open_store
 from edgewise.store.summaries import DiscoverySummary, GroupTransfer
 from edgewise.studies.results import Result, publish, with_command
 from edgewise.workers.pool import ModelWorkers, StoredJobs, sharing_workers

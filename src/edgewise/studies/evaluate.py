@@ -22,12 +22,12 @@ from edgewise.options.fields import command
 from edgewise.options.groups import Metric
 from edgewise.pipeline.reloading import options_under, own_options, reload_scorer, reload_task
 from edgewise.pipeline.summary import with_curve
+from edgewise.progress import ProgressDisplay
 from edgewise.stats.subtasks import probabilities
 from edgewise.store.evaluations import CircuitFaithfulness, Curve, CurvePoint, Evaluation
 from edgewise.store.folder import locked
 from edgewise.store.summaries import RunSummary
 from edgewise.studies.results import Run, as_run, frame, publish, read_summary, with_later_command
-from edgewise.terminal import ProgressDisplay
 from edgewise.text import counted
 
 if TYPE_CHECKING:

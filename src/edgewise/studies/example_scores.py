@@ -18,11 +18,10 @@ from edgewise.errors import EdgewiseError
 from edgewise.options.commands import ExampleScoresOptions
 from edgewise.options.groups import HardwareOptions
 from edgewise.pipeline.reloading import reload_scorer
-from edgewise.progress import ProgressCallback, progress_share
+from edgewise.progress import ProgressCallback, ProgressDisplay, progress_share
 from edgewise.store.folder import Folder
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.summaries import RunSummary
-from edgewise.terminal import ProgressDisplay
 
 if TYPE_CHECKING:
     import pandas as pd

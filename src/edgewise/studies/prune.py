@@ -20,14 +20,13 @@ from edgewise.findings.circuit import pruning_notices
 from edgewise.options.commands import PruneOptions, PruningOptions
 from edgewise.options.fields import NewIn, command
 from edgewise.pipeline.reloading import reload_scorer, reload_task
-from edgewise.progress import ProgressCallback
+from edgewise.progress import ProgressCallback, ProgressDisplay
 from edgewise.stats.estimates import Floats
 from edgewise.store.evaluations import ExampleCounts, PruningDetails, SeedSpread, SizeTried
 from edgewise.store.folder import lock
 from edgewise.studies.evaluate import Pruned
 from edgewise.studies.export import require_own_name, write_export
 from edgewise.studies.results import Run, as_run
-from edgewise.terminal import ProgressDisplay
 
 if TYPE_CHECKING:
     from edgewise.pipeline.faithfulness import CircuitMetrics

@@ -10,9 +10,8 @@ from edgewise.options.groups import SIMILARITIES, AnalysisOptions
 from edgewise.pipeline.plan import Plan, plan_study
 from edgewise.pipeline.summary import describe_run, summarise_run
 from edgewise.store.folder import locked
-from edgewise.store.keys import Key, Out
 from edgewise.store.scores import RunScores
-from edgewise.store.store import open_store
+from edgewise.store.store import Key, Out, open_store
 from edgewise.store.summaries import Interventions, StabilitySummary
 from edgewise.studies.results import Result, Run, as_run, publish, with_command, with_later_command
 from edgewise.workers.pool import ModelWorkers, StoredJobs, sharing_workers
@@ -45,7 +44,7 @@ def stability(options: StabilityOptions) -> Run:
 def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     progress = plan.begin(out, show_progress)
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
-    from edgewise.pipeline import attention, exact, examples, faithfulness, knockouts, pairs, positions, preview, redraw
+    from edgewise.pipeline import exact, examples, faithfulness, knockouts, pairs, positions, preview, redraw
     from edgewise.pipeline.score import score
 
     with sharing_workers() as scope:
@@ -85,7 +84,7 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
                 positions=by_position,
                 verification=exact.verify(run, plan, jobs) if plan.verify else None,
                 transfer=faithfulness.measure_transfer(run, plan, held_out, jobs) if held_out else None,
-                examples=attention.example_pairs(run, jobs),
+                examples=preview.example_pairs(run, jobs),
             )
 
             # The statistics, the findings and the report.

@@ -18,13 +18,12 @@ from edgewise.models.loading.folders import (
 from edgewise.options.commands import CircuitOptions, StabilityOptions, TrackOptions
 from edgewise.options.fields import command
 from edgewise.pipeline.plan import Plan, is_classifier, plan_study
+from edgewise.progress import ProgressDisplay
 from edgewise.records import digest
 from edgewise.store.formation import TrackSummary
-from edgewise.store.keys import Key, require_free
-from edgewise.store.store import open_store
+from edgewise.store.store import Key, open_store, require_free
 from edgewise.studies.results import Result, publish, with_command
 from edgewise.tasks.task import first_unanswered
-from edgewise.terminal import ProgressDisplay
 from edgewise.workers.pool import sharing_workers
 
 _GROWING = ("n", "accuracy_n", "model", "base")

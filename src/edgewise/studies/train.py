@@ -12,12 +12,11 @@ from edgewise.findings.track import sweep_findings
 from edgewise.options.commands import SWEPT, TrainingOptions, TrainOptions
 from edgewise.options.fields import Numbers, checked_value, command
 from edgewise.options.groups import WorkerOptions
+from edgewise.progress import ProgressDisplay
 from edgewise.store.formation import SweepSummary, SweptModel, TrainingSummary
-from edgewise.store.keys import Key, Out, part_of
-from edgewise.store.store import open_store
+from edgewise.store.store import Key, Out, open_store, part_of
 from edgewise.studies.results import Result, publish, with_command
-from edgewise.tasks.builtin.sequences import BRACKETS, SYMBOLS
-from edgewise.terminal import ProgressDisplay
+from edgewise.tasks.builtin.completions import BRACKETS, SYMBOLS
 from edgewise.workers.pool import pool_of
 
 

@@ -11,9 +11,8 @@ from typing import Any
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import flag_of
 from edgewise.options.groups import TaskOptions
+from edgewise.tasks.builtin.completions import dyck, greater_than, induction, ioi, look_alikes
 from edgewise.tasks.builtin.reasoning import addition, boolean, sports
-from edgewise.tasks.builtin.sequences import dyck, induction
-from edgewise.tasks.builtin.templates import greater_than, ioi, look_alikes
 from edgewise.tasks.examples import NO_SHOTS_IN_CONVERSATIONS
 from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, suggested_role
 from edgewise.tasks.files.read import read_task

@@ -249,3 +249,8 @@ def _checked(item: object, subtask: str) -> Item:
     if not isinstance(item, Item):
         raise EdgewiseError(f"Subtask {subtask!r} gave {item!r}, which is not a Problem or an Example.")
     return item
+
+
+def names_of(task: Task) -> Iterator[str]:
+    for subtask in task.subtasks:
+        yield from (subtask.name, *map(str, subtask.labels.values()))

@@ -15,11 +15,10 @@ from uuid import uuid4
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import located
 from edgewise.options.groups import ModelSpec, ScoringOptions, WorkerOptions
-from edgewise.progress import ProgressCallback, ignore_progress, progress_share
+from edgewise.progress import ProgressCallback, ProgressDisplay, ignore_progress, progress_share
 from edgewise.store.folder import Piece
 from edgewise.store.store import Store, Work
 from edgewise.tasks.files.labelled import is_in_memory
-from edgewise.terminal import ProgressDisplay
 
 if TYPE_CHECKING:
     from edgewise.workers.scorer import Scorer

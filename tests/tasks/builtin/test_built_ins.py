@@ -6,8 +6,8 @@ import pytest
 
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import TaskOptions
+from edgewise.tasks.builtin.completions import CAPITALS, NAMES, greater_than, ioi, look_alikes
 from edgewise.tasks.builtin.reasoning import ACTIONS, ATHLETES, WORKED, addition, sports
-from edgewise.tasks.builtin.templates import CAPITALS, NAMES, greater_than, ioi, look_alikes
 from edgewise.tasks.prompting import grade
 from edgewise.tasks.registry import BUILT_INS, resolve_task
 

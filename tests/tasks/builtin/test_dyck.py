@@ -1,6 +1,6 @@
 import pytest
 
-from edgewise.tasks.builtin.sequences import BRACKETS, DYCK_PARTITIONS, dyck, span_of, swapped_brackets
+from edgewise.tasks.builtin.completions import BRACKETS, DYCK_PARTITIONS, dyck, span_of, swapped_brackets
 
 
 def drawn(task, subtask, n=30):

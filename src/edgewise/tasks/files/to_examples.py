@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgewise.errors import EdgewiseError
-from edgewise.tasks.builtin.templates import YEARS
+from edgewise.tasks.builtin.completions import YEARS
 from edgewise.tasks.examples import OWN_ANSWER, Conversation, Example, Item, Problem, TokenId
 from edgewise.tasks.files.advice import column_flags
 from edgewise.tasks.files.cells import parse_answer_lists, with_bare_answers_spaced, with_leading_spaces
