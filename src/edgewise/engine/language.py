@@ -25,12 +25,7 @@ from edgewise.engine.pairs import (
     with_blanks,
 )
 from edgewise.engine.protocol import FLOOR_PAIRS, Description, Engine, PairTexts, Response, T
-from edgewise.engine.responses import (
-    prefers_answers,
-    respond,
-    tokens_to_complete,
-    up_to_first_text,
-)
+from edgewise.engine.responses import prefers_answers, respond, tokens_to_complete, up_to_first_text
 from edgewise.errors import EdgewiseError
 from edgewise.models.decoder.generation import log_probabilities
 from edgewise.models.decoder.sublayers import Sublayer

@@ -21,12 +21,7 @@ from edgewise.stats.accuracy import only_forced_shows_skill, wilson
 from edgewise.stats.estimates import Estimate, PatchingResult
 from edgewise.stats.results import CircuitOutline, SubtaskRow
 from edgewise.stats.top_edges import PositionStatistics
-from edgewise.store.evaluations import (
-    CircuitFaithfulness,
-    Curve,
-    Transfer,
-    Verification,
-)
+from edgewise.store.evaluations import CircuitFaithfulness, Curve, Transfer, Verification
 from edgewise.store.scores import SubtaskRecord, SubtaskResult
 from edgewise.store.summaries import Interventions, RunArguments, ScoringSummary, WholeTask
 from edgewise.text import counted, listed

@@ -2,14 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from edgewise.findings.similarity import (
-    REMEDY,
-    interval_text,
-    measure_notes,
-    p_text,
-    sample_notes,
-    tests_text,
-)
+from edgewise.findings.similarity import REMEDY, interval_text, measure_notes, p_text, sample_notes, tests_text
 from edgewise.stats.comparison import ComparisonStatistics, RunPair, RunRow
 from edgewise.stats.estimates import LEVEL
 from edgewise.stats.results import SubtaskRow

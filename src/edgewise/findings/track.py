@@ -10,12 +10,7 @@ from edgewise.circuits.graph import Graph
 from edgewise.findings.circuit import highest_head, patching_findings
 from edgewise.stats.estimates import LEVEL, Interval
 from edgewise.stats.series import FORMED, LARGEST_FACTOR, MARGIN, NodeChange, Series
-from edgewise.store.formation import (
-    CheckpointSummary,
-    SweptModel,
-    Tracked,
-    Training,
-)
+from edgewise.store.formation import CheckpointSummary, SweptModel, Tracked, Training
 from edgewise.text import and_list, counted, listed
 
 _NAMED = 3

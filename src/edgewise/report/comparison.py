@@ -28,9 +28,7 @@ from edgewise.report.style import (
     picked_figure,
     tooltip,
 )
-from edgewise.report.train import (
-    gap_axis,
-)
+from edgewise.report.train import gap_axis
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.comparison import RunPair, RunRow
 from edgewise.stats.estimates import LEVEL, Interval

@@ -19,15 +19,7 @@ from edgewise.report.drawing import (
     edge_lists,
     node_rows,
 )
-from edgewise.report.figures import (
-    Control,
-    Figure,
-    Row,
-    Table,
-    choice,
-    format_number,
-    rounded,
-)
+from edgewise.report.figures import Control, Figure, Row, Table, choice, format_number, rounded
 from edgewise.report.nodes import MLP, Layout, Node, inner_nodes, is_head, node_map
 from edgewise.report.style import BLUE, GREY, ONE_ROW, ORANGE, PALETTE, SLATE, layered, restyled, tooltip
 from edgewise.stats.results import Differences, SideBySide

@@ -8,14 +8,7 @@ from typing import TYPE_CHECKING
 import altair as alt
 
 from edgewise.records import Matrix
-from edgewise.report.figures import (
-    Figure,
-    Row,
-    Table,
-    choice,
-    format_number,
-    rounded,
-)
+from edgewise.report.figures import Figure, Row, Table, choice, format_number, rounded
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import Categories, Grid, panelled, tooltip
 from edgewise.stats.estimates import PatchingResult, Recovery

@@ -8,17 +8,7 @@ import altair as alt
 from edgewise.circuits.soft import helping_sign
 from edgewise.findings.circuit import sign_sentence
 from edgewise.report.drawing import circuits_figure
-from edgewise.report.figures import (
-    STABILITY,
-    Control,
-    Figure,
-    Row,
-    Section,
-    Table,
-    choice,
-    format_number,
-    rounded,
-)
+from edgewise.report.figures import STABILITY, Control, Figure, Row, Section, Table, choice, format_number, rounded
 from edgewise.report.nodes import heads
 from edgewise.report.positions import patching_figures
 from edgewise.report.style import (

@@ -30,14 +30,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.options.groups import AnalysisOptions
 from edgewise.records import Number, Record, SparseRecord
 from edgewise.stats.estimates import LEVEL, Estimate
-from edgewise.stats.results import (
-    AnalysisSettings,
-    Differences,
-    SideBySide,
-    Stability,
-    StabilityTests,
-    Verdict,
-)
+from edgewise.stats.results import AnalysisSettings, Differences, SideBySide, Stability, StabilityTests, Verdict
 from edgewise.stats.significance import compare_stability, same_circuit_p
 from edgewise.stats.similarity import LOW_CEILING, corrected, noise_ceiling, pair_ceiling, shared_circuits, similarities
 from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, disjoint_blocks, median_n, pool, share_examples
