@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def test_stability_keeps_the_contract(edgewise, saved):
     assert all(0 <= s["accuracy"] <= 1 and 0 <= s["ceiling"] <= 1 for s in found["subtasks"])
     assert np.shape(found["p_values"]) == (4, 4)
     assert found["stability"]["low"] < found["stability"]["value"] < found["stability"]["high"]
-    assert (found["format"], found["arguments"]["steps"], found["versions"]["edgewise"]) == (2, 5, "0.2.0")
+    assert (found["format"], found["arguments"]["steps"], found["versions"]["edgewise"]) == (2, 5, version("edgewise"))
     assert f"Stability over 4 subtasks is {found['stability']['value']:.2f}" in shown.out
     assert "left" in shown.err
     assert {path.suffix for path in Path("run").rglob("*.*")} == {".json", ".html", ".safetensors"}
