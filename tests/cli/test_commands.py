@@ -150,7 +150,7 @@ def test_a_folder_is_resumed_by_its_own_run_and_refused_to_any_other(edgewise, s
     assert "run's own files" in edgewise("export", "run", "--to", "run/summary.json", status=2).err
     Path(pairs).write_text(PAIRS.replace("m v o", "m u o"))
     assert "differs in: the pairs or blocks of" in edgewise(*command, status=2).err
-    assert "not a run's folder" in edgewise(*command, "--out", ".", status=2).err
+    assert "is not empty" in edgewise(*command, "--out", ".", status=2).err
     assert {path: path.read_bytes() for path in Path("run").rglob("*.*")} == files
 
 

@@ -16,7 +16,7 @@ from edgewise import EdgewiseError, models
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.interventions import run_circuits
-from edgewise.methods.scoring import method_sums
+from edgewise.methods.scoring import method_sums, score_blocks
 from edgewise.models.loading.language_model import load_model
 from edgewise.options.groups import METHODS, ScoringOptions
 from tests import tiny
@@ -90,7 +90,7 @@ def test_only_fisher_has_probes_in_its_identity(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_progress_adds_up_to_one(method):
     fractions, experiment = [], Experiment(tiny.model("no-norm").transformer, tiny.pairs(), tiny.log_likelihood, 20)
-    method_sums(experiment, ScoringOptions(method=method), fractions.append)
+    score_blocks(experiment, ScoringOptions(method=method), fractions.append)
     assert len(fractions) > 1 and min(fractions) > -1e-9
     assert sum(fractions) == pytest.approx(1)
 

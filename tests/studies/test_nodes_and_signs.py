@@ -82,7 +82,7 @@ def test_a_neuron_whose_edges_cancel_scores_nothing(method):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU(), torch.nn.Linear(2, 2)).double()
     with torch.no_grad():
         model[0].weight.copy_(torch.eye(2)), model[0].bias.fill_(5)
-        model[2].weight.copy_(torch.tensor([[3.0, 0.1], [3.0, -0.1]]))
+        model[2].weight.copy_(torch.tensor([[3.0, 0.1], [3.0, -0.1]])), model[2].bias.zero_()
     clean = torch.zeros(2, 2, dtype=torch.float64)
     circuit = edgewise.attribute(model, clean, clean + 1, "kl", method)
     cancelling, useful = circuit.node_scores.index[-2:]
