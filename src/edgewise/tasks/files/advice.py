@@ -5,27 +5,32 @@ advice has the word HEADER, and the user chooses. Flags are quoted as a shell ta
 """
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.files.cells import available_paths, parsed, with_path_columns
-from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, Rank, normalize, suggested_role
+from edgewise.tasks.files.headers import CONVERSATIONS, ROLES, TEXT_ANSWERS, Rank, normalize, suggested_role
 from edgewise.tasks.files.objects import is_template_list
 from edgewise.tasks.files.published import column_at, with_cells_as_meant, with_known_columns
 from edgewise.tasks.files.table import Table, quoted
 
 _MORE_NAMES = {
-    "clean": ["prompts", "inputs", "questions", "sentences", "texts"],
-    "answer": ["indirect_object", "target_true", "answerkey", "answer_key", "object", "output", "outputs", "response"],
+    "clean": ["prompts", "inputs", "questions", "sentences", "texts", "instruction"],
+    "answer": [
+        *("indirect_object", "target_true", "answerkey", "answer_key", "object", "output", "outputs", "response"),
+        *("chosen", "ideal", "ground_truth"),
+    ],
 }
 """Beside the known headers, likeliest first. They are too common to get a note in a table that lacks nothing."""
-_RIVALS = {"indirect_object": ["subject"], "target_true": ["target_false", "target_new"]}
-"""The wrong answers that go with these answers in MIB and in CounterFact."""
+_RIVALS = {"indirect_object": ["subject"], "target_true": ["target_false", "target_new"], "chosen": ["rejected"]}
+"""The wrong answers that go with these answers in MIB, in CounterFact and in preference data."""
+_TEXTS_OF_TURNS = ("content", "value", "content.0.text", "parts.0.text", "parts.0")
 _USUAL_COUNTERFACTUALS = ("s2_io_flip_counterfactual", "symbol_counterfactual")
 """Of MIB's several for each row, those that its circuit track uses."""
 _BEFORE_A_QUESTION = ("instruction", "context", "passage")
 """Beside one of these, an input or a question is only the end of the prompt."""
+_AFTER_AN_INSTRUCTION = ("input", "context")
 _TRIED_ROWS, _SHOWN_PATHS, _LONGEST_PATH = 1000, 60, 200
 
 
@@ -35,7 +40,7 @@ def column_flags(chosen: Mapping[str, str]) -> str:
 
 def contents(table: Table) -> str:
     """What follows "it holds", to the end of the sentence."""
-    held = quoted([column.header for column in table.columns]) or "nothing"
+    held = quoted([column.header for column in table.columns if not column.is_made]) or "nothing"
     if paths := available_paths(table):
         held += f", and inside those {quoted(paths, _SHOWN_PATHS, _LONGEST_PATH)}"
     others = f" The file's other keys are {quoted(list(table.other_keys))}." if table.other_keys else ""
@@ -44,21 +49,45 @@ def contents(table: Table) -> str:
 
 def advice(table: Table, chosen: Mapping[str, str], role: str) -> str:
     """How to read a table that has no column for `role`, or none by the name that the user gave."""
-    instead = " in place of your --column flags" if chosen else ""
+    made = {column.title for column in table.columns if column.is_made}
+    instead = " in place of your --column flags" if {*chosen.values()} - made else ""
     if flags := template_flags(table, chosen):
         return f"To read it, give {flags}{instead}."
+    if "clean" not in chosen and (path := path_to_turns(table)):
+        return f"To read its conversations, {'add' if instead else 'give'} {column_flags({'clean': path})}."
     found = likely_columns(table, chosen)
     if "clean" not in found:
         return "Name the prompts' column, as in --column clean=HEADER, or make them from the columns with --template."
     needed = {each: path for each, path in found.items() if each in chosen or not _is_read_anyway(path, each)}
-    parts = [column.title for column in table.columns if column.name in _BEFORE_A_QUESTION and not column.is_empty()]
-    if parts and "clean" not in chosen and _leaf(found["clean"]) in ("input", "question"):
-        template = " ".join(f"{{{title}}}" for title in [*parts, found["clean"]])
+    needed = {each: path for each, path in needed.items() if path not in made}
+    filled = [column for column in table.columns if not column.is_empty()]
+    parts = [column.title for column in filled if column.name in _BEFORE_A_QUESTION]
+    if is_instruction := _leaf(found["clean"]) == "instruction":
+        parts = [found["clean"], *(column.title for column in filled if column.name in _AFTER_AN_INSTRUCTION)]
+    elif _leaf(found["clean"]) in ("input", "question"):
+        parts.append(found["clean"])
+    if len(parts) > 1 and "clean" not in chosen and (is_instruction or parts[-1] == found["clean"]):
+        template = " ".join(f"{{{title}}}" for title in parts)
         others = {each: path for each, path in needed.items() if each != "clean"}
         return f"To read it, give {f'--template {shlex.quote(template)} {column_flags(others)}'.strip()}{instead}."
     if role not in found or not needed:
         return f"Name the one to read, as in --column {role}=HEADER."
     return f"To read it, give {column_flags(needed)}{instead}."
+
+
+def is_beside_an_instruction(name: str, others: Iterable[str]) -> bool:
+    """Alpaca and Dolly leave such a column blank where the instruction says it all."""
+    return name in _AFTER_AN_INSTRUCTION and "instruction" in others
+
+
+def path_to_turns(table: Table) -> str | None:
+    """The first column, or member of one, that holds conversations and is not read as such by its header."""
+    paths = available_paths(table)
+    for path in paths:
+        start, _, key = path.rpartition(".0.")
+        if key in ("role", "from") and any(f"{start}.0.{text}" in paths for text in _TEXTS_OF_TURNS):
+            return None if normalize(start) in CONVERSATIONS or _is_read_anyway(start, "clean") else start
+    return None
 
 
 def _is_read_anyway(path: str, role: str) -> bool:

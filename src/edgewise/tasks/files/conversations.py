@@ -1,6 +1,7 @@
 """Rows that are conversations. The last assistant's turn is the answer, and the turns before it are the prompt.
 
     OpenAI      messages: turns with a role and a content, which is text or a list of text parts
+    Gemini      turns with a role and parts, and perhaps a systemInstruction
     ShareGPT    conversations: turns with from and value, and perhaps a column named system
     TRL         prompt and completion; or chosen and rejected, with or without a prompt
 
@@ -26,8 +27,9 @@ _SPEAKERS = {
 }
 _TOOLS = ("tool", "function", "function_call", "function_response", "tool_call", "observation", "ipython")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_READ_KEYS = ("role", "content", "from", "value", "name", "weight")
+_READ_KEYS = ("role", "content", "from", "value", "parts", "name", "weight")
 _NOT_TEXT = ("tools", "functions", "image", "images", "video", "videos", "audio", "audios")
+_SYSTEM = ("system", "system_prompt", "system_instruction", "systeminstruction")
 _FIRST_CELLS = 6
 _LIKE_TURNS = re.compile(r"""\s*\[?\s*\{.*?["'“](role|from)["'”]\s*:""", re.DOTALL)
 _BETWEEN_OBJECTS = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
@@ -39,6 +41,7 @@ def with_conversations(
     table: Table, chosen: Mapping[str, str], needs_answers: bool
 ) -> tuple[Table, dict[str, str]] | None:
     """The table with its turns as prompts and answers, and the columns that hold those. None if it has no turns."""
+    table = table if "clean" in chosen else _with_dialects_joined(table)
     if (sources := _sources(table, chosen)) is None:
         return None
     _require_only_text(table)
@@ -64,6 +67,17 @@ def with_conversations(
     filled = {"answer": ""} | dict(chosen) | {role: column.title for role, column in made.items()}
     also_read = [*table.also_read, *([sources.system.name] if sources.system else [])]
     return replace(table, columns=columns, json_key=None, notes=[*table.notes, *notes], also_read=also_read), filled
+
+
+def _with_dialects_joined(table: Table) -> Table:
+    """A file that was put together from several may have each row's turns under one header or another."""
+    columns = [column for column in table.columns if column.name in CONVERSATIONS and _holds_turns(column)]
+    given = [(row, cell) for column in columns for row, cell in column.cells.items() if _is_given(cell)]
+    if len(columns) < 2 or len(dict(given)) < len(given):
+        return table
+    others = [column for column in table.columns if column not in columns]
+    note = f"Each row's turns are under one of {quoted([c.title for c in columns])}, which are read as one column."
+    return replace(table, columns=[columns[0].with_cells(dict(given)), *others], notes=[*table.notes, note])
 
 
 @dataclass(frozen=True)
@@ -113,7 +127,7 @@ def _sources(table: Table, chosen: Mapping[str, str]) -> _Sources | None:
     elif reply and prompt and "answer" not in chosen and _speaker(_items(_first_cell(prompt))[-1]) == "assistant":
         reply = reply if _holds_turns(reply) else None
     corrupted = in_role("corrupted", *(f"corrupted_{name}" for name in (*CONVERSATIONS, "prompt")))
-    others = in_role("wrong_answer", "rejected"), corrupted, named("system", "system_prompt")
+    others = in_role("wrong_answer", "rejected"), corrupted, named(*_SYSTEM)
     return _Sources(prompt, reply, *(next(iter(columns), None) for columns in others))
 
 
@@ -181,17 +195,22 @@ class _Reader:
         answer = sources.reply.cells.get(row) if sources.reply else None
         if sources.reply and (_is_turns(answer) or not sources.prompt):
             before, answer = self._split(row, _joined(turns, self._turns(sources.reply, row, "assistant")))
+            if before[: len(turns)] != turns:
+                self.remarks[f"a {start.title} that is not read, since the reply has turns of its own"].append(row)
         elif sources.reply or turns[-1]["role"] == "assistant" or self.needs_answers:
             is_open = sources.reply and turns[-1]["role"] == "user"
             before, own = (turns, None) if is_open else self._split(row, turns)
+            if sources.reply and own and [own] != sources.reply.spellings(row):
+                self.remarks[f"a last assistant's turn, which gives way to {sources.reply.title!r}"].append(row)
             answer = answer if sources.reply else own
         else:
             before, answer = turns, None
         if self.needs_answers and not _is_given(answer):
             raise (sources.reply or start).error(
                 row,
-                "no assistant's turn to take as the answer. Add one, or remove the row. To score the model's own "
-                "reply in every row, give --column answer= with nothing after it.",
+                "no assistant's turn to take as the answer. Add one, or remove the row. If a column holds the answers, "
+                "give --column answer=HEADER. To score the model's own reply in every row, give --column answer= with "
+                "nothing after it.",
             )
         corrupted, its_answer = self._corrupted(row, before)
         return {
@@ -219,7 +238,7 @@ class _Reader:
                 "no user's turn straight before the answer. Add one, or join the assistant's turns that follow each "
                 "other into one.",
             )
-        if self.sources.system and (text := self.sources.system.text(row)):
+        if self.sources.system and (text := _system_text(self.sources.system, row)):
             system = {"role": "system", "content": text}
             if turns[0]["role"] == "system" and turns[0]["content"] != text:
                 raise self.sources.system.error(row, f"another text than the system turn of {column.title}. Keep one.")
@@ -260,10 +279,18 @@ class _Reader:
         items = _items(cell)
         if not all(isinstance(item, Mapping) for item in items):
             raise column.error(row, f"{str(cell)[:60]!r}, which is not a whole list of turns. Write it as {_LAYOUT}.")
+        if isinstance(whole := parsed(cell), Mapping) and whole.keys() & CONVERSATIONS:
+            others = [str(key) for key, value in whole.items() if key not in CONVERSATIONS and _is_given(value)]
+            if media := {*others} & {*_NOT_TEXT}:
+                raise column.error(row, f"{min(media)} beside its turns. {_ONLY_TEXT} Remove the row.")
+            if others:
+                self.remarks[f"{quoted(others)} beside its turns, which is not read"].append(row)
         turns = [self._turn(column, row, item) for item in items]
         if str(items[-1].get("weight")) in ("0", "0.0") and turns[-1]["role"] == "assistant":
             self.remarks["a last turn of weight 0, which is the answer all the same"].append(row)
-        return [turn for turn in turns if turn["role"] != "system" or turn["content"].strip()]
+        if len(kept := [turn for turn in turns if turn["content"].strip()]) < len(turns):
+            self.remarks["an empty system turn, which is left out, so the template may add its own"].append(row)
+        return kept
 
     def _turn(self, column: Column, row: int, item: Mapping[str, Any]) -> Turn:
         role, given = _speaker(item), {key: value for key, value in item.items() if _is_given(value)}
@@ -273,7 +300,7 @@ class _Reader:
             raise column.error(row, f"a turn whose role is {role[:40]!r}. Make it system, user or assistant.")
         if media := given.keys() & _NOT_TEXT:
             raise column.error(row, f"a turn with {min(media)}. {_ONLY_TEXT} Remove the row.")
-        text = _text_of(column, row, given.get("content", given.get("value")))
+        text = _text_of(column, row, given.get("content", given.get("value", given.get("parts"))))
         if not text.strip() and role != "system":
             raise column.error(row, f"a turn of the {role} that has no text. Fill it in, or remove the row.")
         if unread := [str(key) for key in given if key not in _READ_KEYS]:
@@ -286,6 +313,14 @@ def _joined(before: Sequence[Turn], reply: Sequence[Turn]) -> list[Turn]:
     return [*before, *reply] if not reply or reply[0]["role"] == "assistant" else list(reply)
 
 
+def _system_text(column: Column, row: int) -> str | None:
+    """Anthropic's and Gemini's requests may hold it in parts."""
+    value = parsed(column.cells.get(row))
+    parts = from_numpy(value.get("parts")) if isinstance(value, Mapping) else value
+    are_parts = isinstance(parts, list | tuple) and all(isinstance(x, Mapping) and "text" in x for x in parts)
+    return _text_of(column, row, parts) if are_parts else column.text(row)
+
+
 def _text_of(column: Column, row: int, content: object) -> str:
     """Text parts follow each other with nothing between them, as chat templates write them."""
     content, texts = from_numpy(content), []
@@ -294,7 +329,9 @@ def _text_of(column: Column, row: int, content: object) -> str:
             if (kind := part.get("type") or ("text" if "text" in part else next(iter(part), ""))) not in _TEXT_PARTS:
                 raise column.error(row, f"a part of the type {str(kind)[:40]!r}. {_ONLY_TEXT} Remove the row.")
             part = part.get("text")
-        texts.append(part if part == " " else column.with_cells({row: part}).text(row) or "")
+        texts.append(
+            part if isinstance(part, str) and not part.strip(" ") else column.with_cells({row: part}).text(row) or ""
+        )
     text = "".join(texts)
     if found := re.search(r"^<(image|video|audio)>|<(image|video|audio)>$", text):
         raise column.error(row, f"{found[0]}, which stands for a file. {_ONLY_TEXT} Remove the row.")

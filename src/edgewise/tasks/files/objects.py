@@ -67,16 +67,21 @@ def _with_other_keys(table: Table, data: Mapping[str, Any], read: Collection[str
 
 
 def _with_nested_rows(data: Mapping[str, Any], expected: Collection[str]) -> Mapping[str, Any]:
-    """Rows may lie a level down, as under data.train. Such an object's members get those paths as their keys."""
+    """Rows or columns may lie a level down, as under data.train. Those members get their paths as their keys."""
 
     def are_rows(value: object) -> bool:
         return isinstance(value, list) and len(value) > 1 and is_row(value[0], expected)
+
+    def are_columns(value: Mapping[str, Any]) -> bool:
+        lengths = {len(each) if isinstance(each, list) else 0 for each in value.values()}
+        has_prompts = any(suggested_role(key)[0] == "clean" for key in value)
+        return has_prompts and len(value) > 1 and len(lengths) == 1 and min(lengths) > 1
 
     if any(map(are_rows, data.values())):
         return data
     members: dict[str, Any] = {}
     for key, value in data.items():
-        has_rows = isinstance(value, Mapping) and any(map(are_rows, value.values()))
+        has_rows = isinstance(value, Mapping) and (any(map(are_rows, value.values())) or are_columns(value))
         members |= {f"{key}.{name}": member for name, member in value.items()} if has_rows else {key: value}
     return members
 

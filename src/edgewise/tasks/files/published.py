@@ -10,7 +10,7 @@ done.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -83,23 +83,31 @@ def with_cells_as_meant(table: Table, chosen: Mapping[str, str]) -> Table:
     named = {normalize(header): role for role, header in chosen.items() if header}
 
     def role_of(column: Column) -> str | None:
-        if column.kind == "template":
-            return "made"
+        if column.kind != "column":
+            return "made" if column.kind == "template" else None
         is_known = column.rank < Rank.LOOKALIKE and column.role not in chosen
         return named.get(column.name) or (column.role if is_known else None)
 
-    def changed(table: Table, roles: tuple[str, ...], read: Callable[[Table, Column], Reading | None]) -> Table:
-        found = {each: reading for each in table.columns if role_of(each) in roles and (reading := read(table, each))}
-        return replace(
-            table,
-            columns=[each.with_cells(found[each].cells) if each in found else each for each in table.columns],
-            notes=[*table.notes, *(reading.note for reading in found.values())],
-            also_read=[*table.also_read, *(reading.also_read for reading in found.values())],
-        )
-
-    table = changed(changed(table, _PROMPTS, _joined_spans), _PROMPTS, _with_subject)
+    table = with_prompts_as_meant(table, [column.name for column in table.columns if role_of(column) in _PROMPTS])
     prompts = next((column for column in table.columns if role_of(column) in ("clean", "made")), None)
-    return changed(table, TEXT_ANSWERS, lambda table, column: _chosen_by_place(table, column, prompts))
+    answers = [column.name for column in table.columns if role_of(column) in TEXT_ANSWERS]
+    return _changed(table, answers, lambda table, column: _chosen_by_place(table, column, prompts))
+
+
+def with_prompts_as_meant(table: Table, headers: Iterable[str]) -> Table:
+    """For the columns that hold prompts, or that a template makes them of."""
+    names = set(map(normalize, headers))
+    return _changed(_changed(table, names, _joined_spans), names, _with_subject)
+
+
+def _changed(table: Table, names: Collection[str], read: Callable[[Table, Column], Reading | None]) -> Table:
+    found = {each: reading for each in table.columns if each.name in names and (reading := read(table, each))}
+    return replace(
+        table,
+        columns=[each.with_cells(found[each].cells) if each in found else each for each in table.columns],
+        notes=[*table.notes, *(reading.note for reading in found.values())],
+        also_read=[*table.also_read, *(reading.also_read for reading in found.values())],
+    )
 
 
 def _beside(table: Table, column: Column, *names: str) -> Column | None:
@@ -165,6 +173,12 @@ def _chosen_by_place(table: Table, column: Column, prompts: Column | None) -> Re
         shown = {row: "".join(prompts.spellings(row)) if prompts else "" for row in places}
         are_shown = all(item.strip() in shown[row] for row in places for item in spellings(listed[row]))
         are_items = all(place in map(str.strip, spellings(listed[row])) for row, place in places.items())
+        if are_shown and not are_items and not all(place in shown[row] for row, place in places.items()):
+            note = (
+                f"The numbers under {column.title!r} are the answers as written, though the prompts do not number the "
+                f"{choices.title}. For letters, give --words 0=A --words 1=B and so on."
+            )
+            return Reading(column.cells, note)
         if are_shown or are_items:
             return None
         if "0" not in places.values():

@@ -94,6 +94,8 @@ def _read_wordings(
     plain = Wording(with_path_columns(table, [*chosen.values(), *by, *slots]), chosen)
     plain = with_words(plain, words) if words else plain
     if not (labelled or templates) and (talks := with_conversations(plain.table, plain.chosen, needs_answers)):
+        if needs_answers and not words and normalize(talks[1]["answer"]) == "label":
+            require_no_classes(plain.table, plain.chosen, has_template=True)
         return [Wording(*talks, words=plain.words)], expected
 
     def as_meant(wording: Wording) -> Wording:

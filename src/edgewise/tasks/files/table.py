@@ -91,6 +91,8 @@ class Column:
     """`cells` and `locations` go by row index. `advice` tells the user how to store a cell as text in this format."""
 
     kind = "column"
+    is_made = False
+    """Whether flags made the column, so that no flag can name it."""
 
     def __init__(self, header: str, cells: Mapping[int, object], locations: Sequence[str], advice: str) -> None:
         self.header, self.cells, self.locations, self.advice = header, cells, locations, advice
@@ -134,6 +136,8 @@ class Column:
         if isinstance(value, Mapping) and value:
             paths = ", ".join(f"{self.title}.{key}" for key in islice(value, 20))
             raise self.error(row, f"an object. Name one of its members with --column or --by: {paths}.")
+        if isinstance(value, list | tuple) and value:
+            raise self.error(row, f"a list, where text is needed. Name one of its items, as in {self.title}.0.")
         text = _as_text(value)
         if isinstance(text, NonText):
             raise self.error(row, f"{text.kind}, {text.text[:40]}, whose spelling as text is not known. {self.advice}")

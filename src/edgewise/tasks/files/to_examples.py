@@ -33,6 +33,7 @@ _TYPOS: dict[str, Callable[[str], object]] = {
     "accents apart from their letters (not Unicode's NFC)": lambda text: not unicodedata.is_normalized("NFC", text),
     "a cell with a space before its double quotes": re.compile(r'(?m)^ +".*"$').search,
     _LIKE_A_LIST: re.compile(r"""(?m)^\[(['"].*['"]|\d+(, \d+)+)\]$""").search,
+    "a conversation's turns in a column of plain text": re.compile(r"""(?m)^\[\s*\{\s*["'](role|from)["']""").search,
     "a spreadsheet's error in place of a cell": re.compile(r"(?m)^#(NAME\?|(REF|VALUE|DIV/0|NUM)!|N/A)$").search,
 }
 

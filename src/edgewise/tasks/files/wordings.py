@@ -8,14 +8,14 @@ import re
 import shlex
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import MAX_SPANS, Example, Item, Spans, corrupted_of, question_of
-from edgewise.tasks.files.advice import column_flags, contents
+from edgewise.tasks.files.advice import column_flags, contents, is_beside_an_instruction
 from edgewise.tasks.files.headers import Rank, normalize
-from edgewise.tasks.files.published import column_at
+from edgewise.tasks.files.published import column_at, with_prompts_as_meant
 from edgewise.tasks.files.table import Column, Table, is_blank, quoted
 from edgewise.tasks.files.to_examples import check_is_data, check_is_no_total
 from edgewise.tasks.pairing import connected_groups
@@ -23,6 +23,7 @@ from edgewise.tasks.pairing import connected_groups
 SAME_FACT = "same_fact"
 """The header of a column whose equal cells mark rows as wordings of one fact. `discover` writes it."""
 
+_LONGEST_WORD = 20
 _PIECE = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
 _CLASS_HEADERS = ("label", "labels", "class")
 
@@ -53,23 +54,32 @@ class Template:
             raise EdgewiseError(f"The template {text!r} names no column. Put one between braces, as in {{subject}}.")
         return Template(text, names, around)
 
-    def fill(self, values: Sequence[str]) -> tuple[str, dict[str, tuple[int, int]]]:
+    def fill(self, values: Iterable[str]) -> tuple[str, dict[str, tuple[int, int]]]:
         """The prompt, and the characters of each slot. A column that comes again is numbered."""
         prompt, spans, seen = self.around[0], {}, Counter[str]()
         for name, value, after in zip(self.names, values, self.around[1:], strict=True):
             seen[name] += 1
-            spans[name if seen[name] == 1 else f"{name} ({seen[name]})"] = len(prompt), len(prompt) + len(value)
+            if value:
+                spans[name if seen[name] == 1 else f"{name} ({seen[name]})"] = len(prompt), len(prompt) + len(value)
             prompt += value + after
         return prompt, spans
 
     def may_have_made(self, text: str) -> bool:
-        """Whether `text` starts or ends in the template's own words."""
-        start, end = self.around[0].strip(), self.around[-1].strip()
-        return bool((start and text.startswith(start + self.around[0][len(start) :])) or (end and text.endswith(end)))
+        """Whether `text` starts or ends in the template's own words, with the spaces that part them from a slot."""
+        start, end = self.around[0].lstrip(), self.around[-1].rstrip()
+        return bool((start and text.lstrip().startswith(start)) or (end and text.rstrip().endswith(end)))
 
 
 class MadeColumn(Column):
-    kind = "template"
+    kind, is_made = "template", True
+
+
+class WordColumn(Column):
+    kind = "words"
+
+
+class OtherWordColumn(WordColumn):
+    is_made = True
 
 
 @dataclass(frozen=True)
@@ -109,7 +119,10 @@ def worded(plain: Wording, templates: Sequence[Template], by: Sequence[str]) -> 
         )
     if not table.columns:
         raise EdgewiseError(f"{table.source} has no rows. Add a row for each prompt.")
+    twins = [column.name for column in table.columns if column.role == "corrupted"]
+    table = with_prompts_as_meant(table, [*columns_of(templates), *twins])
     columns = {name: _named(table, name) for name in columns_of(templates)}
+    optional = [name for name in columns if is_beside_an_instruction(normalize(name), map(normalize, columns))]
     for row in table.rows if table.header_location else ():
         check_is_data(table.locations[row], columns, row)
     if table.rows:
@@ -123,14 +136,21 @@ def worded(plain: Wording, templates: Sequence[Template], by: Sequence[str]) -> 
         for column in table.columns
         if column.name not in spent - asked or not column.role or column.name in ("answer", "subtask")
     ]
-    notes = [*table.notes, *_notes(templates, others), *_padding_notes(table, columns)]
+    notes = [*table.notes, *_notes(templates, others), *_cell_notes(table, columns, optional)]
+
+    def values(template: Template, row: int, twins: Mapping[str, Column]) -> Iterator[str]:
+        for name in template.names:
+            text = (name in twins and twins[name].text(row)) or columns[name].text(row) or ""
+            if not text and (name not in optional or len(template.names) == 1):
+                raise columns[name].blank_error(row)
+            yield text
 
     def wording(template: Template) -> Wording:
-        filled = [template.fill([_value(columns[name], row) for name in template.names]) for row in table.rows]
+        filled = [template.fill(values(template, row, {})) for row in table.rows]
         made = {"clean": MadeColumn(template.text, dict(enumerate(text for text, _ in filled)), table.locations, "")}
         if changed := [name for name in template.names if name in others]:
             rows = [row for row in table.rows if any(others[name].text(row) for name in changed)]
-            cells = {row: template.fill(_corrupted_values(template, columns, others, row))[0] for row in rows}
+            cells = {row: template.fill(values(template, row, others))[0] for row in rows}
             header = " with ".join(dict.fromkeys(others[name].title for name in changed))
             made["corrupted"] = MadeColumn(f"the template with {header}", cells, table.locations, "")
         own = replace(table, columns=[*unspent, *made.values()], notes=notes, also_read=[*table.also_read, *spent])
@@ -148,29 +168,17 @@ def _named(table: Table, name: str) -> Column:
         raise table.header_error(f"has more than one column named {name}. Keep one.")
     if not found:
         raise table.header_error(
-            f"has no column named {name!r}, which the template asks for; it holds {contents(table)} Put one of those "
+            f"has no column named {name!r}, which the template asks for; it holds {contents(table)} Put a column "
             "between the braces. For a brace that is text, write it twice."
         )
     return found[0]
-
-
-def _value(column: Column, row: int) -> str:
-    if (text := column.text(row)) is None:
-        raise column.blank_error(row)
-    return text
-
-
-def _corrupted_values(
-    template: Template, columns: Mapping[str, Column], others: Mapping[str, Column], row: int
-) -> list[str]:
-    return [(name in others and others[name].text(row)) or _value(columns[name], row) for name in template.names]
 
 
 def _corrupted_columns(
     table: Table, chosen: Mapping[str, str], columns: Mapping[str, Column], templates: Sequence[Template]
 ) -> dict[str, Column]:
     """For some of the templates' columns, the one that takes its place in the corrupted prompt."""
-    if "corrupted" in chosen:
+    if is_chosen := "corrupted" in chosen:
         given = column_at(table, chosen["corrupted"])
     else:
         spellings = ("corrupted_{}", "{}_corrupted", "corrupt_{}", "counterfactual_{}")
@@ -184,15 +192,19 @@ def _corrupted_columns(
     prompts = [name for name, column in columns.items() if column.role == "clean" and column.rank < Rank.LOOKALIKE]
     texts = [text for row in table.rows for text in given.spellings(row)]
     are_whole = all(any(template.may_have_made(text) for template in templates) for text in texts)
-    if len(prompts) == 1 or (len(columns) == 1 and "corrupted" in chosen and not are_whole):
+    if are_whole and len(prompts) == 1:  # They only seem whole if the prompts' own cells do too.
+        own = (text for row in table.rows for text in columns[prompts[0]].spellings(row))
+        are_whole = not any(template.may_have_made(text) for text in own for template in templates)
+    if not are_whole and (len(prompts) == 1 or (len(columns) == 1 and is_chosen)):
         return {(prompts or list(columns))[0]: given}
-    if len(templates) == 1 and (are_whole or "corrupted" in chosen):
+    are_parts = 2 * sum(text.isalnum() and len(text) < _LONGEST_WORD for text in texts) > len(texts)
+    if len(templates) == 1 and (are_whole or (is_chosen and not are_parts)):
         return {}
-    name = next(iter(columns))
+    name = next((name for name, column in columns.items() if column.name == "subject"), next(iter(columns)))
     raise table.header_error(
         f"has corrupted prompts under {given.title}, which must be worded as the clean ones are. Give what takes the "
-        f"place of {{{name}}} in a column named corrupted_{name}. Or remove {given.title}, and each row borrows "
-        "another's prompt."
+        f"place of {{{name}}} in a column named corrupted_{name}{', with no --column corrupted' * is_chosen}. Or "
+        f"remove {'that flag' if is_chosen else given.title}, and each row borrows another's prompt."
     )
 
 
@@ -202,13 +214,17 @@ def _notes(templates: Sequence[Template], others: Mapping[str, Column]) -> Itera
         yield f"Each row is put into every template, and counts once. Wording {each}."
     for name, column in others.items():
         yield f"In the corrupted prompt, {column.title!r} takes the place of {{{name}}}."
+    for template in (each for each in templates if others and others.keys().isdisjoint(each.names)):
+        yield f"No column corrupts {template.text!r}, so there each row borrows another's prompt."
     if any("\\n" in template.text for template in templates):
         yield "The template's \\n is read as a backslash and an n. For a line break, write $'…\\n…' in the shell."
 
 
-def _padding_notes(table: Table, columns: Mapping[str, Column]) -> Iterator[str]:
-    for column in columns.values():
-        if rows := [row for row in table.rows if (text := _value(column, row)) != text.strip(" ")]:
+def _cell_notes(table: Table, columns: Mapping[str, Column], optional: Sequence[str]) -> Iterator[str]:
+    for name, column in columns.items():
+        if name in optional and (count := sum(not column.text(row) for row in table.rows)):
+            yield f"{count:,} of {len(table.rows):,} rows have no {column.title}, so their slot for it is left empty."
+        if rows := [row for row in table.rows if (text := column.text(row) or "") != text.strip(" ")]:
             yield (
                 f"{table.locations[rows[0]]} has a space around its cell under {column.title}, which goes into the "
                 f"prompt ({len(rows):,} of {len(table.rows):,} rows)."
@@ -221,14 +237,14 @@ def with_facts(wordings: Sequence[Sequence[Item]], table: Table) -> list[Sequenc
     Rows that share a prompt in any wording are one fact, so that every wording has the same clusters and blocks.
     """
     column = next((each for each in table.columns if each.name == SAME_FACT), None)
-    if len(wordings) == 1:
-        facts = [column.label(row) if column else None for row in table.rows]
-    else:
+    facts = [column.label(row) if column else None for row in table.rows]
+    if len(wordings) > 1:
         baselines = {next(iter(each)) for each in ({*map(corrupted_of, items)} for items in wordings) if len(each) == 1}
         prompts = (
             [*map(question_of, row), *{*map(corrupted_of, row)} - baselines] for row in zip(*wordings, strict=True)
         )
-        groups = connected_groups([text.strip() for text in texts if text] for texts in prompts)
+        linked = zip(prompts, facts, strict=True)
+        groups = connected_groups([*(x.strip() for x in texts if x), *[(fact,)] * bool(fact)] for texts, fact in linked)
         first = {group: question_of(wordings[0][row]) for row, group in reversed(list(enumerate(groups)))}
         facts = [first[group] for group in groups]
     return [
@@ -274,19 +290,27 @@ def with_words(plain: Wording, words: Mapping[str, str]) -> Wording:
             if _class_of(label) not in words:
                 flag = shlex.quote(f"{_class_of(label)[:40]}=WORD")
                 raise column.error(row, f"the class {label[:40]!r}, which has no word. Add --words {flag}.")
-        return column.with_cells({row: words[_class_of(label)] for row, label in labels.items()})
+        cells = {row: words[_class_of(label)] for row, label in labels.items()}
+        return WordColumn(column.header, cells, column.locations, column.advice)
 
     made = {classes: in_words(classes)}
     wrong = column_at(table, chosen.get("wrong_answer", "wrong_answer"))
-    if wrong and all(_class_of(wrong.label(row) or next(iter(words))) in words for row in table.rows):
+    if wrong and _holds_classes(wrong, words):
         made[wrong] = in_words(wrong)
     columns, distinct = [made.get(column, column) for column in table.columns], list(dict.fromkeys(words.values()))
     if len(distinct) == 2 and not wrong and "wrong_answer" not in chosen:
         other = {row: distinct[word == distinct[0]] for row, word in made[classes].cells.items()}
-        columns.append(classes.with_cells(other, header := "the other word"))
+        columns.append(OtherWordColumn(header := "the other word", other, table.locations, ""))
         chosen["wrong_answer"] = header
     chosen["answer"] = classes.title
     return Wording(replace(table, columns=columns), chosen, words=tuple(word.strip() for word in distinct))
+
+
+def _holds_classes(column: Column, words: Mapping[str, str]) -> bool:
+    """A class may itself be a word, as True is. Then the column holds words if all of its cells are."""
+    held = {text.strip() for row in column.cells for text in column.spellings(row)}
+    are_classes = [_class_of(text) in words for text in held]
+    return all(are_classes) or (any(are_classes) and not held <= {word.strip() for word in words.values()})
 
 
 def _class_column(table: Table, chosen: Mapping[str, str]) -> Column | None:
