@@ -16,7 +16,7 @@ def scaling() -> list[Row]:
         with TemporaryDirectory() as folder:
             options = {"out": folder, "device": "cpu", "accuracy_n": 0, "progress": False}
             taken.append(seconds(partial(edgewise.circuit, pairs("ioi", n), GPT2, **options)))
-            sizes.append(sum(unit.stat().st_size for unit in Path(folder, "subtasks").iterdir()))
+            sizes.append(sum(piece.stat().st_size for piece in Path(folder).glob("pieces/subtask-*")))
         peaks.append(peak_gib())
     return [
         Row(f"whole run of {10 * FEW} IOI pairs, GPT-2, over that for {FEW}", taken[2] / taken[1], "×", 11),

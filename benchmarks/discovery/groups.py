@@ -38,7 +38,7 @@ def scored(task: Any, model: Any, **options: Any) -> Iterator[ScoredRows]:
     """The first stages of `discover`, so that many draws can be grouped from examples that are scored once."""
     plan = plan_discovery(DiscoverOptions.of(task=task, model=model, **{"device": "cpu", **options}))
     with sharing_workers() as scope:
-        workers = ModelWorkers(scope, plan.model, plan.cluster, ProgressDisplay(False))
+        workers = ModelWorkers(scope, plan.model, plan.pool, ProgressDisplay(False))
         jobs = StoredJobs(workers, Store(Folder(Path("runs/discovery")), plan.identity(workers.model)))
         rows, drawn, floor, _ = prepare_rows(plan, workers)
         yield scored_rows(plan, rows, *score([drawn], jobs), *score([floor], jobs), jobs)

@@ -43,7 +43,7 @@ def storage() -> list[Row]:
         run = edgewise.load(folder)
         table = run.example_scores()
         on_disk = {path: path.stat().st_size / 1e9 for path in Path(folder).rglob("*") if path.is_file()}
-    of_examples = sum(size for path, size in on_disk.items() if path.parent.name == "examples")
+    of_examples = sum(size for path, size in on_disk.items() if path.name.startswith("examples-"))
     return [
         Row(f"disk, {len(table):,} examples on {run._scores.graph.n_edges:,} edges", sum(on_disk.values()), "GB", 1),
         Row("  of which single examples' scores", of_examples, "GB"),

@@ -28,7 +28,7 @@ from edgewise.methods.scoring import score_examples
 from edgewise.models.loading.language_model import LanguageModel, load_model
 from edgewise.options.fields import NewIn
 from edgewise.options.groups import ScoringOptions
-from edgewise.store.folder import Folder
+from edgewise.store.folder import Folder, Piece
 from edgewise.tasks.builtin.reasoning import addition
 from edgewise.tasks.task import Subtask, Task
 
@@ -84,7 +84,7 @@ def _new_prompts() -> dict[str, np.ndarray]:
         name = f"thesis/{cell.name}-{PER_CELL}"
         if FOLDER.read_piece(name) is None:
             model = model or load_model(MODELS["SmolLM2"], device="cpu")
-            FOLDER.write_piece(name, _score_cell(model, task, cell), {})
+            FOLDER.write_piece(name, Piece(_score_cell(model, task, cell), {}))
         parts.append(FOLDER.read_piece(name).tensors | {"cell": np.full(PER_CELL, number)})
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 

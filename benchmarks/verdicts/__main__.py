@@ -98,10 +98,10 @@ def cost() -> Iterator[Row]:
     mixed = Task("mixed", [SUBTASKS[name] for name in (*names, "first operand")])
     for name, task in {"nine mixed subtasks": mixed, "addition": "addition"}.items():
         taken: dict[str, float] = {}
-        with _timed(scores, "score_subtasks", taken), _timed(knockouts, "dissociate_subtasks", taken):
+        with _timed(scores, "score", taken), _timed(knockouts, "dissociate_subtasks", taken):
             edgewise.stability(task, MODELS["SmolLM2"], device="cpu", progress=False)
-        yield Row(f"SmolLM2, {name}: scoring", taken["score_subtasks"], "s")
-        yield Row("  the knockouts, against that", taken["dissociate_subtasks"] / taken["score_subtasks"], "times", 2)
+        yield Row(f"SmolLM2, {name}: scoring", taken["score"], "s")
+        yield Row("  the knockouts, against that", taken["dissociate_subtasks"] / taken["score"], "times", 2)
 
 
 def _timed(module: object, stage: str, taken: dict[str, float]):
@@ -109,7 +109,7 @@ def _timed(module: object, stage: str, taken: dict[str, float]):
 
     def timed(*arguments: object, **keywords: object) -> object:
         once = cache(lambda: run(*arguments, **keywords))
-        taken[stage] = seconds(once)
+        taken.setdefault(stage, seconds(once))  # the floor is scored by a second call
         return once()
 
     return patch.object(module, stage, timed)
