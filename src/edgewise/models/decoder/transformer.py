@@ -41,6 +41,10 @@ LONG_ROW = 1000
 _MOST_CACHED_COST = 1 / 8
 """A token that is only cached takes at most an eighth of the memory of one that gradients pass through."""
 
+Added = Mapping[str, Tensor | Callable[[Tensor], Tensor]]
+"""By a sublayer's name, what goes into the stream with its output, in the form of that output. A function is given the
+output of this run, so `lambda own: other - own` patches it. Leading axes make variants of the rest of the run."""
+
 
 @dataclass(frozen=True, eq=False)
 class Transformer:
@@ -178,8 +182,7 @@ class Transformer:
             parts[sublayer.name] = sublayer.output(activations)
         return Outputs(parts), packed.at_scored(stream)
 
-    def record(self, embedding: Embedding, packed: PackedBatch, *, added: Mapping[str, Tensor] = {}) -> "Recording":
-        """What is `added` under a sublayer's name, in the form of its output, goes into the stream with that."""
+    def record(self, embedding: Embedding, packed: PackedBatch, *, added: Added = {}) -> "Recording":
         _, activations, streams = zip(*self._steps(embedding, packed, added=added), strict=True)
         return Recording(self, packed, embedding, activations, streams[-1])
 
@@ -205,10 +208,10 @@ class Transformer:
         return self.graph.first_edge[stop - len(sublayer.nodes) : stop]
 
     def final_stream(
-        self, stream: Stream, packed: PackedBatch, start: int = 0, held: Held | None = None
+        self, stream: Stream, packed: PackedBatch, start: int = 0, held: Held | None = None, added: Added = {}
     ) -> FinalStream:
         """Run the model from the embedding, or from the `stream` that sublayer `start` reads and what is `held`."""
-        for _, _, later in self._steps(stream, packed, start, held=held):
+        for _, _, later in self._steps(stream, packed, start, added, held):
             stream = later
         return packed.at_scored(stream)
 
@@ -255,7 +258,7 @@ class Transformer:
         stream: Stream,
         packed: PackedBatch,
         start: int = 0,
-        added: Mapping[str, Tensor] = {},
+        added: Added = {},
         held: Held | None = None,
     ) -> Iterator[tuple[Sublayer, Activations, Stream]]:
         """Each sublayer, what it computed, and the stream after it."""
@@ -267,8 +270,9 @@ class Transformer:
                 kept[sublayer.number] = read
             activations = sublayer(read, packed, sublayer.beside(kept))
             stream = sublayer.carried(stream) + activations.write
-            if sublayer.name in added:
-                stream = stream + sublayer.in_stream(added[sublayer.name]).to(stream.dtype)
+            if (change := added.get(sublayer.name)) is not None:
+                change = change if isinstance(change, Tensor) else change(sublayer.output(activations))
+                stream = stream + sublayer.in_stream(change).to(stream.dtype)
             yield sublayer, activations, stream
 
 
