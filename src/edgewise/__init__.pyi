@@ -10,9 +10,9 @@ from .circuits.hard import HardCircuit as HardCircuit
 from .circuits.soft import SoftCircuit as SoftCircuit
 from .errors import EdgewiseError as EdgewiseError
 from .studies.direct import Inspection
-from .studies.direct import PatchableModel as _PatchableModel
 from .studies.evaluate import Evaluated as Evaluated
 from .studies.evaluate import Pruned as Pruned
+from .studies.patchable import PatchableModel as _PatchableModel
 from .studies.results import Result as Result
 from .studies.results import Run as Run
 from .studies.results import load as load
