@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.census.tiny_models import tiny_model
-from edgewise.models.decoder.transformer import attention_patterns, head_names
+from edgewise.models.decoder.attention import attention_from, attention_patterns, head_names
 from edgewise.models.loading.language_model import load_model
 from tests import tiny
 
@@ -29,6 +29,15 @@ def test_pooled_positions_get_the_sum_of_their_attention():
     model, row = tiny.model("llama").transformer, tuple(range(2, 22))
     (every,), (pooled,) = (attention_patterns(model, [row], [2], n) for n in (1, 6))
     torch.testing.assert_close(pooled, torch.cat([every[:, :1], every[:, 1:7].sum(1, True), every[:, 7:]], 1))
+
+
+def test_any_token_can_be_the_query():
+    rows, queries = [tuple(range(2, 22)), (2, 3, 4, 9, 8)], [(0, 17), (1, 2), (1, 4), (0, 0)]
+    (pattern,) = attention_from(tiny.model("llama").transformer, rows, queries, ["a1.h2"]).values()
+    for own, (row, at) in zip(pattern, queries, strict=True):
+        expected = tiny.hugging_face("llama")(torch.tensor([rows[row]]), output_attentions=True).attentions[1][0, 2, at]
+        torch.testing.assert_close(own[: len(expected)], expected.detach().to(own), atol=2e-5, rtol=0)
+        assert not own[len(expected) :].any()
 
 
 @pytest.mark.parametrize(

@@ -27,10 +27,10 @@ from edgewise.engine.pairs import (
 from edgewise.engine.protocol import FLOOR_PAIRS, Description, Engine, PairTexts, Response, T
 from edgewise.engine.responses import prefers_answers, respond, tokens_to_complete, up_to_first_text
 from edgewise.errors import EdgewiseError
+from edgewise.models.decoder.attention import attention_patterns, head_names
 from edgewise.models.decoder.generation import log_probabilities
 from edgewise.models.decoder.sublayers import Sublayer
 from edgewise.models.decoder.tracing import TOLERANCE
-from edgewise.models.decoder.transformer import attention_patterns, head_names
 from edgewise.models.loading.language_model import LanguageModel, bears_16_bits, load_model
 from edgewise.models.quantised import KERNEL_TOLERANCE
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length

@@ -24,7 +24,6 @@ from edgewise.models.decoder.layouts import EMBEDDING, Layout, Padded
 from edgewise.models.decoder.packing import CachedState, KeptPrefixes, KVCache, KVSegment, PackedBatch, Prefixes
 from edgewise.models.decoder.sublayers import Activations, Held, Sublayer, Unembedding
 from edgewise.models.tensors import (
-    QKV,
     Embedding,
     FinalStream,
     Logits,
@@ -41,9 +40,9 @@ LONG_ROW = 1000
 _MOST_CACHED_COST = 1 / 8
 """A token that is only cached takes at most an eighth of the memory of one that gradients pass through."""
 
-Added = Mapping[str, Tensor | Callable[[Tensor], Tensor]]
-"""By a sublayer's name, what goes into the stream with its output, in the form of that output. A function is given the
-output of this run, so `lambda own: other - own` patches it. Leading axes make variants of the rest of the run."""
+Addition = Tensor | Callable[[Tensor], Tensor]
+"""What goes into the stream with a sublayer's output, in the form of that output. A function is given the output of
+this run, so `lambda own: other - own` patches it. Leading axes make variants of the rest of the run."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,7 +181,7 @@ class Transformer:
             parts[sublayer.name] = sublayer.output(activations)
         return Outputs(parts), packed.at_scored(stream)
 
-    def record(self, embedding: Embedding, packed: PackedBatch, *, added: Added = {}) -> "Recording":
+    def record(self, embedding: Embedding, packed: PackedBatch, *, added: Mapping[str, Addition] = {}) -> "Recording":
         _, activations, streams = zip(*self._steps(embedding, packed, added=added), strict=True)
         return Recording(self, packed, embedding, activations, streams[-1])
 
@@ -208,7 +207,12 @@ class Transformer:
         return self.graph.first_edge[stop - len(sublayer.nodes) : stop]
 
     def final_stream(
-        self, stream: Stream, packed: PackedBatch, start: int = 0, held: Held | None = None, added: Added = {}
+        self,
+        stream: Stream,
+        packed: PackedBatch,
+        start: int = 0,
+        held: Held | None = None,
+        added: Mapping[str, Addition] = {},
     ) -> FinalStream:
         """Run the model from the embedding, or from the `stream` that sublayer `start` reads and what is `held`."""
         for _, _, later in self._steps(stream, packed, start, added, held):
@@ -258,7 +262,7 @@ class Transformer:
         stream: Stream,
         packed: PackedBatch,
         start: int = 0,
-        added: Added = {},
+        added: Mapping[str, Addition] = {},
         held: Held | None = None,
     ) -> Iterator[tuple[Sublayer, Activations, Stream]]:
         """Each sublayer, what it computed, and the stream after it."""
@@ -306,45 +310,7 @@ class Recording:
             stream = self.model.sublayers[number].carried(stream) + own
         return self.model.final_stream(stream, self.packed, parallel[-1] + 1, self.held)
 
-
-def head_names(model: Transformer) -> list[str]:
-    return [node for each in model.sublayers if isinstance(each, SplitAttention) for node in each.nodes]
-
-
-@torch.inference_mode(False)
-@torch.no_grad()
-def attention_patterns(
-    model: Transformer, rows: Sequence[Tokens], n_scored: Sequence[int], pooled: int = 1
-) -> list[Float[Tensor, "head _"]]:
-    """For each row, [head, position] on the CPU: the mean over its scored tokens. Heads are as in `head_names`.
-
-    The `pooled` positions after the first count as one.
-
-    The patterns are read from the model's own attention, whatever its mask, positions or soft cap. A head's output is
-    Σ_k pattern[query, k] · v[k]. So its gradient with respect to v[k] is the pattern itself, and one backward pass
-    through attention alone reads every position.
-    """
-    packed, lengths = PackedBatch(rows, [0] * len(rows), (), n_scored, model.device), list(map(len, rows))
-    layers = [torch.zeros(0, sum(lengths))]
-    for sublayer, activations, _ in model._steps(model.embed(packed.tokens, packed), packed):
-        if isinstance(sublayer, SplitAttention) and activations.qkv is not None:
-            weights, shares = _weights(sublayer, activations.qkv, packed)
-            by_row = zip(weights.split(lengths), shares.split(list(n_scored)), strict=True)
-            layers.append(torch.cat([x / x.sum(0).clamp_min(1e-12) * share.mean(0) for x, share in by_row]).T)
-    parts = (x.tensor_split([1, 1 + pooled], 1) for x in torch.cat(layers).split(lengths, 1))
-    return [torch.cat([first, middle.sum(1, True)[:, : middle.shape[1]], rest], 1) for first, middle, rest in parts]
-
-
-@torch.enable_grad()
-def _weights(
-    attention: SplitAttention, qkv: QKV, packed: PackedBatch
-) -> tuple[Float[Tensor, "token head"], Float[Tensor, "scored head"]]:
-    """The attention on each token from its row's scored tokens, up to a factor; and the share that no sink takes."""
-    values, probe = slice(2 * attention.n_heads, 3 * attention.n_heads), qkv.clone()
-    probe[:, values] = 1
-    outputs = widen(packed.at_scored(attention.attend(probe.requires_grad_(), packed)[0][..., 0]))
-    # With values of 1, a head's output is the share that no sink takes, or else the head's gate.
-    is_gated = len(attention.blocks) > 3 * attention.n_heads
-    scales = outputs.detach().reciprocal().nan_to_num(0, 0, 0) if is_gated else torch.ones_like(outputs)
-    (gradient,) = torch.autograd.grad(outputs, probe, scales)
-    return widen(gradient[:, values, 0]).cpu(), (outputs.detach() * scales).cpu()
+    def with_added(self, added: Mapping[str, Addition]) -> FinalStream:
+        """The final stream if this were `added`. The run starts where the first of those sublayers reads."""
+        start = min(each.n_read for each in self.model.sublayers if each.name in added)
+        return self.model.final_stream(self.activations[start].read, self.packed, start, self.held, added)

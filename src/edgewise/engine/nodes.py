@@ -1,0 +1,94 @@
+"""Runs of one batch with a single node patched: its output is the ablated one, for everything that reads it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from edgewise.engine.batches import Batch, chunks
+from edgewise.models.decoder.sublayers import Sublayer
+from edgewise.models.decoder.transformer import Transformer
+from edgewise.models.tensors import FinalStream, Outputs
+
+Amounts = Float[Tensor, "... node token"]
+"""How much of each node's output is patched at each of the batch's tokens, from 0 to 1."""
+
+
+class NodePatches(ABC):
+    clean: FinalStream
+
+    @staticmethod
+    def of(batch: Batch, ablated: Outputs) -> "NodePatches":
+        return (_InDecoder if isinstance(batch.model, Transformer) else _InNetwork)(batch, ablated)
+
+    @abstractmethod
+    def each(self, nodes: Sequence[str], amounts: Amounts | None = None) -> Iterator[FinalStream]:
+        """A run for each node, a few at a time. With no `amounts`, it is patched whole.
+
+        This is fastest with the nodes in the order of computation, since a run starts at its earliest node.
+        """
+
+    @abstractmethod
+    def direct(self, node: str) -> FinalStream:
+        """The run in which only the output reads the patched node."""
+
+    def by_token(self, nodes: Sequence[str], objective: Callable[[FinalStream], Tensor]) -> Amounts | None:
+        """To first order, what patching each node at each token adds to the objective. None if inputs are whole."""
+        return None
+
+
+class _InDecoder(NodePatches):
+    def __init__(self, batch: Batch, ablated: Outputs) -> None:
+        self._batch, self._model = batch, cast("Transformer", batch.model)
+        self._run = self._model.record(batch.clean, batch.packed)
+        self._delta, self.clean = (ablated - self._run.outputs()).parts, self._run.final_stream()
+        self._sublayers = {node: each for each in self._model.sublayers for node in each.nodes}
+
+    def each(self, nodes: Sequence[str], amounts: Amounts | None = None) -> Iterator[FinalStream]:
+        amounts = self._model.zeros(len(nodes), len(self._batch.clean)) + 1 if amounts is None else amounts
+        for some in chunks(range(len(nodes)), lambda _: 1, self._batch.variants):
+            alone = torch.eye(len(some)).to(amounts)[..., None] * amounts[some]
+            yield self._patched([nodes[i] for i in some], alone)
+
+    def direct(self, node: str) -> FinalStream:
+        model, sublayer = self._model, self._sublayers[node]
+        change = sublayer.in_stream(self._change(sublayer, node, model.zeros(len(self._batch.clean)) + 1))
+        arriving = model.to_depth(model.from_depth(change, sublayer.number + 1), len(model.sublayers))
+        return self.clean + self._batch.packed.at_scored(arriving).to(self.clean)
+
+    @torch.enable_grad()
+    def by_token(self, nodes: Sequence[str], objective: Callable[[FinalStream], Tensor]) -> Amounts:
+        amounts = self._model.zeros(len(nodes), len(self._batch.clean)).requires_grad_()
+        return torch.autograd.grad(objective(self._patched(nodes, amounts)), amounts)[0]
+
+    def _patched(self, nodes: Sequence[str], amounts: Amounts) -> FinalStream:
+        """Each node's change is that from the clean run, which is exact if no patched node reads another."""
+        added = dict[str, Tensor]()
+        for node, own in zip(nodes, amounts.unbind(-2), strict=True):
+            sublayer = self._sublayers[node]
+            added[sublayer.name] = added.get(sublayer.name, 0) + self._change(sublayer, node, own)
+        return self._run.with_added(added)
+
+    def _change(self, sublayer: Sublayer, node: str, amounts: Float[Tensor, "... token"]) -> Tensor:
+        own = sublayer.share_of(self._delta[sublayer.name], torch.tensor([each == node for each in sublayer.nodes]))
+        return own * amounts.to(own).view(*amounts.shape, *[1] * (own.ndim - 1))
+
+
+class _InNetwork(NodePatches):
+    def __init__(self, batch: Batch, ablated: Outputs) -> None:
+        self._batch, self._graph, self._runner = batch, batch.model.graph, batch.runner(ablated, once=False)
+        self.clean = batch.model.final_stream(batch.clean, batch.packed)
+
+    def each(self, nodes: Sequence[str], amounts: Amounts | None = None) -> Iterator[FinalStream]:
+        return (self._runner.run(~self._out_of(node), self._batch.clean)[None] for node in nodes)
+
+    def direct(self, node: str) -> FinalStream:
+        into_output = self._graph.edge_targets == len(self._graph.sources)
+        return self._runner.run(~(self._out_of(node) & into_output), self._batch.clean)
+
+    def _out_of(self, node: str) -> np.ndarray:
+        return np.asarray(self._graph.edge_sources == self._graph.sources.index(node))
