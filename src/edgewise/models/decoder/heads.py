@@ -19,13 +19,13 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
-from transformers.pytorch_utils import Conv1D
 
 from edgewise.models.copies import full_precision
 from edgewise.models.decoder.packing import CachedState, PackedBatch
 from edgewise.models.decoder.sublayers import Activations, Held, Norm, Sublayer
+from edgewise.models.products import linear, plain_matrix
 from edgewise.models.programs import BatchArguments, Finished, Program, map_leaves, until_finished
 from edgewise.models.tensors import QKV, Buffers, Heads, Stream, widen
 
@@ -73,10 +73,8 @@ class Projection:
 
     def weight(self) -> Float[Tensor, "d_out d_in"]:
         """For any but a plain module, its backward pass gives the matrix. It is not kept, since it may be large."""
-        module = self.module
-        is_plain = type(module) in (nn.Linear, Conv1D) and type(module.weight) is nn.Parameter
-        if is_plain and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)):
-            return module.weight.T if isinstance(module, Conv1D) else module.weight
+        if (matrix := plain_matrix(self.module)) is not None:
+            return matrix
         with torch.enable_grad():
             x = self.like.new_zeros(self.d_out, len(self.like), requires_grad=True)
             return torch.autograd.grad(self(x).trace(), x)[0]
@@ -248,10 +246,10 @@ class SplitAttention(Sublayer):
         return amounts.to(output)[..., None, :, None] * output
 
     def in_stream(self, output: Tensor) -> Stream:
-        return output.flatten(-2) @ self.output_weights().flatten(0, 1)
+        return linear(output.flatten(-2), self.output_weights().flatten(0, 1).T)
 
     def products(self, output: Tensor, gradient: Stream) -> Tensor:
-        return (output * (gradient @ self.output_weights().flatten(0, 1).T).view_as(output)).sum(-1)
+        return (output * linear(gradient, self.output_weights().flatten(0, 1)).view_as(output)).sum(-1)
 
     def output_weights(self) -> Float[Tensor, "head d_head d_model"]:
         weights = widen(self.out.weight().T.unflatten(0, (self.n_heads, self.d_head)))

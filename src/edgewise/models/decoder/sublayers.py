@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from edgewise.models.decoder.layouts import EMBEDDING, Layout
 from edgewise.models.decoder.packing import CachedState, PackedBatch
+from edgewise.models.products import plain_matrix
 from edgewise.models.programs import Program, tensors_in
 from edgewise.models.tensors import FinalStream, Logits, Stream, widen
 
@@ -187,10 +188,9 @@ class Unembedding:
             next(x for x in program.output.ancestors() if x.call is last),
         )
         self._before, self._after = Program.of(product.inputs()[0], model), Program.of(program.output, model, product)
-        is_plain = type(self._module) is nn.Linear and type(self._module.weight) is nn.Parameter
-        is_hooked = self._module._forward_hooks or self._module._forward_pre_hooks or "forward" in vars(self._module)
+        is_plain = isinstance(self._module, nn.Linear) and plain_matrix(self._module) is not None
         is_elementwise = all(call.function and not tensors_in(call.arguments) for call in self._after.calls)
-        self._has_rows = is_plain and not is_hooked and is_elementwise
+        self._has_rows = is_plain and is_elementwise
 
     def __call__(self, final: FinalStream) -> Logits:
         final = final.to(self.device)

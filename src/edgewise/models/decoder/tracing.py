@@ -29,6 +29,7 @@ from edgewise.models.decoder.sublayers import Sublayer, Unembedding
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.decoder.weighted import CircuitRunner
 from edgewise.models.devices import first_line, inputs_following, is_out_of_memory, refusing
+from edgewise.models.products import choose_products
 from edgewise.models.programs import Program, Value
 from edgewise.models.tensors import widen
 
@@ -66,7 +67,8 @@ def trace_decoder(source: Any, device: torch.device | None = None, dtype: torch.
             traced = trace(model, probe_tokens(config, len(embedding), context).to(device), dtype)
     if not traced.logits.isfinite().all():
         raise EdgewiseError(f"The model's logits are NaN or infinite in {dtype}. Check its weights, or use float32.")
-    fuse_norms(model)  # only now, so that the checks below hold the fused norms against the model's own
+    fuse_norms(model)  # only now, so that the checks below hold other kernels against the model's own
+    choose_products(model)
     layouts = Packed(working_copy(model, PACKED), traced), Padded(model, traced)
     trial, errors, kept_whole = TrialBatch(traced), dict[str, float](), dict[str, str]()
 
