@@ -81,6 +81,7 @@ class PackedBatch:
         self.grid_positions = self._queries.where(columns < tensor([len(row) for row in rows])[:, None], -1)
         self._keys = torch.cat([*(s.positions.expand(len(rows), -1) for s in cache), self.grid_positions], 1)
         self.arguments: dict[object, Any] = {}  # the model's masks and position tables for this batch, once made
+        self.stand_ins: dict[str, Callable[[Tensor], Tensor]] = {}  # for the MLPs whose neurons are read or replaced
         self._copies: dict[torch.device, PackedBatch] = {}
 
     def on(self, device: torch.device) -> "PackedBatch":

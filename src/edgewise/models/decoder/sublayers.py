@@ -95,8 +95,8 @@ class Sublayer:
         if beside is not None:
             x = torch.cat([read, beside.to(read).expand(*read.shape[:-1], -1)], -1)
         if self.layout is None:
-            write = self._where_needed(self.program.by_token, x, packed, read.shape[-1])
-            return Activations(read, write, beside=beside)
+            by_token = packed.stand_ins.get(self.name, self.program.by_token)
+            return Activations(read, self._where_needed(by_token, x, packed, read.shape[-1]), beside=beside)
         write, state = self.layout.run(self.program, x.reshape(-1, *x.shape[-2:]), packed, self.number)
         return Activations(read, write.view_as(read).to(read.dtype), state, beside=beside)
 

@@ -1,0 +1,52 @@
+"""The slow twin of neurons: plain hooks on modules that are named here, one example and one expert at a time."""
+
+import re
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+
+_SITE = re.compile(r"\.(\d+)\.mlp\.(c_proj|down_proj|experts|shared_expert\.down_proj)$")
+
+
+def units_of(source):
+    """By each neuron's name, its module and its number there."""
+    units, counts = {}, {}
+    for path, module in source.named_modules():
+        if found := _SITE.search(path):
+            size = next(getattr(module, x) for x in ("num_experts", "nx", "in_features") if hasattr(module, x))
+            first = counts.get(found[1], 0)
+            units |= {f"m{found[1]}.n{first + i}": (module, i) for i in range(size)}
+            counts[found[1]] = first + size
+    return units
+
+
+def hooked(source, tokens, donor=None, mask=None, embedding=None):
+    """The logits, and each neuron's values. Where `mask` [position, neuron] is true, those are the `donor`'s."""
+    units, values = units_of(source), {}
+    columns = {name: i for i, name in enumerate(units)}
+
+    def passed_on(name, own):
+        if donor is not None:
+            own = torch.where(mask[:, columns[name]].view(-1, *[1] * (own.ndim - 1)), donor[name], own)
+        values[name] = own
+        return own
+
+    def at_projection(names, _, args):
+        x = args[0].flatten(0, -2)
+        return torch.stack([passed_on(name, x[:, i]) for i, name in enumerate(names)], -1).view_as(args[0])
+
+    def at_experts(names, module, args, _):
+        x, chosen, weights = args
+        return sum(passed_on(name, module.forward(x, chosen, weights * (chosen == i))) for i, name in enumerate(names))
+
+    with ExitStack() as hooks:
+        for module in {module for module, _ in units.values()}:
+            names = [name for name, (own, _) in units.items() if own is module]
+            if hasattr(module, "num_experts"):
+                module.config._experts_implementation = "eager"
+                hooks.enter_context(module.register_forward_hook(partial(at_experts, names)))
+            else:
+                hooks.enter_context(module.register_forward_pre_hook(partial(at_projection, names)))
+        given = {"input_ids": torch.tensor([tokens])} if embedding is None else {"inputs_embeds": embedding[None]}
+        return source(**given, use_cache=False).logits[0], values
