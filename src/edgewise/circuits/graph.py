@@ -14,7 +14,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Annotated, Any
+from itertools import groupby
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,21 @@ from edgewise.errors import EdgewiseError
 from edgewise.records import IfPresent, Record
 
 Indices = NDArray[np.int64]
+
+MOST_DENSE_EDGES = 2**22
+
+
+def is_large(n_edges: int) -> bool:
+    """Whether a vector over the edges costs so much that few may be kept. A model of 14B parameters is just below."""
+    return n_edges > MOST_DENSE_EDGES
+
+
+class Bundle(NamedTuple):
+    """Neighbouring destinations that read the same sources. Their edges form a matrix [destination, source]."""
+
+    edges: slice
+    destinations: range
+    sources: slice
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,7 +109,28 @@ class Graph:
         return slice(self.first_edge[destination], self.first_edge[destination + 1])
 
     @cached_property
+    def bundles(self) -> list[Bundle]:
+        """Every edge is in one. Going through these needs no index for each edge."""
+        bundles = []
+        for sources, group in groupby(range(len(self.reads)), self.reads.__getitem__):
+            first, stop = (own := list(group))[0], own[-1] + 1
+            edges = slice(self.first_edge[first], self.first_edge[stop])
+            bundles.append(Bundle(edges, range(first, stop), slice(sources.start, sources.stop)))
+        return bundles
+
+    def ends_of(self, edges: Indices) -> tuple[Indices, Indices]:
+        """The sources and the destinations of some edges."""
+        destinations = np.searchsorted(self.first_edge, edges, side="right") - 1
+        return edges - self._edge_of_source_0[destinations], destinations
+
+    @cached_property
+    def _edge_of_source_0(self) -> Indices:
+        """For each destination, the number that its edge from the first source has, or would have."""
+        return self.first_edge[:-1] - np.array([sources.start for sources in self.reads])
+
+    @cached_property
     def edge_sources(self) -> Indices:
+        """Like the next two, this takes 8 bytes for every edge. `ends_of` and `bundles` take none."""
         return np.concatenate([np.arange(sources.start, sources.stop) for sources in self.reads])
 
     @cached_property
@@ -106,7 +143,13 @@ class Graph:
         return self.destination_nodes[self.edge_destinations]
 
     def edge_name(self, edge: int) -> str:
-        return f"{self.sources[self.edge_sources[edge]]}->{self.destinations[self.edge_destinations[edge]]}"
+        destination = self.first_edge.searchsorted(edge, side="right") - 1
+        return f"{self.sources[edge - self._edge_of_source_0[destination]]}->{self.destinations[destination]}"
+
+    def mask_of(self, edges: Indices | NDArray[np.bool_]) -> NDArray[np.bool_]:
+        mask = np.zeros(self.n_edges, dtype=bool)
+        mask[edges] = True
+        return mask
 
     def edge_names(self) -> list[str]:
         reads = zip(self.destinations, self.reads, strict=True)

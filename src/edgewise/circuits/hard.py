@@ -52,8 +52,9 @@ class HardCircuit(Drawable):
 
     @property
     def nodes(self) -> list[str]:
-        ends = np.union1d(self._graph.edge_sources[self._mask], self._graph.edge_targets[self._mask])
-        return [self._graph.nodes[node] for node in ends]
+        graph = self._graph
+        sources, destinations = graph.ends_of(np.flatnonzero(self._mask))
+        return [graph.nodes[node] for node in np.union1d(sources, graph.destination_nodes[destinations])]
 
     def overlap(self, other: "HardCircuit") -> float:
         """The edges in both, as a share of those in either (Jaccard). 1 for two empty circuits."""
@@ -92,7 +93,13 @@ def prune(graph: Graph, mask: Mask) -> Mask:
     from_input[: graph.n_inputs] = True
     for destination, (node, sources) in enumerate(zip(graph.destination_nodes, graph.reads, strict=True)):
         from_input[node] |= (mask[graph.edges_into(destination)] & from_input[sources.start : sources.stop]).any()
-    return mask & from_input[graph.edge_sources] & reaching_logits(graph, mask)[graph.edge_targets]
+    return mask & edges_between(graph, from_input, reaching_logits(graph, mask))
+
+
+def edges_between(graph: Graph, starts: Mask, ends: Mask) -> Mask:
+    """The edges from any of some nodes to any of some others."""
+    at = ends[graph.destination_nodes]
+    return np.concatenate([(at[each.destinations, None] & starts[each.sources]).ravel() for each in graph.bundles])
 
 
 def pruned_to_size(graph: Graph, values: NDArray[np.floating], size: int) -> Mask:
@@ -165,7 +172,7 @@ class Selection:
                 edge_names.append(name)
             else:
                 nodes |= _nodes_named(graph, name)
-        return Selection(graph, np.isin(np.arange(graph.n_edges), graph.edge_numbers(edge_names)), nodes)
+        return Selection(graph, graph.mask_of(graph.edge_numbers(edge_names)), nodes)
 
     def circuit(self) -> Mask:
         """The edges, and all those among the nodes, `input` and `logits`."""
@@ -173,13 +180,13 @@ class Selection:
             return self.edges
         nodes = self.nodes.copy()
         nodes[: self.graph.n_inputs] = nodes[-1] = True
-        return self.edges | (nodes[self.graph.edge_sources] & nodes[self.graph.edge_targets])
+        return self.edges | edges_between(self.graph, nodes, nodes)
 
     def outputs(self) -> Mask:
         """The edges, and all those out of the nodes."""
         if self.nodes[-1] and self.nodes.sum() == 1:
             raise EdgewiseError("`logits` has no edge out of it to change. Name edges into it, such as 'm0->logits'.")
-        return self.edges | self.nodes[self.graph.edge_sources]
+        return self.edges | edges_between(self.graph, self.nodes, np.ones_like(self.nodes))
 
     def random_nodes(self, rng: np.random.Generator) -> Mask:
         """As many random heads, MLPs and other nodes of each kind, or channels of each layer."""

@@ -167,8 +167,12 @@ def within_memory(
     name: Callable[[T], str],
     on_progress: ProgressCallback,
 ) -> R:
-    """Do `work` on `items`. It reads `holder.batch_tokens`, which is halved until the work fits, and stays so."""
-    while not (results := _attempt(work, items, on_progress)):
+    """Do `work` on `items`. It reads `holder.batch_tokens`, which is halved until the work fits, and stays so.
+
+    Progress stands still while an attempt catches up with the one before it.
+    """
+    shown = ProgressTally(on_progress)
+    while not (results := _attempt(work, items, _beyond(shown))):
         longest_first = sorted(items, key=length, reverse=True)
         if holder.batch_tokens == 1:
             raise _too_large(next((name(item) for item in longest_first if not _attempt(work, [item])), "An example"))
@@ -180,17 +184,21 @@ def within_memory(
     return results[0]
 
 
+def _beyond(shown: ProgressTally) -> ProgressCallback:
+    """The callback for work that starts again, which passes on only what has not been `shown`."""
+    own = ProgressTally(lambda _: shown(max(own.done - shown.done, 0)))
+    return own
+
+
 def _attempt(work: Work[T, R], items: Sequence[T], on_progress: ProgressCallback = ignore_progress) -> list[R]:
     """A list of the one result, or an empty list if memory ran out."""
-    tally = ProgressTally(on_progress)
     try:
-        return [work(items, tally)]
+        return [work(items, on_progress)]
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
     gc.collect()  # outside the handler, since the error's traceback holds the batch
     torch.cuda.empty_cache()
-    on_progress(-tally.done)
     return []
 
 

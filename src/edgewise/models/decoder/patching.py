@@ -37,12 +37,12 @@ def patch_edges(run: Recording, delta: Outputs, edges: Indices, variants: int) -
     model, graph = run.model, run.model.graph
     deltas, unmatched, of_input = model.expand(delta), delta.unmatched, delta.parts["input"]
     del delta
-    into = np.searchsorted([sources.stop for sources in model.sources_of], graph.edge_targets[edges], side="right")
+    sources, destinations = graph.ends_of(edges)
+    into = np.searchsorted([own.stop for own in model.sources_of], graph.destination_nodes[destinations], side="right")
     for number in np.unique(into).tolist():
         members = np.flatnonzero(into == number)
         for chosen in np.split(members, range(variants, len(members), variants)):
-            some = edges[chosen]
-            yield chosen, _patch_sublayer(run, number, deltas[graph.edge_sources[some]], some, unmatched, of_input)
+            yield chosen, _patch_sublayer(run, number, deltas[sources[chosen]], edges[chosen], unmatched, of_input)
 
 
 def _patch_sublayer(
@@ -54,16 +54,17 @@ def _patch_sublayer(
         deltas = model.to_depth(deltas, number)
         return run.packed.at_scored((run.last_stream + deltas.to(run.last_stream.device)).to(model.dtype))
     sublayer, clean = model.sublayers[number], run.activations[number]
+    sources, destinations = model.graph.ends_of(edges)
     streams = (clean.read + model.to_depth(deltas, sublayer.n_read).to(sublayer.device)).to(model.dtype)
     if not isinstance(sublayer, SplitAttention) or clean.qkv is None:
         beside = clean.beside
         if beside is not None:
-            is_from_input = torch.from_numpy(model.graph.edge_sources[edges] == 0).to(beside.device)
+            is_from_input = torch.from_numpy(sources == 0).to(beside.device)
             beside = beside + is_from_input[:, None, None] * of_input[:, sublayer.columns].to(beside.device)
         write = sublayer(streams, run.packed, beside).write
     else:
         first = model.graph.first_destinations[model.sources_of[number].start]
-        inputs = (model.graph.edge_destinations[edges, None] - first).tolist()
+        inputs = (destinations[:, None] - first).tolist()
         for variant, (place,) in enumerate(inputs):
             if (depth := sublayer.depth_of(place)) != sublayer.n_read:
                 streams[variant] = run.held[depth] + model.to_depth(deltas[variant], depth).to(sublayer.device)
@@ -158,8 +159,7 @@ class _Losses:
         """For each sublayer and then the logits: the ablated sources, by the variant and the place of the input."""
         self._variants_of = defaultdict[int, set[int]](set)
         for variant, edges in enumerate(sets):
-            ends = zip(graph.edge_sources[edges].tolist(), graph.edge_destinations[edges].tolist(), strict=True)
-            for source, destination in ends:
+            for source, destination in np.transpose(graph.ends_of(edges)).tolist():
                 owner = owners[destination]
                 self.into[owner][variant, destination - firsts[owner]].append(source)
                 self._variants_of[source].add(variant)
