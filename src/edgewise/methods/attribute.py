@@ -29,7 +29,7 @@ from edgewise.models.copies import unwrapped
 from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.devices import device_of, precise_convolutions
 from edgewise.models.loading.folders import classifier_kind
-from edgewise.models.loading.language_model import dtype_in_memory, language_model_in
+from edgewise.models.loading.language_model import LanguageModel, dtype_in_memory, language_model_in
 from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ignore_progress
 
@@ -52,13 +52,15 @@ def score_tensors(
     batch_tokens: int | None,
 ) -> tuple[Graph, NDArray[np.float64], NDArray[np.float64] | None]:
     """The graph, the edges' scores, and the nodes' if they are not the sums of those."""
-    if not isinstance(module, nn.Module):
+    if not isinstance(module, nn.Module | LanguageModel):
         raise EdgewiseError(f"`attribute` takes a PyTorch module, not a {type(module).__name__}. Load the model first.")
-    both, module, place = _joined(clean, corrupted), unwrapped(module), device_of(device) if device else None
-    if not callable(options.metric):
-        require_one_class(module)
-    is_encoder = classifier_kind(module) and not EveryPosition.fits(module)
-    prepare = _network if both.values.is_floating_point() or is_encoder else _decoder
+    both, place, prepare = _joined(clean, corrupted), device_of(device) if device else None, _decoder
+    if isinstance(module, nn.Module):
+        module = unwrapped(module)
+        if not callable(options.metric):
+            require_one_class(module)
+        is_encoder = classifier_kind(module) and not EveryPosition.fits(module)
+        prepare = _network if both.values.is_floating_point() or is_encoder else _decoder
     network, pairs, shape = prepare(module, both, options, place, dtype)
     metric = (
         MetricMaker(partial(_OutputMetric, options.metric, len(pairs), shape)) if callable(options.metric) else "kl"
@@ -117,10 +119,11 @@ def _network(module: Any, both: Inputs, options: ScoringOptions, place: Any, dty
 
 def _decoder(module: Any, both: Inputs, options: ScoringOptions, place: Any, dtype: str | None) -> Prepared:
     """A function is given the logits at every position, so all are scored."""
-    has_head, ids = EveryPosition.fits(module), both.values
+    has_head, ids = isinstance(module, nn.Module) and EveryPosition.fits(module), both.values
     is_padded = has_head and module.config.pad_token_id in ids[:, -1].tolist()
     if (
         ids.ndim != 2
+        or ids.is_floating_point()
         or is_padded
         or both.keywords.keys() - {"attention_mask"}
         or not all(map(torch.all, both.keywords.values()))
@@ -130,17 +133,21 @@ def _decoder(module: Any, both: Inputs, options: ScoringOptions, place: Any, dty
         )
     if options.layer_nodes:
         raise EdgewiseError("`layer_nodes` joins the channels of an MLP or a CNN. A transformer's nodes are heads.")
-    source = EveryPosition(module) if has_head else language_model_in(module)
-    precision = getattr(torch, dtype) if dtype else dtype_in_memory(source, options.is_exact)
-    is_own = not dtype and precision == source.get_input_embeddings().weight.dtype  # an adapter may be wider
-    found = trace_decoder(source, place, None if is_own else precision)
-    found.transformer.require_room(ids.shape[1])
+    if isinstance(module, LanguageModel):
+        source, transformer = module.source, module.transformer
+        width = transformer.logits(transformer.zeros(1, transformer.d_model).to(transformer.dtype)).shape[-1]
+    else:
+        source = EveryPosition(module) if has_head else language_model_in(module)
+        precision = getattr(torch, dtype) if dtype else dtype_in_memory(source, options.is_exact)
+        is_own = not dtype and precision == source.get_input_embeddings().weight.dtype  # an adapter may be wider
+        found = trace_decoder(source, place, None if is_own else precision)
+        transformer, width = found.transformer, found.logits.shape[-1]
+    transformer.require_room(ids.shape[1])
     _require_known_tokens(ids, len(source.get_input_embeddings().weight))
     n_scored = ids.shape[1] if callable(options.metric) and not has_head else 1
     rows = zip(*(half.tolist() for half in ids.chunk(2)), strict=True)
     pairs = [Pair(i, tuple(a), tuple(b), (UNKNOWN_CLASS,) * n_scored) for i, (a, b) in enumerate(rows)]
-    width = found.logits.shape[-1]
-    return found.transformer, pairs, (width,) if has_head else (n_scored, width)
+    return transformer, pairs, (width,) if has_head else (n_scored, width)
 
 
 def _require_known_tokens(ids: Tensor, vocab: int) -> None:

@@ -23,6 +23,7 @@ from typing import Annotated, Any, ClassVar, ParamSpec, Self, TypeVar, Union, ge
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from edgewise.errors import EdgewiseError
+from edgewise.options.loaded import with_loading_options
 from edgewise.progress import without_library_bars
 from edgewise.records import Record
 
@@ -201,6 +202,7 @@ class Command(Options):
             if unfit := [name for name in keywords if name in kind.own() and name not in declared]:
                 raise EdgewiseError(f"The option {unfit[0]} does not apply to `{cls.name}`. Leave it out.")
         _require_known(keywords, declared)
+        keywords = with_loading_options(keywords, declared)
         given = {name: _plain(value, declared[name].kinds) for name, value in keywords.items()}
         values = {name: each.default for name, each in declared.items() if each.default is not ...} | given
         groups = {

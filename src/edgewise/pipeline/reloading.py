@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import METHODS, METRICS, HardwareOptions, Metric, ModelSpec, ScoringOptions, TaskOptions
+from edgewise.options.loaded import Loaded
 from edgewise.pipeline.plan import read_task
 from edgewise.store.legacy import require_own_tokens
 from edgewise.store.scores import RunScores
@@ -53,7 +54,8 @@ def reload_scorer(
         raise EdgewiseError("The run's model was one in memory. Give it again from Python, with `model=`.")
     if source == run.model.source and run.model.revision:
         source = f"{source.partition('@')[0]}@{run.model.revision}"
-    hardware = hardware.replace(dtype=hardware.dtype or run.model.dtype)
+    if not isinstance(source, Loaded):
+        hardware = hardware.replace(dtype=hardware.dtype or run.model.dtype)
 
     from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
 

@@ -12,6 +12,7 @@ from edgewise.models.loading.folders import short_name
 from edgewise.options.commands import TARGET_GAP, ReproduceOptions, TrainingOptions
 from edgewise.options.fields import command
 from edgewise.options.groups import DEFAULT_MODEL, HardwareOptions, ScoringOptions, WorkerOptions
+from edgewise.options.loaded import Loaded, origin_of
 from edgewise.progress import ProgressDisplay
 from edgewise.recipes.claims import CaseStudy
 from edgewise.recipes.paper import addition, boolean, chain_of_thought
@@ -83,6 +84,9 @@ def reproduce(options: ReproduceOptions) -> Result:
     settings["method"] = options.scoring.resolved(_METRIC, given, options.declared()).method
     for_every_run |= {"method": settings["method"], "model": model, "tokenizer": tokenizer, "progress": progress}
 
+    if isinstance(model, Loaded) and not model._spec.scoring.bos:
+        raise EdgewiseError("The paper's prompts start with a BOS. Give a model that was loaded without `bos=False`.")
+    model = origin_of(model)
     name = str(model) if isinstance(model, str | Path) else getattr(model, "name_or_path", "") or "a model in memory"
     arguments = {"recipe": recipe, "model": name} | {k: v for k, v in settings.items() if k not in _HARDWARE}
     title = f"reproduce {recipe} {short_name(name)}"

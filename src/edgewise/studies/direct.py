@@ -14,6 +14,7 @@ from edgewise.models.loading.folders import pinned
 from edgewise.options.commands import AttributeOptions, InspectOptions
 from edgewise.options.fields import command
 from edgewise.options.groups import ModelSpec, ScoringOptions, has_direction
+from edgewise.options.loaded import Loaded
 
 if TYPE_CHECKING:
     from edgewise.workers.scorer import Scorer
@@ -35,10 +36,14 @@ def attribute(options: AttributeOptions) -> SoftCircuit:
     scoring, hardware = options.scoring.replace(method=method).resolved("kl", given, changeable), options.hardware
 
     from edgewise.methods.attribute import score_tensors  # it imports PyTorch
+    from edgewise.workers.scorer import held_model
 
     clean, corrupted = (x if isinstance(x, Mapping) else {"input_ids": x} for x in (options.clean, options.corrupted))
+    model, batch_tokens = options.model, hardware.batch_tokens
+    if isinstance(model, Loaded):
+        model, batch_tokens = held_model(model, hardware), batch_tokens or model._spec.hardware.batch_tokens
     graph, scores, nodes = score_tensors(
-        options.model, clean, corrupted, scoring, hardware.device, hardware.dtype, hardware.batch_tokens
+        model, clean, corrupted, scoring, hardware.device, hardware.dtype, batch_tokens
     )
     edges = scoring.edge_numbers(graph) if scoring.edges else None
     metric_name = scoring.metric_name

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from edgewise.models.loading.folders import pinned
 from edgewise.options.commands import PatchableOptions
 from edgewise.options.fields import command, whole_number
 from edgewise.options.groups import ModelSpec
+from edgewise.options.loaded import Loaded
 from edgewise.pipeline.plan import is_classifier
 from edgewise.stats.estimates import Floats
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(init=False, eq=False, repr=False)
-class PatchableModel:
+class PatchableModel(Loaded):
     """A model to intervene on. It is loaded and checked once, and a model in memory is never changed.
 
     Each call names its own intervention, which acts at every token. A node stands for all the edges out of it.
@@ -38,17 +39,21 @@ class PatchableModel:
         keep     a circuit to run alone: every other edge is patched if there is a `source`, and otherwise ablated
     """
 
-    _model: "LanguageModel"
     _chat: bool
 
     @command(PatchableOptions)
     def __init__(self, options: PatchableOptions) -> None:
-        from edgewise.workers.scorer import load_scorer  # it imports PyTorch, so any mistake has been reported first
+        from edgewise.workers.scorer import hold  # it imports PyTorch, so any mistake has been reported first
 
         spec = ModelSpec(pinned(options.model), options.tokenizer, options.scoring, options.hardware, precise=True)
         if is_classifier(spec.source):
             raise EdgewiseError("`PatchableModel` takes a language model. For a classifier, use `evaluate`.")
-        self._model, self._chat = cast("LanguageModel", load_scorer(spec).model), options.scoring.chat
+        self._spec, self._held, self._chat = spec, hold(spec), options.scoring.chat
+
+    @property
+    def _model(self) -> "LanguageModel":
+        """Read this once in a call, since it looks for changes to a module in memory."""
+        return self._held.current()
 
     def __repr__(self) -> str:
         return f"<PatchableModel: {self._model.name}, {self._model.transformer.graph.n_edges:,} edges>"

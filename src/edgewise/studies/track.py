@@ -17,6 +17,7 @@ from edgewise.models.loading.folders import (
 )
 from edgewise.options.commands import CircuitOptions, StabilityOptions, TrackOptions
 from edgewise.options.fields import command
+from edgewise.options.loaded import origin_of
 from edgewise.pipeline.plan import Plan, is_classifier, plan_study
 from edgewise.progress import ProgressDisplay
 from edgewise.records import digest
@@ -115,6 +116,7 @@ def _arguments(options: TrackOptions, plan: Plan, series: Checkpoints) -> dict[s
     """As the summary records them. A model or tokenizer that was given in memory is None."""
 
     def address(source: Any) -> str | None:
+        source = origin_of(source)
         return str(located(source)) if isinstance(source, str | Path) else None
 
     listed = () if series.folder else series.in_order[options.base is not None :]
@@ -138,9 +140,9 @@ def _extent(plan: Plan, series: Checkpoints) -> dict[str, Any]:
     """How far the run goes. The checkpoints within a folder do not count, since a trainer may delete them."""
     n, accuracy_n = max(plan.sizes.values()), plan.scoring.accuracy_n
     models = [
-        str(located(each.source)) if each.is_named else each.name
+        str(located(each.origin)) if each.is_named else each.name
         for each in series.in_order
-        if not (each.is_named and series.folder in Path(each.source).absolute().parents[:2])
+        if not (each.is_named and series.folder in Path(each.origin).absolute().parents[:2])
     ]
     return {"n": n, "accuracy_n": n if accuracy_n is None else accuracy_n, "model": models}
 

@@ -15,6 +15,7 @@ from uuid import uuid4
 from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import located
 from edgewise.options.groups import ModelSpec, ScoringOptions, WorkerOptions
+from edgewise.options.loaded import Loaded
 from edgewise.progress import ProgressCallback, ProgressDisplay, ignore_progress, progress_share
 from edgewise.store.folder import Piece
 from edgewise.store.store import Store, Work
@@ -243,6 +244,8 @@ def _sendable(spec: ModelSpec, where: WorkerOptions) -> ModelSpec:
     """A worker has a working directory of its own, and none of this process's objects."""
     if is_in_memory(spec.sample or ""):
         raise EdgewiseError("Workers cannot reach inputs that are in memory. Give files of images, or use no workers.")
+    if isinstance(spec.source, Loaded):
+        raise EdgewiseError("Workers cannot reach a PatchableModel. Give its name or folder, or use no workers.")
     if not spec.is_named or not isinstance(spec.tokenizer, str | Path | None):
         raise EdgewiseError(
             "Each worker loads the model and the tokenizer itself, so give them as names or folders. "

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from edgewise.engine.labelled import ClassifierEngine
 from edgewise.engine.language import LanguageEngine
 from edgewise.engine.pairs import Pair
 from edgewise.engine.protocol import Engine
+from edgewise.errors import EdgewiseError
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.interventions import run_circuits
@@ -24,11 +26,13 @@ from edgewise.models.classifiers.classifier import Classifier
 from edgewise.models.decoder.generation import Request, generate
 from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.decoder.transformer import Transformer
-from edgewise.models.devices import checked_device, within_memory
+from edgewise.models.devices import checked_device, device_of, within_memory
 from edgewise.models.loading.folders import classifier_kind, located
+from edgewise.models.loading.held import Held
 from edgewise.models.loading.language_model import LanguageModel, random_model
 from edgewise.models.tensors import Outputs
-from edgewise.options.groups import ModelSpec, ScoringOptions
+from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
+from edgewise.options.loaded import Loaded, origin_of
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.store.summaries import ModelRecord
 
@@ -105,6 +109,8 @@ class Scorer:
 
 
 def load_scorer(spec: ModelSpec) -> Scorer:
+    if isinstance(spec.source, Loaded):
+        return _scorer_of_held(spec)
     hardware, device = spec.hardware, spec.hardware.device
     if device is None and not spec.is_named:  # a model in memory stays where it is
         device = "mps" if str(getattr(spec.source, "device", "")).startswith("mps") else "cpu"
@@ -113,6 +119,41 @@ def load_scorer(spec: ModelSpec) -> Scorer:
     model = kind.load(spec, str(usable) if fallback_notices else hardware.device)
     model = replace(model, notices=(*fallback_notices, *model.notices))
     return Scorer(kind(model, spec.scoring), hardware.batch_tokens or default_batch_tokens(model.network))
+
+
+def hold(spec: ModelSpec) -> Held:
+    """Load a language model for a `PatchableModel` to keep."""
+    return Held(origin_of(spec.source), lambda: cast("LanguageModel", load_scorer(spec).model))
+
+
+def held_model(loaded: Loaded, hardware: HardwareOptions) -> LanguageModel:
+    """A model is not moved or converted for one call, since a second copy of it may not fit in memory."""
+    model, device_map = loaded._held.current(), loaded._spec.hardware.device_map
+    conflicts = {
+        f"in {model.dtype}, not {hardware.dtype}": hardware.dtype not in (None, model.dtype),
+        f"with device_map={device_map!r}, not {hardware.device_map!r}": hardware.device_map not in (None, device_map),
+        f"on {', '.join(map(str, model.network.devices))}, not {hardware.device}": (
+            hardware.device and [device_of(hardware.device)] != model.network.devices
+        ),
+    }
+    if how := next((how for how, applies in conflicts.items() if applies), None):
+        raise EdgewiseError(
+            f"This PatchableModel was loaded {how}. Leave that option out, or give as `model` what it was loaded from."
+        )
+    return model
+
+
+def _scorer_of_held(spec: ModelSpec) -> Scorer:
+    model, own, scoring = held_model(spec.source, spec.hardware), spec.source._spec, spec.scoring
+    batch_tokens = spec.hardware.batch_tokens or own.hardware.batch_tokens
+    tokenizer = None if spec.tokenizer == own.tokenizer else spec.tokenizer
+    if scoring.random_weights or scoring.layer_nodes:  # loading draws the first, and refuses the second
+        hardware = own.hardware.replace(dtype=model.dtype, batch_tokens=batch_tokens)
+        tokenizer = model.tokenizer.inner if tokenizer is None else tokenizer
+        return load_scorer(replace(spec, source=origin_of(spec.source), tokenizer=tokenizer, hardware=hardware))
+    if tokenizer is not None or (scoring.bos, scoring.chat) != (own.scoring.bos, own.scoring.chat):
+        model = spec.source._held.with_tokenizer(model, tokenizer, scoring.bos, scoring.chat)
+    return Scorer(LanguageEngine(model, scoring), batch_tokens or default_batch_tokens(model.network))
 
 
 @dataclass(frozen=True)
@@ -128,7 +169,8 @@ class ModelInfo:
 
     def named_as_in(self, spec: ModelSpec) -> "ModelInfo":
         """With the name that the user gave. A worker was sent a folder's absolute path instead."""
-        names = {"name": str(spec.source), "source": str(located(spec.source))} if spec.is_named else {}
+        source = origin_of(spec.source)
+        names = {"name": str(source), "source": str(located(source))} if isinstance(source, str | Path) else {}
         return replace(self, record=self.record.model_copy(update=names))
 
 

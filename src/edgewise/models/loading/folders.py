@@ -16,6 +16,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from edgewise.errors import EdgewiseError
+from edgewise.options.loaded import origin_of
 from edgewise.text import listed
 
 SHIPPED = "edgewise/dyck-2"
@@ -68,6 +69,7 @@ def located(name: str | Path) -> str | Path:
 
 def language_of(model: Any) -> dict[str, Any]:
     """The language that `train` trained a checkpoint on. Empty for any other model."""
+    model = origin_of(model)
     if not isinstance(model, str | Path):
         return getattr(getattr(model, "config", None), "language", None) or {}
     folder = folder_of(model)
@@ -113,12 +115,16 @@ def _hub_config(name: str, revision: str) -> str:
 class Checkpoint:
     name: str
     source: Any
-    """A hub name, a folder, or a model in memory."""
+    """A hub name, a folder, a model in memory, or a `PatchableModel`."""
     step: int | None = None
 
     @property
+    def origin(self) -> Any:
+        return origin_of(self.source)
+
+    @property
     def is_named(self) -> bool:
-        return isinstance(self.source, str | Path)
+        return isinstance(self.origin, str | Path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,8 +184,10 @@ def listed_checkpoints(models: Any) -> tuple[list[Checkpoint], list[str]]:
 
 
 def checkpoint_of(model: Any, name: str | None = None, number: int = 1) -> Checkpoint:
+    if isinstance(origin := origin_of(model), str | Path) and origin is not model:
+        return Checkpoint(name or str(origin), model)
     if not isinstance(model, str | Path):
-        if not hasattr(model, "forward"):
+        if not hasattr(origin, "forward"):
             raise EdgewiseError(f"A checkpoint is a hub name, a folder or a model, not a {type(model).__name__}.")
         return Checkpoint(name or f"model {number}", model)
     folder = folder_of(model)
@@ -192,7 +200,7 @@ def checkpoint_of(model: Any, name: str | None = None, number: int = 1) -> Check
 
 def after_base(base: Any, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
     """The model that training started from goes first, as step 0 unless a checkpoint is that."""
-    first = checkpoint_of(base, None if isinstance(base, str | Path) else "base")
+    first = checkpoint_of(base, None if isinstance(origin_of(base), str | Path) else "base")
     has_room = all(each.step for each in checkpoints)
     return _named_apart([replace(first, step=0 if has_room else None), *checkpoints])
 

@@ -131,9 +131,7 @@ def load_model(
         kernel_error = check_quantised_layers(text_model, _dtype_of(model))
         # An adapter may be in float32 on a model in 16 bits, and stays so unless another dtype is asked for.
         traced = trace_decoder(text_model, place, None if precision == _dtype_of(model) else precision)
-    first = first_tokens(tokenizer, chat) if bos else ()
-    ends, vocab = _end_tokens(model, tokenizer), traced.transformer.vocab
-    rules = Tokenizer(tokenizer, next(iter(first), None), ends, vocab, first[1:])
+    rules = tokenizer_of(model, tokenizer, traced.transformer.vocab, bos, chat)
     if kernel_error is not None:
         notices.append("The weights are quantised, and are scored as they are. Activations are not quantised.")
     loaded = LanguageModel(name, files.commit, traced, rules, model, tuple(notices), kernel_error)
@@ -207,6 +205,12 @@ def load_tokenizer(source: Any) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up where the files are missing
         raise EdgewiseError(f"{tokenizer.name_or_path!r} holds no tokenizer. Save the tokenizer beside the model.")
     return tokenizer
+
+
+def tokenizer_of(model: Any, source: Any, vocab: int, bos: bool, chat: bool) -> Tokenizer:
+    inner = load_tokenizer(source)
+    first = first_tokens(inner, chat) if bos else ()
+    return Tokenizer(inner, next(iter(first), None), _end_tokens(model, inner), vocab, first[1:])
 
 
 def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:

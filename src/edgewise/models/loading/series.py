@@ -1,7 +1,7 @@
 """What the small files of a series' checkpoints show: whether they can be compared, and which tokenizer serves all."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from edgewise.models.loading.folders import Checkpoint, folder_of
 from edgewise.models.loading.language_model import bears_16_bits, load_tokenizer
 from edgewise.models.loading.pretrained import Pretrained
 from edgewise.models.tokenizer import first_tokens
+from edgewise.options.loaded import Loaded
 from edgewise.records import digest
 from edgewise.text import listed
 
@@ -34,6 +35,9 @@ class CheckpointFiles:
     @staticmethod
     def of(checkpoint: Checkpoint, may_look_up: bool) -> "CheckpointFiles":
         """With `may_look_up`, a model in memory has the tokenizer of the name that it was loaded by."""
+        if isinstance(checkpoint.source, Loaded):  # its files may have changed since, so they give no signature
+            own = CheckpointFiles.of(replace(checkpoint, source=checkpoint.origin), may_look_up)
+            return replace(own, signature=None, tokenizer=None if checkpoint.source._spec.tokenizer else own.tokenizer)
         if not checkpoint.is_named:
             model = unwrapped(checkpoint.source) if isinstance(checkpoint.source, torch.nn.Module) else None
             name = getattr(model, "name_or_path", None)
@@ -73,6 +77,8 @@ def common_dtype(checkpoints: Sequence[Checkpoint], files: Sequence[CheckpointFi
 
 
 def _own_dtype(source: Any) -> torch.dtype | None:
+    if isinstance(source, Loaded):
+        return getattr(torch, source._held.dtype)
     weights = source.parameters() if isinstance(source, torch.nn.Module) else ()
     return next((weight.dtype for weight in weights if weight.is_floating_point()), None)
 
