@@ -9,6 +9,8 @@ from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
+
 from edgewise.engine import language, responses
 from edgewise.formation import diagnostics
 from edgewise.models.decoder.transformer import Transformer
@@ -241,10 +243,25 @@ def script_replies(patch, reply):
     """The model replies with this function of its prompt's tokens, for as long as it is allowed to."""
 
     def allowed(request):
-        whole = reply(request.prompt)
-        return next(whole[:n] for n in range(1, len(whole) + 1) if n == request.limit or request.stops(whole[:n]))
+        whole, is_enough = reply(request.prompt), request.is_enough or (lambda _: False)
+        starts = (whole[:n] for n in range(1, len(whole) + 1))
+        return next(each for each in starts if len(each) == request.limit or request.stops(each) or is_enough(each))
 
     patch.setattr(responses, "generate", lambda _, requests: list(map(allowed, requests)))
+
+
+def plain_replies(patch, source):
+    """The slow twin of generation: Hugging Face's model writes each reply whole, a token at a time, with no draft."""
+
+    def whole(request):
+        reply = ()
+        while not reply or not (len(reply) == request.limit or request.stops(reply)):
+            logits = source(torch.tensor([request.prompt + reply])).logits[0, -1].tolist()
+            allowed = request.allowed if request.allowed and not reply else range(len(logits))
+            reply += (max(allowed, key=logits.__getitem__),)
+        return reply
+
+    patch.setattr(responses, "generate", lambda _, requests: list(map(whole, requests)))
 
 
 def _before(patch, owner, name, before):

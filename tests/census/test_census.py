@@ -1,6 +1,7 @@
 """A varied sample of the census, and everything else that a user does with a model whose nodes are of a new kind."""
 
 import json
+from dataclasses import replace
 
 import huggingface_hub
 import numpy as np
@@ -102,7 +103,10 @@ def test_a_knockout_equals_the_circuit_of_all_other_edges(model):
 
 def test_generation_equals_one_token_at_a_time(model):
     requests = [Request(pair.clean, limit) for pair, limit in zip(agreement.PAIRS, [3, 1, 2], strict=False)]
-    for request, reply in zip(requests, generate(model.transformer, requests), strict=True):
+    replies = generate(model.transformer, requests)
+    guessed = [replace(each, draft=(reply[0] + 1, 5)) for each, reply in zip(requests, replies, strict=True)]
+    assert generate(model.transformer, guessed) == replies  # nothing of a wrong draft stays in the cache
+    for request, reply in zip(requests, replies, strict=True):
         expected = ()
         for _ in range(request.limit):
             expected += (int(their_logits(model, request.prompt + expected).argmax()),)

@@ -4,7 +4,7 @@ from jaxtyping import TypeCheckError
 
 from edgewise.models.decoder.generation import Request, generate
 from edgewise.models.decoder.packing import PackedBatch
-from tests import tiny, twin
+from tests import seams, tiny, twin
 
 ROWS = [pair.clean for pair in tiny.pairs()]
 
@@ -101,7 +101,22 @@ def test_generation_equals_one_token_at_a_time(family):
         assert reply == expected
 
 
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_a_draft_changes_no_reply_and_a_right_one_takes_one_pass(family, monkeypatch):
+    model, passes = tiny.model(family, "float32").transformer, []
+    replies = generate(model, [Request(row, 6) for row in ROWS])
+    for first in range(3):
+        drafts = [(*reply[: first + i], 9, *reply[first + i + 1 :], 9)[: 7 - i] for i, reply in enumerate(replies)]
+        assert generate(model, [Request(row, 6, draft=x) for row, x in zip(ROWS, drafts, strict=True)]) == replies
+    seams.watch_batches(monkeypatch, passes.append)
+    generate(model, [Request(row, 1) for row in ROWS])
+    for_one_token = len(passes)
+    assert generate(model, [Request(row, 6, draft=x) for row, x in zip(ROWS, replies, strict=True)]) == replies
+    assert len(passes) == 2 * for_one_token
+
+
 def test_generation_ends_at_a_stop_and_at_the_context():
     model = tiny.model("gpt2", "float32").transformer
     stopped, full = generate(model, [Request(ROWS[0], 9, lambda reply: len(reply) == 2), Request((7,) * 2046, 9)])
     assert (len(stopped), len(full)) == (2, 3)
+    assert generate(model, [Request((7,) * 2046, 9, draft=full * 3)]) == [full]

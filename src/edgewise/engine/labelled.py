@@ -73,6 +73,7 @@ class ClassifierEngine(Engine):
         limit: int | None,
         batch_tokens: int,
         on_progress: ProgressCallback,
+        may_cut: Sequence[bool] = (),
     ) -> list[Response]:
         classes = _classify(self.model, examples, batch_tokens, on_progress, prompting.forced)
         predictions = ((pair, number, self.model.class_name(number)) for pair, number in classes)

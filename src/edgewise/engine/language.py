@@ -115,10 +115,11 @@ class LanguageEngine(Engine):
         limit: int | None,
         batch_tokens: int,
         on_progress: ProgressCallback,
+        may_cut: Sequence[bool] = (),
     ) -> list[Response]:
         if self.options.is_own_response:  # the whole reply is scored, and not only its first word
             examples = [each if each.has_answer else replace(each, answer=" ") for each in examples]
-        return respond(self.model, examples, prompting, self.options.chat, limit, batch_tokens, on_progress)
+        return respond(self.model, examples, prompting, self.options.chat, limit, batch_tokens, on_progress, may_cut)
 
     def prefers_answers(self, examples: Sequence[Example], batch_tokens: int) -> list[bool | None]:
         return prefers_answers(self.model, examples, batch_tokens)

@@ -39,6 +39,8 @@ class Response:
     grade: Grade
     prefers_answer: bool | None = None
     """Whether the answer is likelier than the wrong answer, if the two were compared."""
+    cut_short: bool = False
+    """Whether it was left unfinished once its grade was settled. Its text then ends with an ellipsis."""
 
 
 class PairTexts(NamedTuple):
@@ -105,8 +107,10 @@ class Engine(ABC):
         limit: int | None,
         batch_tokens: int,
         on_progress: ProgressCallback,
+        may_cut: Sequence[bool] = (),
     ) -> list[Response]:
-        """The graded answer to each clean prompt, of at most `limit` tokens."""
+        """The graded answer to each clean prompt, of at most `limit` tokens. Of those that `may_cut` marks, only the
+        grade is wanted."""
 
     @abstractmethod
     def prefers_answers(self, examples: Sequence[Example], batch_tokens: int) -> list[bool | None]:

@@ -1,7 +1,13 @@
-"""What a language model answers, greedily, and whether that is right."""
+"""What a language model answers, greedily, and whether that is right.
+
+The answer is the reply's draft, so one pass shows how far the model would follow it, and what it would write next.
+A reply that is wanted only for its grade is cut short once that is settled (tasks/settling.py).
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from random import Random
 
 from edgewise.engine.batches import chunks
@@ -15,6 +21,7 @@ from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.progress import ProgressCallback, ignore_progress
 from edgewise.tasks.examples import Example, TokenId
 from edgewise.tasks.prompting import Grade, Prompting, before_stop, grade, stops_of
+from edgewise.tasks.settling import CUT_SHORT, can_settle, is_settled
 
 _OWN_ANSWER_TOKENS = 3
 LONG_RESPONSE = 128
@@ -28,30 +35,38 @@ def respond(
     limit: int | None,
     batch_tokens: int,
     on_progress: ProgressCallback = ignore_progress,
+    may_cut: Sequence[bool] = (),
 ) -> list[Response]:
     """Answer each clean prompt, until a stop string, an end token or `limit` tokens.
 
     With no limit, a reply gets two tokens more than the answer, so that "91.5" is not graded as "91". A chat
-    model gets at least `LONG_RESPONSE`, since it may write a sentence before its answer.
+    model gets at least `LONG_RESPONSE`, since it may write a sentence before its answer. `may_cut` says of each
+    example whether its reply may be cut short. By default none is.
     """
     tokenizer, stop_strings = model.tokenizer, stops_of(prompting, chat)
-    read = tokenizer.reading_ahead(examples, lambda each: [] if prompting.forced else _texts_to_encode(each))
-    requests = [_request(example, prompting, tokenizer, chat, limit) for example in read]
+    read = tokenizer.reading_ahead(examples, partial(_texts_to_encode, prompting=prompting, chat=chat))
+    requests = [
+        _request(example, prompting, tokenizer, chat, limit, is_cut)
+        for example, is_cut in zip(read, may_cut or [False] * len(examples), strict=True)
+    ]
     replies, responses = _generate(model.transformer, requests, batch_tokens, on_progress), []
     for example, asked, reply in zip(examples, requests, replies, strict=True):
         if not example.has_answer:
             responses.append(_own_answer(example, asked.prompt, reply, tokenizer))
             continue
-        text = tokenizer.decode(reply, asked.prompt)
+        cut_short = bool(asked.is_enough) and not asked.has_ended(reply, model.transformer.context)
         if prompting.forced:
             text = _options(example, prompting)[asked.allowed.index(reply[0])]
-        elif asked.allowed:  # the reply has written the prompt's end again
-            text = text.removeprefix(tokenizer.decode(tokens_to_complete(example, prompting, tokenizer), asked.prompt))
+        else:
+            text = tokenizer.decode(reply, asked.prompt) + CUT_SHORT * cut_short
+            if asked.allowed:  # the reply has written the prompt's end again
+                written = tokens_to_complete(example, prompting, tokenizer)
+                text = text.removeprefix(tokenizer.decode(written, asked.prompt))
         if isinstance(example.answer, TokenId):
             graded = Grade(TokenId.of(reply[0]), 0, reply[0] == example.answer.number)
         else:
             graded = grade(text, example, prompting, chat)
-        responses.append(Response(asked.prompt, reply, before_stop(text, stop_strings), graded))
+        responses.append(Response(asked.prompt, reply, before_stop(text, stop_strings), graded, cut_short=cut_short))
     return responses
 
 
@@ -69,10 +84,19 @@ def up_to_first_text(tokens: Tokens, prompt: Tokens, tokenizer: Tokenizer) -> tu
     return tokens[:1], tokenizer.inner.convert_ids_to_tokens(tokens[0])
 
 
-def _texts_to_encode(example: Example) -> list[str]:
-    example = with_some_answer(example)
-    may_merge = not isinstance(example.answer, TokenId) and not example.answer.startswith(" ")
-    return [example.clean.rstrip(" "), *([example.clean + example.answer] if may_merge else [])]
+def _texts_to_encode(example: Example, prompting: Prompting, chat: bool) -> list[str]:
+    if prompting.forced:
+        return []
+    if not example.has_answer or isinstance(example.answer, TokenId):
+        return [example.clean.rstrip(" ")]
+    may_merge = not example.answer.startswith(" ")
+    texts = [example.clean.rstrip(" "), example.answer, *([example.clean + example.answer] if may_merge else [])]
+    return texts if prompting.reasons else [*texts, _as_expected(example, prompting, chat)]
+
+
+def _as_expected(example: Example, prompting: Prompting, chat: bool) -> str:
+    """The prompt, and the reply of a model that knows the answer and follows the shots."""
+    return "".join([example.clean, example.answer, *stops_of(prompting, chat)[:1]])
 
 
 def prefers_answers(model: LanguageModel, examples: Sequence[Example], batch_tokens: int) -> list[bool | None]:
@@ -87,7 +111,9 @@ def prefers_answers(model: LanguageModel, examples: Sequence[Example], batch_tok
     return [prefers.get(number) for number in range(len(examples))]
 
 
-def _request(example: Example, prompting: Prompting, tokenizer: Tokenizer, chat: bool, limit: int | None) -> Request:
+def _request(
+    example: Example, prompting: Prompting, tokenizer: Tokenizer, chat: bool, limit: int | None, may_cut: bool
+) -> Request:
     if not example.has_answer:
         example, prompting, limit = with_some_answer(example), Prompting(), _OWN_ANSWER_TOKENS
     if prompting.forced:
@@ -99,15 +125,40 @@ def _request(example: Example, prompting: Prompting, tokenizer: Tokenizer, chat:
         room = max(2 + max(len(tokenizer.bare(x)) for x in answers), LONG_RESPONSE * chat) if limit is None else limit
         prompt, limit = tokenizer.prompt(example.clean), room
 
-    def stops(reply: Tokens) -> bool:
-        text = tokenizer.decode(reply, prompt).lstrip()
-        return reply[-1] in tokenizer.ends or any(stop in text for stop in stops_of(prompting, chat))
+    stop_strings, cut = stops_of(prompting, chat), tokens_to_complete(example, prompting, tokenizer)
+    stem = prompt[: len(prompt) - len(cut)]
 
-    if cut := tokens_to_complete(example, prompting, tokenizer):
-        prompt = prompt[: -len(cut)]
-        own = tokenizer.encode(example.clean + example.answer)[len(prompt) :][:1]
-        return Request(prompt, limit + len(cut), stops, allowed=tuple(sorted({*own, *tokenizer.extensions(cut[0])})))
-    return Request(prompt, limit, stops)
+    def stops(reply: Tokens) -> bool:
+        if reply[-1] in tokenizer.ends:
+            return True
+        return any(stop in tokenizer.decode(reply, stem).lstrip() for stop in stop_strings)
+
+    def is_enough(reply: Tokens) -> bool:
+        text, written = tokenizer.decode(reply, stem), tokenizer.decode(cut, stem)
+        if written.startswith(text) or _may_read_otherwise(text, reply[-1], tokenizer):
+            return False
+        return is_settled(text.removeprefix(written), example, prompting, chat)
+
+    request = Request(stem, limit + len(cut), stops)
+    if isinstance(example.answer, TokenId) or prompting.reasons:
+        return request
+    if cut:
+        own = tokenizer.encode(example.clean + example.answer)[len(stem) :][:1]
+        request = replace(request, allowed=tuple(sorted({*own, *tokenizer.extensions(cut[0])})))
+    expected = tokenizer.encode(_as_expected(example, prompting, chat))
+    draft = expected[len(stem) :] if expected[: len(stem)] == stem else tokenizer.bare(example.answer)
+    return replace(
+        request,
+        draft=draft[:-1] if stop_strings else draft,  # nothing follows the token that completes a stop string
+        is_enough=is_enough if may_cut and can_settle(prompting, chat) else None,
+    )
+
+
+def _may_read_otherwise(text: str, last: int, tokenizer: Tokenizer) -> bool:
+    """Whether later tokens could change the text so far. They may complete a character. And SentencePiece reads a run
+    of bytes, such as `<0x0A>`, as a whole, so that one bad byte spoils those before it."""
+    name = tokenizer.inner.convert_ids_to_tokens(last) or "<"
+    return text.endswith("\N{REPLACEMENT CHARACTER}") or name.startswith("<")
 
 
 def tokens_to_complete(example: Example, prompting: Prompting, tokenizer: Tokenizer) -> Tokens:
@@ -181,9 +232,11 @@ def _generate(
         return []
     shared = common_length(*(request.prompt for request in requests))
     per_cached = model.cached_cost(max(len(request.prompt) for request in requests))
-    costs = [model.scored_cost + (len(x.prompt) - shared + x.limit) * per_cached for x in requests]
+    costs = [model.scored_cost + (len(x.prompt) - shared + len(x.draft) + x.limit) * per_cached for x in requests]
+    # The replies that run to their end go together, so that the other batches take few passes.
+    order = sorted(range(len(requests)), key=lambda i: (not requests[i].is_enough, costs[i]))
     replies: dict[int, Tokens] = {}
-    for chunk in chunks(sorted(range(len(requests)), key=costs.__getitem__), costs.__getitem__, batch_tokens):
+    for chunk in chunks(order, costs.__getitem__, batch_tokens):
         replies.update(zip(chunk, generate(model, [requests[i] for i in chunk]), strict=True))
         on_progress(len(chunk) / len(requests))
     return [replies[i] for i in range(len(requests))]

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, RowPlace, with_blanks
 from edgewise.errors import EdgewiseError
-from edgewise.models.tokenizer import Tokenizer, common_length
+from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.pipeline.plan import Plan, require_answers
 from edgewise.progress import ProgressCallback
 from edgewise.records import digest
 from edgewise.store.scores import SubtaskRecord
+from edgewise.store.summaries import PAIRS_OF_A_SUBTASK, WHOLE_RESPONSES
 from edgewise.tasks.examples import Conversation, Example, TokenId, with_answers
 from edgewise.tasks.prompting import Prompting, shot_count
 from edgewise.tasks.task import Subtask, Task, clusters_of, first_unanswered, gives_wrong_answers, rows_of
@@ -66,6 +67,8 @@ class SubtaskExamples:
     """Whether each example's sketch is kept under any method, and not only under Fisher's."""
     keeps_prefixes: bool = True
     """Whether scoring reuses what grading has run of the prompts. That changes the scores' rounding."""
+    n_whole: int = WHOLE_RESPONSES
+    """The responses to the first so many examples are never cut short. They include those that the page shows."""
 
     @staticmethod
     def of_pairs(name: str, pairs: Sequence[Pair], n_blocks: int = 1, **changed_options: Any) -> "SubtaskExamples":
@@ -268,7 +271,17 @@ def tokenise(
         partners=partners,
         tokenizer_digest=engine.reading_digest(examples[to_score[0]].clean),
         completed=frozenset(completed),
+        n_whole=max([WHOLE_RESPONSES, *(pair.index + 1 for pair in shown_pairs(pairs.values()))]),
     )
+
+
+def shown_pairs(pairs: Iterable[Pair | Dropped]) -> list[Pair]:
+    """The first few that have different prompts."""
+    by_prompt: dict[Tokens, Pair] = {}
+    for pair in pairs:
+        if isinstance(pair, Pair) and len(by_prompt) < PAIRS_OF_A_SUBTASK:
+            by_prompt.setdefault(pair.prompt_tokens[0], pair)
+    return list(by_prompt.values())
 
 
 def _blanked(pairs: Sequence[Pair], tokenizer: Tokenizer) -> dict[int, Pair | Dropped]:

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, clean_to_clean, with_reply
 from edgewise.engine.protocol import FLOOR_BLOCKS, Response
@@ -27,34 +28,57 @@ from edgewise.tasks.task import Task
 from edgewise.workers.scorer import Scorer
 
 
+class _Question(NamedTuple):
+    example: Example
+    may_cut: bool
+    """Whether only the response's grade is wanted."""
+
+
 class ResponseCache:
     """The model's responses to a subtask's examples. Accuracy and pairs share them, so each is generated once."""
 
-    def __init__(self, scorer: Scorer, drawn: SubtaskExamples, shared: dict[Example, Response] | None = None) -> None:
+    def __init__(self, scorer: Scorer, drawn: SubtaskExamples, shared: dict[_Question, Response] | None = None) -> None:
         self._scorer, self._drawn, self._responses = scorer, drawn, {} if shared is None else shared
+        self._limit = response_limit(scorer.options, drawn.prompting)
 
     def at(self, indices: Sequence[int]) -> list[Response]:
         return self.to([(index, self._drawn.examples[index]) for index in indices])
 
     def to(self, asked: Sequence[tuple[int, Example]]) -> list[Response]:
-        """Each example comes with the index that an error would name it by."""
-        self.ask(_questions(self._drawn, asked))
-        return [self._responses[self._drawn.question_of(example)] for _, example in asked]
+        """Each example comes with its index, which an error would name it by."""
+        questions = self.questions(asked)
+        self.ask(dict(questions))
+        return [self._responses[question] for question, _ in questions]
 
-    def ask(self, questions: Mapping[Example, str], on_progress: ProgressCallback = ignore_progress) -> None:
-        """Generate the responses that are missing. Each question comes with its name, for an error."""
+    def questions(self, asked: Sequence[tuple[int, Example]]) -> list[tuple[_Question, str]]:
+        """Each with its name. No response is cut short if it has a limit of its own, since it is then scored or was
+        asked for; nor where grades choose the examples, since the page may then show any."""
+        drawn, cuts = self._drawn, self._limit is None and self._scorer.options.examples == "all"
+        return [
+            (
+                _Question(drawn.question_of(each), cuts and each.has_answer and i >= drawn.n_whole),
+                drawn.places.get(i) or f"The response to example {i + 1} of subtask {drawn.name!r}",
+            )
+            for i, each in asked
+        ]
+
+    def ask(self, questions: Mapping[_Question, str], on_progress: ProgressCallback = ignore_progress) -> None:
+        """Generate the responses that are missing."""
         scorer, prompting = self._scorer, self._drawn.prompting
         new = [each for each in questions if each not in self._responses]
-        limit = response_limit(scorer.options, prompting)
 
-        def answer(some: Sequence[Example], on_progress: ProgressCallback) -> list[Response]:
-            replies = scorer.engine.respond(some, prompting, limit, scorer.batch_tokens, on_progress)
+        def answer(asked: Sequence[_Question], on_progress: ProgressCallback) -> list[Response]:
+            some, may_cut = [each.example for each in asked], [each.may_cut for each in asked]
+            replies = scorer.engine.respond(some, prompting, self._limit, scorer.batch_tokens, on_progress, may_cut)
             if prompting.forced or all(each.wrong_answer is None for each in some):
                 return replies
             compared = zip(replies, scorer.engine.prefers_answers(some, scorer.batch_tokens), strict=True)
             return [replace(reply, prefers_answer=prefers) for reply, prefers in compared]
 
-        responses = within_memory(scorer, answer, new, lambda each: len(each.clean), questions.__getitem__, on_progress)
+        def length(question: _Question) -> int:
+            return len(question.example.clean)
+
+        responses = within_memory(scorer, answer, new, length, questions.__getitem__, on_progress)
         self._responses.update(zip(new, responses, strict=True))
 
 
@@ -62,19 +86,12 @@ def respond_together(
     scorer: Scorer, pieces: Sequence[SubtaskExamples], on_progress: ProgressCallback
 ) -> list[ResponseCache]:
     """A cache for each piece of one task, with the responses that it grades. Those are generated in common batches."""
-    responses: dict[Example, Response] = {}
-    caches, questions = [ResponseCache(scorer, drawn, responses) for drawn in pieces], dict[Example, str]()
-    for drawn in pieces:
-        questions |= _questions(drawn, [(index, drawn.examples[index]) for index in drawn.to_grade])
+    responses: dict[_Question, Response] = {}
+    caches, questions = [ResponseCache(scorer, drawn, responses) for drawn in pieces], dict[_Question, str]()
+    for cache, drawn in zip(caches, pieces, strict=True):
+        questions.update(cache.questions([(index, drawn.examples[index]) for index in drawn.to_grade]))
     caches[0].ask(questions, on_progress)
     return caches
-
-
-def _questions(drawn: SubtaskExamples, asked: Sequence[tuple[int, Example]]) -> dict[Example, str]:
-    return {
-        drawn.question_of(each): drawn.places.get(i) or f"The response to example {i + 1} of subtask {drawn.name!r}"
-        for i, each in asked
-    }
 
 
 def make_pairs(

@@ -161,6 +161,7 @@ def _record(scorer: Scorer, drawn: SubtaskExamples, responses: ResponseCache) ->
             extracted=response.grade.answer,
             correct=response.grade.correct if drawn.examples[index].has_answer else None,
             prefers_answer=response.prefers_answer,
+            cut_short=response.cut_short,
         )
         for index, response in zip(drawn.to_grade, responses.at(drawn.to_grade), strict=True)
     ]

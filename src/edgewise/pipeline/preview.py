@@ -23,7 +23,7 @@ from edgewise.findings.circuit import WHY_LEFT_OUT
 from edgewise.models.classifiers.readers import thumbnail
 from edgewise.models.quantised import stored_bytes
 from edgewise.models.tokenizer import PART_OF_A_CHARACTER, Tokens
-from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, draw_all, examples_with_ids
+from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, draw_all, examples_with_ids, shown_pairs
 from edgewise.pipeline.pairs import draw_floor, make_pairs, response_limit
 from edgewise.pipeline.pieces import cut_subtask, score_piece, time_exact_patching
 from edgewise.pipeline.plan import Plan
@@ -33,7 +33,7 @@ from edgewise.stats.top_edges import outline
 from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.store import Work
-from edgewise.store.summaries import ATTENDED_TOKENS, MOST_PATTERNS, PAIRS_OF_A_SUBTASK, ExamplePair
+from edgewise.store.summaries import ATTENDED_TOKENS, MOST_PATTERNS, ExamplePair
 from edgewise.tasks.examples import Example
 from edgewise.text import around_difference, counted
 from edgewise.workers.pool import ModelWorkers, StoredJobs, sharing_workers
@@ -249,7 +249,7 @@ _MOST_CHARACTERS = 400
 
 def example_pairs(run: RunScores, jobs: StoredJobs) -> list[ExamplePair]:
     """The stored piece has every head, and depends only on the pairs, so a run that grows keeps it."""
-    chosen = {result.name: _first_pairs(result.record.pairs) for result in run.scored()}
+    chosen = {result.name: shown_pairs(result.record.pairs) for result in run.scored()}
     (piece,) = jobs.map(
         "Reading the heads' attention", "attention", [Work(list(chosen.items()), partial(_read, chosen))]
     )
@@ -263,15 +263,6 @@ def example_pairs(run: RunScores, jobs: StoredJobs) -> list[ExamplePair]:
             examples.append(ExamplePair(**texts[number] | _response(result, pair), attention=attention))
             number += 1
     return examples
-
-
-def _first_pairs(pairs: Iterable[Pair]) -> list[Pair]:
-    """Each has another prompt."""
-    by_prompt: dict[Tokens, Pair] = {}
-    for pair in pairs:
-        if len(by_prompt) < PAIRS_OF_A_SUBTASK:
-            by_prompt.setdefault(pair.prompt_tokens[0], pair)
-    return list(by_prompt.values())
 
 
 def _nodes_by_rank(run: RunScores, subtask: str | None) -> list[str]:

@@ -33,6 +33,7 @@ from edgewise.stats.top_edges import mean_score, node_edges, outline
 from edgewise.store.evaluations import Curve
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.summaries import (
+    WHOLE_RESPONSES,
     AnalysedCircuitSummary,
     CircuitSummary,
     Interventions,
@@ -174,10 +175,12 @@ def _distinct_responses(run: RunScores, result: SubtaskResult) -> Counter[Hashab
 
 def _counts(run: RunScores, result: SubtaskResult) -> dict[str, Any]:
     record = result.record
+    # The later responses that ran to their end are mostly the right ones, and so are no fair sample.
+    whole = record.responses[: WHOLE_RESPONSES if any(each.cut_short for each in record.responses) else None]
     counts = {
         "accuracy_n": len(record.graded),
         "no_answer": sum(response.extracted is None for response in record.graded),
-        "response_tokens": fmean(response.tokens for response in record.responses) if record.responses else None,
+        "response_tokens": fmean(response.tokens for response in whole) if whole else None,
         "scored_tokens": fmean(len(pair.answer) for pair in record.pairs),
         "resized": record.count_examples("resized"),
         "merged": record.count_examples("merged"),

@@ -108,10 +108,17 @@ class GradedResponse(Record):
     """None for an example that has no answer."""
     prefers_answer: IfPresent[bool] = None
     """Whether the answer is likelier than the wrong answer, where the task gives one."""
+    cut_short: bool = False
+    """Whether the response was left unfinished once its grade was settled. Its text then ends with an ellipsis."""
+
+
+WHOLE_RESPONSES = 8
+"""The first so many responses of a subtask are never cut short."""
 
 
 class SampleResponse(GradedResponse):
     subtask: str
+    cut_short: bool = Field(False, exclude=True)  # a first response never is
 
 
 PAIRS_OF_A_SUBTASK = 3

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from random import Random
 
 import torch
@@ -10,7 +11,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.decoder.packing import KVCache, PackedBatch
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.decoder.weighted import CircuitRunner, Donor, EdgeWeights
-from edgewise.models.tensors import Logits
+from edgewise.models.tensors import FinalStream, Logits
 from edgewise.models.tokenizer import Tokens
 
 
@@ -24,36 +25,72 @@ class Request:
     """Samples the tokens, whatever else is in the batch. Without it, decoding is greedy."""
     allowed: Tokens = ()
     """If there are any, the only tokens that the reply can start with."""
+    draft: Tokens = ()
+    """A guess at how the reply starts. One pass checks all of it, and the reply is the same whatever it is."""
+    is_enough: Callable[[Tokens], bool] | None = None
+    """Whether the reply may be cut short here. That is asked only where its next token would take another pass."""
+
+    def has_ended(self, reply: Tokens, context: int) -> bool:
+        return len(reply) == self.limit or len(self.prompt) + len(reply) > context or self.stops(reply)
 
 
 @torch.no_grad()
 def generate(model: Transformer, requests: Sequence[Request]) -> list[Tokens]:
-    prompts = [request.prompt for request in requests]
-    for prompt in prompts:
-        model.require_room(len(prompt))
-    replies: list[Tokens] = [()] * len(prompts)
-    active = list(range(len(prompts)))
-    cache = _prefill_and_keep(model, [prompt[:-1] for prompt in prompts])
+    for request in requests:
+        model.require_room(len(request.prompt))
+    replies: list[Tokens] = [()] * len(requests)
+    active = list(range(len(requests)))
+    drafts = [each.draft[: min(each.limit - 1, model.context - len(each.prompt))] for each in requests]
+    cache = _prefill_and_keep(model, [request.prompt[:-1] for request in requests])
     prefilled = len(cache)
     while active:
-        rows = [prompts[i] + replies[i] for i in active]
-        starts = [len(row) - 1 for row in rows]
-        packed = PackedBatch([row[-1:] for row in rows], starts, cache, [1] * len(rows), model.device)
+        known = [requests[i].prompt + replies[i] for i in active]
+        rows = [row[-1:] + draft for row, draft in zip(known, drafts, strict=True)]
+        packed = PackedBatch(rows, [len(row) - 1 for row in known], cache, list(map(len, rows)), model.device)
         segment, final = model.extend_cache(packed)
-        cache = (*cache[:prefilled], cache[-1].followed_by(segment) if len(cache) > prefilled else segment)
-        logits, unfinished = _finite(model.logits(final)), []
-        asking = [
-            replace(requests[i], allowed=()) if replies[i] and requests[i].allowed else requests[i] for i in active
-        ]
-        for row, (i, token) in enumerate(zip(active, _choose(logits, asking), strict=True)):
-            replies[i] += (token,)
-            is_full = len(replies[i]) == requests[i].limit or len(rows[row]) == model.context
-            if not is_full and not requests[i].stops(replies[i]):
-                unfinished.append(row)
+        longer, unfinished = _follow(model, final, drafts, [requests[i] for i in active], [replies[i] for i in active])
+        for i, reply in zip(active, longer, strict=True):
+            replies[i] = reply
+        if unfinished:
+            if any(drafts):  # what a draft got wrong becomes padding
+                ends = segment.positions.new_tensor([[len(requests[i].prompt) + len(replies[i]) - 1] for i in active])
+                segment = replace(segment, positions=segment.positions.where(segment.positions < ends, -1))
+            cache = (*cache[:prefilled], cache[-1].followed_by(segment) if len(cache) > prefilled else segment)
         if 0 < len(unfinished) < len(active):
-            cache = tuple(part.select(torch.tensor(unfinished, device=model.device)) for part in cache)
-        active = [active[row] for row in unfinished]
+            kept = torch.tensor(unfinished, device=model.device)
+            cache = tuple(part.select(kept) for part in cache)
+        active, drafts = [active[row] for row in unfinished], [()] * len(unfinished)
     return replies
+
+
+def _follow(
+    model: Transformer,
+    final: FinalStream,
+    drafts: Sequence[Tokens],
+    requests: Sequence[Request],
+    replies: list[Tokens],
+) -> tuple[list[Tokens], list[int]]:
+    """Add to each reply up to the first token that is not its draft's. Also gives the rows that need another pass.
+
+    `final` has each row's last known token and then its draft. Only the tokens that a reply reaches are unembedded.
+    """
+    firsts = list(accumulate((1 + len(draft) for draft in drafts), initial=0))
+    following, unfinished, column = list(range(len(drafts))), [], 0
+    while following:
+        reached = final[[firsts[row] + column for row in following]] if any(drafts) else final
+        allowed = [() if replies[row] else requests[row].allowed for row in following]
+        tokens = _choose(_finite(model.logits(reached)), allowed, [requests[row].rng for row in following])
+        chosen, following = zip(following, tokens, strict=True), []
+        for row, token in chosen:
+            request, replies[row] = requests[row], (*replies[row], token)
+            if request.has_ended(replies[row], model.context):
+                continue
+            if drafts[row][column : column + 1] == (token,):
+                following.append(row)
+            elif not (request.is_enough and request.is_enough(replies[row])):
+                unfinished.append(row)
+        column += 1
+    return replies, sorted(unfinished)
 
 
 @torch.no_grad()
@@ -114,14 +151,14 @@ def _finite(logits: Logits) -> Logits:
     return logits
 
 
-def _choose(logits: Logits, requests: Sequence[Request]) -> list[int]:
+def _choose(logits: Logits, allowed: Sequence[Tokens], rngs: Sequence[Random | None]) -> list[int]:
     """The next token of each row. Rows are handled together, since each read from a GPU has to wait for it."""
     tokens = logits.argmax(-1).tolist()
-    for allowed in {request.allowed for request in requests} - {()}:
-        for row, best in enumerate(logits[:, list(allowed)].argmax(-1).tolist()):
-            if requests[row].allowed == allowed:
-                tokens[row] = allowed[best]
-    draws = {row: request.rng.random() for row, request in enumerate(requests) if request.rng}
+    for some in set(allowed) - {()}:
+        for row, best in enumerate(logits[:, list(some)].argmax(-1).tolist()):
+            if allowed[row] == some:
+                tokens[row] = some[best]
+    draws = {row: rng.random() for row, rng in enumerate(rngs) if rng}
     if draws:
         sampled = logits[list(draws)]
         cumulative = (sampled.cpu() if sampled.is_mps else sampled).double().softmax(-1).cumsum(-1)  # MPS has no double
