@@ -5,15 +5,20 @@ What is printed may hold users' text, so it gets no markup, no control character
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from time import monotonic
+from typing import TypeVar
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
 from edgewise.text import visible
+
+T = TypeVar("T")
 
 ProgressCallback = Callable[[float], None]
 """Is called with the fraction of the work that has just been done. The fractions add up to 1."""
@@ -109,7 +114,57 @@ def names_in(value: object, is_name: bool = False) -> Iterator[str]:
         yield value
 
 
-_LOG_SECONDS = 10
+_LOG_SECONDS, _QUIET_SECONDS = 10, 1
+
+
+@dataclass
+class _Watch:
+    """What a command has shown of its progress so far."""
+
+    quiet_since: float
+    logged_at: float | None = None
+    is_in_steps: bool = False
+
+
+_WATCH = ContextVar[_Watch | None]("watch", default=None)
+
+
+@contextmanager
+def showing_steps(shown: bool) -> Iterator[None]:
+    """The scope of a command, within which slow `steps` get a bar."""
+    token = _WATCH.set(_Watch(monotonic()) if shown else None)
+    try:
+        yield
+    finally:
+        _WATCH.reset(token)
+
+
+def steps(items: Collection[T], description: str) -> Iterator[T]:
+    """The items of a loop that needs no model. It gets a passing bar once the command has been quiet for a second.
+
+    Of loops within loops, only the outermost counts.
+    """
+    watch = _WATCH.get()
+    if watch is None or watch.is_in_steps:
+        yield from items
+        return
+    with ExitStack() as stack:
+        watch.is_in_steps, on_progress = True, None
+        stack.callback(setattr, watch, "is_in_steps", False)
+        for done, item in enumerate(items):
+            if not on_progress and monotonic() >= watch.quiet_since + _QUIET_SECONDS:
+                on_progress = stack.enter_context(ProgressDisplay(True).bar(description, passing=True))
+                on_progress(done / len(items))
+            yield item
+            if on_progress:
+                on_progress(1 / len(items))
+
+
+@contextmanager
+def step(description: str) -> Iterator[None]:
+    """The same for work that cannot say how far it has come."""
+    for _ in steps([None], description):
+        yield
 
 
 class ProgressDisplay(Terminal):
@@ -117,8 +172,8 @@ class ProgressDisplay(Terminal):
         super().__init__(names, stderr=True, quiet=not shown)
 
     @contextmanager
-    def bar(self, description: str) -> Iterator[ProgressCallback]:
-        """A bar that is full when the fractions that it was given add up to 1.
+    def bar(self, description: str, passing: bool = False) -> Iterator[ProgressCallback]:
+        """A bar that is full when the fractions that it was given add up to 1. A `passing` one then goes away.
 
         A log gets a line at each tenth instead, unless its last line is only a few seconds old.
         """
@@ -133,19 +188,23 @@ class ProgressDisplay(Terminal):
             progress.TimeRemainingColumn(),
             console=console,
             disable=not is_live,
+            transient=passing,
             speed_estimate_period=3600,
             redirect_stdout=False,
         )
         number = bars.add_task(description, total=1)
         bars.advance(number, 0)  # the first sample of speed
-        task, logged_at = bars.tasks[0], 0.0
+        task, watch = bars.tasks[0], _WATCH.get() or _Watch(0)
+        if watch.logged_at is None:
+            watch.logged_at = task.start_time
 
         def on_progress(fraction: float) -> None:
-            nonlocal logged_at
-            before, elapsed = int(task.completed * 10), task.elapsed or 0
+            before, now = int(task.completed * 10), bars.get_time()
             bars.advance(number, fraction)
-            if not is_live and before < int(task.completed * 10) < 10 and elapsed >= logged_at + _LOG_SECONDS:
-                logged_at, left = elapsed, elapsed * (1 / task.completed - 1)
+            if not passing:
+                watch.quiet_since = monotonic()
+            if not is_live and before < int(task.completed * 10) < 10 and now >= (watch.logged_at or 0) + _LOG_SECONDS:
+                watch.logged_at, left = now, (task.elapsed or 0) * (1 / task.completed - 1)
                 self.say(f"{description}: {task.completed:.0%}, about {duration(left)} left")
 
         if not is_live:

@@ -179,6 +179,8 @@ def _layer_bars(nodes: Sequence[Node], width: int) -> alt.LayerChart:
 
 def totals_of(outlines: SideBySide) -> list[list[float]]:
     """[a, b]: what the scores of circuit a are divided by when it is compared with b."""
+    if outlines.scales:
+        return [[scale or 1 for scale in row] for row in outlines.scales]
     totals = [[1.0] * len(outlines.circuits) for _ in outlines.circuits]
     for pair in outlines.pairs:
         totals[pair.a][pair.b], totals[pair.b][pair.a] = (rounded(scale) or 1 for scale in pair.scales)

@@ -14,6 +14,7 @@ from scipy.spatial.distance import squareform
 from scipy.special import ndtri
 
 from edgewise.errors import EdgewiseError
+from edgewise.progress import steps
 from edgewise.stats.estimates import LEVEL, Floats, Interval
 from edgewise.stats.results import DECAY_BASE, Decay, FamilyFit, Mantel, MantelTests
 from edgewise.stats.significance import with_shuffles
@@ -135,7 +136,10 @@ def mantel(distances: Floats, gaps: Floats, covariate: Floats | None = None, *, 
         orders = np.array(list(permutations(range(size))))
     else:
         orders = with_shuffles(np.arange(size), MANTEL_PERMUTATIONS, seed)
-    square = squareform(x)
-    permuted = (residual(square[order[rows], order[columns]]) for order in orders)
-    r = np.array([pairs @ y / max(float(np.linalg.norm(pairs)), NEGLIGIBLE) for pairs in permuted])
+    # A permutation keeps the mean and the length of x, and y is at right angles to the control. So r needs only the
+    # permuted matrix's products with those two, in which each pair occurs twice.
+    square, against = squareform(x), np.array([squareform(y).ravel(), squareform(control).ravel()]) / 2
+    permuted = (square.take(order, 0).take(order, 1).ravel() for order in steps(orders, "Mantel's test"))
+    with_y, with_control = np.transpose([against @ each for each in permuted])
+    r = with_y / np.sqrt(np.maximum(x @ x - with_control**2, NEGLIGIBLE * (x @ x)))
     return Mantel(r=r[0], p_value=np.mean(r >= r[0] - NEGLIGIBLE), subtasks=size)

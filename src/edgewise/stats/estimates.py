@@ -11,13 +11,13 @@ A single block gives no error, and everything here is then NaN.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from math import comb, hypot
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtr, stdtrit
 
 from edgewise.circuits.graph import Indices
@@ -77,6 +77,14 @@ class StandardError:
     def p_above_zero(self, value: float) -> float:
         """The one-sided p-value of a difference between similarities, by Student's t."""
         return float(stdtr(self.df, -value / np.maximum(self.size, ROUNDING)))
+
+
+def standard_errors(parts: Sequence[tuple[Floats, ArrayLike]]) -> tuple[Floats, Floats]:
+    """The `size` and `df` of many `StandardError`s at once. A part is Σ d_b² of each figure, and the number of d_b."""
+    variances = np.sum([squares for squares, _ in parts], axis=0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        df = 1 / sum((squares / variances) ** 2 / np.subtract(count, 1) for squares, count in parts)
+    return np.sqrt(variances), np.where(variances > 0, df, 1.0)
 
 
 class Measured(NamedTuple):

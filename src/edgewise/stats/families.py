@@ -23,13 +23,16 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
 from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import Mask
 from edgewise.options.groups import AnalysisOptions
+from edgewise.progress import step, steps
 from edgewise.stats.estimates import Floats, deviations, leave_one_out
-from edgewise.stats.results import AlphaSweep, Family, Infimum, Link, MatchedStability, Partition
+from edgewise.stats.results import MANY_SUBTASKS, AlphaSweep, Family, Infimum, Link, MatchedStability, Partition
 from edgewise.stats.similarity import Kernel, Similarities, similarities
 from edgewise.stats.subtasks import Subtasks, median_n, merge_blocks, pool, probabilities
 
 RESAMPLES = 500
+_CELLS_AT_ONCE = 500_000
 PERPLEXITY = 3
 
 DRAWS = 16
@@ -78,15 +81,24 @@ def _resampled_components(similarity: Similarities, alpha: float, seed: int) -> 
     if len(rows) < 2 or any(np.isnan(row).any() for row in rows):
         return None
     rng = np.random.default_rng(seed)
-    noises = np.stack([rng.standard_normal((RESAMPLES, len(row))) @ row for row in rows], axis=1)
-    if similarity.floor_deviations is not None:
-        of_floor = np.nan_to_num(similarity.floor_deviations)
-        noises += np.tensordot(rng.standard_normal((RESAMPLES, len(of_floor))), of_floor / 2, 1)
-    # The resamples are laid side by side as one graph, since a call costs far more than a small graph does.
-    resample, a, b = np.nonzero(similarity.values + noises + noises.mT >= alpha)
-    size, offsets = RESAMPLES * len(rows), resample * len(rows)
-    links = coo_array((np.ones(len(a), bool), (offsets + a, offsets + b)), (size, size))
-    return np.reshape(connected_components(links, directed=False)[1], (RESAMPLES, -1))
+    size, weights = len(rows), [rng.standard_normal((RESAMPLES, len(row))) for row in rows]
+    of_floor = np.zeros((0, size, size)) if similarity.floor_deviations is None else similarity.floor_deviations
+    of_floor, floor_weights = np.nan_to_num(of_floor) / 2, rng.standard_normal((RESAMPLES, len(of_floor)))
+    labels, at_once = [], max(_CELLS_AT_ONCE // size**2, 1)
+    for start in steps(range(0, RESAMPLES, at_once), "Resampling the families"):
+        some = slice(start, start + at_once)
+        noises = np.stack([each[some] @ row for each, row in zip(weights, rows, strict=True)], axis=1)
+        noises += np.tensordot(floor_weights[some], of_floor, 1)
+        labels.append(_components_of_each(similarity.values + noises + noises.mT >= alpha))
+    return np.vstack(labels)
+
+
+def _components_of_each(are_linked: Mask) -> Indices:
+    """[graph, node], from [graph, node, node]. They are laid side by side, since a call costs more than a graph."""
+    count, size, _ = are_linked.shape
+    starts, ends = np.nonzero(np.triu(are_linked).reshape(count * size, size))
+    links = coo_array((np.ones(len(starts), bool), (starts, starts - starts % size + ends)), (count * size,) * 2)
+    return np.reshape(connected_components(links, directed=False)[1], (count, size))
 
 
 def sweep_alpha(values: Floats, names: Sequence[str]) -> AlphaSweep:
@@ -109,10 +121,12 @@ def tsne(values: Floats, seed: int = 0) -> list[tuple[float, float] | None] | No
     distances = np.sqrt(np.maximum(diagonal[:, None] + diagonal - 2 * values[np.ix_(kept, kept)], 0))
     if len(kept) <= PERPLEXITY or not distances.max() > 0:
         return None
-    from sklearn.manifold import TSNE
+    with step("Mapping the subtasks"):
+        from sklearn.manifold import TSNE
 
-    mapper = TSNE(perplexity=PERPLEXITY, metric="precomputed", init="random", method="exact", random_state=seed)
-    points = dict(zip(kept, map(tuple, mapper.fit_transform(distances).tolist()), strict=True))
+        method = "exact" if len(kept) <= MANY_SUBTASKS else "barnes_hut"
+        mapper = TSNE(perplexity=PERPLEXITY, metric="precomputed", init="random", method=method, random_state=seed)
+        points = dict(zip(kept, map(tuple, mapper.fit_transform(distances).tolist()), strict=True))
     return [points.get(index) for index in range(len(values))]
 
 
@@ -168,7 +182,9 @@ def _add_noise(
         circuits = kernel.embed(mean + rng.choice([-1.0, 1.0], len(noise)) @ noise for mean, noise in means_and_noises)
         return kernel.between(circuits, circuits)
 
-    return replace(pooled, values=np.mean([draw() for _ in range(DRAWS)], axis=0))
+    return replace(
+        pooled, values=np.mean([draw() for _ in steps(range(DRAWS), "Comparing pools at matched n")], axis=0)
+    )
 
 
 def infimum(partitions: Sequence[Partition], epsilon: float | None) -> Infimum | None:

@@ -17,6 +17,8 @@ from edgewise.stats.estimates import Estimate, Interval
 
 Verdict = Literal["different", "alike", "too noisy", "untested"]
 DECAY_BASE = 0.95
+MANY_SUBTASKS = 64
+"""Past the paper's largest study, a summary and its page no longer hold everything about every pair."""
 
 
 class Knockout(Record):
@@ -281,6 +283,7 @@ class SideBySide(Record):
     circuits: list[NamedOutline]
     pairs: list[PairGaps]
     edge_table: IfPresent[EdgeTable] = None
+    scales: IfPresent[list[list[float]]] = None  # [a, b]: that of a against b, if `pairs` has only some pairs
 
 
 class Floor(Record):

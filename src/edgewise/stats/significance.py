@@ -25,18 +25,22 @@ treats pairs that share a subtask as independent. Each also gets a test that tak
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import stdtr
 
+from edgewise.circuits.hard import Mask
 from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import DEFAULT, AnalysisOptions
-from edgewise.stats.estimates import ROUNDING, Floats, StandardError, deviations
+from edgewise.progress import step, steps
+from edgewise.stats.estimates import ROUNDING, Floats, StandardError, deviations, standard_errors
 from edgewise.stats.results import GroupTests, StabilityTests
 from edgewise.stats.similarity import (
     FEWEST_BLOCKS,
@@ -47,10 +51,20 @@ from edgewise.stats.similarity import (
     similarities,
     split_halves,
 )
-from edgewise.stats.subtasks import Subtasks, check_edges, drop_constant_blocks, merge_blocks, overlapping_pairs, pool
+from edgewise.stats.subtasks import (
+    Pair,
+    Subtasks,
+    check_edges,
+    drop_constant_blocks,
+    merge_blocks,
+    overlapping_pairs,
+    pool,
+    separated,
+)
 
 PERMUTATIONS = 9_999
 SPEARMAN = Kernel(DEFAULT)
+_PAIRS_AT_ONCE, _GROUPINGS_AT_ONCE = 128, 250  # so that their statistics stay in the cache
 
 LEAST_CURVATURE = 0.35
 HEADROOM = 1.5
@@ -67,54 +81,83 @@ def same_circuit_p(a: Blocks, b: Blocks, *, seed: int = 0) -> float | None:
 def p_values(samples: Sequence[Blocks], *, seed: int = 0) -> Floats:
     """[subtask, subtask], with 1 on the diagonal and NaN where there is no test."""
     check_edges(samples)
-    result = _assuming_independence(samples, seed)
-    for a, b, kept in overlapping_pairs(samples):
-        disjoint = [samples[a].only(kept[0]), samples[b].only(kept[1])] if kept else None
-        result[a, b] = result[b, a] = _assuming_independence(disjoint, seed)[0, 1] if disjoint else np.nan
+    overlaps = overlapping_pairs(samples)
+    result = _assuming_independence(
+        samples, (x for x in combinations(range(len(samples)), 2) if x not in overlaps), seed
+    )
+    for parts, places in separated(overlaps, "Testing subtasks that share examples"):
+        found = _assuming_independence([samples[number].only(kept) for number, kept in parts], places.values(), seed)
+        for (a, b), (i, j) in places.items():
+            result[a, b] = result[b, a] = found[i, j]
     return result
 
 
-def _assuming_independence(samples: Sequence[Blocks], seed: int) -> Floats:
+def _assuming_independence(samples: Sequence[Blocks], pairs: Iterable[Pair], seed: int) -> Floats:
+    """Pairs with the same numbers of blocks are permuted in the same ways, and so are tested together."""
     samples = [drop_constant_blocks(merge_blocks(blocks)) for blocks in samples]
-    ends = np.cumsum([len(blocks.counts) for blocks in samples])
-    rows = np.split(np.arange(ends[-1]), ends[:-1])  # each sample's rows of `ranks` and `rho`
-    testable = [i for i in range(len(samples)) if len(rows[i]) >= FEWEST_BLOCKS]
-    ranks = np.zeros((ends[-1], samples[0].scores.shape[1]), dtype=np.float32)
-    for i in testable:
-        ranks[rows[i]] = SPEARMAN.embed(samples[i].scores)
-    rho = (ranks @ ranks.T).astype(np.float64)
-    np.fill_diagonal(rho, 0)
-    within = {i: rho[np.ix_(rows[i], rows[i])].sum() / math.perm(len(rows[i]), 2) for i in testable}
-    kappa_of = cache(lambda i: curvature(samples[i], ranks[rows[i]], seed))
+    sizes, by_sizes = [len(blocks.counts) for blocks in samples], defaultdict[Pair, list[Pair]](list)
+    for a, b in pairs:
+        if min(sizes[a], sizes[b]) >= FEWEST_BLOCKS:
+            by_sizes[sizes[a], sizes[b]].append((a, b))
     result = np.where(np.eye(len(samples)), 1.0, np.nan)
-    for a, b in combinations(testable, 2):
-        both, noisier = np.concatenate([rows[a], rows[b]]), a if within[a] < within[b] else b
-        result[a, b] = result[b, a] = _p_value(rho[np.ix_(both, both)], len(rows[a]), kappa_of(noisier), seed)
+    if not by_sizes:
+        return result
+
+    rows = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])  # each sample's rows of `ranks` and `rho`
+    ranks = np.zeros((sum(sizes), samples[0].scores.shape[1]), dtype=np.float32)
+    testable = [i for i, size in enumerate(sizes) if size >= FEWEST_BLOCKS]
+    for i in steps(testable, "Ranking each block's scores"):
+        ranks[rows[i]] = SPEARMAN.embed(samples[i].scores)
+    with step("Correlating the blocks"):
+        rho = ranks @ ranks.T
+    np.fill_diagonal(rho, 0)
+    within = {i: rho[np.ix_(rows[i], rows[i])].sum(dtype=np.float64) / math.perm(sizes[i], 2) for i in testable}
+    kappa_of = cache(lambda i: curvature(samples[i], ranks[rows[i]], seed))
+    batches = [each[i : i + _PAIRS_AT_ONCE] for each in by_sizes.values() for i in range(0, len(each), _PAIRS_AT_ONCE)]
+    for batch in steps(batches, "Testing whether each two subtasks' scores differ"):
+        both = np.array([np.concatenate([rows[a], rows[b]]) for a, b in batch])
+        kappas = np.array([kappa_of(a if within[a] < within[b] else b) for a, b in batch])
+        blocks, (first, second) = rho[both[:, :, None], both[:, None]].astype(np.float64), np.transpose(batch)
+        result[first, second] = result[second, first] = _p_values(blocks, sizes[first[0]], kappas, seed)
     return result
 
 
-def _p_value(rho: Floats, n_first: int, kappa: float, seed: int) -> float:
-    """`rho` is ρ between blocks, the first subtask's and then the second's, with 0 on its diagonal."""
-    in_first = groupings(len(rho), n_first, seed)
-    permuted = _statistic(rho, in_first, 1 - in_first, kappa)
-    observed = float(permuted[0])
-    all_but_one = 1 - np.eye(len(rho))
-    left_out = _statistic(rho, in_first[0] * all_but_one, (1 - in_first[0]) * all_but_one, kappa)
-    parts = np.split(left_out[:, None], [n_first])
-    error = StandardError(deviations(part, np.ones(len(part), dtype=np.int64))[:, 0] for part in parts)
-    return max(float(np.mean(permuted >= observed - ROUNDING)), error.p_above_zero(observed))
+def _p_values(rho: Floats, m: int, kappa: Floats, seed: int) -> Floats:
+    """`rho` is [pair, block, block], with the first subtask's `m` blocks before the second's, and 0 on its diagonal."""
+    size = rho.shape[1]
+    n, all_but_one = size - m, np.vstack([np.ones(size), 1 - np.eye(size)])
+    first, second = all_but_one * (np.arange(size) < m), all_but_one * (np.arange(size) >= m)
+    sums = ((x @ rho * y).sum(axis=2).T for x, y in ((first, first), (second, second), (first, second)))
+    figures = _statistic(*sums, m=first.sum(axis=1, keepdims=True), n=second.sum(axis=1, keepdims=True), kappa=kappa)
+    observed, parts = figures[0], np.split(figures[1:], [m])
+    errors, df = standard_errors([(np.square(deviations(x, np.ones(len(x)))).sum(axis=0), len(x)) for x in parts])
+
+    # The sum within a first group is linear in ρ, so one product gives it for many groupings of many pairs.
+    in_first, are_together = groupings(size, m, seed), _together(size, m, seed)
+    of_two_blocks, of_block = 2 * rho[:, *np.triu_indices(size, 1)].T, rho.sum(axis=2).T
+    total, as_large = of_block.sum(axis=0), np.zeros(len(rho))
+    for start in range(0, len(in_first), _GROUPINGS_AT_ONCE):
+        some = slice(start, start + _GROUPINGS_AT_ONCE)
+        within = are_together[some].astype(np.float64) @ of_two_blocks
+        across = in_first[some] @ of_block - within
+        permuted = _statistic(within, total - within - 2 * across, across, m=m, n=n, kappa=kappa)
+        as_large += np.count_nonzero(permuted >= observed - ROUNDING, axis=0)
+    return np.asarray(np.maximum(as_large / len(in_first), stdtr(df, -observed / np.maximum(errors, ROUNDING))))
 
 
-def _statistic(rho: Floats, first: Floats, second: Floats, kappa: float) -> Floats:
-    """T for each row of `first` and `second`, which are [grouping, block] and 1 on a subtask's blocks."""
-    ones = np.ones(len(rho))
-    m, n = first @ ones, second @ ones
-    with_first = first @ rho
-    root_a = np.sqrt(np.maximum(np.einsum("gb,gb->g", with_first, first) / (m * (m - 1)), 0))
-    root_b = np.sqrt(np.maximum(np.einsum("gb,gb->g", second @ rho, second) / (n * (n - 1)), 0))
-    across = np.einsum("gb,gb->g", with_first, second) / (m * n)
-    expected = root_a * root_b * (1 - kappa * (root_a - root_b) ** 2)
-    return np.asarray(np.maximum(expected, np.minimum(root_a, root_b) ** 2) - across)
+def _statistic(*sums: Floats, m: Floats | int, n: Floats | int, kappa: Floats) -> Floats:
+    """T, from the sums of ρ within a group of m blocks, within one of n, and across. Each is [grouping, pair]."""
+    a, b = np.maximum(sums[0] * (1 / (m * (m - 1))), 0), np.maximum(sums[1] * (1 / (n * (n - 1))), 0)
+    root = np.sqrt(a * b)
+    expected = root * (1 - kappa * (a + b - 2 * root))
+    return np.asarray(np.maximum(expected, np.minimum(a, b)) - sums[2] * (1 / (m * n)))
+
+
+@lru_cache(maxsize=16)
+def _together(size: int, n_first: int, seed: int) -> Mask:
+    """[grouping, two items]: whether both are in the first group."""
+    in_first, (i, j) = groupings(size, n_first, seed).astype(bool), np.triu_indices(size, 1)
+    return np.ascontiguousarray(in_first[:, i] & in_first[:, j])
 
 
 def curvature(blocks: Blocks, ranks: Scores, seed: int) -> float:

@@ -45,13 +45,24 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
 from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import DEFAULT, AnalysisOptions
-from edgewise.stats.estimates import ROUNDING, Estimate, Floats, StandardError, deviations, leave_one_out
+from edgewise.progress import steps
+from edgewise.stats.estimates import (
+    LEVEL,
+    ROUNDING,
+    Estimate,
+    Floats,
+    StandardError,
+    deviations,
+    leave_one_out,
+    standard_errors,
+)
 from edgewise.stats.subtasks import (
     Subtasks,
     blocks_of,
@@ -60,6 +71,7 @@ from edgewise.stats.subtasks import (
     merge_blocks,
     overlapping_pairs,
     probabilities,
+    separated,
 )
 
 Scores = NDArray[np.floating[Any]]
@@ -154,9 +166,16 @@ class Similarities:
 
     def intervals(self) -> tuple[Floats, Floats]:
         """The lower and upper ends for every pair."""
-        low, high = self.values.copy(), self.values.copy()
-        for a, b in combinations(range(len(low)), 2):
-            estimate = self.pair(a, b)
+        squares = np.array([np.square(d).sum(axis=0) for d in self.deviations])
+        counts = np.array([len(d) for d in self.deviations])
+        parts = [(squares, counts[:, None]), (squares.T, counts)]
+        if self.floor_deviations is not None:
+            parts.append((np.square(self.floor_deviations).sum(axis=0), np.array(len(self.floor_deviations))))
+        sizes, df = standard_errors(parts)
+        reach = stdtrit(df, 1 - LEVEL / 2) * sizes
+        np.fill_diagonal(reach, 0)
+        low, high = (np.clip(end, *self.bounds) for end in (self.values - reach, self.values + reach))
+        for (a, b), estimate in self.overlapping.items():
             low[a, b] = low[b, a] = estimate.low
             high[a, b] = high[b, a] = estimate.high
         return low, high
@@ -203,7 +222,7 @@ def _assuming_independence(subtasks: Subtasks, kernel: Kernel) -> Similarities:
     # Unlike a matrix product, `np.average` sums every edge in the same order, so that tied edges stay tied.
     circuits = kernel.embed(np.average(b.scores, 0, b.counts.astype(np.float64)) for b in blocks_of(subtasks))
     values, rows = kernel.between(circuits, circuits), []
-    for index, blocks in enumerate(map(merge_blocks, blocks_of(subtasks))):
+    for index, blocks in enumerate(map(merge_blocks, steps(blocks_of(subtasks), "Comparing the subtasks' scores"))):
         figures = kernel.between(kernel.embed(leave_one_out(blocks)), circuits)
         figures[:, index] = 0  # a subtask's similarity to itself has no error
         rows.append(deviations(figures, blocks.counts))
@@ -212,16 +231,17 @@ def _assuming_independence(subtasks: Subtasks, kernel: Kernel) -> Similarities:
 
 def without_overlap(subtasks: Subtasks, measure: Callable[[Subtasks], Similarities]) -> Similarities:
     """`measure` all the subtasks, and then measure each two that share examples again, on disjoint blocks."""
-    result = measure(subtasks)
-    for a, b, kept in overlapping_pairs(blocks_of(subtasks)):
-        estimate = Estimate()
-        if kept:
-            disjoint = measure([subtasks[a].only(kept[0]), subtasks[b].only(kept[1])])
-            if result.defined[[a, b]].all():
-                estimate = disjoint.pair(0, 1)
-            _overwrite(result.deviations[a][:, b], disjoint.deviations[0][:, 1], kept[0])
-            _overwrite(result.deviations[b][:, a], disjoint.deviations[1][:, 0], kept[1])
-        result.overlapping[a, b] = estimate
+    result, overlaps = measure(subtasks), overlapping_pairs(blocks_of(subtasks))
+    result.overlapping.update(dict.fromkeys(overlaps, Estimate()))
+    defined = result.defined
+    for parts, places in separated(overlaps, "Comparing subtasks that share examples"):
+        disjoint = measure([subtasks[number].only(kept) for number, kept in parts])
+        for (a, b), (i, j) in steps(places.items(), "Comparing subtasks that share examples"):
+            if defined[a] and defined[b]:
+                result.overlapping[a, b] = disjoint.pair(i, j)
+            _overwrite(result.deviations[a][:, b], disjoint.deviations[i][:, j], parts[i][1])
+            _overwrite(result.deviations[b][:, a], disjoint.deviations[j][:, i], parts[j][1])
+    for (a, b), estimate in result.overlapping.items():
         result.values[a, b] = result.values[b, a] = estimate.value
     return result
 
@@ -272,9 +292,8 @@ def _shared_if_independent(subtasks: Subtasks, floor: Blocks) -> Similarities:
     samples = [drop_constant_blocks(merge_blocks(blocks)) for blocks in (*blocks_of(subtasks), floor)]
     check_edges(samples)
     correlations, size = _BlockCorrelations(samples), len(subtasks)
-    figures = _given_floor(correlations.means())
-    of_subtasks = [correlations.deviations(i, slice(i, i + 1)) for i in range(size)]
-    of_floor = correlations.deviations(size, slice(None)).reshape(-1, size, size + 1)
+    figures = _given_floor(correlations.r)
+    of_subtasks, of_floor = list(map(correlations.deviations_of_row, range(size))), correlations.deviations_of_all()
 
     def differs_from_floor(i: int) -> bool:
         low = StandardError([of_subtasks[i][:, -1], of_floor[:, i, -1]]).interval(figures[i, -1]).low
@@ -287,45 +306,70 @@ def _shared_if_independent(subtasks: Subtasks, floor: Blocks) -> Similarities:
     return Similarities(values, rows, probabilities(subtasks), (0.0, 1.0), of_floor[..., :-1])
 
 
-def _given_floor(r: Floats) -> Floats:
-    """[subtask, subtask + 1]: `shared` before it is clipped, and then a last column of r(X, X | F)."""
+def _given_floor(r: Floats, rows: Floats | None = None, own: Floats | None = None) -> Floats:
+    """[subtask, subtask + 1]: `shared` before it is clipped, and then a last column of r(X, X | F).
+
+    With `rows` of r(X, ·), and each one's `own` r(X, X), it is for those X in place of the subtasks.
+    """
+    if rows is None or own is None:
+        rows, own = r[:-1], r.diagonal()[:-1]
     with_floor, within_floor = r[:-1, -1], r[-1, -1] if r[-1, -1] > 0 else np.nan
-    partial = r[:-1, :-1] - np.outer(with_floor, with_floor) / within_floor
-    within = partial.diagonal()
-    lengths = np.sqrt(np.where(within > 0, within, np.nan))
-    return np.column_stack([(partial + partial.T) / 2 / np.outer(lengths, lengths), within])
+    partial = rows[:, :-1] - np.outer(rows[:, -1], with_floor) / within_floor
+    within = own - rows[:, -1] ** 2 / within_floor, r.diagonal()[:-1] - with_floor**2 / within_floor
+    ours, theirs = (np.sqrt(np.where(each > 0, each, np.nan)) for each in within)
+    return np.column_stack([partial / np.outer(ours, theirs), within[0]])
 
 
 class _BlockCorrelations:
-    """The products between the profiles of all blocks of some samples, of which the last is the floor."""
+    """The products between the profiles of distinct blocks of some samples, of which the last is the floor.
+
+    A block's products with all the blocks of a sample add up to its one product with their sum.
+    """
 
     def __init__(self, samples: Sequence[Blocks]) -> None:
-        self._counts = np.concatenate([blocks.counts for blocks in samples])
-        self._sample_of = np.repeat(np.arange(len(samples)), [len(blocks.counts) for blocks in samples])
-        profiles = np.vstack([blocks.profiles for blocks in samples if blocks.profiles is not None])
-        gram = (profiles @ profiles.T).astype(np.float64)
-        np.fill_diagonal(gram, 0)
-        weights = (self._sample_of == np.arange(len(samples))[:, None]) * self._counts.astype(np.float64)
-        # The first axis holds the numerator and the denominator of a weighted mean over pairs of distinct blocks.
-        self._by_block = np.array([gram, 1 - np.eye(len(gram))]) @ weights.T
-        self._sums = weights @ self._by_block
+        self._counts = [blocks.counts.astype(np.float64) for blocks in samples]
+        profiles = [blocks.profiles for blocks in samples if blocks.profiles is not None]
+        totals = np.array([counts @ each for counts, each in zip(self._counts, profiles, strict=True)])
+        sizes, self._terms = np.array([blocks.n for blocks in samples]), list[Floats]()
+        for i, counts in enumerate(steps(self._counts, "Comparing the subtasks' scores beyond the floor")):
+            own = profiles[i].astype(np.float64)
+            # The first axis holds the numerator and the denominator of a weighted mean over pairs of distinct blocks.
+            terms = np.array([own @ totals.T, np.tile(sizes, (len(own), 1))])
+            terms[:, :, i] -= counts * np.array([np.einsum("be,be->b", own, own), np.ones(len(own))])
+            self._terms.append(counts[:, None] * terms)
+        sums = np.stack([terms.sum(axis=1) for terms in self._terms], axis=1)
+        self._sums = (sums + sums.mT) / 2
+        self.r = _ratio(self._sums)
 
-    def means(self, without_block: int | None = None) -> Floats:
-        """r(X, Y) for every two samples."""
-        sums = self._sums.copy()
-        if without_block is not None:
-            terms = self._counts[without_block] * self._by_block[:, without_block]
-            sums[:, self._sample_of[without_block]] -= terms
-            sums[:, :, self._sample_of[without_block]] -= terms
-        return np.asarray(sums[0] / np.where(sums[1] > 0, sums[1], np.nan))
+    def deviations_of_row(self, sample: int) -> Floats:
+        """[block of `sample`, figure]: the jackknife's deviations of its row of `_given_floor`."""
+        if len(self._counts[sample]) < FEWEST_BLOCKS:
+            return np.full((1, len(self._counts)), np.nan)
+        rows = self._rows_without_each_block(sample)
+        figures = _given_floor(self.r, rows, rows[:, sample])
+        figures[:, sample] *= 0  # a subtask's likeness to itself has no error
+        return deviations(figures, self._counts[sample])
 
-    def deviations(self, sample: int, rows: slice) -> Floats:
-        """[block of `sample`, figure]: the jackknife's deviations of some `rows` of `_given_floor`, flattened."""
-        blocks = np.flatnonzero(self._sample_of == sample)
-        if len(blocks) < FEWEST_BLOCKS:
-            return np.full((1, _given_floor(self.means())[rows].size), np.nan)
-        figures = [_given_floor(self.means(block))[rows].flatten() for block in blocks.tolist()]
-        return deviations(np.array(figures), self._counts[blocks])
+    def deviations_of_all(self) -> Floats:
+        """[block of the floor, subtask, figure]: the same of all `_given_floor`, for the floor's blocks."""
+        size, r = len(self._counts) - 1, self.r.copy()
+        if len(self._counts[-1]) < FEWEST_BLOCKS:
+            return np.full((1, size, size + 1), np.nan)
+        figures = []
+        for row in self._rows_without_each_block(size):
+            r[-1] = r[:, -1] = row
+            figures.append(_given_floor(r).flatten())
+        return deviations(np.array(figures), self._counts[-1]).reshape(-1, size, size + 1)
+
+    def _rows_without_each_block(self, sample: int) -> Floats:
+        """[block of `sample`, sample]: its row of r."""
+        sums = self._sums[:, sample, None] - self._terms[sample]
+        sums[:, :, sample] -= self._terms[sample][:, :, sample]
+        return _ratio(sums)
+
+
+def _ratio(sums: Floats) -> Floats:
+    return np.asarray(sums[0] / np.where(sums[1] > 0, sums[1], np.nan))
 
 
 def corrected(similarity: float | None, ceiling: float | None) -> float | None:

@@ -6,20 +6,22 @@ blocks, until they share no example. Where too few blocks would be left, the pai
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask
 from edgewise.circuits.soft import Blocks, Origin
 from edgewise.errors import EdgewiseError
+from edgewise.progress import steps
 from edgewise.stats.estimates import Floats
 
 MOST_BLOCKS = 20
@@ -52,6 +54,9 @@ class SubtaskScores:
 
 
 Subtasks = Sequence[SubtaskScores]
+Pair = tuple[int, int]
+Overlaps = Mapping[Pair, list[Mask] | None]
+"""Each two samples that share examples, with their `disjoint_blocks`."""
 
 
 def blocks_of(subtasks: Subtasks) -> list[Blocks]:
@@ -133,18 +138,47 @@ def pool(subtasks: Subtasks, name: str) -> SubtaskScores:
 
 def join_overlapping(blocks: Blocks) -> Blocks:
     """The same examples in independent blocks: any blocks that share an example become one."""
-    count, labels = connected_components(_overlaps([blocks], [blocks]), directed=False)
+    count, labels = connected_components(_overlaps([blocks]), directed=False)
     if count == len(blocks.counts):
         return blocks
     return blocks.joined([np.flatnonzero(labels == label) for label in range(count)])
 
 
-def overlapping_pairs(samples: Sequence[Blocks]) -> Iterator[tuple[int, int, list[Mask] | None]]:
-    """Each two samples that share examples, with their `disjoint_blocks`."""
-    origins = [Origin.of_all(blocks.origins) for blocks in samples]
-    for a, b in combinations(range(len(samples)), 2):
-        if origins[a].overlaps(origins[b]):
-            yield a, b, disjoint_blocks([samples[a]], [samples[b]])
+def overlapping_pairs(samples: Sequence[Blocks]) -> Overlaps:
+    overlaps, bounds = _overlaps(samples), np.cumsum([0, *(len(blocks.counts) for blocks in samples)])
+    rows = [slice(*ends) for ends in pairwise(bounds)]
+    by_sample = np.logical_or.reduceat(np.logical_or.reduceat(overlaps, bounds[:-1], 0), bounds[:-1], 1)
+    found, choices = {}, dict[Hashable, list[Mask] | None]()
+    for a, b in steps(np.argwhere(np.triu(by_sample, 1)).tolist(), "Separating subtasks that share examples"):
+        across = overlaps[rows[a], rows[b]]
+        if (pattern := (across.shape, across.tobytes())) not in choices:
+            choices[pattern] = _without_conflicts(across, across.shape)
+        found[a, b] = choices[pattern]
+    return found
+
+
+class Separated(NamedTuple):
+    """Pairs that keep the same blocks, as all wordings of the same facts do. They are measured together."""
+
+    parts: list[tuple[int, Mask]]
+    """A sample's number, and the blocks that it keeps."""
+    places: dict[Pair, Pair]
+    """For each pair of samples, the numbers of its two parts."""
+
+
+def separated(overlaps: Overlaps, description: str) -> Iterator[Separated]:
+    by_blocks = defaultdict[Hashable, list[Pair]](list)
+    for pair, kept in overlaps.items():
+        if kept:
+            by_blocks[kept[0].tobytes(), kept[1].tobytes()].append(pair)
+    # With a single group, the loops of whatever measures it are the ones that can show progress.
+    for pairs in steps(by_blocks.values(), description) if len(by_blocks) > 1 else by_blocks.values():
+        numbers, masks = dict[Pair, int](), overlaps[pairs[0]] or []
+        places = {
+            (a, b): (numbers.setdefault((a, 0), len(numbers)), numbers.setdefault((b, 1), len(numbers)))
+            for a, b in pairs
+        }
+        yield Separated([(sample, masks[side]) for sample, side in numbers], places)
 
 
 def share_examples(left: Sequence[Blocks], right: Sequence[Blocks]) -> bool:
@@ -158,7 +192,14 @@ def disjoint_blocks(left: Sequence[Blocks], right: Sequence[Blocks]) -> list[Mas
     The choice is greedy: the sample that has kept the least takes the block that rules out the fewest on the other
     side. So two runs of the same examples get the even blocks of one and the odd blocks of the other.
     """
-    across, sizes = _overlaps(left, right), np.array([len(blocks.counts) for blocks in (*left, *right)])
+    split = sum(len(blocks.counts) for blocks in left)
+    across = _overlaps([*left, *right])[:split, split:]
+    return _without_conflicts(across, [len(blocks.counts) for blocks in (*left, *right)])
+
+
+def _without_conflicts(across: Mask, n_blocks: Sequence[int]) -> list[Mask] | None:
+    """`across` is [block of the left, block of the right], and `n_blocks` has each sample's number of them."""
+    sizes = np.array(n_blocks)
     conflicts = np.zeros((sizes.sum(),) * 2, dtype=bool)
     conflicts[: len(across), len(across) :] = across
     conflicts |= conflicts.T
@@ -174,10 +215,21 @@ def disjoint_blocks(left: Sequence[Blocks], right: Sequence[Blocks]) -> list[Mas
     return masks if all(mask.mean() >= LEAST_KEPT for mask in masks) else None
 
 
-def _overlaps(left: Sequence[Blocks], right: Sequence[Blocks]) -> Mask:
-    """[block of `left`, block of `right`]"""
-    ours, theirs = (
-        [origin for blocks in side for origin in blocks.origins or [Origin()] * len(blocks.counts)]
-        for side in (left, right)
-    )
-    return np.array([[a.overlaps(b) for b in theirs] for a in ours], dtype=bool)
+def _overlaps(samples: Sequence[Blocks]) -> Mask:
+    """[block, block]: `Origin.overlaps` for every two blocks of the samples."""
+    origins = [origin for blocks in samples for origin in blocks.origins or [Origin()] * len(blocks.counts)]
+    are_drawn = np.array([bool(origin.draws) for origin in origins])
+    by_prompts = _intersect(origin.prompts if not are_drawn.all() else () for origin in origins)
+    return np.where(np.outer(are_drawn, are_drawn), _intersect(origin.draws for origin in origins), by_prompts)
+
+
+def _intersect(sets: Iterable[Iterable[Hashable]]) -> Mask:
+    """[set, set]: whether two have a member in common."""
+    numbers, members, ends = dict[Hashable, int](), list[int](), [0]
+    for each in sets:
+        members += [numbers.setdefault(member, len(numbers)) for member in each]
+        ends.append(len(members))
+    if len(members) == len(numbers):  # no member occurs twice
+        return np.diag(np.diff(ends) > 0)
+    holds = csr_array((np.ones(len(members), bool), members, ends))
+    return np.asarray((holds @ holds.T).toarray())

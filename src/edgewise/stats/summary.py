@@ -11,10 +11,12 @@ import numpy as np
 
 from edgewise.circuits.graph import Graph
 from edgewise.options.groups import DEFAULT, AnalysisOptions
-from edgewise.records import Matrix
+from edgewise.progress import steps
 from edgewise.stats.accuracy import fit_family, mantel_tests
+from edgewise.stats.estimates import Floats
 from edgewise.stats.families import families, infimum, partitions, sweep_alpha, tsne
 from edgewise.stats.results import (
+    MANY_SUBTASKS,
     AnalysisSettings,
     Contrast,
     Floor,
@@ -28,6 +30,7 @@ from edgewise.stats.results import (
 from edgewise.stats.significance import compare_groups, p_values
 from edgewise.stats.similarity import Kernel, corrected, noise_ceiling, pair_ceiling, shared_circuits, similarities
 from edgewise.stats.subtasks import (
+    Pair,
     Subtasks,
     SubtaskScores,
     blocks_of,
@@ -35,12 +38,12 @@ from edgewise.stats.subtasks import (
     drop_constant_blocks,
     overlapping_pairs,
     pool,
+    separated,
 )
-from edgewise.stats.top_edges import differences, shared_core, side_by_side
+from edgewise.stats.top_edges import differences, four_digits, shared_core, side_by_side
 from edgewise.stats.verdicts import circuit_groups, clearest, growth_needed, judge_pairs
 
 T = TypeVar("T")
-Pair = tuple[int, int]
 
 MOST_DETAILED_PAIRS = 66  # every pair of twelve subtasks
 
@@ -75,7 +78,7 @@ class MeasuredRun:
         self.name, self.details, self.names = name, details, [subtask.name for subtask in subtasks]
         self.similarity = similarities(subtasks, analysis)
         self.stability = Stability(**dict(self.similarity.stability()), definition_4=self.similarity.definition_4())
-        self.ceilings = [noise_ceiling(subtask.blocks, analysis) for subtask in subtasks]
+        self.ceilings = [noise_ceiling(each.blocks, analysis) for each in steps(subtasks, "Finding the noise ceilings")]
         self.shared = shared_circuits(subtasks, floor.blocks) if floor else None
         self.likeness = self.shared or self.similarity
 
@@ -101,9 +104,9 @@ def summarise(run: MeasuredRun, knockouts: Sequence[PairTest] | None = None) -> 
     all_partitions = partitions(subtasks, run.similarity, analysis)
     return StabilityStatistics(
         analysis=stored_settings(analysis),
-        similarity=run.similarity.values.tolist(),
-        similarity_low=low.tolist(),
-        similarity_high=high.tolist(),
+        similarity=_stored(run.similarity.values),
+        similarity_low=_stored(low),
+        similarity_high=_stored(high),
         overlapping=[(run.names[a], run.names[b]) for a, b in run.similarity.overlapping],
         stability=run.stability,
         partitions=all_partitions,
@@ -111,14 +114,18 @@ def summarise(run: MeasuredRun, knockouts: Sequence[PairTest] | None = None) -> 
         contrast=_contrast(run, analysis),
         mantel=mantel_tests(subtasks, run.similarity.values, run.ceilings, analysis.seed),
         core=shared_core(list(compress(subtasks, run.similarity.defined)), graph, analysis.top),
-        side_by_side=side_by_side(subtasks, graph, analysis.top),
-        corrected=_corrected(run, analysis),
-        p_values=p_values(blocks_of(subtasks), seed=analysis.seed).tolist(),
+        corrected=_stored(_corrected(run, analysis)),
+        p_values=_stored(p_values(blocks_of(subtasks), seed=analysis.seed)),
         knockouts=None if knockouts is None else list(knockouts),
         **_verdict_fields(run, analysis, knockouts or ()),
         **_family_fields(run, analysis),
         **_fisher_fields(run, analysis),
     )
+
+
+def _stored(matrix: Floats) -> list[Any]:
+    """Of many subtasks, the digits that no reader can use would be half of the summary."""
+    return list(matrix.tolist() if len(matrix) <= MANY_SUBTASKS else map(four_digits, matrix))
 
 
 def stored_settings(analysis: AnalysisOptions) -> AnalysisSettings:
@@ -155,6 +162,8 @@ def _verdict_fields(run: MeasuredRun, analysis: AnalysisOptions, tests: Sequence
     detailed.sort(
         key=lambda pair: (pair != first, verdicts[pair] != "different", pair not in dissociation, values[pair])
     )
+    detailed = detailed[:MOST_DETAILED_PAIRS]
+    with_gaps = None if size <= MANY_SUBTASKS else {*detailed, *dissociation}
     counts = Counter(verdict.replace(" ", "_") for verdict in verdicts.values())
     return {
         "dissociation": _symmetric(dissociation, size, 0.0 if tests else None),
@@ -166,21 +175,21 @@ def _verdict_fields(run: MeasuredRun, analysis: AnalysisOptions, tests: Sequence
         "groups": circuit_groups(run.names, tests, judged),
         "differences": [
             differences(run.subtasks[a], run.subtasks[b], run.graph, analysis)
-            for a, b in detailed[:MOST_DETAILED_PAIRS]
+            for a, b in steps(detailed, "Listing the largest differences")
         ],
+        "side_by_side": side_by_side(run.subtasks, run.graph, analysis.top, with_gaps),
     }
 
 
-def _corrected(run: MeasuredRun, analysis: AnalysisOptions) -> Matrix:
+def _corrected(run: MeasuredRun, analysis: AnalysisOptions) -> Floats:
     """Two subtasks that have examples in common go by the ceilings of the blocks that each kept."""
-    samples = blocks_of(run.subtasks)
+    samples, description = blocks_of(run.subtasks), "Finding the noise ceilings without shared examples"
     ceilings = {(a, b): (run.ceilings[a], run.ceilings[b]) for a, b in combinations(range(len(samples)), 2)}
-    for a, b, kept in overlapping_pairs(samples):
-        if kept:
-            x, y = samples[a].only(kept[0]), samples[b].only(kept[1])
-            ceilings[a, b] = noise_ceiling(x, analysis), noise_ceiling(y, analysis)
-    values = {pair: corrected(run.similarity.pair(*pair).value, pair_ceiling(*own)) for pair, own in ceilings.items()}
-    return _symmetric(values, len(samples))
+    for parts, places in separated(overlapping_pairs(samples), description):
+        own = [noise_ceiling(samples[number].only(kept), analysis) for number, kept in steps(parts, description)]
+        ceilings |= {pair: (own[i], own[j]) for pair, (i, j) in places.items()}
+    values = {pair: corrected(run.similarity.values[pair], pair_ceiling(*both)) for pair, both in ceilings.items()}
+    return np.array(_symmetric(values, len(samples)), dtype=float)
 
 
 def _symmetric(values: Mapping[Pair, T], size: int, diagonal: T | None = None) -> list[list[T | None]]:
@@ -211,9 +220,9 @@ def _fisher_fields(run: MeasuredRun, analysis: AnalysisOptions) -> dict[str, Any
     circuits = kernel.embed(blocks.mean() for blocks in blocks_of([run.floor, *run.subtasks]))
     with_floor = kernel.between(circuits[:1], circuits[1:])[0]
     return {
-        "shared": run.shared.values.tolist(),
-        "shared_low": low.tolist(),
-        "shared_high": high.tolist(),
+        "shared": _stored(run.shared.values),
+        "shared_low": _stored(low),
+        "shared_high": _stored(high),
         "mean_shared": run.shared.stability(),
         "floor": Floor(name=run.floor.name, n=run.floor.blocks.n, similarity=with_floor.tolist()),
         "raw_families": families(run.similarity, run.names, analysis.alpha, analysis.seed),

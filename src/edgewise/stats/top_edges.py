@@ -14,7 +14,7 @@ c(n, p) is the score of all the edges out of node n at position p, and the denom
 shown. It keeps a subtask with a larger metric from differing everywhere. Errors are the jackknife's.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import combinations, zip_longest
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from scipy.special import stdtr
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.soft import Blocks, PositionSums
 from edgewise.options.groups import DEFAULT, AnalysisOptions
+from edgewise.progress import steps
 from edgewise.records import Matrix, Number, Record
 from edgewise.stats.estimates import LEVEL, ROUNDING, Estimate, Floats, StandardError, deviations, leave_one_out
 from edgewise.stats.results import (
@@ -39,7 +40,7 @@ from edgewise.stats.results import (
     SideBySide,
 )
 from edgewise.stats.similarity import top_k
-from edgewise.stats.subtasks import Subtasks, SubtaskScores, check_edges, merge_blocks, probabilities
+from edgewise.stats.subtasks import Pair, Subtasks, SubtaskScores, check_edges, merge_blocks, probabilities
 
 DRAWN_EDGES = 200
 OVERLAID_EDGES = 100
@@ -71,7 +72,7 @@ def outline_of(blocks: Blocks, graph: Graph) -> CircuitOutline:
 def node_edges(scores: Floats, graph: Graph) -> dict[str, float]:
     """The few largest edges into and out of every node, largest first, with their scores to four digits."""
     edges = _largest_of_each_node(scores, graph)
-    return dict(zip(map(graph.edge_name, edges), _four_digits(scores[edges]), strict=True))
+    return dict(zip(map(graph.edge_name, edges), four_digits(scores[edges]), strict=True))
 
 
 def _largest_of_each_node(scores: Floats, graph: Graph) -> Indices:
@@ -84,7 +85,7 @@ def _largest_of_each_node(scores: Floats, graph: Graph) -> Indices:
     return by_size[is_chosen]
 
 
-def _four_digits(values: Floats) -> list[float]:
+def four_digits(values: Floats) -> list[float]:
     return [float(f"{value:.4g}") for value in values.tolist()]
 
 
@@ -140,8 +141,11 @@ def differences(
     )
 
 
-def side_by_side(subtasks: Subtasks, graph: Graph, top: int) -> SideBySide | None:
-    """What it takes to draw any two circuits together: outlines, and the differences among each pair's `top` edges."""
+def side_by_side(subtasks: Subtasks, graph: Graph, top: int, only: Collection[Pair] | None = None) -> SideBySide | None:
+    """What it takes to draw any two circuits together: outlines, and the differences among each pair's `top` edges.
+
+    If `only` some pairs get their differences, the others still get their scales.
+    """
     if len(subtasks) < 2:
         return None
     merged = [merge_blocks(subtask.blocks) for subtask in subtasks]
@@ -154,10 +158,18 @@ def side_by_side(subtasks: Subtasks, graph: Graph, top: int) -> SideBySide | Non
         gaps = _largest_gaps(rescaled, samples, lambda i: graph.edge_name(edges[i]), LISTED_GAPS)
         return PairGaps(a=a, b=b, scales=scales, edges=gaps)
 
-    circuits = [NamedOutline(name=s.name, **dict(outline_of(merged[i], graph))) for i, s in enumerate(subtasks)]
-    pairs = [pair(a, b) for a, b in combinations(range(len(tops)), 2)]
+    def scales_of(a: int) -> list[float]:
+        sizes = np.abs(merged[a].mean())
+        own, sizes[tops[a]] = sizes[tops[a]].sum(), 0
+        return four_digits(own + np.array([sizes[theirs].sum() for theirs in tops]))
+
+    numbered = steps(range(len(subtasks)), "Outlining each circuit")
+    circuits = [NamedOutline(name=subtasks[i].name, **dict(outline_of(merged[i], graph))) for i in numbered]
+    listed = sorted(combinations(range(len(tops)), 2) if only is None else only)
+    pairs = [pair(a, b) for a, b in steps(listed, "Finding where each two circuits differ")]
     table = _edge_table(merged, probabilities(subtasks), circuits, graph)
-    return SideBySide(graph=graph, circuits=circuits, pairs=pairs, edge_table=table)
+    scales = None if only is None else list(map(scales_of, range(len(tops))))
+    return SideBySide(graph=graph, circuits=circuits, pairs=pairs, edge_table=table, scales=scales)
 
 
 def _edge_table(
@@ -170,8 +182,8 @@ def _edge_table(
     by_rank = [top.edge for tops in zip_longest(*(each.top_edges for each in outlines)) for top in tops if top]
     names = list(dict.fromkeys([*by_rank, *node_edges(mean, graph)]))[: _MOST_TABLE_CELLS // len(samples)]
     edges = graph.edge_numbers(names)
-    scores = [_four_digits(Blocks(blocks.scores[:, edges], blocks.counts).mean()) for blocks in samples]
-    return EdgeTable(edges=names, scores=scores, mean=_four_digits(mean[edges]))
+    scores = [four_digits(Blocks(blocks.scores[:, edges], blocks.counts).mean()) for blocks in samples]
+    return EdgeTable(edges=names, scores=scores, mean=four_digits(mean[edges]))
 
 
 def _rescale(samples: Sequence[Blocks], top_edges: Indices) -> tuple[list[Floats], tuple[float, float]]:
@@ -305,7 +317,7 @@ def _circuit(name: str | None, scores: Floats, variances: Floats, share_variance
 def _largest_gap(shares: Mapping[str, _Shares], nodes: Sequence[str], names: Sequence[str]) -> PositionGap | None:
     """By Student's t with the fewer blocks' degrees of freedom, and Bonferroni's correction."""
     pairs, largest, largest_size = list(combinations(shares, 2)), None, ROUNDING
-    for a, b in pairs:
+    for a, b in steps(pairs, "Comparing the subtasks by position"):
         first, second = shares[a], shares[b]
         sizes, errors = np.abs(first.values - second.values), np.sqrt(first.variances + second.variances)
         p_values = 2 * stdtr(min(first.n_blocks, second.n_blocks) - 1, -sizes / np.maximum(errors, ROUNDING))
