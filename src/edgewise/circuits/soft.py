@@ -4,7 +4,7 @@ Of a subtask's scores a run keeps the mean of each block of examples, a little o
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -122,7 +122,10 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """The mean scores of disjoint, independent blocks of examples. No block is empty."""
+    """The mean scores of disjoint, independent blocks of examples. No block is empty.
+
+    On a large graph they are `CompactBlocks`, whose `scores` are a sample. So take chosen edges by `at`.
+    """
 
     scores: NDArray[np.float32]
     """[block, edge]"""
@@ -166,9 +169,29 @@ class Blocks:
     def n(self) -> int:
         return int(self.counts.sum())
 
+    @property
+    def n_edges(self) -> int:
+        return int(self.scores.shape[1])
+
+    @property
+    def sampled(self) -> "Blocks":
+        """With `mean` over the same edges as `scores`, which here are all."""
+        return self
+
     def mean(self) -> NDArray[np.float64]:
         """The soft circuit: the mean over all examples."""
         return np.asarray(self.counts / self.n @ self.scores, dtype=np.float64)
+
+    def at(self, edges: Indices) -> "Blocks":
+        return Blocks(self.scores[:, edges], self.counts)
+
+    def with_scores(self, edges: Indices, scores: NDArray[np.float32]) -> "Blocks":
+        changed = self.scores.copy()
+        changed[:, edges] = scores
+        return replace(self, scores=changed)
+
+    def __neg__(self) -> "Blocks":
+        return replace(self, scores=-self.scores)
 
     def by_node(self, graph: Graph) -> NDArray[np.float64] | None:
         """[block, source]: each source's score. None for Fisher scores that were stored without their nodes'."""
@@ -196,6 +219,14 @@ class Blocks:
         profiles = [part.counts / part.n @ part.profiles for part in parts if part.profiles is not None]
         nodes = None if self.nodes is None else np.array([part.node_mean() for part in parts], np.float32)
         return Blocks(scores, counts, origins, np.array(profiles, np.float32) if profiles else None, nodes)
+
+
+def mean_circuit(samples: Sequence[Blocks], weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The weighted sum of the samples' means, of which only one is in memory at a time."""
+    total = np.zeros(samples[0].n_edges)
+    for blocks, weight in zip(samples, weights, strict=True):
+        total += weight * blocks.mean()
+    return total
 
 
 @dataclass(frozen=True, eq=False)

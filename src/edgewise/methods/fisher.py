@@ -19,6 +19,7 @@ from torch import Tensor
 from edgewise.engine.batches import Batch, chunks
 from edgewise.engine.pairs import Pair
 from edgewise.methods.experiment import Experiment, WithNodes, summing_to_zero
+from edgewise.methods.large import by_source
 from edgewise.models.decoder.gradients import Gradients
 from edgewise.models.devices import release_freed_memory
 from edgewise.models.tensors import Buffers, FinalStream, Logits, Outputs
@@ -36,7 +37,6 @@ def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> With
     graph = batch.model.graph
     squares = batch.model.zeros(len(batch.pairs), batch.n_positions * graph.n_edges)
     node_squares = batch.model.zeros(len(batch.pairs), batch.n_positions * len(graph.sources))
-    sources = torch.from_numpy(graph.edge_sources).to(squares.device)
     for first in range(0, options.probes, _PROBES_AT_ONCE):
         probes = range(options.probes)[first : first + _PROBES_AT_ONCE]
         clean, gradients = _probe_gradients(batch, corrupted_final, seeds, probes)
@@ -47,11 +47,10 @@ def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> With
         for some in chunks(range(len(batch.pairs)), batch.lengths.__getitem__, batch.tokens_at_once):
             pairs = slice(some[0], some[-1] + 1)
             products = batch.contract(delta, gradients, pairs, buffers)
-            by_edge = products.reshape(-1, graph.n_edges)
-            by_node = by_edge.new_zeros(len(by_edge), len(graph.sources)).index_add_(1, sources, by_edge)
+            by_node = by_source(products.reshape(-1, graph.n_edges), graph)
             node_squares[pairs] += by_node.view(*products.shape[:2], -1).square_().sum(0)
             squares[pairs] += products.square_().sum(0)
-            del products, by_edge
+            del products
         del delta, gradients, buffers
         release_freed_memory(batch.model.device)  # or the next activations would come on top of those buffers
     return WithNodes(squares.div_(2 * options.probes), node_squares.div_(2 * options.probes))

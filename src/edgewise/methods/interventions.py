@@ -11,6 +11,7 @@ Either kind of run is also graded, by its logits at the scored tokens.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +29,9 @@ from edgewise.progress import ProgressCallback, ignore_progress
 
 Measure = Callable[[FinalStream], Tensor]
 """Gives a number, or a row of numbers, for each pair of its batch."""
-Intervention = Callable[[Experiment, Batch, Sequence[Indices]], Iterator[FinalStream]]
+Edges = Indices | Mask
+"""A few edges by their numbers, to be knocked out, or a circuit to be run alone."""
+Intervention = Callable[[Experiment, Batch, Sequence[Any]], Iterator[FinalStream]]
 """Gives the final streams of the run with every edge ablated, and then of a run for each set, a few at a time."""
 Contest = tuple[int, Tokens, Tokens]
 """A place among the scored tokens, the tokens that are right there, and those that one of them must beat."""
@@ -89,10 +92,10 @@ def knocked_out(experiment: Experiment, batch: Batch, sets: Sequence[Indices]) -
     yield from batch.without(sets, ablated)
 
 
-def run_alone(experiment: Experiment, batch: Batch, sets: Sequence[Indices]) -> Iterator[FinalStream]:
+def run_alone(experiment: Experiment, batch: Batch, sets: Sequence[Edges]) -> Iterator[FinalStream]:
     """Each set is kept, and the rest of the model is ablated."""
-    runner, n_edges = experiment.runner_on(batch), batch.model.graph.n_edges
-    circuits = [np.zeros(n_edges, bool), *(np.bincount(edges, minlength=n_edges) > 0 for edges in sets)]
+    runner = experiment.runner_on(batch)
+    circuits = map(batch.model.graph.mask_of, [np.zeros(0, np.int64), *sets])
     return (runner.run(circuit, batch.clean)[None] for circuit in circuits)
 
 
@@ -100,7 +103,7 @@ def run_alone(experiment: Experiment, batch: Batch, sets: Sequence[Indices]) -> 
 def intervene(
     experiment: Experiment,
     intervention: Intervention,
-    sets: Sequence[Indices],
+    sets: Sequence[Edges],
     forced: bool = False,
     on_progress: ProgressCallback = ignore_progress,
 ) -> Float[Tensor, "run 2 pair"]:

@@ -17,12 +17,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from edgewise.circuits.graph import Graph, Indices
+from edgewise.circuits.compact import CompactBlocks, sampled_edges
+from edgewise.circuits.graph import Graph, Indices, is_large
 from edgewise.circuits.soft import Blocks, ExampleScores, PositionSums
 from edgewise.engine.batches import Batch, chunks
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import TokenNames, in_order
 from edgewise.methods.experiment import Experiment, WithNodes, edges_and_nodes, score_function
+from edgewise.methods.large import HalvesCollector, by_source
 from edgewise.models.devices import release_freed_memory
 from edgewise.models.tensors import Scores
 from edgewise.options.groups import ScoringOptions
@@ -56,17 +58,25 @@ def score_blocks(
     options: ScoringOptions,
     on_progress: ProgressCallback = ignore_progress,
     sketches: bool = False,
+    every_edge: bool = True,
 ) -> dict[str, BlockScores]:
     """For each subtask that has a pair in the experiment. Pairs of several subtasks can share a batch.
 
     Profiles and their sketches are made under Fisher's method, and with `sketches` under any.
+    A large graph gives `CompactBlocks`, or without `every_edge` only their sample.
     """
     graph, columns = experiment.model.graph, np.arange(len(options.edges)) if options.edges else None
     collectors = defaultdict[str, ExampleCollector](lambda: ExampleCollector(graph, columns))
     row_of = block_rows(experiment.pairs)
     node_sums: list[Tensor] = []
+    is_compact = columns is None and is_large(graph.n_edges)
+    halves = HalvesCollector() if is_compact and every_edge else None
 
     def collect(pairs: Sequence[Pair], scores: Scores, profiles: Tensor | None, nodes: Tensor | None) -> None:
+        if halves:
+            halves.add(pairs, scores)
+        if is_compact and nodes is None:
+            nodes = by_source(scores, graph)
         if nodes is not None:
             node_sums[:] = node_sums or [nodes.new_zeros(len(row_of), nodes.shape[1])]
             of_pairs = [row_of[pair.subtask, pair.block] for pair in pairs]
@@ -78,7 +88,8 @@ def score_blocks(
             collectors[name].add([pairs[i] for i in own], scores[rows], own_profiles, own_nodes)
 
     score = partial(score_function(options.method_name), options=options)
-    sums = sum_blocks(experiment, score, on_progress, profiles=options.has_floor or sketches, on_batch=collect)
+    has_profiles, kept = options.has_floor or sketches, sampled_edges(graph.n_edges) if is_compact else slice(None)
+    sums = sum_blocks(experiment, score, on_progress, profiles=has_profiles, on_batch=collect, kept=kept)
     counts, results = pairs_in_blocks(experiment.pairs), {}
     for name, examples in collectors.items():
         numbers = [block for subtask, block in row_of if subtask == name]
@@ -87,6 +98,8 @@ def score_blocks(
         nodes = node_sums[0][rows].cpu().numpy() if node_sums else None
         blocks = Blocks.from_sums(scores, counts[rows], profiles[0] if profiles else None, nodes)
         by_example = replace(blocks, counts=blocks.counts // options.samples)  # each example gives that many pairs
+        if halves:
+            by_example = CompactBlocks.of(by_example, halves.result(name, options.samples))
         results[name] = BlockScores(by_example, np.array(numbers, np.int64), examples.result())
     return results
 
@@ -123,10 +136,11 @@ def sum_blocks(
     by_block: bool = False,
     profiles: bool = False,
     on_batch: OnBatch | None = None,
+    kept: Indices | slice = slice(None),
 ) -> list[Tensor]:
     """The scores summed over each block's pairs, as [block, edge]; and with `profiles`, the pairs' profiles too.
 
-    There is a row for each block that has a pair, in order of subtask and block.
+    There is a row for each block that has a pair, in order of subtask and block, and a column for each `kept` edge.
     With `by_block`, `score` adds up the pairs of each of `batch.groups` itself, and there are no rows for `on_batch`.
     """
     sums: list[Tensor] = []
@@ -138,15 +152,16 @@ def sum_blocks(
             blocks, groups = np.unique(blocks, return_inverse=True)
             batch = replace(batch, groups=groups)
         scores, nodes = edges_and_nodes(score(experiment, batch))
-        sums = sums or [scores.new_zeros(len(row_of), scores.shape[1]) for _ in range(2 if profiles else 1)]
+        summed = scores[:, kept]
+        sums = sums or [scores.new_zeros(len(row_of), summed.shape[1]) for _ in range(2 if profiles else 1)]
         rows = torch.tensor(blocks.tolist(), device=scores.device)
-        sums[0].index_add_(0, rows, scores)
-        own_profiles = profile_of(scores) if profiles else None
+        sums[0].index_add_(0, rows, summed)
+        own_profiles = profile_of(summed) if profiles else None
         if own_profiles is not None:
             sums[1].index_add_(0, rows, own_profiles)
         if on_batch:
             on_batch(batch.pairs, scores, own_profiles, nodes)
-        del batch, scores, own_profiles  # before the next batch's cache is made
+        del batch, scores, summed, own_profiles  # before the next batch's cache is made
         if next(done) % _BATCHES_PER_RELEASE == 0:
             release_freed_memory(experiment.model.device)
     return [total.cpu() for total in sums]
@@ -199,8 +214,7 @@ class ExampleCollector:
         if self._columns is None and nodes is not None:
             totals = nodes
         elif self._columns is None:
-            sources = torch.from_numpy(self._graph.edge_sources).to(scores.device)
-            totals = scores.new_zeros(len(pairs), len(self._graph.sources)).index_add_(1, sources, scores)
+            totals = by_source(scores, self._graph)
         else:
             totals = scores[:, torch.from_numpy(self._columns).to(scores.device)]
         self._totals.append(totals.float().cpu().numpy())

@@ -26,7 +26,7 @@ from edgewise.options.commands import DiscoveryOptions
 from edgewise.pipeline.distinct_rows import DistinctRows, group_name
 from edgewise.pipeline.examples import SubtaskExamples
 from edgewise.pipeline.faithfulness import measure_circuits, transfer
-from edgewise.pipeline.held_out import Halves, shares_of
+from edgewise.pipeline.held_out import NO_SHARES, Halves, shares_of
 from edgewise.pipeline.knockouts import EdgeSets, knock_out_pairs, run_on_held_out
 from edgewise.pipeline.plan import ALL_ROWS, Plan
 from edgewise.pipeline.score import score
@@ -142,7 +142,7 @@ class ScoredRows:
         if new := [own for own in map(tuple, choosing) if own not in self._known_shares]:
             subtasks = [SubtaskExamples.of_pairs(ALL_ROWS, own, _BLOCKS) for own in new]
             for own, result in zip(new, score(subtasks, self.jobs, "Scoring each group's edges"), strict=True):
-                self._known_shares[own] = shares_of(result.blocks.scores, self.jobs.options)
+                self._known_shares[own] = shares_of(result.blocks, self.jobs.options)
         return [self._known_shares[tuple(own)] for own in choosing]
 
     def _needs_first(self, groups: Indices, pair: Separation) -> Floats:
@@ -150,7 +150,7 @@ class ScoredRows:
         assert pair.knockouts
         first, second = (np.flatnonzero(groups == number).tolist() for number in pair.groups)
         pairs = [each for own in (first, second) for each in self._paired([self.examples[i].pair for i in own])]
-        everyone = Halves(ALL_ROWS, Shares(np.zeros(0), np.zeros(0)), [], pairs, not self.distinct.holds_out_corrupted)
+        everyone = Halves(ALL_ROWS, NO_SHARES, [], pairs, not self.distinct.holds_out_corrupted)
         edges = (self.jobs.workers.model.graph.edge_numbers(side.edges) for side in pair.knockouts.sides)
         sets: EdgeSets = {everyone: dict(enumerate(edges))}
         description = "Placing each example by the edges that it needs"

@@ -11,7 +11,7 @@ The rule is `prompts_of`. Everything below applies it to pairs that are in hand,
 A row's partner and shots are in its own block, so the sides are made of whole blocks.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
@@ -22,9 +22,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from edgewise.circuits.compact import CompactBlocks
 from edgewise.circuits.graph import Indices
-from edgewise.circuits.hard import top_edges
-from edgewise.circuits.soft import Origin
+from edgewise.circuits.hard import Mask, top_edges
+from edgewise.circuits.soft import Blocks, Origin
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import DIVERGENCES, ScoringOptions
@@ -37,6 +38,7 @@ from edgewise.tasks.pairing import connected_groups
 from edgewise.text import counted, listed
 
 _LEAST_UNSEEN = 1 / 3
+NO_SHARES = Shares(np.zeros(0), np.zeros(0))
 
 
 class Linking(IntEnum):
@@ -139,14 +141,17 @@ class Halves:
         seen = self.chosen_on | other.chosen_on
         return [seen.isdisjoint(prompts_of(pair, self.linking)) for pair in pairs]
 
-    def circuit(self, size: int) -> Indices:
-        return np.flatnonzero(top_edges(self.shares.mean, size))
+    def circuit(self, size: int) -> Mask:
+        return top_edges(self.shares.mean, size)
 
 
-def halve(result: SubtaskResult, options: ScoringOptions) -> Halves:
+def halve(
+    result: SubtaskResult, options: ScoringOptions, score_again: Callable[[Sequence[Pair]], Blocks] | None = None
+) -> Halves:
     """Every other block chooses edges, and the rest are held out.
 
     Where a function draws from few prompts, fewer blocks choose, so that they leave some of the prompts unseen.
+    A large graph's run cannot take such blocks out of its means, and has to `score_again` those that choose.
     """
     pairs, even = result.record.pairs, result.block_numbers[::2].tolist()
     held_out = [pair for pair in pairs if pair.block not in even]
@@ -154,15 +159,21 @@ def halve(result: SubtaskResult, options: ScoringOptions) -> Halves:
     forced = only_forced_shows_skill(result.record.accuracy, result.record.forced_accuracy)
     for count in range(len(even), 0, -1):
         choosing = [pair for pair in pairs if pair.block in even[:count]]
-        shares = shares_of(result.blocks.scores[::2][:count], options)
-        halves = Halves(result.name, shares, choosing, held_out, has_baseline, forced)
+        halves = Halves(result.name, NO_SHARES, choosing, held_out, has_baseline, forced)
         if fmean(halves.are_unseen(held_out, halves)) >= _LEAST_UNSEEN:
             break
-    return halves
+    blocks = result.blocks.only(slice(0, 2 * count, 2))
+    if isinstance(blocks, CompactBlocks) and not blocks.knows_mean:
+        assert score_again
+        blocks = score_again(choosing)
+    return replace(halves, shares=shares_of(blocks, options))
 
 
-def shares_of(scores: np.ndarray, options: ScoringOptions) -> Shares:
-    return Shares.of(scores, options.has_floor or (options.is_exact and options.metric in DIVERGENCES))
+def shares_of(blocks: Blocks, options: ScoringOptions) -> Shares:
+    are_divergences = options.has_floor or (options.is_exact and options.metric in DIVERGENCES)
+    if isinstance(blocks, CompactBlocks):
+        return Shares.of_compact(blocks, are_divergences)
+    return Shares.of(blocks.scores, are_divergences)
 
 
 @dataclass(frozen=True)
@@ -210,17 +221,24 @@ def three_sets(run: RunScores, subtask: str | None, parts: Mapping[str, SubtaskS
 
 
 def split_blocks(result: SubtaskResult, each: int) -> SubtaskSplit:
-    """About a quarter of the blocks go to each held-out set, which takes at most `each` of their examples."""
-    blocks = result.pairs_by_block()
-    quarter = round(len(blocks) / 4) if len(blocks) >= 3 else 0
-    first = len(blocks) - 2 * quarter
+    """About a quarter of the blocks go to each held-out set, which takes at most `each` of their examples.
+
+    On a large graph the even blocks train, since their mean is kept.
+    """
+    blocks, is_even = result.pairs_by_block(), result.block_numbers % 2 == result.block_numbers[0] % 2
+    if isinstance(result.blocks, CompactBlocks):
+        blocks = [blocks[i] for i in np.argsort(~is_even, kind="stable")]
+        first, quarter, scores = int(is_even.sum()), int((~is_even).sum()) // 2, result.blocks.only(is_even).mean()
+    else:
+        quarter = round(len(blocks) / 4) if len(blocks) >= 3 else 0
+        counts = result.blocks.counts[: (first := len(blocks) - 2 * quarter)]
+        scores = counts @ result.blocks.scores[:first].astype(float) / counts.sum()
     sets = [list(chain(*blocks[:first]))]
     for some in blocks[first : first + quarter], blocks[first + quarter :]:
         indices = sorted({pair.index for pair in chain(*some)})
         kept = set(Random(0).sample(indices, min(each, len(indices))))
         sets.append([pair for pair in chain(*some) if pair.index in kept])
-    counts = result.blocks.counts[:first]
-    return SubtaskSplit(sets, counts @ result.blocks.scores[:first].astype(float) / counts.sum())
+    return SubtaskSplit(sets, scores)
 
 
 def _leave_out_shared(sets: Sequence[dict[str, list[Pair]]], run: RunScores) -> Iterator[str]:

@@ -12,18 +12,22 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from math import ceil
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
+from edgewise.circuits.compact import stored_blocks
 from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import Mask
+from edgewise.circuits.soft import Blocks
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import Pair
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.interventions import Intervention, intervene, knocked_out, run_alone
+from edgewise.methods.interventions import Edges, Intervention, intervene, knocked_out, run_alone
+from edgewise.methods.scoring import score_blocks
 from edgewise.pipeline.held_out import Halves, count_once, count_together, halve
 from edgewise.pipeline.pieces import tokens_per_piece
 from edgewise.pipeline.plan import Plan
@@ -60,7 +64,7 @@ _SMALL_CIRCUITS = {0.02: 0.7, 0.06: 0.7, 0.18: 0.6}
 _SIZING_EXAMPLES = 8
 
 
-EdgeSets = Mapping[Halves, Mapping[Hashable, Indices]]
+EdgeSets = Mapping[Halves, Mapping[Hashable, Edges]]
 """For each subtask, the sets of edges to try on its held-out pairs, each under some key."""
 
 
@@ -119,7 +123,7 @@ def _run_piece(
     pairs: Sequence[Pair],
     mean_of: Sequence[Pair],
     intervention: Intervention,
-    sets: Sequence[Indices],
+    sets: Sequence[Edges],
     forced: bool,
     scorer: Scorer,
     on_progress: ProgressCallback,
@@ -141,7 +145,7 @@ SubtaskPair = tuple[Halves, Halves]
 def dissociate_subtasks(run: RunScores, plan: Plan, jobs: StoredJobs) -> list[PairTest]:
     assert plan.analysis
     margin, scored = plan.analysis.margin, [result for result in run.scored() if len(result.blocks.counts) > 1]
-    subtasks = [halve(result, plan.scoring) for result in scored]
+    subtasks = [halve(result, plan.scoring, partial(_score_again, result.record.pairs, jobs)) for result in scored]
     names, shares = [each.name for each in subtasks], [each.shares for each in subtasks]
     asked = (sorted(map(names.index, pair)) for pair in plan.tested_pairs if {*pair} <= {*names})
     numbers, tests = pairs_to_test(shares) | {(a, b) for a, b in asked}, dict[tuple[int, int], PairTest]()
@@ -152,6 +156,22 @@ def dissociate_subtasks(run: RunScores, plan: Plan, jobs: StoredJobs) -> list[Pa
         groups = circuit_groups(names, [*tests.values()], judge_pairs([*tests.values()], margin))
         numbers = least_alike(shares, [list(map(names.index, group)) for group in groups])
     return [tests[pair] for pair in sorted(tests)]
+
+
+def _score_again(of_subtask: Sequence[Pair], jobs: StoredJobs, choosing: Sequence[Pair]) -> Blocks:
+    mean_of = of_subtask if jobs.options.ablation == "mean" else []
+    work = Work([choosing, mean_of], partial(_score_piece, choosing, mean_of))
+    return stored_blocks(jobs.map("Scoring the examples that choose edges", "choosing", [work])[0].tensors)
+
+
+def _score_piece(
+    pairs: Sequence[Pair], mean_of: Sequence[Pair], scorer: Scorer, on_progress: ProgressCallback
+) -> Piece:
+    mean = scorer.measure(mean_of, lambda experiment, _: experiment.constant) if mean_of else None
+    (found,) = scorer.measure(
+        pairs, lambda each, step: score_blocks(each, scorer.options, step), on_progress, mean
+    ).values()
+    return Piece(found.blocks.tensors() | {"numbers": found.numbers}, {})
 
 
 def _test(pairs: Sequence[SubtaskPair], margin: float, plan: Plan, jobs: StoredJobs) -> list[PairTest]:
@@ -234,10 +254,10 @@ def _control_seed(pairs: Sequence[Pair]) -> int:
 def _with_circuits(tests: Mapping[SubtaskPair, PairTest], jobs: StoredJobs) -> dict[SubtaskPair, PairTest]:
     own_sizes = _circuit_sizes(dict.fromkeys(subtask for pair in tests for subtask in pair), jobs)
     sizes = {pair: max(map(own_sizes.__getitem__, pair)) for pair in tests}
-    sets = defaultdict[Halves, dict[Hashable, Indices]](dict)
+    sets, circuit = defaultdict[Halves, dict[Hashable, Mask]](dict), cache(Halves.circuit)
     for (a, b), size in sizes.items():
         for subtask in a, b:
-            sets[subtask] |= {(each, size): each.circuit(size) for each in (a, b)}
+            sets[subtask] |= {(each, size): circuit(each, size) for each in (a, b)}
     runs = run_on_held_out("Running circuits alone", run_alone, sets, jobs)
 
     def completed(pair: SubtaskPair, test: PairTest) -> PairTest:

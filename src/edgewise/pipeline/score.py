@@ -11,6 +11,7 @@ from functools import partial
 from itertools import count
 from time import monotonic
 
+from edgewise.circuits.graph import is_large
 from edgewise.circuits.soft import ExampleScores
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import ScoringOptions
@@ -33,7 +34,7 @@ def score(subtasks: Sequence[SubtaskExamples], jobs: StoredJobs, description: st
     A `description` is for what is scored beside the task itself, such as the floor, of which nothing else is said.
     """
     workers, options, folder = jobs.workers, jobs.options, jobs.store.folder
-    totals = [_Total(drawn, options, jobs.store) for drawn in subtasks]
+    totals = [_Total(drawn, options, jobs.store, is_large(workers.model.graph.n_edges)) for drawn in subtasks]
     n_all, n_done = sum(len(drawn.to_score) for drawn in subtasks), sum(total.result.record.drawn for total in totals)
     if folder and n_done and not description:
         workers.progress.say(f"{folder.path} already holds {n_done:,} of the {n_all:,} examples.")
@@ -58,10 +59,11 @@ def score(subtasks: Sequence[SubtaskExamples], jobs: StoredJobs, description: st
 class _Total:
     """The result of a subtask's first so many examples."""
 
-    def __init__(self, drawn: SubtaskExamples, options: ScoringOptions, store: Store) -> None:
+    def __init__(self, drawn: SubtaskExamples, options: ScoringOptions, store: Store, is_compact: bool) -> None:
         self.drawn, self._store, self._full_size = drawn, store, (len(drawn.to_score), len(drawn.to_grade))
         # Under mean ablation, every example's scores depend on all the others. Pairs that came made never grow.
         self._inputs = drawn.pairs_digest(None if options.ablation == "mean" or not drawn.examples else 1)
+        self._inputs += ", compact" * is_compact  # compact and dense totals cannot be added
         self._waiting, self._next_piece, self._next_write, self._last_saved = dict[int, SubtaskResult](), 0, 0.0, ""
         stored = store.latest("subtask", self._inputs, self._reach)
         self.result = SubtaskResult.from_piece(stored) if stored else SubtaskResult(SubtaskRecord(name=drawn.name))

@@ -44,6 +44,7 @@ from numpy.typing import NDArray
 from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.special import stdtr, stdtridf
 
+from edgewise.circuits.compact import CompactBlocks, sampled_edges
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
 from edgewise.stats.estimates import LEVEL, Estimate, Floats, StandardError
@@ -70,6 +71,8 @@ class Shares:
 
     median: NDArray[np.floating]
     mean: NDArray[np.floating]
+    edges: Indices | None = None
+    """On a large graph, the largest edges, which alone have a `median`."""
 
     @staticmethod
     def of(scores: NDArray[np.floating], are_divergences: bool) -> "Shares":
@@ -79,15 +82,31 @@ class Shares:
         shares = (sizes / np.where(totals > 0, totals, 1)).astype(np.float32)
         return Shares(np.median(shares, 0), shares.mean(0))
 
+    @staticmethod
+    def of_compact(blocks: CompactBlocks, are_divergences: bool) -> "Shares":
+        """The small edges' part of each block's sum is estimated from the sample, and shared out by their means."""
+        edges, power = blocks.largest_edges(), 1 if are_divergences else 2
+        sizes = np.abs(blocks.at(edges).scores, dtype=np.float64) ** power
+        small = np.abs(blocks.scores[:, ~np.isin(blocks.sample, edges)], dtype=np.float64) ** power
+        of_small = small.sum(1) * (blocks.n_edges - len(edges)) / max(small.shape[1], 1)
+        totals = (sizes.sum(1) + of_small).clip(min=np.finfo(np.float64).tiny)
+        shares, mean = (sizes / totals[:, None]).astype(np.float32), np.abs(blocks.mean()) ** power
+        mean[edges] = 0
+        mean *= np.mean(of_small / totals) / (mean.sum() or 1)
+        mean[edges] = shares.mean(0)
+        return Shares(np.median(shares, 0), mean.astype(np.float32), edges)
+
     def excess_over(self, other: "Shares", ratio: float) -> NDArray[np.floating]:
-        return self.median - ratio * other.mean
+        """At each edge that has a `median`."""
+        return self.median - ratio * (other.mean if self.edges is None else other.mean[self.edges])
 
 
 def own_edges(a: Shares, b: Shares, ratio: float) -> Indices:
     """Those of `a`, largest first."""
     excess = a.excess_over(b, ratio)
     chosen = np.flatnonzero(top_edges(excess, OWN_EDGES) & (excess > 0))
-    return chosen[np.argsort(-excess[chosen], kind="stable")]
+    chosen = chosen[np.argsort(-excess[chosen], kind="stable")]
+    return chosen if a.edges is None else a.edges[chosen]
 
 
 def pairs_to_test(subtasks: Sequence[Shares]) -> set[tuple[int, int]]:
@@ -107,7 +126,7 @@ def least_alike(subtasks: Sequence[Shares], groups: Iterable[Sequence[int]]) -> 
 
 def _distances(subtasks: Sequence[Shares]) -> NDArray[np.float64]:
     """2 minus the correlation of the shares' fourth roots, since SciPy reads a distance of 0 as no link."""
-    profiles = np.array([each.mean for each in subtasks]) ** 0.25
+    profiles = np.array([each.mean[sampled_edges(len(each.mean))] for each in subtasks]) ** 0.25
     profiles -= profiles.mean(1, keepdims=True)
     profiles /= np.maximum(np.linalg.norm(profiles, axis=1, keepdims=True), np.finfo(np.float32).tiny)
     return (2 - (profiles @ profiles.T).astype(np.float64)) * (1 - np.eye(len(profiles)))

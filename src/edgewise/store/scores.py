@@ -10,8 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import Field
 
+from edgewise.circuits.compact import CompactBlocks, added_by_half, stored_blocks
 from edgewise.circuits.graph import Graph, Indices
-from edgewise.circuits.soft import NO_NODE_SCORES, Blocks, ExampleScores, PositionSums, SoftCircuit, helping_sign
+from edgewise.circuits.soft import (
+    NO_NODE_SCORES,
+    Blocks,
+    ExampleScores,
+    PositionSums,
+    SoftCircuit,
+    helping_sign,
+    mean_circuit,
+)
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.records import IfPresent, Record
@@ -89,7 +98,7 @@ class SubtaskResult:
     @staticmethod
     def from_piece(piece: Piece) -> "SubtaskResult":
         record, tensors = SubtaskRecord.model_validate(piece.record), piece.tensors
-        return SubtaskResult(record, Blocks.from_tensors(tensors), tensors["numbers"], (), piece.reference)
+        return SubtaskResult(record, stored_blocks(tensors), tensors["numbers"], (), piece.reference)
 
     def to_piece(self) -> Piece:
         return Piece(self.blocks.tensors() | {"numbers": self.block_numbers}, self.record.to_json())
@@ -121,12 +130,11 @@ class SubtaskResult:
         """With some edges' scores replaced. Each piece holds the numbers of its `edges`, and their `scores`."""
         if not pieces:
             return self
-        scores, stored = self.blocks.scores.copy(), self.reference
-        for piece in pieces:
-            scores[:, piece.tensors["edges"]] = piece.tensors["scores"]
+        edges, scores = (np.hstack([piece.tensors[name] for piece in pieces]) for name in ("edges", "scores"))
+        stored = self.reference
         refined = [piece.reference for piece in pieces if piece.reference]
         reference = stored and PieceReference(unit=stored.unit, checksum=stored.checksum, refined=refined)
-        return replace(self, blocks=replace(self.blocks, scores=scores), reference=reference)
+        return replace(self, blocks=self.blocks.with_scores(edges, scores), reference=reference)
 
     def __add__(self, later: "SubtaskResult") -> "SubtaskResult":
         """The result of two pieces of one subtask together."""
@@ -146,12 +154,14 @@ class SubtaskResult:
         numbers = np.union1d(self.block_numbers, later.block_numbers)
         counts, sums = np.zeros(len(numbers), np.int64), dict[str, Any]()
         for piece in self, later:
-            rows, means = np.searchsorted(numbers, piece.block_numbers), piece.blocks.tensors()
+            rows, means = np.searchsorted(numbers, piece.block_numbers), piece.blocks.sampled.tensors()
             counts[rows] += means.pop("counts")
             for name, mean in means.items():
                 total = sums.setdefault(name, np.zeros((len(numbers), mean.shape[1])))
                 total[rows] += mean * piece.blocks.counts[:, None]
         blocks = Blocks.from_sums(sums["scores"], counts, sums.get("profiles"), sums.get("nodes"))
+        if isinstance(self.blocks, CompactBlocks) and isinstance(later.blocks, CompactBlocks):
+            blocks = CompactBlocks.of(blocks, added_by_half([*self.blocks.halves, *later.blocks.halves]))
         return SubtaskResult(record, blocks, numbers, examples)
 
     def kept_examples(self, folder: Folder | None) -> Iterator[ExampleScores]:
@@ -209,7 +219,7 @@ class RunScores:
         return probabilities([result.scores for result in self.scored(subtask)])
 
     def circuit(self, subtask: str | None = None) -> SoftCircuit:
-        values = self.weights(subtask) @ [result.blocks.mean() for result in self.scored(subtask)]
+        values = mean_circuit([result.blocks for result in self.scored(subtask)], self.weights(subtask))
         edges = self.graph.edge_numbers(self.arguments.edges) if self.arguments.edges else None
         means = [mean for result in self.scored(subtask) if (mean := result.blocks.node_mean()) is not None]
         nodes, metric = self.weights(subtask) @ means if means else None, self.arguments.metric

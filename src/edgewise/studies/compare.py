@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from edgewise.circuits.compact import compacted
 from edgewise.circuits.soft import helping_sign
 from edgewise.errors import EdgewiseError
 from edgewise.findings.compare import comparison_findings, comparison_notes, obstacle
@@ -16,7 +17,7 @@ from edgewise.pipeline.held_out import common_corrupted_prompt, scores_with_orig
 from edgewise.pipeline.summary import effective_responses
 from edgewise.records import digest
 from edgewise.stats import comparison
-from edgewise.stats.subtasks import Subtasks
+from edgewise.stats.subtasks import Subtasks, SubtaskScores
 from edgewise.stats.summary import MeasuredRun
 from edgewise.store.scores import RunScores
 from edgewise.store.store import Key, open_store
@@ -41,7 +42,7 @@ def compare(options: CompareOptions) -> Result:
             _helping_above_zero(run, by_position),
             run.graph,
             options.analysis,
-            run.floor_scores,
+            run.floor_scores and _as_stored_now(run.floor_scores, run),
             name,
             **_details(named[name]),
         )
@@ -76,10 +77,14 @@ def _open_runs(runs: Runs) -> dict[str, Run]:
 
 def _helping_above_zero(run: RunScores, by_position: bool) -> Subtasks:
     """With one sign under every metric, so that runs which agree on what helps have a positive similarity."""
-    subtasks = scores_with_origins(run, by_position)
+    subtasks = [_as_stored_now(each, run) for each in scores_with_origins(run, by_position)]
     if helping_sign(run.arguments.metric) > 0:
         return subtasks
-    return [replace(each, blocks=replace(each.blocks, scores=-each.blocks.scores)) for each in subtasks]
+    return [replace(each, blocks=-each.blocks) for each in subtasks]
+
+
+def _as_stored_now(subtask: SubtaskScores, run: RunScores) -> SubtaskScores:
+    return replace(subtask, blocks=compacted(subtask.blocks, run.graph))
 
 
 def _details(run: Run) -> dict[str, Any]:

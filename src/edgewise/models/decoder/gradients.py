@@ -16,6 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from edgewise.circuits.graph import is_large
 from edgewise.models.classifiers.network import Pass
 from edgewise.models.decoder.heads import SplitAttention
 from edgewise.models.decoder.transformer import Recording, Transformer
@@ -119,7 +120,8 @@ def edge_products(
     depths = {each.name: each.n_read for each in model.sublayers} | {"logits": len(model.sublayers)}
     named = (item for each in gradients for item in each.at_streams.items())
     at_streams = torch.stack([model.to_depth(at[tokens], depths[name]).to(sources) for name, at in named])
-    products = _products(sources, at_streams.unflatten(0, (len(gradients), -1)), members).unbind(2)
+    multiply = _long_products if is_large(model.graph.n_edges) and sources.is_cpu and len(members) == 1 else _products
+    products = multiply(sources, at_streams.unflatten(0, (len(gradients), -1)), members).unbind(2)
     into_stream, parts = dict(zip(gradients[0].at_streams, products, strict=True)), []
     for sublayer in model.sublayers:
         if not isinstance(sublayer, SplitAttention):
@@ -136,7 +138,7 @@ def edge_products(
         for reader, places in sublayer.readers:
             if model.levels is not None:
                 at_qkv[:, places] *= model.levels[reader.n_read].to(sources.device)
-            into = _products(sources[: model.sources_of[reader.n_read].start], at_qkv[:, places], members)
+            into = multiply(sources[: model.sources_of[reader.n_read].start], at_qkv[:, places], members)
             into_heads, into_gates = into.tensor_split([3 * sublayer.n_heads], 2)
             into_heads[:, :, : into_gates.shape[2]] += into_gates
             parts.append(into_heads.flatten(2))
@@ -157,3 +159,10 @@ def _products(
     # One product for each token, since one long product for each group would leave most of a GPU idle.
     by_token = torch.bmm(sources.transpose(0, 1), gradients.flatten(0, 1).permute(1, 2, 0))
     return torch.tensordot(members, by_token.to(members), 1).unflatten(-1, gradients.shape[:2]).permute(2, 0, 3, 1)
+
+
+def _long_products(
+    sources: Vectors, gradients: Float[Tensor, "gradient destination token d_model"], members: Tensor
+) -> Float[Tensor, "gradient group destination source"]:
+    """For a single group. On a large graph, writing out every token's products takes as long as computing them."""
+    return (gradients.flatten(2) @ sources.flatten(1).T).to(members)[:, None]
