@@ -5,18 +5,21 @@
 
 from edgewise.engine.batches import Batch
 from edgewise.errors import EdgewiseError
-from edgewise.methods.experiment import Experiment
+from edgewise.methods.experiment import Experiment, WithNodes
+from edgewise.methods.neurons import NeuronProducts
 from edgewise.models.decoder.gradients import Gradients
-from edgewise.models.tensors import Scores
 from edgewise.options.groups import ScoringOptions
 
 
-def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scores:
-    metric, gradients = experiment.metric_on(batch), Gradients()
-    clean = batch.backward(batch.clean, metric.objective, gradients).outputs()
+def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> WithNodes:
+    metric, gradients, neurons = experiment.metric_on(batch), Gradients(), NeuronProducts(experiment, batch)
+    with neurons.ablated():
+        ablated = experiment.ablated(batch)
+    with neurons.clean(), neurons.differentiated():
+        clean = batch.backward(batch.clean, metric.objective, gradients).outputs()
     if metric.is_flat() and experiment.is_metric_flat:
         raise EdgewiseError(
             "The metric has no gradient on the clean run, as is so of any divergence from it, and eap would give "
             "only rounding error. Use the method eap-ig."
         )
-    return batch.contract(experiment.ablated(batch) - clean, [gradients])[0]
+    return WithNodes(batch.contract(ablated - clean, [gradients])[0], None, neurons.mean(1))

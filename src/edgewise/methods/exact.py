@@ -14,22 +14,27 @@ from torch import Tensor
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.engine.batches import Batch
 from edgewise.methods.experiment import Experiment, WithNodes
+from edgewise.methods.neurons import patch_neurons
 from edgewise.methods.scoring import sum_blocks
+from edgewise.models.decoder.neurons import neurons_of
 from edgewise.models.tensors import Outputs, Scores
 from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 
 
-def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> Scores | WithNodes:
+def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> WithNodes:
     edges = options.edge_numbers(batch.model.graph)
     amounts: list[float | Tensor] = [1.0]
     if batch.positions is not None:
         amounts = list(torch.from_numpy(np.arange(batch.n_positions)[:, None] == batch.positions).float())
         batch = replace(batch, on_progress=progress_share(batch.on_progress, 1 / batch.n_positions))
     scores = torch.cat([_score_edges(experiment, batch, edges, amount) for amount in amounts], 1)
-    if not options.scores_whole_nodes:
-        return scores
-    return WithNodes(scores, torch.cat([_score_nodes(experiment, batch, amount) for amount in amounts], 1))
+    nodes, neurons = None, None
+    if options.scores_whole_nodes:
+        nodes = torch.cat([_score_nodes(experiment, batch, amount) for amount in amounts], 1)
+    if experiment.scores_neurons:
+        neurons = patch_neurons(experiment, batch, np.arange(len(neurons_of(batch.model).names)))
+    return WithNodes(scores, nodes, neurons)
 
 
 def _score_nodes(experiment: Experiment, batch: Batch, amount: float | Tensor) -> Tensor:

@@ -7,7 +7,7 @@ prob-diff   P(accepted answers) − P(rejected answers). Ablating an edge that h
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -150,6 +150,15 @@ NAMED_METRICS = {"kl": _KL, "joint-kl": _KL, "logit-diff": _LogitDifference, "pr
 
 
 @dataclass(frozen=True, eq=False)
+class Constant(Outputs):
+    """The sources' mean outputs over some `pairs`, or zeros if there are none."""
+
+    pairs: Sequence[Pair] = ()
+    neurons: dict[Any, Any] = field(default_factory=dict)
+    """The same for each site of neurons, once methods/neurons.py has needed it."""
+
+
+@dataclass(frozen=True, eq=False)
 class Experiment:
     model: AnyNetwork
     pairs: Sequence[Pair]
@@ -157,13 +166,16 @@ class Experiment:
     batch_tokens: int
     constant: Outputs | None = None
     """Under zero or mean ablation, each source's ablated output, which is the same at every token."""
+    scores_neurons: bool = False
 
     def ablating(self, ablation: str) -> "Experiment":
         """This experiment with `corrupted`, `zero` or `mean` ablation. The mean is over these pairs' clean tokens."""
         if ablation == "corrupted":
             return replace(self, constant=None)
         mean = mean_outputs(self.model, self.pairs[:1] if ablation == "zero" else self.pairs, self.batch_tokens)
-        return replace(self, constant=mean.map(torch.zeros_like) if ablation == "zero" else mean)
+        if ablation == "zero":
+            return replace(self, constant=Constant(mean.map(torch.zeros_like).parts))
+        return replace(self, constant=Constant(mean.parts, pairs=self.pairs))
 
     def batches(self, on_progress: ProgressCallback = ignore_progress) -> Iterator[Batch]:
         return batches(self.model, self.pairs, self.batch_tokens, on_progress, cache=self.constant is None)
@@ -191,17 +203,19 @@ class Experiment:
 
 
 class WithNodes(NamedTuple):
-    """A batch's scores from a method that scores each source as a whole, with all the edges out of it ablated."""
+    """A batch's scores from a method that also scores neurons, or each source with all the edges out of it ablated."""
 
     edges: Tensor
     """[pair, edge]"""
-    nodes: Tensor
+    nodes: Tensor | None
     """[pair, source]"""
+    neurons: Tensor | None = None
+    """[pair, neuron], if the experiment `scores_neurons`."""
 
 
 def edges_and_nodes(scores: Tensor | WithNodes) -> tuple[Tensor, Tensor | None]:
     """What a method's `score` returned. There are no nodes' scores if they are the sums of their edges'."""
-    edges, nodes = scores if isinstance(scores, WithNodes) else (scores, None)
+    edges, nodes = scores[:2] if isinstance(scores, WithNodes) else (scores, None)
     return require_finite(edges, "edge scores"), nodes
 
 

@@ -53,6 +53,26 @@ class Activity:
     experts: Tensor | None = None
     """[..., token, slot]: the expert in each slot."""
 
+    @staticmethod
+    def constant(values: Tensor) -> "Activity":
+        """From [neuron] or [expert, width], for one token."""
+        return Activity(
+            values[None], torch.arange(len(values), device=values.device)[None] if values.ndim > 1 else None
+        )
+
+    def summed(self, size: int) -> Tensor:
+        """Over the tokens, as [neuron] or [expert, width]."""
+        if self.experts is None:
+            return widen(self.values).sum(0)
+        values = widen(self.values).flatten(0, 1)
+        return values.new_zeros(size, values.shape[1]).index_add_(0, self.experts.flatten(), values)
+
+    def __sub__(self, other: "Activity") -> "Activity":
+        ours, theirs = widen(self.values.detach()), widen(other.values.detach())
+        if self.experts is None or other.experts is None:
+            return Activity(ours - theirs)
+        return Activity(torch.cat([ours, -theirs], -2), torch.cat([self.experts, other.experts], -1))
+
     def of(self, number: int) -> Tensor:
         """One of the site's neurons as [..., token], or one of its experts as [..., token, width]."""
         if self.experts is None:
