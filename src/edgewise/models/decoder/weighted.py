@@ -20,6 +20,7 @@ import torch
 from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import reaching_logits
@@ -34,7 +35,7 @@ EdgeWeights = NDArray[np.bool_] | NDArray[np.floating]
 """A number for each edge. A hard circuit's mask is one."""
 Inputs = Float[Tensor, "destination token d_model"]
 
-_SPARSE = 0.07  # below this share of edges with a weight, taking them one by one beats a matrix product
+_SPARSE = 0.2  # below this share of edges with a weight, taking only those beats a matrix product
 _TOKENS_AT_ONCE = 512  # with fewer in a batch, more of a layer's heads are given their own stream at once
 
 
@@ -71,12 +72,11 @@ class Changes:
         sources = self._graph.reads[destinations[0]]
         changes = self.of(sources)
         weights = self.weights[self._edges_into(destinations)]
-        inputs = changes.new_empty(len(destinations), *ablated.shape)
         depth = self._model.depths[destinations[0]]
-        _add_weighted(inputs, weights, changes, self._model.from_depth(ablated.to(changes), depth), self.is_sparse)
+        inputs = _weighted_sums(weights, changes).add_(self._model.from_depth(ablated.to(changes), depth))
         if self.donor:
             edges = self._graph.first_edge[destinations, None] + np.arange(len(sources))
-            _add_weighted(inputs, self.donor.weights[edges], self.donor.outputs[: len(sources)].to(changes))
+            inputs += _weighted_sums(self.donor.weights[edges], self.donor.outputs[: len(sources)].to(changes))
         return self._model.to_depth(inputs, depth).to(ablated.device, self._model.dtype)
 
     def with_equal_inputs(self, destinations: Indices) -> list[list[int]]:
@@ -93,14 +93,19 @@ class Changes:
         sources, edges = self._graph.reads[destinations[0]], self._edges_into(destinations)
         at_inputs = self._model.to_depth(at_inputs, self._model.depths[destinations[0]])
         weights, at_inputs, changes = self.weights[edges], at_inputs.to(self._values).flatten(1), self.of(sources)
-        _add_weighted(self.gradient_at(sources), weights.T, at_inputs.view(-1, *changes.shape[1:]))
-        if _is_sparse(weights, changes):
-            for destination, source in zip(*weights.nonzero(), strict=True):
-                torch.dot(
-                    at_inputs[destination], changes[source].flatten(), out=self._at_weights[edges[destination, source]]
-                )
-        else:
-            self._at_weights[torch.as_tensor(edges, device=changes.device)] = at_inputs @ changes.flatten(1).T
+        changes, at_changes = changes.flatten(1), self.gradient_at(sources).flatten(1)
+        if not _is_sparse(weights, changes):
+            at_changes.addmm_(torch.as_tensor(weights).to(changes).T, at_inputs)
+            self._at_weights[torch.as_tensor(edges, device=changes.device)] = at_inputs @ changes.T
+            return
+        at_each, products = at_inputs.unbind(), []
+        for source in np.flatnonzero(weights.any(0)).tolist():  # a source's two vectors stay in the cache
+            change, at_change = changes[source], at_changes[source]
+            for destination in np.flatnonzero(weights[:, source]).tolist():
+                at_change.add_(at_each[destination], alpha=float(weights[destination, source]))
+                products.append(change.dot(at_each[destination]))
+        if products:
+            self._at_weights[torch.from_numpy(edges.T[weights.T != 0])] = torch.stack(products)
 
     def gradient_at(self, sources: range) -> Float[Tensor, "source token d_model"]:
         """For the live ones among `sources`. It is complete once every later destination has been passed `backward`."""
@@ -112,7 +117,7 @@ class Changes:
 
     @cached_property
     def _at_values(self) -> Tensor:
-        return torch.zeros_like(self._values)
+        return large_empty(tuple(self._values.shape), self._values.dtype, self._values.device).zero_()
 
     @cached_property
     def _at_weights(self) -> Tensor:
@@ -127,23 +132,22 @@ class Changes:
         return self._graph.first_edge[destinations, None] + np.flatnonzero(is_live)
 
 
-def _add_weighted(
-    sums: Tensor, weights: EdgeWeights, terms: Tensor, start: Tensor | None = None, is_sparse: bool = False
-) -> None:
-    """sums[i] += Σ weights[i, j] · terms[j]. With a `start`, each sum begins there, whatever `sums` held."""
-    starts = sums if start is None else start.expand_as(sums)
-    if not (is_sparse or _is_sparse(weights, terms)):
-        torch.addmm(starts.flatten(1), torch.as_tensor(weights).to(terms), terms.flatten(1), out=sums.flatten(1))
-        return
-    for row, total, into in zip(weights, starts, sums, strict=True):
-        for j in np.flatnonzero(row).tolist():
-            total = torch.add(total, terms[j], alpha=float(row[j]), out=into)
-        if start is not None and not row.any():
-            into.copy_(start)
+def _weighted_sums(weights: EdgeWeights, terms: Tensor) -> Tensor:
+    """For each i, Σ weights[i, j] · terms[j]."""
+    if _is_sparse(weights, terms):  # the sum of a bag of embeddings is PyTorch's fastest sparse product
+        rows, columns = weights.nonzero()
+        bags = torch.tensor(columns), terms.flatten(1), torch.from_numpy(rows.searchsorted(np.arange(len(weights))))
+        factors = torch.from_numpy(weights[rows, columns]).to(terms)
+        sums = functional.embedding_bag(*bags, mode="sum", per_sample_weights=factors)
+    else:
+        sums = torch.as_tensor(weights).to(terms) @ terms.flatten(1)
+    return sums.view(len(weights), *terms.shape[1:])
 
 
 def _is_sparse(weights: EdgeWeights, terms: Tensor) -> bool:
-    return terms.is_cpu and bool(np.count_nonzero(weights) < _SPARSE * weights.size)
+    """For few destinations a matrix product is no faster than reading its terms, which counts as four more rows."""
+    size = weights.size + 4 * weights.shape[1]
+    return terms.is_cpu and bool(np.count_nonzero(weights) < _SPARSE * size)
 
 
 _Carried = list[tuple[Mapping[str, Tensor], NDArray[np.floating]]]
@@ -352,7 +356,7 @@ class CircuitRunner:
 
     def _in_stacks(self, destinations: Indices, attention: SplitAttention, changes: Changes) -> list[Indices]:
         """Some at a time, since each has a whole stream. A sparse circuit's are few enough to stay in the cache."""
-        at_once = (1 if changes.is_sparse else attention.n_heads) * max(_TOKENS_AT_ONCE // len(self._ablated_input), 1)
+        at_once = (2 if changes.is_sparse else attention.n_heads) * max(_TOKENS_AT_ONCE // len(self._ablated_input), 1)
         parts = [destinations]
         if attention.keys_from:  # its queries read another stream than its keys and values
             is_query = np.array([self._model.depths[each] == attention.n_read for each in destinations], bool)
