@@ -146,7 +146,7 @@ def _weighted_sums(weights: EdgeWeights, terms: Tensor) -> Tensor:
 
 def _is_sparse(weights: EdgeWeights, terms: Tensor) -> bool:
     """For few destinations a matrix product is no faster than reading its terms, which counts as four more rows."""
-    size = weights.size + 4 * weights.shape[1]
+    size = weights.size + 4 * weights.shape[1] if weights.ndim == 2 else weights.size
     return terms.is_cpu and bool(np.count_nonzero(weights) < _SPARSE * size)
 
 
