@@ -173,7 +173,7 @@ def _add_noise(
     if pooled.overlapping or any(len(blocks.counts) < 2 for blocks in samples):
         return None
     means_and_noises = [
-        (b.mean(), (np.sqrt(max(ratio - 1, 0)) * deviations(leave_one_out(b), b.counts)).astype(np.float32))
+        (b.sampled.mean(), (np.sqrt(max(ratio - 1, 0)) * deviations(leave_one_out(b), b.counts)).astype(np.float32))
         for b, ratio in zip(samples, ratios, strict=True)
     ]
     kernel, rng = Kernel(analysis), np.random.default_rng(analysis.seed)

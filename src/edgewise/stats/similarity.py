@@ -47,7 +47,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from edgewise.circuits.graph import Indices
+from edgewise.circuits.graph import Graph, Indices, is_large
 from edgewise.circuits.hard import Mask
 from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
@@ -95,10 +95,21 @@ def ranks(scores: Scores) -> Floats:
 
 def top_k(scores: Scores, k: int) -> Indices:
     """The k entries of largest magnitude, largest first. Ties go to the earlier, and zeros are left out."""
-    sizes = np.abs(scores)
-    cut = np.partition(sizes, -k)[-k] if k < len(sizes) else 0
-    candidates = np.flatnonzero((sizes >= cut) & (sizes > 0))
-    return candidates[np.argsort(-sizes[candidates], kind="stable")[:k]]
+    some = np.abs(
+        scores[:: max(math.isqrt(len(scores) // max(k, 1)) // 4, 1)]
+    )  # their k-th is no larger than that of all
+    cut = np.partition(some, -k)[-k] if k < len(some) else 0
+    candidates = np.flatnonzero((scores >= cut) | (scores <= -cut) if cut else np.abs(scores) > 0)
+    return candidates[np.argsort(-np.abs(scores[candidates]), kind="stable")[:k]]
+
+
+def require_sampled_similarity(analysis: AnalysisOptions, graph: Graph) -> None:
+    """Ranks weigh all edges alike, so a sample will do. Any other K rests on a few edges, which it would miss."""
+    if is_large(graph.n_edges) and analysis.similarity not in ("spearman", "spearman-abs"):
+        raise EdgewiseError(
+            f"On a graph of {graph.n_edges:,} edges, similarity is estimated from a sample of them, which will not do "
+            f"for {analysis.similarity_name}. Use spearman or spearman-abs, or compare two subtasks' `run.circuit`s."
+        )
 
 
 class Kernel:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
+from edgewise.circuits.compact import CompactBlocks, in_common_terms
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask
 from edgewise.circuits.soft import Blocks, Origin
@@ -82,7 +83,8 @@ def check_partition(subtasks: Subtasks, graph: Graph) -> None:
 
 
 def check_edges(samples: Sequence[Blocks], n_edges: int | None = None) -> None:
-    sizes = {blocks.scores.shape[1] for blocks in samples} | ({n_edges} if n_edges else set())
+    """Without `n_edges` they need only hold as many, since a large graph's floor is nothing but a sample."""
+    sizes = {n_edges, *(each.n_edges for each in samples)} if n_edges else {each.scores.shape[1] for each in samples}
     if len(sizes) > 1:
         raise EdgewiseError(f"These scores belong to different graphs, of {sorted(sizes)} edges.")
 
@@ -110,7 +112,7 @@ def pool(subtasks: Subtasks, name: str) -> SubtaskScores:
     parts = [merge_blocks(subtask.blocks, fewest) for subtask in subtasks]
     counts = np.sum([part.counts for part in parts], axis=0)
 
-    def mix(arrays: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+    def mix(arrays: Sequence[NDArray[np.floating]]) -> NDArray[np.float32]:
         total = np.zeros(arrays[0].shape)
         for weight, part, values in zip(weights, parts, arrays, strict=True):
             # `stretch` keeps the pool's mean exact where the subtasks' blocks differ in relative size. It applies to
@@ -125,6 +127,9 @@ def pool(subtasks: Subtasks, name: str) -> SubtaskScores:
     nodes = [part.nodes for part in parts if part.nodes is not None]
     blocks = Blocks(mix([part.scores for part in parts]), counts, origins, mix(profiles) if profiles else None)
     blocks = replace(blocks, nodes=mix(nodes)) if len(nodes) == len(parts) else blocks
+    if len(compact := [part for part in parts if isinstance(part, CompactBlocks)]) == len(parts):
+        halves, mixtures = in_common_terms(compact)
+        blocks = CompactBlocks.of(blocks, halves, mix(mixtures))
     accuracies = [subtask.accuracy for subtask in subtasks if subtask.accuracy is not None]
     return SubtaskScores(
         name,

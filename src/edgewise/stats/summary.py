@@ -28,7 +28,15 @@ from edgewise.stats.results import (
     VerdictCounts,
 )
 from edgewise.stats.significance import compare_groups, p_values
-from edgewise.stats.similarity import Kernel, corrected, noise_ceiling, pair_ceiling, shared_circuits, similarities
+from edgewise.stats.similarity import (
+    Kernel,
+    corrected,
+    noise_ceiling,
+    pair_ceiling,
+    require_sampled_similarity,
+    shared_circuits,
+    similarities,
+)
 from edgewise.stats.subtasks import (
     Pair,
     Subtasks,
@@ -74,6 +82,7 @@ class MeasuredRun:
         **details: Any,
     ) -> None:
         check_partition(subtasks, graph)
+        require_sampled_similarity(analysis, graph)
         self.subtasks, self.graph, self.analysis, self.floor = subtasks, graph, analysis, floor
         self.name, self.details, self.names = name, details, [subtask.name for subtask in subtasks]
         self.similarity = similarities(subtasks, analysis)
@@ -217,7 +226,7 @@ def _fisher_fields(run: MeasuredRun, analysis: AnalysisOptions) -> dict[str, Any
     if run.floor is None or run.shared is None:
         return {}
     kernel, (low, high) = Kernel(analysis), run.shared.intervals()
-    circuits = kernel.embed(blocks.mean() for blocks in blocks_of([run.floor, *run.subtasks]))
+    circuits = kernel.embed(blocks.sampled.mean() for blocks in blocks_of([run.floor, *run.subtasks]))
     with_floor = kernel.between(circuits[:1], circuits[1:])[0]
     return {
         "shared": _stored(run.shared.values),

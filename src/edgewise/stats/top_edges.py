@@ -22,7 +22,7 @@ import numpy as np
 from scipy.special import stdtr
 
 from edgewise.circuits.graph import Graph, Indices
-from edgewise.circuits.soft import Blocks, PositionSums
+from edgewise.circuits.soft import Blocks, PositionSums, mean_circuit
 from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.progress import steps
 from edgewise.records import Matrix, Number, Record
@@ -54,12 +54,11 @@ SHOWN_NODES = 30
 
 def outline(scores: Floats, graph: Graph, edges: Indices | None = None, nodes: Floats | None = None) -> CircuitOutline:
     """`edges` are those that were scored, if not all were. `nodes` are the sources' scores, if they are known."""
-    numbers = np.arange(graph.n_edges) if edges is None else edges
     top = np.argsort(-np.abs(scores), kind="stable") if len(scores) <= DRAWN_EDGES else top_k(scores, DRAWN_EDGES)
     if edges is None and not scores.any():
         top = top[:0]
     return CircuitOutline(
-        top_edges=[EdgeScore(edge=graph.edge_name(numbers[i]), score=scores[i]) for i in top],
+        top_edges=[EdgeScore(edge=graph.edge_name(i if edges is None else edges[i]), score=scores[i]) for i in top],
         node_scores=None if nodes is None else nodes.tolist(),
     )
 
@@ -76,13 +75,26 @@ def node_edges(scores: Floats, graph: Graph) -> dict[str, float]:
 
 
 def _largest_of_each_node(scores: Floats, graph: Graph) -> Indices:
-    by_size = top_k(scores, len(scores))
-    is_chosen = np.zeros(len(by_size), dtype=bool)
-    for ends in graph.edge_sources[by_size], graph.edge_targets[by_size]:
+    candidates = _candidates_of_each_node(scores, graph)
+    by_size = candidates[top_k(scores[candidates], len(candidates))]
+    is_chosen, (sources, destinations) = np.zeros(len(by_size), dtype=bool), graph.ends_of(by_size)
+    for ends in sources, graph.destination_nodes[destinations]:
         by_node = np.argsort(ends, kind="stable")
         places = np.arange(len(ends)) - np.searchsorted(ends[by_node], ends[by_node])
         is_chosen[by_node[places < _EDGES_OF_A_NODE]] = True
     return by_size[is_chosen]
+
+
+def _candidates_of_each_node(scores: Floats, graph: Graph) -> Indices:
+    """The edges that are among the few largest of their destination, or of their source so far. This sorts nothing."""
+    few, candidates = _EDGES_OF_A_NODE, []
+    out_of = np.zeros((few, len(graph.sources)))
+    for edges, destinations, sources in reversed(graph.bundles):
+        sizes = np.abs(scores[edges]).reshape(len(destinations), -1)
+        out_of[:, sources] = np.partition(np.vstack([out_of[:, sources], sizes]), -few, axis=0)[-few:]
+        into = np.partition(np.pad(sizes, ((0, 0), (few, 0))), -few, axis=1)[:, -few, None]
+        candidates.append(edges.start + np.flatnonzero((sizes >= np.minimum(into, out_of[0, sources])) & (sizes > 0)))
+    return np.concatenate(candidates[::-1])
 
 
 def four_digits(values: Floats) -> list[float]:
@@ -93,7 +105,7 @@ def mean_score(subtasks: Subtasks, edge: int) -> Estimate:
     """One edge's score in the whole task's circuit."""
     value, parts = 0.0, []
     for subtask, weight in zip(subtasks, probabilities(subtasks), strict=True):
-        blocks = merge_blocks(Blocks(subtask.blocks.scores[:, [edge]], subtask.blocks.counts))
+        blocks = merge_blocks(subtask.blocks.at(np.array([edge])))
         value += weight * blocks.mean()[0]
         parts.append(weight * deviations(leave_one_out(blocks), blocks.counts)[:, 0])
     return StandardError(parts).interval(value)
@@ -103,18 +115,18 @@ def shared_core(subtasks: Subtasks, graph: Graph, top: int) -> SharedCore | None
     """The edges that are among the `top` of every subtask, with one sign throughout."""
     if len(subtasks) < 2:
         return None
-    votes = np.zeros((2, graph.n_edges), dtype=np.int64)  # [sign, edge]
-    pooled = np.zeros(graph.n_edges)
-    for subtask, weight in zip(subtasks, probabilities(subtasks), strict=True):
-        scores = subtask.blocks.mean()
-        edges = top_k(scores, top)
-        votes[(scores[edges] > 0).astype(np.int64), edges] += 1
+    tops = [top_k(subtask.blocks.mean(), top) for subtask in subtasks]
+    edges = np.unique(np.concatenate(tops))
+    votes, pooled = np.zeros((2, len(edges)), dtype=np.int64), np.zeros(len(edges))  # [sign, edge]
+    for subtask, own, weight in zip(subtasks, tops, probabilities(subtasks), strict=True):
+        scores, places = subtask.blocks.at(edges).mean(), np.searchsorted(edges, own)
+        votes[(scores[places] > 0).astype(np.int64), places] += 1
         pooled += weight * scores
     majority = votes.max(axis=0)
     core = top_k(np.where(majority == len(subtasks), pooled, 0), top)
     return SharedCore(
         top=min(top, graph.n_edges),
-        edges=[CoreEdge(name=graph.edge_name(edge), score=pooled[edge]) for edge in core],
+        edges=[CoreEdge(name=graph.edge_name(edges[i]), score=pooled[i]) for i in core],
         held_by=np.bincount(majority, minlength=len(subtasks) + 1)[1:].tolist(),
     )
 
@@ -125,8 +137,9 @@ def differences(
     """The `count` largest differences of each kind. Being chosen as the largest, they are biased upward."""
     check_edges([a.blocks, b.blocks], graph.n_edges)
     samples = merge_blocks(a.blocks), merge_blocks(b.blocks)
-    top = np.union1d(*(top_k(blocks.mean(), analysis.top) for blocks in samples))
-    edges, scales = _rescale(samples, top)
+    top, widest = _top_and_widest(samples, analysis.top, count)
+    shown = np.union1d(top, widest)
+    edges, scales = _rescale([blocks.at(shown) for blocks in samples], np.searchsorted(shown, top))
     nodes = _rescaled_nodes(samples, graph, top)
     heads = [index for index, name in enumerate(graph.sources) if "." in name]
     names, layer_of = np.unique([name.rpartition(".")[0] or name for name in graph.sources], return_inverse=True)
@@ -135,10 +148,19 @@ def differences(
         a=a.name,
         b=b.name,
         scales=scales,
-        edges=_largest_gaps(edges, samples, graph.edge_name, count),
+        edges=_largest_gaps(edges, samples, lambda i: graph.edge_name(shown[i]), count),
         heads=_largest_gaps([rows[:, heads] for rows in nodes], samples, lambda i: graph.sources[heads[i]], count),
         layers=_largest_gaps(layers, samples, names.item, count),
     )
+
+
+def _top_and_widest(samples: Sequence[Blocks], top: int, count: int) -> tuple[Indices, Indices]:
+    """The top edges of either circuit, and the edges in which the two differ most. Only these need their errors."""
+    a, b = (blocks.mean() for blocks in samples)
+    edges = np.union1d(top_k(a, top), top_k(b, top))
+    for scores in a, b:
+        scores /= np.abs(scores[edges]).sum() or 1
+    return edges, top_k(np.subtract(a, b, out=a), count)
 
 
 def side_by_side(subtasks: Subtasks, graph: Graph, top: int, only: Collection[Pair] | None = None) -> SideBySide | None:
@@ -153,7 +175,7 @@ def side_by_side(subtasks: Subtasks, graph: Graph, top: int, only: Collection[Pa
 
     def pair(a: int, b: int) -> PairGaps:
         edges = np.union1d(tops[a], tops[b])
-        samples = [Blocks(merged[i].scores[:, edges], merged[i].counts) for i in (a, b)]
+        samples = [merged[a].at(edges), merged[b].at(edges)]
         rescaled, scales = _rescale(samples, np.arange(len(edges)))
         gaps = _largest_gaps(rescaled, samples, lambda i: graph.edge_name(edges[i]), LISTED_GAPS)
         return PairGaps(a=a, b=b, scales=scales, edges=gaps)
@@ -176,13 +198,11 @@ def _edge_table(
     samples: Sequence[Blocks], weights: Floats, outlines: Sequence[NamedOutline], graph: Graph
 ) -> EdgeTable:
     """While there is room: every circuit's largest edge, then every second largest, and last each node's own edges."""
-    mean = np.zeros(graph.n_edges)
-    for blocks, weight in zip(samples, weights, strict=True):
-        mean += weight * blocks.mean()
+    mean = mean_circuit(samples, weights)
     by_rank = [top.edge for tops in zip_longest(*(each.top_edges for each in outlines)) for top in tops if top]
     names = list(dict.fromkeys([*by_rank, *node_edges(mean, graph)]))[: _MOST_TABLE_CELLS // len(samples)]
     edges = graph.edge_numbers(names)
-    scores = [four_digits(Blocks(blocks.scores[:, edges], blocks.counts).mean()) for blocks in samples]
+    scores = [four_digits(blocks.at(edges).mean()) for blocks in samples]
     return EdgeTable(edges=names, scores=scores, mean=four_digits(mean[edges]))
 
 
@@ -202,7 +222,7 @@ def _rescaled_nodes(samples: Sequence[Blocks], graph: Graph, top_edges: Indices)
     known = [nodes for blocks in samples if (nodes := blocks.by_node(graph)) is not None]
     if len(known) < len(samples):
         known = [np.zeros((len(blocks.counts), len(graph.sources))) for blocks in samples]
-    both = [Blocks(np.hstack([b.scores[:, top_edges], x]), b.counts) for b, x in zip(samples, known, strict=True)]
+    both = [Blocks(np.hstack([b.at(top_edges).scores, x]), b.counts) for b, x in zip(samples, known, strict=True)]
     return [rows[:, len(top_edges) :] for rows in _rescale(both, np.arange(len(top_edges)))[0]]
 
 
