@@ -77,6 +77,27 @@ def test_what_follows_a_run_loads_and_hashes_nothing(rows, monkeypatch, tmp_path
     assert not loads
 
 
+def test_the_floor_is_scored_once_for_each_model_and_way_of_scoring(rows, monkeypatch):
+    module, tokenizer, subtasks = tiny.hugging_face("gpt2", layers=1), tiny.tokenizer(), []
+    model = PatchableModel(module, tokenizer=tokenizer)
+    seams.watch_pairs(monkeypatch, lambda pairs: subtasks.append(pairs[0].subtask))
+
+    def scores_its_floor(task, **options):
+        subtasks.clear()
+        run = edgewise.circuit(task, model, progress=False, **options)
+        is_scored = "ordinary text" in subtasks
+        expected = edgewise.circuit(task, module, tokenizer=tokenizer, progress=False, **options)
+        assert np.array_equal(*(seams.stored_floor(each).blocks.scores for each in (run, expected)))
+        return is_scored
+
+    assert scores_its_floor(rows)
+    assert not scores_its_floor(ROWS[:2], n=1)
+    assert scores_its_floor(ROWS[:2], seed=1)
+    assert scores_its_floor(ROWS[:2], seed=1, bos=False)
+    swap_rows(module, None)
+    assert scores_its_floor(ROWS[:2], seed=1, bos=False)
+
+
 @pytest.mark.parametrize("metric", ["kl", lambda logits: logits[:, -1, 5] - logits[:, 1, 7]])
 def test_attribute(metric):
     module, clean, corrupted = (

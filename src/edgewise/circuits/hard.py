@@ -131,6 +131,8 @@ def random_like(graph: Graph, size: int, rng: np.random.Generator) -> Mask:
     few too many may remain.
     """
     order = rng.permutation(graph.n_edges)
+    if not size:  # as for a choice of whole nodes
+        return np.zeros(graph.n_edges, dtype=bool)
     enough = bisect_left(range(graph.n_edges), size, lo=size, key=lambda k: prune(graph, order < k).sum())
     mask = prune(graph, order < enough)
     leaving = np.bincount(graph.edge_sources[mask], minlength=len(graph.nodes))

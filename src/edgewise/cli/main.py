@@ -22,6 +22,7 @@ from edgewise.text import visible
 
 _PLACEHOLDERS: dict[Any, str] = {int: "N", float: "X", Numbers: "N,N", tuple[str, str]: "A B"}
 _INDENT, _WIDEST = 22, 120
+_ALLOCATIONS_PER_COLLECTION = 100_000  # with Python's 700, collecting takes a fifth of the time of PyTorch's import
 
 
 def _parameter(option: Option, is_argument: bool) -> Parameter:
@@ -135,6 +136,7 @@ for each in COMMANDS:
 
 
 def main() -> None:
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     atexit.register(gc.freeze)  # or Python would spend over a second on PyTorch's objects as it exits
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

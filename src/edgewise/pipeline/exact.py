@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from scipy.stats import spearmanr
 
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
@@ -20,6 +19,7 @@ from edgewise.pipeline.plan import Plan
 from edgewise.progress import ProgressCallback
 from edgewise.records import digest
 from edgewise.stats.estimates import Floats
+from edgewise.stats.similarity import ranks
 from edgewise.store.evaluations import Agreement, Verification, VerifiedEdge
 from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores, SubtaskResult
@@ -114,7 +114,7 @@ def _agreement(estimate: Floats, exact: Floats, by_magnitude: bool) -> Agreement
     ratios = estimate[exact != 0] / exact[exact != 0]
     return Agreement(
         edges=len(exact),
-        spearman=spearmanr(estimate, exact).statistic if varies else None,
+        spearman=np.corrcoef(ranks(estimate), ranks(exact))[0, 1] if varies else None,
         pearson=np.corrcoef(estimate, exact)[0, 1] if varies else None,
         same_sign=np.mean(np.sign(estimate) == np.sign(exact)) if len(exact) and not by_magnitude else None,
         median_ratio=np.median(ratios) if len(ratios) else None,

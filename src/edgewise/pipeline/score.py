@@ -168,7 +168,13 @@ def _job(group: Sequence[_PieceLeft], options: ScoringOptions) -> Job[list[Subta
 def _score_alone(
     drawn: SubtaskExamples, whole: SubtaskExamples | None, scorer: Scorer, on_progress: ProgressCallback
 ) -> list[SubtaskResult]:
-    return [score_piece(drawn, whole, scorer, on_progress)]
+    """Pairs that came made may be the floor's, which are the same for every task, and cost more than a small one."""
+    compute = partial(score_piece, drawn, whole, scorer, on_progress)
+    if drawn.examples or not scorer.options.is_reusable:
+        return [compute()]
+    options = scorer.options.replace(**drawn.changed_options, n=None, accuracy_n=None)
+    key = drawn.pairs_digest(), drawn.needs_sketches, options, scorer.batch_tokens
+    return [scorer.cached_between_calls(drawn.name, key, compute)]
 
 
 def _announce_time(first: SubtaskExamples, n_left: int, workers: ModelWorkers) -> None:

@@ -50,6 +50,8 @@ class Scorer:
     engine: Engine
     batch_tokens: int
     """Tokens in a batch. It is halved when memory runs out."""
+    lasting: dict[str, tuple[Hashable, Any]] | None = None
+    """The cache of a model that stays loaded after this call."""
     _cache: dict[str, tuple[Hashable, Any]] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -103,9 +105,16 @@ class Scorer:
 
     def cached(self, name: str, key: Hashable, compute: Callable[[], T]) -> T:
         """For something costly that several jobs need. Under each name, only the latest key's value is kept."""
-        if name not in self._cache or self._cache[name][0] != key:
-            self._cache[name] = key, compute()
-        return self._cache[name][1]
+        return _latest(self._cache, name, key, compute)
+
+    def cached_between_calls(self, name: str, key: Hashable, compute: Callable[[], T]) -> T:
+        return compute() if self.lasting is None else _latest(self.lasting, name, key, compute)
+
+
+def _latest(cache: dict[str, tuple[Hashable, Any]], name: str, key: Hashable, compute: Callable[[], T]) -> T:
+    if name not in cache or cache[name][0] != key:
+        cache[name] = key, compute()
+    return cache[name][1]
 
 
 def load_scorer(spec: ModelSpec) -> Scorer:
@@ -153,7 +162,8 @@ def _scorer_of_held(spec: ModelSpec) -> Scorer:
         return load_scorer(replace(spec, source=origin_of(spec.source), tokenizer=tokenizer, hardware=hardware))
     if tokenizer is not None or (scoring.bos, scoring.chat) != (own.scoring.bos, own.scoring.chat):
         model = spec.source._held.with_tokenizer(model, tokenizer, scoring.bos, scoring.chat)
-    return Scorer(LanguageEngine(model, scoring), batch_tokens or default_batch_tokens(model.network))
+    batch_tokens = batch_tokens or default_batch_tokens(model.network)
+    return Scorer(LanguageEngine(model, scoring), batch_tokens, spec.source._held.results)
 
 
 @dataclass(frozen=True)

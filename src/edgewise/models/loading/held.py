@@ -30,6 +30,8 @@ class Held:
         self._place = located(origin) if isinstance(origin, str | Path) else None
         self._model, self._variants = load(), dict[Hashable, tuple[Any, LanguageModel]]()
         self._state = self._state_now()
+        self.results: dict[str, tuple[Hashable, Any]] = {}
+        """What one call has computed for the next, such as the floor's scores."""
 
     @property
     def origin(self) -> Any:
@@ -43,7 +45,7 @@ class Held:
     def current(self) -> LanguageModel:
         """Call this once for each use, since for a module in memory it reads every weight."""
         if self._state_now() != self._state:
-            self._model, self._variants = self._load(), {}
+            self._model, self._variants, self.results = self._load(), {}, {}
             self._state = self._state_now()
         return self._model
 
