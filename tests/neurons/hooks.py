@@ -2,11 +2,31 @@
 
 import re
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 
 import torch
 
+from benchmarks.census.tiny_models import tiny_model
+from edgewise.models.loading.language_model import load_model
+from tests import tiny
+from tests.variants import adapted
+
+BUILDERS = {
+    "dense": lambda: tiny.hugging_face("gpt2", layers=2),
+    "gated, with an adapter": lambda: adapted(tiny.hugging_face("llama", layers=2)),
+    "with a norm after it": lambda: tiny.hugging_face("gemma2", layers=2),
+    "experts, and a shared one": lambda: tiny_model("qwen2_moe"),
+}
+ROWS = [
+    {"clean": f"{i}ab=", "corrupted": f"{i}cd=", "answer": "1", "wrong_answer": "2", "subtask": "xy"[i % 2]}
+    for i in range(16)
+]
 _SITE = re.compile(r"\.(\d+)\.mlp\.(c_proj|down_proj|experts|shared_expert\.down_proj)$")
+
+
+@cache
+def loaded(kind):
+    return load_model(BUILDERS[kind](), tiny.tokenizer(), dtype="float32")
 
 
 def units_of(source):
@@ -49,4 +69,4 @@ def hooked(source, tokens, donor=None, mask=None, embedding=None):
             else:
                 hooks.enter_context(module.register_forward_pre_hook(partial(at_projection, names)))
         given = {"input_ids": torch.tensor([tokens])} if embedding is None else {"inputs_embeds": embedding[None]}
-        return source(**given, use_cache=False).logits[0], values
+        return source(**given, use_cache=False).logits[0], {name: values[name] for name in units}

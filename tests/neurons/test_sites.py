@@ -1,34 +1,18 @@
 """Reading and replacing neurons, against plain hooks on the model as transformers runs it."""
 
 from contextlib import ExitStack
-from functools import cache
 
 import pytest
 import torch
 
-from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError
 from edgewise.models.decoder.neurons import neurons_of, reading, replacing
 from edgewise.models.decoder.packing import PackedBatch
-from edgewise.models.loading.language_model import load_model
-from tests import tiny
-from tests.neurons.hooks import hooked, units_of
-from tests.variants import adapted
+from tests.neurons.hooks import BUILDERS, hooked, loaded, units_of
 
 pytestmark = pytest.mark.unchecked_shapes
 
-BUILDERS = {
-    "dense": lambda: tiny.hugging_face("gpt2", layers=2),
-    "gated, with an adapter": lambda: adapted(tiny.hugging_face("llama", layers=2)),
-    "with a norm after it": lambda: tiny.hugging_face("gemma2", layers=2),
-    "experts, and a shared one": lambda: tiny_model("qwen2_moe"),
-}
 CLEAN, CORRUPTED = (0, 40, 41, 42, 43, 44), (0, 50, 51, 52, 53, 44)
-
-
-@cache
-def loaded(kind):
-    return load_model(BUILDERS[kind](), tiny.tokenizer(), dtype="float32")
 
 
 @pytest.mark.parametrize("kind", BUILDERS)

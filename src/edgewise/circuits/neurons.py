@@ -8,8 +8,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgewise.circuits.graph import Indices
 from edgewise.errors import EdgewiseError
@@ -54,3 +56,8 @@ class NeuronNames:
         else:
             known = f"They run from {self.name(0)} to {self.name(len(self) - 1)}." if self.sizes else "It has none."
         raise EdgewiseError(f"{name!r} is not a neuron of this model. {known}")
+
+
+class NeuronScores(NamedTuple):
+    names: NeuronNames
+    values: NDArray[np.float64]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from edgewise.circuits import Drawable
 from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.hard import HardCircuit, prune, top_edges
+from edgewise.circuits.neurons import NeuronScores
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import checked
 from edgewise.options.groups import DEFAULT_TOP, DIVERGENCES
@@ -41,6 +42,7 @@ class SoftCircuit(Drawable):
     """Each source's score, if it was scored as a whole."""
     _has_direction: bool = True
     """Whether a score's sign says if the edge helps. Scores that have no direction do not add up to a node's."""
+    _neurons: NeuronScores | None = None
 
     def __repr__(self) -> str:
         return f"<SoftCircuit: {len(self._values):,} edges>"
@@ -64,9 +66,35 @@ class SoftCircuit(Drawable):
             raise EdgewiseError(NO_NODE_SCORES)
         return pd.Series(scores, index=pd.Index(self._graph.sources, name="node"), name="score", copy=True)
 
+    @property
+    def neuron_scores(self) -> "pd.Series[float]":
+        """For each MLP neuron or expert, such as `m10.n5`, the score of ablating it at every token."""
+        import pandas as pd
+
+        names, scores = self._scored_neurons()
+        return pd.Series(scores, index=pd.Index(names.all(), name="neuron"), name="score", copy=True)
+
+    @checked
+    def top_neurons(self, k: int = 100, *, rank: str = "absolute") -> list[str]:
+        """The names of the `k` neurons of largest `absolute` score, or (`signed`) that help most, in that order."""
+        names, scores = self._scored_neurons()
+        ranked = self._ranked(scores * self._sign, rank)
+        chosen = np.flatnonzero(top_edges(ranked, k))
+        return list(map(names.name, chosen[np.argsort(-ranked[chosen], kind="stable")].tolist()))
+
+    def _scored_neurons(self) -> NeuronScores:
+        if self._neurons is None:
+            raise EdgewiseError("No neurons were scored. Give `--neurons` to `circuit` or `stability`.")
+        return self._neurons
+
     @checked
     def top(self, k: int = DEFAULT_TOP, *, rank: str = "absolute", pruned: bool = True) -> HardCircuit:
         """The `k` edges of largest `absolute` score, or (`signed`) those that help most. Dead ends are pruned."""
+        helps = helpfulness(self)
+        mask = top_edges(self._ranked(helps, rank), k)
+        return HardCircuit(self._graph, prune(self._graph, mask) if pruned else mask, helps)
+
+    def _ranked(self, helps: NDArray[np.float64], rank: str) -> NDArray[np.float64]:
         if rank not in ("absolute", "signed"):
             raise EdgewiseError(f"Edges are ranked by 'absolute' or 'signed' score, not {rank!r}.")
         if rank == "signed" and not self._has_direction:
@@ -74,9 +102,7 @@ class SoftCircuit(Drawable):
                 "These scores say how far an edge moves the prediction, and not whether it helps, so they have no "
                 "signed ranking. Rank by 'absolute' score, or score a run under logit-diff or prob-diff."
             )
-        helps = helpfulness(self)
-        mask = top_edges(np.abs(helps) if rank == "absolute" else helps, k)
-        return HardCircuit(self._graph, prune(self._graph, mask) if pruned else mask, helps)
+        return np.abs(helps) if rank == "absolute" else helps
 
 
 def node_values(circuit: SoftCircuit) -> NDArray[np.float64] | None:
@@ -137,6 +163,8 @@ class Blocks:
     """For Fisher scores, [block, edge]: the mean of its examples' profiles, which `shared` is made from."""
     nodes: NDArray[np.float32] | None = None
     """[block, source], if each source was scored as a whole, because its edges' scores do not add up."""
+    neurons: NDArray[np.float32] | None = None
+    """[block, neuron], if they were scored."""
 
     @staticmethod
     def from_sums(
@@ -144,6 +172,7 @@ class Blocks:
         counts: NDArray[np.int64],
         profiles: NDArray[np.floating] | None = None,
         nodes: NDArray[np.floating] | None = None,
+        neurons: NDArray[np.floating] | None = None,
     ) -> "Blocks":
         """Empty blocks are left out."""
         filled = counts > 0
@@ -151,17 +180,15 @@ class Blocks:
         def means(of: NDArray[np.floating]) -> NDArray[np.float32]:
             return (of[filled] / counts[filled, None]).astype(np.float32)
 
-        profile_means, node_means = (None if each is None else means(each) for each in (profiles, nodes))
-        return Blocks(means(sums), counts[filled], profiles=profile_means, nodes=node_means)
+        others = (None if each is None else means(each) for each in (profiles, nodes, neurons))
+        return Blocks(means(sums), counts[filled], (), *others)
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, NDArray[Any]]) -> "Blocks":
-        return Blocks(
-            tensors["scores"], tensors["counts"], profiles=tensors.get("profiles"), nodes=tensors.get("nodes")
-        )
+        return Blocks(tensors["scores"], tensors["counts"], (), *map(tensors.get, ("profiles", "nodes", "neurons")))
 
     def tensors(self) -> dict[str, NDArray[Any]]:
-        named = {"profiles": self.profiles, "nodes": self.nodes}
+        named = {"profiles": self.profiles, "nodes": self.nodes, "neurons": self.neurons}
         present = {name: tensor for name, tensor in named.items() if tensor is not None}
         return {"scores": self.scores, "counts": self.counts, **present}
 
@@ -205,11 +232,16 @@ class Blocks:
         """The mean of `nodes` over all examples."""
         return None if self.nodes is None else np.asarray(self.counts / self.n @ self.nodes, dtype=np.float64)
 
+    def of_neurons(self) -> "Blocks":
+        """The same blocks, with the neurons' scores in place of the edges'."""
+        assert self.neurons is not None
+        return Blocks(self.neurons, self.counts, self.origins)
+
     def only(self, chosen: NDArray[Any] | slice) -> "Blocks":
         """Some of the blocks, by a mask, their numbers or a slice."""
         origins = [self.origins[i] for i in np.arange(len(self.counts))[chosen]] if self.origins else ()
-        profiles, nodes = (None if each is None else each[chosen] for each in (self.profiles, self.nodes))
-        return Blocks(self.scores[chosen], self.counts[chosen], origins, profiles, nodes)
+        others = (None if each is None else each[chosen] for each in (self.profiles, self.nodes, self.neurons))
+        return Blocks(self.scores[chosen], self.counts[chosen], origins, *others)
 
     def joined(self, groups: Iterable[NDArray[Any] | slice]) -> "Blocks":
         """Merge each group of blocks into one block."""
@@ -218,7 +250,8 @@ class Blocks:
         origins = [Origin.of_all(part.origins) for part in parts] if self.origins else ()
         profiles = [part.counts / part.n @ part.profiles for part in parts if part.profiles is not None]
         nodes = None if self.nodes is None else np.array([part.node_mean() for part in parts], np.float32)
-        return Blocks(scores, counts, origins, np.array(profiles, np.float32) if profiles else None, nodes)
+        neurons = None if self.neurons is None else np.array([part.of_neurons().mean() for part in parts], np.float32)
+        return Blocks(scores, counts, origins, np.array(profiles, np.float32) if profiles else None, nodes, neurons)
 
 
 def mean_circuit(samples: Sequence[Blocks], weights: NDArray[np.float64]) -> NDArray[np.float64]:

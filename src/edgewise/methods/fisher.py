@@ -20,6 +20,7 @@ from edgewise.engine.batches import Batch, chunks
 from edgewise.engine.pairs import Pair
 from edgewise.methods.experiment import Experiment, WithNodes, summing_to_zero
 from edgewise.methods.large import by_source
+from edgewise.methods.neurons import NeuronProducts
 from edgewise.models.decoder.gradients import Gradients
 from edgewise.models.devices import release_freed_memory
 from edgewise.models.tensors import Buffers, FinalStream, Logits, Outputs
@@ -31,7 +32,9 @@ _PROBES_AT_ONCE = 4  # more probes are taken in turns, so that memory does not g
 
 def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> WithNodes:
     seeds = [probe_seed(pair, options.seed) for pair in batch.pairs]
-    ablated, corrupted_final = batch.run_corrupted()
+    neurons = NeuronProducts(experiment, batch, each=torch.square)
+    with neurons.ablated():
+        ablated, corrupted_final = batch.run_corrupted()
     if experiment.constant is not None:
         ablated = experiment.ablated(batch)
     graph = batch.model.graph
@@ -39,7 +42,8 @@ def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> With
     node_squares = batch.model.zeros(len(batch.pairs), batch.n_positions * len(graph.sources))
     for first in range(0, options.probes, _PROBES_AT_ONCE):
         probes = range(options.probes)[first : first + _PROBES_AT_ONCE]
-        clean, gradients = _probe_gradients(batch, corrupted_final, seeds, probes)
+        with neurons.clean(), neurons.differentiated():
+            clean, gradients = _probe_gradients(batch, corrupted_final, seeds, probes)
         release_freed_memory(batch.model.device)  # or the contraction's buffers would come on top of the activations
         delta, buffers = ablated - clean, Buffers()
         del clean
@@ -53,7 +57,8 @@ def score(experiment: Experiment, batch: Batch, options: ScoringOptions) -> With
             del products
         del delta, gradients, buffers
         release_freed_memory(batch.model.device)  # or the next activations would come on top of those buffers
-    return WithNodes(squares.div_(2 * options.probes), node_squares.div_(2 * options.probes))
+    count = 2 * options.probes
+    return WithNodes(squares.div_(count), node_squares.div_(count), neurons.mean(count))
 
 
 @torch.enable_grad()

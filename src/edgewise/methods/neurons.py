@@ -8,6 +8,7 @@ method estimates a neuron as it does an edge: by one gradient, by their mean alo
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,10 @@ import torch
 from torch import Tensor
 
 from edgewise.circuits.graph import Indices
+from edgewise.circuits.neurons import NeuronNames
 from edgewise.engine.batches import Batch, chunks
-from edgewise.methods.experiment import Constant, Experiment
+from edgewise.errors import EdgewiseError
+from edgewise.methods.experiment import Constant, Experiment, WithNodes, require_finite
 from edgewise.models.decoder.neurons import Activity, Site, editing, neurons_of, reading, replacing
 from edgewise.models.decoder.packing import PackedBatch
 from edgewise.models.decoder.transformer import Transformer
@@ -98,7 +101,7 @@ class NeuronProducts:
 
     def mean(self, count: int) -> Tensor | None:
         """The sums over `count`, as [pair, neuron]."""
-        return None if self._sums is None else self._sums / count
+        return None if self._sums is None else self._sums.div_(count)
 
     def _watching(self, note: Callable[[Site, Activity], object]) -> AbstractContextManager[None]:
         def noted(site: Site, own: Activity) -> Activity:
@@ -122,6 +125,36 @@ class NeuronProducts:
             self._deltas[site] = self._ablated.pop(site) - self._clean.pop(site)
         by_token = self._deltas[site].products(gradient, site.size)
         self._sums[:, site.span] += self._each(self._members @ by_token.to(self._sums))
+
+
+class NeuronSums:
+    """Stands in for a method's `score`, which it asks for the neurons' scores too. It adds those up by block."""
+
+    def __init__(self, model: Any, row_of: Mapping[tuple[str, int], int], score: Callable[..., Any]) -> None:
+        names = every_neuron(model)
+        self.sizes, self.sums = list(names.sizes.items()), torch.zeros(len(row_of), len(names), dtype=torch.float64)
+        self._row_of, self._score = row_of, score
+
+    def __call__(self, experiment: Experiment, batch: Batch) -> WithNodes:
+        scores = self._score(replace(experiment, scores_neurons=True), batch)
+        if not isinstance(scores, WithNodes) or scores.neurons is None:
+            raise EdgewiseError("This method does not score neurons. Leave out `--neurons`, or choose another.")
+        rows = torch.tensor([self._row_of[pair.subtask, pair.block] for pair in batch.pairs])
+        self.sums.index_add_(0, rows, require_finite(scores.neurons, "neuron scores").cpu().double())
+        return scores
+
+
+def every_neuron(model: Any) -> NeuronNames:
+    """Refuses a model in which some would be missed."""
+    neurons = neurons_of(model)
+    if neurons.unknown:
+        raise EdgewiseError(
+            f"The neurons of {neurons.unknown[0]} were not found, since it has neither a last linear projection nor "
+            "experts that are given their tokens and weights. Leave out `--neurons`, and each MLP is one node."
+        )
+    if not neurons.sites:
+        raise EdgewiseError("This model has no MLP, and so no neurons. Leave out `--neurons`.")
+    return neurons.names
 
 
 def patch_neurons(experiment: Experiment, batch: Batch, numbers: Indices) -> Tensor:

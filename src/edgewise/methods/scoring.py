@@ -25,6 +25,7 @@ from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import TokenNames, in_order
 from edgewise.methods.experiment import Experiment, WithNodes, edges_and_nodes, score_function
 from edgewise.methods.large import HalvesCollector, by_source
+from edgewise.methods.neurons import NeuronSums
 from edgewise.models.devices import release_freed_memory
 from edgewise.models.tensors import Scores
 from edgewise.options.groups import ScoringOptions
@@ -51,6 +52,8 @@ class BlockScores(NamedTuple):
     blocks: Blocks
     numbers: Indices
     examples: ExampleScores
+    neurons: list[tuple[str, int]] | None = None
+    """Each MLP and its number of neurons, if they were scored."""
 
 
 def score_blocks(
@@ -88,19 +91,23 @@ def score_blocks(
             collectors[name].add([pairs[i] for i in own], scores[rows], own_profiles, own_nodes)
 
     score = partial(score_function(options.method_name), options=options)
+    neurons = NeuronSums(experiment.model, row_of, score) if options.neurons else None
     has_profiles, kept = options.has_floor or sketches, sampled_edges(graph.n_edges) if is_compact else slice(None)
-    sums = sum_blocks(experiment, score, on_progress, profiles=has_profiles, on_batch=collect, kept=kept)
+    sums = sum_blocks(experiment, neurons or score, on_progress, profiles=has_profiles, on_batch=collect, kept=kept)
     counts, results = pairs_in_blocks(experiment.pairs), {}
     for name, examples in collectors.items():
         numbers = [block for subtask, block in row_of if subtask == name]
         rows = slice(row_of[name, numbers[0]], row_of[name, numbers[-1]] + 1)
         scores, *profiles = (total[rows].numpy() for total in sums)
         nodes = node_sums[0][rows].cpu().numpy() if node_sums else None
-        blocks = Blocks.from_sums(scores, counts[rows], profiles[0] if profiles else None, nodes)
+        by_neuron = neurons.sums[rows].numpy() if neurons else None
+        blocks = Blocks.from_sums(scores, counts[rows], profiles[0] if profiles else None, nodes, by_neuron)
         by_example = replace(blocks, counts=blocks.counts // options.samples)  # each example gives that many pairs
         if halves:
             by_example = CompactBlocks.of(by_example, halves.result(name, options.samples))
-        results[name] = BlockScores(by_example, np.array(numbers, np.int64), examples.result())
+        results[name] = BlockScores(
+            by_example, np.array(numbers, np.int64), examples.result(), neurons.sizes if neurons else None
+        )
     return results
 
 

@@ -197,6 +197,7 @@ class ScoringOptions(Options):
     floor: AbsolutePath = option(None, "A file of ordinary text for fisher's floor.", accepts=str | Path | None)
     edges: Names = option((), "With the method exact, patch only this edge. Repeatable.")
     refine: int = option(0, "Make this many of the largest scores exact.", ge=0)
+    neurons: bool = option(False, "Also score each MLP neuron, or each expert of a mixture.", heading="Evidence")
     samples: int = option(1, "Continuations that joint-kl samples.", ge=1)
     blocks: int = option(10, "Blocks per subtask, to judge noise by.", ge=1)
     seed: int = option(0, "The seed of examples, samples and statistics.", ge=0)
@@ -263,6 +264,7 @@ class ScoringOptions(Options):
             f"Clean-to-clean patching scores the model's own response, which {self.metric} cannot.": (
                 self.is_own_response and self.metric in METRICS and self.metric != "kl"
             ),
+            "`--edges` patches only those edges, and so no neurons.": self.neurons and bool(self.edges),
             "Only the metric joint-kl takes samples.": self.samples > 1 and self.metric != "joint-kl",
         }
 
@@ -270,7 +272,8 @@ class ScoringOptions(Options):
         """What advice may be made of, likeliest first. A method that patches every edge is slow, so it comes last."""
         yield from (("method", name) for name, method in METHODS.items() if not method.is_exact)
         yield from (("metric", name) for name in ("kl", "logit-diff", *(["joint-kl"] if self.samples > 1 else [])))
-        limiting = ["ablation", "patching", "refine", "samples", *(n for m in METHODS.values() for n in m.options)]
+        limiting = ["ablation", "patching", "refine", "samples", "neurons"]
+        limiting += [name for method in METHODS.values() for name in method.options]
         yield from ((name, self.own()[name].default) for name in limiting if name in given)
         yield from (("method", name) for name, method in METHODS.items() if method.is_exact)
 
@@ -333,14 +336,14 @@ class ScoringOptions(Options):
 
     def to_json(self) -> dict[str, Any]:
         """As a run's summary records them."""
-        stated = {name: value for name, value in self if value or name != "layer_nodes"}
+        stated = {name: value for name, value in self if value or name not in ("layer_nodes", "neurons")}
         return stated | {"edges": list(self.edges), "metric": self.metric_name}
 
     def require_classifier_options(self) -> None:
         unfit = {
             "Clean-to-clean patching": self.is_own_response,
             "The metric joint-kl": self.metric == "joint-kl",
-            **{f"The option {name}": vars(self)[name] for name in ("chat", "random_weights", "max_new_tokens")},
+            **{f"The option {x}": vars(self)[x] for x in ("chat", "random_weights", "max_new_tokens", "neurons")},
         }
         if what := next((what for what, applies in unfit.items() if applies), None):
             raise EdgewiseError(f"{what} is for language models, and this is a classifier. Leave it out.")

@@ -178,6 +178,7 @@ def _record(scorer: Scorer, drawn: SubtaskExamples, responses: ResponseCache) ->
 
 
 def _result(record: SubtaskRecord, scores: BlockScores) -> SubtaskResult:
+    record = record.model_copy(update={"neurons": scores.neurons})
     return SubtaskResult(record, scores.blocks, scores.numbers, [scores.examples])
 
 

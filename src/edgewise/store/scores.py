@@ -12,6 +12,7 @@ from pydantic import Field
 
 from edgewise.circuits.compact import CompactBlocks, added_by_half, stored_blocks
 from edgewise.circuits.graph import Graph, Indices
+from edgewise.circuits.neurons import NeuronNames, NeuronScores
 from edgewise.circuits.soft import (
     NO_NODE_SCORES,
     Blocks,
@@ -58,6 +59,8 @@ class SubtaskRecord(Record):
     digests: IfPresent[Digests] = None
     example_units: IfPresent[list[PieceReference]] = None
     """The pieces that hold single examples' scores."""
+    neurons: IfPresent[list[tuple[str, int]]] = None
+    """Each MLP and its number of neurons, if they were scored."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -147,6 +150,7 @@ class SubtaskResult:
             responses=first.responses + second.responses,
             seconds=first.seconds + second.seconds,
             example_units=first.example_units,
+            neurons=first.neurons or second.neurons,
         )
         examples = (*self.examples, *later.examples)
         if not self.blocks.n or not later.blocks.n:
@@ -159,7 +163,7 @@ class SubtaskResult:
             for name, mean in means.items():
                 total = sums.setdefault(name, np.zeros((len(numbers), mean.shape[1])))
                 total[rows] += mean * piece.blocks.counts[:, None]
-        blocks = Blocks.from_sums(sums["scores"], counts, sums.get("profiles"), sums.get("nodes"))
+        blocks = Blocks.from_sums(sums["scores"], counts, *map(sums.get, ("profiles", "nodes", "neurons")))
         if isinstance(self.blocks, CompactBlocks) and isinstance(later.blocks, CompactBlocks):
             blocks = CompactBlocks.of(blocks, added_by_half([*self.blocks.halves, *later.blocks.halves]))
         return SubtaskResult(record, blocks, numbers, examples)
@@ -223,7 +227,17 @@ class RunScores:
         edges = self.graph.edge_numbers(self.arguments.edges) if self.arguments.edges else None
         means = [mean for result in self.scored(subtask) if (mean := result.blocks.node_mean()) is not None]
         nodes, metric = self.weights(subtask) @ means if means else None, self.arguments.metric
-        return SoftCircuit(self.graph, values, helping_sign(metric), edges, nodes, self.arguments.has_direction)
+        sign, neurons = helping_sign(metric), None
+        if names := self.neuron_names:
+            by_neuron = [result.blocks.of_neurons() for result in self.scored(subtask)]
+            neurons = NeuronScores(names, mean_circuit(by_neuron, self.weights(subtask)))
+        return SoftCircuit(self.graph, values, sign, edges, nodes, self.arguments.has_direction, neurons)
+
+    @cached_property
+    def neuron_names(self) -> NeuronNames | None:
+        """None unless the neurons were scored."""
+        sizes = self.scored()[0].record.neurons
+        return NeuronNames(dict(sizes)) if sizes else None
 
     @property
     def lacks_node_scores(self) -> bool:
