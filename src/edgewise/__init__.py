@@ -22,6 +22,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "studies.direct": ["attribute", "inspect"],
         "studies.discover": ["discover"],
         "studies.evaluate": ["evaluate", "Evaluated", "Pruned"],
+        "studies.explain": ["explain"],
         "studies.export": ["export"],
         "studies.patch": ["patch"],
         "studies.patchable": ["PatchableModel"],

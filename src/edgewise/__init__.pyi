@@ -239,6 +239,27 @@ def evaluate(
     With `save`, the curve goes into the run's summary.json and report.html.
     For a run from disk that was given its `model`, `tokenizer` or `task` as an object, give that again."""
 
+def explain(
+    prompt: str,
+    model: Any = None,
+    *,
+    out: str | Path | None = None,
+    contrast: str | None = None,
+    answer: str | None = None,
+    tokenizer: Any = None,
+    progress: bool = True,
+    bos: bool = True,
+    chat: bool = False,
+    device: str | torch.device | None = None,
+    device_map: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    batch_tokens: int | None = None,
+) -> Result:
+    """Find the nodes that carry a language model's prediction on one prompt, each at its token, and test their circuit.
+
+    The prediction is the model's own, or `answer`. It is set against a `contrast` of any length, which by default is
+    the prompt with the tokens that decide the answer swapped. The options are the flags of `edgewise explain`."""
+
 def export(
     run: Any, to: str | Path, *, format: str | None = None, subtask: str | None = None, top: int | None = None
 ) -> None:

@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 from edgewise.circuits.soft import helping_sign
 from edgewise.records import Record
 from edgewise.report import circuit, comparison, discover, families, knockouts, pairs, positions, subtasks, track, train
+from edgewise.report.explanation.sections import explanation_sections, strongest_nodes
 from edgewise.report.figures import ALTAIR_LOCK, Figure, Section, Table
 from edgewise.stats.results import CircuitOutline, CoreEdge, Differences, EdgeScore, EdgeTable, Gap, StabilityStatistics
 from edgewise.stats.top_edges import NodesByPosition, PositionGap
 from edgewise.store.evaluations import VerifiedEdge
+from edgewise.store.explanation import ExplanationSummary
 from edgewise.store.formation import DyckReproduction, SweepSummary, TrackedCheckpoint, TrackSummary, TrainingSummary
 from edgewise.store.summaries import (
     AdditionReproduction,
@@ -67,6 +69,8 @@ def closing_tables(summary: Summary) -> Iterator[Table]:
             yield discover.groups_table(summary)
         case PatchSummary():
             yield positions.strongest_heads(summary.patching)
+        case ExplanationSummary():
+            yield strongest_nodes(summary)
         case TrainingSummary():
             yield train.trained_heads(summary)
         case TrackSummary():
@@ -96,6 +100,8 @@ def _evidence(summary: Summary) -> Iterator[Section]:
         case PatchSummary():
             yield from positions.patching_figures(summary.patching)
             yield positions.strongest_heads(summary.patching)
+        case ExplanationSummary():
+            yield from explanation_sections(summary)
         case TrainingSummary():
             yield from train.training_sections(summary)
         case TrackSummary():

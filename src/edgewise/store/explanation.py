@@ -1,0 +1,95 @@
+"""What summary.json holds for `explain`. docs/explain.md describes the keys. Effects are in the answer's log-odds."""
+
+from typing import Any
+
+from edgewise.records import IfPresent, Record
+from edgewise.store.summaries import ModelRecord, Summary
+
+
+class Predicted(Record):
+    token: str
+    probability: float
+
+
+class Reading(Record):
+    """One of the two prompts, and what the model makes of it."""
+
+    text: str
+    tokens: list[str]
+    """With those of the answer that are read too."""
+    predictions: list[Predicted]
+    probability: float
+    """Of the whole answer."""
+    log_odds: float
+
+
+class Effects(Record):
+    effect: float
+    """The mean of the next two. It is above 0 for what helps the answer."""
+    lost: float
+    """When the prompt's run is given the contrast's output there."""
+    restored: float | None
+    """When the contrast's run is given the prompt's. None if the token has no counterpart of its own."""
+
+
+class NodeAt(Record):
+    name: str
+    position: int
+    """Among the prompt's `tokens`."""
+
+
+class ExplainedSite(Effects, NodeAt):
+    token: str
+    layer: int
+    direct: float
+    """The effect of its edge into the logits alone."""
+    promotes: list[str]
+    suppresses: list[str]
+
+
+class ExplainedEdge(Effects):
+    source: NodeAt
+    target: NodeAt
+
+
+class CircuitTest(Record):
+    """The shares are of the difference between the two prompts' log-odds, and are None if there is hardly any."""
+
+    size: int
+    keeps: float | None
+    removes: float | None
+    log_odds_alone: float
+    log_odds_knocked_out: float
+
+
+class SiteCircuit(CircuitTest):
+    sites: list[tuple[str, int]]
+    """Each node's name, and its token's position."""
+    layers: list[int]
+    """Of each site."""
+
+
+class Explanation(Record):
+    answer: str
+    prompt: Reading
+    contrast: Reading
+    swaps: list[tuple[str, str]] | None
+    """For the default contrast, each token of the prompt that it replaces, and its stand-in."""
+    nodes: list[ExplainedSite]
+    """Each node of `sites` once, where its effect is largest."""
+    sites: list[ExplainedSite]
+    """Those that are drawn. Both lists start with the largest effect, whatever its sign."""
+    edges: list[ExplainedEdge]
+    circuit: SiteCircuit
+    sizes: list[CircuitTest]
+    """Each circuit that was run. The first is the drawn one, and the last is `circuit`."""
+    n_sites: int
+    """How many sites the prompt has."""
+    n_untried: int
+    """How many promising ones were not patched, since the prompt is long."""
+    neurons: IfPresent[list[ExplainedSite]] = None
+
+
+class ExplanationSummary(Explanation, Summary):
+    arguments: dict[str, Any]
+    model: ModelRecord
