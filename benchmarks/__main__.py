@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 
-from benchmarks import engine, report, scaling, stats, training
+from benchmarks import engine, many_subtasks, report, scaling, stats, training
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -19,6 +19,8 @@ BENCHMARKS = {
         scaling.scaling,
         stats.statistics,
         report.report,
+        many_subtasks.many_subtasks,
+        many_subtasks.many_subtasks_page,
         training.against_autograd,
     )
 }

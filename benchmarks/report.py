@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from random import Random
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -60,11 +61,14 @@ def simulated_knockouts(
 
 
 def simulated_summary(
-    subtasks: list[SubtaskScores], graph: Graph = SMALL, analysis: AnalysisOptions = DEFAULT
+    subtasks: list[SubtaskScores],
+    graph: Graph = SMALL,
+    analysis: AnalysisOptions = DEFAULT,
+    tests: Sequence[PairTest] = (),
 ) -> StabilitySummary:
     """A stability run of these scores, with no model behind it."""
     pairs = pairs_to_test([Shares.of(each.blocks.scores, False) for each in subtasks])
-    tests = [
+    tests = tests or [
         simulated_knockouts(
             subtasks[a].name, subtasks[b].name, (0.9, *[0.1 + 0.8 * ((a + b) % 2 == 0)] * 2, 0.9), graph
         )
@@ -102,7 +106,7 @@ def large_summary() -> StabilitySummary:
     return simulated_summary(addition_study(SMALL, digits=8)).model_copy(update=circuits)
 
 
-def example_pairs(subtask: str, n_subtasks: int) -> list[ExamplePair]:
+def example_pairs(subtask: str, n_subtasks: int, graph: Graph = GEMMA_2_9B) -> list[ExamplePair]:
     """Eight-digit sums with three shots, and as many attention patterns as a run keeps."""
     prompt = "Solve the following arithmetic problems." + "\n12345678 + 12345678 = 24691356" * 4
     texts = {
@@ -112,10 +116,15 @@ def example_pairs(subtask: str, n_subtasks: int) -> list[ExamplePair]:
         "answer": "1",
         "response": "1",
     }
-    kept = heads(GEMMA_2_9B)[: MOST_PATTERNS // (n_subtasks * PAIRS_OF_A_SUBTASK)]
-    attention = {head: [(100 + i, 12) for i in range(ATTENDED_TOKENS)] for head, _, _ in kept}
+    kept, rng = heads(graph)[: MOST_PATTERNS // (n_subtasks * PAIRS_OF_A_SUBTASK)], Random(subtask)
+
+    def pattern() -> list[tuple[int, int]]:
+        return [(token, rng.randrange(1, 25)) for token in rng.sample(range(len(prompt)), ATTENDED_TOKENS)]
+
     return [
-        ExamplePair(**texts, correct=True, tokens=list(prompt), scored=8, attention=attention)
+        ExamplePair(
+            **texts, correct=True, tokens=list(prompt), scored=8, attention={head: pattern() for head, *_ in kept}
+        )
         for _ in range(PAIRS_OF_A_SUBTASK)
     ]
 
@@ -136,19 +145,25 @@ def report() -> list[Row]:
     with TemporaryDirectory() as folder, sync_playwright() as playwright:
         path = Path(folder, "report.html")
         written = seconds(lambda: path.write_bytes(render(summary).encode()))
-        page = launch(playwright).new_page()
-
-        def draw() -> None:
-            page.goto(path.as_uri())
-            page.wait_for_selector("body[data-state=drawn]")
-
-        def choose() -> None:
-            page.locator("#similarity [data-control=second]").select_option(index=40)
-            page.wait_for_selector("body[data-state=drawn]")
-
         return [
             Row(f"report, 64 subtasks × {GEMMA_2_9B.n_edges:,} edges", path.stat().st_size / 1e6, "MB", 10),
             Row("  writing it", written, "s"),
-            Row("  opening it, until every chart is drawn", seconds(draw), "s", 3),
-            Row("  redrawing it for another pair", seconds(choose), "s"),
+            *drawing_times(playwright, path),
         ]
+
+
+def drawing_times(playwright: Playwright, path: Path) -> list[Row]:
+    page = launch(playwright).new_page()
+
+    def draw() -> None:
+        page.goto(path.as_uri())
+        page.wait_for_selector("body[data-state=drawn]")
+
+    def choose() -> None:
+        page.locator("#similarity [data-control=second]").select_option(index=40)
+        page.wait_for_selector("body[data-state=drawn]")
+
+    return [
+        Row("  opening it, until every chart is drawn", seconds(draw), "s", 3),
+        Row("  redrawing it for another pair", seconds(choose), "s"),
+    ]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import TypeVar
 
@@ -121,7 +121,8 @@ _LOG_SECONDS, _QUIET_SECONDS = 10, 1
 class _Watch:
     """What a command has shown of its progress so far."""
 
-    quiet_since: float
+    is_shown: bool
+    quiet_since: float = field(default_factory=monotonic)
     logged_at: float | None = None
     is_in_steps: bool = False
 
@@ -131,8 +132,8 @@ _WATCH = ContextVar[_Watch | None]("watch", default=None)
 
 @contextmanager
 def showing_steps(shown: bool) -> Iterator[None]:
-    """The scope of a command, within which slow `steps` get a bar."""
-    token = _WATCH.set(_Watch(monotonic()) if shown else None)
+    """The scope of a command, within which slow `steps` get a bar. One within another goes by both."""
+    token = _WATCH.set((_WATCH.get() or _Watch(True)) if shown else _Watch(False))
     try:
         yield
     finally:
@@ -145,7 +146,7 @@ def steps(items: Collection[T], description: str) -> Iterator[T]:
     Of loops within loops, only the outermost counts.
     """
     watch = _WATCH.get()
-    if watch is None or watch.is_in_steps:
+    if watch is None or not watch.is_shown or watch.is_in_steps:
         yield from items
         return
     with ExitStack() as stack:
@@ -153,11 +154,11 @@ def steps(items: Collection[T], description: str) -> Iterator[T]:
         stack.callback(setattr, watch, "is_in_steps", False)
         for done, item in enumerate(items):
             if not on_progress and monotonic() >= watch.quiet_since + _QUIET_SECONDS:
-                on_progress = stack.enter_context(ProgressDisplay(True).bar(description, passing=True))
-                on_progress(done / len(items))
+                bar = stack.enter_context(ProgressDisplay(True).bar(description, passing=True))
+                on_progress = progress_share(bar, 1 / (len(items) - done))
             yield item
             if on_progress:
-                on_progress(1 / len(items))
+                on_progress(1)
 
 
 @contextmanager
@@ -194,7 +195,7 @@ class ProgressDisplay(Terminal):
         )
         number = bars.add_task(description, total=1)
         bars.advance(number, 0)  # the first sample of speed
-        task, watch = bars.tasks[0], _WATCH.get() or _Watch(0)
+        task, watch = bars.tasks[0], _WATCH.get() or _Watch(False)
         if watch.logged_at is None:
             watch.logged_at = task.start_time
 

@@ -26,7 +26,7 @@ from edgewise.options.commands import (
 )
 from edgewise.options.fields import Command, NewIn, Option, Options, option
 from edgewise.options.groups import FIRST
-from edgewise.progress import Terminal, duration, names_in
+from edgewise.progress import Terminal, duration, names_in, showing_steps
 from edgewise.tasks.task import names_of
 
 if TYPE_CHECKING:
@@ -205,7 +205,8 @@ def report(folder: str, figures: str | None = None) -> None:
     """Write a run's report.html again, and show its findings."""
     from edgewise.studies.results import report_again
 
-    show_result(report_again(folder, figures))
+    with showing_steps(True):
+        show_result(report_again(folder, figures))
     if figures and Path(folder, "figures").is_dir():
         print(f"Figures: {Path(folder, 'figures')}")
 

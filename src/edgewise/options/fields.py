@@ -24,7 +24,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from edgewise.errors import EdgewiseError
 from edgewise.options.loaded import with_loading_options
-from edgewise.progress import without_library_bars
+from edgewise.progress import showing_steps, without_library_bars
 from edgewise.records import Record
 
 P = ParamSpec("P")
@@ -278,7 +278,8 @@ def command(kind: type[C]) -> Callable[[Callable[..., R]], Callable[..., R]]:
             unknown = {name: keywords.pop(name) for name in list(keywords) if name not in signature.parameters}
             given = signature.bind(*args, **keywords).arguments
             *leading, options = *(given.pop(each.name) for each in before), kind.of(**given, **unknown)
-            with nullcontext() if options.given.get("progress", True) else without_library_bars():
+            is_shown = options.given.get("progress", True)
+            with showing_steps(is_shown), nullcontext() if is_shown else without_library_bars():
                 return function(*leading, options)
 
         vars(call).update(__signature__=signature, options=kind)

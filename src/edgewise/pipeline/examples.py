@@ -18,7 +18,7 @@ from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, RowPlace, with_b
 from edgewise.errors import EdgewiseError
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.pipeline.plan import Plan, require_answers
-from edgewise.progress import ProgressCallback
+from edgewise.progress import ProgressCallback, steps
 from edgewise.records import digest
 from edgewise.store.scores import SubtaskRecord
 from edgewise.store.summaries import PAIRS_OF_A_SUBTASK, WHOLE_RESPONSES
@@ -190,7 +190,7 @@ def draw_all(plan: Plan, workers: ModelWorkers) -> list[SubtaskExamples]:
         )
         for each in plan.task.subtasks
     }
-    drawn = dict(workers.run(jobs))
+    drawn = dict(each for _, each in zip(steps(jobs, "Drawing the examples"), workers.run(jobs), strict=True))
     return [drawn[name].for_any_model() if plan.is_in_series else drawn[name] for name in jobs]
 
 

@@ -22,7 +22,7 @@ from edgewise.report.style import (
     panelled,
     tooltip,
 )
-from edgewise.stats.results import Link, StabilityStatistics
+from edgewise.stats.results import MANY_SUBTASKS, Link, StabilityStatistics
 
 _LABEL_LIMIT = 110
 _MOST_LEVEL_LABELS = 12
@@ -105,12 +105,14 @@ def families_at(alpha: float | str) -> alt.Chart:
 def families_figure(stats: StabilityStatistics) -> Figure:
     names, (order, spans), control = stats.names, family_tree(stats), alpha_slider(stats)
     strengths, likeness = [link.similarity for link in stats.sweep.links], stats.measure.values
+    are_many, places = len(names) > MANY_SUBTASKS, {subtask: place for place, subtask in enumerate(order)}
+    strongest = ((names.index(link.a), names.index(link.b)) for link in stats.sweep.links)
     data: dict[str, list[Row]] = {
         "counts": [{"alpha": a, "families": len(names) - sum(s >= a for s in strengths)} for a in control.values],
         "subtasks": [{"subtask": names[subtask], "place": place} for place, subtask in enumerate(order)],
         "links": [
-            {"a": names[i], "b": names[j], "from": order.index(i), "to": order.index(j), "similarity": value}
-            for i, j in combinations(range(len(names)), 2)
+            {"a": names[i], "b": names[j], "from": places[i], "to": places[j], "similarity": value}
+            for i, j in (strongest if are_many else combinations(range(len(names)), 2))
             if (value := likeness[i][j]) is not None
         ],
         "families": spans,
@@ -135,6 +137,8 @@ def families_figure(stats: StabilityStatistics) -> Figure:
         f"Lines join subtasks whose {stats.measure.name} is α or more, and a coloured arc is a family. "
         "80% of the families appear in the shaded range of α."
     )
+    if are_many:
+        caption += " Only the strongest lines that join each family are drawn."
     return Figure("families", "Families over α", caption, chart, data, [control], paper, exported=exported)
 
 
@@ -175,13 +179,15 @@ def _network(names: Sequence[str], alpha: float | str) -> alt.LayerChart:
     arcs = arcs.transform_calculate(a=f"{turn} * (datum.start + {margin})", b=f"{turn} * (datum.end - {margin})")
     arcs = arcs.encode(alt.Theta("a:Q", scale=None, stack=None), alt.Theta2("b"), alt.Color("colour:N", scale=None))
     links = dataset("links").transform_filter(f"datum.similarity >= {alpha}")
-    links = links.mark_rule(color=SLATE, opacity=min(0.8, max(8 / count, 0.2)))
+    links = links.mark_rule(color=SLATE, opacity=0.5 if count > MANY_SUBTASKS else min(0.8, max(8 / count, 0.2)))
     links = links.encode(alt.X2("x2"), alt.Y2("y2"), tooltip("a", "b", similarity=".2f"))
     subtasks = dataset("subtasks").encode(tooltip("subtask"))
     layers = [
         arcs,
         on_circle(on_circle(links, "from"), "to", end="2"),
-        on_circle(subtasks.mark_point(size=40, fill="white", stroke=INK, strokeWidth=1), "place"),
+        on_circle(
+            subtasks.mark_point(size=min(40, (radius * turn) ** 2), fill="white", stroke=INK, strokeWidth=1), "place"
+        ),
         on_circle(_network_labels(subtasks, count, radius), "place", radius + (16 if are_level else 12)),
     ]
     return layered(*layers, width=2 * centre_x, height=2 * centre_y)
@@ -202,8 +208,10 @@ def tsne_figure(stats: StabilityStatistics) -> Figure:
     points = {name: point for name, point in zip(stats.names, stats.tsne or (), strict=True) if point}
     height = 320 if len(points) <= 16 else 480
     (left, right), (bottom, top) = (_padded(values) for values in zip(*points.values(), strict=True))
+    has_labels = len(points) <= MANY_SUBTASKS
     pixels = [(WIDTH * (x - left) / (right - left), height * (top - y) / (top - bottom)) for x, y in points.values()]
-    offsets = _label_offsets(pixels, [min(5.6 * len(name), _LABEL_LIMIT) for name in points], (WIDTH, height))
+    widths = [min(5.6 * len(name), _LABEL_LIMIT) for name in points]
+    offsets = _label_offsets(pixels, widths, (WIDTH, height)) if has_labels else [(0, 0)] * len(points)
     rows: list[Row] = [
         {"subtask": name, "x": rounded(x), "y": rounded(y), "_number": stats.names.index(name)}
         | {"_label_x": round(dx), "_label_y": round(dy)}
@@ -220,11 +228,13 @@ def tsne_figure(stats: StabilityStatistics) -> Figure:
     )
     text = alt.Chart().mark_text(dx=alt.expr("datum._label_x"), dy=alt.expr("datum._label_y"), limit=_LABEL_LIMIT)
     text = text.encode(alt.Text("subtask:N"), tooltip("subtask"))
-    chart = layered(_leader_lines(), dots, text, width=WIDTH, height=height).encode(
+    layers = [_leader_lines(), dots, text] if has_labels else [dots]
+    chart = layered(*layers, width=WIDTH, height=height).encode(
         alt.X("x:Q", title="t-SNE 1", scale={"domain": [left, right]}, axis={"labels": False, "ticks": False}),
         alt.Y("y:Q", title="t-SNE 2", scale={"domain": [bottom, top]}, axis={"labels": False, "ticks": False}),
     )
     caption = "Subtasks with like scores lie close together. Long distances mean little."
+    caption += "" if has_labels else " Point at one for its name."
     lookups = {"alphas": control.values, "colourings": _colourings(stats)}
 
     def exported() -> dict[str, list[Row]]:

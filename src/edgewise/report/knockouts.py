@@ -21,14 +21,17 @@ from edgewise.report.figures import (
     format_number,
     rounded,
 )
-from edgewise.report.nodes import inner_nodes, names_key, node_map
+from edgewise.report.many import in_order_of
+from edgewise.report.nodes import Node, inner_nodes, names_key, node_map
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import (
+    DASHED_LINE,
     FAINT,
     INK,
     ONE_ROW,
     ORANGE,
     SLATE,
+    VERDICT_COLOURS,
     Categories,
     Grid,
     colour_scale,
@@ -38,7 +41,7 @@ from edgewise.report.style import (
     restyled,
     tooltip,
 )
-from edgewise.stats.results import Knockout, PairTest, Side, StabilityStatistics
+from edgewise.stats.results import MANY_SUBTASKS, Knockout, PairTest, Side, StabilityStatistics
 from edgewise.stats.verdicts import knockout_rows
 
 _SIGNS = {"different": "≠", "alike": "=", "too noisy": "?", "untested": ""}
@@ -59,9 +62,10 @@ def knockout_figures(stats: StabilityStatistics, graph: Graph | None) -> Iterato
 
 def _ordered_pairs(stats: StabilityStatistics) -> Iterator[tuple[Row, PairTest]]:
     """Each test twice, once with each subtask first, and with their numbers as `a` and `b`."""
+    numbers = {name: number for number, name in enumerate(stats.names)}
     for test in stats.knockouts or ():
         for each in test, test.model_copy(update={"sides": test.sides[::-1]}):
-            yield dict(zip("ab", map(stats.names.index, each.names), strict=True)), each
+            yield dict(zip("ab", map(numbers.get, each.names), strict=True)), each
 
 
 def _verdicts(stats: StabilityStatistics) -> Figure:
@@ -79,22 +83,48 @@ def _verdicts(stats: StabilityStatistics) -> Figure:
         pairs = [{key: cell[key] for key in ("row", "column", "verdict", "D", "low", "high")} for cell in cells]
         return {"cells": pairs, "knockouts": [row for test in stats.knockouts or () for row in knockout_rows(test)]}
 
+    are_many = len(stats.subtasks) > MANY_SUBTASKS
+    layout = (
+        "A dot is a tested pair, with its 95% interval." if are_many else "Subtasks with like scores stand together."
+    )
     caption = (
         f"A pair is different (≠) if its dissociation D is surely above {stats.analysis.margin:g}. It is alike (=) if "
-        "D is surely below that, and each one's circuit does the other's job when it runs alone. Subtasks with like "
-        "scores stand together. Click a pair for its knockouts' damage, and the accuracy before and after. "
+        "D is surely below that, and each one's circuit does the other's job when it runs alone. "
+        f"{layout} Click a pair for its knockouts' damage, and the accuracy before and after. "
         f"A knockout ablates some edges, on examples that played no part in choosing them. {DISSOCIATION}"
     )
-    chart = panelled(_matrix(stats), _two_by_two(), spacing=20).resolve_scale(color="independent")
+    chart = panelled((_in_order if are_many else _matrix)(stats), _two_by_two(), spacing=20).resolve_scale(
+        color="independent"
+    )
     data = {"cells": cells, "knockouts": knockouts}
     title = "Which subtasks share a circuit"
     return Figure("dissociation", title, caption, chart, data, clicks=["first", "second"], exported=exported)
 
 
+def _pair_tooltip() -> list[alt.Tooltip]:
+    return tooltip("row", "column", "verdict", D=".2f", low=".2f", high=".2f")
+
+
+def _in_order(stats: StabilityStatistics) -> alt.LayerChart:
+    """Few of many subtasks' pairs are tested, so their matrix would be nearly blank."""
+    verdicts = [verdict for verdict in VERDICT_COLOURS if stats.tests_called(verdict)]
+    labels = f"datum.label + ' ' + {_SIGNS}[datum.label]"
+    colour = alt.Color("verdict:N", title=None, legend={"orient": "top", "labelExpr": labels})
+    colour = restyled(colour, scale={"domain": verdicts, "range": [VERDICT_COLOURS[each] for each in verdicts]})
+    pairs = (
+        alt.Chart().transform_filter("datum.first < datum.second && isValid(datum.D)").encode(colour, _pair_tooltip())
+    )
+    lines, dots = in_order_of(pairs, "D", "tested pairs, in order of D", title="dissociation D")
+    chosen = dots.transform_filter("datum.first == min(first, second) && datum.second == max(first, second)")
+    margin = DASHED_LINE.encode(alt.YDatum(stats.analysis.margin))
+    return layered(margin, lines, dots, chosen.mark_point(size=90, stroke=INK), width=420, height=260)
+
+
 def _matrix(stats: StabilityStatistics) -> alt.LayerChart:
     names = [stats.names[i] for i in family_tree(stats)[0]]
-    details = tooltip("row", "column", "verdict", D=".2f", low=".2f", high=".2f")
-    grid = Grid(Categories("column", "", names), Categories("row", "", names), details, size=max(330, 7 * len(names)))
+    grid = Grid(
+        Categories("column", "", names), Categories("row", "", names), _pair_tooltip(), size=max(330, 7 * len(names))
+    )
     colour = alt.Color("D:Q", scale=colour_scale(1, signed=False), legend=None)
     ink = alt.expr(f"datum.D > 0.55 ? 'white' : '{INK}'")
     label = "datum._sign + (isValid(datum.D) ? ' ' + format(max(datum.D, 0), '.2f') : '')" if grid.cell >= 36 else None
@@ -159,7 +189,8 @@ def _two_by_two() -> alt.LayerChart:
 def _own_edges(stats: StabilityStatistics, graph: Graph) -> Figure:
     sides = [(pair, test.sides[0]) for pair, test in _ordered_pairs(stats)]
     edges = [pair | {"edge": side.edges, "rank": list(range(1, len(side.edges) + 1))} for pair, side in sides]
-    nodes = [pair | _node_counts(side, graph) for pair, side in sides]
+    every_node = inner_nodes(graph)
+    nodes = [pair | _node_counts(side, every_node) for pair, side in sides]
     longest = max((len(edge) for _, side in sides for edge in side.edges), default=1)
     columns = max(_SET_WIDTH // (6 * longest + 4), 1)
     lines = ceil(max(len(side.edges) for _, side in sides) / columns) or 1
@@ -193,9 +224,9 @@ def _named(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
     ]
 
 
-def _node_counts(side: Side, graph: Graph) -> Row:
+def _node_counts(side: Side, every_node: Sequence[Node]) -> Row:
     counts = Counter(end.partition("<")[0] for edge in side.edges for end in edge.split("->"))
-    nodes = [node for node in inner_nodes(graph) if counts[node.node]]
+    nodes = [node for node in every_node if counts[node.node]]
     places = {field: [getattr(node, field) for node in nodes] for field in ("node", "layer", "head")}
     return places | {"edges": [counts[node.node] for node in nodes]}
 
@@ -227,7 +258,10 @@ def _one_set(graph: Graph, own: str, other: str, columns: int, lines: int) -> al
         counts = counts.transform_filter(is_chosen).transform_flatten(["node", "layer", "head", "edges"])
         counts = counts.transform_calculate(edges_of=whose["edges_of"], against=whose["against"])
         panels.insert(0, counts.encode(tooltip(*whose, "node", edges="d")))
-    title = alt.Title(alt.expr(f"names[{own}] + ', against ' + names[{other}]"), limit=_SET_WIDTH, anchor="middle")
+    untested = f"(indexof(partners[{own}], {other}) < 0 ? ': not tested' : '')"
+    title = alt.Title(
+        alt.expr(f"names[{own}] + ', against ' + names[{other}] + {untested}"), limit=_SET_WIDTH, anchor="middle"
+    )
     return panelled(*panels, columns=1, spacing=12, title=title)
 
 

@@ -3,9 +3,11 @@
 A page is mailed, so it names files and folders without saying where they lie on this machine.
 """
 
+import gzip
 import os
 import re
 import shlex
+from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,11 +18,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from jinja2.utils import htmlsafe_json_dumps
 from pydantic import BaseModel
 
 from edgewise.circuits.hard import HardCircuit
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.errors import EdgewiseError
+from edgewise.progress import step
 from edgewise.report.circuit import drawing_of
 from edgewise.report.contents import sections
 from edgewise.report.figures import ALTAIR_LOCK, Figure, Section, Table
@@ -36,6 +40,10 @@ if TYPE_CHECKING:
 
 _SCRIPTS = ("elements", "controls", "hover", "saving", "explorer", "page")
 _MARKED_UP = re.compile(r"(`[-\w][-\w ,=./]*`|[\w.]+->[\w.]*\w(?:<\w+>)?)")
+
+_JSON: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False}
+_MOST_PLAIN_BYTES = 2_000_000
+"""The charts of a page that has more data are compressed, to about a third."""
 
 FORMATS = ("pdf", "svg", "png")
 T = TypeVar("T")
@@ -57,6 +65,7 @@ _IN_A_SENTENCE = r"""(?:^|(?<=[\s'"`(]))(?:/{}+)+/[^\s/'"`]*[^\s/'"`.,:;)]"""
 _WITH_SPACES, _WITHOUT_SPACES = (re.compile(_IN_A_SENTENCE.format(letter)) for letter in ("[^/]", r"[^\s/]"))
 
 
+@step("Writing the report")
 def render(summary: Summary) -> str:
     paths, lines = LocalPaths(summary), summary.commands.shell if summary.commands else ()
     commands = [shlex.join(map(paths.as_argument, shlex.split(line))) for line in lines]
@@ -78,11 +87,14 @@ def framed(page: str) -> str:
 
 def _page(title: str, shown: Sequence[Section], summary: Summary | None, **more: object) -> str:
     figures = [section for section in shown if isinstance(section, Figure)]
+    as_json = htmlsafe_json_dumps(list(map(_for_script, figures)), **_JSON)
+    packed = len(as_json) > _MOST_PLAIN_BYTES and b64encode(gzip.compress(as_json.encode(), 4, mtime=0)).decode()
     return _template().render(
         title=title,
         summary=summary,
         sections=shown,
-        figures=list(map(_for_script, figures)),
+        figures=as_json,
+        packed=packed,
         pieces=partial(_pieces, names=getattr(summary, "subtask_names", None) or ()),
         rows_of=_distinct_rows,
         vega=_vega() if figures else "",
@@ -143,7 +155,7 @@ def _distinct_rows(table: Table) -> tuple[list[Sequence[str]], list[list[int]]]:
 def _template() -> Template:
     # Autoescaping, and `tojson` inside scripts, keep names and prompts from being read as markup.
     environment = Environment(loader=PackageLoader("edgewise.report", ""), autoescape=True, undefined=StrictUndefined)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.policies["json.dumps_kwargs"] = _JSON
     environment.tests["figure"] = lambda section: isinstance(section, Figure)
     return environment.get_template("page.html")
 

@@ -69,10 +69,20 @@ def _edges(outlines: SideBySide) -> Figure:
         "These are the ten edges whose scores differ most, among the top edges of either circuit, with one standard "
         "error. Being the largest of many, their differences are biased upward."
     )
-    return Figure("edge-differences", "Which edges differ", caption, _edge_gaps(), {"gaps": rows}, clicks=["focus"])
+    if outlines.scales:
+        caption += (
+            " With so many subtasks, the page has them only for the pairs that were tested or are least alike. "
+            "`edgewise analyze DIR --between A B` lists them for any pair, as does `run.differences` in Python."
+        )
+    count = len(outlines.circuits)
+    return Figure(
+        *("edge-differences", "Which edges differ", caption, _edge_gaps(count), {"gaps": rows}),
+        lookups={"listed": [pair.a * count + pair.b for pair in outlines.pairs]},
+        clicks=["focus"],
+    )
 
 
-def _edge_gaps() -> alt.LayerChart:
+def _edge_gaps(count: int) -> alt.LayerChart:
     """The data holds each pair once, with its lower number first."""
     pair = alt.Chart().transform_filter("datum.first == min(first, second) && datum.second == max(first, second)")
     gaps = pair.transform_flatten(["edge", "first_share", "second_share", "error"]).transform_calculate(
@@ -92,13 +102,15 @@ def _edge_gaps() -> alt.LayerChart:
     x = alt.X("share:Q", title="score, as a share of the circuit's top edges", scale={"padding": 10, "nice": False})
     colour = alt.Color("whose:N", title=None, scale={"domain": [0, 1], "range": [BLUE, ORANGE]})
     colour = restyled(colour, legend={"labelExpr": "names[datum.value ? second : first]", "orient": "top"})
+    is_listed = f"indexof(listed, min(first, second) * {count} + max(first, second)) >= 0"
+    why_empty = f"first == second ? 'Choose two different circuits.' : {is_listed} ? '' : 'Not listed for this pair.'"
     layers = [
         ONE_ROW.mark_rule(color=GREY).encode(alt.XDatum(0)),
         gaps.mark_rule(color=GREY, strokeWidth=2).encode(alt.X("a:Q"), alt.X2("b")),
         dots.mark_point(size=80).encode(restyled(x, axis={"format": "~%", "tickCount": 6}), colour),
         gaps.mark_text(x=452, align="left", fontSize=11).encode(alt.Text("gap:N")),
         ONE_ROW.mark_text(x=452, y=-8, align="left", fontSize=11, fontWeight="bold", text="difference"),
-        ONE_ROW.mark_text(text=alt.expr("first == second ? 'Choose two different circuits.' : ''"), fontSize=13),
+        ONE_ROW.mark_text(text=alt.expr(why_empty), fontSize=13),
     ]
     return layered(*layers, width=440, height=220)
 

@@ -12,7 +12,7 @@ from edgewise.report.figures import Figure, Row, Table, choice, format_number, r
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import Categories, Grid, panelled, tooltip
 from edgewise.stats.estimates import PatchingResult, Recovery
-from edgewise.stats.results import Differences
+from edgewise.stats.results import MANY_SUBTASKS, Differences
 from edgewise.stats.top_edges import NodesByPosition
 from edgewise.store.summaries import Positions
 
@@ -82,7 +82,8 @@ def _two_subtasks(positions: Positions, differences: Sequence[Differences]) -> F
                 None if x is None or y is None else rounded(x - y) for x, y in zip(shares[a], shares[b], strict=True)
             ]
 
-        pairs = combinations(range(len(names)), 2)
+        listed = [(names.index(pair.a), names.index(pair.b)) for pair in differences]
+        pairs = combinations(range(len(names)), 2) if len(names) <= MANY_SUBTASKS else listed
         return {"cells": [{"first": a, "second": b, **_labels(positions), "difference": gaps(a, b)} for a, b in pairs]}
 
     caption = (

@@ -20,6 +20,8 @@ GREY = "#8c959f"
 BLUE, ORANGE, _, RED = PALETTE[:4]
 INK, SLATE, SILVER, FAINT = "#1f2328", "#57606a", "#c8cdd3", "#e4e7eb"
 
+VERDICT_COLOURS = {"different": ORANGE, "alike": BLUE, "too noisy": GREY, "untested": SILVER}
+
 WIDTH = 600
 """The width of a plotting area that, with its axes and legend, fits a window of 800 pixels."""
 

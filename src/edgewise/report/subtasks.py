@@ -5,7 +5,9 @@ The matrices are in an order that keeps each family together.
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import combinations
+from random import Random
 
 import altair as alt
 import numpy as np
@@ -31,15 +33,14 @@ from edgewise.report.figures import (
     format_number,
     rounded,
 )
+from edgewise.report.many import TILES_KEY, TiledMatrix, heat_colour, in_order_of
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import (
-    BLUE,
     FAINT,
-    GREY,
     INK,
     ORANGE,
     SHARE,
-    SILVER,
+    VERDICT_COLOURS,
     WIDTH,
     Categories,
     Grid,
@@ -51,8 +52,8 @@ from edgewise.report.style import (
     tooltip,
 )
 from edgewise.stats.accuracy import wilson
-from edgewise.stats.estimates import Interval
-from edgewise.stats.results import FamilyFit, Mantel, Measure, StabilityStatistics, SubtaskRow
+from edgewise.stats.estimates import Floats, Interval
+from edgewise.stats.results import MANY_SUBTASKS, FamilyFit, Mantel, Measure, StabilityStatistics, SubtaskRow
 from edgewise.store.evaluations import Transfer
 
 _SCALES = {
@@ -63,19 +64,47 @@ _SCALES = {
 _ENDS = {"low": "95% from", "high": "95% to"}
 _SMALLEST_DOTTED_CELL = 14
 
-_VERDICT_COLOURS = {"different": ORANGE, "alike": BLUE, "too noisy": GREY, "untested": SILVER}
+_MOST_DOTS = math.comb(MANY_SUBTASKS, 2)
 _MEANING = "the share of a subtask's greedy responses that give the right answer"
 
 
 def similarity_figure(stats: StabilityStatistics) -> Figure:
-    order, spans = family_tree(stats)
-    measures = {measure.key: measure for measure in (stats.measure, stats.raw_measure)}
-    cells, scales = [_cell(stats, measures, i, j) for i in order for j in order], _SCALES[stats.measure.key]
+    (order, spans), scales = family_tree(stats), _SCALES[stats.measure.key]
+    measures, matrices = {measure.key: measure for measure in (stats.measure, stats.raw_measure)}, _matrices(stats)
+    limits = {
+        s: math.ceil(10 * (rounded(np.nanmax(abs(x))) or 0)) / 10 or 1
+        for s, x in matrices.items()
+        if np.isfinite(x).any()
+    }
+    signed = any(np.nanmin(matrices[scale]) < -limit / 4 for scale, limit in limits.items())
+    offered, switch = list(limits), list(scales)[-1]
+    first, second = offered[0], offered[-1]
+    value, limit = f"{switch} ? datum.{second} : datum.{first}", f"({switch} ? {limits[second]} : {limits[first]})"
+    controls = [choice(switch, "scale", [scales[scale] for scale in offered]), alpha_slider(stats)]
+    controls += pair_pickers(stats.names, stats.differences)
+
+    def cells() -> list[Row]:
+        return [_cell(stats, measures, i, j) for i in order for j in order]
+
+    def exported() -> dict[str, list[Row]]:
+        shown = {"row", "column", "verdict", "p", *scales, *(f"{scale}_{end}" for scale in scales for end in _ENDS)}
+        rows = [{key: value for key, value in cell.items() if key in shown} for cell in cells()]
+        return {"cells": rows, "families": member_rows(stats)}
+
+    figure = partial(Figure, "similarity", "Likeness of scores", controls=controls, exported=exported)
+    if len(order) > MANY_SUBTASKS:
+        tiled = TiledMatrix(stats.names, order, matrices, ("row", "column"))
+        verdicts = [{str(j): x for j, x in enumerate(row) if x != "untested"} for row in stats.verdicts]
+        return figure(
+            f"{_caption(stats, has_dots=True)} {TILES_KEY}",
+            _tiled_matrix(tiled, value, heat_colour("similarity", limit, signed)),
+            tiled.data | {"families": spans},
+            lookups=tiled.lookups | {"verdicts": verdicts},
+            clicks=["first", "second", "subtask"],
+        )
+
     names = [stats.names[i] for i in order]
     grid = Grid(Categories("column", "subtask", names), Categories("row", "subtask", names), _details(scales))
-    values = {scale: [cell[scale] for cell in cells if cell[scale] is not None] for scale in scales}
-    limits = {scale: math.ceil(10 * max(map(abs, values[scale]))) / 10 or 1 for scale in scales if values[scale]}
-    signed = any(min(values[scale]) < -limit / 4 for scale, limit in limits.items())
 
     def paper() -> alt.ConcatChart:
         panels = [_matrix(grid, f"datum.{s}", limits[s], signed).properties(title=scales[s]) for s in limits]
@@ -83,27 +112,33 @@ def similarity_figure(stats: StabilityStatistics) -> Figure:
         key = alt.Title(f"{dots}A box marks a family at α.", fontWeight="normal", limit=700)
         return panelled(*panels, columns=2, title=key).resolve_scale(color="independent")
 
-    offered, switch = list(limits), list(scales)[-1]
-    first, second = offered[0], offered[-1]
-    limit = f"({switch} ? {limits[second]} : {limits[first]})"
-    chart = _matrix(grid, f"{switch} ? datum.{second} : datum.{first}", limit, signed)
+    chart = _matrix(grid, value, limit, signed)
     chosen = grid.base.transform_filter("datum.first === first && datum.second === second")
     chart.layer.append(chosen.mark_rect(fill=None, stroke=ORANGE, strokeWidth=3))
-    controls = [choice(switch, "scale", [scales[scale] for scale in offered]), alpha_slider(stats)]
-    controls += pair_pickers(stats.names, stats.differences)
-    caption = _caption(stats, has_dots=grid.cell >= _SMALLEST_DOTTED_CELL)
+    caption, data = _caption(stats, has_dots=grid.cell >= _SMALLEST_DOTTED_CELL), {"cells": cells(), "families": spans}
+    return figure(caption, chart, data, paper=paper, clicks=["first", "second", "subtask"], paper_keeps=["alpha"])
 
-    def exported() -> dict[str, list[Row]]:
-        shown = {"row", "column", "verdict", "p", *scales, *(f"{scale}_{end}" for scale in scales for end in _ENDS)}
-        rows = [{key: value for key, value in cell.items() if key in shown} for cell in cells]
-        return {"cells": rows, "families": member_rows(stats)}
 
-    return Figure(
-        *("similarity", "Likeness of scores", caption, chart, {"cells": cells, "families": spans}, controls, paper),
-        clicks=["first", "second", "subtask"],
-        paper_keeps=["alpha"],
-        exported=exported,
+def _matrices(stats: StabilityStatistics) -> dict[str, Floats]:
+    """The values on each scale."""
+    known = {"shared": stats.shared, "raw": stats.similarity, "corrected": stats.corrected}
+    matrices = {scale: np.array(known[scale], dtype=float) for scale in _SCALES[stats.measure.key]}
+    np.fill_diagonal(matrices["raw"], np.array([row.ceiling for row in stats.subtasks], dtype=float))
+    return matrices
+
+
+def _tiled_matrix(tiled: TiledMatrix, value: str, colour: alt.Color) -> alt.ConcatChart:
+    """A click on the diagonal chooses a subtask, as in `_cell`, and leaves the pair as it is."""
+    cells = tiled.cells("verdict").transform_calculate(
+        verdict="datum._i == datum._j ? 'noise ceiling' : verdicts[datum._i][datum._j] || 'untested'",
+        subtask="datum._i == datum._j ? datum._i + 1 : null",
+        first="datum.subtask ? null : datum._i",
+        second="datum.subtask ? null : datum._j",
     )
+    overview, close_up = tiled.overview(value, colour), tiled.close_up(cells, value, colour)
+    overview.layer.insert(1, _family_boxes(tiled.step))
+    close_up.layer.append(_dots(cells, tiled.cell))
+    return panelled(overview, close_up, spacing=12)
 
 
 def _details(scales: dict[str, str]) -> list[alt.Tooltip]:
@@ -119,18 +154,24 @@ def _matrix(grid: Grid, value: str, limit: float | str, signed: bool) -> alt.Lay
     """The heat map of the expression `value`, with a box around each family and a dot on each pair that differs."""
     chart, cell = grid.heat_map("value", ".2f", signed=signed, limit=limit, title="similarity"), grid.cell
     unknown = grid.base.transform_filter("!isValid(datum.value)")
+    chart.layer.append(unknown.mark_rect(fill="white", stroke=FAINT, strokeWidth=0.5))
+    chart.layer.append(_family_boxes(cell))
+    if cell >= _SMALLEST_DOTTED_CELL:
+        chart.layer.append(_dots(grid.base, cell))
+    return chart.transform_calculate(value=value)
+
+
+def _family_boxes(cell: float) -> alt.Chart:
     boxes = families_at("alpha").transform_calculate(low=f"datum.start * {cell}", high=f"datum.end * {cell}")
     boxes = boxes.encode(alt.X("low:Q", scale=None), alt.Y("low:Q", scale=None), alt.X2("high"), alt.Y2("high"))
-    chart.layer.append(unknown.mark_rect(fill="white", stroke=FAINT, strokeWidth=0.5))
-    chart.layer.append(boxes.mark_rect(fill=None, stroke=INK, strokeWidth=1.5))
-    if cell >= _SMALLEST_DOTTED_CELL:
-        different, corner = grid.base.transform_filter("datum.verdict == 'different'"), cell * 0.35
-        chart.layer.append(
-            different.mark_point(
-                size=cell / 3, xOffset=corner, yOffset=-corner, color=INK, stroke="white", strokeWidth=0.7
-            )
-        )
-    return chart.transform_calculate(value=value)
+    return boxes.mark_rect(fill=None, stroke=INK, strokeWidth=1.5)
+
+
+def _dots(cells: alt.Chart, cell: int) -> alt.Chart:
+    different, corner = cells.transform_filter("datum.verdict == 'different'"), cell * 0.35
+    return different.mark_point(
+        size=cell / 3, xOffset=corner, yOffset=-corner, color=INK, stroke="white", strokeWidth=0.7
+    )
 
 
 def _caption(stats: StabilityStatistics, has_dots: bool) -> str:
@@ -166,24 +207,41 @@ def _cell(stats: StabilityStatistics, measures: dict[str, Measure], i: int, j: i
 
 
 def transfer_figure(stats: StabilityStatistics, transfer: Transfer) -> Figure:
-    rows: list[Row] = [
-        {"circuit_of": a, "run_on": b, "faithfulness": rounded(value), "error": rounded(error)}
-        for a, values, errors in zip(stats.names, transfer.faithfulness, transfer.error, strict=True)
-        for b, value, error in zip(stats.names, values, errors, strict=True)
-    ]
-    details = tooltip("circuit_of", "run_on", faithfulness=".2f", error=".2f")
-    names = [stats.names[i] for i in family_tree(stats)[0]]
-    across, down = (
-        Categories("run_on", "run on fresh examples of", names),
-        Categories("circuit_of", "circuit of", names),
-    )
-    grid = Grid(across, down, details)
-    chart = grid.heat_map("faithfulness", ".2f", signed=any((row["faithfulness"] or 0) < -0.25 for row in rows))
+    def cells() -> dict[str, list[Row]]:
+        rows = zip(stats.names, transfer.faithfulness, transfer.error, strict=True)
+        return {
+            "cells": [
+                {"circuit_of": a, "run_on": b, "faithfulness": rounded(value), "error": rounded(error)}
+                for a, values, errors in rows
+                for b, value, error in zip(stats.names, values, errors, strict=True)
+            ]
+        }
+
+    order, values = family_tree(stats)[0], np.array(transfer.faithfulness, dtype=float)
+    signed = bool((values < -0.25).any())
     caption = (
         f"A row is the circuit of one subtask's top {transfer.top:,} edges, run on every subtask. "
         "The whole model scores 1, and the empty circuit 0."
     )
-    return Figure("transfer", "Transfer", caption, chart, {"cells": rows})
+    if len(order) > MANY_SUBTASKS:
+        matrices = {"faithfulness": values, "error": np.array(transfer.error, dtype=float)}
+        tiled = TiledMatrix(stats.names, order, matrices, ("circuit_of", "run_on"))
+        shade = "datum.faithfulness", heat_colour("faithfulness", 1, signed)
+        both = panelled(tiled.overview(*shade), tiled.close_up(tiled.cells(), *shade), spacing=12)
+        return Figure(
+            *("transfer", "Transfer", f"{caption} {TILES_KEY}", both, tiled.data),
+            controls=pair_pickers(stats.names, stats.differences),
+            lookups=tiled.lookups,
+            clicks=["first", "second"],
+            exported=cells,
+        )
+    names = [stats.names[i] for i in order]
+    across, down = (
+        Categories("run_on", "run on fresh examples of", names),
+        Categories("circuit_of", "circuit of", names),
+    )
+    grid = Grid(across, down, tooltip("circuit_of", "run_on", faithfulness=".2f", error=".2f"))
+    return Figure("transfer", "Transfer", caption, grid.heat_map("faithfulness", ".2f", signed=signed), cells())
 
 
 def subtasks_table(stats: StabilityStatistics) -> Table:
@@ -212,7 +270,8 @@ def subtasks_table(stats: StabilityStatistics) -> Table:
         return [[*row, numbers[i]] for i, row in enumerate(figures)]
 
     columns = ["subtask", "n", *accuracy_columns(stats.subtasks), "ceiling", *matrices, "differs from", "family"]
-    control = alpha_slider(stats) if stats.sweep.links else None
+    # The page would hold each row once for each number that its family ever has.
+    control = alpha_slider(stats) if stats.sweep.links and len(figures) <= MANY_SUBTASKS else None
     return Table("Subtasks", caption, columns, rows_at(stats.analysis.alpha), control, rows_at)
 
 
@@ -270,17 +329,23 @@ def _accuracy_grid(subtasks: Sequence[SubtaskRow]) -> Figure | None:
 def _list(subtasks: Sequence[SubtaskRow]) -> Figure:
     rows = [interval_row(s.name, wilson(s.accuracy, s.distinct_responses or s.accuracy_n)) for s in subtasks]
     caption = f"A dot is {_MEANING}, with its 95% interval."
-    return Figure("accuracy", "Accuracy", caption, intervals(rows, "accuracy", SHARE), {"subtasks": rows})
+    if len(rows) <= MANY_SUBTASKS:
+        return Figure("accuracy", "Accuracy", caption, intervals(rows, "accuracy", SHARE), {"subtasks": rows})
+    base = alt.Chart().encode(tooltip("name", value=SHARE, low=SHARE, high=SHARE))
+    axis = {"title": "accuracy", "scale": {"domain": [0, 1]}, "axis": {"format": SHARE, "tickCount": 5}}
+    chart = layered(*in_order_of(base, "value", "subtasks, in order of accuracy", **axis), width=WIDTH, height=240)
+    return Figure("accuracy", "Accuracy", caption, chart, {"subtasks": rows})
 
 
 def _against_similarity(stats: StabilityStatistics, test: Mantel) -> Figure:
+    graded = [(i, row.name, row.accuracy) for i, row in enumerate(stats.subtasks) if row.accuracy is not None]
+    pairs = [(a, b) for a, b in combinations(graded, 2) if stats.similarity[a[0]][b[0]] is not None]
     rows = [
-        {"a": a.name, "b": b.name, "similarity": rounded(stats.similarity[i][j]), "verdict": stats.verdicts[i][j]}
-        | {"gap": rounded(abs(a.accuracy - b.accuracy))}
-        for (i, a), (j, b) in combinations(enumerate(stats.subtasks), 2)
-        if stats.similarity[i][j] is not None and a.accuracy is not None and b.accuracy is not None
+        {"a": a, "b": b, "similarity": rounded(stats.similarity[i][j]), "verdict": stats.verdicts[i][j]}
+        | {"gap": rounded(abs(x - y))}
+        for (i, a, x), (j, b, y) in sorted(Random(0).sample(pairs, min(len(pairs), _MOST_DOTS)))
     ]
-    verdicts = [verdict for verdict in _VERDICT_COLOURS if any(row["verdict"] == verdict for row in rows)]
+    verdicts = [verdict for verdict in VERDICT_COLOURS if any(row["verdict"] == verdict for row in rows)]
     title = alt.Title(f"Mantel r = {test.r:z.2f}, {p_text(test.p_value)}", fontWeight="normal")
     size, opacity = (45, 0.8) if len(rows) < 200 else (18, 0.55)
     points = alt.Chart(width=WIDTH - 80, height=280, title=title).mark_point(size=size, opacity=opacity)
@@ -295,7 +360,7 @@ def _against_similarity(stats: StabilityStatistics, test: Mantel) -> Figure:
             axis={"format": SHARE, "tickCount": 5},
         ),
         alt.Color(
-            "verdict:N", title="circuits", scale={"domain": verdicts, "range": [_VERDICT_COLOURS[v] for v in verdicts]}
+            "verdict:N", title="circuits", scale={"domain": verdicts, "range": [VERDICT_COLOURS[v] for v in verdicts]}
         ),
         alt.Shape("verdict:N", title="circuits", scale={"domain": verdicts}),
         tooltip("a", "b", "verdict", similarity=".2f", gap=SHARE),
@@ -305,6 +370,8 @@ def _against_similarity(stats: StabilityStatistics, test: Mantel) -> Figure:
         "Mantel's r is the correlation between how far apart two subtasks' scores are and how far apart their "
         "accuracies are. Its p-value comes from shuffling the subtasks."
     )
+    if len(rows) < len(pairs):
+        caption += f" The test is of all {len(pairs):,} pairs, and the dots are a random {len(rows):,} of them."
     return Figure("accuracy-gap", "Similarity against the gap in accuracy", caption, chart, {"pairs": rows})
 
 

@@ -120,7 +120,9 @@ class Folder:
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         self.require_lock()
-        write_file(self.path / name, json.dumps(content, allow_nan=False, ensure_ascii=False).encode())
+        write_file(
+            self.path / name, json.dumps(content, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
+        )
 
     def finish(self, summary: dict[str, Any]) -> None:
         self.write(SUMMARY, summary)

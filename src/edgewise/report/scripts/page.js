@@ -16,6 +16,12 @@ async function draw(figures) {
   document.body.dataset.state = "drawn";
 }
 
+// A large page holds its figures as gzip, in base 64.
+function unpacked(text) {
+  const letters = atob(text), bytes = new Uint8Array(letters.length).map((_, i) => letters.charCodeAt(i));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
 async function drawFigure({ name, spec, clicks, explorer }, controls) {
   const section = document.getElementById(name), chart = section.querySelector(".chart"), own = controls.of(section);
   for (const param of spec.params) param.value = controls.named(param.name, own)?.value ?? param.value;
