@@ -11,7 +11,6 @@ from benchmarks.census import agreement
 from benchmarks.census.tiny_models import tiny_model
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.interventions import intervene, knocked_out, run_alone
-from edgewise.models.decoder.generation import Intervention
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.loading.language_model import load_model
 from tests import tiny
@@ -40,11 +39,10 @@ def test_heads_whose_keys_and_values_have_one_projection_have_an_edge_into_each(
 
 @pytest.mark.parametrize("model_type", TYPES)
 def test_a_donor_on_every_edge_gives_the_other_prompts_own_logits(model_type):
-    model, (clean, other) = loaded(model_type), ((0, 5, 6, 7, 8), (0, 9, 6, 11, 8))
-    ones = np.ones(model.transformer.graph.n_edges)
-    # Biases belong to no node, and these models have none.
-    found = Intervention(0 * ones, ones, other, range(5)).logits(model.transformer, clean, 5)
-    torch.testing.assert_close(found, model.source(torch.tensor([other])).logits[0].detach(), atol=1e-4, rtol=0)
+    source = loaded(model_type).source
+    found = edgewise.PatchableModel(source, tokenizer=tiny.tokenizer()).logits("abcd", keep=[], source="xbyd")
+    expected = source(torch.tensor([[0, *tiny.tokenizer().encode("xbyd")]])).logits[0].detach()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("model_type", TYPES)

@@ -11,12 +11,14 @@ import edgewise
 from edgewise import EdgewiseError
 from edgewise.options.groups import AnalysisOptions, ScoringOptions
 from tests import tiny
+from tests.patchable.coders import Plain
 
 MODEL = tiny.model("gpt2")
 OBJECTS = {"model": MODEL.source, "tokenizer": MODEL.tokenizer.inner}
 ADDITION = OBJECTS | {"task": "addition"}
 IDS = torch.tensor([[0, 5, 6]])
 ONLY_IF_NEEDED = {("evaluate", "task"), *(("example_scores", name) for name in ("model", "tokenizer", "task"))}
+PROMPTED = "tokens", "logits", "top_tokens", "generate", "activations", "attention"
 SMALL = {"digits": 2, "n": 2, "shots": 0, "steps": 1, "progress": False}
 
 
@@ -46,8 +48,9 @@ def calls(run, tmp_path):
         "load": (edgewise.load, {"path": run.path}),
         "read_mib": (edgewise.read_mib, {"path": tmp_path / "a.json"}),
         "PatchableModel": (edgewise.PatchableModel, OBJECTS),
-        "logits": (patchable.logits, {"prompt": "a"}),
-        "generate": (patchable.generate, {"prompt": "a"}),
+        **{name: (getattr(patchable, name), {"prompt": "a"}) for name in PROMPTED},
+        "with_features": (patchable.with_features, {"autoencoders": {"m0": Plain(24)}}),
+        "score_features": (patchable.with_features({"m0": Plain(24)}).score_features, {"task": "addition"}),
         "Run.circuit": (run.circuit, {}),
         "differences": (run.differences, {"a": a, "b": b}),
         "specific": (run.specific, {"a": a, "b": b}),

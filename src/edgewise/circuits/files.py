@@ -21,7 +21,7 @@ from edgewise.options.groups import METRICS
 
 GivenCircuit = HardCircuit | Iterable[str] | str | Path
 
-_FILE_NAME = re.compile(r".*[/\\].*|.*\.[a-z]{2,}", re.IGNORECASE)
+_FILE_NAME = re.compile(r".*[/\\].*|.*\.(?!mid$|error$)[a-z]{2,}", re.IGNORECASE)  # `m3.error` is a name
 _JSON_OBJECT = re.compile(rb"[^\w#]*\{")  # after any byte order mark
 _CODE_FENCE = re.compile(r"^```.*", re.MULTILINE)  # of names that were copied from a chat or a README
 
@@ -102,9 +102,16 @@ def read_circuit(graph: Graph, given: object) -> Selection:
         return Selection.of_edges(graph, mask_on(graph, given))
     if isinstance(given, Path) or (isinstance(given, str) and _is_file_name(given)):
         return _read_file(graph, Path(given).expanduser())
-    if not isinstance(given, Iterable):
+    if (names := listed_names(given)) is None:
         raise EdgewiseError(f"A circuit is a HardCircuit, the names of edges or nodes, or a file, not {given!r}.")
-    return Selection.named(graph, _names_in(given, "The circuit") if isinstance(given, str) else given)
+    return Selection.named(graph, names)
+
+
+def listed_names(given: object) -> list[Any] | None:
+    """None for a file or a `HardCircuit`."""
+    if isinstance(given, str):
+        return None if _is_file_name(given) else _names_in(given, "The circuit")
+    return list(given) if isinstance(given, Iterable) else None
 
 
 def unchosen_scores(given: object) -> SoftCircuit | None:

@@ -61,15 +61,23 @@ def attention_patterns(
 
 
 def layer_patterns(
-    attention: SplitAttention, qkv: QKV, packed: PackedBatch, queries: Int[Tensor, " query"], columns: Tensor
+    attention: SplitAttention,
+    qkv: QKV,
+    packed: PackedBatch,
+    queries: Int[Tensor, " query"],
+    columns: Tensor,
+    per_head: bool = False,
 ) -> Float[Tensor, "query head column"]:
-    """`queries` are some of the batch's tokens, and `columns` says in which column each token's attention counts."""
+    """`queries` are some of the batch's tokens, and `columns` says in which column each token's attention counts.
+
+    `per_head` is needed if the heads of a group may have been given different keys.
+    """
     values, probe = slice(2 * attention.n_heads, 3 * attention.n_heads), qkv.clone()
     channels, n_columns = torch.arange(attention.d_head, device=qkv.device), int(columns.max()) + 1
 
     def output_with(v: Tensor | int) -> Tensor:
         probe[:, values] = v
-        return widen(attention.attend(probe, packed, per_head=False)[0][queries.to(qkv.device)])
+        return widen(attention.attend(probe, packed, per_head)[0][queries.to(qkv.device)])
 
     def parts() -> Iterator[Tensor]:
         for first in range(0, n_columns, attention.d_head):

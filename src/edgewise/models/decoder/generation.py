@@ -1,6 +1,6 @@
-"""Batched generation, greedy or sampled, over a cache of what the prompts share; and generation under a patch."""
+"""Batched generation, greedy or sampled, over a cache of what the prompts share."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from random import Random
@@ -10,7 +10,6 @@ import torch
 from edgewise.errors import EdgewiseError
 from edgewise.models.decoder.packing import KVCache, PackedBatch
 from edgewise.models.decoder.transformer import Transformer
-from edgewise.models.decoder.weighted import CircuitRunner, Donor, EdgeWeights
 from edgewise.models.tensors import FinalStream, Logits
 from edgewise.models.tokenizer import Tokens
 
@@ -106,43 +105,6 @@ def _prefill_and_keep(model: Transformer, rows: Sequence[Tokens]) -> KVCache:
     whole = start.with_rows(rows)
     model.kept.offer(whole, start)
     return whole.cache_of(rows)
-
-
-@dataclass(frozen=True, eq=False)
-class Intervention:
-    """Each edge carries `own` times its source's output, plus `donated` times that output on the `other` prompt."""
-
-    own: EdgeWeights
-    donated: EdgeWeights
-    other: Tokens
-    places: Sequence[int]
-    """For each token of the prompt, its counterpart's position in the other prompt."""
-
-    @torch.no_grad()
-    def logits(self, model: Transformer, tokens: Tokens, n_scored: int) -> Logits:
-        """Of the last `n_scored` tokens. Where `tokens` go on past the prompt's end, the other goes on with them."""
-        packed, donor = PackedBatch([tokens], [0], (), [n_scored], model.device), None
-        row = self.other + tokens[len(self.places) :]
-        places = [*self.places, *range(len(self.other), len(row))]
-        other = PackedBatch([row], [0], (), [len(row) - places[-n_scored]], model.device)
-        embedding = model.embed(other.tokens, other)
-        if len(row) == len(tokens):
-            outputs = model.run(embedding, other)[0]
-        else:
-            outputs = model.run_lined_up(embedding, other, lambda x: x[places], packed)[0]
-        if self.donated.any():
-            donor = Donor(self.donated, model.expand(outputs), outputs.unmatched, outputs.parts["input"])
-        runner = CircuitRunner(model, packed, outputs.map(torch.zeros_like))
-        return _finite(model.logits(runner.run(self.own, model.embed(packed.tokens, packed), donor)))
-
-    def generate(self, model: Transformer, prompt: Tokens, limit: int, ends: Collection[int]) -> Tokens:
-        """Greedily. The whole row runs again for each token, since a cache has no room for each head's own k and v."""
-        row, room = prompt, model.context - max(len(self.other) - len(prompt), 0)
-        while len(row) - len(prompt) < limit and len(row) <= room:
-            row += (int(self.logits(model, row, 1)[0].argmax()),)
-            if row[-1] in ends:
-                break
-        return row[len(prompt) :]
 
 
 def _finite(logits: Logits) -> Logits:

@@ -11,7 +11,7 @@ Where a model scales its stream, the changes are kept at level 1 (transformer.py
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -39,26 +39,15 @@ _SPARSE = 0.2  # below this share of edges with a weight, taking only those beat
 _TOKENS_AT_ONCE = 512  # with fewer in a batch, more of a layer's heads are given their own stream at once
 
 
-class Donor(NamedTuple):
-    """Another run, whose outputs some edges carry in addition."""
-
-    weights: EdgeWeights
-    outputs: Float[Tensor, "source token d_model"]
-    unmatched: Mapping[str, Tensor] = {}
-    embedding: Tensor | None = None
-    """Needed only if some layers have embeddings of their own."""
-
-
 class Changes:
     """How far each live source's output is from its ablated one. A live source has a weighted path to the logits."""
 
-    def __init__(self, model: Transformer, weights: EdgeWeights, like: Stream, donor: Donor | None = None) -> None:
-        self._graph, self.weights, self._model, self.donor = model.graph, weights, model, donor
+    def __init__(self, model: Transformer, weights: EdgeWeights, like: Stream) -> None:
+        self._graph, self.weights, self._model = model.graph, weights, model
         # Under a norm over all of a layer's heads, a head acts on the others even if it has no edge out.
         coupled = [model.sources_of[each.number] for each in model.sublayers if each.is_coupled]
         self.is_live = reaching_logits(model.graph, weights != 0, coupled)[:-1]
-        is_used = np.logical_or(weights, donor.weights if donor else False)
-        self.has_edge = np.logical_or.reduceat(is_used, model.graph.first_edge[:-1])
+        self.has_edge = np.logical_or.reduceat(weights != 0, model.graph.first_edge[:-1])
         self._live_before = np.append(0, np.cumsum(self.is_live))
         self._values = large_empty((int(self._live_before[-1]), *like.shape), model.zeros().dtype, model.device)
         self.is_sparse = _is_sparse(weights, self._values)
@@ -74,18 +63,14 @@ class Changes:
         weights = self.weights[self._edges_into(destinations)]
         depth = self._model.depths[destinations[0]]
         inputs = _weighted_sums(weights, changes).add_(self._model.from_depth(ablated.to(changes), depth))
-        if self.donor:
-            edges = self._graph.first_edge[destinations, None] + np.arange(len(sources))
-            inputs += _weighted_sums(self.donor.weights[edges], self.donor.outputs[: len(sources)].to(changes))
         return self._model.to_depth(inputs, depth).to(ablated.device, self._model.dtype)
 
     def with_equal_inputs(self, destinations: Indices) -> list[list[int]]:
         """`destinations`, which read the same stream, in groups whose edges have the same weights."""
         groups = defaultdict[bytes, list[int]](list)
-        all_weights = [self.weights, self.donor.weights] if self.donor else [self.weights]
         for destination in destinations.tolist():
             edges = slice(*self._graph.first_edge[destination : destination + 2])
-            groups[b"".join(weights[edges].tobytes() for weights in all_weights)].append(destination)
+            groups[self.weights[edges].tobytes()].append(destination)
         return list(groups.values())
 
     def backward(self, destinations: Indices, at_inputs: Inputs) -> None:
@@ -150,10 +135,6 @@ def _is_sparse(weights: EdgeWeights, terms: Tensor) -> bool:
     return terms.is_cpu and bool(np.count_nonzero(weights) < _SPARSE * size)
 
 
-_Carried = list[tuple[Mapping[str, Tensor], NDArray[np.floating]]]
-"""The unmatched parts of some runs' outputs, each with how much of that run every edge carries."""
-
-
 class _Step(NamedTuple):
     """What the backward pass needs of a sublayer. For split attention, these are its q, k and v, and its heads."""
 
@@ -214,8 +195,8 @@ class CircuitRunner:
         self._ablated: Iterable[_Ablated] = steps if once else list(steps)
 
     @torch.no_grad()
-    def run(self, weights: EdgeWeights, embedding: Embedding, donor: Donor | None = None) -> FinalStream:
-        changes = Changes(self._model, weights, self._model.stream_of(embedding), donor)
+    def run(self, weights: EdgeWeights, embedding: Embedding) -> FinalStream:
+        changes = Changes(self._model, weights, self._model.stream_of(embedding))
         return self._packed.at_scored(self._forward(changes, embedding, None))
 
     @torch.enable_grad()
@@ -259,13 +240,12 @@ class CircuitRunner:
         gradient[is_live] = -(each_node[torch.from_numpy(is_live)] * at_outputs).sum((1, 2)).cpu().numpy()
         return gradient
 
-    def _less_unmatched(self, sublayer: Sublayer, output: Tensor, carried: _Carried) -> Tensor:
+    def _less_unmatched(self, sublayer: Sublayer, output: Tensor, changes: Changes) -> Tensor:
         """The ablated `output`, less the unmatched part that this run's weights add to what the sublayer computes."""
-        for unmatched, amounts in carried:
-            if sublayer.name in unmatched:
-                own = torch.from_numpy(amounts[self._model.unmatched_edges(sublayer)])
-                output = output - sublayer.share_of(unmatched[sublayer.name], own)
-        return output
+        if sublayer.name not in self._unmatched:
+            return output
+        amounts = torch.from_numpy(1.0 - changes.weights[self._model.unmatched_edges(sublayer)])
+        return output - sublayer.share_of(self._unmatched[sublayer.name], amounts)
 
     def _edge_from_input(self, sublayer: Sublayer) -> int:
         graph = self._model.graph
@@ -274,24 +254,17 @@ class CircuitRunner:
     def _layer_input(self, sublayer: Sublayer, embedding: Embedding, changes: Changes) -> Tensor:
         """The sublayer's own embedding, which comes by its edge from `input`."""
         edge, ablated = self._edge_from_input(sublayer), self._ablated_input[:, sublayer.columns]
-        own = torch.lerp(ablated, embedding[:, sublayer.columns].to(ablated), float(changes.weights[edge]))
-        if changes.donor:
-            assert changes.donor.embedding is not None
-            own += float(changes.donor.weights[edge]) * changes.donor.embedding[:, sublayer.columns]
-        return own
+        return torch.lerp(ablated, embedding[:, sublayer.columns].to(ablated), float(changes.weights[edge]))
 
     def _forward(self, changes: Changes, embedding: Embedding, steps: list[_Step] | None) -> Stream:
         """The input of the logits. For a backward pass, each sublayer that runs is added to `steps`."""
         model, first_destinations = self._model, self._model.graph.first_destinations
-        carried: _Carried = [(self._unmatched, 1.0 - changes.weights)] if self._unmatched else []
-        if changes.donor:
-            carried.append((changes.donor.unmatched, 1.0 * changes.donor.weights))
         if changes.is_live[0]:
             changes.of(range(1))[0] = model.from_depth(model.stream_of(embedding - self._ablated_input), 0)
         for sublayer, sources, ablated in zip(model.sublayers, model.sources_of, self._ablated, strict=True):
             if not changes.is_live[sources].any():
                 continue
-            baseline, own = self._less_unmatched(sublayer, ablated.output, carried), None
+            baseline, own = self._less_unmatched(sublayer, ablated.output, changes), None
             if isinstance(sublayer, SplitAttention):
                 given = self._qkv(sublayer, ablated, changes).requires_grad_(steps is not None)
                 output = self._heads(sublayer, given)

@@ -1,32 +1,20 @@
 """Interventions equal plain hooks on the Hugging Face model."""
 
 from contextlib import ExitStack
-from functools import cache
 
 import pytest
 import torch
 
 import edgewise
-from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError
 from tests import tiny, twin
+from tests.patchable.hooks import PROMPT, SOURCE, both, tokens_of
 
-PROMPT, SOURCE = "ab=cd+", "xb=cy+"
 MODULES = {
     "gpt2": ("transformer.h.{}.attn.c_proj", "transformer.h.{}.mlp"),
     "pythia": ("gpt_neox.layers.{}.attention.dense", "gpt_neox.layers.{}.mlp"),
     "llama": ("model.layers.{}.self_attn.o_proj", "model.layers.{}.mlp"),
 }
-
-
-@cache
-def both(family):
-    source = tiny.hugging_face(family) if family in tiny.CONFIGS else tiny_model(family)
-    return source, edgewise.PatchableModel(source, tokenizer=tiny.tokenizer())
-
-
-def tokens_of(text):
-    return [0, *tiny.tokenizer().encode(text)]
 
 
 @torch.no_grad()
