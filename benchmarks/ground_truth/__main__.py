@@ -9,10 +9,20 @@ from benchmarks.ground_truth.exact import agreement
 from benchmarks.ground_truth.known_circuits import known_positions, planted_edges, published_nodes
 from benchmarks.ground_truth.likeness import known_relations, random_splits
 from benchmarks.ground_truth.mib import mib_areas
+from benchmarks.ground_truth.roles import published_roles
 
 PARTS = {
     part.__name__: part
-    for part in (agreement, random_splits, known_relations, planted_edges, published_nodes, known_positions, mib_areas)
+    for part in (
+        agreement,
+        random_splits,
+        known_relations,
+        planted_edges,
+        published_nodes,
+        known_positions,
+        published_roles,
+        mib_areas,
+    )
 }
 
 if __name__ == "__main__":

@@ -97,6 +97,9 @@ class ClassifierEngine(Engine):
     def differences_from_mib(self) -> Iterator[str]:
         yield "MIB has only language models, and this is a classifier."
 
+    def spelling(self, output: int) -> str:
+        return self.model.class_name(output)
+
     def texts_of(self, pair: Pair) -> PairTexts:
         (number,), reader = pair.answer, self.model.reader
         if isinstance(reader, TextReader):

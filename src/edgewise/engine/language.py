@@ -27,7 +27,7 @@ from edgewise.engine.pairs import (
 from edgewise.engine.protocol import FLOOR_PAIRS, Description, Engine, PairTexts, Response, T
 from edgewise.engine.responses import prefers_answers, respond, tokens_to_complete, up_to_first_text
 from edgewise.errors import EdgewiseError
-from edgewise.models.decoder.attention import attention_patterns, head_names
+from edgewise.models.decoder.attention import attention_from, attention_patterns, head_names
 from edgewise.models.decoder.generation import log_probabilities
 from edgewise.models.decoder.sublayers import Sublayer
 from edgewise.models.decoder.tracing import TOLERANCE
@@ -172,6 +172,9 @@ class LanguageEngine(Engine):
         answer = "" if UNKNOWN_CLASS in pair.answer else decode(pair.answer, prompt)
         return PairTexts(decode(prompt), decode(corrupted), answer, answer)
 
+    def spelling(self, output: int) -> str:
+        return self.model.tokenizer.spelling(output)
+
     def tokens_of(self, pair: Pair) -> list[str]:
         return self.model.tokenizer.spellings(pair.clean)
 
@@ -184,6 +187,11 @@ class LanguageEngine(Engine):
     def attention(self, pairs: Sequence[Pair], pooled: int) -> list[Tensor]:
         rows, n_scored = [pair.clean for pair in pairs], [len(pair.answer) for pair in pairs]
         return attention_patterns(self.model.transformer, rows, n_scored, pooled)
+
+    def attention_from(
+        self, pairs: Sequence[Pair], queries: Sequence[tuple[int, int]], heads: Sequence[str]
+    ) -> dict[str, Tensor]:
+        return attention_from(self.model.transformer, [pair.clean for pair in pairs], queries, heads)
 
     def _notices(self, date: str | None, precise: bool) -> Iterator[str]:
         dtype = self.model.dtype

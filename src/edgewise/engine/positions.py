@@ -90,6 +90,18 @@ def from_the_end(pair: Pair) -> TokenNames:
     return tuple(map(name, [*range(-pair.prompt_length, 0), *range(1, len(pair.answer))]))
 
 
+def by_role(pairs: Sequence[Pair]) -> dict[Pair, TokenNames]:
+    """Where there are no spans: offsets if those play one role in all the pairs, and otherwise the prompts' parts."""
+    if share_positions(pairs) or not all(map(swapped_positions, pairs)):
+        return {pair: from_the_end(pair) for pair in pairs}
+    names = {pair: ["before the swap"] * len(pair.clean) for pair in pairs}
+    for name, column in parts_of(pairs).items():
+        for pair, positions in zip(pairs, column, strict=True):
+            for at in positions:
+                names[pair][at] = name
+    return {pair: tuple(own) for pair, own in names.items()}
+
+
 def by_spans(pair: Pair, example: Example, tokenizer: Tokenizer) -> TokenNames:
     prompt = example.clean if isinstance(example.answer, TokenId) else example.clean.rstrip(" ")
     tokens, named = tokenizer.encode(prompt), dict[int, str]()

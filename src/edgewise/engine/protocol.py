@@ -142,6 +142,10 @@ class Engine(ABC):
     @abstractmethod
     def texts_of(self, pair: Pair) -> PairTexts: ...
 
+    @abstractmethod
+    def spelling(self, output: int) -> str:
+        """The token or the class that one of the logits stands for."""
+
     def tokens_of(self, pair: Pair) -> list[str]:
         """The text of each clean token. There are none if the input is shown whole."""
         return []
@@ -157,3 +161,9 @@ class Engine(ABC):
     def attention(self, pairs: Sequence[Pair], pooled: int) -> list[Tensor]:
         """For each pair, as [head, position]. The `pooled` positions after the first count as one."""
         return [torch.zeros(0, 0) for _ in pairs]
+
+    def attention_from(
+        self, pairs: Sequence[Pair], queries: Sequence[tuple[int, int]], heads: Sequence[str]
+    ) -> dict[str, Tensor]:
+        """For each of some `head_names`, [query, position]. A query is a pair's number and a position in it."""
+        return {}

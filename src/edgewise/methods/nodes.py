@@ -63,10 +63,5 @@ class Prediction:
         change = (self._clean - patched[..., self.rows, :]).where(self._plausible, 0)
         change -= change.sum(-1, keepdim=True) / self._plausible.sum(-1, keepdim=True)
         both = torch.stack([change, -change], -2).where(self._plausible[:, None], -torch.inf)
-        sizes, ids = both.topk(min(TOP_TOKENS, both.shape[-1] // 2))
+        sizes, ids = both.topk(max(min(TOP_TOKENS, both.shape[-1] // 4), 1))
         return Tokens(ids, sizes * sizes.new_tensor([[1], [-1]]))
-
-
-def acts_directly(effect: float, direct: float) -> bool:
-    """Whether a node is better described by what it writes to the output than by what follows from patching it."""
-    return abs(direct) >= abs(effect) / 2

@@ -239,6 +239,13 @@ class ExampleScoresOptions(ReloadOptions):
     edges: Any = option(None)
 
 
+class DescribeOptions(ReloadOptions):
+    name, positional = "describe", ("node", "subtask")
+
+    node: str = option()
+    n: int | None = option(None, ge=1)
+
+
 class EvaluateOptions(ReloadOptions):
     name, positional = "evaluate", ("run", "top")
 

@@ -21,6 +21,7 @@ from edgewise.findings.circuit import (
     largest_edge,
     low_accuracy_notices,
 )
+from edgewise.findings.nodes import difference_findings, writer_findings
 from edgewise.findings.similarity import stability_notes
 from edgewise.findings.stability import stability_findings
 from edgewise.options.groups import AnalysisOptions
@@ -104,12 +105,14 @@ def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOption
         kind = AnalysedCircuitSummary if whole else StabilitySummary
         figures = dict(stats, notes=stability_notes(stats, measured.sampling))
         headline, *details = stability_findings(stats, measured.sampling, run.graph)
+        details[:0] = difference_findings(stats.tests_called("different"), found.descriptions or ())
     else:
         assert whole
         kind, figures = CircuitSummary, {"subtasks": list(map(describe, subtasks))}
         largest = mean_score(subtasks, int(np.argmax(np.abs(circuit._values)))) if circuit._values.any() else None
         headline = largest_edge(run.arguments, drawn, largest)
         details = list(circuit_findings(run.summary, len(circuit._values), whole, effective_responses(run)))
+        details += writer_findings(found.descriptions or ())
 
     both = zip(subtasks, run.scored(), strict=True)
     joined = [used.name for used, stored in both if len(used.blocks.counts) < len(stored.blocks.counts)]

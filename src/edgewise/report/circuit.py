@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from statistics import fmean, median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import altair as alt
 
@@ -15,6 +15,7 @@ from edgewise.circuits.hard import HardCircuit
 from edgewise.circuits.soft import SoftCircuit, node_values
 from edgewise.findings.circuit import sign_sentence
 from edgewise.options.groups import DIVERGENCES
+from edgewise.report.descriptions import descriptions_table, explored
 from edgewise.report.drawing import MOST_EDGES, Circuit, Details, circuits_figure, unscored_figure
 from edgewise.report.figures import (
     MISSING,
@@ -36,10 +37,6 @@ from edgewise.stats.top_edges import DRAWN_EDGES, node_edges, outline
 from edgewise.store.evaluations import Curve, CurvePoint, Verification
 from edgewise.store.summaries import AdditionReproduction, ExamplePair, RunSummary
 from edgewise.text import counted
-
-if TYPE_CHECKING:
-    pass
-
 
 ExploredRun = RunSummary | AdditionReproduction
 
@@ -70,6 +67,8 @@ def circuit_sections(run: ExploredRun) -> Iterator[Section]:
         yield replace(figure, paper=None)
     if run.node_scores and any(run.node_scores) and inner_nodes(run.graph):
         yield _heads(outlines, run.graph, picker)
+    if isinstance(run, RunSummary) and run.descriptions:
+        yield descriptions_table(run.descriptions, picker)
     yield samples_table(run)
     yield top_edges_table(run)
 
@@ -115,6 +114,8 @@ def _details(run: ExploredRun, outlines: Sequence[CircuitOutline]) -> Details:
     ]
     node_scores = [outline.node_scores for outline in outlines]
     details = Details(node_scores, run.node_edges or {}, prompts=prompts, no_prompts=_NO_PROMPTS)
+    if isinstance(run, RunSummary):
+        details = replace(details, descriptions=explored(run.descriptions or (), subtask_picker(run)))
     if isinstance(run, RunSummary) and run.model.classifier:
         details = replace(details, prompts=(), no_prompts="Attention is shown only for language models.")
     table = run.side_by_side.edge_table if isinstance(run, StabilityStatistics) and run.side_by_side else None

@@ -50,6 +50,7 @@ class Details:
     scores: Sequence[Sequence[float]] = ()  # [circuit, edge]
     prompts: Sequence[Row] = ()  # each with the `circuits` that it is shown for
     no_prompts: str = ""  # why there are none
+    descriptions: Sequence[Mapping[str, Row]] = ()  # for each circuit, by node
 
 
 def explorer_data(
@@ -73,6 +74,7 @@ def explorer_data(
         "others": [{edge: rounded(x) for edge, x in circuit.items() if edge not in in_table} for circuit in known],
         "prompts": details.prompts or None,
         "no_prompts": details.no_prompts,
+        "descriptions": details.descriptions,
         "attended_tokens": ATTENDED_TOKENS,
     }
 

@@ -12,6 +12,7 @@ from edgewise.options.fields import Commands
 from edgewise.options.groups import has_direction
 from edgewise.records import IfPresent, Matrix, Number, Record
 from edgewise.stats.comparison import ComparisonStatistics, RunPair, RunRow
+from edgewise.stats.descriptions import Described
 from edgewise.stats.estimates import Interval, PatchingResult
 from edgewise.stats.groups import Explanation, MarkingNode, Separation
 from edgewise.stats.results import CircuitOutline, Contrast, GroupTests, PairTest, StabilityStatistics, SubtaskRow
@@ -182,6 +183,7 @@ class Interventions(Record):
     positions: IfPresent[Positions] = None
     curves: IfPresent[list[Curve]] = None
     examples: IfPresent[list[ExamplePair]] = None
+    descriptions: IfPresent[list[Described]] = None
 
 
 class RunSummary(ScoringSummary, Interventions, CircuitOutline):

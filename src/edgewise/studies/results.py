@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from edgewise.circuits.hard import HardCircuit
 from edgewise.circuits.soft import SoftCircuit, helpfulness
 from edgewise.errors import EdgewiseError
-from edgewise.options.commands import ExampleScoresOptions
+from edgewise.options.commands import DescribeOptions, ExampleScoresOptions
 from edgewise.options.fields import REPEATED_IN, Command, Commands, checked, command
 from edgewise.options.groups import AnalysisOptions
 from edgewise.records import Matrix
@@ -39,6 +39,7 @@ from edgewise.store.summaries import (
     StabilitySummary,
     Summary,
 )
+from edgewise.studies.describe import Description, describe
 from edgewise.studies.example_scores import ExampleSource
 
 if TYPE_CHECKING:
@@ -169,6 +170,16 @@ class Run(Result):
     def responses(self) -> "pd.DataFrame":
         """Each prompt that accuracy was measured on, with the model's response and its grade."""
         return frame([{"subtask": s.name, **r.to_json()} for s in self._scores.subtasks for r in s.record.responses])
+
+    @command(DescribeOptions)
+    def describe(self, options: DescribeOptions) -> Description:
+        """What a `node` does on one `subtask`, or on the whole task: its exact effect, the tokens that it promotes and
+        suppresses, where it acts, and for a head what it attends to.
+
+        A run stores this for its largest nodes. For any other, or on `n` examples, the model is loaded. The other
+        options are for that, and are those of `evaluate`.
+        """
+        return describe(self._record, self._scores, self._python_objects, options)
 
     @command(ExampleScoresOptions)
     def example_scores(self, options: ExampleScoresOptions) -> "pd.DataFrame":

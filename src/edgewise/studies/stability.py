@@ -44,7 +44,17 @@ def stability(options: StabilityOptions) -> Run:
 def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     progress = plan.begin(out, show_progress)
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
-    from edgewise.pipeline import exact, examples, faithfulness, knockouts, pairs, positions, preview, redraw
+    from edgewise.pipeline import (
+        descriptions,
+        exact,
+        examples,
+        faithfulness,
+        knockouts,
+        pairs,
+        positions,
+        preview,
+        redraw,
+    )
     from edgewise.pipeline.score import score
 
     with sharing_workers() as scope:
@@ -85,6 +95,7 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
                 verification=exact.verify(run, plan, jobs) if plan.verify else None,
                 transfer=faithfulness.measure_transfer(run, plan, held_out, jobs) if held_out else None,
                 examples=preview.example_pairs(run, jobs),
+                descriptions=descriptions.describe_circuits(run, plan, drawn, tests or (), jobs),
             )
 
             # The statistics, the findings and the report.

@@ -1,5 +1,5 @@
-// What stands beside a drawing: the chosen node's or edge's scores, a node's edges, and what a head attends to.
-// `data` is made in explorer.py.
+// What stands beside a drawing: the chosen node's or edge's scores, what a node does, its edges, and what a
+// head attends to. `data` is made in drawing.py.
 class Explorer {
   constructor(section, data, controls) {
     const own = controls.of(section);
@@ -61,11 +61,20 @@ class Explorer {
     const hasScore = this.data.node_scores.some((_, circuit) => this.scoreOfNode(node, circuit) !== null);
     return [
       element("h3", {}, node, " ", element("small", {}, describeNode(node))),
+      ...this.descriptionOf(node),
       into.length && this.bars("in", "Edges in", into, link),
       from.length && this.bars("out", "Edges out", from, link),
       !this.data.has_every_edge && note("The page holds only large edges, so any others are not listed."),
       hasScore && this.inEachCircuit((circuit) => this.scoreOfNode(node, circuit), this.data.node_measure),
     ];
+  }
+
+  descriptionOf(node) {
+    const described = this.data.descriptions[this.circuit];
+    if (!described || /^(input|logits)/.test(node)) return [];
+    if (!Object.hasOwn(described, node)) return [note(`In Python, run.describe("${node}") says what this node does.`)];
+    const { text, lists } = described[node];
+    return [element("p", { className: "role" }, text), ...lists.map(([title, rows]) => this.bars("role", title, rows, (name) => name))];
   }
 
   ofEdge(edge) {
