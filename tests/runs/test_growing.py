@@ -197,7 +197,7 @@ def test_a_costly_total_is_written_seldom_but_always_at_its_end(tmp_path, scored
     seams.small_pieces(monkeypatch, work_per_write=1e9)
     seams.watch_writes(monkeypatch, written.append)
     assert len(study(tmp_path, n=12).example_scores()) == 24
-    assert [name.partition("-")[0] for name in written[1:-4]] == ["examples", "subtask"] * 4
+    assert [name.partition("-")[0] for name in written[1:-5]] == ["examples", "subtask"] * 4
 
 
 @pytest.mark.parametrize(

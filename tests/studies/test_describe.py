@@ -111,7 +111,7 @@ def test_an_effect_is_that_of_knocking_out_every_edge_from_the_node(family, abla
         found = edgewise.evaluate(run, circuit=edges, knockout=True, random=0, **QUIET)
         effects = run.describe(node, **QUIET).effects["value"]
         effect = effects["patched for the output alone" if direct else "patched whole"]
-        assert effect == pytest.approx(found["full"] - found["value"], rel=1e-3, abs=1e-5)
+        assert effect == pytest.approx(found["full"] - found["metric"], rel=1e-3, abs=1e-5)
 
 
 @pytest.fixture(scope="module")

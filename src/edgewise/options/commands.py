@@ -147,7 +147,7 @@ class DiscoverOptions(StudyOptions):
     grouping: DiscoveryOptions = group()
     task_options: TaskOptions = group(without=("by", "random_cells", "worked", "corruption", "symbols", "periods"))
     scoring: ScoringOptions = group(
-        without=("refine", "ablation", "patching", "edges", "samples", "blocks", "examples", "accuracy_n")
+        without=("refine", "ablation", "patching", "edges", "samples", "blocks", "examples", "accuracy_n", "neurons")
     )
 
     def refusals(self) -> Mapping[str, bool]:
@@ -176,7 +176,9 @@ class TrackOptions(StudyOptions):
     base: Any = option(None, "The model that training started from. It goes first, as step 0.")
     tokenizer: Any = option(None, "For every checkpoint. By default the first one's that has one.")
     method: str = option("fisher", "How edges are scored.", choices=tuple(METHODS), heading="Scoring")
-    scoring: ScoringOptions = group(without=("refine", "patching", "edges", "samples", "examples", "random_weights"))
+    scoring: ScoringOptions = group(
+        without=("refine", "patching", "edges", "samples", "examples", "random_weights", "neurons")
+    )
 
     def refusals(self) -> Mapping[str, bool]:
         return {

@@ -21,6 +21,7 @@ from edgewise.report.figures import Figure, Table
 from edgewise.stats.results import Differences, PairTest
 from edgewise.stats.top_edges import differences
 from edgewise.stats.verdicts import KNOCKOUT_COLUMNS, knockout_rows
+from edgewise.store.explanation import ExplanationSummary
 from edgewise.store.folder import SUMMARY, Folder, locked, write_file
 from edgewise.store.formation import DyckReproduction, SweepSummary, TrackSummary, TrainingSummary
 from edgewise.store.legacy import read_scores, upgrade_summary
@@ -314,6 +315,7 @@ def summary_from_json(stored: dict[str, Any]) -> Summary:
         "stability": StabilitySummary,
         "compare": ComparisonSummary,
         "discover": DiscoverySummary,
+        "explain": ExplanationSummary,
         "patch": PatchSummary,
         "track": TrackSummary,
         "train": SweepSummary if "models" in stored else TrainingSummary,

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from edgewise.engine.pairs import Pair
-from edgewise.methods.nodes import Prediction, acts_directly
+from edgewise.methods.nodes import Prediction
 from edgewise.methods.one_prompt.links import strongest_links
 from edgewise.methods.one_prompt.runs import PromptRun, Site
 from edgewise.methods.one_prompt.sites import Contrasted, Effect, Tested
@@ -16,6 +16,7 @@ from edgewise.models.tensors import FinalStream
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.pipeline.explaining.prompts import Asked, with_default_contrast
 from edgewise.progress import ProgressCallback
+from edgewise.stats.descriptions import acts_directly
 from edgewise.store.explanation import (
     CircuitTest,
     ExplainedEdge,
