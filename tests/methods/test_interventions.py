@@ -63,8 +63,10 @@ def test_circuits_equal_slow(family, metric, ablation):
         twin.patched(tiny.model(family).source, pair, metric, [set(names[~c]) for c in circuits], ablation, pairs)
         for pair in pairs
     ]
-    fast = run_circuits(Experiment(model, pairs, metric, 20).ablating(ablation), circuits)
-    torch.testing.assert_close(fast, torch.stack(expected, 1), atol=1e-10, rtol=0)
+    experiment = Experiment(model, pairs, metric, 20).ablating(ablation)
+    for as_knockouts in False, True:
+        fast = run_circuits(experiment, circuits, as_knockouts=as_knockouts)
+        torch.testing.assert_close(fast, torch.stack(expected, 1), atol=1e-10, rtol=0)
 
 
 def test_the_full_circuit_is_the_clean_run_and_the_empty_one_the_corrupted_run(family):

@@ -52,6 +52,9 @@ class Metric:
     def __call__(self, final: FinalStream) -> Values:
         raise NotImplementedError
 
+    def with_logits(self, final: FinalStream) -> tuple[Values, Logits]:
+        return self(final), self.model.logits(final)
+
     def objective(self, final: FinalStream) -> Tensor:
         """A number whose gradient is that of L, summed over the pairs."""
         return self(final).sum()
@@ -80,9 +83,15 @@ class _KL(Metric):
         self.p = self.log_p.exp()
 
     def __call__(self, final: FinalStream) -> Values:
+        return self._of(self.model.logits(final).log_softmax(-1))
+
+    def with_logits(self, final: FinalStream) -> tuple[Values, Logits]:
+        logits = self.model.logits(final)
+        return self._of(logits.log_softmax(-1)), logits
+
+    def _of(self, log_q: Logits) -> Values:
         # KL = Σ p (eʳ − 1 − r) with r = log(q/p). No term is negative, and rounding in r enters only squared,
         # whereas −Σ p r carries noise of 1e-6, which is more than most single edges change.
-        log_q = self.model.logits(final).log_softmax(-1)
         r = log_q - self.log_p
         terms = torch.where(r < 1, self.p * (r.expm1() - r), log_q.exp() - self.p * (1 + r))
         return torch.stack([part.sum(-1) for part in terms.sum(-1).split(self.lengths, -1)], -1)

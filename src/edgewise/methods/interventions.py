@@ -11,6 +11,7 @@ Either kind of run is also graded, by its logits at the scored tokens.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,8 @@ Intervention = Callable[[Experiment, Batch, Sequence[Any]], Iterator[FinalStream
 Contest = tuple[int, Tokens, Tokens]
 """A place among the scored tokens, the tokens that are right there, and those that one of them must beat."""
 
+_MOST_KNOCKED_OUT = 2000  # each such edge is added by itself, and many more would cost more than a circuit's run
+
 
 @torch.no_grad()
 def run_circuits(
@@ -43,19 +46,36 @@ def run_circuits(
     circuits: Sequence[Mask],
     on_progress: ProgressCallback = ignore_progress,
     measure_on: Callable[[Experiment, Batch], Measure] = Experiment.metric_on,
+    as_knockouts: bool = False,
 ) -> Float[Tensor, "circuit pair ..."]:
-    """The pairs are in order of their `index`."""
+    """The pairs are in order of their `index`. `as_knockouts` gives the same, and sooner if `are_knockouts`."""
     values, indices = [], []
     for batch in experiment.batches(on_progress):
-        runner = experiment.runner_on(batch, once=len(circuits) == 1)
         measure, results = measure_on(experiment, batch), []
-        for circuit in circuits:
-            results.append(measure(runner.run(circuit, batch.clean)))
+        for final in (_by_knockouts if as_knockouts else _by_runner)(experiment, batch, circuits):
+            results.append(measure(final))
             batch.on_progress(1 / len(circuits))
         values.append(require_finite(torch.stack(results), "values of the metric").cpu().double())
         indices += [pair.index for pair in batch.pairs]
-        del runner  # before the next batch's is made
     return torch.cat(values, 1)[:, np.argsort(indices, kind="stable")]
+
+
+def are_knockouts(circuits: Sequence[Mask]) -> bool:
+    """Whether each circuit but the empty one lacks only a few edges, and some do lack any."""
+    lacking = [len(each) - np.count_nonzero(each) for each in circuits if each.any()]
+    return 0 < max(lacking, default=0) <= min(_MOST_KNOCKED_OUT, len(circuits[0]) // 2)
+
+
+def _by_runner(experiment: Experiment, batch: Batch, circuits: Sequence[Mask]) -> Iterator[FinalStream]:
+    runner = experiment.runner_on(batch, once=len(circuits) == 1)
+    return (runner.run(circuit, batch.clean) for circuit in circuits)
+
+
+def _by_knockouts(experiment: Experiment, batch: Batch, circuits: Sequence[Mask]) -> Iterator[FinalStream]:
+    sets = [np.flatnonzero(~circuit) for circuit in circuits if circuit.any()]
+    finals = chain.from_iterable(knocked_out(experiment, batch, sets))
+    of_empty = next(finals)
+    return (next(finals) if circuit.any() else of_empty for circuit in circuits)
 
 
 def metric_and_grades(experiment: Experiment, batch: Batch, forced: Sequence[Tokens] | None = None) -> Measure:
@@ -72,7 +92,7 @@ def metric_and_grades(experiment: Experiment, batch: Batch, forced: Sequence[Tok
     models_own = likeliest(model.logits(clean))
 
     def measure(final: FinalStream) -> Tensor:
-        values, logits = metric(final), model.logits(final)
+        values, logits = metric.with_logits(final)
         agrees = values.new_tensor([said == own for said, own in zip(likeliest(logits), models_own, strict=True)])
         right = are_right(batch.pairs, logits[None], forced is not None, forced or ())[0]
         beats_wrong = are_right(batch.pairs, logits[None], forced=True)[0]

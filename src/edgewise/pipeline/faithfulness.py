@@ -17,7 +17,7 @@ from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask, mask_on
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import Pair
-from edgewise.methods.interventions import against_wrong, metric_and_grades, run_circuits
+from edgewise.methods.interventions import against_wrong, are_knockouts, metric_and_grades, run_circuits
 from edgewise.models.tokenizer import Tokens
 from edgewise.pipeline.examples import SubtaskExamples
 from edgewise.pipeline.held_out import Linking, count_once
@@ -217,7 +217,8 @@ def _run_in_pieces(
     measure_on = partial(metric_and_grades, forced=choices)
 
     def run(some: Sequence[Mask], on_progress: ProgressCallback) -> Floats:
-        return scorer.measure(pairs, lambda each, step: run_circuits(each, some, step, measure_on), on_progress).numpy()
+        run_on = partial(run_circuits, circuits=some, measure_on=measure_on, as_knockouts=are_knockouts(circuits))
+        return scorer.measure(pairs, lambda each, step: run_on(each, on_progress=step), on_progress).numpy()
 
     if not (store and store.folder):
         return run(circuits, on_progress)
