@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import edgewise
+from benchmarks.census.tiny_models import tiny_model
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError
 from tests import seams, tiny
@@ -112,6 +113,20 @@ def test_an_effect_is_that_of_knocking_out_every_edge_from_the_node(family, abla
         effects = run.describe(node, **QUIET).effects["value"]
         effect = effects["patched for the output alone" if direct else "patched whole"]
         assert effect == pytest.approx(found["full"] - found["metric"], rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "mixtral"])
+def test_a_neuron_or_an_expert_is_described_as_any_node_is(family):
+    model = tiny.hugging_face(family) if family in tiny.CONFIGS else tiny_model(family)
+    options = {"metric": "logit-diff", "method": "eap", "neurons": True, "tokenizer": tiny.tokenizer()}
+    run = edgewise.circuit(rows(), model, **options, **QUIET)
+    (stored,) = run.circuit().top_neurons(1)
+    assert stored in run.tables["What the largest nodes do"]["node"].tolist()
+    for neuron in stored, run.circuit().neuron_scores.filter(like="m0.").abs().idxmax():
+        found = edgewise.evaluate(run, circuit=[neuron], knockout=True, random=0, **QUIET)
+        assert run.describe(neuron, **QUIET).effect == pytest.approx(found["full"] - found["metric"], rel=2e-3)
+    with pytest.raises(EdgewiseError, match="Those of m0 run from"):
+        run.describe("m0.n9999", **QUIET)
 
 
 @pytest.fixture(scope="module")

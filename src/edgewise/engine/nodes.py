@@ -1,7 +1,7 @@
-"""Runs of one batch with a single node patched: its output is the ablated one, for everything that reads it."""
+"""Runs of one batch with a single node or neuron patched: it gives its ablated output to all that reads it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -9,7 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from edgewise.circuits.neurons import parse_neuron
 from edgewise.engine.batches import Batch, chunks
+from edgewise.models.decoder.neurons import Activity, Site, neurons_of, replacing
 from edgewise.models.decoder.sublayers import Sublayer
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.tensors import FinalStream, Outputs
@@ -22,8 +24,10 @@ class NodePatches(ABC):
     clean: FinalStream
 
     @staticmethod
-    def of(batch: Batch, ablated: Outputs) -> "NodePatches":
-        return (_InDecoder if isinstance(batch.model, Transformer) else _InNetwork)(batch, ablated)
+    def of(batch: Batch, ablated: Outputs, neurons: Mapping[Site, Activity] = {}) -> "NodePatches":
+        """`neurons` are the ablated values at the sites of any neurons that will be patched."""
+        is_decoder = isinstance(batch.model, Transformer)
+        return _InDecoder(batch, ablated, neurons) if is_decoder else _InNetwork(batch, ablated)
 
     @abstractmethod
     def each(self, nodes: Sequence[str], amounts: Amounts | None = None) -> Iterator[FinalStream]:
@@ -42,8 +46,8 @@ class NodePatches(ABC):
 
 
 class _InDecoder(NodePatches):
-    def __init__(self, batch: Batch, ablated: Outputs) -> None:
-        self._batch, self._model = batch, cast("Transformer", batch.model)
+    def __init__(self, batch: Batch, ablated: Outputs, neurons: Mapping[Site, Activity]) -> None:
+        self._batch, self._model, self._neurons = batch, cast("Transformer", batch.model), neurons
         self._run = self._model.record(batch.clean, batch.packed)
         self._delta, self.clean = (ablated - self._run.outputs()).parts, self._run.final_stream()
         self._sublayers = {node: each for each in self._model.sublayers for node in each.nodes}
@@ -55,7 +59,7 @@ class _InDecoder(NodePatches):
             yield self._patched([nodes[i] for i in some], alone)
 
     def direct(self, node: str) -> FinalStream:
-        model, sublayer = self._model, self._sublayers[node]
+        model, sublayer = self._model, self._sublayer_of(node)
         change = sublayer.in_stream(self._change(sublayer, node, model.zeros(len(self._batch.clean)) + 1))
         arriving = model.to_depth(model.from_depth(change, sublayer.number + 1), len(model.sublayers))
         return self.clean + self._batch.packed.at_scored(arriving).to(self.clean)
@@ -69,13 +73,31 @@ class _InDecoder(NodePatches):
         """Each node's change is that from the clean run, which is exact if no patched node reads another."""
         added = dict[str, Tensor]()
         for node, own in zip(nodes, amounts.unbind(-2), strict=True):
-            sublayer = self._sublayers[node]
+            sublayer = self._sublayer_of(node)
             added[sublayer.name] = added.get(sublayer.name, 0) + self._change(sublayer, node, own)
         return self._run.with_added(added)
 
     def _change(self, sublayer: Sublayer, node: str, amounts: Float[Tensor, "... token"]) -> Tensor:
-        own = sublayer.share_of(self._delta[sublayer.name], torch.tensor([each == node for each in sublayer.nodes]))
+        if parse_neuron(node):
+            own = self._change_by_neuron(sublayer, node)
+        else:
+            own = sublayer.share_of(self._delta[sublayer.name], torch.tensor([each == node for each in sublayer.nodes]))
         return own * amounts.to(own).view(*amounts.shape, *[1] * (own.ndim - 1))
+
+    @torch.no_grad()
+    def _change_by_neuron(self, mlp: Sublayer, neuron: str) -> Tensor:
+        """An MLP treats each token by itself, so its change at some tokens is that of patching the neuron there."""
+        (site, number), clean = neurons_of(self._model).locate(neuron), self._run.activations[mlp.number]
+        with replacing(self._model, self._batch.packed, self._neurons, {site: torch.arange(site.size) == number}):
+            return mlp.output(mlp(clean.read, self._batch.packed, clean.beside)) - mlp.output(clean)
+
+    def _sublayer_of(self, node: str) -> Sublayer:
+        return self._sublayers[node_of(node)]
+
+
+def node_of(name: str) -> str:
+    """A neuron's MLP, and any other node itself."""
+    return (parse_neuron(name) or [name])[0]
 
 
 class _InNetwork(NodePatches):

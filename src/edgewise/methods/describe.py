@@ -7,6 +7,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import chain
 from typing import NamedTuple
 
@@ -15,12 +16,14 @@ import torch
 from torch import Tensor
 
 from edgewise.engine.batches import Batch, chunks
-from edgewise.engine.nodes import NodePatches
+from edgewise.engine.nodes import NodePatches, node_of
 from edgewise.engine.pairs import Pair
 from edgewise.engine.protocol import Engine
 from edgewise.methods.experiment import Experiment, require_finite
 from edgewise.methods.interventions import run_alone
+from edgewise.methods.neurons import reading_ablated
 from edgewise.methods.nodes import Prediction
+from edgewise.models.decoder.neurons import Site, neurons_of
 from edgewise.models.tensors import FinalStream
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 from edgewise.stats.descriptions import Measured, Named, NodeDescription, TopTokens, describe_node, places_of
@@ -37,12 +40,13 @@ class _Patched(NamedTuple):
     gaps: Tensor
 
     @staticmethod
-    def of(experiment: Experiment, batch: Batch) -> "_Patched":
-        if experiment.constant is None:
-            ablated, final = batch.run_corrupted()
-        else:
-            ablated, final = experiment.ablated(batch), next(run_alone(experiment, batch, []))[0]
-        patches = NodePatches.of(batch, ablated)
+    def of(experiment: Experiment, batch: Batch, sites: Sequence[Site]) -> "_Patched":
+        with reading_ablated(experiment, batch, sites) if sites else nullcontext({}) as neurons:
+            if experiment.constant is None:
+                ablated, final = batch.run_corrupted()
+            else:
+                ablated, final = experiment.ablated(batch), next(run_alone(experiment, batch, []))[0]
+        patches = NodePatches.of(batch, ablated, neurons)
         clean, corrupted = map(batch.model.logits, (patches.clean, final))
         prediction = Prediction(batch.pairs, clean, corrupted)
         lead = prediction.lead(clean)
@@ -64,12 +68,14 @@ def describe_nodes(
     """Over the pairs of all the `experiments`, which are several where each subtask has a mean to ablate with."""
     pairs, gaps = [pair for each in experiments for pair in each.pairs], dict[Pair, float]()
     measures = {node: defaultdict[Pair, Measured](Measured) for node in nodes}
-    in_order = sorted(nodes, key=lambda node: experiments[0].model.graph.sources.index(node))
+    model, sources = experiments[0].model, experiments[0].model.graph.sources
+    sites = list({neurons_of(model).locate(node)[0]: None for node in nodes if node not in sources})
+    in_order = sorted(nodes, key=lambda node: sources.index(node if node in sources else node_of(node)))
 
     def patched(share: float) -> Iterator[_Patched]:
         for each in experiments:
             step = progress_share(on_progress, share * len(each.pairs) / len(pairs))
-            yield from (_Patched.of(each, batch) for batch in each.batches(step))
+            yield from (_Patched.of(each, batch, sites) for batch in each.batches(step))
 
     for run in patched(0.7):
         gaps |= zip(run.batch.pairs, require_finite(run.gaps, "logits").tolist(), strict=True)
