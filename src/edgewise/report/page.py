@@ -29,6 +29,7 @@ from edgewise.report.circuit import drawing_of
 from edgewise.report.contents import sections
 from edgewise.report.figures import ALTAIR_LOCK, Figure, Section, Table
 from edgewise.report.style import CONFIG
+from edgewise.report.vega import vega_script
 from edgewise.store.folder import write_file
 from edgewise.store.summaries import Summary
 from edgewise.tasks.files.labelled import is_image_path
@@ -97,7 +98,7 @@ def _page(title: str, shown: Sequence[Section], summary: Summary | None, **more:
         packed=packed,
         pieces=partial(_pieces, names=getattr(summary, "subtask_names", None) or ()),
         rows_of=_distinct_rows,
-        vega=_vega() if figures else "",
+        vega=vega_script() if figures else "",
         scripts="\n".join((files("edgewise.report") / f"scripts/{name}.js").read_text("utf-8") for name in _SCRIPTS),
         **more,
     )
@@ -158,12 +159,6 @@ def _template() -> Template:
     environment.policies["json.dumps_kwargs"] = _JSON
     environment.tests["figure"] = lambda section: isinstance(section, Figure)
     return environment.get_template("page.html")
-
-
-@cache
-def _vega() -> str:
-    """Vega and the newest Vega-Lite that vl-convert bundles, which also draws the files for paper."""
-    return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;")
 
 
 @dataclass(frozen=True, repr=False)
