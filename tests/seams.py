@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import torch
 
+from edgewise.circuits import compact, graph
 from edgewise.engine import language, responses
 from edgewise.formation import diagnostics
 from edgewise.models.decoder.transformer import Transformer
@@ -92,6 +93,13 @@ def join_pieces(patch, most_sums=None):
     patch.setattr(pieces, "has_large_batches", lambda _: True)
     if most_sums:
         patch.setattr(pieces, "_MOST_SUMS", most_sums)
+
+
+def compact_storage(patch, sampled, largest):
+    """Every graph counts as large. Its blocks keep so many sampled edges, and so many of the largest."""
+    patch.setattr(graph, "MOST_DENSE_EDGES", 0)
+    patch.setattr(compact, "SAMPLED_EDGES", sampled)
+    patch.setattr(compact, "LARGEST_EDGES", largest)
 
 
 def short_leases(patch):

@@ -8,9 +8,9 @@ import pytest
 
 import edgewise as library
 from edgewise.cli.commands import show_preview
-from edgewise.options.commands import CircuitOptions
+from edgewise.options.commands import CircuitOptions, StabilityOptions
 from edgewise.pipeline.plan import plan_study
-from edgewise.pipeline.preview import preview
+from edgewise.studies.dry_run import preview
 from tests import seams, tiny
 
 PAIRS = """clean,corrupted,answer,wrong_answer,subtask
@@ -57,7 +57,7 @@ def test_pairs_are_marked_and_the_rest_is_counted(dry):
     text = "\n".join(lines)
     assert "1 of 4 examples dropped, since the two inputs are the same tokens. The first is example 1 of" in text
     assert re.search("1 of 4 examples with prompts of different lengths.* example 1 of subtask 'é:smile:'", text)
-    assert "\x1b" not in text and "Time: " in text and "Memory: about" in text
+    assert "\x1b" not in text and "Time: " in text and "Memory: about" in text and "Disk: about" in text
 
 
 @pytest.mark.parametrize(
@@ -98,17 +98,41 @@ def test_a_terminal_without_unicode_gets_escapes(dry, saved, monkeypatch):
 
 def test_the_estimates_follow_the_work(saved, monkeypatch):
     clock = count(step=100)  # each trial takes 100 s, and so the second, of 4 examples, is the last
-    monkeypatch.setattr("edgewise.pipeline.preview.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("edgewise.studies.costs.perf_counter", lambda: next(clock))
     rows = [{"clean": f"{i // 10}:{i % 10}", "corrupted": "xx=", "answer": " 1"} for i in range(80)]
     small, large = (
         preview(plan_study(CircuitOptions.of(task=rows, model=saved("gpt2"), method="eap-ig", n=n, batch_tokens=150)))
         for n in (8, 80)
     )
-    assert (small.seconds, large.seconds) == pytest.approx((200, 2000), abs=5)
+    assert (small.time.stages["the scores"], large.time.stages["the scores"]) == pytest.approx((200, 2000), abs=5)
     assert small.memory["a batch"] < large.memory["a batch"] == 150 * 160 * 3 * 24
     assert large.memory["the weights"] == 4 * tiny.hugging_face("gpt2").num_parameters()
     run = library.circuit(rows, saved("gpt2"), n=8, steps=1, progress=False)
     assert small.memory["the scores"] == sum(subtask.blocks.scores.nbytes for subtask in seams.stored(run))
+
+
+@pytest.mark.parametrize("is_compact", [False, True])
+def test_the_disk_and_every_stage_are_counted(saved, monkeypatch, tmp_path, is_compact):
+    clock = count()  # each trial takes a second
+    monkeypatch.setattr("edgewise.studies.costs.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("edgewise.studies.costs._PAGE_BYTES", 0)
+    seams.no_page(monkeypatch)
+    if is_compact:
+        seams.compact_storage(monkeypatch, sampled=20, largest=10)
+    rows = [
+        {"clean": f"{i}:{j}", "corrupted": f"x:{j}{i}", "answer": " 1", "subtask": i} for i in "ab" for j in range(8)
+    ]
+    options = {"task": rows, "model": saved("gpt2"), "metric": "kl"}
+    found = preview(plan_study(StabilityOptions.of(**options)))
+    assert list(found.time.stages) == ["loading", "the scores", "the floor", "the knockouts", "the report"]
+    # Each subtask has 4 held-out pairs, in as many runs as a trial has. A large graph's trial has only 2 pairs.
+    assert found.time.stages["the knockouts"] == pytest.approx(4 if is_compact else 2) and found.time.if_alike > 2
+
+    run = library.stability(**options, knockouts=False, out=tmp_path, progress=False)
+    blocks = [each.blocks for each in (*seams.stored(run), seams.stored_floor(run))]
+    scores = [x.nbytes for each in blocks for name, x in each.tensors().items() if name not in ("counts", "nodes")]
+    assert found.memory["the scores"] == sum(scores)
+    assert found.disk == pytest.approx(sum(path.stat().st_size for path in tmp_path.glob("pieces/*")), rel=0.25)
 
 
 @pytest.mark.parametrize("metric", ["kl", "logit-diff"])

@@ -217,7 +217,7 @@ def compacted(blocks: Blocks, graph: Graph) -> Blocks:
     )
 
 
-def stored_bytes(n_edges: int, n_blocks: int, has_profiles: bool, every_edge: bool = True) -> int:
+def scores_bytes(n_edges: int, n_blocks: int, has_profiles: bool, every_edge: bool = True) -> int:
     """Of one subtask's scores. The floor needs only the sampled edges, and not `every_edge`."""
     by_block = 4 * n_blocks * (1 + has_profiles)
     if not is_large(n_edges):

@@ -32,6 +32,7 @@ from edgewise.tasks.task import names_of
 if TYPE_CHECKING:
     from edgewise.pipeline.examples import SubtaskExamples
     from edgewise.report.figures import Table
+    from edgewise.studies.costs import Time
     from edgewise.studies.results import Result
 
 
@@ -228,7 +229,7 @@ def show_preview(options: CircuitOptions) -> None:
     from edgewise.pipeline.plan import plan_study
 
     plan = plan_study(options)
-    from edgewise.pipeline.preview import preview  # it imports PyTorch, so any mistake has been reported first
+    from edgewise.studies.dry_run import preview  # it imports PyTorch, so any mistake has been reported first
 
     found, terminal = preview(plan), Terminal(names_of(plan.task))
     for title, rows in found.pairs.items():
@@ -236,26 +237,23 @@ def show_preview(options: CircuitOptions) -> None:
         terminal.tabulate(("positions", "", "tokens"), rows)
     terminal.tabulate(("subtask", "examples", "pairs", "blocks", "tokens"), map(_subtask_row, found.subtasks))
 
-    later = {
-        "the floor": plan.ordinary_text,
-        "the knockouts": plan.knockouts,
-        "--refine": plan.scoring.refine,
-        "--positions": plan.positions,
-        "--verify": plan.verify,
-        "--transfer": plan.transfer,
-    }
-    not_counted = ", ".join(["loading", *(stage for stage in later if later[stage])]) + " or the report"
-    time = f"about {duration(found.seconds)}" if found.seconds >= 1 else "under a second"
-    n_edges, device = len(plan.scoring.edge_numbers(found.model.graph)), found.model.record.device
     parts = ", ".join(f"{_bytes(size)} for {what}" for what, size in found.memory.items())
     for line in [
         *found.notices,
-        f"\nMethod: {plan.scoring.method}, under {plan.scoring.metric_name}.",
-        f"Time: {time} to score {n_edges:,} edges on one device ({device}), not counting {not_counted}.",
+        f"\nMethod: {plan.scoring.method}, under {plan.scoring.metric_name}, on {found.n_edges:,} edges.",
+        _time_line(found.time, found.model.record.device),
         f"Memory: about {_bytes(sum(found.memory.values()))} beyond PyTorch's own: {parts}.",
+        f"Disk: about {_bytes(found.disk)}.",
         "This was a dry run, so nothing was written.",
     ]:
         terminal.say(line)
+
+
+def _time_line(time: "Time", device: str) -> str:
+    total = sum(time.stages.values())
+    stages = ", ".join(f"{duration(max(seconds, 1))} for {stage}" for stage, seconds in time.stages.items())
+    at_most = f" Alike subtasks take further tests, up to {duration(total + time.if_alike)} in all."
+    return f"Time: about {duration(total)} on one device ({device}): {stages}.{at_most * (time.if_alike >= 1)}"
 
 
 def _subtask_row(drawn: "SubtaskExamples") -> tuple[str, ...]:

@@ -20,6 +20,7 @@ from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.pipeline.plan import Plan, require_answers
 from edgewise.progress import ProgressCallback, steps
 from edgewise.records import digest
+from edgewise.stats.similarity import require_sampled_similarity
 from edgewise.store.scores import SubtaskRecord
 from edgewise.store.summaries import PAIRS_OF_A_SUBTASK, WHOLE_RESPONSES
 from edgewise.tasks.examples import Conversation, Example, TokenId, with_answers
@@ -65,6 +66,8 @@ class SubtaskExamples:
     """The scoring options in which these examples differ from the run, as those of the floor do."""
     needs_sketches: bool = False
     """Whether each example's sketch is kept under any method, and not only under Fisher's."""
+    keeps_every_edge: bool = True
+    """Whether a large graph's scores are kept beyond the sample of edges that likeness is taken from."""
     keeps_prefixes: bool = True
     """Whether scoring reuses what grading has run of the prompts. That changes the scores' rounding."""
     n_whole: int = WHOLE_RESPONSES
@@ -183,7 +186,9 @@ class _Candidates(NamedTuple):
 
 
 def draw_all(plan: Plan, workers: ModelWorkers) -> list[SubtaskExamples]:
-    plan.scoring.edge_numbers(workers.model.graph)  # refuses an edge that the model lacks
+    workers.model.graph.edge_numbers(plan.scoring.edges)  # refuses an edge that the model lacks
+    if plan.analysis:
+        require_sampled_similarity(plan.analysis, workers.model.graph)
     jobs = {
         each.name: partial(
             _draw_first, replace(plan.task, subtasks=[each]), plan.sizes[each.name], plan.blocks[each.name]

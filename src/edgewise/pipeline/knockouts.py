@@ -59,9 +59,9 @@ from edgewise.workers.scorer import Scorer
 
 _MOST_ROUNDS = 4
 _LITTLE_DAMAGE, _LEAST_OWN_SHARE = 0.5, 0.15
-_SMALL_CIRCUITS = {0.02: 0.7, 0.06: 0.7, 0.18: 0.6}
+SMALL_CIRCUITS = {0.02: 0.7, 0.06: 0.7, 0.18: 0.6}
 """Sizes as shares of all edges, each with how much of its subtask's prediction such a circuit must keep to be taken."""
-_SIZING_EXAMPLES = 8
+SIZING_EXAMPLES = 8
 
 
 EdgeSets = Mapping[Halves, Mapping[Hashable, Edges]]
@@ -274,8 +274,8 @@ def _with_circuits(tests: Mapping[SubtaskPair, PairTest], jobs: StoredJobs) -> d
 def _circuit_sizes(subtasks: Iterable[Halves], jobs: StoredJobs) -> dict[Halves, int]:
     """The smallest size that keeps enough of each one's prediction. A small or dense graph may need half its edges."""
     n_edges = jobs.workers.model.graph.n_edges
-    needed = {ceil(share * n_edges): kept for share, kept in _SMALL_CIRCUITS.items()}
-    trials = {each: replace(each, held_out=each.choosing[:_SIZING_EXAMPLES]) for each in subtasks}
+    needed = {ceil(share * n_edges): kept for share, kept in SMALL_CIRCUITS.items()}
+    trials = {each: replace(each, held_out=each.choosing[:SIZING_EXAMPLES]) for each in subtasks}
     sets: EdgeSets = {trial: {size: trial.circuit(size) for size in needed} for trial in trials.values()}
     runs = run_on_held_out("Finding the circuits' sizes", run_alone, sets, jobs)
 

@@ -230,7 +230,8 @@ def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: Pair | None = None
     """
     options, (name, pairs) = scorer.options, scorer.engine.floor_pairs(lines, blanked)
     fisher = {} if options.has_floor else {"method": "fisher", "metric": "kl", "steps": ScoringOptions().steps}
-    return SubtaskExamples.of_pairs(name, pairs, FLOOR_BLOCKS, samples=1, neurons=False, **fisher)
+    drawn = SubtaskExamples.of_pairs(name, pairs, FLOOR_BLOCKS, samples=1, neurons=False, **fisher)
+    return replace(drawn, keeps_every_edge=False)
 
 
 def response_limit(options: ScoringOptions, prompting: Prompting) -> int | None:

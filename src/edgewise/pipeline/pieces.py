@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from edgewise.circuits.graph import is_large
 from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import Pair
 from edgewise.methods.exact import layers_to_run, patch_exactly
@@ -59,9 +60,10 @@ def has_large_batches(model: ModelInfo) -> bool:
 
 
 def tokens_per_piece(model: ModelInfo, least: float) -> float:
-    """Below some number of parameters, a model is no faster for being smaller."""
+    """Below some number of parameters, a model is no faster for being smaller. A large graph's edges count too."""
     flops_per_minute, smallest_model = (3e15, 3e8) if has_large_batches(model) else (1e13, 1e7)
-    return max(flops_per_minute / 2 / max(model.n_parameters, smallest_model), least)
+    of_edges = is_large(model.graph.n_edges) * model.graph.n_edges * model.graph.d_model / 3  # in a third of the passes
+    return max(flops_per_minute / 2 / max(model.n_parameters + of_edges, smallest_model), least)
 
 
 def _cost_of_example(drawn: SubtaskExamples, index: int, options: ScoringOptions, passes: float) -> float:
@@ -106,7 +108,9 @@ def score_piece(
     scorer = scorer.with_options(**drawn.changed_options) if drawn.changed_options else scorer
 
     def score(experiment: Experiment, on_progress: ProgressCallback) -> BlockScores:
-        return score_blocks(experiment, scorer.options, on_progress, drawn.needs_sketches)[drawn.name]
+        return score_blocks(experiment, scorer.options, on_progress, drawn.needs_sketches, drawn.keeps_every_edge)[
+            drawn.name
+        ]
 
     with scorer.keeping_prefixes() if drawn.keeps_prefixes else nullcontext():
         record = _record(scorer, drawn, respond_together(scorer, [drawn], grading)[0])

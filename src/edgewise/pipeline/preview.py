@@ -1,15 +1,12 @@
 """Pairs as a reader sees them. No figure depends on this.
 
-Before a run, that is a table's first pair as tokens, or `--dry-run`, which also says what the run costs. In the report,
-it is a few of each subtask's pairs, with what each head attends to on them.
+Before a run, that is a table's first pair as tokens, or a few pairs for `--dry-run`. In the report, it is a few
+of each subtask's pairs, with what each head attends to on them.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby, islice, zip_longest
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -17,27 +14,20 @@ import torch
 
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.engine.protocol import Engine
-from edgewise.engine.responses import LONG_RESPONSE
-from edgewise.errors import EdgewiseError
-from edgewise.findings.circuit import WHY_LEFT_OUT
 from edgewise.models.classifiers.readers import thumbnail
-from edgewise.models.quantised import stored_bytes
 from edgewise.models.tokenizer import PART_OF_A_CHARACTER, Tokens
-from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, draw_all, examples_with_ids, shown_pairs
-from edgewise.pipeline.pairs import draw_floor, make_pairs, response_limit
-from edgewise.pipeline.pieces import cut_subtask, score_piece, time_exact_patching
-from edgewise.pipeline.plan import Plan
-from edgewise.pipeline.positions import check_spans
-from edgewise.progress import ProgressCallback, ProgressDisplay, ignore_progress
+from edgewise.pipeline.examples import SubtaskExamples, shown_pairs
+from edgewise.pipeline.pairs import make_pairs
+from edgewise.progress import ProgressCallback
 from edgewise.stats.top_edges import outline
 from edgewise.store.folder import Piece
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.store import Work
 from edgewise.store.summaries import ATTENDED_TOKENS, MOST_PATTERNS, ExamplePair
 from edgewise.tasks.examples import Example
-from edgewise.text import around_difference, counted
-from edgewise.workers.pool import ModelWorkers, StoredJobs, sharing_workers
-from edgewise.workers.scorer import ModelInfo, Scorer
+from edgewise.text import around_difference
+from edgewise.workers.pool import ModelWorkers, StoredJobs
+from edgewise.workers.scorer import Scorer
 
 TokenRow = tuple[str, str, str]
 """Positions, a mark and tokens. The marks are words, so they need no colour."""
@@ -45,119 +35,14 @@ TokenRow = tuple[str, str, str]
 _SHOWN_PAIRS = 3
 _MOST_TOKENS = 12  # of one stretch
 _MOST_STRETCHES = 12  # of the pair that is shown before a run
-_TRIAL_SIZES = (1, 4, 16, 64, 256)  # examples in each trial of speed; the first only warms up
-_ENOUGH_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class Preview:
-    pairs: dict[str, list[TokenRow]]
-    """A few pairs, by their titles."""
-    subtasks: Sequence[SubtaskExamples]
-    notices: Sequence[str]
-    model: ModelInfo
-    seconds: float
-    """For the scores and the accuracy, on one device."""
-    memory: dict[str, int]
-    """Bytes, by what takes them."""
-
-
-def preview(plan: Plan) -> Preview:
-    with sharing_workers() as scope:
-        workers = ModelWorkers(scope, plan.model, plan.pool, ProgressDisplay(True))
-        subtasks, model, options = draw_all(plan, workers), workers.model, plan.scoring
-        read_ids = workers.call(check_token_ids, examples_with_ids(subtasks))
-        notices = [*model.notices, *plan.task.notes, *read_ids, *_notices(plan, subtasks)]
-        usable = [drawn for drawn in subtasks if drawn.usable()]
-        if not usable:
-            raise EdgewiseError(" ".join(["There is nothing to score.", *notices]))
-        if options.has_floor:
-            workers.call(draw_floor, plan.ordinary_text)  # refuses a text that gives no floor
-        if plan.positions:
-            workers.call(check_spans, subtasks)
-        pairs = dict(_shown_pairs(usable, workers))
-
-        costs = {drawn: sum(cost for _, cost in cut_subtask(drawn, options, model)) for drawn in subtasks}
-        typical = sorted(usable, key=lambda drawn: costs[drawn] / len(drawn.to_score))[len(usable) // 2]
-        seconds_per_token = workers.call(_time_scoring, _first(typical, _TRIAL_SIZES[-1]), model)
-        seconds = sum(costs.values()) * seconds_per_token + sum(drawn.seconds for drawn in subtasks)
-
-        response_tokens = response_limit(options, plan.task.prompting) or LONG_RESPONSE * options.chat
-        memory = workers.call(_model_memory, [_lengths(drawn, response_tokens) for drawn in usable])
-    n_values = len(options.edge_numbers(model.graph)) * sum(drawn.n_filled_blocks() for drawn in subtasks)
-    memory["the scores"] = 4 * n_values * (2 if options.has_floor else 1)  # Fisher scores have profiles beside them
-    return Preview(pairs, subtasks, notices, model, seconds, memory)
-
-
-def _shown_pairs(subtasks: Sequence[SubtaskExamples], workers: ModelWorkers) -> Iterator[tuple[str, list[TokenRow]]]:
+def some_pairs(subtasks: Sequence[SubtaskExamples], workers: ModelWorkers) -> Iterator[tuple[str, list[TokenRow]]]:
     """One pair of each subtask comes before a second of any."""
     singles = [[drawn.subset([index]) for index in drawn.usable()[:_SHOWN_PAIRS]] for drawn in subtasks]
     for single in islice(filter(None, chain(*zip_longest(*singles))), _SHOWN_PAIRS):
         if stretches := workers.call(_stretches_of_example, single):
             yield f"Example {single.to_score[0] + 1} of subtask {single.name!r}", list(chain(*stretches))
-
-
-def _notices(plan: Plan, subtasks: Sequence[SubtaskExamples]) -> Iterator[str]:
-    affected = defaultdict(list)
-    for drawn in subtasks:
-        for index, pair in drawn.pairs.items():
-            name = f"example {index + 1} of subtask {drawn.name!r}"
-            if isinstance(pair, str):
-                affected[f"dropped, since {WHY_LEFT_OUT[pair]}"].append(name)
-                continue
-            if pair.resized:
-                affected["with prompts of different lengths, which line up by the text that they share"].append(name)
-            if pair.merged:
-                affected["with an answer that shares a token with the end of the prompt"].append(name)
-    total = counted(sum(plan.sizes.values()), "example")
-    for what, names in affected.items():
-        yield f"{len(names):,} of {total} {what}. The first is {names[0]}."
-    if not subtasks[0].pairs:
-        yield "Pairs are made of the model's responses, so what is dropped is known only once it has given them."
-    elif plan.scoring.examples != "all":
-        yield f"Only the model's {plan.scoring.examples} answers will be scored, which these counts do not know."
-    elif not any(what.startswith("dropped") for what in affected):
-        yield "No example is dropped."
-
-
-def _first(drawn: SubtaskExamples, n_pairs: int) -> SubtaskExamples:
-    """As many of the first examples as give this many pairs."""
-    stop = drawn.usable()[:n_pairs][-1] + 1
-    return drawn.subset(drawn.to_score[:stop], drawn.to_grade[:stop])
-
-
-def _time_scoring(scorer: Scorer, drawn: SubtaskExamples, model: ModelInfo) -> float:
-    """Seconds for each token of cost. Trials grow, since a batch that does not fill the device overstates the time."""
-    scorer = scorer.with_options(examples="all")
-    for n in _TRIAL_SIZES[:2] if scorer.options.is_exact else _TRIAL_SIZES:
-        trial, started = _first(drawn, n), perf_counter()
-        if scorer.options.is_exact:
-            seconds = time_exact_patching(scorer, trial) * len(trial.to_score)
-        else:
-            score_piece(trial, None, scorer, ignore_progress)
-            seconds = perf_counter() - started
-        if n > 1 and (seconds > _ENOUGH_SECONDS or n >= len(drawn.usable())):
-            break
-    return seconds / sum(cost for _, cost in cut_subtask(trial, scorer.options, model))
-
-
-def _lengths(drawn: SubtaskExamples, response_tokens: int) -> list[tuple[int, int]]:
-    """How many tokens of each pair are run, and how many are scored. A response is taken to be as long as it may be."""
-    known = [(len(pair.clean) - pair.start, len(pair.answer)) for pair in drawn.known_pairs()]
-    return known or [(response_tokens, response_tokens)] * len(drawn.to_score)
-
-
-def _model_memory(scorer: Scorer, subtasks: Sequence[Sequence[tuple[int, int]]]) -> dict[str, int]:
-    """A batch fills its budget if its subtask can, and holds one pair whatever the budget."""
-    model, options, tokens = scorer.model.network, scorer.options, 0.0
-    always_fills = options.is_exact or options.ablation != "corrupted"  # with edges, or with whole prompts
-    for lengths in subtasks:
-        per_token = model.cost_of(1)
-        costs = [run * per_token + scored * model.scored_cost for run, scored in lengths]
-        filled = scorer.batch_tokens if always_fills else min(sum(costs) * options.samples, scorer.batch_tokens)
-        tokens = max(tokens, filled, *costs)
-    weights = sum(stored_bytes(weight) for weight in scorer.model.source.parameters())
-    return {"the weights": weights, "a batch": int(tokens * model.bytes_per_token)}
 
 
 def first_pair(subtasks: Sequence[SubtaskExamples], workers: ModelWorkers) -> str:
