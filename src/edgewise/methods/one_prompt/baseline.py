@@ -1,70 +1,93 @@
 """The contrast of a prompt that was given none: the same prompt, with the tokens that decide the answer swapped.
 
-1. A token's stand-ins are its nearest neighbours among the embeddings, which are mostly words of the same kind.
-2. The likeliest swaps are tried one at a time. A good one lowers the answer's odds, and leaves the order of the other
-   tokens alone. So it changes what is known ("France" to "Germany"), and not what is asked ("capital" to "financial").
-3. The best swaps at different tokens are made together, until the answer's log-odds have fallen by `ENOUGH`.
+1. The candidates are the words that surprise the model most, up to half of the tokens. The rest are mostly grammar.
+2. A token's stand-ins are its nearest neighbours among the embeddings, which are mostly words of the same kind.
+3. Swaps are tried one at a time. A good one lowers the answer's odds, and leaves those of the other tokens alone. So
+   it changes what is known ("France" to "England"), and not what is asked ("capital" to "cash").
+4. The best swaps at different tokens are made together, until the answer's log-odds have fallen by `_ENOUGH` and it
+   is no longer the likeliest.
+
+If that hardly moves the answer, the other half of the tokens is tried too.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice, zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from edgewise.methods.one_prompt.runs import PromptRun, log_odds
+from edgewise.models.decoder.generation import log_probabilities
 from edgewise.models.loading.language_model import LanguageModel
-from edgewise.models.tensors import FinalStream, widen
+from edgewise.models.tensors import widen
 from edgewise.models.tokenizer import Tokenizer, Tokens
 
-ENOUGH = 3.0
-"""In log-odds, which makes the answer's odds 20 times as low."""
-_NEIGHBOURS, _POSITIONS, _TRIED, _MOST_SWAPS = 64, 10, 30, 8
+_ENOUGH, _LITTLE, _NOTHING = 2.0, 1.0, 0.3  # falls in log-odds
+_NEIGHBOURS, _POSITIONS, _TRIED = 64, 7, 28
 _HARMLESS = 0.25  # a KL divergence, which keeps a swap that changes almost nothing from counting as the best
 _ROWS_AT_ONCE = 16_384
+
+
+class _Outcome(NamedTuple):
+    """Of some swaps. A better one is larger."""
+
+    suffices: bool
+    merit: float
+    """The fall, over the KL divergence among the tokens that are neither run's answer."""
+    fall: float
+    """In the answer's log-odds."""
 
 
 def swapped_row(model: LanguageModel, run: PromptRun, text: range) -> Tokens:
     """`text` are the positions that the user wrote. If no token has a stand-in, this is the run's own row."""
     row, tokenizer = run.row, model.tokenizer
-    swaps = list(islice(_likeliest_swaps(model, run, text), _TRIED))
-    swaps = [swaps[i] for i in run.affordable([position - run.start for position, _ in swaps])]
-    merits = _merits(run, run.rewritten([_with(row, {position: token}) for position, token in swaps]))
-    best: dict[int, int] = {}
-    for _, (position, token) in sorted(zip(merits, swaps, strict=True), reverse=True):
-        best.setdefault(position, token)
-    lowest, made = torch.inf, dict[int, int]()
-    for position in list(best)[:_MOST_SWAPS]:
-        tried = made | {position: best[position]}
-        if _is_as_written(_with(row, tried), row, text, tokenizer):
-            (value,) = run.log_odds_of(run.rewritten([_with(row, tried)]))
-            if value < lowest - (ENOUGH / 10 if made else 0):
-                lowest, made = value, tried
-        if run.log_odds - lowest >= ENOUGH:
+    expected = [-torch.inf, *(log_probabilities(run.model, row[: text.stop]) if text.stop > 1 else ())]
+    in_order = sorted(text, key=lambda i: (not any(map(str.isalnum, tokenizer.spelling(row[i]))), expected[i]))
+    half, best, made = (len(text) + 1) // 2, _Outcome(False, 0, -torch.inf), dict[int, int]()
+    for positions in filter(None, [in_order[:half], in_order[half:]]):
+        for position, token in _best_swaps(model, run, text, positions).items():
+            tried = made | {position: token}
+            if not best.suffices and _is_as_written(_with(row, tried), row, text, tokenizer):
+                (outcome,) = _outcomes(run, [tried])
+                best, made = (outcome, tried) if outcome.fall > best.fall + _NOTHING else (best, made)
+        if best.fall >= _LITTLE:
             break
     return _with(row, made)
 
 
-def _merits(run: PromptRun, finals: FinalStream) -> Iterator[float]:
-    """The fall in the answer's log-odds, over the KL divergence among the tokens that are neither run's answer."""
-    for logits in run.logits_of(finals):
+def _best_swaps(model: LanguageModel, run: PromptRun, text: range, positions: list[int]) -> dict[int, int]:
+    """Each position's best stand-in, the best first."""
+    swaps = list(islice(_likeliest_swaps(model, run, text, positions), _TRIED))
+    swaps = [swaps[i] for i in run.affordable([position - run.start for position, _ in swaps])]
+    best: dict[int, int] = {}
+    for _, swap in sorted(zip(_outcomes(run, [dict([swap]) for swap in swaps]), swaps, strict=True), reverse=True):
+        best.setdefault(*swap)
+    return best
+
+
+def _outcomes(run: PromptRun, swaps: Sequence[Mapping[int, int]]) -> Iterator[_Outcome]:
+    for logits in run.logits_of(run.rewritten([_with(run.row, each) for each in swaps])):
         theirs, ours = logits[:, 0], run.logits[:1].expand(len(logits), -1)
         gainers = (theirs.softmax(-1) - ours.softmax(-1)).argmax(-1)
         answers = torch.stack([gainers, torch.full_like(gainers, run.answer[0])], 1)
         log_p, log_q = (x.scatter(1, answers, torch.finfo(x.dtype).min / 4).log_softmax(-1) for x in (ours, theirs))
         fall, spill = run.log_odds - log_odds(logits, run.answer), (log_p.exp() * (log_p - log_q)).sum(-1)
-        yield from (fall.clamp(max=2 * ENOUGH) / (spill + _HARMLESS)).tolist()
+        is_beaten = (logits.argmax(-1) != gainers.new_tensor(run.answer)).any(-1)
+        merit = fall.clamp(max=3 * _ENOUGH) / (spill + _HARMLESS)
+        yield from map(_Outcome, (is_beaten & (fall >= _ENOUGH)).tolist(), merit.tolist(), fall.tolist())
 
 
-def _likeliest_swaps(model: LanguageModel, run: PromptRun, text: range) -> Iterator[tuple[int, int]]:
+def _likeliest_swaps(model: LanguageModel, run: PromptRun, text: range, among: list[int]) -> Iterator[tuple[int, int]]:
     """At the positions with the largest gradient, the nearest stand-in of each, and then the next nearest."""
     row, tokenizer, sizes = run.row, model.tokenizer, run.gradients["input"].norm(dim=-1).tolist()
-    positions = sorted(text, key=lambda position: -sizes[position - run.start])[:_POSITIONS]
+    positions = sorted(among, key=lambda position: -sizes[position - run.start])[:_POSITIONS]
     table = model.source.get_input_embeddings().weight[: min(tokenizer.vocab, len(tokenizer.inner))]
+    taken = {*row, *run.answer} if len(table) > _NEIGHBOURS else set()  # a toy language has none to spare
 
     def swaps_at(position: int, neighbours: list[int]) -> Iterator[tuple[int, int]]:
-        for other in (x for x in neighbours if _is_another_word(x, row[position], tokenizer)):
+        for other in (x for x in neighbours if x not in taken and _is_another_word(x, row[position], tokenizer)):
             if _is_as_written(_with(row, {position: other}), row, text, tokenizer):
                 yield position, other
 
