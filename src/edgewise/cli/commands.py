@@ -24,6 +24,7 @@ from edgewise.options.commands import (
     TrackOptions,
     TrainOptions,
 )
+from edgewise.options.explain import ExplainOptions
 from edgewise.options.fields import Command, NewIn, Option, Options, option
 from edgewise.options.groups import FIRST
 from edgewise.progress import Terminal, duration, names_in, showing_steps
@@ -93,6 +94,12 @@ def circuit(dry_run: bool = False, **given: Any) -> None:
         show_preview(CircuitOptions.of(**given))
     else:
         show_result(edgewise.circuit(**_IN_RUNS | given))
+
+
+@_handles(ExplainOptions)
+def explain(**given: Any) -> None:
+    """Find the nodes that carry one prompt's prediction, each at its token, and test their circuit."""
+    show_result(edgewise.explain(**_IN_RUNS | given))
 
 
 @_handles(DiscoverOptions)
