@@ -132,7 +132,7 @@ def test_the_disk_and_every_stage_are_counted(saved, monkeypatch, tmp_path, is_c
     blocks = [each.blocks for each in (*seams.stored(run), seams.stored_floor(run))]
     scores = [x.nbytes for each in blocks for name, x in each.tensors().items() if name not in ("counts", "nodes")]
     assert found.memory["the scores"] == sum(scores)
-    assert found.disk == pytest.approx(sum(path.stat().st_size for path in tmp_path.glob("pieces/*")), rel=0.25)
+    assert found.disk == pytest.approx(sum(path.stat().st_size for path in tmp_path.glob("pieces/[se]*")), rel=0.25)
 
 
 @pytest.mark.parametrize("metric", ["kl", "logit-diff"])

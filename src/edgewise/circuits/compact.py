@@ -37,6 +37,10 @@ def sampled_edges(n_edges: int) -> Indices | slice:
     return _one_of_each_stretch(n_edges, SAMPLED_EDGES) if is_large(n_edges) else slice(None)
 
 
+def n_sampled(n_edges: int) -> int:
+    return SAMPLED_EDGES if is_large(n_edges) else n_edges
+
+
 @lru_cache(2)
 def _one_of_each_stretch(n_edges: int, size: int) -> Indices:
     """Stored scores depend on these. NumPy promises never to change the numbers that a RandomState gives."""

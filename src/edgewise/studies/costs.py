@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgewise.circuits.compact import sampled_edges, scores_bytes
+from edgewise.circuits.compact import n_sampled, scores_bytes
 from edgewise.circuits.graph import is_large
 from edgewise.engine.pairs import Pair
 from edgewise.engine.responses import LONG_RESPONSE
@@ -101,7 +101,7 @@ class Study:
         return Time({stage: seconds for stage, seconds in stages.items() if seconds}, search + alone)
 
     def _report_seconds(self) -> float:
-        n_subtasks, n_ranked = len(self.subtasks), len(np.empty(self.n_edges, bool)[sampled_edges(self.n_edges)])
+        n_subtasks, n_ranked = len(self.subtasks), n_sampled(self.n_edges)
         per_edge = _seconds(partial(ranks, np.random.default_rng(0).random(n_ranked))) / n_ranked
         ranked = _RANKINGS * (n_subtasks if self.plan.analysis else 1) * n_ranked
         passed = _PASSES / _RANKINGS * (n_subtasks + min(comb(n_subtasks, 2), 66)) * self.n_edges
@@ -119,7 +119,8 @@ class Study:
     def disk(self) -> int:
         """Beside the blocks' scores, each example has its nodes' scores, its sketch, its tokens and its text."""
         options, graph = self.plan.scoring, self.workers.model.graph
-        of_example = 4 * (len(options.edges) or len(graph.sources)) + 2 * min(BUCKETS, self.n_edges) * options.has_floor
+        of_sketch = 2 * min(BUCKETS, n_sampled(self.n_edges)) * options.has_floor
+        of_example = 4 * (len(options.edges) or len(graph.sources)) + of_sketch
         total = self._scores_bytes + _PAGE_BYTES
         for drawn in filter(None, [*self.subtasks, self.floor]):
             pairs = drawn.known_pairs()

@@ -20,6 +20,7 @@ from edgewise.circuits.graph import is_large
 from edgewise.models.classifiers.network import Pass
 from edgewise.models.decoder.heads import SplitAttention
 from edgewise.models.decoder.transformer import Recording, Transformer
+from edgewise.models.products import linear
 from edgewise.models.tensors import Buffers, Outputs, widen
 
 Vectors = Float[Tensor, "_ token d_model"]  # one for each of some sources or destinations
@@ -120,7 +121,8 @@ def edge_products(
     depths = {each.name: each.n_read for each in model.sublayers} | {"logits": len(model.sublayers)}
     named = (item for each in gradients for item in each.at_streams.items())
     at_streams = torch.stack([model.to_depth(at[tokens], depths[name]).to(sources) for name, at in named])
-    multiply = _long_products if is_large(model.graph.n_edges) and sources.is_cpu and len(members) == 1 else _products
+    is_long = is_large(model.graph.n_edges) and sources.is_cpu and bool((members.argmax(0).diff() >= 0).all())
+    multiply = _long_products if is_long else _products
     products = multiply(sources, at_streams.unflatten(0, (len(gradients), -1)), members).unbind(2)
     into_stream, parts = dict(zip(gradients[0].at_streams, products, strict=True)), []
     for sublayer in model.sublayers:
@@ -164,5 +166,7 @@ def _products(
 def _long_products(
     sources: Vectors, gradients: Float[Tensor, "gradient destination token d_model"], members: Tensor
 ) -> Float[Tensor, "gradient group destination source"]:
-    """For a single group. On a large graph, writing out every token's products takes as long as computing them."""
-    return (gradients.flatten(2) @ sources.flatten(1).T).to(members)[:, None]
+    """For groups that follow each other. On a large graph, writing out each token's products would take the longest."""
+    starts = members.sum(1).cumsum(0)[:-1].long()
+    by_group = zip(gradients.tensor_split(starts, 2), sources.tensor_split(starts, 1), strict=True)
+    return torch.stack([linear(own.flatten(2), theirs.flatten(1)) for own, theirs in by_group], 1).to(members)
