@@ -9,7 +9,7 @@ from edgewise.engine.responses import along_samples
 from edgewise.methods.activations import patch_activations
 from edgewise.methods.exact import patch_exactly
 from edgewise.methods.experiment import Experiment
-from edgewise.methods.interventions import run_circuits
+from edgewise.methods.interventions import intervene, knocked_out, run_circuits
 from edgewise.methods.scoring import method_sums
 from edgewise.models.decoder.generation import Request, generate
 from edgewise.options.groups import ScoringOptions
@@ -49,6 +49,12 @@ def circuits(model, metric, ablation):
     return run_circuits(experiment(model, metric, ablation), masks)
 
 
+def knockouts(model):
+    """The distances alone, since rounding can change a grade."""
+    sets = [np.arange(first, model.graph.n_edges, 11) for first in range(3)]
+    return intervene(experiment(model, "kl"), knocked_out, sets)[:, 0]
+
+
 def activations(model):
     """Recoveries are ratios, so each is scaled back to the change in the metric that it stands for."""
     found = patch_activations(experiment(model, "kl"), tiny.model("gpt2").tokenizer)
@@ -59,6 +65,7 @@ def activations(model):
 def generation(model):
     requests = [Request(pair.clean, 1 + pair.index) for pair in tiny.pairs()]
     requests[1] = replace(requests[1], allowed=(7, 8, 9))
+    requests[2:] = [replace(each, draft=(7, 8), is_enough=lambda reply: len(reply) == 4) for each in requests[2:]]
     return torch.tensor([token for reply in generate(model, requests) for token in reply])
 
 
@@ -75,6 +82,7 @@ METHODS = {
     "exact": exact,
     "circuits": lambda model: circuits(model, "kl", "corrupted"),
     "circuits, mean ablation": lambda model: circuits(model, "logit-diff", "mean"),
+    "knockouts": knockouts,
     "activations": activations,
     "generation": generation,
     "joint-kl": joint_kl,

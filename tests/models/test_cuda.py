@@ -10,6 +10,7 @@ import edgewise
 from edgewise.engine.responses import along_samples
 from edgewise.methods.experiment import Experiment
 from edgewise.methods.fisher import Probes
+from edgewise.models.decoder import kernels
 from edgewise.models.decoder.generation import Request, generate
 from edgewise.models.loading.language_model import load_model
 from tests import tiny, twin
@@ -67,6 +68,29 @@ def test_bfloat16_gives_the_fisher_scores_of_the_same_probes(family, monkeypatch
     monkeypatch.setattr(Probes, "from_signs", lambda own, _: probes.pop(0).to(own.p))
     assert error(scores(on_cuda(family, "bfloat16")), right) < LIMITS["bfloat16"]
     assert not probes
+
+
+@pytest.mark.parametrize("d_head", [8, 64, 80, 128, 256])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_fused_attention_passes_its_trial(dtype, d_head):
+    assert kernels.is_fused(torch.zeros(d_head, dtype=dtype, device="cuda"), [], 1, 1)
+
+
+def test_fused_attention_is_as_near_to_the_cpu_as_the_written_out(family, monkeypatch):
+    def errors():
+        model = on_cuda(family, "bfloat16")
+        return torch.tensor([error(METHODS[name](model), expected(family, name)) for name in ("circuits", "knockouts")])
+
+    fused = errors()
+    monkeypatch.setattr(kernels, "_FUSED", set())
+    assert (fused < 3 * errors()).all()
+
+
+def test_a_draft_changes_no_reply(family):
+    model, prompts = on_cuda(family, "float64"), [pair.clean for pair in tiny.pairs()]
+    replies = generate(tiny.model(family).transformer, [Request(prompt, 5) for prompt in prompts])
+    requests = [Request(prompt, 5, draft=(*replies[i][:i], 9, 9)) for i, prompt in enumerate(prompts)]
+    assert generate(model, requests) == replies
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

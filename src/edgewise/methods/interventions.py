@@ -11,13 +11,14 @@ Either kind of run is also graded, by its logits at the scored tokens.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn import functional
 
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
@@ -150,7 +151,14 @@ def intervene(
 def total_variation(clean: Tensor, logits: Logits, lengths: Sequence[int]) -> Float[Tensor, "... pair"]:
     """`clean` holds probabilities, and `lengths` says how many scored tokens each pair has."""
     kept = 1 - (logits.softmax(-1) - clean).abs().sum(-1) / 2
-    return 1 - torch.stack([part.prod(-1) for part in kept.split(list(lengths), -1)], -1)
+    return 1 - _by_pair(kept, lengths).prod(-1)
+
+
+def _by_pair(x: Float[Tensor, "... scored"], lengths: Sequence[int]) -> Float[Tensor, "... pair token"]:
+    """Each pair's values, padded with ones. A loop over the pairs would keep a GPU waiting."""
+    columns, counts = np.arange(max(lengths)), np.array(lengths)[:, None]
+    places = np.where(columns < counts, counts.cumsum(0) - counts + columns, -1)
+    return functional.pad(x, (0, 1), value=1)[..., torch.from_numpy(places).to(x.device)]
 
 
 def are_right(
@@ -160,16 +168,26 @@ def are_right(
 
     Those are the wrong answer, or the other choices. `choices` has their tokens in each way that they can be spaced.
     """
-    grades, lengths = [], [len(pair.answer) for pair in pairs]
-    for pair, own, likeliest in zip(pairs, logits.split(lengths, 1), logits.argmax(-1).split(lengths, 1), strict=True):
-        if forced and (contest := _against_choices(pair, choices) or against_wrong(pair)):
-            place, right, wrong = contest
-            grades.append(own[:, place, list(right)].amax(1) > own[:, place, list(wrong)].amax(1))
-        elif pair.right:
-            grades.append(torch.isin(likeliest[:, 0], likeliest.new_tensor(pair.right)))
-        else:
-            grades.append((likeliest == likeliest.new_tensor(pair.answer)).all(1))
-    return torch.stack(grades, 1).to(logits.dtype)
+    lengths, likeliest = [len(pair.answer) for pair in pairs], logits.argmax(-1)
+    firsts = list(accumulate(lengths, initial=0))
+
+    def padded(rows: Sequence[Tokens]) -> Tensor:
+        """A token that is listed again changes no maximum."""
+        width = max(map(len, rows))
+        return likeliest.new_tensor([row + row[:1] * (width - len(row)) for row in rows])
+
+    is_answer = likeliest == likeliest.new_tensor([token for pair in pairs for token in pair.answer])
+    grades = _by_pair(is_answer.to(logits.dtype), lengths).amin(-1)
+    if sets := {i: pair.right for i, pair in enumerate(pairs) if pair.right}:
+        said = likeliest[:, [firsts[i] for i in sets], None]
+        grades[:, list(sets)] = (said == padded(list(sets.values()))).any(-1).to(grades)
+    found = (_against_choices(pair, choices) or against_wrong(pair) for pair in pairs if forced)
+    if contests := {i: contest for i, contest in enumerate(found) if contest}:
+        places, rights, wrongs = zip(*contests.values(), strict=True)
+        at = likeliest.new_tensor([[firsts[i] + place] for i, place in zip(contests, places, strict=True)])
+        right, wrong = (logits[:, at, padded(tokens)].amax(-1) for tokens in (rights, wrongs))
+        grades[:, list(contests)] = (right > wrong).to(grades)
+    return grades
 
 
 def against_wrong(pair: Pair) -> Contest | None:

@@ -5,7 +5,7 @@ come from the model's own forward pass, on a copy whose sublayers do nothing but
 
 A packed batch is attended to here, through transformers' `AttentionInterface`. The model itself makes q, k and v,
 rotary positions included, and says through its own mask function which keys a query may see. `_attend` only puts each
-token in its row, and reads the cached keys and values.
+token in its row, and hands it to kernels.py with the cached keys and values.
 """
 
 from abc import ABC, abstractmethod
@@ -22,6 +22,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from edgewise.models.copies import full_precision, with_forwards
+from edgewise.models.decoder.kernels import fused, is_fused, written_out
 from edgewise.models.decoder.packing import CachedState, PackedBatch
 from edgewise.models.decoder.stream import Trace
 from edgewise.models.programs import (
@@ -36,7 +37,6 @@ from edgewise.models.programs import (
     tensors_in,
     until_finished,
 )
-from edgewise.models.tensors import widen
 
 PACKED = "edgewise"
 """The name that this attention is registered under."""
@@ -234,36 +234,20 @@ def _attend(
     call = _CURRENT.get()
     assert not call.keys_and_values, "A sublayer attends only once."
     packed, cached = call.packed.on(query.device), [segment.states[call.key] for segment in call.packed.cache]
-    # Qwen2's key biases make q·k thousands, where bfloat16 counts in steps of 16 or more. The softmax needs tenths.
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-    query = widen(query[:: call.copies]) * (scaling / (softcap or 1))
-    # Each is [variant, row, key-value head, query head of its group, column, d_head].
-    q = packed.to_rows(query.unflatten(1, (key.shape[1], -1)))
-    k, v = (packed.to_rows(x.unflatten(0, (-1, call.copies)).transpose(1, 2)) for x in (key, value))
-    call.keys_and_values = k[0, :, :, 0], v[0, :, :, 0]  # not widened, so that more prompts can stay cached
-
-    # A long cache is read in place, since joining it to k and v would copy it, and take its gradient, in each run.
-    if 0 < sum(keys.shape[-2] for keys, _ in cached) <= k.shape[-2]:
-        k, v, cached = _joined([keys for keys, _ in cached], k), _joined([values for _, values in cached], v), []
-    scores = [*(torch.einsum("vrhgqd,rhkd->vrhgqk", q, widen(keys)) for keys, _ in cached), q @ widen(k).mT]
-    joined = torch.cat(scores, -1) if cached else scores[0]
-    joined = softcap * joined.tanh() if softcap else joined
     if attention_mask is None:  # the model makes no mask of its own
         attention_mask = _hidden_keys(mask_function=lambda _, __, queries, keys: keys <= queries)
-    joined = torch.where(attention_mask[:, :, None].to(joined.device), torch.finfo(joined.dtype).min, joined)
-    if s_aux is not None:
-        joined = torch.cat([joined, s_aux.view(*q.shape[2:4], 1, 1).to(joined).expand(*joined.shape[:-1], 1)], -1)
-    widths = [part.shape[-1] for part in scores]
-    *on_cache, on_batch = joined.softmax(-1)[..., : sum(widths)].to(v.dtype).split(widths, -1)
-    heads = on_batch @ v
-    for pattern, (_, values) in zip(on_cache, cached, strict=True):
-        heads = heads + torch.einsum("vrhgqk,rhkd->vrhgqd", pattern, values)
+    k, v = (packed.to_rows(x.unflatten(0, (-1, call.copies)).transpose(1, 2)) for x in (key, value))
+    call.keys_and_values = k[0, :, :, 0], v[0, :, :, 0]  # not widened, so that more prompts can stay cached
+    query = (query[:: call.copies] if call.copies > 1 else query).unflatten(1, (key.shape[1], -1))
+    is_plain = not (softcap or s_aux is not None or query.requires_grad or k.requires_grad or v.requires_grad)
+    if is_plain and query.dtype == k.dtype == v.dtype and is_fused(query, cached, k.shape[1], k.shape[-2]):
+        heads = fused(packed.to_rows(query), k, v, cached, attention_mask, scaling)
+    else:
+        q = packed.to_rows(query, torch.promote_types(query.dtype, torch.float32))
+        heads = written_out(q, k, v, cached, attention_mask, scaling, softcap, s_aux)
     heads = packed.from_rows(heads).flatten(2, 3)
     return heads[:, None].expand(-1, call.copies, -1, -1, -1).flatten(0, 1).contiguous(), None
-
-
-def _joined(cached: list[Tensor], own: Tensor) -> Tensor:
-    return torch.cat([*(x[:, :, None].expand(*own.shape[:-2], -1, -1) for x in cached), own], -2)
 
 
 AttentionInterface.register(PACKED, _attend)

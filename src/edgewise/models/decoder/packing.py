@@ -9,11 +9,14 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Int
+from numpy.typing import NDArray
 from torch import Tensor
 
 from edgewise.models.tensors import FinalStream, Stream
@@ -65,20 +68,20 @@ class PackedBatch:
         device: torch.device,
         prefixes: Sequence[int] | None = None,
     ) -> None:
-        tensor = partial(torch.tensor, dtype=torch.long, device=device)
-        width = max(map(len, rows))
-        grid, cells = _pack(rows, width, prefixes or range(len(rows)))
-        self.cache = cache
-        self._grid, self._cells = tensor(grid), tensor(cells)
-        self._is_full = len(cells) == self._grid.numel()
-        self._longest = max(start + len(row) for start, row in zip(starts, rows, strict=True))
-        self.tokens = tensor([rows[cell // width][cell % width] for cell in cells])
-        self._scored = tensor([grid[i][len(rows[i]) - n + j] for i, n in enumerate(n_scored) for j in range(n)])
-
-        columns = torch.arange(width, device=device)
-        self._queries = tensor(starts)[:, None] + columns
-        self.positions = self._queries.flatten()[self._cells]
-        self.grid_positions = self._queries.where(columns < tensor([len(row) for row in rows])[:, None], -1)
+        lengths, scored, columns = np.array(list(map(len, rows))), np.array(n_scored), np.arange(max(map(len, rows)))
+        is_token, queries = columns < lengths[:, None], np.array(starts)[:, None] + columns
+        tokens, cells = np.fromiter(chain.from_iterable(rows), np.int64), np.flatnonzero(is_token)
+        grid = np.zeros(is_token.shape, np.int64)  # the packed token in each cell, and 0 in padding
+        grid[is_token] = numbers = _in_trie(rows, prefixes) if prefixes else np.arange(len(tokens))
+        if prefixes:  # a token that rows share is known by its first cell
+            firsts = np.unique(numbers, return_index=True)[1]
+            tokens, cells = tokens[firsts], cells[firsts]
+        self.cache, self._is_full = cache, len(cells) == grid.size
+        self._longest = int((lengths + starts).max())
+        is_scored = is_token & (columns >= (lengths - scored)[:, None])
+        arrays = tokens, queries.flat[cells], cells, grid[is_scored], grid, queries, np.where(is_token, queries, -1)
+        self.tokens, self.positions, self._cells, self._scored, *grids = _in_one_copy(arrays, device)
+        self._grid, self._queries, self.grid_positions = grids
         self._keys = torch.cat([*(s.positions.expand(len(rows), -1) for s in cache), self.grid_positions], 1)
         self.arguments: dict[object, Any] = {}  # the model's masks and position tables for this batch, once made
         self.stand_ins: dict[str, Callable[[Tensor], Tensor]] = {}  # for the MLPs whose neurons are read or replaced
@@ -98,11 +101,12 @@ class PackedBatch:
         """As [row, 1, column, 1] and [row, 1, 1, key]. The cached keys come first, and padding is at −1."""
         return self._queries[:, None, :, None], self._keys[:, None, None]
 
-    def to_rows(self, x: Tensor) -> Tensor:
+    def to_rows(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """[batch, ..., token, width] → [batch, row, ..., column, width]"""
         if not self._is_full:
             x = x.index_select(-2, self._grid.flatten())
-        return x.unflatten(-2, self._grid.shape).movedim(-3, 1).contiguous()
+        x = x.unflatten(-2, self._grid.shape).movedim(-3, 1)
+        return x.to(dtype or x.dtype, memory_format=torch.contiguous_format).contiguous()
 
     def from_rows(self, x: Tensor) -> Tensor:
         """[batch, row, ..., column, width] → [batch, token, ..., width]"""
@@ -138,18 +142,21 @@ class PackedBatch:
         return zeros.index_add_(-2, self.on(final.device)._scored, final)
 
 
-def _pack(rows: Sequence[Tokens], width: int, prefixes: Sequence[int]) -> tuple[list[list[int]], list[int]]:
-    """The packed token in each cell of the grid (0 in padding), and the first cell of each packed token."""
-    grid = [[0] * width for _ in rows]
-    cells: list[int] = []
+def _in_trie(rows: Sequence[Tokens], prefixes: Sequence[int]) -> NDArray[np.int64]:
+    """The packed token of each token of each row. They are numbered by their first appearance."""
     trie: dict[tuple[int, int], int] = {}
-    for i, row in enumerate(rows):
-        node = -2 - prefixes[i]  # no packed token has this number
-        for j, token in enumerate(row):
-            grid[i][j] = node = trie.setdefault((node, token), len(cells))
-            if node == len(cells):
-                cells.append(i * width + j)
-    return grid, cells
+    numbers: list[int] = []
+    for row, prefix in zip(rows, prefixes, strict=True):
+        node = -2 - prefix  # no packed token has this number
+        numbers += [node := trie.setdefault((node, token), len(trie)) for token in row]
+    return np.array(numbers, np.int64)
+
+
+def _in_one_copy(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
+    """Each copy to a GPU waits for all the work that is queued there."""
+    joined = torch.from_numpy(np.concatenate(arrays, axis=None, dtype=np.int64)).to(device)
+    parts = joined.split([x.size for x in arrays])
+    return [part.view(x.shape) for part, x in zip(parts, arrays, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)

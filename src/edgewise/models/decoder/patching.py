@@ -122,12 +122,14 @@ def knock_out(
         if sublayer.number in model.held_depths:
             held[sublayer.number] = read
         activations = _run_sublayer(sublayer, read.to(sublayer.device), sublayer.beside(held), packed, losses)
-        change, write = ablated.parts[sublayer.name] - sublayer.output(activations), activations.write
+        write, added = activations.write, None
         if sublayer.name in ablated.unmatched:
             carries = np.stack([np.isin(model.unmatched_edges(sublayer), edges) for edges in sets])
             added = sublayer.share_of(ablated.unmatched[sublayer.name], torch.from_numpy(carries))
-            change, write = change - added, write + sublayer.in_stream(added).to(write.dtype)
-        losses.record(sublayer, change)
+            write = write + sublayer.in_stream(added).to(write.dtype)
+        if losses.are_from(sublayer):
+            change = ablated.parts[sublayer.name] - sublayer.output(activations)
+            losses.record(sublayer, change if added is None else change - added)
         stream = sublayer.carried(stream) + write
     return packed.at_scored(losses.whole_input(len(model.sublayers), stream))
 
@@ -139,8 +141,10 @@ def _run_sublayer(
         return sublayer(losses.whole_input(sublayer.number, read), packed, losses.layer_input(sublayer, beside))
     qkv, changed = sublayer.project(read, beside), list(losses.into[sublayer.number])
     if changed:
-        reads = (read if beside is None or place < sublayer.n_heads else beside for _, place in changed)
-        streams = torch.stack([losses.input(sublayer.number, *each) for each in zip(changed, reads, strict=True)])
+        streams = read.new_empty(len(changed), *read.shape[1:])
+        for (variant, place), out in zip(changed, streams, strict=True):
+            stream = read if beside is None or place < sublayer.n_heads else beside
+            losses.write_input(sublayer.number, variant, place, stream[variant], out)
         sublayer.project_each([streams], [[place] for _, place in changed], [qkv[variant] for variant, _ in changed])
     has_own_key_or_value = any(place >= sublayer.n_heads for _, place in changed)
     return sublayer.from_qkv(read, qkv, packed, per_head=has_own_key_or_value)
@@ -169,25 +173,22 @@ class _Losses:
         self._of_input, in_stream = change, self._model.from_depth(self._model.stream_of(change), 0)
         self._changes |= {(variant, 0): in_stream for variant in self._variants_of[0]}
 
+    def are_from(self, sublayer: Sublayer) -> bool:
+        return any(self._variants_of[source] for source in self._model.sources_of[sublayer.number])
+
     def record(self, sublayer: Sublayer, changes: Tensor) -> None:
         """`changes` are the sublayer's ablated outputs minus those of each variant."""
-        sources = self._model.sources_of[sublayer.number]
-        if not (needed := [source for source in sources if self._variants_of[source]]):
-            return
         weights = sublayer.output_weights() if isinstance(sublayer, SplitAttention) else None
-        for source in needed:
-            variants, head = sorted(self._variants_of[source]), source - sources.start
-            in_stream = changes[variants] if weights is None else changes[variants, :, head] @ weights[head]
-            in_stream = self._model.from_depth(in_stream, sublayer.number + 1)
-            self._changes.update(zip([(variant, source) for variant in variants], in_stream, strict=True))
+        for head, source in enumerate(self._model.sources_of[sublayer.number]):
+            for variant in self._variants_of[source]:  # one by one, since a list of them would be copied to the device
+                own = changes[variant].clone() if weights is None else changes[variant, :, head] @ weights[head]
+                self._changes[variant, source] = self._model.from_depth(own, sublayer.number + 1)
 
-    def input(self, number: int, place: tuple[int, int], streams: Stream) -> Stream:
-        """One variant's input at one destination of sublayer `number`."""
-        variant, total = place[0], widen(streams[place[0]]).clone()
-        depth = self._model.depths[self._firsts[number] + place[1]]
-        for source in self.into[number][place]:
-            total += self._model.to_depth(self._changes[variant, source], depth).to(total.device)
-        return total.to(streams.dtype)
+    def write_input(self, number: int, variant: int, place: int, stream: Stream, out: Stream) -> None:
+        """One variant's input at one destination of sublayer `number`. It is summed widely, and rounded once."""
+        depth, sources = self._model.depths[self._firsts[number] + place], self.into[number][variant, place]
+        *others, last = (self._model.to_depth(self._changes[variant, each], depth).to(out.device) for each in sources)
+        torch.add(sum(others, stream.to(out.device)), last, out=out)
 
     def layer_input(self, sublayer: Sublayer, own: Tensor | None) -> Tensor | None:
         """Every variant's embedding of the sublayer's `own`, which is ablated with the edge from `input`."""
@@ -198,5 +199,7 @@ class _Losses:
 
     def whole_input(self, number: int, streams: Stream) -> Stream:
         """Every variant's input, where a sublayer has only one."""
-        changed = {place[0]: self.input(number, place, streams) for place in self.into[number]}
-        return torch.stack([changed.get(variant, own) for variant, own in enumerate(streams)])
+        inputs = streams.clone(memory_format=torch.contiguous_format) if self.into[number] else streams.contiguous()
+        for variant, place in self.into[number]:
+            self.write_input(number, variant, place, streams[variant], inputs[variant])
+        return inputs
