@@ -206,7 +206,8 @@ class Example:
             if getattr(self, name) is not None:
                 require_text(f"An example's {name}", getattr(self, name))
         for name in ("accepted", "rejected", "_partner"):
-            object.__setattr__(self, name, text_tuple(f"An example's {name}", getattr(self, name)))
+            if type(texts := getattr(self, name)) is not tuple or texts:  # most are empty, and a draw makes several
+                object.__setattr__(self, name, text_tuple(f"An example's {name}", texts))
 
     @property
     def has_answer(self) -> bool:

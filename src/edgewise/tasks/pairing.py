@@ -22,7 +22,7 @@ from typing import Self
 
 from edgewise.errors import EdgewiseError
 from edgewise.tasks.examples import Example, Item, corrupted_of, has_answer, known_by, question_of
-from edgewise.tasks.prompting import Prompting, apply_template, preamble, prefixed, shot_count
+from edgewise.tasks.prompting import Prompting, apply_template, preamble, prefixed, prompt_of, shot_count
 
 _SHUFFLED_TOGETHER = 10
 
@@ -153,13 +153,13 @@ def with_partners(item: Item, pool: Pool, prompting: Prompting, subtask: str, lo
     if first is example:
         yield prefixed(prefix, replace(example, corrupted=example.clean))
         return
-    seen = {apply_template(prompting, shot).clean for shot in shots} - {first.clean}
+    seen = {prompt_of(prompting, shot) for shot in shots} - {first.clean}
     unseen = (partner for partner in chain([first], partners(islice(pool(), OTHER_DRAWS))) if partner.clean not in seen)
     for partner in islice(unseen, MAX_CANDIDATES):
         seen.add(partner.clean)
         wrong_answer = example.wrong_answer or (partner.answer if example.has_answer and partner.has_answer else None)
-        paired = replace(example, corrupted=partner.clean, wrong_answer=wrong_answer, _partner=known_by(partner))
-        yield prefixed(prefix, paired)
+        clean, corrupted = prefix + example.clean, prefix + partner.clean
+        yield replace(example, clean=clean, corrupted=corrupted, wrong_answer=wrong_answer, _partner=known_by(partner))
 
 
 def no_partner_error(subtask: str, item: Item) -> EdgewiseError:
@@ -187,7 +187,7 @@ def _draw_shots(pool: Pool, prompting: Prompting, avoid: set[str]) -> Sequence[I
         return prompting.worked[:count]
     shots: dict[str, Item] = {}
     for other in islice(pool(), OTHER_DRAWS + 2 * count):
-        prompt = apply_template(prompting, other).clean
+        prompt = prompt_of(prompting, other)
         if prompt not in avoid:
             shots[prompt] = other
             if len(shots) == count:

@@ -91,20 +91,31 @@ def shot_count(prompting: Prompting) -> int:
     return prompting.shots or len(prompting.worked) or DEFAULT_SHOTS
 
 
+def prompt_of(prompting: Prompting, item: Item) -> str:
+    """The clean prompt that `apply_template` gives, for which the whole example need not be made."""
+    if _keeps_its_spacing(prompting, item):
+        return prompting.template.removesuffix(SLOT) + question_of(item)
+    return _in_template(prompting, question_of(item))
+
+
+def _keeps_its_spacing(prompting: Prompting, item: Item) -> bool:
+    """Whether the answer still follows the example's own text."""
+    return isinstance(item, Example) and prompting.template.endswith(SLOT) and not prompting.reasons
+
+
+def _in_template(prompting: Prompting, question: str) -> str:
+    text = prompting.template.replace(SLOT, question).rstrip(" ")
+    return text + _spaced(text, THINK) if prompting.reasons else text
+
+
 def apply_template(prompting: Prompting, item: Item) -> Example:
     """`item` inside the template, with no instruction or shots yet."""
-    if isinstance(item, Example) and prompting.template.endswith(SLOT) and not prompting.reasons:
-        # The answer still follows the example's own text, so its spacing stays as written.
+    if isinstance(item, Example) and _keeps_its_spacing(prompting, item):
         return prefixed(prompting.template.removesuffix(SLOT), item)
-
-    def prompt(question: str) -> str:
-        text = prompting.template.replace(SLOT, question).rstrip(" ")
-        return text + _spaced(text, THINK) if prompting.reasons else text
-
-    clean = prompt(question_of(item))
+    clean = _in_template(prompting, question_of(item))
     if isinstance(item, Problem):
         return Example(clean, _spaced(clean, item.answer), spans=item.spans)
-    example = replace(item, clean=clean, corrupted=item.corrupted and prompt(item.corrupted))
+    example = replace(item, clean=clean, corrupted=item.corrupted and _in_template(prompting, item.corrupted))
     return with_answers(example, lambda answer: _spaced(clean, answer))
 
 
