@@ -189,8 +189,10 @@ def _read(chosen: Mapping[str, Sequence[Pair]], scorer: Scorer, on_progress: Pro
             found += scorer.engine.attention(batch, pooled=max(len(batch[0].clean) - _LONGEST_INPUT + 1, 1))
         return found
 
-    largest = [_largest(each) for subtask, pairs in chosen.items() for each in scorer.within_memory(pairs, read)]
-    on_progress(1)
+    largest = list[tuple[np.ndarray, np.ndarray]]()
+    for pairs in chosen.values():
+        largest += map(_largest, scorer.within_memory(pairs, read))
+        on_progress(1 / len(chosen))
     positions, percents = map(np.stack, zip(*largest, strict=True))
     texts = [_as_shown(pair, scorer.engine) for pairs in chosen.values() for pair in pairs]
     return Piece({"positions": positions, "percents": percents}, {"heads": scorer.engine.head_names(), "pairs": texts})

@@ -28,6 +28,7 @@ from pydantic import Field
 from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
 from edgewise.options.groups import AnalysisOptions
+from edgewise.progress import steps
 from edgewise.records import Number, Record, SparseRecord
 from edgewise.stats.estimates import LEVEL, Estimate
 from edgewise.stats.results import AnalysisSettings, Differences, SideBySide, Stability, StabilityTests, Verdict
@@ -160,7 +161,7 @@ def _judge_scores(a: MeasuredRun, b: MeasuredRun, analysis: AnalysisOptions, obs
     floor = pool([a.floor, b.floor], "floor").blocks if a.floor and b.floor else None
     by_subtask = [
         _evidence([ours], [theirs], floor, analysis, name=ours.name)
-        for ours in a.subtasks
+        for ours in steps(a.subtasks, "Comparing each subtask between the runs")
         for theirs in b.subtasks
         if ours.name == theirs.name
     ]
