@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 
-from benchmarks import engine, many_subtasks, report, scaling, stats, training
+from benchmarks import engine, large_graph, many_subtasks, report, scaling, stats, training
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -25,14 +25,18 @@ BENCHMARKS = {
     )
 }
 
+ON_REQUEST = {"large_graph": large_graph.large_graph, "compact_verdicts": large_graph.compact_verdicts}
+"""Each takes several minutes, and runs only if it is named."""
+
 if __name__ == "__main__":
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
-        sys.exit(f"Unknown benchmark {unknown.pop()}. Choose from {', '.join(BENCHMARKS)}.")
+    known = BENCHMARKS | ON_REQUEST
+    if unknown := set(sys.argv[1:]) - set(known):
+        sys.exit(f"Unknown benchmark {unknown.pop()}. Choose from {', '.join(known)}.")
     missed = False
     for name in sys.argv[1:] or BENCHMARKS:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            for row in pool.apply(BENCHMARKS[name]):
+            for row in pool.apply(known[name]):
                 print(row, flush=True)
                 missed |= not row.passes
     sys.exit(missed)

@@ -24,9 +24,12 @@ def around_difference(a: str, b: str, most: int) -> tuple[str, str]:
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    return csv_lines([columns]) + csv_lines(rows)
+
+
+def csv_lines(rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)  # with the default line ending, a cell with a carriage return is quoted too
-    writer.writerow(map(_as_text, columns))
     writer.writerows(map(_as_text, row) for row in rows)
     return text.getvalue().encode()
 

@@ -11,7 +11,7 @@ A file describes a graph by a few numbers if it is a regular transformer's, and 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import groupby
@@ -152,8 +152,11 @@ class Graph:
         return mask
 
     def edge_names(self) -> list[str]:
-        reads = zip(self.destinations, self.reads, strict=True)
-        return [f"{self.sources[source]}->{destination}" for destination, sources in reads for source in sources]
+        return [name for names in self.names_by_destination() for name in names]
+
+    def names_by_destination(self) -> Iterator[list[str]]:
+        for destination, sources in zip(self.destinations, self.reads, strict=True):
+            yield [f"{self.sources[source]}->{destination}" for source in sources]
 
     def edges_or_all(self, names: tuple[str, ...]) -> Indices:
         return self.edge_numbers(names) if names else np.arange(self.n_edges)

@@ -83,4 +83,4 @@ def patch_exactly(
 
 def layers_to_run(graph: Graph, edges: Indices) -> Indices:
     """For each edge, how many layers its patched run takes. The logits count as one."""
-    return graph.n_layers + 1 - graph.node_layers[graph.edge_targets[edges]]
+    return graph.n_layers + 1 - graph.node_layers[graph.destination_nodes[graph.ends_of(edges)[1]]]

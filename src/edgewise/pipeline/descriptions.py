@@ -63,6 +63,12 @@ def describe_circuits(
     return [Described(subtask=name, **piece.record) for name, piece in zip(work, pieces, strict=True)]
 
 
+def patched_pairs(n_subtasks: int) -> int:
+    """About how many pairs `describe_circuits` runs with one node patched."""
+    of_subtasks = min(n_subtasks * _OF_A_SUBTASK[0], _MOST_DESCRIPTIONS) * _OF_A_SUBTASK[1] if n_subtasks > 1 else 0
+    return _OF_THE_TASK[0] * _OF_THE_TASK[1] + of_subtasks
+
+
 def _largest(run: RunScores, subtask: str | None, most: int) -> list[str]:
     """If neurons were scored, a quarter as many of those come after the nodes."""
     graph, scores = run.graph, node_values(circuit := run.circuit(subtask))

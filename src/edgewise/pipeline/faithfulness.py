@@ -259,7 +259,7 @@ def _transfer_column(
 ) -> Piece:
     if drawn is None or not (pairs := make_pairs(scorer, drawn)[0]):
         return Piece({}, {"faithfulness": [None] * len(circuits), "error": [None] * len(circuits)})
-    masks = [np.isin(np.arange(scorer.model.network.graph.n_edges), edges) for edges in circuits]
+    masks = list(map(scorer.model.network.graph.mask_of, circuits))
     results = list(map(measure_circuits(scorer, {drawn.name: pairs}, [1.0], masks, on_progress).faithfulness, masks))
     return Piece({}, {"faithfulness": [r.faithfulness for r in results], "error": [r.error for r in results]})
 

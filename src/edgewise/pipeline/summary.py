@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from edgewise.circuits.compact import n_sampled
+from edgewise.circuits.graph import is_large
 from edgewise.circuits.soft import node_values
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import (
@@ -69,6 +71,11 @@ def describe_run(
     if not plan.scoring.random_weights:
         is_free_text = not (model.record.classifier or task.prompting.forced or task.prompting.reasons)
         notices += low_accuracy_notices(results, can_force=is_free_text)
+    if is_large(n_edges := model.graph.n_edges) and not plan.scoring.edges:
+        notices.append(
+            f"The likeness of scores is estimated from {n_sampled(n_edges):,} of the {n_edges:,} edges. That adds a "
+            f"standard error of up to {n_sampled(n_edges) ** -0.5:.2g}, which its intervals leave out."
+        )
     weights = ", with random weights" if plan.scoring.random_weights else ""
     return ScoringSummary(
         command=plan.command,

@@ -22,6 +22,7 @@ from edgewise.methods.interventions import Edges, Intervention, intervene, knock
 from edgewise.methods.scoring import BUCKETS
 from edgewise.models.quantised import stored_bytes
 from edgewise.options.groups import ScoringOptions
+from edgewise.pipeline.descriptions import FEWEST_EXAMPLES, patched_pairs
 from edgewise.pipeline.examples import SubtaskExamples
 from edgewise.pipeline.knockouts import SIZING_EXAMPLES, SMALL_CIRCUITS
 from edgewise.pipeline.pairs import make_pairs, response_limit
@@ -85,6 +86,8 @@ class Study:
         sizing = min(examples / 2, SIZING_EXAMPLES * n_subtasks) * len(SMALL_CIRCUITS)
         alone = has_tests * (sizing + examples / 2 * (partners + 1)) * speeds.alone
         exact_edge = examples * speeds.knocked_out / 2  # its run starts at its destination
+        is_described = examples >= FEWEST_EXAMPLES and not options.edges
+        described = is_described * patched_pairs(n_subtasks if plan.analysis else 1)
         stages = {
             "loading": loading,
             "the scores": examples * speeds.scoring,
@@ -96,7 +99,7 @@ class Study:
             "--positions": plan.positions * examples * speeds.scoring,
             "--verify": 2 * plan.verify * exact_edge,
             "--transfer": plan.transfer * examples * (n_subtasks + 2) * speeds.alone,
-            "the report": self._report_seconds(),
+            "the report": described * speeds.knocked_out + self._report_seconds(),
         }
         return Time({stage: seconds for stage, seconds in stages.items() if seconds}, search + alone)
 
@@ -168,7 +171,7 @@ def _speeds(scorer: Scorer, drawn: SubtaskExamples, model: ModelInfo, intervenes
     share = _cost(drawn, scorer.options, model) / _cost(trial, scorer.options, model)
     scoring, held_out = seconds * share / len(drawn.usable()), min(max(n, 2), ceil(len(drawn.usable()) / 2))
     if not (intervenes and (pairs := make_pairs(scorer, _first(drawn, held_out))[0])):
-        return _Speeds(scoring, 0, 0)
+        return _Speeds(scoring, scoring / scorer.options.passes(model.graph), 0)
     rng = np.random.default_rng(0)
     own = [rng.integers(n_edges, size=OWN_EDGES) for _ in range(3)]
     circuit = np.resize(rng.random(2**16 - 1) < max(SMALL_CIRCUITS), n_edges)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import groupby, starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from edgewise.circuits.compact import scores_bytes
 from edgewise.circuits.soft import SoftCircuit, helping_sign
 from edgewise.models.loading.folders import pinned
 from edgewise.options.commands import AttributeOptions, InspectOptions
@@ -128,7 +129,7 @@ def _memory(scorer: "Scorer") -> dict[str, int]:
     return {
         "the weights": sum(map(stored_bytes, scorer.model.source.parameters())),
         f"a batch of {scorer.batch_tokens:,} tokens": scorer.batch_tokens * transformer.bytes_per_token,
-        f"the scores of each subtask, in {blocks} blocks": 4 * transformer.graph.n_edges * blocks,
+        f"the scores of each subtask, in {blocks} blocks": scores_bytes(transformer.graph.n_edges, blocks, False),
     }
 
 

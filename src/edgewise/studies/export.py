@@ -1,6 +1,6 @@
 """`export`: a run's scores in formats that other tools read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from edgewise.circuits.files import to_mib
@@ -10,7 +10,7 @@ from edgewise.options.fields import command
 from edgewise.options.groups import DEFAULT_TOP
 from edgewise.store.folder import MARKER, SUMMARY, write_file
 from edgewise.studies.results import Run, as_run
-from edgewise.text import to_csv
+from edgewise.text import csv_lines
 
 
 @command(ExportOptions)
@@ -28,10 +28,10 @@ def export(options: ExportOptions) -> None:
     require_own_name(run, to)
     if format == "mib":
         soft = run.circuit(subtask)
-        content = to_mib(soft, soft.top(DEFAULT_TOP if top is None else top)).encode()
+        write_export(to, to_mib(soft, soft.top(DEFAULT_TOP if top is None else top)).encode())
     else:
-        content = _csv(run, subtask)
-    write_export(to, content)
+        run._scores.scored(subtask)  # refuses an unknown subtask before a file is begun
+        write_export(to, _csv(run, subtask))
 
 
 def require_own_name(run: Run, to: Path) -> None:
@@ -42,9 +42,10 @@ def require_own_name(run: Run, to: Path) -> None:
         raise EdgewiseError(f"{to} is the run's task. Choose another name.")
 
 
-def write_export(to: Path, content: bytes) -> None:
+def write_export(to: Path, content: bytes | Iterable[bytes]) -> None:
     if to.is_fifo() or to.is_char_device():  # such as /dev/stdout, which must not be replaced
-        to.write_bytes(content)
+        with to.open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
     else:
         write_file(to.resolve(), content)
 
@@ -53,11 +54,12 @@ def _own_files(folder: Path) -> list[Path]:
     return [folder / MARKER, folder / SUMMARY, folder / "report.html", *folder.glob("*/*.safetensors")]
 
 
-def _csv(run: Run, subtask: str | None) -> bytes:
-    def rows(name: str | None, *label: str) -> Iterator[tuple[object, ...]]:
-        return ((edge, float(f"{score:.9g}"), *label) for edge, score in run.circuit(name).scores.items())
-
-    names = [result.name for result in run._scores.scored(subtask)]
-    if run._record.command == "stability" and len(names) > 1:
-        return to_csv(["edge", "score", "subtask"], (row for name in names for row in rows(name, name)))
-    return to_csv(["edge", "score"], rows(subtask))
+def _csv(run: Run, subtask: str | None) -> Iterator[bytes]:
+    """A destination's edges at a time, since the names of a large graph's edges take gigabytes."""
+    graph, names = run._record.graph, [result.name for result in run._scores.scored(subtask)]
+    is_labelled = run._record.command == "stability" and len(names) > 1
+    yield csv_lines([["edge", "score", "subtask"][: 2 + is_labelled]])
+    for name in names if is_labelled else [subtask]:
+        scores, label = iter(run.circuit(name)._values), [name] * is_labelled
+        for edges in [run._record.arguments.edges] if run._record.arguments.edges else graph.names_by_destination():
+            yield csv_lines((edge, float(f"{next(scores):.9g}"), *label) for edge in edges)
