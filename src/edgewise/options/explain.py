@@ -17,6 +17,7 @@ class ExplainOptions(Saved):
         None, "A prompt of any length that leads elsewhere. By default this one, with its deciding tokens swapped."
     )
     answer: str | None = option(None, "What to explain, of one token or several. By default the top prediction.")
+    neurons: bool = option(False, "Also find the MLP neurons, or the experts, of most effect.")
     tokenizer: Any = option(None)
     progress: bool = option(True, is_stored=False)
     scoring: ScoringOptions = group("bos", "chat")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from edgewise.engine.batches import chunks
 from edgewise.methods.one_prompt.runs import Site
-from edgewise.methods.one_prompt.sites import Contrasted, Effect, Side
+from edgewise.methods.one_prompt.sites import Change, Contrasted, Effect, Side
 from edgewise.models.decoder.heads import SplitAttention
 from edgewise.models.decoder.sublayers import Sublayer
 from edgewise.models.decoder.transformer import LONG_ROW
@@ -30,26 +30,18 @@ def strongest_links(
     """The likeliest edge into each target and out of each source, and then the likeliest of the rest."""
     run = both.prompt.run
     links = [Link(a, b) for b in targets for a in sources if _can_read(both.prompt, b, a)]
-    outputs = {side: _new_outputs(side, [x for x in links if side.has(*x)]) for side in (both.prompt, both.contrast)}
+    outputs = {side: _new_outputs(side, links) for side in (both.prompt, both.contrast)}
 
     def estimate(link: Link) -> float:
-        return abs(
-            _estimate(both.prompt, link, outputs[both.prompt]) - _estimate(both.contrast, link, outputs[both.contrast])
-        )
+        lost, restored = (_estimate(side, link, own) for side, own in outputs.items())
+        return abs(restored - lost)
 
     links.sort(key=estimate, reverse=True)
     best = {*{x.source: x for x in reversed(links)}.values(), *{x.target: x for x in reversed(links)}.values()}
     links = sorted(links, key=lambda link: link not in best)[:most]
     links = [links[i] for i in run.affordable([link.target.token for link in links])]
-
-    def finals(side: Side, some: list[int]) -> Tensor:
-        patches = []
-        for link in (links[i] for i in some):
-            name = run.sublayer_of(link.target.source).name
-            patches.append(side.patch(link.target, {name: outputs[side][link].expand_as(side.run.outputs[name])}))
-        return side.run.patched(patches)
-
-    return dict(zip(links, both.effects(links, finals)[0], strict=True))
+    changes = [Change(link.target, {side: own[link] for side, own in outputs.items() if link in own}) for link in links]
+    return dict(zip(links, both.effects(changes)[0], strict=True))
 
 
 def _can_read(side: Side, target: Site, source: Site) -> bool:
@@ -61,7 +53,7 @@ def _can_read(side: Side, target: Site, source: Site) -> bool:
 def _new_outputs(side: Side, links: Sequence[Link]) -> dict[Link, Tensor]:
     """For each edge, what its target's sublayer gives at the target's token when the edge is patched."""
     into = defaultdict[Sublayer, list[Link]](list)
-    for link in links:
+    for link in (link for link in links if all(end.token in side.places for end in link)):
         into[side.run.sublayer_of(link.target.source)].append(link)
     found = {}
     for sublayer, own in into.items():

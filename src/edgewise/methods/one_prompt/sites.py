@@ -11,12 +11,11 @@ A circuit runs alone on the prompt's embeddings, with every other site's output 
 choose which sites are patched and which join the circuit, and give no figure.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -49,30 +48,52 @@ class Tested(NamedTuple):
     knocked_out: float
 
 
+class Change(NamedTuple):
+    """A patch of a site, or of something that acts only through that site, such as an edge into it or a neuron."""
+
+    site: Site
+    outputs: "Mapping[Side, Tensor] | None" = None
+    """On each side that can be patched, its sublayer's new output at its token. By default it is the other run's."""
+
+
 @dataclass(frozen=True, eq=False)
 class Side:
     """One of the two runs, as a place to patch. Sites are given at the prompt's tokens."""
 
     run: PromptRun
-    donor: Parts
-    """The other run's outputs, at this one's tokens."""
+    other: PromptRun
+    counterparts: list[int]
+    """The other run's token for each of this one's."""
     places: dict[int, int]
     """This run's token for each of the prompt's that can be patched here."""
 
-    def has(self, *sites: Site) -> bool:
-        return all(site.token in self.places for site in sites)
+    @cached_property
+    def donor(self) -> Parts:
+        """The other run's outputs, at this one's tokens."""
+        return {name: x[self.counterparts] for name, x in self.other.outputs.items()}
 
     def at(self, site: Site) -> Site:
         return Site(site.source, self.places[site.token])
 
-    def patch(self, site: Site, donor: Parts | None = None) -> Patch:
-        return Patch(self.run.marking([self.at(site)]), donor or self.donor)
+    def takes(self, change: Change) -> bool:
+        return change.site.token in self.places if change.outputs is None else self in change.outputs
 
-    def direct(self, site: Site) -> FinalStream:
-        """The run in which only the output reads the patched site."""
-        run = self.run
-        change = run.change_in_stream(self.at(site), self.donor, len(run.model.sublayers))
-        return run.final + run.recording.packed.at_scored(change).to(run.final)
+    def patched(self, changes: Sequence[Change]) -> FinalStream:
+        return self.run.patched([Patch(self.run.marking([self.at(x.site)]), self._donor_of(x)) for x in changes])
+
+    def direct(self, changes: Sequence[Change]) -> FinalStream:
+        """The runs in which only the logits read each change."""
+        run, finals = self.run, self.run.final.repeat(len(changes), 1, 1)
+        for final, change in zip(finals, changes, strict=True):
+            added = run.change_in_stream(self.at(change.site), self._donor_of(change), len(run.model.sublayers))
+            final += run.recording.packed.at_scored(added).to(final)
+        return finals
+
+    def _donor_of(self, change: Change) -> Parts:
+        if change.outputs is None:
+            return self.donor
+        name = self.run.sublayer_of(change.site.source).name
+        return {name: change.outputs[self].expand_as(self.run.outputs[name])}
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,8 +111,8 @@ class Contrasted:
         back = [owners.get(place, 0) for place in range(theirs.n_tokens)]
         return Contrasted(
             pair,
-            Side(ours, {name: x[places] for name, x in theirs.outputs.items()}, dict(enumerate(range(len(places))))),
-            Side(theirs, {name: x[back] for name, x in ours.outputs.items()}, {t: p for p, t in owners.items()}),
+            Side(ours, theirs, places, {token: token for token in range(len(places))}),
+            Side(theirs, ours, back, {token: place for place, token in owners.items()}),
         )
 
     @property
@@ -99,45 +120,35 @@ class Contrasted:
         return self.prompt.run.log_odds - self.contrast.run.log_odds
 
     @cached_property
-    def estimates(self) -> Float[Tensor, "token source"]:
-        """Of each site's effect: the trapezoid rule along the line between the two prompts' embeddings."""
-        (run, donor), other = (self.prompt.run, self.prompt.donor), self.contrast.run
-        places = [place - run.start for place in self.pair.counterparts[run.start :]]
-        ends = run.gradients, {name: x[places] for name, x in other.gradients.items()}
-        total = sum(run.estimates(donor, gradients) for gradients in ends) / 2
+    def gradients(self) -> Parts:
+        """At the prompt's tokens, their mean along the line between the two embeddings, by the trapezoid rule."""
+        side, run = self.prompt, self.prompt.run
+        total = {name: (x + side.other.gradients[name][side.counterparts]) / 2 for name, x in run.gradients.items()}
         for step in range(1, _STEPS):
-            total += run.estimates(donor, run.gradients_from(donor["input"].lerp(run.outputs["input"], step / _STEPS)))
-        return -torch.as_tensor(total) / _STEPS
+            for name, x in run.gradients_from(side.donor["input"].lerp(run.outputs["input"], step / _STEPS)).items():
+                total[name] += x
+        return {name: x / _STEPS for name, x in total.items()}
+
+    @cached_property
+    def estimates(self) -> Float[Tensor, "token source"]:
+        """Of the size of each site's effect."""
+        return self.prompt.run.estimates(self.prompt.donor, self.gradients).abs()
 
     @cached_property
     def ranked(self) -> list[Site]:
-        """Every site of a head, an MLP or a mixer that can matter, by the size of its estimate."""
-        sizes = self.estimates[:, 1:].abs()
+        """Every site of a head, an MLP or a mixer that can matter, the most promising first."""
+        sizes = self.estimates[:, 1:]
         order = sizes.flatten().argsort(descending=True, stable=True)[: int(sizes.count_nonzero())].tolist()
         return [Site(1 + i % sizes.shape[1], i // sizes.shape[1]) for i in order]
 
-    def effects(
-        self, needed: Sequence[Sequence[Site]], finals: Callable[[Side, list[int]], FinalStream]
-    ) -> tuple[list[Effect], FinalStream]:
-        """Of some patches, each of which `needed` some sites. `finals` runs those with the given numbers on one side.
-
-        The final streams are those of the prompt's side.
-        """
-        ours, theirs, everything = self.prompt.run, self.contrast.run, list(range(len(needed)))
-        possible = [i for i in everything if self.contrast.has(*needed[i])]
-        knocked_out = finals(self.prompt, everything)
-        back = theirs.log_odds_of(finals(self.contrast, possible)) if possible else []
+    def effects(self, changes: Sequence[Change], *, direct: bool = False) -> tuple[list[Effect], FinalStream]:
+        """With the final stream of the prompt's run under each change."""
+        ours, theirs, finals = self.prompt.run, self.contrast.run, Side.direct if direct else Side.patched
+        possible = [i for i, change in enumerate(changes) if self.contrast.takes(change)]
+        back = theirs.log_odds_of(finals(self.contrast, [changes[i] for i in possible]))
         restored = {i: value - theirs.log_odds for i, value in zip(possible, back, strict=True)}
-        lost = [ours.log_odds - value for value in ours.log_odds_of(knocked_out)]
-        return [Effect(lost[i], restored.get(i)) for i in everything], knocked_out
-
-    def total_effects(self, sites: Sequence[Site]) -> tuple[list[Effect], FinalStream]:
-        needed = [[site] for site in sites]
-        return self.effects(needed, lambda side, some: side.run.patched([side.patch(sites[i]) for i in some]))
-
-    def direct_effects(self, sites: Sequence[Site]) -> tuple[list[Effect], FinalStream]:
-        needed = [[site] for site in sites]
-        return self.effects(needed, lambda side, some: torch.stack([side.direct(sites[i]) for i in some]))
+        without = finals(self.prompt, changes)
+        return [Effect(ours.log_odds - x, restored.get(i)) for i, x in enumerate(ours.log_odds_of(without))], without
 
     def share_kept(self, log_odds: float) -> float | None:
         """Of the difference between the two prompts."""

@@ -1,6 +1,6 @@
 """The explanation of one pair: its strongest sites, the edges between them, and its circuit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,10 +9,10 @@ import torch
 from edgewise.engine.pairs import Pair
 from edgewise.methods.nodes import Prediction
 from edgewise.methods.one_prompt.links import strongest_links
+from edgewise.methods.one_prompt.neurons import promising_neurons
 from edgewise.methods.one_prompt.runs import PromptRun, Site
-from edgewise.methods.one_prompt.sites import Contrasted, Effect, Tested
+from edgewise.methods.one_prompt.sites import Change, Contrasted, Effect, Tested
 from edgewise.models.loading.language_model import LanguageModel
-from edgewise.models.tensors import FinalStream
 from edgewise.models.tokenizer import Tokenizer
 from edgewise.pipeline.explaining.prompts import Asked, with_default_contrast
 from edgewise.progress import ProgressCallback
@@ -29,25 +29,28 @@ from edgewise.store.explanation import (
 )
 
 PATCHED_SITES, DRAWN_SITES, PATCHED_EDGES = 40, 20, 30
+PATCHED_NEURONS, SHOWN_NEURONS = 30, 15
 _INPUTS, _PREDICTIONS = 6, 5
 _WEAKEST_EDGE = 0.01  # as a share of the strongest site's effect
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def explain_pair(model: LanguageModel, asked: Asked, batch_tokens: int, on_progress: ProgressCallback) -> Explanation:
+def explain_pair(
+    model: LanguageModel, asked: Asked, with_neurons: bool, batch_tokens: int, on_progress: ProgressCallback
+) -> Explanation:
     is_default = asked.pair.clean == asked.pair.corrupted
     pair = with_default_contrast(model, asked, batch_tokens) if is_default else asked.pair
     on_progress(0.2)
-    both = Contrasted.of(model.transformer, pair, batch_tokens)
+    both, graph = Contrasted.of(model.transformer, pair, batch_tokens), model.transformer.graph
     words, run, promising = _Words(both, model.tokenizer), both.prompt.run, both.ranked[:PATCHED_SITES]
     on_progress(0.2)
 
     tried = [promising[i] for i in run.affordable([site.token for site in promising])]
-    effects, finals = both.total_effects(tried)
-    strongest = sorted(range(len(tried)), key=lambda i: -abs(effects[i].mean))[:DRAWN_SITES]
-    drawn = [tried[i] for i in strongest]
-    sites = list(words.described(drawn, [effects[i] for i in strongest], finals[strongest]))
+    names = [words.node_at(site).name for site in tried]
+    sites = words.strongest(names, [Change(site) for site in tried], DRAWN_SITES)
+    drawn = [Site(graph.sources.index(site.name), site.position - run.start) for site in sites]
+    neurons = words.strongest(*promising_neurons(both, PATCHED_NEURONS), SHOWN_NEURONS) if with_neurons else None
     on_progress(0.2)
 
     links = strongest_links(both, [*_changed_inputs(both), *drawn], drawn, PATCHED_EDGES)
@@ -60,7 +63,7 @@ def explain_pair(model: LanguageModel, asked: Asked, batch_tokens: int, on_progr
 
     in_order = list(dict.fromkeys([*drawn, *both.ranked]))
     sizes = [_circuit_test(both, tested) for tested in both.grown(in_order, len(drawn))]
-    members, graph = in_order[: sizes[-1].size], model.transformer.graph
+    members = in_order[: sizes[-1].size]
     circuit = SiteCircuit(
         **dict(sizes[-1]),
         sites=[(graph.sources[site.source], run.start + site.token) for site in members],
@@ -82,6 +85,7 @@ def explain_pair(model: LanguageModel, asked: Asked, batch_tokens: int, on_progr
         sizes=sizes,
         n_sites=len(pair.clean) * (len(graph.sources) - 1),
         n_untried=len(promising) - len(tried),
+        neurons=neurons,
     )
 
 
@@ -89,7 +93,7 @@ def _changed_inputs(both: Contrasted) -> list[Site]:
     """The embeddings of the tokens that the contrast lacks, as far as they matter most."""
     pair, start = both.pair, both.prompt.run.start
     changed = [i - start for i, place in enumerate(pair.counterparts) if pair.clean[i] != pair.corrupted[place]]
-    return [Site(0, token) for token in sorted(changed, key=lambda token: -abs(both.estimates[token, 0]))[:_INPUTS]]
+    return [Site(0, token) for token in sorted(changed, key=lambda token: -both.estimates[token, 0])[:_INPUTS]]
 
 
 def _figures(effect: Effect) -> dict[str, float | None]:
@@ -144,27 +148,30 @@ class _Words:
         run = self.both.prompt.run
         return NodeAt(name=run.model.graph.sources[site.source], position=run.start + site.token)
 
-    def described(
-        self, sites: Sequence[Site], effects: Sequence[Effect], finals: FinalStream
-    ) -> Iterator[ExplainedSite]:
-        """`finals` are those of the prompt's run without each site."""
-        if not sites:
-            return
-        run, (direct, written) = self.both.prompt.run, self.both.direct_effects(sites)
-        prediction = Prediction([self.pair], run.logits, self.both.contrast.run.logits)
-        is_direct = [acts_directly(a.mean, b.mean) for a, b in zip(effects, direct, strict=True)]
-        shown = written.where(torch.tensor(is_direct, device=finals.device)[:, None, None], finals)
-        ids = torch.cat([prediction.tokens(logits).ids[:, 0] for logits in run.logits_of(shown)]).tolist()
-        for site, effect, own, (promotes, suppresses) in zip(sites, effects, direct, ids, strict=True):
-            yield ExplainedSite(
-                **dict(self.node_at(site)),
-                token=self.tokens[run.start + site.token],
-                layer=int(run.model.graph.node_layers[site.source]),
-                **_figures(effect),
+    def strongest(self, names: Sequence[str], changes: Sequence[Change], most: int) -> list[ExplainedSite]:
+        """Patches them all, and describes those of most effect."""
+        both, run = self.both, self.both.prompt.run
+        effects, finals = both.effects(changes)
+        chosen = sorted(range(len(changes)), key=lambda i: -abs(effects[i].mean))[:most]
+        direct, written = both.effects([changes[i] for i in chosen], direct=True)
+        for place, i in enumerate(chosen):
+            if not acts_directly(effects[i].mean, direct[place].mean):
+                written[place] = finals[i]
+        prediction = Prediction([self.pair], run.logits, both.contrast.run.logits)
+        moved = [ids for logits in run.logits_of(written) for ids in prediction.tokens(logits).ids[:, 0].tolist()]
+        return [
+            ExplainedSite(
+                name=names[i],
+                position=run.start + changes[i].site.token,
+                token=self.tokens[run.start + changes[i].site.token],
+                layer=int(run.model.graph.node_layers[changes[i].site.source]),
+                **_figures(effects[i]),
                 direct=own.mean,
                 promotes=list(map(self.tokenizer.spelling, promotes)),
                 suppresses=list(map(self.tokenizer.spelling, suppresses)),
             )
+            for i, own, (promotes, suppresses) in zip(chosen, direct, moved, strict=True)
+        ]
 
     def _spellings(self, run: PromptRun) -> list[str]:
         """The answer's last token is not read, but may complete a character."""

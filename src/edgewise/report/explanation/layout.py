@@ -18,7 +18,7 @@ Point = tuple[float, float]
 
 BOX_HEIGHT = 14
 _WIDEST, _TALLEST, _MOST_TOKENS = 740, 350, 80
-_GAP, _LETTER, _LONGEST_LABEL, _ROUNDS = 16, 6.2, 14, 200
+_GAP, _CLEARANCE, _LETTER, _LONGEST_LABEL, _ROUNDS = 16, 2, 6.2, 14, 200
 
 
 class Box(NamedTuple):
@@ -61,20 +61,20 @@ class Layout:
 
     def route(self, source: Key, target: Key, number: int) -> list[Point]:
         """A taut string from the top of one box to the bottom of the other. Its `number` keeps it off the others."""
-        a, b, half = self.boxes[source], self.boxes[target], BOX_HEIGHT / 2
+        a, b, half = self.boxes[source], self.boxes[target], BOX_HEIGHT / 2 + _CLEARANCE
         first, last = (_port(a, b), self.y(a.row) + half), (_port(b, a), self.y(b.row) - half)
         margin = 3 + 1.2 * (number % 5)
         points, limits = [first], []
         for row in range(a.row + 1, b.row):
             x = first[0] + (last[0] - first[0]) * (self.y(row) - first[1]) / (last[1] - first[1])
             limits += 2 * [min(self._gaps(row, margin), key=lambda gap: max(gap[0] - x, x - gap[1]))]
-            points += [(x, self.y(row) - half - 1), (x, self.y(row) + half + 1)]
+            points += [(x, self.y(row) - half), (x, self.y(row) + half)]
         points.append(last)
         for _ in range(_ROUNDS):
             for i, (low, high) in enumerate(limits, 1):
                 (x0, y0), (_, y), (x1, y1) = points[i - 1 : i + 2]
                 points[i] = min(max(x0 + (x1 - x0) * (y - y0) / (y1 - y0), low), high), y
-        return points
+        return [(first[0], first[1] - _CLEARANCE), *points, (last[0], last[1] + _CLEARANCE)]
 
     def _gaps(self, row: int, margin: float) -> list[tuple[float, float]]:
         taken = sorted((box.x - box.width / 2, box.x + box.width / 2) for box in self.boxes.values() if box.row == row)
