@@ -96,15 +96,15 @@ def _listed_graph(cfg: dict[str, Any], n_edges: int) -> Graph | None:
     return graph if sum(len(range(len(graph.sources))[s.start : s.stop]) for s in graph.reads) == n_edges else None
 
 
-def read_circuit(graph: Graph, given: object) -> Selection:
+def read_circuit(graph: Graph, given: object, kind: type[Selection] = Selection) -> Selection:
     """Text is a file's name if there is such a file, or if it looks like one. Otherwise it lists names."""
     if isinstance(given, HardCircuit):
         return Selection.of_edges(graph, mask_on(graph, given))
     if isinstance(given, Path) or (isinstance(given, str) and _is_file_name(given)):
-        return _read_file(graph, Path(given).expanduser())
+        return _read_file(graph, Path(given).expanduser(), kind)
     if (names := listed_names(given)) is None:
         raise EdgewiseError(f"A circuit is a HardCircuit, the names of edges or nodes, or a file, not {given!r}.")
-    return Selection.named(graph, names)
+    return kind.named(graph, names)
 
 
 def listed_names(given: object) -> list[Any] | None:
@@ -127,7 +127,7 @@ def _is_file_name(text: str) -> bool:
     return bool(_FILE_NAME.fullmatch(text)) or os.path.isfile(text)  # noqa: PTH113  (Path fails on a long list)
 
 
-def _read_file(graph: Graph, path: Path) -> Selection:
+def _read_file(graph: Graph, path: Path, kind: type[Selection]) -> Selection:
     """MIB's JSON, or names as plain text or as a JSON list."""
     if _JSON_OBJECT.match(content := _bytes_of(path)):
         if not (hard := read_mib(path)[1]).edges:
@@ -137,7 +137,7 @@ def _read_file(graph: Graph, path: Path) -> Selection:
             )
         return read_circuit(graph, hard)
     try:
-        return Selection.named(graph, _names_in(_CODE_FENCE.sub("", content.decode("utf-8-sig")), "it"))
+        return kind.named(graph, _names_in(_CODE_FENCE.sub("", content.decode("utf-8-sig")), "it"))
     except UnicodeDecodeError:
         raise EdgewiseError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except EdgewiseError as error:

@@ -14,8 +14,10 @@ import numpy as np
 
 from edgewise.circuits.graph import Graph, shape_of
 from edgewise.circuits.hard import Selection
+from edgewise.circuits.neuron_circuits import WithNeurons
 from edgewise.circuits.soft import helping_sign
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
+from edgewise.findings.neurons import neuron_findings
 from edgewise.options.groups import ScoringOptions, has_direction
 from edgewise.stats.accuracy import only_forced_shows_skill, wilson
 from edgewise.stats.estimates import Estimate, PatchingResult
@@ -198,6 +200,8 @@ def _few_distinct_prompts(results: Sequence[SubtaskResult]) -> Iterator[str]:
 
 def intervention_findings(found: Interventions, arguments: RunArguments, has_nodes: bool) -> Iterator[str]:
     """What a run's stages after scoring found, with its curves last."""
+    if found.neurons:
+        yield from neuron_findings(found.neurons)
     if found.refined_edges:
         checked = ", and a check of the top edges includes them" if found.verification else ""
         yield f"The scores of {counted(found.refined_edges, 'edge')}, the largest, come from exact patching{checked}."
@@ -300,8 +304,11 @@ def signed_ranking_notice(scored_under: str, judged_by: str) -> str:
 def circuit_notices(chosen: Selection, knockout: bool) -> Iterator[str]:
     if knockout and chosen.nodes[: chosen.graph.n_inputs].all():
         yield "The knockout includes `input`, without which nothing is left. Leave it out to test the other nodes."
+    if isinstance(chosen, WithNeurons) and chosen.has_only_neurons and not knockout:
+        yield "The circuit names only neurons, so every other neuron is ablated, and attention is kept."
     is_mlp = np.array([name.startswith("m") and not chosen.graph.layers for name in chosen.graph.nodes])
-    if not knockout and chosen.nodes.any() and is_mlp.any() and not chosen.nodes[is_mlp].any():
+    has_mlp = isinstance(chosen, WithNeurons) or chosen.nodes[is_mlp].any()
+    if not knockout and chosen.nodes.any() and is_mlp.any() and not has_mlp:
         yield "The circuit names no MLP, so every MLP is ablated. To keep them, as most papers do, add m*."
     is_norm = np.array([name.startswith("n") and not chosen.graph.layers for name in chosen.graph.nodes])
     if not knockout and chosen.nodes.any() and not chosen.nodes[is_norm].all():

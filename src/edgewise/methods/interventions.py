@@ -25,6 +25,7 @@ from edgewise.circuits.hard import Mask
 from edgewise.engine.batches import Batch
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.experiment import Experiment, require_finite
+from edgewise.methods.neurons import with_neurons
 from edgewise.models.tensors import FinalStream, Logits
 from edgewise.models.tokenizer import Tokens
 from edgewise.progress import ProgressCallback, ignore_progress
@@ -50,10 +51,12 @@ def run_circuits(
     as_knockouts: bool = False,
 ) -> Float[Tensor, "circuit pair ..."]:
     """The pairs are in order of their `index`. `as_knockouts` gives the same, and sooner if `are_knockouts`."""
-    values, indices = [], []
+    values, indices, run = [], [], _by_knockouts if as_knockouts else _by_runner
+    if len(circuits[0]) > experiment.model.graph.n_edges:
+        run = with_neurons
     for batch in experiment.batches(on_progress):
         measure, results = measure_on(experiment, batch), []
-        for final in (_by_knockouts if as_knockouts else _by_runner)(experiment, batch, circuits):
+        for final in run(experiment, batch, circuits):
             results.append(measure(final))
             batch.on_progress(1 / len(circuits))
         values.append(require_finite(torch.stack(results), "values of the metric").cpu().double())

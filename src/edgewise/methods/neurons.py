@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from edgewise.circuits.graph import Indices
+from edgewise.circuits.hard import Mask
 from edgewise.circuits.neurons import NeuronNames
 from edgewise.engine.batches import Batch, chunks
 from edgewise.errors import EdgewiseError
@@ -175,6 +176,18 @@ def patch_neurons(experiment: Experiment, batch: Batch, numbers: Indices) -> Ten
                 write = mlp(clean.activations[mlp.number].read.expand(len(some), -1, -1), batch.packed).write
             scores[:, some] = widen(metric(clean.with_write(mlp, write)) - baseline).cpu().double().T
     return scores
+
+
+def with_neurons(experiment: Experiment, batch: Batch, circuits: Sequence[Mask]) -> Iterator[FinalStream]:
+    """Runs circuits whose masks have every edge and then every neuron, true where it is kept."""
+    model, neurons = _decoder(batch), neurons_of(batch.model)
+    with reading_ablated(experiment, batch, neurons.sites) as ablated:
+        runner = experiment.runner_on(batch)
+    for circuit in circuits:
+        edges, kept = np.split(circuit, [model.graph.n_edges])
+        with replacing(model, batch.packed, ablated, neurons.masks(np.flatnonzero(~kept))):
+            final = model.final_stream(batch.clean, batch.packed) if edges.all() else runner.run(edges, batch.clean)
+        yield final
 
 
 def neurons_knocked_out(experiment: Experiment, batch: Batch, sets: Sequence[Indices]) -> Iterator[FinalStream]:

@@ -253,11 +253,12 @@ class EvaluateOptions(ReloadOptions):
 
     run: Any = _RUN
     top: int | None = option(None, "Keep this many edges. Without it: the curve, CPR and CMD.", ge=0)
+    neurons: int | None = option(None, "Take this many top neurons instead, of a run that scored them.", ge=1)
     rank: str = option(
         "absolute", "How --top is chosen. The second is by how much an edge helps.", choices=("absolute", "signed")
     )
     circuit: Any = option(
-        None, "Run this circuit instead: MIB's JSON, or heads and MLPs as in 'a9.h9,a10.h0,m*', or a file of those."
+        None, "Run this circuit instead: MIB's JSON, or nodes as in 'a9.h9,m*,m10.n5', or a file of those."
     )
     knockout: bool = option(False, "Ablate the circuit, and keep the rest.")
     metric: Metric | None = option(None, "What to judge by. By default the run's own metric.", choices=METRICS)
@@ -274,13 +275,18 @@ class EvaluateOptions(ReloadOptions):
 
     @property
     def is_curve(self) -> bool:
-        return self.top is None and self.circuit is None
+        return self.top is None and self.circuit is None and self.neurons is None
 
     def refusals(self) -> Mapping[str, bool]:
         instead = "The whole curve has both rankings." if self.is_curve else "A given circuit is run as it is."
         return {
             "A knockout is of one circuit. Give `top` or `circuit`.": self.knockout and self.is_curve,
-            f"`rank` chooses the `top` edges. {instead}": self.top is None and self.rank != "absolute",
+            f"`rank` chooses the `top` edges. {instead}": (
+                self.top is None and self.neurons is None and self.rank != "absolute"
+            ),
+            "`neurons` chooses the circuit. Leave out `top` and `circuit`, or name the neurons in `circuit`.": (
+                self.neurons is not None and not (self.top is None and self.circuit is None)
+            ),
         }
 
 

@@ -12,6 +12,8 @@ from edgewise.records import Record
 from edgewise.report import circuit, comparison, discover, families, knockouts, pairs, positions, subtasks, track, train
 from edgewise.report.explanation.sections import explanation_sections, strongest_nodes
 from edgewise.report.figures import ALTAIR_LOCK, Figure, Section, Table
+from edgewise.report.neurons import neuron_tables, top_neurons_table
+from edgewise.stats.neurons import NeuronScore
 from edgewise.stats.results import CircuitOutline, CoreEdge, Differences, EdgeScore, EdgeTable, Gap, StabilityStatistics
 from edgewise.stats.top_edges import NodesByPosition, PositionGap
 from edgewise.store.evaluations import VerifiedEdge
@@ -33,6 +35,7 @@ from edgewise.store.summaries import (
 AnySummary = TypeVar("AnySummary", bound=Summary)
 _SIGNED: dict[type[Record], tuple[str, ...]] = {
     EdgeScore: ("score",),
+    NeuronScore: ("score",),
     CoreEdge: ("score",),
     CircuitOutline: ("node_scores", "node_edges"),
     EdgeTable: ("scores", "mean"),
@@ -77,6 +80,8 @@ def closing_tables(summary: Summary) -> Iterator[Table]:
             yield track.checkpoints_table(summary)
         case SweepSummary():
             yield comparison.swept_models(summary.models)
+    if isinstance(summary, RunSummary) and (neurons := as_shown(summary).neurons):
+        yield top_neurons_table(summary, neurons, 10)
 
 
 def _evidence(summary: Summary) -> Iterator[Section]:
@@ -88,6 +93,7 @@ def _evidence(summary: Summary) -> Iterator[Section]:
                 yield from circuit.circuit_sections(summary)
             if summary.positions:
                 yield from positions.position_figures(summary.positions, dict(summary).get("differences", ()))
+            yield from neuron_tables(summary)
             yield from circuit.evidence_sections(summary)
         case ComparisonSummary() | ChainOfThoughtReproduction():
             yield from comparison.comparison_figures(summary.runs, summary.pairs)
@@ -154,6 +160,8 @@ def as_shown(summary: AnySummary) -> AnySummary:
 def _turned(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_turned, value))
+    if isinstance(value, dict):
+        return {key: _turned(each) for key, each in value.items()}
     if not isinstance(value, Record):
         return value
     signed = {name for kind, names in _SIGNED.items() if isinstance(value, kind) for name in names}

@@ -15,6 +15,7 @@ from edgewise.stats.comparison import ComparisonStatistics, RunPair, RunRow
 from edgewise.stats.descriptions import Described
 from edgewise.stats.estimates import Interval, PatchingResult
 from edgewise.stats.groups import Explanation, MarkingNode, Separation
+from edgewise.stats.neurons import NeuronSummary
 from edgewise.stats.results import CircuitOutline, Contrast, GroupTests, PairTest, StabilityStatistics, SubtaskRow
 from edgewise.stats.top_edges import PositionStatistics
 from edgewise.store.evaluations import Curve, Transfer, Verification
@@ -181,6 +182,7 @@ class Interventions(Record):
     knockouts: IfPresent[list[PairTest]] = None
     transfer: IfPresent[Transfer] = None
     positions: IfPresent[Positions] = None
+    neurons: IfPresent[NeuronSummary] = None
     curves: IfPresent[list[Curve]] = None
     examples: IfPresent[list[ExamplePair]] = None
     descriptions: IfPresent[list[Described]] = None

@@ -5,6 +5,7 @@ Its CMD is the area under |1 − faithfulness|, with edges ranked by the size of
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -14,6 +15,8 @@ import numpy as np
 from edgewise.circuits.files import read_circuit, unchosen_scores
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import HardCircuit, Mask, Selection, random_like
+from edgewise.circuits.neuron_circuits import WithNeurons
+from edgewise.circuits.neurons import NeuronNames
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import circuit_notices, disagreement_finding, signed_ranking_notice
@@ -71,6 +74,7 @@ class Evaluated(dict[str, Any]):
     full_forced_accuracy = _Key[float | None]()
 
     edges = _Key[int | None]()
+    neurons = _Key[int | None]()
     metric = _Key[float | None]()
     faithfulness = _Key[float | None]()
     error = _Key[float | None]()
@@ -107,12 +111,14 @@ class Evaluated(dict[str, Any]):
         yield from self.get("differs_from_mib", ())
 
     def _of_circuit(self) -> Iterator[str]:
-        edges = counted(self["edges"], "edge")
+        sizes = {"edge": self["edges"], "neuron": self.neurons}
+        edges = " and ".join(counted(n, what) for what, n in sizes.items() if n) or "0 edges"
         subject = f"Without {edges}, the model" if self.get("knockout") else f"A circuit of {edges}"
         error = "" if self.error is None else f" ± {self.error:.2f}"
         yield f"{subject} has a faithfulness of {_figure(self.faithfulness)}{error}, {self._where()}."
         if self.random:
-            yield f"Random edges in their place give {', '.join(map(_figure, self.random))}."
+            kind = "ones" if self.neurons else "edges"
+            yield f"Random {kind} in their place give {', '.join(map(_figure, self.random))}."
         for name, key in ("accuracy", "accuracy"), ("forced accuracy", "forced_accuracy"):
             if key in self:
                 yield f"Its {name} is {self[key]:.0%}, and the whole model's is {self[f'full_{key}']:.0%}."
@@ -163,8 +169,9 @@ def _lines(table: "pd.DataFrame") -> list[str]:
 def evaluate(options: EvaluateOptions) -> Evaluated:
     """Run the `top` edges of a run's circuit, pruned, or a given `circuit`; with neither, the whole curve.
 
-    `circuit` is a `HardCircuit`, the names of edges or of nodes, or a file of such names or of MIB's JSON. It is not
-    pruned. If MIB's JSON has scores and no edge chosen, `top` chooses among them.
+    `circuit` is a `HardCircuit`, the names of edges, nodes or neurons, or a file of such names or of MIB's JSON. It is
+    not pruned. If MIB's JSON has scores and no edge chosen, `top` chooses among them. `neurons` takes that many of the
+    run's top neurons. A circuit of neurons alone is run with all of attention.
     With `knockout`, the circuit is ablated and the rest of the model is kept.
     By key, the result is what the command prints. `random` circuits of the same size are run beside each.
     `metric` is what the circuits are judged by, by default the run's own. The run's scores rank the edges under any.
@@ -178,12 +185,10 @@ def evaluate(options: EvaluateOptions) -> Evaluated:
         raise EdgewiseError("Only the whole curve, of a run that has a folder, can be saved.")
     is_own_metric = _is_own_metric(run, options.metric, save)
     scoring = own_options(run._record, objects) if is_own_metric else options_under(run._record, objects["metric"])
-    graph, chosen = run._record.graph, _choose_circuits(run, options.top, options.circuit, rank, subtask)
-    circuits = [_edges_kept(each, knockout) for each in chosen]
-    rivals = [  # a curve's signed circuits have none
-        [_edges_kept(_random_like(each, rng), knockout) for _ in range(options.random)]
-        for each in chosen[: len(PER_MILLE)]
-    ]
+    given = run.circuit(subtask).top_neurons(options.neurons, rank=rank) if options.neurons else options.circuit
+    graph, chosen = run._record.graph, _choose_circuits(run, options.top, given, rank, subtask)
+    if knockout:
+        chosen[0].outputs()  # which refuses `logits` alone
 
     read_task = cache(partial(reload_task, run._record, objects))
     if fresh:
@@ -192,6 +197,11 @@ def evaluate(options: EvaluateOptions) -> Evaluated:
 
     from edgewise.pipeline.redraw import pairs_to_evaluate  # it imports PyTorch
 
+    circuits = [_kept(each, knockout, scorer) for each in chosen]
+    rivals = [  # a curve's signed circuits have none
+        [_kept(_random_like(each, rng, scorer), knockout, scorer) for _ in range(options.random)]
+        for each in chosen[: len(PER_MILLE)]
+    ]
     pairs, notices = pairs_to_evaluate(scorer, read_task, run._scores, subtask, fresh)
     metrics = _run_circuits(run, scorer, pairs, [*circuits, *chain(*rivals)], ProgressDisplay(options.progress))
     if not is_own_metric and run._record.arguments.has_direction and (is_curve or rank == "signed"):
@@ -199,7 +209,7 @@ def evaluate(options: EvaluateOptions) -> Evaluated:
     notices += scorer.model.notices
     if not is_curve:
         evaluation = metrics.evaluation(fresh, [*circuit_notices(chosen[0], knockout), *notices])
-        return Evaluated(_one_circuit(metrics, circuits[0], rivals[0], evaluation, knockout))
+        return Evaluated(_one_circuit(metrics, chosen[0], circuits[0], rivals[0], evaluation, knockout))
     results = [metrics.faithfulness(*each) for each in zip_longest(circuits, rivals)]
     curve = _curve(
         metrics.evaluation(fresh, notices), results, graph, subtask, list(scorer.engine.differences_from_mib())
@@ -243,20 +253,31 @@ def _choose_circuits(run: Run, top: int | None, given: object, rank: str, subtas
         raise EdgewiseError("Give `top` or `circuit`, not both.")
     graph, soft = run._record.graph, run.circuit(subtask)
     if given is not None:
-        return [read_circuit(graph, given)]
+        return [read_circuit(graph, given, WithNeurons)]
     if top is not None:
         return [read_circuit(graph, soft.top(top, rank=rank))]
     rankings = "absolute", "signed" if soft._has_direction else "absolute"
     return [read_circuit(graph, soft.top(size, rank=by)) for by in rankings for size in _sizes(graph)]
 
 
-def _edges_kept(chosen: Selection, knockout: bool) -> Mask:
+def _kept(chosen: Selection, knockout: bool, scorer: "Scorer") -> Mask:
     """To knock out a node is to ablate every edge out of it, and not only those that stay within the circuit."""
+    if isinstance(chosen, WithNeurons):
+        return chosen.kept(_neuron_names(scorer), knockout)
     return ~chosen.outputs() if knockout else chosen.circuit()
 
 
-def _random_like(chosen: Selection, rng: np.random.Generator) -> Selection:
-    return Selection(chosen.graph, random_like(chosen.graph, int(chosen.edges.sum()), rng), chosen.random_nodes(rng))
+def _random_like(chosen: Selection, rng: np.random.Generator, scorer: "Scorer") -> Selection:
+    like = replace(
+        chosen, edges=random_like(chosen.graph, int(chosen.edges.sum()), rng), nodes=chosen.random_nodes(rng)
+    )
+    return like.with_random_neurons(_neuron_names(scorer), rng) if isinstance(like, WithNeurons) else like
+
+
+def _neuron_names(scorer: "Scorer") -> NeuronNames:
+    from edgewise.models.decoder.neurons import neurons_of  # it imports PyTorch
+
+    return neurons_of(scorer.model.network).names
 
 
 def _sizes(graph: Graph) -> list[int]:
@@ -274,13 +295,20 @@ def _run_circuits(
 
 
 def _one_circuit(
-    metrics: "CircuitMetrics", kept: Mask, rivals: Sequence[Mask], evaluation: Evaluation, knockout: bool
+    metrics: "CircuitMetrics",
+    chosen: Selection,
+    kept: Mask,
+    rivals: Sequence[Mask],
+    evaluation: Evaluation,
+    knockout: bool,
 ) -> dict[str, Any]:
     """Where subtasks disagree, their figures come first, since the mean then hides the answer."""
     result = metrics.in_detail(kept, rivals)
     printed = result.to_json() | evaluation.to_json()
-    if knockout:
-        printed |= {"edges": int((~kept).sum()), "knockout": True}
+    edges = kept[: chosen.graph.n_edges]
+    printed |= {"edges": int((~edges).sum()), "knockout": True} if knockout else {"edges": int(edges.sum())}
+    if isinstance(chosen, WithNeurons):
+        printed["neurons"] = len(chosen.neurons)
     if not (pair := metrics.disagreeing(kept)):
         return printed
     sentence = disagreement_finding(result, *pair, knockout)

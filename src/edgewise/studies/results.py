@@ -144,6 +144,15 @@ class Run(Result):
 
         return frame([row for test in self._tests() for row in knockout_rows(test)], columns=KNOCKOUT_COLUMNS)
 
+    @property
+    def neuron_overlap(self) -> "pd.DataFrame":
+        """For a run with `neurons=True`, how far each two subtasks use the same MLPs and the same neurons."""
+        from edgewise.report.neurons import pairs_table
+
+        if not (self._record.neurons and self._record.neurons.pairs):
+            raise EdgewiseError("This run compares no subtasks' neurons. Run `stability` with `--neurons`.")
+        return pairs_table(self._record.neurons).frame()
+
     @checked
     def specific(self, a: str, b: str) -> HardCircuit:
         """The edges that subtask `a` seems to need and `b` does not. `knockouts` says what losing them does to each."""

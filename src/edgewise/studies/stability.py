@@ -50,6 +50,7 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
         examples,
         faithfulness,
         knockouts,
+        neurons,
         pairs,
         positions,
         preview,
@@ -70,6 +71,8 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
             progress.say(preview.first_pair(drawn, workers))
         if plan.positions:
             workers.call(positions.check_spans, drawn)
+        if plan.scoring.neurons:
+            workers.call(neurons.check_neurons)
         floor = workers.call(pairs.draw_floor, plan.ordinary_text) if plan.scoring.has_floor else None
         held_out = workers.call(redraw.draw_fresh, plan.task, plan.sizes) if plan.transfer else None
 
@@ -92,6 +95,7 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
                 knockouts=tests,
                 refined_edges=refined,
                 positions=by_position,
+                neurons=neurons.summarise_neurons(run, plan, jobs) if plan.scoring.neurons else None,
                 verification=exact.verify(run, plan, jobs) if plan.verify else None,
                 transfer=faithfulness.measure_transfer(run, plan, held_out, jobs) if held_out else None,
                 examples=preview.example_pairs(run, jobs),
