@@ -215,7 +215,8 @@ def compacted(blocks: Blocks, graph: Graph) -> Blocks:
     profiles = (
         None if blocks.profiles is None else blocks.profiles[:, sample] * (graph.n_edges / scores.shape[1]) ** 0.5
     )
-    sampled = replace(blocks, scores=scores, profiles=profiles, nodes=blocks.by_node(graph))
+    nodes = None if (by_node := blocks.by_node(graph)) is None else by_node.astype(np.float32)
+    sampled = replace(blocks, scores=scores, profiles=profiles, nodes=nodes)
     return CompactBlocks.of(
         sampled, [Half.of(blocks.scores[i::2], numbers[i::2], blocks.counts[i::2]) for i in numbers[:2]]
     )

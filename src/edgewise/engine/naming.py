@@ -39,7 +39,7 @@ class Names:
 
     def parts(self, given: object, argument: str) -> dict[str, Part]:
         """What is to be read. A pattern gives each part under its own name, and any other name stays as written."""
-        parts = {}
+        parts: dict[str, Part] = {}
         for name in texts_in(given, argument):
             found = self._outside_graph(name) or self._nodes(Selection.named(self.model.graph, [name]))
             if not found:

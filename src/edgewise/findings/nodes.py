@@ -10,7 +10,7 @@ from edgewise.text import and_list
 
 _MOST = 0.6
 """What holds in this share of the examples is said to hold."""
-_LEAST_LOGITS, _LEAST_ATTENTION, _LEAST_GAP = 0.02, 0.2, 0.1
+_LEAST_LOGITS, _LEAST_ATTENTION, _LEAST_GAP = 0.02, 0.1, 0.1
 
 
 def node_sentences(node: NodeDescription) -> str:
@@ -48,9 +48,16 @@ def place_text(place: Place) -> str:
         return f"position {name} ({token})"
     if name in ("earlier", "later", "other tokens"):
         return f"the {name.removesuffix(' tokens')} tokens ({token})"
-    if name.partition(" ")[0] in ("before", "after", "between"):
-        return f"the tokens {name} ({token})"
-    return f"{'the ' * (name.islower() and not name[-1].isdigit())}{name} ({token})"
+    word, _, span = name.partition(" ")
+    if word in ("before", "after", "between"):
+        return f"the tokens {word} {_with_article(span)} ({token})"
+    return f"{_with_article(name)} ({token})"
+
+
+def _with_article(span: str) -> str:
+    """Such as "the subject", but "S2" and "swap 1"."""
+    is_noun = span.islower() and not span[-1].isdigit() and not span.startswith("the ")
+    return f"the {span}" if is_noun else span
 
 
 def _where(node: NodeDescription) -> Iterator[str]:
@@ -65,16 +72,16 @@ def _where(node: NodeDescription) -> Iterator[str]:
 
 
 def _reading(node: NodeDescription) -> Iterator[str]:
-    """A head rests on the first token when it has nothing to read, so that is named only if nothing else is."""
-    read = next((each for each in node.attention if each.name != FIRST_TOKEN and each.share >= _LEAST_ATTENTION), None)
+    """A head rests on the first token when it has nothing to read, so that is not named."""
+    read = [each for each in node.attention if each.name != FIRST_TOKEN and each.share >= _LEAST_ATTENTION]
     back, share = node.distances[0] if node.distances else (0, 0.0)
-    is_span = read is not None and back == 1 and read.name[0] not in "−+" and not read.is_fixed
-    if back <= 1 and share >= max(_LEAST_ATTENTION, 0.9 * read.share if read else 0):
-        named = f", which is {place_text(read)}" if read and is_span and read.share >= 0.9 * share else ""
+    if back <= 1 and share >= max(_LEAST_ATTENTION, 0.9 * read[0].share if read else 0):
+        is_span = back == 1 and read and not read[0].is_fixed and read[0].share >= 0.9 * share
         token = "the token before" if back else "that token itself"
-        yield f"gives {share:.0%} of its attention there to {token}{named}"
-    elif read := read or next((each for each in node.attention if each.share >= _MOST), None):
-        yield f"gives {read.share:.0%} of its attention there to {place_text(read)}"
+        yield f"gives {share:.0%} of its attention there to {token}" + (f", {place_text(read[0])}" if is_span else "")
+    elif read:
+        second = [f" and {p.share:.0%} to {place_text(p)}" for p in read[1:2] if p.share > read[0].share / 2]
+        yield f"gives {read[0].share:.0%} of its attention there to {place_text(read[0])}{''.join(second)}"
 
 
 def _writing(node: NodeDescription) -> Iterator[str]:
@@ -90,7 +97,7 @@ def _writing(node: NodeDescription) -> Iterator[str]:
     ):
         if share >= _MOST:
             usual = _usual(writing)
-            yield f"{way}{verb} {whose}" + (f", among tokens such as {usual}" if usual else "")
+            yield f"{way}{verb} {whose}" + (f", with tokens such as {usual}" if usual else "")
             return
     for verb, writing in ("promotes", raised), ("suppresses", lowered):
         if usual := _usual(writing):

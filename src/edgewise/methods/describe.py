@@ -7,7 +7,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from itertools import chain
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from edgewise.engine.protocol import Engine
 from edgewise.methods.experiment import Experiment, require_finite
 from edgewise.methods.interventions import run_alone
 from edgewise.methods.neurons import reading_ablated
-from edgewise.methods.nodes import Prediction
+from edgewise.methods.nodes import Prediction, Reading
 from edgewise.models.decoder.neurons import Site, neurons_of
 from edgewise.models.tensors import FinalStream
 from edgewise.progress import ProgressCallback, ignore_progress, progress_share
@@ -36,24 +35,23 @@ class _Patched(NamedTuple):
     batch: Batch
     patches: NodePatches
     prediction: Prediction
-    lead: Tensor
+    clean: Reading
     gaps: Tensor
 
     @staticmethod
     def of(experiment: Experiment, batch: Batch, sites: Sequence[Site]) -> "_Patched":
-        with reading_ablated(experiment, batch, sites) if sites else nullcontext({}) as neurons:
+        with reading_ablated(experiment, batch, sites) as neurons:
             if experiment.constant is None:
                 ablated, final = batch.run_corrupted()
             else:
                 ablated, final = experiment.ablated(batch), next(run_alone(experiment, batch, []))[0]
         patches = NodePatches.of(batch, ablated, neurons)
-        clean, corrupted = map(batch.model.logits, (patches.clean, final))
-        prediction = Prediction(batch.pairs, clean, corrupted)
-        lead = prediction.lead(clean)
-        return _Patched(batch, patches, prediction, lead, lead - prediction.lead(corrupted))
+        prediction = Prediction(batch.pairs, *map(batch.model.logits, (patches.clean, final)))
+        clean, corrupted = (prediction.read(batch.model, each) for each in (patches.clean, final))
+        return _Patched(batch, patches, prediction, clean, clean.lead - corrupted.lead)
 
     def effects(self, final: FinalStream) -> Tensor:
-        return self.lead - self.prediction.lead(self.batch.model.logits(final))
+        return self.clean.lead - self.prediction.read(self.batch.model, final).lead
 
 
 @torch.inference_mode(False)
@@ -85,9 +83,11 @@ def describe_nodes(
     for node in in_order:
         if found := places_of([measures[node][pair].by_token for pair in pairs], of_pairs):
             places[node] = found[0].name
-    for run in patched(0.3) if places else ():
-        _patch_at_places(run, places, named, measures)
+    is_one_batch = len(run.batch.pairs) == len(pairs)
+    for each in () if not places else [run] if is_one_batch else patched(0.3):
+        _patch_at_places(each, places, named, measures)
     _read_attention(engine, pairs, places, named, measures, experiments[0].batch_tokens)
+    on_progress(0.3 * (is_one_batch or not places))
     lowered = np.array([gaps[pair] for pair in pairs])
     return [describe_node(node, [measures[node][pair] for pair in pairs], of_pairs, lowered) for node in nodes]
 
@@ -101,12 +101,10 @@ def _estimate_by_token(run: _Patched, nodes: Sequence[str], measures: Measures) 
 
 
 def _patch_whole(run: _Patched, nodes: Sequence[str], measures: Measures, engine: Engine) -> None:
-    prediction, rows = run.prediction, torch.arange(len(run.batch.pairs))[:, None, None]
     for node, whole in zip(nodes, chain.from_iterable(run.patches.each(nodes)), strict=True):
-        logits = require_finite(run.batch.model.logits(torch.stack([whole, run.patches.direct(node)])), "logits")
-        effects, (ids, changes) = (run.lead - prediction.lead(logits)).tolist(), prediction.tokens(logits)
-        is_right, is_wrong = (each[rows, ids].any(-1).tolist() for each in (prediction.right, prediction.wrong))
-        listed, sizes = ids.tolist(), changes.tolist()
+        lead, logits = run.prediction.read(run.batch.model, torch.stack([whole, run.patches.direct(node)]))
+        effects = (run.clean.lead - require_finite(lead, "logits")).tolist()
+        listed, sizes, is_right, is_wrong = (x.tolist() for x in run.prediction.tokens_of(run.clean.logits - logits))
         for i, pair in enumerate(run.batch.pairs):
             own = measures[node][pair]
             own.effect, own.direct = effects[0][i], effects[1][i]

@@ -66,7 +66,7 @@ def run_circuits(
 
 def are_knockouts(circuits: Sequence[Mask]) -> bool:
     """Whether each circuit but the empty one lacks only a few edges, and some do lack any."""
-    lacking = [len(each) - np.count_nonzero(each) for each in circuits if each.any()]
+    lacking = [len(each) - int(np.count_nonzero(each)) for each in circuits if each.any()]
     return 0 < max(lacking, default=0) <= min(_MOST_KNOCKED_OUT, len(circuits[0]) // 2)
 
 

@@ -34,9 +34,12 @@ def reading_ablated(experiment: Experiment, batch: Batch, sites: Sequence[Site])
 
     The corrupted inputs must be run within this, as `experiment.ablated(batch)` does.
     """
+    if not sites:
+        yield {}
+        return
     model = _decoder(batch)
     if experiment.constant is not None:
-        constant = _constant_activity(model, experiment.constant, experiment.batch_tokens) if sites else {}
+        constant = _constant_activity(model, experiment.constant, experiment.batch_tokens)
         yield {site: constant[site].at_tokens(lambda x: x.expand(len(batch.clean), -1)) for site in sites}
         return
     with reading(model, batch.unaligned.packed if batch.unaligned else batch.packed, sites) as seen:
@@ -85,11 +88,7 @@ class NeuronProducts:
     @contextmanager
     def ablated(self) -> Iterator[None]:
         """Around the corrupted run. It comes before the first backward pass, as the clean run does."""
-        with (
-            nullcontext({})
-            if self._sums is None
-            else reading_ablated(self._experiment, self._batch, self._sites) as seen
-        ):
+        with reading_ablated(self._experiment, self._batch, () if self._sums is None else self._sites) as seen:
             self._ablated = seen
             yield
 

@@ -14,12 +14,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from edgewise.engine.batches import AnyNetwork
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.interventions import against_wrong
-from edgewise.models.tensors import Logits
+from edgewise.models.tensors import FinalStream, Logits
 
 PLAUSIBLE = 100
 """A token is plausible if it is among so many of the likeliest, on the clean input or on the corrupted one."""
@@ -32,36 +33,63 @@ class Tokens(NamedTuple):
     ids: Int[Tensor, "... pair 2 top"]
     changes: Float[Tensor, "... pair 2 top"]
     """What the node adds to each one's logit, beyond what it adds to the mean plausible token's."""
+    has_answer: Bool[Tensor, "... pair 2"]
+    has_wrong_answer: Bool[Tensor, "... pair 2"]
+
+
+class Reading(NamedTuple):
+    """What one run predicts."""
+
+    lead: Float[Tensor, "... pair"]
+    logits: Float[Tensor, "... pair plausible"]
 
 
 class Prediction:
-    """One scored token of each pair of a batch, with what is right and wrong there."""
+    """One scored token of each pair of a batch, with what is right, wrong and plausible there."""
 
     def __init__(self, pairs: Sequence[Pair], clean: Logits, corrupted: Logits) -> None:
         """`corrupted` are the logits with every edge ablated."""
         moved = (clean.softmax(-1) - corrupted.softmax(-1)).abs().sum(-1).split([len(pair.answer) for pair in pairs])
-        self.right, self.wrong = (clean.new_zeros(len(pairs), clean.shape[-1], dtype=torch.bool) for _ in range(2))
-        self.rows, first = list[int](), 0
+        is_right, is_wrong = (clean.new_zeros(len(pairs), clean.shape[-1], dtype=torch.bool) for _ in range(2))
+        self._rows, first = list[int](), 0
         for i, pair in enumerate(pairs):
             place, right, wrong = against_wrong(pair) or (int(moved[i].argmax()), pair.right, ())
             right = right or pair.answer[place : place + 1]
-            self.rows.append(first + place)
-            self.right[i, clean[first + place].argmax() if UNKNOWN_CLASS in right else list(right)] = True
-            self.wrong[i, list(wrong)] = True
+            self._rows.append(first + place)
+            is_right[i, clean[first + place].argmax() if UNKNOWN_CLASS in right else list(right)] = True
+            is_wrong[i, list(wrong)] = True
             first += len(pair.answer)
-        self._rivals = self.wrong | (~self.right & ~self.wrong.any(1, keepdim=True))
-        self._clean = clean[self.rows]
-        likeliest = (x[self.rows].topk(min(PLAUSIBLE, x.shape[-1])).indices for x in (clean, corrupted))
-        self._plausible = (self.right | self.wrong).scatter(1, torch.cat(list(likeliest), 1), True)
+        likeliest = (x[self._rows].topk(min(PLAUSIBLE, x.shape[-1])).indices for x in (clean, corrupted))
+        is_plausible = (is_right | is_wrong).scatter(1, torch.cat(list(likeliest), 1), True)
+        self._ids = is_plausible.float().topk(int(is_plausible.sum(1).max())).indices  # with others to fill a row
+        self._plausible, self._right, self._wrong = (x.gather(1, self._ids) for x in (is_plausible, is_right, is_wrong))
+        has_wrong = is_wrong.any(1, keepdim=True)
+        self._rivals = None if has_wrong.all() else is_wrong.where(has_wrong, ~is_right)
+        self._clean, self._top = self._among(clean[self._rows]), max(min(TOP_TOKENS, clean.shape[-1] // 4), 1)
 
-    def lead(self, logits: Logits) -> Float[Tensor, "... pair"]:
-        own = logits[..., self.rows, :]
-        return own.where(self.right, -torch.inf).logsumexp(-1) - own.where(self._rivals, -torch.inf).logsumexp(-1)
+    def read(self, model: AnyNetwork, final: FinalStream) -> Reading:
+        """If every pair has a wrong answer, only the plausible tokens are unembedded."""
+        final = final[..., self._rows, :]
+        if self._rivals is None:
+            logits = model.logits_of(final, self._ids)
+            rivals = logits.where(self._wrong, -torch.inf)
+        else:
+            logits = self._among(every := model.logits(final))
+            rivals = every.where(self._rivals, -torch.inf)
+        return Reading(logits.where(self._right, -torch.inf).logsumexp(-1) - rivals.logsumexp(-1), logits)
 
     def tokens(self, patched: Logits) -> Tokens:
         """From the logits with the node patched."""
-        change = (self._clean - patched[..., self.rows, :]).where(self._plausible, 0)
-        change -= change.sum(-1, keepdim=True) / self._plausible.sum(-1, keepdim=True)
-        both = torch.stack([change, -change], -2).where(self._plausible[:, None], -torch.inf)
-        sizes, ids = both.topk(max(min(TOP_TOKENS, both.shape[-1] // 4), 1))
-        return Tokens(ids, sizes * sizes.new_tensor([[1], [-1]]))
+        return self.tokens_of(self._clean - self._among(patched[..., self._rows, :]))
+
+    def tokens_of(self, change: Float[Tensor, "... pair plausible"]) -> Tokens:
+        """From the clean `Reading.logits` minus those with the node patched."""
+        change = change.where(self._plausible, 0)
+        change = change - change.sum(-1, keepdim=True) / self._plausible.sum(-1, keepdim=True)
+        sizes, top = torch.stack([change, -change], -2).where(self._plausible[:, None], -torch.inf).topk(self._top)
+        each = self._ids, self._right, self._wrong
+        ids, right, wrong = (x[:, None].expand(*top.shape[:-1], -1).gather(-1, top) for x in each)
+        return Tokens(ids, sizes * sizes.new_tensor([[1], [-1]]), right.any(-1), wrong.any(-1))
+
+    def _among(self, logits: Tensor) -> Tensor:
+        return logits.gather(-1, self._ids.expand(*logits.shape[:-1], -1))

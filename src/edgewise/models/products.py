@@ -50,7 +50,7 @@ class _Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-class _Conv1D(Conv1D):
+class _Conv1D(Conv1D):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight.T, self.bias)
 

@@ -1,9 +1,9 @@
 """The arguments of a `PatchableModel`'s calls."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
-from edgewise.options.fields import Command, group, option
+from edgewise.options.fields import Command, Names, group, option
 from edgewise.options.groups import METRICS, Metric, ScoringOptions, TaskOptions
 
 _PROMPTS = option(accepts=str | Iterable[str])
@@ -12,7 +12,7 @@ _PROMPTS = option(accepts=str | Iterable[str])
 class InterventionOptions(Command):
     """What every call takes. engine/naming.py reads them, since that needs the model."""
 
-    positional = ("prompt",)
+    positional: ClassVar[Names] = ("prompt",)
 
     prompt: Any = option(accepts=str)
     ablate: Any = option(None)

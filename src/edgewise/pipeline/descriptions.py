@@ -1,6 +1,6 @@
 """Describing the nodes that matter, so that a run says what they do and not only how much.
 
-The page and the findings get the largest nodes of the whole task and of each subtask, on a few examples. Where two
+The page and the findings get the largest nodes of the task, or of each subtask in a study, on a few examples. Where two
 subtasks differ, the nodes that their own edges start from are described on both.
 """
 
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby, islice, zip_longest
+from math import prod
 
 import numpy as np
 
@@ -34,7 +35,7 @@ from edgewise.workers.scorer import Scorer
 FEWEST_EXAMPLES = 8
 """A smaller run stores no descriptions, since they would take longer than its scores."""
 _OF_A_SUBTASK, _OF_THE_TASK = (8, 8), (16, 12)
-"""The most nodes to describe, and the examples to describe them on."""
+"""The most nodes to describe, and the most examples to describe them on."""
 _MOST_DESCRIPTIONS = 500
 _LEAST_SHARE = 0.01
 
@@ -45,12 +46,15 @@ def describe_circuits(
     scored, examples = run.scored(), {each.name: each for each in drawn}
     if run.summary.n < FEWEST_EXAMPLES or run.arguments.edges:
         return None
-    asked: dict[str | None, tuple[list[str], int]] = {None: (_largest(run, None, _OF_THE_TASK[0]), _OF_THE_TASK[1])}
+    asked: dict[str | None, tuple[list[str], int]] = {}
+    most, n = _sizes(len(scored) if plan.analysis else 1, sum(result.blocks.n for result in scored))
     if plan.analysis and len(scored) > 1:
-        most, n = min(_OF_A_SUBTASK[0], _MOST_DESCRIPTIONS // len(scored)), _OF_A_SUBTASK[1]
         telling = _telling_nodes(tests, plan.analysis.margin)
         for name in (result.name for result in scored if result.blocks.n >= FEWEST_EXAMPLES):
-            asked[name] = list(dict.fromkeys([*_largest(run, name, most), *telling.get(name, ())])), n
+            nodes = list(dict.fromkeys([*_largest(run, name, most), *telling.get(name, ())]))
+            asked[name] = nodes, _OF_A_SUBTASK[1] if name in telling else n
+    else:
+        asked[None] = _largest(run, None, most), n
     work = {}
     for subtask, (nodes, n) in asked.items():
         results = run.scored(subtask)
@@ -63,10 +67,16 @@ def describe_circuits(
     return [Described(subtask=name, **piece.record) for name, piece in zip(work, pieces, strict=True)]
 
 
-def patched_pairs(n_subtasks: int) -> int:
+def patched_pairs(n_subtasks: int, n: int) -> int:
     """About how many pairs `describe_circuits` runs with one node patched."""
-    of_subtasks = min(n_subtasks * _OF_A_SUBTASK[0], _MOST_DESCRIPTIONS) * _OF_A_SUBTASK[1] if n_subtasks > 1 else 0
-    return _OF_THE_TASK[0] * _OF_THE_TASK[1] + of_subtasks
+    return n_subtasks * prod(_sizes(n_subtasks, n))
+
+
+def _sizes(n_subtasks: int, n: int) -> tuple[int, int]:
+    """The nodes and examples for each subtask. They cost little beside the scoring of the run's `n` examples."""
+    nodes, examples = _OF_A_SUBTASK if n_subtasks > 1 else _OF_THE_TASK
+    affordable = max(FEWEST_EXAMPLES // 2, 2 * n // (nodes * n_subtasks))
+    return min(nodes, _MOST_DESCRIPTIONS // n_subtasks), min(examples, affordable)
 
 
 def _largest(run: RunScores, subtask: str | None, most: int) -> list[str]:

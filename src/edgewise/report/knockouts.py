@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil
+from typing import get_args
 
 import altair as alt
 
@@ -41,7 +42,7 @@ from edgewise.report.style import (
     restyled,
     tooltip,
 )
-from edgewise.stats.results import MANY_SUBTASKS, Knockout, PairTest, Side, StabilityStatistics
+from edgewise.stats.results import MANY_SUBTASKS, Knockout, PairTest, Side, StabilityStatistics, Verdict
 from edgewise.stats.verdicts import knockout_rows
 
 _SIGNS = {"different": "≠", "alike": "=", "too noisy": "?", "untested": ""}
@@ -107,7 +108,7 @@ def _pair_tooltip() -> list[alt.Tooltip]:
 
 def _in_order(stats: StabilityStatistics) -> alt.LayerChart:
     """Few of many subtasks' pairs are tested, so their matrix would be nearly blank."""
-    verdicts = [verdict for verdict in VERDICT_COLOURS if stats.tests_called(verdict)]
+    verdicts = [verdict for verdict in get_args(Verdict) if stats.tests_called(verdict)]
     labels = f"datum.label + ' ' + {_SIGNS}[datum.label]"
     colour = alt.Color("verdict:N", title=None, legend={"orient": "top", "labelExpr": labels})
     colour = restyled(colour, scale={"domain": verdicts, "range": [VERDICT_COLOURS[each] for each in verdicts]})

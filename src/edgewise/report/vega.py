@@ -7,6 +7,7 @@ import hashlib
 import os
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import vl_convert
@@ -30,7 +31,7 @@ def vega_script() -> str:
 
 def _kept_file() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return folder / "edgewise" / f"vega-{vl_convert.__version__}"
+    return folder / "edgewise" / f"vega-{version('vl-convert-python')}"
 
 
 def _checksum(script: bytes) -> bytes:

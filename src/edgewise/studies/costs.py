@@ -87,7 +87,7 @@ class Study:
         alone = has_tests * (sizing + examples / 2 * (partners + 1)) * speeds.alone
         exact_edge = examples * speeds.knocked_out / 2  # its run starts at its destination
         is_described = examples >= FEWEST_EXAMPLES and not options.edges
-        described = is_described * patched_pairs(n_subtasks if plan.analysis else 1)
+        described = is_described * patched_pairs(n_subtasks if plan.analysis else 1, round(examples))
         stages = {
             "loading": loading,
             "the scores": examples * speeds.scoring,

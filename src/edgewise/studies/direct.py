@@ -42,7 +42,7 @@ def attribute(options: AttributeOptions) -> SoftCircuit:
     clean, corrupted = (x if isinstance(x, Mapping) else {"input_ids": x} for x in (options.clean, options.corrupted))
     model, batch_tokens = options.model, hardware.batch_tokens
     if isinstance(model, Loaded):
-        model, batch_tokens = held_model(model, hardware), batch_tokens or model._spec.hardware.batch_tokens
+        batch_tokens, model = batch_tokens or model._spec.hardware.batch_tokens, held_model(model, hardware)
     graph, scores, nodes = score_tensors(
         model, clean, corrupted, scoring, hardware.device, hardware.dtype, batch_tokens
     )

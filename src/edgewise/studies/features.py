@@ -78,7 +78,7 @@ class FeatureScores:
         held_out, scores = self._held_out(), sum(each.weight * each.of_choosing for each in self._subtasks.values())
         is_error = np.concatenate([np.arange(each.size + 1) == each.size for each in self._dictionaries.values()])
         scored = np.flatnonzero(np.where(is_error, 0, scores))
-        ranked, shuffled = scored[np.argsort(-abs(scores)[scored])], np.random.default_rng(0).permutation(scored)
+        ranked, shuffled = scored[np.argsort(-np.abs(scores)[scored])], np.random.default_rng(0).permutation(scored)
         chosen = {f"top {size}": ranked[:size] for size in sizes}
         chosen |= {"all features": np.flatnonzero(~is_error), "errors": np.flatnonzero(is_error)}
         patches = [self._patch(units) for units in (*chosen.values(), *(shuffled[:size] for size in sizes))]

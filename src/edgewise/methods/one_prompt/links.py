@@ -55,7 +55,7 @@ def _new_outputs(side: Side, links: Sequence[Link]) -> dict[Link, Tensor]:
     into = defaultdict[Sublayer, list[Link]](list)
     for link in (link for link in links if all(end.token in side.places for end in link)):
         into[side.run.sublayer_of(link.target.source)].append(link)
-    found = {}
+    found: dict[Link, Tensor] = {}
     for sublayer, own in into.items():
         for source, output in _rerun(side, sublayer, list(dict.fromkeys(link.source for link in own))):
             found |= {link: output[side.places[link.target.token]].clone() for link in own if link.source == source}

@@ -46,8 +46,8 @@ def fused(q: Rows, k: Rows, v: Tensor, cached: Sequence[CachedState], hidden: Hi
     queries = q.reshape(*k.shape[:4], -1, q.shape[-1])
     bias = _bias(hidden, q, (len(q), 1, queries.shape[-2] // q.shape[-2], 1))
     with sdpa_kernel(_BACKENDS):
-        by_head = (x.flatten(2, 3).flatten(0, 1) for x in (queries, k, v))
-        heads = functional.scaled_dot_product_attention(*by_head, attn_mask=bias, scale=scaling)
+        queries, k, v = (x.flatten(2, 3).flatten(0, 1) for x in (queries, k, v))
+        heads = functional.scaled_dot_product_attention(queries, k, v, attn_mask=bias, scale=scaling)
     return heads.reshape(*q.shape[:-1], -1)
 
 

@@ -193,7 +193,8 @@ def replacing(
     return editing(model, packed, edits)
 
 
-class _Edited(NamedTuple):
+@dataclass(frozen=True)
+class _Edited:
     """Stands in for an MLP's `by_token`."""
 
     mlp: Sublayer

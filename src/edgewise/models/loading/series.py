@@ -36,8 +36,9 @@ class CheckpointFiles:
     def of(checkpoint: Checkpoint, may_look_up: bool) -> "CheckpointFiles":
         """With `may_look_up`, a model in memory has the tokenizer of the name that it was loaded by."""
         if isinstance(checkpoint.source, Loaded):  # its files may have changed since, so they give no signature
-            own = CheckpointFiles.of(replace(checkpoint, source=checkpoint.origin), may_look_up)
-            return replace(own, signature=None, tokenizer=None if checkpoint.source._spec.tokenizer else own.tokenizer)
+            saved = CheckpointFiles.of(replace(checkpoint, source=checkpoint.origin), may_look_up)
+            own = None if checkpoint.source._spec.tokenizer else saved.tokenizer
+            return replace(saved, signature=None, tokenizer=own)
         if not checkpoint.is_named:
             model = unwrapped(checkpoint.source) if isinstance(checkpoint.source, torch.nn.Module) else None
             name = getattr(model, "name_or_path", None)

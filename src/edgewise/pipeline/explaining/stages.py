@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -96,7 +97,7 @@ def _changed_inputs(both: Contrasted) -> list[Site]:
     return [Site(0, token) for token in sorted(changed, key=lambda token: -both.estimates[token, 0])[:_INPUTS]]
 
 
-def _figures(effect: Effect) -> dict[str, float | None]:
+def _figures(effect: Effect) -> dict[str, Any]:
     return {"effect": effect.mean, "lost": effect.lost, "restored": effect.restored}
 
 

@@ -72,9 +72,19 @@ class Explorer {
   descriptionOf(node) {
     const described = this.data.descriptions[this.circuit];
     if (!described || /^(input|logits)/.test(node)) return [];
-    if (!Object.hasOwn(described, node)) return [note(`In Python, run.describe("${node}") says what this node does.`)];
+    if (!Object.hasOwn(described, node)) return this.describedElsewhere(node);
     const { text, lists } = described[node];
     return [element("p", { className: "role" }, text), ...lists.map(([title, rows]) => this.bars("role", title, rows, (name) => name))];
+  }
+
+  // The whole task has no descriptions of its own where its subtasks have, so a few of theirs are shown.
+  describedElsewhere(node) {
+    const others = this.circuit ? [] : [...this.data.descriptions.entries()].filter(([, each]) => Object.hasOwn(each, node));
+    const role = ([circuit, each]) => {
+      const onclick = () => this.controls.choose([this.picker, circuit]);
+      return element("p", { className: "role" }, element("button", { onclick }, this.picker.texts[circuit]), each[node].text);
+    };
+    return others.length ? others.slice(0, 3).map(role) : [note(`In Python, run.describe("${node}") says what this node does.`)];
   }
 
   ofEdge(edge) {
