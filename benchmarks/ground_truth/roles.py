@@ -42,7 +42,10 @@ def published_roles() -> Iterator[Row]:
     """Each head is described on 32 pairs, with the default corruption."""
     model = edgewise.PatchableModel(GPT2, device="cpu")
     run = edgewise.circuit("ioi", model, method="eap", n=4, accuracy_n=0, progress=False)
+    matches = []
     for role, (heads, fits) in ROLES.items():
         for name in ("a{}.h{}".format(*head.split(".")) for head in heads.split()):
             print(described := run.describe(name, n=32, progress=False), flush=True)
-            yield Row(f"{name} is described as a {role} head", fits(described), "")
+            matches.append(fits(described))
+            yield Row(f"{name} is described in its role: {role}", matches[-1], "")
+    yield Row(f"Of {len(matches)} heads, described in their roles", sum(matches), "", least=16)

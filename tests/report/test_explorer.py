@@ -189,3 +189,17 @@ def test_a_circuit_in_a_notebook_draws_what_the_report_does(show, run, tmp_path)
     assert soft.top(30).draw().data["edges"].set_index("edge")["score"].to_dict() == pytest.approx(
         (-soft.scores[soft.top(30).edges]).to_dict(), rel=1e-3
     )
+
+
+def test_a_node_is_described_for_the_chosen_subtask(show, saved, tmp_path):
+    options = {"digits": 2, "n": 8, "shots": 1, "knockouts": False, "accuracy_n": 0, "progress": False}
+    run = edgewise.stability("addition", saved("llama", layers=1), out=tmp_path, **options)
+    shown = show(run.path / "report.html", width=1280)
+    shown.choose("circuit", "subtask", "2+1")
+    nodes = [row[0] for row in shown.table("What the largest nodes do")]
+    head = next(node for node in nodes if node.startswith("a"))
+    shown.click("heads", "rect", {"node": head})
+    described = run.describe(head, "2+1")
+    assert shown.page.inner_text("#circuit p.role") == repr(described) != repr(run.describe(head, "1+1"))
+    listed = [name for name, _, _ in shown.rows("#circuit .bars.role")]
+    assert listed[: len(described.promotes)] == list(map(repr, described.promotes.index))

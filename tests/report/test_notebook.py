@@ -13,9 +13,7 @@ def shown_as_html(saved, tmp_path_factory):
     folder, notebook = tmp_path_factory.mktemp("tutorial"), nbformat.read(TUTORIAL, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells)
     for cell in notebook.cells:
-        cell.source = cell.source.replace("HuggingFaceTB/SmolLM2-135M", saved("llama", layers=1)).replace(
-            "N = 32", "N = 4"
-        )
+        cell.source = cell.source.replace("openai-community/gpt2", saved("llama", layers=1)).replace("N = 24", "N = 4")
     NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
     assert (folder / "similarity.pdf").read_bytes().startswith(b"%PDF")
     return {
@@ -24,8 +22,11 @@ def shown_as_html(saved, tmp_path_factory):
 
 
 def test_the_tutorial_runs(shown_as_html):
-    assert "Stability over 4 subtasks" in shown_as_html["run"]
+    assert "Stability over 2 subtasks" in shown_as_html["run"]
     assert "<table" in shown_as_html['run.tables["Subtasks"]']
+    assert "Patched whole, a0.h" in next(
+        html for cell, html in shown_as_html.items() if 'run.describe(head, "verb")' in cell
+    )
 
 
 def test_a_chart_draws_itself_offline_in_a_frame_of_its_own_height(shown_as_html, show, tmp_path):

@@ -62,7 +62,7 @@ def test_effects_and_attention_are_those_of_plain_hooks(family):
     run = edgewise.circuit(table, model, tokenizer=tiny.tokenizer(), metric="logit-diff", method="eap", **QUIET)
     places = {"key": slice(3, 4), "after key": slice(4, 6), "last token": slice(6, 7)}
     for node in "a0.h1", "a1.h2", "m0", "m2":
-        described = run.describe(node, **QUIET)
+        described = run.describe(node, n=8, **QUIET)
         place = described.places.index[0]
         for label, positions in ("patched whole", slice(None)), (f"patched at {place} alone", places[place]):
             effects = [
@@ -110,7 +110,7 @@ def test_an_effect_is_that_of_knocking_out_every_edge_from_the_node(family, abla
     for node, direct in ("a1.h0", False), ("m0", False), ("a1.h0", True):
         edges = [f"{node}->logits"] if direct else [node]
         found = edgewise.evaluate(run, circuit=edges, knockout=True, random=0, **QUIET)
-        effects = run.describe(node, **QUIET).effects["value"]
+        effects = run.describe(node, n=8, **QUIET).effects["value"]
         effect = effects["patched for the output alone" if direct else "patched whole"]
         assert effect == pytest.approx(found["full"] - found["metric"], rel=1e-3, abs=1e-5)
 
@@ -124,7 +124,7 @@ def test_a_neuron_or_an_expert_is_described_as_any_node_is(family):
     assert stored in run.tables["What the largest nodes do"]["node"].tolist()
     for neuron in stored, run.circuit().neuron_scores.filter(like="m0.").abs().idxmax():
         found = edgewise.evaluate(run, circuit=[neuron], knockout=True, random=0, **QUIET)
-        assert run.describe(neuron, **QUIET).effect == pytest.approx(found["full"] - found["metric"], rel=2e-3)
+        assert run.describe(neuron, n=8, **QUIET).effect == pytest.approx(found["full"] - found["metric"], rel=2e-3)
     with pytest.raises(EdgewiseError, match="Those of m0 run from"):
         run.describe("m0.n9999", **QUIET)
 
@@ -145,9 +145,9 @@ def test_the_findings_say_how_two_planted_circuits_differ(study):
 
 
 def test_a_stored_description_needs_no_model_and_is_what_patching_gives_now(study, monkeypatch):
-    again = study.describe("a1.h1", "A", n=8, **QUIET)
     loads, stored = seams.count_loads(monkeypatch), edgewise.load(study.path).describe("a1.h1", "A")
-    assert not loads and repr(stored) == repr(again)
+    assert not loads
+    assert repr(stored) == repr(study.describe("a1.h1", "A", n=8, **QUIET))
     assert "<table" in stored._repr_html_()
     with pytest.raises(EdgewiseError, match="Give it again from Python"):
         edgewise.load(study.path).describe("a1.h1", "A", n=9)

@@ -4,6 +4,8 @@ import edgewise
 from benchmarks.ground_truth import planted
 from benchmarks.ground_truth.known_circuits import PLANTED_EDGES, PUBLISHED_NODES, planted_areas
 from benchmarks.ground_truth.mib import areas
+from benchmarks.ground_truth.roles import ROLES
+from benchmarks.measuring import GPT2
 from edgewise.methods.experiment import Experiment
 from edgewise.models.loading.language_model import load_model
 from tests import seams
@@ -40,3 +42,11 @@ def test_the_benchmarks_areas_are_those_of_evaluate(run):
     experiment = Experiment(load_model(model, tokenizer, device="cpu").transformer, pairs, "logit-diff", 512)
     curve = edgewise.evaluate(run, subtask="C", random=0, progress=False)
     assert areas(experiment, run.circuit("C")) == pytest.approx((curve["cpr"], curve["cmd"]), abs=1e-5)
+
+
+def test_gpt2s_ioi_heads_are_described_in_their_published_roles():
+    run = edgewise.circuit("ioi", edgewise.PatchableModel(GPT2), method="eap", n=1, accuracy_n=0, progress=False)
+    heads = {"name mover": "a9.h9", "negative name mover": "a10.h7", "S-inhibition": "a8.h6", "induction": "a5.h5"}
+    for role, head in heads.items():
+        described = run.describe(head, n=4, progress=False)
+        assert [name for name, (_, fits) in ROLES.items() if fits(described)] == [role]
