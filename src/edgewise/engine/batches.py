@@ -116,7 +116,7 @@ class Batch(ABC):
         """The final stream with each set of edges ablated and the rest kept, a few sets at a time."""
 
     @abstractmethod
-    def runner(self, ablated: Outputs | None, once: bool) -> Runner:
+    def runner(self, ablated: Outputs | None, once: bool, buffers: Buffers | None = None) -> Runner:
         """For runs with a weight on every edge. With no `ablated` outputs, those of the corrupted run are used."""
 
     @staticmethod
@@ -253,10 +253,10 @@ class _DecoderBatch(Batch):
         for some in chunks(sets, lambda _: 1, self.variants):
             yield knock_out(self.model, self.packed, self.clean, ablated, some)
 
-    def runner(self, ablated: Outputs | None, once: bool) -> Runner:
+    def runner(self, ablated: Outputs | None, once: bool, buffers: Buffers | None = None) -> Runner:
         if ablated is None and self.unaligned:
             ablated = self.run_corrupted()[0]
-        return CircuitRunner(self.model, self.packed, ablated or self.corrupted, once)
+        return CircuitRunner(self.model, self.packed, ablated or self.corrupted, once, buffers)
 
 
 def _corrupted(
@@ -320,7 +320,7 @@ class _WholeBatch(Batch):
         runner, n_edges = self.runner(ablated, once=False), self.model.graph.n_edges
         return (runner.run(np.bincount(edges, minlength=n_edges) == 0, self.clean)[None] for edges in sets)
 
-    def runner(self, ablated: Outputs | None, once: bool) -> Runner:
+    def runner(self, ablated: Outputs | None, once: bool, buffers: Buffers | None = None) -> Runner:
         return NetworkRunner(self.model, self.packed, ablated or self.run_corrupted()[0])
 
 

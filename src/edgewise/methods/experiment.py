@@ -19,7 +19,7 @@ from torch import Tensor
 from edgewise.engine.batches import AnyNetwork, Batch, Runner, batches, mean_outputs
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
-from edgewise.models.tensors import FinalStream, Logits, Outputs
+from edgewise.models.tensors import Buffers, FinalStream, Logits, Outputs
 from edgewise.progress import ProgressCallback, ignore_progress
 
 Values = Float[Tensor, "... pair"]
@@ -176,6 +176,8 @@ class Experiment:
     constant: Outputs | None = None
     """Under zero or mean ablation, each source's ablated output, which is the same at every token."""
     scores_neurons: bool = False
+    buffers: Buffers = field(default_factory=Buffers)
+    """The working memory that all its runners share."""
 
     def ablating(self, ablation: str) -> "Experiment":
         """This experiment with `corrupted`, `zero` or `mean` ablation. The mean is over these pairs' clean tokens."""
@@ -208,7 +210,7 @@ class Experiment:
 
     def runner_on(self, batch: Batch, once: bool = False) -> Runner:
         """For runs with a weight on every edge. One that will run only `once` need not hold the ablated run."""
-        return batch.runner(None if self.constant is None else self.ablated(batch), once)
+        return batch.runner(None if self.constant is None else self.ablated(batch), once, self.buffers)
 
 
 class WithNodes(NamedTuple):

@@ -5,6 +5,7 @@ stopped does, and a longer one can go on from a shorter one.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from math import ceil
@@ -20,6 +21,7 @@ from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Experiment, require_finite
 from edgewise.methods.masks import ByEdge, MaskState, TrainingBatch, score_gradient, size_and_batch
+from edgewise.models.tensors import Buffers
 from edgewise.options.commands import PruningOptions
 from edgewise.pipeline.faithfulness import CircuitMetrics
 from edgewise.pipeline.held_out import ExampleSet, Split
@@ -76,7 +78,7 @@ class _Trainer:
             self._groups += [(name, pairs[i::n_groups]) for i in range(n_groups)]
             self._probabilities += [weight * len(pairs[i::n_groups]) / len(pairs) for i in range(n_groups)]
         self._cache: dict[tuple[str, tuple[Pair, ...]], list[TrainingBatch]] = {}
-        self._cached_at, self._room = 0, 0.0
+        self._cached_at, self._room, self._buffers = 0, 0.0, Buffers()
 
     def step(self, state: MaskState, seed: int, step: int) -> MaskState:
         size, group = size_and_batch(step, seed, len(state.scores), self._probabilities)
@@ -95,9 +97,9 @@ class _Trainer:
 
     def _batches(self, name: str, experiment: Experiment) -> Iterable[TrainingBatch]:
         if self._cached_at != experiment.batch_tokens:  # it has been halved, since memory ran out
-            self._cache.clear()
+            self._cache, self._buffers = {}, Buffers()
             self._cached_at, self._room = experiment.batch_tokens, _CACHED_BATCHES * experiment.batch_tokens
-        key = name, tuple(experiment.pairs)
+        key, experiment = (name, tuple(experiment.pairs)), replace(experiment, buffers=self._buffers)
         if key not in self._cache:
             made = (TrainingBatch.of(experiment, batch) for batch in experiment.batches())
             if (cost := sum(_cached_tokens(experiment, pair) for pair in experiment.pairs)) > self._room:

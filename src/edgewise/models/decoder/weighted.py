@@ -29,7 +29,7 @@ from edgewise.models.decoder.layouts import EMBEDDING
 from edgewise.models.decoder.packing import PackedBatch
 from edgewise.models.decoder.sublayers import Sublayer
 from edgewise.models.decoder.transformer import Transformer
-from edgewise.models.tensors import QKV, Embedding, FinalStream, Heads, Outputs, Stream, large_empty, widen
+from edgewise.models.tensors import QKV, Buffers, Embedding, FinalStream, Heads, Outputs, Stream, widen
 
 EdgeWeights = NDArray[np.bool_] | NDArray[np.floating]
 """A number for each edge. A hard circuit's mask is one."""
@@ -42,14 +42,15 @@ _TOKENS_AT_ONCE = 512  # with fewer in a batch, more of a layer's heads are give
 class Changes:
     """How far each live source's output is from its ablated one. A live source has a weighted path to the logits."""
 
-    def __init__(self, model: Transformer, weights: EdgeWeights, like: Stream) -> None:
-        self._graph, self.weights, self._model = model.graph, weights, model
+    def __init__(self, model: Transformer, weights: EdgeWeights, like: Stream, buffers: Buffers) -> None:
+        self._graph, self.weights, self._model, self._buffers = model.graph, weights, model, buffers
         # Under a norm over all of a layer's heads, a head acts on the others even if it has no edge out.
         coupled = [model.sources_of[each.number] for each in model.sublayers if each.is_coupled]
         self.is_live = reaching_logits(model.graph, weights != 0, coupled)[:-1]
         self.has_edge = np.logical_or.reduceat(weights != 0, model.graph.first_edge[:-1])
         self._live_before = np.append(0, np.cumsum(self.is_live))
-        self._values = large_empty((int(self._live_before[-1]), *like.shape), model.zeros().dtype, model.device)
+        shape = int(self._live_before[-1]), *like.shape
+        self._values = buffers.empty("changes", shape, model.zeros().dtype, model.device)
         self.is_sparse = _is_sparse(weights, self._values)
 
     def of(self, sources: range) -> Float[Tensor, "source token d_model"]:
@@ -102,7 +103,7 @@ class Changes:
 
     @cached_property
     def _at_values(self) -> Tensor:
-        return large_empty(tuple(self._values.shape), self._values.dtype, self._values.device).zero_()
+        return self._buffers.empty("gradients", self._values.shape, self._values.dtype, self._values.device).zero_()
 
     @cached_property
     def _at_weights(self) -> Tensor:
@@ -182,13 +183,19 @@ class CircuitRunner:
 
     @torch.no_grad()
     def __init__(
-        self, model: Transformer, packed: PackedBatch, ablated: Embedding | Outputs, once: bool = False
+        self,
+        model: Transformer,
+        packed: PackedBatch,
+        ablated: Embedding | Outputs,
+        once: bool = False,
+        buffers: Buffers | None = None,
     ) -> None:
         """`ablated` is the corrupted input's embedding, or else each source's ablated output.
 
         A runner that will `run` only `once` makes the ablated run in step with that, and so need not hold it.
+        Runners may share their `buffers`, since nothing in them outlasts a run.
         """
-        self._model, self._packed = model, packed
+        self._model, self._packed, self._buffers = model, packed, buffers or Buffers()
         self._unmatched = ablated.unmatched if isinstance(ablated, Outputs) else {}
         self._ablated_input = ablated.parts["input"] if isinstance(ablated, Outputs) else widen(ablated)
         steps = _added_up(model, ablated) if isinstance(ablated, Outputs) else _run_ablated(model, ablated, packed)
@@ -196,7 +203,7 @@ class CircuitRunner:
 
     @torch.no_grad()
     def run(self, weights: EdgeWeights, embedding: Embedding) -> FinalStream:
-        changes = Changes(self._model, weights, self._model.stream_of(embedding))
+        changes = Changes(self._model, weights, self._model.stream_of(embedding), self._buffers)
         return self._packed.at_scored(self._forward(changes, embedding, None))
 
     @torch.enable_grad()
@@ -208,7 +215,7 @@ class CircuitRunner:
         Autograd goes through one sublayer at a time. Each head's own stream is made again rather than kept.
         """
         model, steps = self._model, list[_Step]()
-        changes = Changes(model, weights, model.stream_of(embedding))
+        changes = Changes(model, weights, model.stream_of(embedding), self._buffers)
         last, first_destinations = self._forward(changes, embedding, steps), model.graph.first_destinations
         (at_last,) = torch.autograd.grad(objective(self._packed.at_scored(last.requires_grad_())), last)
         changes.backward(first_destinations[-1:], at_last[None])
