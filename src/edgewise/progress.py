@@ -66,6 +66,23 @@ _NAMING = ("name", "subtask", "labels", "subtask_names")
 """The keys of a summary under which the user's names stand."""
 
 
+_SAID = ContextVar[set[str] | None]("said", default=None)
+
+
+@contextmanager
+def saying_once() -> Iterator[None]:
+    """The scope of a command, whose closing notices leave out what it said while it worked."""
+    token = _SAID.set(set())
+    try:
+        yield
+    finally:
+        _SAID.reset(token)
+
+
+def unsaid(sentences: Iterable[str]) -> list[str]:
+    return [sentence for sentence in sentences if sentence not in (_SAID.get() or ())]
+
+
 class Terminal:
     def __init__(self, names: Iterable[str] = (), *, stderr: bool = False, quiet: bool = False) -> None:
         """`names` are the user's, to be shortened where they are long. Files keep them whole."""
@@ -73,6 +90,8 @@ class Terminal:
         self._console = Console(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False)
 
     def say(self, text: str, *, wrap: bool = False) -> None:
+        if (said := _SAID.get()) is not None and not self._console.quiet:
+            said.add(text)
         self._console.print(self._printable(text), soft_wrap=not wrap)
 
     def tabulate(self, columns: Sequence[str], rows: Iterable[Sequence[str]], *, spaced: bool = False) -> None:
@@ -114,7 +133,8 @@ def names_in(value: object, is_name: bool = False) -> Iterator[str]:
         yield value
 
 
-_LOG_SECONDS, _QUIET_SECONDS = 10, 1
+_QUIET_SECONDS = 1
+_FIRST_PAUSE, _LONGEST_PAUSE = 15, 1800  # between the lines of a log, in seconds
 
 
 @dataclass
@@ -124,6 +144,7 @@ class _Watch:
     is_shown: bool
     quiet_since: float = field(default_factory=monotonic)
     logged_at: float | None = None
+    pause: float = _FIRST_PAUSE
     is_in_steps: bool = False
 
 
@@ -176,7 +197,7 @@ class ProgressDisplay(Terminal):
     def bar(self, description: str, passing: bool = False) -> Iterator[ProgressCallback]:
         """A bar that is full when the fractions that it was given add up to 1. A `passing` one then goes away.
 
-        A log gets a line at each tenth instead, unless its last line is only a few seconds old.
+        A log gets a line at some tenths instead, and waits three times as long after each line that a command writes.
         """
         console = self._console
         is_live = not console.quiet and (console.is_terminal or console.is_jupyter)
@@ -204,7 +225,8 @@ class ProgressDisplay(Terminal):
             bars.advance(number, fraction)
             if not passing:
                 watch.quiet_since = monotonic()
-            if not is_live and before < int(task.completed * 10) < 10 and now >= (watch.logged_at or 0) + _LOG_SECONDS:
+            if not is_live and before < int(task.completed * 10) < 10 and now >= (watch.logged_at or 0) + watch.pause:
+                watch.pause = min(3 * watch.pause, _LONGEST_PAUSE)
                 watch.logged_at, left = now, (task.elapsed or 0) * (1 / task.completed - 1)
                 self.say(f"{description}: {task.completed:.0%}, about {duration(left)} left")
 

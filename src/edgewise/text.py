@@ -6,6 +6,25 @@ import re
 from collections.abc import Iterable, Sequence
 
 
+class Placed(str):
+    section: str
+
+
+def beside(section: str, *sentences: str) -> list[str]:
+    """Findings or notices that do not lead a page. They stand by the figure of this name, or the table of this title.
+
+    A summary notes the places of the sentences that it is given.
+    """
+    placed = list(map(Placed, sentences))
+    for sentence in placed:
+        sentence.section = section
+    return list(placed)
+
+
+FURTHER, NOTICES = "Further findings", "Notices"
+"""The sections that have only sentences."""
+
+
 def visible(text: str) -> str:
     """Write control characters out, since a terminal would obey them, and XML cannot hold them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", lambda match: ascii(match[0])[1:-1], text)

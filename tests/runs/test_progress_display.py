@@ -9,16 +9,19 @@ from rich import progress
 
 from edgewise.progress import ProgressDisplay, showing_steps, steps
 
+HOURS_LEFT = ["4 hours", "3 hours", "2 hours", "2 hours", "90 minutes", "60 minutes", "30 minutes"]
+
 
 @pytest.mark.parametrize(
     ("seconds", "lines"),
     [
         (1, []),
-        (4, ["38%, about 20 s left", "75%, about 8 s left"]),
-        (600, [f"{eighths / 8:.0%}, about {80 - 10 * eighths} minutes left" for eighths in range(1, 8)]),
+        (4, ["50%, about 16 s left"]),
+        (30, ["12%, about 4 minutes left", "38%, about 2 minutes left"]),
+        (1800, [f"{eighths / 8:.0%}, about {left} left" for eighths, left in enumerate(HOURS_LEFT, 1)]),
     ],
 )
-def test_a_log_gets_a_line_at_each_tenth_but_none_for_quick_work(monkeypatch, capsys, seconds, lines):
+def test_a_log_gets_few_lines_and_none_for_quick_work(monkeypatch, capsys, seconds, lines):
     now = 0
     monkeypatch.setattr(progress, "Progress", partial(progress.Progress, get_time=lambda: now))
     with ProgressDisplay(shown=True).bar("Scoring") as on_progress:
@@ -40,5 +43,5 @@ def test_slow_steps_reach_the_log_though_no_single_loop_is_long(monkeypatch, cap
             for _ in steps(range(4), stage):
                 for _ in steps(range(2), "Inner"):
                     now += 1
-    lines = ["Second: 25%, about 6 s left", "Third: 50%, about 4 s left"] if shown == (True,) else []
+    lines = ["Third: 25%, about 6 s left"] if shown == (True,) else []
     assert capsys.readouterr().err.splitlines() == lines

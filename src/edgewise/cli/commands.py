@@ -27,7 +27,7 @@ from edgewise.options.commands import (
 from edgewise.options.explain import ExplainOptions
 from edgewise.options.fields import Command, NewIn, Option, Options, option
 from edgewise.options.groups import FIRST
-from edgewise.progress import Terminal, duration, names_in, showing_steps
+from edgewise.progress import Terminal, duration, names_in, showing_steps, unsaid
 from edgewise.tasks.task import names_of
 
 if TYPE_CHECKING:
@@ -226,7 +226,8 @@ def show_result(result: "Result", *more_tables: "Table") -> None:
     for table in *closing_tables(summary), *more_tables:
         terminal.say("")
         terminal.tabulate(table.columns, table.rows, spaced=summary.command == "reproduce")
-    for sentence in *summary.shown_findings, *(summary.notices or ()):
+    notices = sorted(unsaid(summary.notices or ()), key=lambda notice: notice in (summary.placed or {}))
+    for sentence in *summary.leading_findings, *[""] * bool(notices), *notices:
         terminal.say(sentence, wrap=True)
     if result.path:
         terminal.say(f"\nReport: {result.path / 'report.html'}")

@@ -17,6 +17,7 @@ from edgewise.cli.commands import COMMANDS, Handler
 from edgewise.errors import EdgewiseError
 from edgewise.options.fields import Names, Numbers, Option, parse_numbers
 from edgewise.options.groups import FIRST, OF_BUILT_INS
+from edgewise.progress import saying_once
 from edgewise.tasks.registry import BUILT_INS
 from edgewise.text import visible
 
@@ -46,7 +47,8 @@ def _add(app: typer.Typer, handler: Handler) -> None:
     def run(**parsed: Any) -> None:
         given = {name: value for name, value in parsed.items() if value not in (None, [])}
         numbers = {name: parse_numbers(name, given[name]) for name in given if flags[name].annotation == Numbers}
-        handler.run(**given | numbers)
+        with saying_once():
+            handler.run(**given | numbers)
 
     class WithOwnHelp(TyperCommand):
         words: list[str]

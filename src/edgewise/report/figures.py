@@ -139,6 +139,10 @@ class Table:
     """On the page, the table follows this control. `rows` are those at its start."""
     rows_at: Callable[[Any], Sequence[Sequence[str]]] | None = field(default=None, compare=False)
 
+    @property
+    def name(self) -> str:
+        return self.title
+
     def frame(self) -> "pd.DataFrame":
         """The table with unrounded numbers, and the ends of an interval in columns of their own."""
         import pandas as pd

@@ -29,18 +29,20 @@ from edgewise.report.circuit import drawing_of
 from edgewise.report.contents import sections
 from edgewise.report.figures import ALTAIR_LOCK, Figure, Section, Table
 from edgewise.report.style import CONFIG
+from edgewise.report.terms import TERMS
 from edgewise.report.vega import vega_script
 from edgewise.store.folder import write_file
 from edgewise.store.summaries import Summary
 from edgewise.tasks.files.labelled import is_image_path
-from edgewise.text import to_csv, visible
+from edgewise.text import FURTHER, NOTICES, to_csv, visible
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 _SCRIPTS = ("elements", "controls", "hover", "saving", "explorer", "page")
-_MARKED_UP = re.compile(r"(`[-\w][-\w ,=./]*`|[\w.]+->[\w.]*\w(?:<\w+>)?)")
+_MARKED_UP = re.compile(r"(`[-\w][-\w ,=./]*`|[\w.]+->[\w.]*\w(?:<\w+>)?|(?<!\w)' [^\s']+')")
+_UNTOLD = "What could not be told"
 
 _JSON: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False}
 _MOST_PLAIN_BYTES = 2_000_000
@@ -74,11 +76,27 @@ def render(summary: Summary) -> str:
     groups = summary.model_dump(mode="json", include={"model", "arguments", "analysis"})
     settings = groups.get("model", {}) | groups.get("arguments", {}) | groups.get("analysis", {})
     settings = {name: _setting_text(value) for name, value in settings.items() if value not in (None, [])}
-    return _page(summary.title, sections(summary), summary, settings=settings, commands=commands)
+    shown = sections(summary)
+    return _page(summary.title, shown, summary, _by_section(summary, shown), settings=settings, commands=commands)
+
+
+def _by_section(summary: Summary, shown: Sequence[Section]) -> dict[str, list[str]]:
+    """Every sentence but the leading findings. Under "" are the notices that qualify those, and stand with them."""
+    placed, names, leading = summary.placed or {}, {section.name for section in shown[1:]}, summary.leading_findings
+    notes = dict(summary).get("notes", [])
+    by_section: dict[str, list[str]] = {"": [], FURTHER: [], NOTICES: [], _UNTOLD: []}
+    for sentence in dict.fromkeys([*summary.shown_findings, *notes]):
+        if sentence not in leading:
+            section = placed[sentence] if placed.get(sentence) in names else _UNTOLD if sentence in notes else FURTHER
+            by_section.setdefault(section, []).append(sentence)
+    for notice in summary.notices or ():
+        section = placed.get(notice, "")
+        by_section.setdefault(section if section in ("", *names) else NOTICES, []).append(notice)
+    return by_section
 
 
 def render_figure(figure: Figure) -> str:
-    return _page(figure.title, [figure], None)
+    return _page(figure.title, [figure], None, {})
 
 
 def framed(page: str) -> str:
@@ -86,17 +104,25 @@ def framed(page: str) -> str:
     return f'<iframe srcdoc="{escape(page)}" style="width: 100%; height: 40rem; border: 0"></iframe>'
 
 
-def _page(title: str, shown: Sequence[Section], summary: Summary | None, **more: object) -> str:
+def _page(
+    title: str, shown: Sequence[Section], summary: Summary | None, told: dict[str, list[str]], **more: object
+) -> str:
     figures = [section for section in shown if isinstance(section, Figure)]
     as_json = htmlsafe_json_dumps(list(map(_for_script, figures)), **_JSON)
     packed = len(as_json) > _MOST_PLAIN_BYTES and b64encode(gzip.compress(as_json.encode(), 4, mtime=0)).decode()
+    names = getattr(summary, "subtask_names", None) or ()
     return _template().render(
         title=title,
         summary=summary,
         sections=shown,
+        told=told,
+        further=FURTHER,
+        closing=(NOTICES, _UNTOLD),
+        terms=TERMS,
+        names=names,
         figures=as_json,
         packed=packed,
-        pieces=partial(_pieces, names=getattr(summary, "subtask_names", None) or ()),
+        pieces=partial(_pieces, names=names),
         rows_of=_distinct_rows,
         vega=vega_script() if figures else "",
         scripts="\n".join((files("edgewise.report") / f"scripts/{name}.js").read_text("utf-8") for name in _SCRIPTS),
@@ -130,12 +156,12 @@ def _setting_text(value: object) -> object:
 
 
 def _pieces(sentence: str, names: Sequence[str]) -> list[tuple[str, str]]:
-    """A sentence as pieces of `text`, `code` and the names of an `edge`. Backticks in a subtask's name are text."""
+    """A sentence as pieces of `text`, `code` and what stays `unbroken`. Backticks in a subtask's name are text."""
 
     def kind_and_text(piece: str) -> tuple[str, str]:
         if not _MARKED_UP.fullmatch(piece) or any(piece in name for name in names):
             return "text", piece
-        return ("code", piece.strip("`")) if piece.startswith("`") else ("edge", piece)
+        return ("code", piece.strip("`")) if piece.startswith("`") else ("unbroken", piece)
 
     return list(map(kind_and_text, _MARKED_UP.split(sentence)))
 

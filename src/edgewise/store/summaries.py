@@ -5,7 +5,7 @@ from importlib.metadata import version
 from platform import python_version
 from typing import Any, Literal
 
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, model_validator
 
 from edgewise.circuits.graph import StoredGraph
 from edgewise.options.fields import Commands
@@ -20,6 +20,9 @@ from edgewise.stats.results import CircuitOutline, Contrast, GroupTests, PairTes
 from edgewise.stats.top_edges import PositionStatistics
 from edgewise.store.evaluations import Curve, Transfer, Verification
 from edgewise.store.folder import FORMAT, PieceReference
+from edgewise.text import Placed
+
+MOST_FINDINGS = 5
 
 
 @cache
@@ -37,6 +40,8 @@ class Summary(Record):
     versions: dict[str, str] = Field(default_factory=lambda: dict(_installed_versions()))
     findings: list[str] = Field(default_factory=list)
     notices: IfPresent[list[str]] = None
+    placed: IfPresent[dict[str, str]] = None
+    """The findings and notices that do not lead, each with the section of the page that shows it."""
     commands: IfPresent[Commands] = None
     whole_nodes: IfPresent[bool] = None
     """Says that each node was scored as a whole, where its edges' scores do not add up."""
@@ -47,6 +52,20 @@ class Summary(Record):
     @property
     def shown_findings(self) -> list[str]:
         return [*self.caveats.values(), *self.findings]
+
+    @property
+    def leading_findings(self) -> list[str]:
+        """Those at the top of the page, and in the terminal."""
+        return [each for each in self.shown_findings if each not in (self.placed or {})][:MOST_FINDINGS]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_places(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        sentences, known = [*(fields.get("findings") or ()), *(fields.get("notices") or ())], fields.get("placed") or {}
+        places = {each: each.section if isinstance(each, Placed) else known.get(each) for each in sentences}
+        return fields | {"placed": {sentence: section for sentence, section in places.items() if section} or None}
 
 
 class ModelRecord(Record):

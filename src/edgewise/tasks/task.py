@@ -29,6 +29,7 @@ from edgewise.tasks.pairing import (
     with_partners,
 )
 from edgewise.tasks.prompting import Prompting, shot_count
+from edgewise.text import NOTICES, beside
 
 MAX_SUBTASKS = 500
 _MOST_UNANSWERED, _ENOUGH_BLOCKS = 4, 6
@@ -103,7 +104,7 @@ class Task:
             raise EdgewiseError(f"prompting must be a Prompting(...), not {self.prompting!r}.")
         subtasks, notes = _with_distinct_rows(subtasks)
         object.__setattr__(self, "subtasks", subtasks)
-        object.__setattr__(self, "notes", (*text_tuple("A task's notes", self.notes), *notes))
+        object.__setattr__(self, "notes", tuple(beside(NOTICES, *text_tuple("A task's notes", self.notes), *notes)))
 
     def candidates(
         self, subtask: Subtask, index: int, *, seed: int, blocks: int, lone: bool = False

@@ -85,6 +85,34 @@ function markPoint({ shape, item }) {
   Object.assign(marker.style, { left: `${x}px`, top: `${y}px`, borderColor: item.stroke });
 }
 
+// Marks each term where a section first uses it. One that is part of a subtask's name is left alone.
+function defineTerms(meanings, names) {
+  const terms = Object.entries(meanings).map(([words, meaning]) => [new RegExp(`(?<![\\w'.-])(?:${words})(?![\\w-])`), meaning]);
+  const ours = terms.filter(([words]) => !names.some((name) => words.test(name)));
+  for (const section of all("section")) {
+    for (const [words, meaning] of ours) {
+      const texts = all(".lead, li, .caption, thead th", section).flatMap((each) => [...each.childNodes]);
+      const text = texts.find((each) => each instanceof Text && words.test(each.data));
+      if (!text) continue;
+      const { index, 0: found } = words.exec(text.data), part = text.splitText(index);
+      part.splitText(found.length);
+      part.replaceWith(definedTerm(found, meaning));
+    }
+  }
+  addEventListener("keydown", ({ key }) => key == "Escape" && hideTooltip());
+}
+
+// Its meaning shows at the pointer, or under the term while the keyboard is on it.
+function definedTerm(text, meaning) {
+  const term = element("dfn", { tabIndex: 0, ariaDescription: meaning, onpointerleave: hideTooltip, onblur: hideTooltip }, text);
+  term.onpointermove = (event) => showTooltip(event, meaning);
+  term.onfocus = () => requestAnimationFrame(() => { // after the scroll that focusing may cause
+    const { left, bottom } = term.getBoundingClientRect();
+    showTooltip({ clientX: left, clientY: bottom - 10 }, meaning);
+  });
+  return term;
+}
+
 function followPointer(chart, controls, isClickable) {
   chart.addEventListener("pointerleave", hideTooltip);
   chart.addEventListener("pointermove", (event) => {
