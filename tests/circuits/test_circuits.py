@@ -108,7 +108,7 @@ def test_a_random_circuit_has_the_size_and_no_dead_ends(size):
 @pytest.mark.parametrize(("metric", "sign"), [("logit-diff", -1), ("kl", 1)])
 def test_mib_json_goes_both_ways_in_any_order(tmp_path, metric, sign):
     circuit = SoftCircuit(GRAPH, np.random.default_rng(0).normal(size=GRAPH.n_edges), sign)
-    document = json.loads(to_mib(circuit, circuit.top(30)))
+    document = json.loads(b"".join(to_mib(circuit, circuit.top(30))))
     assert document["edges"]["m0->m1"]["score"] == sign * circuit.scores["m0->m1"]
     assert [node for node, entry in document["nodes"].items() if entry["in_graph"]] == circuit.top(30).nodes
     document["edges"] = dict(sorted(document["edges"].items()))
@@ -132,7 +132,7 @@ def test_mib_json_goes_both_ways_in_any_order(tmp_path, metric, sign):
 )
 def test_a_bad_mib_file_is_named(tmp_path, old, new, cause):
     circuit = soft({"input->logits": 1})
-    (tmp_path / "c.json").write_text(to_mib(circuit, circuit.top(1)).replace(old, new))
+    (tmp_path / "c.json").write_text(b"".join(to_mib(circuit, circuit.top(1))).decode().replace(old, new))
     with pytest.raises(EdgewiseError, match=cause):
         read_mib(tmp_path / "c.json")
 

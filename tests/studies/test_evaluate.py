@@ -273,7 +273,7 @@ def test_subtasks_that_disagree_come_first():
 def test_a_file_of_scores_with_no_edge_chosen_is_not_run_as_an_empty_circuit(tmp_path):
     run, path = run_of("rows", "logit-diff"), tmp_path / "importances.json"
     other = run.circuit("b")
-    path.write_text(to_mib(other, other.top(50) - other.top(50)))
+    path.write_bytes(b"".join(to_mib(other, other.top(50) - other.top(50))))
     with pytest.raises(EdgewiseError, match=r"marks no edge as in_graph.*`top`"):
         edgewise.evaluate(run, circuit=path, progress=False)
     found, expected = (

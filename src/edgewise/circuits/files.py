@@ -6,7 +6,7 @@ That JSON is also the EAP-IG library's. There, a positive score means that the e
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,22 +26,30 @@ _JSON_OBJECT = re.compile(rb"[^\w#]*\{")  # after any byte order mark
 _CODE_FENCE = re.compile(r"^```.*", re.MULTILINE)  # of names that were copied from a chat or a README
 
 
-def to_mib(soft: SoftCircuit, hard: HardCircuit) -> str:
+def to_mib(soft: SoftCircuit, hard: HardCircuit) -> Iterator[bytes]:
     if shape_of(soft._graph) is None:
         raise EdgewiseError("MIB's format describes only transformers whose layers are all alike. Export CSV instead.")
     return to_circuit_file(soft, hard)
 
 
-def to_circuit_file(soft: SoftCircuit, hard: HardCircuit) -> str:
-    """MIB's JSON. For a graph that MIB cannot describe, `cfg` holds its lists, and only edgewise reads the file."""
+def to_circuit_file(soft: SoftCircuit, hard: HardCircuit) -> Iterator[bytes]:
+    """MIB's JSON, a destination's edges at a time, since a large graph's would take tens of gigabytes as objects.
+
+    For a graph that MIB cannot describe, `cfg` holds its lists, and only edgewise reads the file.
+    """
     graph, nodes, shape = soft._graph, set(hard.nodes), shape_of(soft._graph)
-    edges = zip(graph.edge_names(), helpfulness(soft).tolist(), mask_on(graph, hard).tolist(), strict=True)
-    document = {
+    scores, mask = helpfulness(soft), mask_on(graph, hard)
+    opening = {
         "cfg": _cfg(shape) if shape else graph_to_json(graph),
         "nodes": {name: {"in_graph": name in nodes} for name in graph.nodes},
-        "edges": {name: {"score": score, "in_graph": kept} for name, score, kept in edges},
+        "edges": {},
     }
-    return json.dumps(document, allow_nan=False)
+    yield json.dumps(opening).removesuffix("}}").encode()
+    for destination, names in enumerate(graph.names_by_destination()):
+        edges = zip(names, *(each[graph.edges_into(destination)].tolist() for each in (scores, mask)), strict=True)
+        listed = json.dumps({name: {"score": score, "in_graph": kept} for name, score, kept in edges}, allow_nan=False)
+        yield (", " * (destination > 0) + listed[1:-1]).encode()
+    yield b"}}"
 
 
 def _cfg(shape: TransformerShape) -> dict[str, int]:

@@ -135,13 +135,13 @@ def random_like(graph: Graph, size: int, rng: np.random.Generator) -> Mask:
         return np.zeros(graph.n_edges, dtype=bool)
     enough = bisect_left(range(graph.n_edges), size, lo=size, key=lambda k: prune(graph, order < k).sum())
     mask = prune(graph, order < enough)
-    leaving = np.bincount(graph.edge_sources[mask], minlength=len(graph.nodes))
-    entering = np.bincount(graph.edge_targets[mask], minlength=len(graph.nodes))
-    excess = mask.sum() - size
-    for edge in rng.permutation(np.flatnonzero(mask)):
+    edges = rng.permutation(np.flatnonzero(mask))
+    sources, destinations = graph.ends_of(edges)
+    targets, excess = graph.destination_nodes[destinations], len(edges) - size
+    leaving, entering = np.bincount(sources), np.bincount(targets)
+    for edge, source, target in zip(edges, sources, targets, strict=True):
         if excess == 0:
             break
-        source, target = graph.edge_sources[edge], graph.edge_targets[edge]
         if leaving[source] > 1 and entering[target] > 1:
             mask[edge] = False
             leaving[source] -= 1

@@ -218,7 +218,8 @@ class Blocks:
         return replace(self, scores=changed)
 
     def __neg__(self) -> "Blocks":
-        return replace(self, scores=-self.scores)
+        nodes, neurons = (None if each is None else -each for each in (self.nodes, self.neurons))
+        return replace(self, scores=-self.scores, nodes=nodes, neurons=neurons)
 
     def by_node(self, graph: Graph) -> NDArray[np.float64] | None:
         """[block, source]: each source's score. None for Fisher scores that were stored without their nodes'."""

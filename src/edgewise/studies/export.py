@@ -28,7 +28,7 @@ def export(options: ExportOptions) -> None:
     require_own_name(run, to)
     if format == "mib":
         soft = run.circuit(subtask)
-        write_export(to, to_mib(soft, soft.top(DEFAULT_TOP if top is None else top)).encode())
+        write_export(to, to_mib(soft, soft.top(DEFAULT_TOP if top is None else top)))
     else:
         run._scores.scored(subtask)  # refuses an unknown subtask before a file is begun
         write_export(to, _csv(run, subtask))

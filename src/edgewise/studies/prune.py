@@ -75,7 +75,7 @@ def _prune(
     graph, scores = run._record.graph, np.mean(masks, axis=0)
     circuit, sizes, others, metrics = _choose_and_measure(run, scorer, split, masks, goal, display)
     hard, soft = HardCircuit(graph, circuit), SoftCircuit(graph, np.exp(scores - scores.max()), 1)
-    path = None if to is None else _write(to, to_circuit_file(soft, hard).encode())
+    path = None if to is None else _write(to, b"".join(to_circuit_file(soft, hard)))
 
     result = metrics.in_detail(circuit)
     notices = [*pruning_notices(graph, result, goal, path is not None), *split.notices, *scorer.model.notices]

@@ -7,7 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-import numpy as np
 from pydantic import ValidationError
 
 from edgewise.circuits.hard import HardCircuit
@@ -161,7 +160,7 @@ class Run(Result):
         for test in self._tests():
             if {*test.names} == {a, b}:
                 edges = graph.edge_numbers(test.sides[test.names.index(a)].edges)
-                return HardCircuit(graph, np.isin(np.arange(graph.n_edges), edges), scores)
+                return HardCircuit(graph, graph.mask_of(edges), scores)
         raise EdgewiseError(f"{a!r} was not tested against {b!r}. Run `stability` on a task of two such subtasks.")
 
     @property
