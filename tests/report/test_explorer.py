@@ -196,7 +196,7 @@ def test_a_node_is_described_for_the_chosen_subtask(show, saved, tmp_path):
     run = edgewise.stability("addition", saved("llama", layers=1), out=tmp_path, **options)
     shown = show(run.path / "report.html", width=1280)
     shown.choose("circuit", "subtask", "2+1")
-    nodes = [row[0] for row in shown.table("What the largest nodes do")]
+    nodes = [row[1] for row in shown.table("What the largest nodes do")]
     head = next(node for node in nodes if node.startswith("a"))
     shown.click("heads", "rect", {"node": head})
     described = run.describe(head, "2+1")
