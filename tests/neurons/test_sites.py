@@ -43,7 +43,7 @@ def test_replacing_neurons_at_some_tokens_equals_plain_hooks(kind):
 
 
 @pytest.mark.parametrize(
-    ("name", "mend"), [("m1.n96", "m1.n0 to m1.n95"), ("m2.n0", "m0.n0 to m1.n95"), ("m1.n01", "m0.n0 to m1.n95")]
+    ("name", "mend"), [("m1.n96", "m1.n0 to m1.n95"), ("m2.n0", "m0.n0 to m1.n95"), ("m1.n01", "m1.n0 to m1.n95")]
 )
 def test_a_name_that_is_no_neuron_is_refused(name, mend):
     with pytest.raises(EdgewiseError, match=mend):

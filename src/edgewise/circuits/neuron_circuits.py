@@ -7,7 +7,7 @@ import numpy as np
 
 from edgewise.circuits.graph import Graph
 from edgewise.circuits.hard import Mask, Selection
-from edgewise.circuits.neurons import NeuronNames, parse_neuron
+from edgewise.circuits.neurons import NeuronNames, is_meant_as_neuron
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +18,7 @@ class WithNeurons(Selection):
     def named(graph: Graph, names: Iterable[object]) -> Selection:
         """In the graph of an MLP or a CNN, neurons are nodes."""
         listed = list(names)
-        neurons = [x for x in listed if isinstance(x, str) and parse_neuron(x.lower()) and not graph.layers]
+        neurons = [x for x in listed if isinstance(x, str) and is_meant_as_neuron(x.lower()) and not graph.layers]
         own = set(neurons)
         others = Selection.named(graph, [x for x in listed if not (isinstance(x, str) and x in own)])
         return WithNeurons(**vars(others), neurons=tuple(dict.fromkeys(map(str.lower, neurons)))) if own else others

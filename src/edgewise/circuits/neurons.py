@@ -23,6 +23,11 @@ def parse_neuron(name: str) -> tuple[str, int] | None:
     return (found[1], int(found[2])) if found else None
 
 
+def is_meant_as_neuron(name: str) -> bool:
+    """Also for a mistake such as `m10.e5`, which `NeuronNames` can then refuse with the names that there are."""
+    return bool(re.fullmatch(r"m[0-9*]+\.[^>]*", name))
+
+
 @dataclass(frozen=True)
 class NeuronNames:
     sizes: Mapping[str, int]
@@ -48,7 +53,7 @@ class NeuronNames:
         return np.array(list(map(self._number, names)), dtype=np.int64)
 
     def _number(self, name: str) -> int:
-        mlp, number = parse_neuron(name) or ("", 0)
+        mlp, number = parse_neuron(name) or (name.partition(".")[0], len(self))
         if number < self.sizes.get(mlp, 0):
             return int(self.spans[mlp].start + number)
         if mlp in self.sizes:

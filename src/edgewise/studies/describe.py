@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from edgewise.circuits.neurons import parse_neuron
+from edgewise.circuits.neurons import is_meant_as_neuron
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
 from edgewise.findings.nodes import node_sentences
@@ -104,7 +104,7 @@ def describe(
     run: RunSummary, scores: RunScores, remembered: Mapping[str, Any], options: DescribeOptions
 ) -> Description:
     node, results, graph = options.node, scores.scored(options.subtask), run.graph
-    if node not in graph.sources[graph.n_inputs :] and not (parse_neuron(node) and not run.model.classifier):
+    if node not in graph.sources[graph.n_inputs :] and not (is_meant_as_neuron(node) and not run.model.classifier):
         fault = "Patching the input is the whole corruption" if node in graph.sources else f"{node!r} is no node here"
         first, last = graph.sources[graph.n_inputs], graph.sources[-1]
         raise EdgewiseError(f"{fault}. The nodes that can be described run from {first!r} to {last!r}.")
