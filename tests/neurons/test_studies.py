@@ -13,9 +13,11 @@ from edgewise.circuits.neurons import NeuronNames
 from edgewise.circuits.soft import Blocks
 from edgewise.cli.main import main
 from edgewise.findings.neurons import neuron_findings
-from edgewise.stats.neurons import Distances, NeuronSummary, Usage, compare_usage, with_knockouts
-from edgewise.stats.verdicts import HeldOut, Shares
-from tests import tiny
+from edgewise.options.groups import AnalysisOptions
+from edgewise.stats.estimates import Estimate
+from edgewise.stats.neurons import NeuronKnockout, NeuronPair, NeuronSummary, Usage, compare_usage
+from edgewise.stats.verdicts import Shares
+from tests import seams, tiny
 from tests.neurons.hooks import ROWS, hooked, loaded, units_of
 
 pytestmark = pytest.mark.unchecked_shapes
@@ -77,27 +79,59 @@ def test_the_command_line_takes_top_neurons_and_names_in_a_file(run, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("options", "mend"), [({"circuit": "m1.n96"}, "m1.n0 to m1.n95"), ({"neurons": 3, "top": 3}, "Leave out `top`")]
+    ("options", "mend"),
+    [
+        ({"circuit": "m1.n96"}, "m1.n0 to m1.n95"),
+        ({"circuit": "m0,m1.e3"}, "m1.n0 to m1.n95"),
+        ({"circuit": "m*.n3"}, "m0.n0 to m1.n95"),
+        ({"neurons": 3, "top": 3}, "Leave out `top`"),
+    ],
 )
 def test_mistakes_are_refused(run, options, mend):
     with pytest.raises(EdgewiseError, match=mend):
         edgewise.evaluate(run, progress=False, **options)
 
 
-def test_subtasks_are_compared_by_knockouts_on_the_blocks_that_did_not_choose(run, saved):
-    source, (row,) = (
-        AutoModelForCausalLM.from_pretrained(saved("gpt2", layers=2)),
-        run.neuron_overlap.to_dict("records"),
-    )
-    squares = run._scores.scored("x")[0].blocks.neurons[::2] ** 2
+def test_a_mistaken_name_is_not_described(run):
+    with pytest.raises(EdgewiseError, match=r"m1.n0 to m1.n95"):
+        run.describe("m1.n*", progress=False)
+
+
+def damage_by_hooks(source, run, of, on):
+    """The even blocks choose 19 neurons, which are a tenth of all, and the odd ones test them."""
+    squares = np.vstack([result.blocks.neurons[::2] ** 2 for result in run._scores.scored(of)])
     chosen = np.array(list(units_of(source)))[np.argsort(-(squares / squares.sum(1, keepdims=True)).mean(0))[:19]]
-    for subtask, column in ("x", "A's on A"), ("y", "A's on B"):
-        distances = 0
-        for pair in (pair for pair in pairs_of(run, subtask) if pair.block % 2):
-            clean, corrupted = (hooked(source, x)[0][-1].detach().softmax(-1) for x in (pair.clean, pair.corrupted))
-            moved = torch.stack([patched_logits(source, pair, chosen).softmax(-1), corrupted])
-            distances += (moved - clean).abs().sum(1)
-        assert row[column] == pytest.approx(float(distances[0] / distances[1]), rel=1e-3)
+    distances = 0
+    for pair in (pair for pair in pairs_of(run, on) if pair.block % 2):
+        clean, corrupted = (hooked(source, x)[0][-1].detach().softmax(-1) for x in (pair.clean, pair.corrupted))
+        moved = torch.stack([patched_logits(source, pair, chosen).softmax(-1), corrupted])
+        distances += (moved - clean).abs().sum(1)
+    return float(distances[0] / distances[1])
+
+
+def test_subtasks_are_compared_by_knockouts_on_the_blocks_that_did_not_choose(run, saved):
+    source, rows = AutoModelForCausalLM.from_pretrained(saved("gpt2", layers=2)), run.tables["Top neurons knocked out"]
+    expected = [damage_by_hooks(source, run, of, on) for of, on in ("xx", "yx", "yy", "xy")]
+    assert list(rows["neurons of"] + rows["knocked out on"]) == ["xx", "yx", "yy", "xy"]
+    np.testing.assert_allclose(rows["damage"], expected, rtol=1e-3)
+    assert run.summary["neurons"]["dissociation"]["value"] == pytest.approx(
+        np.dot(expected, [1, -1, 1, -1]) / 2, abs=1e-4
+    )
+    assert any(f"they share {run.neuron_overlap['overlap'][0]:.0%} of their top 19" in x for x in run.findings)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_circuit_has_its_top_neurons_knocked_out(is_large, monkeypatch):
+    if is_large:
+        seams.compact_storage(monkeypatch, 40, 20)
+    source = loaded("dense").source
+    run = edgewise.circuit(ROWS, source, tokenizer=tiny.tokenizer(), blocks=8, **QUIET)
+    (row,), expected = (
+        run.tables["Top neurons knocked out"].to_dict("records"),
+        damage_by_hooks(source, run, None, None),
+    )
+    assert (row["n"], row["damage"]) == (8, pytest.approx(expected, rel=1e-3))
+    assert any(f"top 19 of 192 neurons moves the prediction {expected:.0%} as far" in x for x in run.findings)
 
 
 def test_the_page_lists_neurons_that_help_above_zero(run):
@@ -123,13 +157,22 @@ def test_overlap_is_at_its_ceiling_only_for_subtasks_that_use_the_same_neurons()
 
 
 @pytest.mark.parametrize(
-    ("own", "other", "noise", "words"),
-    [(0.8, 0.1, 0.05, "but different"), (0.8, 0.75, 0.05, "and the same"), (0.1, 0.1, 0.05, ""), (0.8, 0.4, 1, "")],
+    ("own", "other", "error", "margin", "words"),
+    [
+        (0.8, 0.1, 0.05, 0.2, "but different neurons"),
+        (0.8, 0.75, 0.05, 0.2, "and the same neurons"),
+        (0.1, 0.1, 0.05, 0.2, "does not settle"),
+        (0.8, 0.4, 0.3, 0.2, "does not settle"),
+        (0.8, 0.4, 0.05, 0.6, "and the same neurons"),
+    ],
 )
-def test_the_finding_needs_sure_knockouts(own, other, noise, words):
-    rng, usage = np.random.default_rng(0), Usage(np.ones(1), [(np.arange(9), np.arange(9))])
-    examples = HeldOut(np.ones(12), np.arange(12))
-    sides = (Distances(12, examples, *rng.normal([own, other], noise, (12, 2)).T) for _ in "ab")
-    pair = with_knockouts(compare_usage(("a", "b"), usage, usage), *sides)
-    findings = list(neuron_findings(NeuronSummary(count=90, top=[], by_subtask={}, compared=9, pairs=[pair] * 2)))
-    assert [words in each for each in findings] == [True] * bool(words)
+def test_the_finding_needs_sure_knockouts(own, other, error, margin, words):
+    pairs = [NeuronPair(names=("a", x), same_mlps=0.9, overlap=y, ceiling=0.8) for x, y in (("b", 0.4), ("c", 0.3))]
+    damages = {(of, on): Estimate(value=own if of == on else other) for of in "ab" for on in "ab"}
+    knockouts = [NeuronKnockout(of=of, on=on, n=8, damage=damage) for (of, on), damage in damages.items()]
+    d = Estimate(value=own - other, low=own - other - error, high=own - other + error)
+    untested = NeuronSummary(count=90, top=[], by_subtask={}, compared=9, pairs=pairs, knockouts=[])
+    tested = untested.model_copy(update={"knockouts": knockouts, "dissociation": d})
+    (finding,), (without,) = (neuron_findings(each, AnalysisOptions(margin=margin)) for each in (tested, untested))
+    assert words in finding and "a and b use the same MLPs" in finding
+    assert "a and c use the same MLPs, and they share 30%" in without and "Knocking" not in without

@@ -17,7 +17,6 @@ from edgewise.circuits.hard import Selection
 from edgewise.circuits.neuron_circuits import WithNeurons
 from edgewise.circuits.soft import helping_sign
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
-from edgewise.findings.neurons import neuron_findings
 from edgewise.options.groups import ScoringOptions, has_direction
 from edgewise.stats.accuracy import only_forced_shows_skill, wilson
 from edgewise.stats.estimates import Estimate, PatchingResult
@@ -200,8 +199,6 @@ def _few_distinct_prompts(results: Sequence[SubtaskResult]) -> Iterator[str]:
 
 def intervention_findings(found: Interventions, arguments: RunArguments, has_nodes: bool) -> Iterator[str]:
     """What a run's stages after scoring found, with its curves last."""
-    if found.neurons:
-        yield from neuron_findings(found.neurons)
     if found.refined_edges:
         checked = ", and a check of the top edges includes them" if found.verification else ""
         yield f"The scores of {counted(found.refined_edges, 'edge')}, the largest, come from exact patching{checked}."

@@ -1,25 +1,33 @@
-"""The one sentence on whether subtasks that use the same MLPs also use the same neurons."""
+"""What the top neurons carry, and whether subtasks that use the same MLPs also use the same neurons."""
 
 from collections.abc import Iterator
 
-from edgewise.options.groups import DEFAULT
-from edgewise.stats.neurons import NeuronSummary, clearest
+from edgewise.options.groups import AnalysisOptions
+from edgewise.stats.neurons import NeuronPair, NeuronSummary, judge_neurons, least_shared
+from edgewise.text import counted
+
+_WHICH = {"different": ", but different neurons:", "alike": ", and the same neurons:"}
 
 
-def neuron_findings(neurons: NeuronSummary) -> Iterator[str]:
-    if not (found := clearest(neurons.pairs, DEFAULT.margin)):
-        return
-    pair, differ = found
-    assert pair.damage
-    (a, b), (on_a, on_b), k = pair.names, pair.damage, neurons.compared
-    shared = ""
-    if pair.overlap is not None and pair.ceiling is not None:
-        shared = (
-            f": they share {pair.overlap:.0%} of their top {k}, where two samples of one subtask share "
-            f"{pair.ceiling:.0%}"
-        )
-    yield (
-        f"The subtasks {a} and {b} use the same MLPs, {'but different' if differ else 'and the same'} neurons{shared}. "
-        f"Knocking out those of {a} does a damage of {on_a.own.value:.2f} to it and {on_b.other.value:.2f} to {b}, "
-        f"and those of {b} do {on_b.own.value:.2f} to it and {on_a.other.value:.2f} to {a}."
-    )
+def neuron_findings(neurons: NeuronSummary, analysis: AnalysisOptions | None) -> Iterator[str]:
+    for knockout in neurons.knockouts:
+        if knockout.of is None and knockout.damage.value is not None:
+            yield (
+                f"Knocking out the top {neurons.compared} of {neurons.count:,} neurons moves the prediction "
+                f"{knockout.damage.value:.0%} as far as corrupting the prompt does, on "
+                f"{counted(knockout.n, 'held-out example')}."
+            )
+    if analysis and (pair := least_shared(neurons)):
+        yield " ".join(_of_pair(neurons, pair, analysis.margin))
+
+
+def _of_pair(neurons: NeuronSummary, pair: NeuronPair, margin: float) -> Iterator[str]:
+    (a, b), verdict = pair.names, judge_neurons(neurons, pair, margin)
+    overlap, ceiling = pair.overlap or 0, pair.ceiling or 0
+    yield f"The subtasks {a} and {b} use the same MLPs{_WHICH.get(verdict, ', and')} they share {overlap:.0%} of their"
+    yield f"top {counted(neurons.compared, 'neuron')}, where two samples of one subtask share {ceiling:.0%}."
+    if verdict != "untested":
+        on_a, on_b, of_b_on_b, of_b_on_a = (neurons.damage(*each).value for each in ((a, a), (a, b), (b, b), (b, a)))
+        unsettled = ", which does not settle whether they differ" if verdict == "too noisy" else ""
+        yield f"Knocking out those of {a} does a damage of {on_a:.2f} to it and {on_b:.2f} to {b}, and those of {b} do"
+        yield f"{of_b_on_b:.2f} to it and {of_b_on_a:.2f} to {a}{unsettled}."

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -175,6 +176,20 @@ def patch_neurons(experiment: Experiment, batch: Batch, numbers: Indices) -> Ten
                 write = mlp(clean.activations[mlp.number].read.expand(len(some), -1, -1), batch.packed).write
             scores[:, some] = widen(metric(clean.with_write(mlp, write)) - baseline).cpu().double().T
     return scores
+
+
+@torch.no_grad()
+def time_patching_neurons(experiment: Experiment) -> float:
+    """The seconds that patching every neuron takes, going by a few of the middle MLP's."""
+    count, seconds = len(every_neuron(experiment.model)), 0.0
+    tried = np.arange(count // 2, count)[:24]
+    for batch in experiment.batches():
+        started = perf_counter()
+        patch_neurons(experiment, batch, tried[:0])
+        fixed = perf_counter() - started
+        patch_neurons(experiment, batch, tried)
+        seconds += fixed + max(perf_counter() - started - 2 * fixed, 0) * count / len(tried)
+    return seconds
 
 
 def with_neurons(experiment: Experiment, batch: Batch, circuits: Sequence[Mask]) -> Iterator[FinalStream]:

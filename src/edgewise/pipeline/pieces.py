@@ -16,6 +16,7 @@ from edgewise.engine.batches import chunks
 from edgewise.engine.pairs import Pair
 from edgewise.methods.exact import layers_to_run, patch_exactly
 from edgewise.methods.experiment import Experiment
+from edgewise.methods.neurons import time_patching_neurons
 from edgewise.methods.scoring import BlockScores, score_blocks
 from edgewise.models.tensors import Outputs
 from edgewise.options.groups import ScoringOptions
@@ -95,7 +96,8 @@ def time_exact_patching(scorer: Scorer, drawn: SubtaskExamples) -> float:
         fixed = perf_counter() - started
         patch_exactly(experiment, tried)
         per_layer = max(perf_counter() - started - 2 * fixed, 0) / layers_to_run(graph, tried).sum()
-        return float(fixed + per_layer * layers_to_run(graph, edges).sum())
+        of_neurons = time_patching_neurons(experiment) if scorer.options.neurons else 0
+        return float(fixed + per_layer * layers_to_run(graph, edges).sum() + of_neurons)
 
     return scorer.measure(pairs, seconds) / len(trial.to_score)
 

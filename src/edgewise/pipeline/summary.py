@@ -23,6 +23,7 @@ from edgewise.findings.circuit import (
     largest_edge,
     low_accuracy_notices,
 )
+from edgewise.findings.neurons import neuron_findings
 from edgewise.findings.nodes import difference_findings, writer_findings
 from edgewise.findings.similarity import stability_notes
 from edgewise.findings.stability import stability_findings
@@ -128,6 +129,7 @@ def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOption
         *joined_blocks(joined),
         *details,
         *(forced_findings(figures["subtasks"]) if analysis or len(subtasks) > 1 else ()),
+        *(neuron_findings(found.neurons, analysis) if found.neurons else ()),
         *intervention_findings(found, run.arguments, has_nodes=not run.lacks_node_scores),
     ]
     fields = dict(run.summary) | {name: getattr(found, name) for name in Interventions.model_fields}

@@ -1,11 +1,10 @@
 """The tables of a run with `--neurons`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from edgewise.report.circuit import subtask_picker
 from edgewise.report.figures import Table, format_interval, format_number
-from edgewise.stats.estimates import Estimate
-from edgewise.stats.neurons import SAME_MLPS, NeuronPair, NeuronSummary
+from edgewise.stats.neurons import NeuronSummary
 from edgewise.store.summaries import RunSummary
 
 
@@ -13,6 +12,7 @@ def neuron_tables(run: RunSummary) -> Iterator[Table]:
     if run.neurons:
         yield top_neurons_table(run, run.neurons, len(run.neurons.top))
         yield pairs_table(run.neurons)
+        yield knockouts_table(run.neurons)
 
 
 def top_neurons_table(run: RunSummary, neurons: NeuronSummary, most: int) -> Table:
@@ -32,19 +32,24 @@ def pairs_table(neurons: NeuronSummary) -> Table:
     caption = (
         "Same MLPs is how much of their scores two subtasks have in the same MLPs. Overlap is the share of their top "
         f"{neurons.compared} neurons that they have in common, and the ceiling is that between two halves of one "
-        f"subtask's examples. Where same MLPs is {SAME_MLPS} or more, each one's top neurons are knocked out on other "
-        "examples of both. A damage of 1 moves the prediction as far as corrupting the prompt does. D is 0 if either "
-        "set does the same damage."
+        "subtask's examples."
     )
-    damages = ["A's on A", "A's on B", "B's on B", "B's on A"]
-    columns = ["A", "B", "same MLPs", "overlap", "ceiling", *damages, "D"]
-    return Table("Neurons that subtasks share", caption, columns, list(map(_pair_row, neurons.pairs)))
+    rows = [[*x.names, *map(format_number, [x.same_mlps, x.overlap, x.ceiling])] for x in neurons.pairs]
+    return Table("Neurons that subtasks share", caption, ["A", "B", "same MLPs", "overlap", "ceiling"], rows)
 
 
-def _pair_row(pair: NeuronPair) -> Sequence[str]:
-    damages: list[float | None] = [None] * 4
-    if pair.damage:
-        a, b = pair.damage
-        damages = [a.own.value, b.other.value, b.own.value, a.other.value]
-    figures = map(format_number, [pair.same_mlps, pair.overlap, pair.ceiling, *damages])
-    return [*pair.names, *figures, format_interval(pair.dissociation or Estimate())]
+def knockouts_table(neurons: NeuronSummary) -> Table:
+    caption = (
+        f"The top {neurons.compared} neurons of half of the examples, ablated together on others. A damage of 1 moves "
+        "the prediction as far as corrupting the prompt does."
+    )
+    if neurons.dissociation:
+        caption += (
+            " Of the subtasks that use the same MLPs, these two share the fewest neurons. Their dissociation is "
+            f"{format_interval(neurons.dissociation)}, and would be 0 if either set did the same damage."
+        )
+    rows = [
+        [x.of or "the task", x.on or "the task", format_number(x.n, ",d"), format_interval(x.damage)]
+        for x in neurons.knockouts
+    ]
+    return Table("Top neurons knocked out", caption, ["neurons of", "knocked out on", "n", "damage"], rows)

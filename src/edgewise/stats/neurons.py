@@ -18,9 +18,10 @@ from edgewise.circuits.graph import Indices
 from edgewise.circuits.neurons import NeuronNames
 from edgewise.circuits.soft import Blocks
 from edgewise.records import IfPresent, Number, Record
-from edgewise.stats.estimates import LEVEL, Estimate, Floats
+from edgewise.stats.estimates import Estimate, Floats
+from edgewise.stats.results import Verdict
 from edgewise.stats.similarity import split_halves, top_k
-from edgewise.stats.verdicts import LEAST_KEPT, HeldOut, Shares, p_against, total
+from edgewise.stats.verdicts import LEAST_KEPT, Shares
 
 SAME_MLPS = 0.5
 """Two subtasks that have less in common than this differ in their MLPs already, so their neurons are not tested."""
@@ -32,21 +33,23 @@ class NeuronScore(Record):
     score: float
 
 
-class NeuronKnockouts(Record):
-    """What knocking out top neurons does to one subtask's `n` held-out examples."""
-
-    n: int
-    own: Estimate
-    other: Estimate
-
-
 class NeuronPair(Record):
     names: tuple[str, str]
     same_mlps: float
+    """How much of their neurons' scores the two subtasks have in the same MLPs."""
     overlap: Number
+    """The share of their top neurons that they have in common."""
     ceiling: Number
-    damage: IfPresent[tuple[NeuronKnockouts, NeuronKnockouts]] = None
-    dissociation: IfPresent[Estimate] = None
+    """The overlap of two samples of one subtask."""
+
+
+class NeuronKnockout(Record):
+    of: str | None
+    """The subtask whose top neurons were knocked out, or null for the whole task."""
+    on: str | None
+    """The subtask whose `n` held-out examples were run."""
+    n: int
+    damage: Estimate
 
 
 class NeuronSummary(Record):
@@ -55,8 +58,15 @@ class NeuronSummary(Record):
     """The whole task's largest."""
     by_subtask: dict[str, list[NeuronScore]]
     compared: int
-    """How many of each subtask's top neurons `pairs` is about."""
+    """How many top neurons are compared and knocked out."""
     pairs: list[NeuronPair]
+    knockouts: list[NeuronKnockout]
+    """Of the two subtasks that use the same MLPs and share the fewest neurons, or else of the whole task."""
+    dissociation: IfPresent[Estimate] = None
+    """D for those two subtasks."""
+
+    def damage(self, of: str | None, on: str | None) -> Estimate:
+        return next(each.damage for each in self.knockouts if (each.of, each.on) == (of, on))
 
 
 def how_many(names: NeuronNames) -> int:
@@ -90,37 +100,24 @@ def compare_usage(names: tuple[str, str], a: Usage, b: Usage) -> NeuronPair:
     return NeuronPair(names=names, same_mlps=same_mlps, overlap=a.overlap(b), ceiling=ceiling)
 
 
-class Distances(NamedTuple):
-    """How far each knockout moved the prediction on each of one subtask's held-out examples."""
-
-    n: int
-    examples: HeldOut
-    own: Floats
-    other: Floats
-
-
-def with_knockouts(pair: NeuronPair, *sides: Distances) -> NeuronPair:
-    def damage(side: Distances) -> NeuronKnockouts:
-        own, other = (total(side.examples.share_of_corruption(each)) for each in (side.own, side.other))
-        return NeuronKnockouts(n=side.n, own=own, other=other)
-
-    dissociation = total(*(side.examples.share_of_corruption((side.own - side.other) / 2) for side in sides))
-    return pair.model_copy(update={"damage": tuple(map(damage, sides)), "dissociation": dissociation})
+def least_shared(neurons: NeuronSummary) -> NeuronPair | None:
+    """The pair that was knocked out, or else that of least overlap among those that use the same MLPs."""
+    tested = {each.of for each in neurons.knockouts}
+    same = [pair for pair in neurons.pairs if pair.same_mlps >= SAME_MLPS and pair.overlap is not None]
+    by_overlap = min(same, key=lambda pair: pair.overlap or 0, default=None)
+    return next((pair for pair in neurons.pairs if {*pair.names} == tested), by_overlap)
 
 
-def clearest(pairs: Sequence[NeuronPair], margin: float) -> tuple[NeuronPair, bool] | None:
-    """The pair that differs most, with True; or if none surely does, the most alike, with False.
+def judge_neurons(neurons: NeuronSummary, pair: NeuronPair, margin: float) -> Verdict:
+    """To be alike, each one's neurons must also do at least half of its job, and the other's nearly as much."""
+    if not (d := neurons.dissociation) or d.low is None or d.high is None:
+        return "untested"
+    if d.low > margin:
+        return "different"
 
-    One pair is picked from many, so its test has Bonferroni's correction. To be alike, each one's neurons must also do
-    at least half of its job, and the other's nearly as much.
-    """
-    tested = [(pair, d) for pair in pairs if (d := pair.dissociation) and d.high is not None]
-    sure = [(d.value or 0, pair) for pair, d in tested if p_against(d, margin) * len(tested) <= LEVEL]
-    sure.sort(key=lambda each: each[0])
-    if sure and sure[-1][0] > margin:
-        return sure[-1][1], True
+    def is_served_by_both(name: str, other: str) -> bool:
+        by_own, by_other = (neurons.damage(each, name).value or 0 for each in (name, other))
+        return by_own >= LEAST_KEPT and by_own - by_other < margin
 
-    def is_served_by_both(side: NeuronKnockouts) -> bool:
-        return (side.own.value or 0) >= LEAST_KEPT and (side.own.value or 0) - (side.other.value or 0) < margin
-
-    return next(((pair, False) for _, pair in sure if all(map(is_served_by_both, pair.damage or ()))), None)
+    is_alike = d.high < margin and is_served_by_both(*pair.names) and is_served_by_both(*pair.names[::-1])
+    return "alike" if is_alike else "too noisy"

@@ -25,6 +25,7 @@ from edgewise.options.groups import ScoringOptions
 from edgewise.pipeline.descriptions import FEWEST_EXAMPLES, patched_pairs
 from edgewise.pipeline.examples import SubtaskExamples
 from edgewise.pipeline.knockouts import SIZING_EXAMPLES, SMALL_CIRCUITS
+from edgewise.pipeline.neurons import check_neurons
 from edgewise.pipeline.pairs import make_pairs, response_limit
 from edgewise.pipeline.pieces import cut_subtask, has_large_batches, score_piece, time_exact_patching
 from edgewise.pipeline.plan import Plan
@@ -137,7 +138,8 @@ class Study:
     @cached_property
     def _scores_bytes(self) -> int:
         has_profiles = self.plan.scoring.has_floor
-        return sum(
+        n_neurons = self.workers.call(check_neurons) if self.plan.scoring.neurons else 0
+        return 4 * n_neurons * sum(drawn.n_filled_blocks() for drawn in self.subtasks) + sum(
             scores_bytes(self.n_edges, drawn.n_filled_blocks(), has_profiles, drawn.keeps_every_edge)
             for drawn in filter(None, [*self.subtasks, self.floor])
         )
