@@ -5,6 +5,7 @@ import os
 import sys
 
 from benchmarks import engine, large_graph, many_subtasks, report, scaling, stats, training
+from benchmarks.neurons import cost
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -22,6 +23,8 @@ BENCHMARKS = {
         many_subtasks.many_subtasks,
         many_subtasks.many_subtasks_page,
         training.against_autograd,
+        cost.neurons,
+        cost.neurons_memory,
     )
 }
 

@@ -1,9 +1,10 @@
 """Plain gradients, integrated ones and RelP against exact patching, on neurons and on edges.
 
 Exact patching is slow, so it is done for each estimate's largest few. Then each one's top neurons are patched together,
-on other pairs.
+on other pairs. Arguments such as `GPT-2,ioi` choose among the cases.
 """
 
+import sys
 from contextlib import nullcontext
 from random import Random
 
@@ -22,7 +23,9 @@ from edgewise.models.loading.language_model import LanguageModel, load_model
 from edgewise.options.groups import ScoringOptions
 from edgewise.tasks.builtin.completions import look_alikes
 
-CASES = [("SmolLM2", "agreement"), ("GPT-2", "agreement"), ("SmolLM2", "capital"), ("GPT-2", "ioi")]
+CHOOSING = ["SmolLM2,agreement", "GPT-2,agreement", "SmolLM2,capital", "GPT-2,ioi"]
+HELD_OUT = ["GPT-2,capital"]
+"""It was first run after the defaults had been chosen."""
 PAIRS, UNSEEN, LARGEST, TOGETHER = 12, 16, 25, (10, 100, 1000)
 ESTIMATES = {
     "logit-diff": {"plain": ("eap", False), "integrated": ("eap-ig", False), "RelP": ("eap", True)},
@@ -98,5 +101,5 @@ if __name__ == "__main__":
     print(
         f"| model, task | scores | gradients | patched | Pearson's r | relative error | moved by the top {TOGETHER} |"
     )
-    for case in CASES:
-        compare(*case)
+    for case in sys.argv[1:] or CHOOSING + HELD_OUT:
+        compare(*case.split(","))
