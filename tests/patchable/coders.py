@@ -1,4 +1,4 @@
-"""Stand-ins for sparse autoencoders, with the calls of the libraries that benchmarks/features.py checks for real."""
+"""Stand-ins for sparse autoencoders, with the calls of the libraries that test_real_autoencoders.py checks."""
 
 from types import SimpleNamespace
 
