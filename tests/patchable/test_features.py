@@ -9,6 +9,7 @@ import torch
 
 import edgewise
 from edgewise import EdgewiseError
+from tests import tiny
 from tests.patchable.coders import SIZE, Normalising, Plain, TopK, with_settings
 from tests.patchable.hooks import KINDS, PROMPT, SOURCE, assert_close, both, hooked, only_at, tokens_of
 
@@ -104,31 +105,32 @@ def test_scores_equal_slow(family):
         with torch.no_grad():
             clean, donor = (hooked(source, tokens_of(row[key]))[1] for key in ("clean", "corrupted"))
         for place, coder in coders.items():
-            x, gradient = clean[place], 0
-            for share in 0.25, 0.75:
-                moved = torch.lerp(x, donor[place], share).requires_grad_()
-                logits = hooked(source, tokens_of(row["clean"]), {place: lambda _, moved=moved: moved})[0]
-                gradient += torch.autograd.grad(difference(logits), moved)[0] / 2
+            x = clean[place]
+            leaf = x.clone().requires_grad_()
+            logits = hooked(source, tokens_of(row["clean"]), {place: lambda _, leaf=leaf: leaf})[0]
+            (gradient,) = torch.autograd.grad(difference(logits), leaf)
             change = (coder.features(donor[place]) - coder.features(x)).detach()
             of_features = torch.einsum("tf,tfd,td->f", change, coder.directions(x), gradient)
             of_error = ((donor[place] - x) * gradient).sum() - of_features.sum()
             expected[place] += torch.cat([of_features, of_error[None]]) / len(rows)
-    scores = model.score_features(rows, steps=2, **QUIET).scores
+    scores = model.score_features(rows, **QUIET).scores
     assert_close(torch.tensor(scores.to_numpy()).float(), torch.cat(list(expected.values())))
     assert list(scores.index[SIZE - 1 : SIZE + 2]) == ["resid1.f29", "resid1.error", "a1.h2.f0"]
 
 
-@pytest.mark.parametrize("place", ["input", "resid2", "m2"])
-def test_a_places_scores_add_up_to_its_exact_effect_at_any_lengths(place):
-    _, model, _ = spliced("gpt2", {place: Normalising})
-    name, effects = place.replace("input", "resid0"), []
-    for row in ROWS[:3]:
-        clean, patched = (
-            model.logits(row["clean"], **x)[-1] for x in ({}, {"patch": name, "source": row["corrupted"]})
-        )
-        effects.append(float(clean.softmax(-1) @ (clean.log_softmax(-1) - patched.log_softmax(-1))))
-    scores = model.score_features(ROWS[:3], metric="kl", steps=16, progress=False).scores
-    assert scores.sum() == pytest.approx(np.mean(effects), rel=0.02)
+@pytest.mark.parametrize(("place", "kind"), [("resid1", TopK), ("a0", Normalising)])
+def test_scores_are_what_patching_gives_where_the_logits_are_linear_in_the_features(place, kind):
+    """The prompts differ in length, and the model has no final norm. Fisher's estimate has a standard error of 10%."""
+    model = edgewise.PatchableModel(tiny.hugging_face("no-norm", layers=1), tokenizer=tiny.tokenizer())
+    model, row = model.with_features({place: kind(24)}), ROWS[1]
+    linear, clean = model.score_features([row], **QUIET).scores, model.logits(row["clean"], last=1)
+    changes = [model.logits(row["clean"], patch=name, source=row["corrupted"], last=1) - clean for name in linear.index]
+    assert list(linear) == pytest.approx([float(difference(change)) for change in changes], abs=1e-5)
+    assert linear.abs().max() > 0.01
+    p = clean[0].softmax(-1)
+    expected = [float(p @ (change[0] - p @ change[0]).square() / 2) for change in changes]
+    fisher = model.score_features([row], metric="kl", probes=200, progress=False).scores
+    assert list(fisher) == pytest.approx(expected, rel=0.3, abs=1e-9)
 
 
 def test_the_top_features_are_chosen_on_some_examples_and_patched_on_the_others():
@@ -154,9 +156,9 @@ def test_the_whole_tasks_scores_are_the_subtasks_by_weight():
     _, model, _ = spliced("gpt2", {"m0": Plain})
     examples = [edgewise.Example(**row) for row in ROWS]
     task = edgewise.Task("t", [edgewise.Subtask("a", examples[:3], weight=3), edgewise.Subtask("b", examples[3:])])
-    result = model.score_features(task, steps=1, **QUIET)
+    result = model.score_features(task, **QUIET)
     assert np.allclose(result.scores, 0.75 * result.subtasks.a + 0.25 * result.subtasks.b)
-    assert np.allclose(model.score_features(task, subtask="b", steps=1, **QUIET).scores, result.subtasks.b)
+    assert np.allclose(model.score_features(task, subtask="b", **QUIET).scores, result.subtasks.b)
     assert result.top(1).index[0] in repr(result)
 
 
@@ -185,11 +187,15 @@ def test_an_autoencoder_that_does_not_fit_is_refused(autoencoders, cause):
 
 
 def test_what_cannot_be_scored_or_named_is_refused():
+    def flat(logits, target):
+        return (logits - target.clean_logits).square().sum()
+
     _, model, _ = spliced("gpt2", {"m0": Plain})
     for call, cause in [
         (lambda: model.logits(PROMPT, ablate="m0.f30"), "m0.f0 to m0.f29"),
         (lambda: model.logits(PROMPT, ablate="m1.f0"), "There are autoencoders at"),
         (lambda: both("gpt2")[1].score_features(ROWS), "no features to score"),
+        (lambda: model.score_features(ROWS[:2], metric=flat, progress=False), "no gradient on the clean run"),
         (lambda: model.score_features(ROWS, subtask="c"), "no subtask 'c'"),
         (lambda: model.score_features(ROWS[:1], **QUIET).evaluate(), "there are none"),
     ]:

@@ -1,71 +1,102 @@
 """Scores of sparse features, and exact runs with some of them patched.
 
-With x the vector at an autoencoder's place, f its features, and Δ the corrupted value minus the clean one,
+With x the vector at an autoencoder's place, f its features, Δ the corrupted value minus the clean one, and g a gradient
+at that place on the clean run,
 
-    c(feature) = Δf · ∂decode/∂f · ḡ,        c(error) = Δx · ḡ − Σ c(feature),        summed over positions
+    c(feature) = Δf · ∂decode/∂f · g,        c(error) = Δx · g − Σ c(feature),        summed over positions
 
-where ḡ is the mean of ∇L at that place, at m points spread evenly from x to x + Δx. So one place's scores add up to the
-effect of patching it whole, up to the steps' error. That holds under a divergence too, whose gradient at x is zero.
+One backward pass serves every place. g is the metric's gradient, as in eap.py. A KL divergence has none, so there g is
+a probe's, and the score is the mean of ½ c², as in fisher.py. Gradients integrated from x to x + Δx would share out the
+place's whole effect, and so say less well what one feature does alone.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
+from typing import cast
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from edgewise.circuits.graph import Indices
 from edgewise.engine.batches import Batch
 from edgewise.engine.edits import Edits
 from edgewise.engine.pairs import Pair
-from edgewise.methods.experiment import Experiment, Metric, require_finite
+from edgewise.errors import EdgewiseError
+from edgewise.methods.experiment import Experiment, require_finite
+from edgewise.methods.fisher import Probes, RandomSigns, probe_seed
 from edgewise.models.decoder.hooks import place_depths, rerun_hooked, run_hooked
-from edgewise.models.decoder.transformer import Recording, Transformer
+from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.features import Dictionary
 from edgewise.models.tensors import FinalStream
+from edgewise.options.groups import DIVERGENCES, ScoringOptions
 from edgewise.progress import ProgressCallback
 
 
+@torch.enable_grad()
 def score(
-    experiment: Experiment, batch: Batch, dictionaries: Mapping[str, Dictionary], steps: int
+    experiment: Experiment, batch: Batch, dictionaries: Mapping[str, Dictionary], options: ScoringOptions
 ) -> Float[Tensor, "group unit"]:
     """The columns are each dictionary's features, and then its error."""
-    run, donors, _ = _both_runs(batch, dictionaries, to_the_end=False)
-    metric, scores = experiment.metric_on(batch, run.final_stream()), []
-    groups = torch.from_numpy(batch.groups.repeat(batch.lengths))
+    model, is_fisher = _decoder(batch), experiment.metric in DIVERGENCES
+    clean, shifts = dict[str, Tensor](), dict[str, Tensor]()
+    donors, corrupted = _run_corrupted(batch, dictionaries, to_the_end=is_fisher)
+
+    def note(place: str, x: Tensor) -> Tensor:
+        clean[place] = x.detach()
+        shifts[place] = torch.zeros_like(x, requires_grad=True)
+        return x + shifts[place]
+
+    final = run_hooked(model, batch.packed, batch.clean, {place: partial(note, place) for place in dictionaries})
+    objectives = _probed(batch, final, corrupted, options) if is_fisher else [_metric(experiment, batch, final)]
+    gradients = [torch.autograd.grad(each, list(shifts.values()), retain_graph=True) for each in objectives]
+    by_place = dict(zip(shifts, zip(*gradients, strict=True), strict=True))
+    owners, scores = np.arange(len(batch.pairs)).repeat(batch.lengths), []
     for place, dictionary in dictionaries.items():
-        x, gradient = _mean_gradient(run, metric, place, donors[place], steps)
-        # The last layer leaves zeros at the tokens that nothing reads, and an autoencoder may divide by their length.
-        is_read = gradient.any(-1)
-        is_read[-1] = True  # it is scored, and so the autoencoder is never given nothing
-        x, donor, gradient, rows = (each.to(x.device)[is_read] for each in (x, donors[place], gradient, groups))
-        clean = dictionary.encode(x)
-        change = dictionary.encode(donor) - clean
-        with torch.enable_grad():
-            halfway = torch.add(clean, change, alpha=0.5).requires_grad_()
-            (at_features,) = torch.autograd.grad(dictionary.decode(halfway, x, change != 0), halfway, gradient)
-        products = change.mul_(at_features)
-        of_error = ((donor - x) * gradient).sum(-1, keepdim=True) - products.sum(-1, keepdim=True)
-        for part in products, of_error:
-            sums = part.new_zeros(int(groups.max()) + 1, part.shape[1]).index_add_(0, rows, part)
-            scores.append(sums.to(run.model.device))
-        batch.on_progress(1 / len(dictionaries))
-    return torch.cat(scores, 1)
+        products = _products(dictionary, clean[place], donors[place], by_place[place], owners)
+        scores.append((products.square_().mean(0) / 2 if is_fisher else products[0]).to(model.device))
+    by_pair, groups = torch.cat(scores, 1), torch.from_numpy(batch.groups).to(model.device)
+    return by_pair.new_zeros(int(groups.max()) + 1, by_pair.shape[1]).index_add_(0, groups, by_pair)
 
 
-@torch.enable_grad()
-def _mean_gradient(run: Recording, metric: Metric, place: str, donor: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-    """The clean vectors at `place`, and ḡ."""
-    total, seen = torch.zeros_like(donor), dict[str, Tensor]()
+def _metric(experiment: Experiment, batch: Batch, final: FinalStream) -> Tensor:
+    metric = experiment.metric_on(batch, final.detach())
+    if metric.is_flat() and experiment.is_metric_flat:
+        raise EdgewiseError(
+            "The metric has no gradient on the clean run, as is so of any divergence from it, so the features' scores "
+            "would be only rounding error. Use the metric kl."
+        )
+    return metric.objective(final)
 
-    def move(share: float, x: Tensor) -> Tensor:
-        seen.update(clean=x, moved=torch.lerp(x, donor, share).requires_grad_())
-        return seen["moved"]
 
-    for step in range(steps):
-        final = rerun_hooked(run, {place: partial(move, (step + 0.5) / steps)})
-        total += torch.autograd.grad(metric.objective(final), seen["moved"])[0]
-    return seen["clean"], total / steps
+def _probed(batch: Batch, final: FinalStream, corrupted: FinalStream, options: ScoringOptions) -> Iterator[Tensor]:
+    """Σ u·logits for each probe u."""
+    logits, lengths = batch.model.logits(final), [len(pair.answer) for pair in batch.pairs]
+    probes = Probes(logits.detach(), batch.model.logits(corrupted), lengths)
+    seeds = [probe_seed(pair, options.seed) for pair in batch.pairs]
+    for number in range(options.probes):
+        signs = RandomSigns(seeds, lengths, number, batch.model.vocab).on(logits.device)
+        yield (logits * probes.from_signs(signs)).sum()
+
+
+def _products(
+    dictionary: Dictionary, x: Tensor, donor: Tensor, gradients: Sequence[Tensor], owners: Indices
+) -> Float[Tensor, "gradient pair unit"]:
+    """`owners` says which pair each token is of."""
+    # The last layer leaves zeros at the tokens that nothing reads, and an autoencoder may divide by their length.
+    is_read = gradients[0].any(-1)
+    is_read[-1] = True  # it is scored, and so the autoencoder is never given nothing
+    x, donor, rows = x[is_read], donor[is_read], torch.from_numpy(owners).to(x.device)[is_read]
+    features = dictionary.encode(x)
+    change = dictionary.encode(donor) - features
+    decoded = dictionary.decode(features.requires_grad_(), x, change != 0)
+    sums = x.new_zeros(len(gradients), owners[-1] + 1, dictionary.size + 1)
+    for gradient, into in zip((each[is_read] for each in gradients), sums, strict=True):
+        products = change * torch.autograd.grad(decoded, features, gradient, retain_graph=True)[0]
+        into[:, :-1].index_add_(0, rows, products)
+        into[:, -1].index_add_(0, rows, ((donor - x) * gradient).sum(-1) - products.sum(-1))
+    return sums
 
 
 @torch.no_grad()
@@ -75,7 +106,8 @@ def patch_features(
     """The pairs in their order here, and the metric of the clean run, of the corrupted run and under each patch."""
     pairs, values = list[Pair](), []
     for batch in experiment.batches(on_progress):
-        run, donors, corrupted = _both_runs(batch, patches[0].dictionaries, to_the_end=True)
+        donors, corrupted = _run_corrupted(batch, patches[0].dictionaries, to_the_end=True)
+        run = _decoder(batch).record(batch.clean, batch.packed)
         metric, at = experiment.metric_on(batch, run.final_stream()), torch.tensor(True)
         rows = [metric(run.final_stream()), metric(corrupted)]
         rows += [metric(rerun_hooked(run, each.hooks(donors, at))) if each.mixes else rows[0] for each in patches]
@@ -84,12 +116,10 @@ def patch_features(
     return pairs, torch.cat(values, 1)
 
 
-def _both_runs(
-    batch: Batch, places: Mapping[str, Dictionary], to_the_end: bool
-) -> tuple[Recording, dict[str, Tensor], FinalStream]:
-    """The clean run; and of the corrupted one, the places' vectors at each token's counterpart, and its last stream."""
-    model, other, donors = batch.model, batch.unaligned, dict[str, Tensor]()
-    assert isinstance(model, Transformer)
+@torch.no_grad()
+def _run_corrupted(batch: Batch, places: Collection[str], to_the_end: bool) -> tuple[dict[str, Tensor], FinalStream]:
+    """The places' vectors at each token's counterpart, and the stream where the run stopped."""
+    model, other, donors = _decoder(batch), batch.unaligned, dict[str, Tensor]()
 
     def note(place: str, x: Tensor) -> Tensor:
         donors[place] = other.lined_up(x) if other else x
@@ -97,5 +127,8 @@ def _both_runs(
 
     given = (other.packed, other.embedding) if other else (batch.packed, batch.corrupted)
     stop = None if to_the_end else max(map(place_depths(model).__getitem__, places))
-    final = run_hooked(model, *given, {place: partial(note, place) for place in places}, stop=stop)
-    return model.record(batch.clean, batch.packed), donors, final
+    return donors, run_hooked(model, *given, {place: partial(note, place) for place in places}, stop=stop)
+
+
+def _decoder(batch: Batch) -> Transformer:
+    return cast("Transformer", batch.model)

@@ -79,4 +79,4 @@ class FeatureOptions(Command):
     metric: Metric | None = option(None, choices=METRICS)
     progress: bool = option(True)
     task_options: TaskOptions = group(without=("forced",))
-    scoring: ScoringOptions = group("n", "metric", "steps", "seed", "unequal")
+    scoring: ScoringOptions = group("n", "metric", "probes", "seed", "unequal")

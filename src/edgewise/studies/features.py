@@ -34,7 +34,7 @@ class _Subtask:
     pairs: "Sequence[Pair]"
     scores: Floats
     of_choosing: Floats
-    """The mean scores of the pairs that `_chooses`."""
+    """The mean scores of the blocks that `_chooses`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,7 +103,10 @@ class FeatureScores:
         pairs = [pair for each in self._subtasks.values() for pair in each.pairs]
         of_rows = Linking.given(len({pair.prompt_tokens[1] for pair in pairs}) == 1)
         keys = {pair: prompts_of(pair, of_rows if pair.is_row else Linking.CLEAN) for pair in pairs}
-        seen, held_out = {key for pair in filter(_chooses, pairs) for key in keys[pair]}, dict[str, list["Pair"]]()
+        seen, held_out = (
+            {key for pair in pairs if _chooses(pair.block) for key in keys[pair]},
+            dict[str, list["Pair"]](),
+        )
         for pair in (pair for pair in pairs if seen.isdisjoint(keys[pair])):
             held_out.setdefault(pair.subtask, []).append(pair)
         if not held_out:
@@ -124,9 +127,9 @@ class FeatureScores:
         return Edits(self._dictionaries, mixes)
 
 
-def _chooses(pair: "Pair") -> bool:
+def _chooses(block: int) -> bool:
     """A row's partner and shots are in its own block, so the halves are made of whole blocks."""
-    return pair.block % 2 == 0
+    return block % 2 == 0
 
 
 def _shares(values: Floats, weights: Floats, clusters: np.ndarray) -> tuple[Floats, Floats]:
@@ -144,13 +147,14 @@ def score_features(model: Any, dictionaries: "Mapping[str, Dictionary]", options
 
     read = _pairs_of_run if isinstance(options.task, Run) else _pairs_of_task
     scorer, by_subtask, weights, notices = read(model, options)
-    score, subtasks = partial(features.score, dictionaries=dictionaries, steps=options.scoring.steps), {}
+    scoring = options.scoring.replace(seed=scorer.options.seed)
+    score, subtasks = partial(features.score, dictionaries=dictionaries, options=scoring), {}
     with ProgressDisplay(options.progress).bar("Scoring features") as on_progress:
         for name, pairs in by_subtask.items():
             step = progress_share(on_progress, 1 / len(by_subtask))
             (sums,) = scorer.measure(pairs, lambda each, step: sum_blocks(each, score, step, by_block=True), step)
             blocks, counts = sums.double().numpy(), pairs_in_blocks(pairs)
-            chooses = np.array([block % 2 == 0 for _, block in block_rows(pairs)])
+            chooses = np.array([_chooses(block) for _, block in block_rows(pairs)])
             of_choosing = blocks[chooses].sum(0) / max(counts[chooses].sum(), 1)
             subtasks[name] = _Subtask(weights[name], pairs, blocks.sum(0) / len(pairs), of_choosing)
     return FeatureScores(scorer, dictionaries, subtasks, options.progress, notices)
@@ -167,7 +171,7 @@ def _pairs_of_task(model: Any, options: FeatureOptions) -> _Pairs:
     from edgewise.workers.scorer import load_scorer
 
     given = {name: value for name, value in options.given.items() if name != "subtask"}
-    plan = plan_study(CircuitOptions.of(**given, model=model, method="eap-ig"))
+    plan = plan_study(CircuitOptions.of(**given, model=model))
     if not (subtasks := [each for each in plan.task.subtasks if options.subtask in (None, each.name)]):
         raise EdgewiseError(f"The task has no subtask {options.subtask!r}. It has {listed(list(plan.sizes))}.")
     scorer, sizes = load_scorer(plan.model), plan.sizes
@@ -187,7 +191,7 @@ def _pairs_of_run(model: Any, options: FeatureOptions) -> _Pairs:
     from edgewise.pipeline.redraw import pairs_to_evaluate
 
     run, summary = options.task, options.task._record
-    if unfit := options.given.keys() - {"task", "subtask", "metric", "steps", "progress"}:
+    if unfit := options.given.keys() - {"task", "subtask", "metric", "probes", "progress"}:
         raise EdgewiseError(f"A run has its pairs already, so `{min(unfit)}` does not apply. Give the task instead.")
     if summary.arguments.ablation != "corrupted":
         raise EdgewiseError(

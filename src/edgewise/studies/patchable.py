@@ -165,8 +165,8 @@ class PatchableModel(Loaded):
     def score_features(self, options: FeatureOptions) -> FeatureScores:
         """Score every feature and error on the pairs of `task`, which is anything that `circuit` takes, or a `Run`.
 
-        A score is the change in the metric when that feature is patched from the corrupted prompt, by integrated
-        gradients in `steps` steps. `evaluate` on the result patches the top features exactly.
+        A score estimates the change in the metric when that feature alone is patched from the corrupted prompt: by the
+        gradient, or under a KL divergence by Fisher's `probes`. `evaluate` on the result patches the top ones exactly.
         """
         if not self._dictionaries:
             raise EdgewiseError("This model has no features to score. `with_features` gives one that has.")
