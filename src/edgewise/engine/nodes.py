@@ -11,7 +11,7 @@ from torch import Tensor
 
 from edgewise.circuits.neurons import parse_neuron
 from edgewise.engine.batches import Batch, chunks
-from edgewise.models.decoder.neurons import Activity, Site, neurons_of, replacing
+from edgewise.models.decoder.neurons import Activity, Site, neurons_of, output_with
 from edgewise.models.decoder.sublayers import Sublayer
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.tensors import FinalStream, Outputs
@@ -50,7 +50,6 @@ class _InDecoder(NodePatches):
         self._batch, self._model, self._neurons = batch, cast("Transformer", batch.model), neurons
         self._run = self._model.record(batch.clean, batch.packed)
         self._delta, self.clean = (ablated - self._run.outputs()).parts, self._run.final_stream()
-        self._sublayers = {node: each for each in self._model.sublayers for node in each.nodes}
 
     def each(self, nodes: Sequence[str], amounts: Amounts | None = None) -> Iterator[FinalStream]:
         amounts = self._model.zeros(len(nodes), len(self._batch.clean)) + 1 if amounts is None else amounts
@@ -59,10 +58,7 @@ class _InDecoder(NodePatches):
             yield self._patched([nodes[i] for i in some], alone)
 
     def direct(self, node: str) -> FinalStream:
-        model, sublayer = self._model, self._sublayer_of(node)
-        change = sublayer.in_stream(self._change(sublayer, node, model.zeros(len(self._batch.clean)) + 1))
-        arriving = model.to_depth(model.from_depth(change, sublayer.number + 1), len(model.sublayers))
-        return self.clean + self._batch.packed.at_scored(arriving).to(self.clean)
+        return self._run.with_direct(*self._change(node))
 
     @torch.enable_grad()
     def by_token(self, nodes: Sequence[str], objective: Callable[[FinalStream], Tensor]) -> Amounts:
@@ -73,26 +69,20 @@ class _InDecoder(NodePatches):
         """Each node's change is that from the clean run, which is exact if no patched node reads another."""
         added = dict[str, Tensor]()
         for node, own in zip(nodes, amounts.unbind(-2), strict=True):
-            sublayer = self._sublayer_of(node)
-            added[sublayer.name] = added.get(sublayer.name, 0) + self._change(sublayer, node, own)
+            sublayer, change = self._change(node)
+            change = change * own.to(change).view(*own.shape, *[1] * (change.ndim - 1))
+            added[sublayer.name] = added.get(sublayer.name, 0) + change
         return self._run.with_added(added)
 
-    def _change(self, sublayer: Sublayer, node: str, amounts: Float[Tensor, "... token"]) -> Tensor:
-        if parse_neuron(node):
-            own = self._change_by_neuron(sublayer, node)
-        else:
-            own = sublayer.share_of(self._delta[sublayer.name], torch.tensor([each == node for each in sublayer.nodes]))
-        return own * amounts.to(own).view(*amounts.shape, *[1] * (own.ndim - 1))
-
     @torch.no_grad()
-    def _change_by_neuron(self, mlp: Sublayer, neuron: str) -> Tensor:
-        """An MLP treats each token by itself, so its change at some tokens is that of patching the neuron there."""
-        (site, number), clean = neurons_of(self._model).locate(neuron), self._run.activations[mlp.number]
-        with replacing(self._model, self._batch.packed, self._neurons, {site: torch.arange(site.size) == number}):
-            return mlp.output(mlp(clean.read, self._batch.packed, clean.beside)) - mlp.output(clean)
-
-    def _sublayer_of(self, node: str) -> Sublayer:
-        return self._sublayers[node_of(node)]
+    def _change(self, node: str) -> tuple[Sublayer, Tensor]:
+        """The node's sublayer, and what patching the node adds to that one's output."""
+        sublayer = self._model.sublayer_of[node_of(node)]
+        if not parse_neuron(node):
+            is_own = torch.tensor([each == node for each in sublayer.nodes])
+            return sublayer, sublayer.share_of(self._delta[sublayer.name], is_own)
+        (site, number), clean = neurons_of(self._model).locate(node), self._run.activations[sublayer.number]
+        return sublayer, output_with(self._run, site, self._neurons[site], number) - sublayer.output(clean)
 
 
 def node_of(name: str) -> str:

@@ -1,18 +1,14 @@
-"""The neurons, or experts, that are worth patching on one prompt, each at one token.
-
-A neuron acts only through its MLP's output at its own token. So its patch is that of the MLP's site, with the output
-that the MLP gives when the one neuron has its value from the other run.
-"""
+"""The neurons, or experts, that are worth patching on one prompt, each at one token."""
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from edgewise.errors import EdgewiseError
-from edgewise.methods.one_prompt.runs import PromptRun, Site
+from edgewise.methods.one_prompt.runs import Site
 from edgewise.methods.one_prompt.sites import Change, Contrasted, Side
 from edgewise.models.decoder import neurons
-from edgewise.models.decoder.neurons import Activity, editing, neurons_of, reading, replacing
+from edgewise.models.decoder.neurons import Activity, editing, neurons_of, output_with, reading
 
 
 def promising_neurons(both: Contrasted, most: int) -> tuple[list[str], list[Change]]:
@@ -28,7 +24,7 @@ def promising_neurons(both: Contrasted, most: int) -> tuple[list[str], list[Chan
         names.append(found.names.name(number))
         group, place = found.locate(names[-1])
         outputs = {
-            side: _output_with(side.run, group, donors[side][group], place)[side.places[token]].clone()
+            side: output_with(side.run.recording, group, donors[side][group], place)[side.places[token]].clone()
             for side in sides
             if token in side.places
         }
@@ -36,23 +32,11 @@ def promising_neurons(both: Contrasted, most: int) -> tuple[list[str], list[Chan
     return names, changes
 
 
-def _write(run: PromptRun, group: neurons.Site) -> Float[Tensor, "token d_model"]:
-    """The MLP alone, on what it read in this run."""
-    mlp = next(each for each in run.model.sublayers if each.name == group.mlp)
-    own = run.recording.activations[mlp.number]
-    return mlp(own.read.detach(), run.recording.packed, own.beside).write
-
-
 def _donated(side: Side, group: neurons.Site) -> Activity:
     """The other run's values, at this one's tokens."""
     with reading(side.run.model, side.other.recording.packed, [group]) as seen:
-        _write(side.other, group)
+        side.other.recording.write_again(side.run.model.sublayer_of[group.mlp])
     return seen[group].at_tokens(lambda x: x[side.counterparts])
-
-
-def _output_with(run: PromptRun, group: neurons.Site, donor: Activity, place: int) -> Float[Tensor, "token d_model"]:
-    with replacing(run.model, run.recording.packed, {group: donor}, {group: torch.arange(group.size) == place}):
-        return _write(run, group).to(run.outputs[group.mlp])
 
 
 @torch.enable_grad()
@@ -64,6 +48,6 @@ def _estimates(both: Contrasted, group: neurons.Site, donor: Activity) -> Float[
         return tapped[0]
 
     with editing(run.model, run.recording.packed, {group: tap}):
-        write = _write(run, group)
+        write = run.recording.write_again(run.model.sublayer_of[group.mlp])
     (gradient,) = torch.autograd.grad(write, tapped[0].values, both.gradients[group.mlp].to(write))
     return (donor - tapped[0]).products(gradient, group.size)

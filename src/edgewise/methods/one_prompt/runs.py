@@ -7,7 +7,7 @@ A patch changes nothing before its first token. So each patched run is a row tha
 earlier tokens, and a patch at the last token costs one token's pass.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from edgewise.engine.batches import chunks
 from edgewise.methods.experiment import require_finite
 from edgewise.models.decoder.packing import PackedBatch, Prefixes
 from edgewise.models.decoder.sublayers import Sublayer
-from edgewise.models.decoder.transformer import LONG_ROW, Recording, Transformer
+from edgewise.models.decoder.transformer import LONG_ROW, Addition, Recording, Transformer
 from edgewise.models.tensors import Embedding, FinalStream, Logits
 from edgewise.models.tokenizer import Tokens, common_length
 
@@ -92,8 +92,7 @@ class PromptRun:
         return float(log_odds(self.logits, self.answer))
 
     def sublayer_of(self, source: int) -> Sublayer:
-        both = zip(self.model.sublayers, self.model.sources_of, strict=True)
-        return next(sublayer for sublayer, own in both if source in own)
+        return self.model.sublayer_of[self.model.graph.sources[source]]
 
     def marking(self, sites: Sequence[Site]) -> Bool[Tensor, "token source"]:
         marked = torch.zeros(self.n_tokens, len(self.model.graph.sources), dtype=torch.bool)
@@ -109,43 +108,38 @@ class PromptRun:
         products = {name: (donor[name] - self.outputs[name]) * gradients[name] for name in widths}
         return torch.cat([x.reshape(len(x), widths[name], -1).sum(-1).cpu() for name, x in products.items()], 1)
 
+    def change_at(self, site: Site, donor: Parts) -> tuple[Sublayer, Tensor]:
+        """The site's sublayer, and what patching the site adds to that one's output."""
+        sublayer = self.sublayer_of(site.source)
+        marked = self.marking([site])[:, self.model.sources_of[sublayer.number]]
+        return sublayer, _change(marked, [donor[sublayer.name]], self.outputs[sublayer.name])
+
     def change_in_stream(self, site: Site, donor: Parts, depth: int) -> Float[Tensor, "token d_model"]:
         """What patching one site adds to the stream that is read at `depth`, if nothing in between responds."""
-        model, marked = self.model, self.marking([site])
-        if site.source == 0:
-            change, after = model.stream_of(_change(marked[:, :1], [donor["input"]], self.outputs["input"])), 0
-        else:
-            sublayer = self.sublayer_of(site.source)
-            own = marked[:, model.sources_of[sublayer.number]]
-            change = sublayer.in_stream(_change(own, [donor[sublayer.name]], self.outputs[sublayer.name]))
-            after = sublayer.number + 1
-        return model.to_depth(model.from_depth(change, after), depth)
+        model = self.model
+        if site.source:
+            return model.arriving(*self.change_at(site, donor), depth)
+        change = _change(self.marking([site])[:, :1], [donor["input"]], self.outputs["input"])
+        return model.to_depth(model.from_depth(model.stream_of(change), 0), depth)
 
     def patched(self, patches: Sequence[Patch]) -> FinalStream:
         """The final stream of a run with each patch, as [patch, scored, d_model]."""
         firsts = [min([*patch.marked.any(1).nonzero()[:1, 0].tolist(), self._first_scored]) for patch in patches]
-        finals = self.final.repeat(len(patches), 1, 1)
-        for chunk in self._in_batches(firsts):
-            marked, added = torch.cat([patches[i].marked[firsts[i] :] for i in chunk]), {}
+
+        def additions(chunk: list[int]) -> Iterator[tuple[str, Addition]]:
+            marked = torch.cat([patches[i].marked[firsts[i] :] for i in chunk])
             for sublayer, sources in zip(self.model.sublayers, self.model.sources_of, strict=True):
                 if (own := marked[:, sources]).any():
                     name = sublayer.name
                     donated = [patches[i].donor.get(name, self.outputs[name])[firsts[i] :] for i in chunk]
-                    added[name] = partial(_change, own, donated)
-            packed = self._packed([self.row] * len(chunk), [firsts[i] for i in chunk])
-            final = self.model.final_stream(self.model.embed(packed.tokens, packed), packed, added=added)
-            finals[chunk] = final.unflatten(0, (len(chunk), -1))
-        return finals
+                    yield name, partial(_change, own, donated)
+
+        return self._finals([self.row] * len(patches), firsts, additions)
 
     def rewritten(self, rows: Sequence[Tokens]) -> FinalStream:
         """The final streams of other rows, which are as long as this one and begin with its cached tokens."""
         firsts = [min(common_length(row, self.row) - self.start, self._first_scored) for row in rows]
-        finals = self.final.repeat(len(rows), 1, 1)
-        for chunk in self._in_batches(firsts):
-            packed = self._packed([rows[i] for i in chunk], [firsts[i] for i in chunk])
-            final = self.model.final_stream(self.model.embed(packed.tokens, packed), packed)
-            finals[chunk] = final.unflatten(0, (len(chunk), -1))
-        return finals
+        return self._finals(rows, firsts, lambda _: ())
 
     def logits_of(self, finals: FinalStream) -> Iterator[Logits]:
         """Of several runs, a few at a time."""
@@ -191,6 +185,20 @@ class PromptRun:
         )
         gradients = torch.autograd.grad(log_odds(model.logits(run.final_stream()), self.answer), list(taps.values()))
         return run, dict(zip(taps, gradients, strict=True))
+
+    def _finals(
+        self,
+        rows: Sequence[Tokens],
+        firsts: Sequence[int],
+        additions: Callable[[list[int]], Iterable[tuple[str, Addition]]],
+    ) -> FinalStream:
+        """Each row is run from its first token on, with the `additions` of the rows that share its batch."""
+        model, finals = self.model, self.final.repeat(len(rows), 1, 1)
+        for chunk in self._in_batches(firsts):
+            packed = self._packed([rows[i] for i in chunk], [firsts[i] for i in chunk])
+            final = model.final_stream(model.embed(packed.tokens, packed), packed, added=dict(additions(chunk)))
+            finals[chunk] = final.unflatten(0, (len(chunk), -1))
+        return finals
 
     def _in_batches(self, firsts: Sequence[int]) -> Iterator[list[int]]:
         """No gradients are kept, so a batch can be twice as large."""

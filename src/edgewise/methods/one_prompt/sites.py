@@ -85,8 +85,7 @@ class Side:
         """The runs in which only the logits read each change."""
         run, finals = self.run, self.run.final.repeat(len(changes), 1, 1)
         for final, change in zip(finals, changes, strict=True):
-            added = run.change_in_stream(self.at(change.site), self._donor_of(change), len(run.model.sublayers))
-            final += run.recording.packed.at_scored(added).to(final)
+            final.copy_(run.recording.with_direct(*run.change_at(self.at(change.site), self._donor_of(change))))
         return finals
 
     def _donor_of(self, change: Change) -> Parts:

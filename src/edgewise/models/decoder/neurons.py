@@ -25,7 +25,7 @@ from edgewise.circuits.neurons import NeuronNames
 from edgewise.errors import EdgewiseError
 from edgewise.models.decoder.packing import PackedBatch
 from edgewise.models.decoder.sublayers import Sublayer
-from edgewise.models.decoder.transformer import Transformer
+from edgewise.models.decoder.transformer import Recording, Transformer
 from edgewise.models.tensors import widen
 
 
@@ -191,6 +191,15 @@ def replacing(
     """Within this, runs of `packed` take the `donor`'s values where the masks are true, as in `Activity.replaced`."""
     edits = {site: partial(Activity.replaced, other=donor[site], where=mask) for site, mask in where.items()}
     return editing(model, packed, edits)
+
+
+def output_with(run: Recording, site: Site, donor: Activity, number: int) -> Tensor:
+    """The MLP's output when one neuron has the `donor`'s values.
+
+    An MLP treats each token by itself. So to patch the neuron at some tokens is to patch its MLP there with this.
+    """
+    with replacing(run.model, run.packed, {site: donor}, {site: torch.arange(site.size) == number}):
+        return widen(run.write_again(run.model.sublayer_of[site.mlp]).detach())
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,10 @@ class Transformer:
     def from_depth(self, x: Tensor, depth: int) -> Tensor:
         return x if self.levels is None else x / self.levels[depth].to(x.device)
 
+    def arriving(self, sublayer: Sublayer, change: Tensor, depth: int) -> Stream:
+        """What a `change` in the sublayer's output adds to the stream at `depth`, if nothing in between responds."""
+        return self.to_depth(self.from_depth(sublayer.in_stream(change), sublayer.number + 1), depth)
+
     def stream_of(self, embedding: Embedding) -> Stream:
         return embedding if embedding.shape[-1] == self.d_model else embedding[..., : self.d_model]
 
@@ -102,6 +106,11 @@ class Transformer:
         """The numbers of each sublayer's nodes among the graph's sources."""
         starts = list(accumulate((len(sublayer.nodes) for sublayer in self.sublayers), initial=1))
         return list(map(range, starts, starts[1:]))
+
+    @cached_property
+    def sublayer_of(self) -> dict[str, Sublayer]:
+        """By the name of one of its nodes."""
+        return {node: each for each in self.sublayers for node in each.nodes}
 
     @property
     def devices(self) -> list[torch.device]:
@@ -300,6 +309,16 @@ class Recording:
     def outputs(self) -> Outputs:
         both = zip(self.model.sublayers, self.activations, strict=True)
         return Outputs({"input": widen(self.embedding.detach())} | {each.name: each.output(own) for each, own in both})
+
+    def write_again(self, sublayer: Sublayer) -> Stream:
+        """One sublayer alone, on what it read here. That is worth running while its neurons are read or edited."""
+        own = self.activations[sublayer.number]
+        return sublayer(own.read.detach(), self.packed, own.beside).write
+
+    def with_direct(self, sublayer: Sublayer, change: Tensor) -> FinalStream:
+        """The final stream if only the logits read this `change` in the sublayer's output."""
+        final, arriving = self.final_stream(), self.model.arriving(sublayer, change, len(self.model.sublayers))
+        return final + self.packed.at_scored(arriving).to(final)
 
     def with_write(self, sublayer: Sublayer, write: Stream) -> FinalStream:
         """The final stream if `sublayer` had written this instead. Only the sublayers that read it run again."""
