@@ -205,6 +205,7 @@ def test_a_piece_of_text_stands_for_the_whole_tokens_of_each_occurrence(chat, pr
         ({"ablate": "m7.n*"}, "not a neuron"),
         ({"ablate": "resid4"}, "'resid0' to 'resid3'"),
         ({"ablate": "m0.error"}, "needs an autoencoder"),
+        ({"patch": "m0", "source": "a\udcff"}, "not a character"),
         ({"keep": "m0.n1"}, "takes edges and nodes"),
         ({"add": {"m0": [1.0, 2.0]}}, "a vector of 24 finite numbers, and is of shape"),
         ({"add": {"m0.n1": float("nan")}}, "a finite number"),

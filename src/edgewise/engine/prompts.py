@@ -15,6 +15,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.models.loading.language_model import LanguageModel
 from edgewise.models.tokenizer import Tokenizer, Tokens
 from edgewise.options.interventions import InterventionOptions
+from edgewise.tasks.examples import require_characters
 
 
 def read_prompts(model: LanguageModel, chat: bool, options: InterventionOptions, takes_list: bool) -> list[Prompt]:
@@ -41,6 +42,7 @@ def read_prompts(model: LanguageModel, chat: bool, options: InterventionOptions,
 
 
 def tokens_of(model: LanguageModel, chat: bool, text: str) -> Tokens:
+    require_characters("A prompt", text)
     tokens = model.tokenizer.encode(model.tokenizer.chat(text) if chat else text)
     model.transformer.require_room(len(tokens))
     return tokens

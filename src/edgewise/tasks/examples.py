@@ -248,6 +248,13 @@ def with_answers(example: Example, rewrite: Callable[[str], str]) -> Example:
 def require_text(what: str, value: object) -> None:
     if not isinstance(value, str) or not value:
         raise EdgewiseError(f"{what} must be a string that is not empty, not {value!r}.")
+    require_characters(what, value)
+
+
+def require_characters(what: str, text: str) -> None:
+    """Python reads a command's bytes that are not UTF-8 as surrogates, and no tokenizer takes those."""
+    if not text.isascii() and (found := re.search("[\ud800-\udfff]", text)):
+        raise EdgewiseError(f"{what} holds {found[0]!r}, which is not a character. Give it as UTF-8, or remove that.")
 
 
 def text_tuple(what: str, values: Iterable[str]) -> tuple[str, ...]:
