@@ -88,7 +88,7 @@ def test_an_answer_that_merges_with_the_prompt_is_scored_as_the_tokenizer_writes
 def test_a_contrast_that_does_not_lower_the_answer_is_said_to(explain):
     forward, back = (explain(a, contrast=b, answer="?") for a, b in [("ab c", "xb c"), ("xb c", "ab c")])
     lower = min(forward, back, key=lambda found: found["prompt"]["log_odds"])
-    assert "likelier after the contrast" in " ".join(lower["notices"])
+    assert "likelier after the contrast" in lower["findings"][2]
     assert [node["effect"] for node in forward["nodes"][:3]] == pytest.approx(
         [-node["effect"] for node in back["nodes"][:3]], abs=1e-4
     )
@@ -99,6 +99,52 @@ def test_a_contrast_that_does_not_lower_the_answer_is_said_to(explain):
     same = library.explain("ab", source, tokenizer=tiny.tokenizer(), contrast="xb", answer="?", progress=False)
     assert same.summary["circuit"]["keeps"] is None and "almost the same odds" in same.findings[2]
     assert "almost the same odds" in same._repr_html_()
+
+
+class Rigged:
+    """A tiny model, with `lean[token]` added to the logit of each token."""
+
+    def __init__(self, lean):
+        self.source = tiny.hugging_face("phi", layers=1)
+        for text, amount in lean.items():
+            self.source.lm_head.bias.data[tiny.tokenizer().encode(text)[0]] += amount
+
+    def explain(self, prompt, **options):
+        return library.explain(prompt, self.source, tokenizer=tiny.tokenizer(), progress=False, **options).summary
+
+
+def test_part_of_a_character_is_shown_as_its_bytes_and_not_as_a_letter():
+    assert Rigged({"猫": 50}).explain("ab", contrast="xb")["prompt"]["predictions"][0]["token"] == "<0xE7>"
+
+
+def test_a_predicted_space_is_explained_with_what_follows_it():
+    model = Rigged({" ": 50, "7": 50})
+    model.source.lm_head.weight.data[tiny.tokenizer().encode("7")] *= 0
+    with torch.no_grad():  # a space after "=", and not after a space
+        finals = model.source.model(torch.tensor([[0, *tiny.tokenizer().encode("a= ")]]))[0][0]
+        before, after = finals[-2:]
+        model.source.lm_head.weight[tiny.tokenizer().encode(" ")] = before / before.norm() - after / after.norm()
+    found = model.explain("a=", contrast="b=")
+    assert found["answer"] == " 7" and found["findings"][0].startswith("The model predicts ' 7'")
+
+
+def test_a_contrast_that_changes_another_token_than_the_answer_names_it():
+    model, ids = Rigged({"x": 50, "y": 50}), tiny.tokenizer().encode
+    with torch.no_grad():
+        p = [
+            model.source(torch.tensor([[0, *ids(text)]])).logits[0, -1].softmax(-1)[ids("xy")] for text in ("ab", "cd")
+        ]
+    raised, lowered = "xy" if p[0][0] < p[1][0] else "yx"
+    found = model.explain("ab", contrast="cd", answer=raised)
+    assert found["lowered"] == {"token": lowered, "probability": pytest.approx(float((p[0] - p[1]).max()), abs=1e-4)}
+    assert f"takes most from {lowered!r}" in found["findings"][2]
+
+
+def test_the_findings_name_the_strongest_nodes_on_each_side(explain):
+    found = explain("ab c", contrast="xy z", answer="?")
+    helping, hurting = (next(x for x in found["nodes"] if sign * x["effect"] > 0) for sign in (1, -1))
+    assert f"for the answer: {helping['name']} at {helping['token']!r}" in found["findings"][-2]
+    assert f"against the answer: {hurting['name']} at {hurting['token']!r}" in found["findings"][-2]
 
 
 def test_a_long_prompt_costs_a_bounded_number_of_passes(explain, monkeypatch):
@@ -121,7 +167,7 @@ def test_a_long_prompt_costs_a_bounded_number_of_passes(explain, monkeypatch):
         ("ab", {"contrast": "a" * 2000}, "The contrast has 2,001 tokens"),
         ("ab", {"answer": "?" * 40}, "The answer has 40 tokens"),
         ("<s>", {}, "give a `--contrast`"),
-        ("a\ud800", {}, "prompt"),
+        ("a\ud800", {}, "The prompt holds .* not a character"),
     ],
 )
 def test_bad_input_is_refused(explain, prompt, options, message):

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from edgewise.store.explanation import CircuitTest, Explanation, Predicted
+from edgewise.store.explanation import ExplainedSite, Explanation, Predicted
 from edgewise.text import and_list, counted
 
 _SHOWN_CHARACTERS = 60
 _WEAK = 1.0  # a difference in log-odds
+_WORTH_NAMING = 0.05  # a node's effect, as a share of the largest
+_WORTH_EXPLAINING = 0.01  # the probability that a contrast takes from a token
 
 
 def explanation_title(prompt: str, model: str) -> str:
@@ -18,27 +20,20 @@ def explanation_title(prompt: str, model: str) -> str:
 def explanation_findings(found: Explanation) -> Iterator[str]:
     yield _prediction(found)
     yield _contrast(found)
-    if found.circuit.keeps is None:
-        yield "The two prompts give the answer almost the same odds, so there is no difference for a circuit to keep."
-    else:
-        yield from _circuit(found)
+    if fault := _fault_of_contrast(found):
+        yield f"{fault} {_mend(found)}"
+    if (circuit := found.circuit).keeps is None:
+        return
+    yield _strongest(found.nodes)
+    yield (
+        f"Run alone, a circuit of {counted(circuit.size, 'site')} (nodes at tokens) keeps {share(circuit.keeps)} of "
+        f"the change in log-odds. Its knockout removes {share(circuit.removes)}."
+    )
     if found.neurons:
-        first = [f"{each.name} at {each.token!r} ({each.effect:+.2f})" for each in found.neurons[:3]]
-        yield f"The neurons of most effect are {and_list(first)}."
+        yield f"The neurons of most effect are {_with_effects(found.neurons[:3])}."
 
 
 def explanation_notices(found: Explanation) -> Iterator[str]:
-    difference = found.prompt.log_odds - found.contrast.log_odds
-    mend = "Give a `--contrast` that leads to another answer."
-    if found.circuit.keeps is None:
-        yield mend
-    elif difference < 0:
-        yield (
-            "The answer is likelier after the contrast, so the circuit is that of what the prompt does against it. "
-            "To explain the answer itself, exchange the two."
-        )
-    elif difference < _WEAK or found.contrast.predictions[0].token == found.answer:
-        yield f"The contrast hardly changes the answer, so this explains only how sure the model is of it. {mend}"
     if found.n_untried:
         yield f"The prompt is long, so {counted(found.n_untried, 'promising site')} at its early tokens went unpatched."
 
@@ -50,17 +45,25 @@ def percent(probability: float) -> str:
     return f"{probability:.1%}" if probability > 0.99 else f"{100 * probability:.2g}%"
 
 
+def share(value: float | None) -> str:
+    return f"{round(100 * (value or 0))}%"
+
+
 def _prediction(found: Explanation) -> str:
     top, answer = found.prompt.predictions, f"{found.answer!r} ({percent(found.prompt.probability)})"
+    if not found.prompt.gives_answer:
+        return f"The answer is {answer}. The likeliest next tokens are {_listed(top[:3])}."
     if top[0].token == found.answer:
         return f"The model predicts {answer}, ahead of {_listed(top[1:3])}."
-    return f"The answer is {answer}. The likeliest next tokens are {_listed(top[:3])}."
+    return f"The model predicts {answer}, which takes several tokens."
 
 
 def _contrast(found: Explanation) -> str:
-    other = found.contrast
+    other, first = found.contrast, found.prompt.predictions[0].token
     outcome = f"{found.answer!r} gets {percent(other.probability)}"
-    if other.predictions[0].token != found.answer:
+    if other.gives_answer:
+        outcome += ", and still leads" if found.prompt.gives_answer else ", and leads"
+    elif other.predictions[0].token != first:
         outcome += f", and {_listed(other.predictions[:1])} leads"
     if found.swaps is None:
         return f"After the contrast, {outcome}."
@@ -68,22 +71,33 @@ def _contrast(found: Explanation) -> str:
     return f"The default contrast swaps {swaps}. Then {outcome}."
 
 
-def _circuit(found: Explanation) -> Iterator[str]:
-    whole, drawn = found.circuit, found.sizes[0]
-    yield (
-        f"Run alone, a circuit of {counted(whole.size, 'site')} (nodes at tokens) keeps {_share(whole.keeps)} of that "
-        f"change in log-odds. Its knockout removes {_share(whole.removes)}.{_strongest(drawn, whole)}"
-    )
+def _fault_of_contrast(found: Explanation) -> str | None:
+    difference = found.prompt.log_odds - found.contrast.log_odds
+    if found.circuit.keeps is None:
+        return "The two prompts give the answer almost the same odds, so there is no difference to explain."
+    if difference < 0:
+        return "The answer is likelier after the contrast, so this explains what the prompt does against it."
+    if difference < _WEAK or found.contrast.gives_answer:
+        return "So this explains only how sure the model is of the answer."
+    return None
 
 
-def _strongest(drawn: CircuitTest, whole: CircuitTest) -> str:
-    if drawn.size == whole.size:
-        return ""
-    return f" Its top {drawn.size} keep {_share(drawn.keeps)} and remove {_share(drawn.removes)}."
+def _mend(found: Explanation) -> str:
+    token, is_given = found.lowered.token, found.swaps is None
+    if is_given and found.lowered.probability >= _WORTH_EXPLAINING and not found.answer.startswith(token):
+        return f"The contrast takes most from {token!r}, so give that as the `--answer`."
+    return "Give a `--contrast` that leads to another answer."
 
 
-def _share(value: float | None) -> str:
-    return f"{round(100 * (value or 0))}%"
+def _strongest(nodes: Sequence[ExplainedSite]) -> str:
+    named = [node for node in nodes if abs(node.effect) >= _WORTH_NAMING * abs(nodes[0].effect)]
+    helping, hurting = [node for node in named if node.effect > 0][:2], [node for node in named if node.effect < 0][:1]
+    sides = {"for": helping, "against": hurting}
+    return " ".join(f"Most {side} the answer: {_with_effects(own)}." for side, own in sides.items() if own)
+
+
+def _with_effects(sites: Sequence[ExplainedSite]) -> str:
+    return and_list([f"{each.name} at {each.token!r} ({each.effect:+.2f})" for each in sites])
 
 
 def _listed(predictions: Sequence[Predicted]) -> str:

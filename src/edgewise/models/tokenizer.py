@@ -34,6 +34,17 @@ def common_length(*rows: Tokens) -> int:
     return next((i for i, token in enumerate(first) if token != last[i]), len(first))
 
 
+def _with_bytes(name: str) -> str:
+    """A byte-level tokenizer names the byte E6 "æ", which reads as a letter. SentencePiece's "<0xE6>" does not."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    if not set(name) <= byte_of.keys():
+        return name
+    text = bytes(map(byte_of.__getitem__, name)).decode(errors="surrogateescape")
+    return re.sub("[\udc80-\udcff]", lambda found: f"<0x{ord(found[0]) - 0xDC00:02X}>", text)
+
+
 def first_tokens(inner: Any, chat: bool = False) -> Tokens:
     """What a tokenizer puts before a text by itself, or else its BOS. With `chat`, only what the template does too."""
     special = set(inner.all_special_ids)
@@ -161,11 +172,12 @@ class Tokenizer:
         return lru_cache(256)(lambda token: tuple(i for i, x in enumerate(pieces) if x and x.startswith(pieces[token])))
 
     def spelling(self, token: int) -> str:
-        """One token's text, with its space. For a special token or a part of a character, it is the token's name."""
+        """One token's text, with its space. A special token gives its name, and part of a character its bytes."""
         text = self.decode((token,), after=(token,))
-        if not text or "\N{REPLACEMENT CHARACTER}" in text:
-            return self.inner.convert_ids_to_tokens(token) or f"<token {token}>"
-        return text
+        if text and "\N{REPLACEMENT CHARACTER}" not in text:
+            return text
+        name = self.inner.convert_ids_to_tokens(token) or f"<token {token}>"
+        return _with_bytes(name) if text else name
 
     def spellings(self, tokens: Tokens) -> list[str]:
         """Each token's text, with its space. Tokens that share a character all show it, as in "猫 (2/3)"."""

@@ -1,4 +1,4 @@
-"""What summary.json holds for `explain`. docs/explain.md describes the keys. Effects are in the answer's log-odds."""
+"""What summary.json holds for `explain`. Effects are in the answer's log-odds."""
 
 from typing import Any
 
@@ -18,6 +18,9 @@ class Reading(Record):
     tokens: list[str]
     """With those of the answer that are read too."""
     predictions: list[Predicted]
+    """The likeliest next tokens."""
+    gives_answer: bool
+    """Whether each token of the answer is the likeliest at its place."""
     probability: float
     """Of the whole answer."""
     log_odds: float
@@ -40,10 +43,12 @@ class NodeAt(Record):
 
 class ExplainedSite(Effects, NodeAt):
     token: str
+    """The text of the token at which it is patched."""
     layer: int
     direct: float
     """The effect of its edge into the logits alone."""
     promotes: list[str]
+    """The plausible tokens whose logits it raises most. `suppresses` are those that it lowers most."""
     suppresses: list[str]
 
 
@@ -57,7 +62,9 @@ class CircuitTest(Record):
 
     size: int
     keeps: float | None
+    """When it runs alone, with every other site's output from the contrast."""
     removes: float | None
+    """When it is knocked out, with its own sites' outputs from the contrast."""
     log_odds_alone: float
     log_odds_knocked_out: float
 
@@ -71,16 +78,21 @@ class SiteCircuit(CircuitTest):
 
 class Explanation(Record):
     answer: str
+    """The text that is explained."""
     prompt: Reading
     contrast: Reading
     swaps: list[tuple[str, str]] | None
     """For the default contrast, each token of the prompt that it replaces, and its stand-in."""
+    lowered: Predicted
+    """The next token from which the contrast takes most, with the probability that it takes."""
     nodes: list[ExplainedSite]
     """Each node of `sites` once, where its effect is largest."""
     sites: list[ExplainedSite]
     """Those that are drawn. Both lists start with the largest effect, whatever its sign."""
     edges: list[ExplainedEdge]
+    """The strongest between the drawn sites, and into them from the tokens that differ."""
     circuit: SiteCircuit
+    """The first circuit that keeps 80% to 120% of the difference between the two prompts."""
     sizes: list[CircuitTest]
     """Each circuit that was run. The first is the drawn one, and the last is `circuit`."""
     n_sites: int
@@ -88,6 +100,7 @@ class Explanation(Record):
     n_untried: int
     """How many promising ones were not patched, since the prompt is long."""
     neurons: IfPresent[list[ExplainedSite]] = None
+    """With `--neurons`, those of most effect, each at one token."""
 
 
 class ExplanationSummary(Explanation, Summary):

@@ -1,15 +1,17 @@
 """The contrast of a prompt that was given none: the same prompt, with the tokens that decide the answer swapped.
 
-1. The candidates are the words that surprise the model most, up to half of the tokens. The rest are mostly grammar.
+1. The candidates are the words that surprise the model most, up to half of the tokens. Punctuation and English
+   function words are never among them. The rest are mostly grammar.
 2. A token's stand-ins are its nearest neighbours among the embeddings, which are mostly words of the same kind.
 3. Swaps are tried one at a time. A good one lowers the answer's odds, and leaves those of the other tokens alone. So
    it changes what is known ("France" to "England"), and not what is asked ("capital" to "cash").
 4. The best swaps at different tokens are made together, until the answer's log-odds have fallen by `_ENOUGH` and it
    is no longer the likeliest.
 
-If that hardly moves the answer, the other half of the tokens is tried too.
+If that hardly moves the answer, the other tokens are tried too.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
@@ -28,6 +30,11 @@ _ENOUGH, _LITTLE, _NOTHING = 2.0, 1.0, 0.3  # falls in log-odds
 _NEIGHBOURS, _POSITIONS, _TRIED = 64, 7, 28
 _HARMLESS = 0.25  # a KL divergence, which keeps a swap that changes almost nothing from counting as the best
 _ROWS_AT_ONCE = 16_384
+_FUNCTION_WORDS = frozenset(
+    "the an this that of to in on at for with by from as and or but if then when while after once what which who how "  # noqa: SIM905
+    "is are was were be been has have had do does did will it".split()
+)
+"""The first word of a text is always a surprise, and is often one of these."""
 
 
 class _Outcome(NamedTuple):
@@ -44,9 +51,9 @@ def swapped_row(model: LanguageModel, run: PromptRun, text: range) -> Tokens:
     """`text` are the positions that the user wrote. If no token has a stand-in, this is the run's own row."""
     row, tokenizer = run.row, model.tokenizer
     expected = [-torch.inf, *(log_probabilities(run.model, row[: text.stop]) if text.stop > 1 else ())]
-    in_order = sorted(text, key=lambda i: (not any(map(str.isalnum, tokenizer.spelling(row[i]))), expected[i]))
-    half, best, made = (len(text) + 1) // 2, _Outcome(False, 0, -torch.inf), dict[int, int]()
-    for positions in filter(None, [in_order[:half], in_order[half:]]):
+    words = sorted((i for i in text if not _is_grammar(tokenizer.spelling(row[i]))), key=expected.__getitem__)
+    candidates, best, made = words[: (len(text) + 1) // 2], _Outcome(False, 0, -torch.inf), dict[int, int]()
+    for positions in filter(None, [candidates, [i for i in text if i not in candidates]]):
         for position, token in _best_swaps(model, run, text, positions).items():
             tried = made | {position: token}
             if not best.suffices and _is_as_written(_with(row, tried), row, text, tokenizer):
@@ -55,6 +62,10 @@ def swapped_row(model: LanguageModel, run: PromptRun, text: range) -> Tokens:
         if best.fall >= _LITTLE:
             break
     return _with(row, made)
+
+
+def _is_grammar(spelling: str) -> bool:
+    return not any(map(str.isalnum, spelling)) or spelling.strip().casefold() in _FUNCTION_WORDS
 
 
 def _best_swaps(model: LanguageModel, run: PromptRun, text: range, positions: list[int]) -> dict[int, int]:
@@ -104,10 +115,12 @@ def _nearest(table: Tensor, tokens: list[int]) -> list[list[int]]:
 
 
 def _is_another_word(token: int, own: int, tokenizer: Tokenizer) -> bool:
-    """With the same space before it, the same case, and other letters."""
-    new, old = tokenizer.spelling(token), tokenizer.spelling(own)
+    """With the same space before it and the same case, and no mere form of the word, as "German" is of "Germany"."""
+    new, old = (re.sub("<0x..>", "\N{REPLACEMENT CHARACTER}", tokenizer.spelling(x)) for x in (token, own))
     is_alike = new.startswith(" ") == old.startswith(" ") and new.islower() == old.islower()
-    return is_alike and new.casefold() != old.casefold() and token not in tokenizer.inner.all_special_ids
+    short, long = sorted((new.strip().casefold(), old.strip().casefold()), key=len)
+    is_a_form = long.startswith(short) and short.isalpha() and (short == long or len(short) > 2)
+    return is_alike and not is_a_form and token not in tokenizer.inner.all_special_ids
 
 
 def _is_as_written(swapped: Tokens, row: Tokens, text: range, tokenizer: Tokenizer) -> bool:

@@ -15,7 +15,7 @@ from edgewise.tasks.examples import OWN_ANSWER, Example
 from edgewise.tasks.files.cells import starts_a_word
 
 MOST_TOKENS, MOST_ANSWER_TOKENS = 1024, 32
-_TOKENS_OF_A_CHARACTER = 4
+_MOST_OWN_TOKENS = 5  # a space, and a character of four bytes
 
 
 class Asked(NamedTuple):
@@ -83,10 +83,11 @@ def _lacks_its_space(model: LanguageModel, prompt: str, answer: str) -> bool:
 
 
 def _own_answer(model: LanguageModel, prompt: Tokens) -> Tokens:
-    """The likeliest token, with those that complete it if it is only part of a character."""
+    """The likeliest token, with those after it if it is only part of a character, or a space as before a digit."""
 
     def is_whole(reply: Tokens) -> bool:
-        return "\N{REPLACEMENT CHARACTER}" not in model.tokenizer.decode(reply, prompt)
+        text = model.tokenizer.decode(reply, prompt)
+        return "\N{REPLACEMENT CHARACTER}" not in text and set(text) != {" "}
 
-    (reply,) = generate(model.transformer, [Request(prompt, _TOKENS_OF_A_CHARACTER, is_whole)])
+    (reply,) = generate(model.transformer, [Request(prompt, _MOST_OWN_TOKENS, is_whole)])
     return reply if is_whole(reply) else reply[:1]

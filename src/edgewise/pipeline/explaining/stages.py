@@ -79,6 +79,7 @@ def explain_pair(
         prompt=prompt,
         contrast=contrast,
         swaps=[(prompt.tokens[i], contrast.tokens[i]) for i in swapped] if is_default else None,
+        lowered=words.lowered,
         nodes=[site for i, site in enumerate(sites) if all(site.name != other.name for other in sites[:i])],
         sites=sites,
         edges=edges,
@@ -134,6 +135,12 @@ class _Words:
     def tokens(self) -> list[str]:
         return self._spellings(self.both.prompt.run)
 
+    @property
+    def lowered(self) -> Predicted:
+        ours, theirs = (side.run.logits[0].softmax(-1) for side in (self.both.prompt, self.both.contrast))
+        taken, token = (ours - theirs).max(0)
+        return Predicted(token=self.tokenizer.spelling(int(token)), probability=float(taken))
+
     def reading(self, run: PromptRun) -> Reading:
         top = run.logits[0].softmax(-1).topk(min(_PREDICTIONS, run.model.vocab))
         likeliest = zip(map(self.tokenizer.spelling, top.indices.tolist()), top.values.tolist(), strict=True)
@@ -141,6 +148,7 @@ class _Words:
             text=self.tokenizer.decode(run.row[: len(run.row) - len(run.answer) + 1]),
             tokens=self._spellings(run),
             predictions=[Predicted(token=token, probability=probability) for token, probability in likeliest],
+            gives_answer=tuple(run.logits.argmax(-1).tolist()) == run.answer,
             probability=float(torch.tensor(run.log_odds, dtype=torch.float64).sigmoid()),
             log_odds=run.log_odds,
         )

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 import altair as alt
 
-from edgewise.findings.explain import percent
+from edgewise.findings.explain import percent, share
 from edgewise.report.explanation.layout import BOX_HEIGHT, Key, Layout
 from edgewise.report.figures import Figure, MarkedText, Row, Section, Table, format_number, rounded
 from edgewise.report.style import BLUE, GREY, INK, RED, SLATE, WIDTH, dataset, layered, restyled, tooltip
@@ -144,8 +144,13 @@ def _drawing(found: Explanation) -> Figure:
     caption = (
         f"The {counted(len(sites), 'site')} of most effect: each node stands over the token at which it acts. Blue "
         "helps the answer and orange works against it. "
-        f"Darker nodes and wider edges have larger effects. {_EFFECT}"
+        "Darker nodes and wider edges have larger effects."
     )
+    if found.circuit.size > len(sites):
+        drawn = found.sizes[0]
+        caption += (
+            f" Alone, these keep {share(drawn.keeps)} of the change. Their knockout removes {share(drawn.removes)}."
+        )
     title = "The circuit's core" if found.circuit.size > len(sites) else "The circuit"
     return Figure("circuit", title, caption, _chart(layout), data, exported=lambda: plotted)
 
