@@ -89,13 +89,20 @@ class Shown:
         self.page.mouse.click(*self.point(figure, kind, where, along))
         self.wait()
 
-    def download(self, figure, button, **reading):
-        """Presses SVG, PNG or CSV, and gives the file's bytes, or the CSV as a pandas table."""
+    def saved(self, figure, button):
+        """Presses a button such as SVG or "nodes CSV", and gives Playwright's download."""
         self.page.wait_for_timeout(110)  # Chromium drops downloads beyond ten a second
         with self.page.expect_download() as download:
-            self.page.click(f"#{figure} .save >> text={button}")
-        assert download.value.suggested_filename == f"{figure}.{button.lower()}"
-        return pd.read_csv(download.value.path(), **reading) if button == "CSV" else download.value.path().read_bytes()
+            self.page.click(f"#{figure} .save button:text-is('{button}')")
+        return download.value
+
+    def download(self, figure, button, **reading):
+        """The file's bytes, or a CSV as a pandas table."""
+        path = self.saved(figure, button).path()
+        return pd.read_csv(path, **reading) if button.endswith("CSV") else path.read_bytes()
+
+    def csv_buttons(self, figure):
+        return self.page.locator(f"#{figure} .save button:has-text('CSV')").all_text_contents()
 
     def rows(self, selector):
         return self.page.eval_on_selector_all(f"{selector} tr", CELLS)

@@ -24,7 +24,19 @@ QUICK = {"tokenizer": TOKENIZER, "progress": False, "n": 12, "steps": 1, "metric
 TOOLTIPS = """shapes => shapes.filter((shape) => shape.__data__)
   .flatMap(({ __data__: item }) => (item.mark.marktype == "line" ? item.mark.items : [item]))
   .map(({ tooltip }) => tooltip).filter(Boolean)"""
-PLACES = {"rank", "row", "layer", "group", "marked", "α", "from position", "to position"}
+PLACES = {
+    "rank",
+    "row",
+    "layer",
+    "group",
+    "draw",
+    "family",
+    "row family",
+    "column family",
+    "α",
+    "from position",
+    "to position",
+}
 """Columns that say where a value is."""
 COMPUTED = {
     **{figure: {"low", "high"} for figure in ("accuracy", "conditions", "faithfulness")},
@@ -32,6 +44,7 @@ COMPUTED = {
     "position-differences": {"share in B", "share in C", "difference", "error"},
     "accuracy-gap": {"gap"},
     "decay": {"x", "fit"},
+    "nodes": {"of its peak"},
     "overlay": {"difference of shares"},
     "own-edges": {"edges"},
     "depth-direction": {"bracket match", "bracket match predicting"},
@@ -106,6 +119,12 @@ def says(text, cell):
     return abs(float(number[1]) - cell * (100 if number[4] else 1)) <= 0.501 * last_digit
 
 
+def is_tidy(table):
+    """In stacked tables, some two columns never have a value in the same row."""
+    filled = table.notna().to_numpy(int)
+    return (filled.T @ filled).all() and not table.duplicated().any()
+
+
 @pytest.mark.parametrize(
     "summary", ["stability", "compare", "recipes", "discover", "track", "train", "sweep"], indirect=True
 )
@@ -113,10 +132,12 @@ def test_every_figure_saves_what_its_tooltips_show_and_the_summary_holds(show, s
     faults = set()
     for each in summary:
         shown, known = show(each), np.array(sorted(set(numbers_in(helping_above_zero(each)))), float)
-        for figure in shown.figures:
-            table = shown.download(figure, "CSV", dtype={"position": str}, keep_default_na=False, na_values="")
+        for figure, button in ((name, each) for name in shown.figures for each in shown.csv_buttons(name)):
+            table = shown.download(figure, button, dtype={"position": str}, keep_default_na=False, na_values="")
             table = table.loc[:, ~table.columns.str.startswith("chosen ")]
             assert len(table) and not table.isin(["undefined"]).any(axis=None), figure
+            if not is_tidy(table):
+                faults.add((figure, button, "stacked"))
             tooltips = shown.page.eval_on_selector_all(f"#{figure} .role-mark > *", TOOLTIPS)
             # A title may name a control's choice, as in "score in {first}", and the columns keep their order.
             for column in table:
@@ -148,19 +169,19 @@ def test_the_changes_save_the_factor_itself(show, tracked):
 def test_the_knockouts_save_each_pairs_d_and_damage_and_whose_edges_they_are(show, stability):
     shown = show(stability.summary, only="dissociation own-edges")
     shown.click("dissociation", "rect", {"row": "C", "column": "B"})
-    saved = shown.download("dissociation", "CSV")
-    pairs = saved.dropna(subset="D").set_index(["row", "column"])["D"].to_dict()
+    pairs = shown.download("dissociation", "pairs CSV").set_index(["row", "column"])["D"].to_dict()
     assert len(pairs) == 6 and pairs == pytest.approx({pair: stability.dissociation.loc[pair] for pair in pairs}, 1e-3)
     own = stability.knockouts.query("edges_of != 'A' and against != 'A'")
     names = np.where(own["control"], "random edges", "edges of " + own["edges_of"])
     damage = dict(zip(zip(names, own["subtask"], strict=True), own["damage"], strict=True))
-    cells = saved.dropna(subset="damage").set_index(["knocked out", "subtask"])["damage"].to_dict()
+    cells = shown.download("dissociation", "knockouts CSV").set_index(["knocked out", "subtask"])["damage"].to_dict()
     assert len(cells) == 6 and cells == pytest.approx(damage, rel=1e-3)
 
-    saved = shown.download("own-edges", "CSV")
+    saved = {part: shown.download("own-edges", f"{part} CSV") for part in ("edges", "nodes")}
     for a, b in "BC", "CB":
-        side, edges = saved[(saved["edges of"] == a) & (saved["against"] == b)], stability.specific(a, b).edges
-        assert sorted(side["edge"].dropna()) == sorted(edges)
+        side = {part: rows[(rows["edges of"] == a) & (rows["against"] == b)] for part, rows in saved.items()}
+        edges = stability.specific(a, b).edges
+        assert sorted(side["edges"]["edge"]) == sorted(edges)
         ends = Counter(end.partition("<")[0] for edge in edges for end in edge.split("->"))
-        counts = side.dropna(subset="node").set_index("node")["edges"].to_dict()
+        counts = side["nodes"].set_index("node")["edges"].to_dict()
         assert counts == {node: count for node, count in ends.items() if node not in ("input", "logits")}

@@ -21,9 +21,9 @@ def tracked(tmp_path_factory):
 
 def test_the_page_shows_what_the_summary_holds(show, tracked):
     shown, summary = show(tracked.path / "report.html"), tracked.summary
-    assert shown.figures == ["course", "changes", "nodes", "circuit"] and not shown.faults_of_layout()
+    assert shown.figures == ["changes", "course", "nodes", "circuit"] and not shown.faults_of_layout()
     first, _, third, _ = summary["checkpoints"]
-    tip = shown.hover("course", "line", {"measure": "to the last"}, 0.1)
+    tip = shown.hover("course", "line", {"measure": "similarity to last"}, 0.1)
     assert (tip["checkpoint"], tip["value"]) == ("checkpoint-50", f"{first['likeness_to_last']['value']:.3f}")
     tip = shown.hover("nodes", "rect", {"node": "m0", "checkpoint": "checkpoint-1000"})
     assert tip["share"] == f"{third['shares'][summary['nodes'].index('m0')]:.2%}"

@@ -254,12 +254,13 @@ def test_many_changes_are_summed_up_by_direction_and_layer(tracked):
     def directions(nodes, graph):
         summary = summary_from_json(tracked.summary)
         changed = {"graph": graph, "overall": summary.overall.model_copy(update={"nodes": nodes})}
-        return [x for x in track_findings(summary.model_copy(update=changed)) if re.match(r"\d+ nodes (fell|rose),", x)]
+        findings = track_findings(summary.model_copy(update=changed), "eap-ig")
+        return [x for x in findings if re.match(r"\d+ nodes (fell|rose),", x)]
 
     fell = [change("a20.h3", 0.2, 0.1), change("m25", 0.1, 0.05), change("a1.h0", 0.002, 0.001)]
     deep, shallow = (transformer_graph(layers, 4, 8, False) for layers in (30, 12))
     assert directions([*fell, change("input", 0.01, 0.04), change("m2", 0.01, 0.02)], deep) == [
-        "3 nodes fell, from 30.2% of all the scores to 15.1%. By their scores, they lie mostly in layers 20 to 25.",
+        "3 nodes fell, from 30.2% of all the scores to 15.1%. By their scores, they lie mostly in layers 20 to 25. "
         "2 nodes rose, from 2.0% of all the scores to 6.0%.",
     ]
     everywhere = [change(f"m{layer}", 0.1, 0.05) for layer in (0, 3, 6, 9, 11)]
@@ -279,7 +280,7 @@ def test_the_lora_example(tmp_path, saved, monkeypatch, capsys):
 
 def test_shared_is_called_the_likeness_of_scores(tracked):
     points = [each | {"shared": Estimate(value=0.93).to_json()} for each in tracked.summary["checkpoints"]]
-    text = " ".join(track_findings(summary_from_json(tracked.summary | {"checkpoints": points})))
+    text = " ".join(track_findings(summary_from_json(tracked.summary | {"checkpoints": points}), "fisher"))
     assert "The likeness of scores between subtasks went from 0.93 to 0.93." in text and "circuit" not in text
 
 

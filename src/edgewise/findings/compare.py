@@ -8,7 +8,7 @@ from edgewise.stats.estimates import LEVEL
 from edgewise.stats.results import SubtaskRow
 from edgewise.stats.summary import Sampling
 from edgewise.store.summaries import RunArguments
-from edgewise.text import and_list, counted
+from edgewise.text import FURTHER, and_list, beside, counted, listed
 
 LENGTH_RATIO = 1.25
 """Where one subtask's prompts are this many times as long as another's, length could explain a difference."""
@@ -33,39 +33,95 @@ def unequal_lengths(a: SubtaskRow | RunRow, b: SubtaskRow | RunRow) -> str | Non
 
 
 def comparison_findings(stats: ComparisonStatistics, notes: Sequence[str]) -> list[str]:
+    """The pair of the two most stable runs leads."""
     runs = [run for run in stats.runs if run.stability.value is not None]
     most_stable = {run.name for run in sorted(runs, key=lambda run: run.stability.value or 0)[-2:]}
-    pairs = sorted(stats.pairs, key=lambda pair: {pair.a, pair.b} != most_stable)
-    lines = [*_pair_findings(pairs[0], stats), _ONLY_SCORES, *measure_notes(stats.analysis)]
+    first, *others = sorted(stats.pairs, key=lambda pair: {pair.a, pair.b} != most_stable)
+    answer, *details = _pair_findings(first, stats)
+    lines = [answer, *_what_was_compared(stats.runs), *details[:2], _ONLY_SCORES, *details[2:]]
+    lines += measure_notes(stats.analysis)
     for run in runs:
         ceiling = "" if run.ceiling is None else f", under a noise ceiling of about {run.ceiling:.2f}"
-        lines.append(f"Stability of {run.name} is {interval_text(run.stability)}{ceiling}.")
+        sentence = f"Stability of {run.name} is {interval_text(run.stability)}{ceiling}."
         if run.mean_shared and run.mean_shared.value is not None:
-            lines[-1] += f" The mean likeness of scores between its subtasks is {interval_text(run.mean_shared)}."
-    for pair in pairs[1:MOST_LISTED]:
-        lines += _pair_findings(pair, stats)
-    if len(pairs) > MOST_LISTED:
-        lines.append(f"The summary holds {len(pairs) - MOST_LISTED} more pairs of runs.")
+            sentence += f" The mean likeness of scores between its subtasks is {interval_text(run.mean_shared)}."
+        lines += beside("Runs", sentence)
+    for pair in others[: MOST_LISTED - 1]:
+        lines += beside(FURTHER, *_pair_findings(pair, stats))
+    if len(stats.pairs) > MOST_LISTED:
+        lines += beside(FURTHER, f"The summary holds {len(stats.pairs) - MOST_LISTED} more pairs of runs.")
     lines += notes[:MOST_LISTED]
     if len(notes) > MOST_LISTED:
-        lines.append(f"The summary holds {counted(len(notes) - MOST_LISTED, 'more note')}.")
+        lines += beside(FURTHER, f"The summary holds {counted(len(notes) - MOST_LISTED, 'more note')}.")
     if len({run.arguments.get("refine") or 0 for run in stats.runs}) > 1:
-        lines.append(
-            "These runs differ in `--refine`, which moves their raw similarity, but not the likeness of scores."
-        )
+        lines.append("These runs differ in `--refine`, which moves their similarity, but not the likeness of scores.")
     return lines
 
 
+def setting_of(run: RunRow) -> dict[str, str]:
+    """A run's model, task and method, as far as they were stored."""
+    method, metric = run.arguments.get("method"), run.arguments.get("metric")
+    known = {
+        "model": run.model.get("name"),
+        "task": run.task or run.arguments.get("task"),
+        "method": method and f"{method}, under {metric}",
+    }
+    return {part: value for part, value in known.items() if value}
+
+
+def _what_was_compared(runs: Sequence[RunRow]) -> Iterator[str]:
+    settings, sentences = {run.name: setting_of(run) for run in runs}, []
+    for part in settings[runs[0].name]:
+        values = {name: setting[part] for name, setting in settings.items()}
+        if len(distinct := set(values.values())) == 1:
+            sentences.append(f"The {part} is {distinct.pop()}.")
+        else:
+            sentences.append(f"The {part} is {listed([f'{value} in {name}' for name, value in values.items()])}.")
+    if sentences:
+        yield " ".join(sentences)
+
+
+def low_accuracy_in(names: Sequence[str]) -> list[str] | None:
+    if not names:
+        return None
+    return [f"Accuracy is low in {and_list(names)}, so the scores there may not be of a circuit that does the task."]
+
+
 def _pair_findings(pair: RunPair, stats: ComparisonStatistics) -> list[str]:
+    """The answer, and then the rest from the most important down."""
+    a, b = (run for run in stats.runs if run.name in (pair.a, pair.b))
     scores, stability = list(_score_findings(pair)), list(_stability_findings(pair))
     if pair.obstacle:
         return [f"{pair.a} and {pair.b} get no verdict. {pair.obstacle}", *scores[:1]]
+    sizes = [" ".join(sentences)] if (sentences := [*_total_change(a, b), *_accuracy_change(a, b)]) else []
     if not (scores and pair.pooled):
-        return stability
-    lengths = unequal_lengths(*(run for run in stats.runs if run.name in (pair.a, pair.b)))
-    if lengths and pair.pooled.verdict in ("different", "too noisy"):
-        scores.insert(1, f"Prompt length could explain a difference: {lengths}.")
-    return scores + stability if pair.pooled.shared else stability + scores
+        return [*(stability or [f"The scores of {pair.a} and {pair.b} cannot be compared."]), *sizes]
+    verdict, *rest = scores
+    lengths = unequal_lengths(a, b) if pair.pooled.verdict in ("different", "too noisy") else None
+    doubts = [f"Prompt length could explain a difference: {lengths}."] if lengths else []
+    return [" ".join([verdict, *_zeros(pair)]), *sizes, *doubts, *stability, *rest]
+
+
+def _zeros(pair: RunPair) -> Iterator[str]:
+    for name, nodes in (pair.b, pair.zero_in_b), (pair.a, pair.zero_in_a):
+        if nodes:
+            kind = "head" if all(".h" in node for node in nodes) else "node"
+            more = [f"{len(nodes) - MOST_LISTED:,} more"] * (len(nodes) > MOST_LISTED)
+            yield f"In {name}, {counted(len(nodes), kind)} fell to zero: {and_list([*nodes[:MOST_LISTED], *more])}."
+
+
+def _total_change(a: RunRow, b: RunRow) -> Iterator[str]:
+    if not (a.total and a.total.value and b.total and b.total.value is not None):
+        return
+    yield (
+        f"The total score of all nodes went from {a.total.value:.3g} in {a.name} to {b.total.value:.3g} in {b.name} "
+        f"({b.total.value / a.total.value - 1:+z.0%})."
+    )
+
+
+def _accuracy_change(a: RunRow, b: RunRow) -> Iterator[str]:
+    if a.accuracy is not None and b.accuracy is not None:
+        yield f"Accuracy is {a.accuracy:.0%} in {a.name}, and {b.accuracy:.0%} in {b.name}."
 
 
 def _stability_findings(pair: RunPair) -> Iterator[str]:
@@ -90,17 +146,15 @@ def _score_findings(pair: RunPair) -> Iterator[str]:
     if pooled is None or pooled.similarity.value is None:
         return
     verdict = "too noisy to judge" if pooled.verdict == "too noisy" else pooled.verdict
+    answer = f"The scores of {pair.a} and {pair.b} are {verdict}"
     ceiling = "" if pooled.ceiling is None else f", ceiling {pooled.ceiling:.2f}"
     test = "" if pooled.p_value is None else f", {p_text(pooled.p_value)}"
     raw = f"{interval_text(pooled.similarity)}{ceiling}{test}"
     if pooled.shared and pooled.shared.value is not None:
-        yield (
-            f"The pooled scores of {pair.a} and {pair.b} are {verdict}: the likeness of scores is "
-            f"{interval_text(pooled.shared)}. Any two texts have 0, and two samples of one task have 1. The raw "
-            f"similarity is {raw}."
-        )
+        yield f"{answer}: the likeness of scores is {interval_text(pooled.shared)}."
+        yield from beside("between-runs", f"The similarity of {pair.a} and {pair.b} is {raw}.")
     else:
-        yield f"The pooled scores of {pair.a} and {pair.b} are {verdict}: similarity {raw}."
+        yield f"{answer}: their similarity is {raw}."
     if len(pair.subtasks) > 1:
         verdicts = [subtask.verdict for subtask in pair.subtasks]
         different, alike = verdicts.count("different"), verdicts.count("alike")

@@ -9,7 +9,7 @@ from edgewise.options.commands import DiscoveryOptions
 from edgewise.stats.groups import FEWEST_CLUSTERS, Explanation, Separation
 from edgewise.stats.verdicts import clearest
 from edgewise.store.summaries import Group, GroupTransfer
-from edgewise.text import and_list, counted, listed
+from edgewise.text import and_list, beside, counted, listed
 
 _EXPLAINS, _MOST_DESCRIBED = 0.8, 6
 _WORKS = 0.5  # the least faithfulness at which a circuit counts as doing a group's work
@@ -56,9 +56,10 @@ def discovery_findings(found: FoundGroups) -> Iterator[str]:
         yield from _one_group(found)
     else:
         yield from _several_groups(found)
-        yield from map(_description, found.details[:_MOST_DESCRIBED])
+        descriptions = list(map(_description, found.details[:_MOST_DESCRIBED]))
+        yield from descriptions if len(descriptions) == 2 else beside("Groups", *descriptions)
         yield from _explanations(found)
-        yield from group_transfer_findings(found.transfer)
+        yield from beside("transfer", *group_transfer_findings(found.transfer))
 
 
 def _one_group(found: FoundGroups) -> Iterator[str]:

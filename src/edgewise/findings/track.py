@@ -1,83 +1,89 @@
-"""What a series of checkpoints shows, in plain sentences: those of `track`, and then those of `train`."""
+"""What a series of checkpoints shows, in plain sentences."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import numpy as np
 
 from edgewise.circuits.graph import Graph
-from edgewise.findings.circuit import highest_head, patching_findings
 from edgewise.stats.estimates import LEVEL, Interval
-from edgewise.stats.series import FORMED, LARGEST_FACTOR, MARGIN, NodeChange, Series
-from edgewise.store.formation import CheckpointSummary, SweptModel, Tracked, Training
-from edgewise.text import and_list, counted, listed
+from edgewise.stats.series import FORMED, LARGEST_FACTOR, MARGIN, NodeChange, Point, Series
+from edgewise.store.formation import Tracked, Training
+from edgewise.text import MOST_NAMES, and_list, beside, counted, listed
 
-_NAMED = 3
 _MOST_APPEARANCES = 6
 _CLEAR_GAIN = 0.25  # in accuracy
-_LEAST_COST = 0.001  # in nats, of ablating a head that matters
 
 
-def track_findings(summary: Tracked) -> Iterator[str]:
-    first, last = summary.checkpoints[0], summary.checkpoints[-1]
+def track_findings(summary: Tracked, method: str, training: Training | None = None) -> Iterator[str]:
+    """`training` is the run of `train` that made these checkpoints, if one did."""
     yield " ".join([_what_changed(summary), *_accuracy(summary)])
     yield from _chat_format(summary)
     yield from _identical_weights(summary)
-    yield from _directions(summary.overall.nodes, summary.graph)
-    yield from _likeness(summary)
-    if len(summary.checkpoints) > 2:
-        yield from [when_it_formed(summary)] if summary.formed is not None else ()
-        yield from _busiest_step(summary)
-    yield from appearances(summary)
+    if len(summary.checkpoints) > 2 and summary.formed is not None:
+        yield " ".join([when_it_formed(summary, method), *_against_training(summary, training)])
+    if directions := list(_directions(summary.overall.nodes, summary.graph)):
+        yield " ".join(directions)
     if summary.overall.scale and not 1 / MARGIN < summary.overall.scale < MARGIN:
         yield (
             f"The scores as a whole {_moved(summary.overall.scale)}, going by the median node. Each node's change is "
             "measured beyond that."
         )
-    if first.shared and last.shared and None not in (first.shared.value, last.shared.value):
-        yield (
-            f"The likeness of scores between subtasks went from {_estimate(first.shared)} to {_estimate(last.shared)}. "
-            "Two samples of one subtask have 1, and unrelated inputs have 0."
-        )
-    elif first.stability and last.stability and None not in (first.stability.value, last.stability.value):
-        yield f"Stability over the subtasks went from {_estimate(first.stability)} to {_estimate(last.stability)}."
+    yield from beside("Checkpoints", *_similarity(summary), *_between_subtasks(summary), *_busiest_step(summary))
+    yield from appearances(summary)
     if summary.blocks > 1:
-        yield (
+        yield from beside(
+            "Nodes that changed",
             f"Every checkpoint was scored on the same {counted(summary.n, 'example')}. A node is scored as a whole. "
             f"It is named only if its score surely changed by a factor of over {MARGIN:g}, and the "
-            f"chance of naming any wrongly is at most {LEVEL:.0%} in each comparison. A larger `--n` finds more."
+            f"chance of naming any wrongly is at most {LEVEL:.0%} in each comparison. A larger `--n` finds more.",
         )
 
 
-def when_it_formed(series: Series) -> str:
-    points, formed = series.checkpoints, series.formed
+def when_it_formed(series: Series, method: str) -> str:
+    """It names the method, since each has scores of its own, which settle in their own time."""
+    points = series.checkpoints
     if len(points) == 1:
         return "One checkpoint cannot show when the scores settled."
     if points[0].likeness_to_last.corrected.high is None:
         return "The scores are too noisy to say when they settled. Give a larger `--n`."
-    if formed is None:
+    if series.formed is None:
         return f"The scores as a whole cannot be told from what they were at {points[0].label}."
-    if formed >= len(points) - 1:
+    if not series.settled:
         return f"The scores had not settled by {points[-2].label}: they still changed from there to {points[-1].label}."
     return (
-        f"The scores had settled by {points[formed].label}: from there on they are at least {FORMED:.0%} of the way "
-        "from the first checkpoint's to the last's."
+        f"The scores of `--method {method}` had settled by {series.settled.label}: from there on they are at least "
+        f"{FORMED:.0%} of the way from the first checkpoint's to the last's."
     )
 
 
-def appearances(series: Series) -> Iterator[str]:
-    """When the largest nodes of the last checkpoint got there."""
-    largest = [(node.appears, node.node) for node in series.important if node.appears is not None][:_MOST_APPEARANCES]
-    if not any(appears for appears, _ in largest):
-        if largest and len(series.checkpoints) > 1:
-            yield f"The largest nodes at the end matter from the start: {and_list([node for _, node in largest])}."
+def _against_training(series: Series, training: Training | None) -> Iterator[str]:
+    if not (training and (theirs := training.series)):
         return
-    parts = [
-        f"{and_list([node for _, node in group])} from {series.checkpoints[at].label if at else 'the start'}"
-        for at, group in groupby(sorted(largest, key=lambda each: each[0]), lambda each: each[0])
-    ]
-    yield f"The largest nodes at the end have at least half of their final share of the scores: {'; '.join(parts)}."
+    if (theirs.settled and theirs.settled.step) != (series.settled and series.settled.step):
+        found = f"gave {theirs.settled.label}" if theirs.settled else "found no such step"
+        yield (
+            f"`train` {found} for these checkpoints, since it goes by other scores: the exact ones under "
+            f"{training.metric}, which `track` gives with just `--method exact --n {training.arguments['n']}`."
+        )
+
+
+def appearances(series: Series) -> list[str]:
+    """When the largest nodes of the last checkpoint got there."""
+    largest = [node for node in series.important if node.appears is not None][:_MOST_APPEARANCES]
+    starts = {node.node: series.checkpoints[node.appears].label if node.appears else None for node in largest}
+    if not starts or len(series.checkpoints) == 1:
+        return []
+    nodes = series.in_order(starts)
+    if not any(starts.values()):
+        return beside("nodes", f"The largest nodes at the end matter from the start: {and_list(nodes)}.")
+    parts = "; ".join(f"{node} from {starts[node] or 'the start'}" for node in nodes)
+    return beside("nodes", f"The largest nodes at the end have at least half of their final share: {parts}.")
+
+
+def changed_nodes(series: Series, point: Point) -> str:
+    """The few that changed most since the checkpoint before, and how many more did."""
+    return listed([*series.in_order(point.changed[:MOST_NAMES]), *point.changed[MOST_NAMES:]])
 
 
 def _what_changed(series: Series) -> str:
@@ -91,7 +97,7 @@ def _what_changed(series: Series) -> str:
 
 
 def _largest(changes: Sequence[NodeChange]) -> str:
-    first, *others = changes[:_NAMED]
+    first, *others = changes[:MOST_NAMES]
     then = [f"{change.node} {_moved(change.factor.value)}" for change in others]
     largest = (
         f"The largest change is in {first.node}, whose score {_moved(first.factor.value)} against the median node's."
@@ -101,7 +107,7 @@ def _largest(changes: Sequence[NodeChange]) -> str:
 
 def _directions(changes: Sequence[NodeChange], graph: Graph) -> Iterator[str]:
     """Many changes are easier to take in as two groups."""
-    if len(changes) <= _NAMED:
+    if len(changes) <= MOST_NAMES:
         return
     for verb, rose in ("fell", False), ("rose", True):
         if group := [change for change in changes if ((change.factor.value or 0) > 1) == rose]:
@@ -170,22 +176,31 @@ def _identical_weights(summary: Tracked) -> Iterator[str]:
             yield f"{names} have identical weights. If they should differ, the series is at fault."
 
 
-def _likeness(summary: Tracked) -> Iterator[str]:
+def _similarity(summary: Tracked) -> Iterator[str]:
     first, last = summary.checkpoints[0], summary.checkpoints[-1]
     if first.likeness_to_last.value is None or last.likeness_to_itself is None:
         return
     floor = summary.floor_likeness
     yield (
-        f"Over all edges, the first scores' likeness to the last is ρ = {_estimate(first.likeness_to_last)}. "
+        f"The first scores' similarity to the last is {_estimate(first.likeness_to_last)}. "
         f"For scale, the last checkpoint has {last.likeness_to_itself:z.2f} with itself on other examples"
         + ("." if floor is None else f", and {floor:z.2f} with its scores for unrelated inputs.")
     )
 
 
+def _between_subtasks(series: Series) -> Iterator[str]:
+    first, last = series.checkpoints[0], series.checkpoints[-1]
+    if first.shared and last.shared and None not in (first.shared.value, last.shared.value):
+        before, after = _estimate(first.shared), _estimate(last.shared)
+        yield f"The likeness of scores between subtasks went from {before} to {after}."
+    elif first.stability and last.stability and None not in (first.stability.value, last.stability.value):
+        yield f"Stability over the subtasks went from {_estimate(first.stability)} to {_estimate(last.stability)}."
+
+
 def _busiest_step(series: Series) -> Iterator[str]:
     before, after = max(pairwise(series.checkpoints), key=lambda both: len(both[1].changed))
-    if after.changed:
-        yield f"The step at which most nodes changed is from {before.label} to {after.label}: {listed(after.changed)}."
+    if after.changed and len(series.checkpoints) > 2:
+        yield f"Most nodes changed from {before.label} to {after.label}: {changed_nodes(series, after)}."
 
 
 def _estimate(estimate: Interval) -> str:
@@ -193,110 +208,3 @@ def _estimate(estimate: Interval) -> str:
         return f"{estimate.value:z.2f}"
     form = "z.3f" if estimate.high - estimate.low < 0.02 else "z.2f"
     return f"{estimate.value:{form}} (95%: {estimate.low:{form}} to {estimate.high:{form}})"
-
-
-def training_findings(summary: Training, series: Series) -> Iterator[str]:
-    last = summary.checkpoints[-1]
-    yield f"{when_it_formed(series)} {_head_that_matters(last)}"
-    yield from _convergence_findings(summary)
-    yield from _dyck_findings(summary) if summary.arguments["language"] == "dyck" else _induction_findings(last)
-    costs = ", ".join(f"{cost:.3f} for layer {i}" for i, cost in enumerate(last.layers.ablation_cost))
-    yield f"Ablating a whole layer raises the loss by {costs}."
-    yield from appearances(series)
-    yield from _circuit_findings(summary.checkpoints)
-    if summary.patching:
-        yield from patching_findings(summary.patching)
-    yield "This is one seed, and seeds can differ in their circuits. `--seed 0,1,2` trains several, in a new folder."
-
-
-def sweep_findings(models: Sequence[SweptModel], target: float) -> Iterator[str]:
-    reached = Counter(model.group for model in models if model.reached is not None)
-    yield f"{reached.total()} of the {len(models)} models reached a gap of {target:g}."
-    for group, members in groupby(models, lambda model: model.group):
-        seeds = list(members)
-        yield (
-            f"{group}: {reached[group]} of {counted(len(seeds), 'seed')} "
-            f"reached a gap of {target:g}, and {sum(seed.gap <= target for seed in seeds)} ended there. "
-            f"At the end: {', '.join(f'{seed.gap:.4f}' for seed in seeds)}."
-        )
-    if strayed := [model.folder for model in models if model.strayed]:
-        yield f"Checkpoints that were added later took another course in {', '.join(strayed)}. See each one's report."
-
-
-def _head_that_matters(last: CheckpointSummary) -> str:
-    """Heads can stand in for each other, so the second costliest is given too."""
-    costs = np.array(last.heads["ablation_cost"], dtype=float)
-    (layer, head), *others = sorted(np.ndindex(costs.shape), key=lambda place: -costs[place])
-    if not costs[layer, head] >= _LEAST_COST:
-        return f"No head matters yet: ablating any one of them raises the loss by under {_LEAST_COST} nats."
-    second = "".join(f", against {costs[i, j]:.3f} for the next, a{i}.h{j}" for i, j in others[:1])
-    return (
-        f"The head that matters most is a{layer}.h{head} (head {head} of layer {layer}): ablating it raises the loss "
-        f"by {costs[layer, head]:.3f} nats{second}."
-    )
-
-
-def _convergence_findings(summary: Training) -> Iterator[str]:
-    last, target = summary.checkpoints[-1], summary.arguments["target_gap"]
-    yield (
-        f"After {counted(last.step, 'step', 'steps')} the gap is {last.gap:.4f} ± {last.gap_error:.4f} nats. That is "
-        f"how far the model's expected loss is above the least that its language allows, {summary.floor:.5f}."
-    )
-    if summary.reached is None:
-        yield (
-            f"The gap never fell to {target:g}, so this model has not learnt all of its language. Its circuit may yet "
-            "change."
-        )
-    else:
-        yield f"The gap first fell to {target:g} by step {summary.reached:,}."
-    for step in summary.strayed or ():
-        yield (
-            f"The checkpoint at step {step:,} was added later, and its training took another course than that of the "
-            "ones after it, as it can on another device, number of threads or version. Read it as another seed's."
-        )
-
-
-def _dyck_findings(summary: Training) -> Iterator[str]:
-    first, last = summary.checkpoints[0], summary.checkpoints[-1]
-    if summary.arguments["k"] > 1:
-        yield f"The likeliest closing bracket is the right one at {last.accuracy:.1%} of positions."
-    layer, head = highest_head(-np.array(last.heads["copying"], dtype=float))
-    scores = {name: values[layer][head] for name, values in last.heads.items()}
-    yield (
-        f"The lowest copying score is a{layer}.h{head}'s, {scores['copying']:.2f}. Its attention on the "
-        f"matching open bracket is {scores['bracket_match_predicting']:.2f} where the closing one is "
-        f"predicted, and {scores['bracket_match']:.2f} at the closing one itself."
-    )
-    assert last.layers.depth_correlation and last.layers.depth_probe and first.layers.depth_probe
-    correlation, probe = last.layers.depth_correlation[0], last.layers.depth_probe[0]
-    if correlation is not None and probe is not None:
-        untrained = "" if first.step else f" (before training, {first.layers.depth_probe[0]:.2f})"
-        yield (
-            f"After layer 0, depth correlates with the first principal component at {correlation:.2f}, "
-            f"and a linear probe reads it with R² = {probe:.2f}{untrained}."
-        )
-
-
-def _induction_findings(last: CheckpointSummary) -> Iterator[str]:
-    layer, head = highest_head(np.array(last.heads["induction"], dtype=float))
-    yield f"The highest induction score is a{layer}.h{head}'s, {last.heads['induction'][layer][head]:.2f}."
-    unseen = last.accuracy_at_other_periods
-    elsewhere = "" if unseen is None else f", and at {unseen:.0%} under periods that it never saw"
-    yield f"The model is right at {last.accuracy:.0%} of repeated tokens{elsewhere}."
-
-
-def _circuit_findings(checkpoints: Sequence[CheckpointSummary]) -> Iterator[str]:
-    for by, stability in checkpoints[-1].stability.items():
-        if stability.low is not None and stability.ceiling is not None:
-            yield (
-                f"Stability by {by} is {stability.value:.2f} (95%: {stability.low:.2f} to {stability.high:.2f}), "
-                f"with a noise ceiling of {stability.ceiling:.2f}."
-            )
-    withheld = checkpoints[-1].withheld
-    if withheld and withheld.other_accuracy is not None:
-        yield (
-            f"The likeliest closing bracket is right at {withheld.accuracy:.1%} of the withheld positions, and at "
-            f"{withheld.other_accuracy:.1%} of the others."
-        )
-        if withheld.similarity.value is not None:
-            yield f"The withheld subtasks' scores are like the others' to ρ = {withheld.similarity.value:.2f}."

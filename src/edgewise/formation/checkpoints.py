@@ -18,7 +18,7 @@ from safetensors.numpy import save
 from edgewise.circuits.graph import Graph, transformer_graph
 from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
-from edgewise.findings.track import training_findings
+from edgewise.findings.train import training_findings
 from edgewise.formation.diagnostics import HeldOut, even_scores, shown_tokens
 from edgewise.formation.languages import language_for
 from edgewise.formation.trainer import Arrays, blocks_in, config_for, intervene, next_checkpoint, tasks_of

@@ -1,14 +1,13 @@
 """Results side by side: runs, groups of subtasks, a publication's claims, and the seeds of a sweep."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import altair as alt
 
+from edgewise.findings.compare import setting_of
 from edgewise.findings.similarity import p_text
 from edgewise.report.figures import (
     MISSING,
-    STABILITY,
     Figure,
     Row,
     Table,
@@ -36,11 +35,9 @@ from edgewise.stats.results import GroupTests
 from edgewise.store.formation import SweptModel
 from edgewise.store.summaries import Behaviour, Reproduction
 
-if TYPE_CHECKING:
-    pass
-
-
 _STAR = f"A star marks p < {LEVEL:g}."
+_TOTAL = "The total score is the sum of all nodes' absolute scores."
+_FORMATS = {"stability": ".2f", "accuracy": SHARE, "total": ".3g"}
 
 _BY_SEED = alt.Chart().encode(alt.Color("seed:N", legend={"orient": "top", "columns": 12}))
 OUTCOME_TITLES = {
@@ -54,7 +51,7 @@ OUTCOME_TITLES = {
 
 
 def comparison_figures(runs: Sequence[RunRow], pairs: Sequence[RunPair]) -> Iterator[Figure]:
-    if any(run.stability.value is not None or run.accuracy_n for run in runs):
+    if any(run.stability.value is not None or run.accuracy_n or run.total for run in runs):
         yield _conditions(runs)
     if tested := [pair for pair in pairs if pair.difference.value is not None]:
         yield _tests(tested)
@@ -80,7 +77,7 @@ def contrasts(tests: Mapping[str, GroupTests], label_a: str, label_b: str) -> Fi
         panels.append(panel.transform_filter(f"datum._panel == {i}").properties(title=title))
     caption = (
         "The scores of two groups of subtasks differ if stability across them is below that within each. "
-        f"{STABILITY} Lines are 95% intervals. {_STAR}"
+        f"Lines are 95% intervals. {_STAR}"
     )
     chart = panelled(*panels, columns=1, spacing=14)
     return Figure("contrast", "Stability within and across groups", caption, chart, {"groups": rows})
@@ -103,15 +100,18 @@ def _conditions(runs: Sequence[RunRow]) -> Figure:
     data = {
         "stability": [interval_row(run.name, run.stability, measure="stability", ceiling=run.ceiling) for run in runs],
         "accuracy": [interval_row(run.name, wilson(run.accuracy, run.accuracy_n), measure="accuracy") for run in runs],
+        "total": [interval_row(run.name, run.total or Interval(), measure="total score") for run in runs],
     }
     data = {name: rows for name, rows in data.items() if any(row["value"] is not None for row in rows)}
     panels: list[alt.LayerChart] = []
     for name, rows in data.items():
-        panel = intervals(rows, name, SHARE if name == "accuracy" else ".2f", 480 // len(data), labels=not panels)
+        panel = intervals(rows, rows[0]["measure"], _FORMATS[name], 480 // len(data), labels=not panels)
         panels.append(panel.properties(data=alt.NamedData(name)))
     caption = "Lines are 95% intervals."
+    if "total" in data:
+        caption += f" {_TOTAL}"
     if "stability" in data:
-        caption += f" {STABILITY} An orange tick is the noise ceiling: what samples of one subtask would show."
+        caption += " An orange tick is the noise ceiling."
     return Figure("conditions", "Runs side by side", caption, panelled(*panels), data)
 
 
@@ -156,19 +156,37 @@ def claims_table(summary: Reproduction) -> Table:
     return Table("The publication's claims", caption, ["claim", "measured here", "verdict"], rows)
 
 
+def settings_table(runs: Sequence[RunRow]) -> Table:
+    columns = ["model", "task", "method"]
+    rows = [[run.name, *(setting_of(run).get(column, MISSING) for column in columns)] for run in runs]
+    return Table("What was compared", "Each run's own page has the rest of its settings.", ["run", *columns], rows)
+
+
+def zeros_table(pairs: Sequence[RunPair]) -> Table:
+    rows = [
+        [zero, other, ", ".join(nodes)]
+        for pair in pairs
+        for zero, other, nodes in ((pair.b, pair.a, pair.zero_in_b), (pair.a, pair.b, pair.zero_in_a))
+        if nodes
+    ]
+    caption = "These have a score in one run, and nothing but rounding in the other. The largest come first."
+    return Table("Nodes that fell to zero", caption, ["zero in", "but not in", "nodes"], rows)
+
+
 def runs_table(compared: Sequence[RunRow]) -> Table:
     rows = [
         [
             *(run.name, format_number(run.n, "g"), format_number(run.accuracy, ".0%")),
             *(format_number(run.response_tokens, ".1f"), format_number(run.scored_tokens, ".1f")),
             *(format_number(run.ceiling), format_interval(run.stability)),
+            format_number(run.total.value if run.total else None, ".3g"),
         ]
         for run in compared
     ]
     caption = (
         "More examples or scored tokens mean less noise, which alone raises stability. Brackets hold 95% intervals."
     )
-    columns = ["run", "n", "accuracy", "response tokens", "scored tokens", "ceiling", "stability"]
+    columns = ["run", "n", "accuracy", "response tokens", "scored tokens", "ceiling", "stability", "total score"]
     return Table("Runs", caption, columns, rows)
 
 
@@ -211,7 +229,8 @@ def _seed_outcomes(models: Sequence[SweptModel], groups: list[str]) -> Figure:
         y = alt.Y("model:N", title=None, scale={"domain": groups}, axis={"labels": i % 3 == 0, "grid": True})
         panels.append(points.encode(x, y, tooltip("model", "seed", **{name: ".4~g"})))
     caption = "Each point is one seed's last checkpoint. Two models differ only if their seeds lie apart."
-    return Figure("outcomes", "Where each seed ended", caption, panelled(*panels, columns=3), {"models": rows})
+    chart, tables = panelled(*panels, columns=3), {"": ["model", "seed"]}
+    return Figure("outcomes", "Where each seed ended", caption, chart, {"models": rows}, tables=tables)
 
 
 def outcomes(model: SweptModel) -> dict[str, float | None]:

@@ -95,12 +95,11 @@ def _evidence(summary: Summary) -> Iterator[Section]:
                 yield from positions.position_figures(summary.positions, dict(summary).get("differences", ()))
             yield from neuron_tables(summary)
             yield from circuit.evidence_sections(summary)
-        case ComparisonSummary() | ChainOfThoughtReproduction():
+        case ComparisonSummary():
+            yield from _comparison(summary)
+        case ChainOfThoughtReproduction():
             yield from comparison.comparison_figures(summary.runs, summary.pairs)
             yield comparison.runs_table(summary.runs)
-            if isinstance(summary, ComparisonSummary):
-                yield from pairs.pair_figures(summary.side_by_side)
-                yield from circuit.compared_circuits(summary.side_by_side)
         case DiscoverySummary():
             yield from discover.discovery_sections(summary)
         case PatchSummary():
@@ -120,6 +119,19 @@ def _evidence(summary: Summary) -> Iterator[Section]:
         case BooleanReproduction():
             yield comparison.contrasts(summary.contrasts, "without parentheses", "with parentheses")
             yield comparison.parentheses(summary.behaviours)
+
+
+def _comparison(summary: ComparisonSummary) -> Iterator[Section]:
+    """The map of the nodes that differ leads, if the runs have one."""
+    differences = {figure.name: figure for figure in pairs.pair_figures(summary.side_by_side)}
+    if "head-differences" in differences and not any(pair.obstacle for pair in summary.pairs):
+        yield differences.pop("head-differences")
+    yield from comparison.comparison_figures(summary.runs, summary.pairs)
+    yield comparison.zeros_table(summary.pairs)
+    yield comparison.settings_table(summary.runs)
+    yield comparison.runs_table(summary.runs)
+    yield from differences.values()
+    yield from circuit.compared_circuits(summary.side_by_side)
 
 
 def _stability(stats: StabilityStatistics) -> Iterator[Section]:

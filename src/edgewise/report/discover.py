@@ -6,7 +6,6 @@ from typing import Any
 import altair as alt
 
 from edgewise.report.figures import (
-    DISSOCIATION,
     MISSING,
     Figure,
     Row,
@@ -30,8 +29,8 @@ _SHAPES = ["circle", "square", "triangle-up", "diamond", "triangle-down", "cross
 
 
 def discovery_sections(summary: DiscoverySummary) -> Iterator[Section]:
-    yield groups_table(summary)
     yield map_figure(summary)
+    yield groups_table(summary)
     yield typical_table(summary)
     if summary.transfer:
         yield transfer_figure(summary, summary.transfer)
@@ -49,18 +48,24 @@ def map_figure(summary: DiscoverySummary) -> Figure:
         rows.append(row | {f"_colour{number}": value for number, value in enumerate(colours)})
 
     axis: dict[str, Any] = {"labels": False, "ticks": False}
-    legend = alt.Legend(title=None, symbolLimit=42)
+    legend = alt.Legend(title=None, symbolLimit=42, labelExpr="(colouring ? '' : 'group ') + datum.label")
     by_number = alt.EncodingSortField("_order", op="min")
-    dots = alt.Chart(width=WIDTH, height=420).mark_point(size=50 if len(rows) < 400 else 20, opacity=0.75)
+    dots = alt.Chart(width=WIDTH - 40, height=420).mark_point(size=50 if len(rows) < 400 else 20, opacity=0.75)
     chart = dots.transform_calculate(
-        marked="datum['_colour' + colouring]", _order="colouring ? datum.marked : datum.group"
+        marked="datum['_colour' + colouring]",
+        _order="colouring ? datum.marked : datum.group",
+        _column=f"colouring < {len(colourings) - len(shown.columns)} ? null : datum.marked",
     )
     chart = chart.encode(
         alt.X("x:Q", title=f"{shown.method} 1", scale={"zero": False, "padding": 12, "nice": False}, axis=axis),
         alt.Y("y:Q", title=f"{shown.method} 2", scale={"zero": False, "padding": 12, "nice": False}, axis=axis),
         alt.Color("marked:N", legend=legend, sort=by_number, scale={"range": PALETTE}),
         alt.Shape("marked:N", legend=legend, sort=by_number, scale={"range": _SHAPES}),
-        tooltip("_image", "prompt", "answer", "group", "graded", "half", "marked", row="d", x=".3f", y=".3f"),
+        [
+            *tooltip("_image", "row", "prompt", "answer", "group", "graded", "half"),
+            alt.Tooltip("_column:N", title="{colouring}"),
+            *tooltip(x=".3f", y=".3f"),
+        ],
     )
     some = f" These are {len(rows):,} of the {summary.n:,} examples, at random." if len(rows) < summary.n else ""
     distances = " Long distances mean little." if shown.method == "t-SNE" else ""
@@ -105,17 +110,21 @@ def transfer_figure(summary: DiscoverySummary, transfer: GroupTransfer) -> Figur
 
 
 def groups_table(summary: DiscoverySummary) -> Table:
+    has_repeats = any(group.rows != group.n for group in summary.details)
     rows = [
         [
             group.name,
-            format_number(group.rows, ",d"),
+            format_number(group.n, ",d"),
+            *[format_number(group.rows, ",d")] * has_repeats,
             *accuracy_cells(summary.details, group),
             ", ".join(each.node for each in group.nodes) or MISSING,
         ]
         for group in summary.details
     ]
-    caption = "Accuracy is over the distinct examples that have an answer."
-    return Table("Groups", caption, ["group", "rows", *accuracy_columns(summary.details), "leans on"], rows)
+    caption = "Accuracy is over the examples that have an answer."
+    caption += " Rows that repeat each other are one example." if has_repeats else ""
+    sizes = ["examples", *["rows, with repeats"] * has_repeats]
+    return Table("Groups", caption, ["group", *sizes, *accuracy_columns(summary.details), "leans on"], rows)
 
 
 def typical_table(summary: DiscoverySummary) -> Table:
@@ -159,7 +168,7 @@ def evidence_tables(summary: DiscoverySummary) -> Iterator[Table]:
     ]
     caption = "On held-out examples, with 95% intervals. The gap is one between the two groups' scores."
     if margin := summary.arguments.get("margin"):
-        caption += f" Two groups are distinct if their dissociation D is surely above {margin:g}. {DISSOCIATION}"
+        caption += f" Two groups are distinct if their dissociation D is surely above {margin:g}."
     yield Table("How the groups differ", caption, ["groups", "D", "distinct", "likeness", "p of the gap"], rows)
 
     rows = [
@@ -167,5 +176,8 @@ def evidence_tables(summary: DiscoverySummary) -> Iterator[Table]:
         for group in summary.details
         for each in group.nodes
     ]
-    caption = "A node's share of the scores of a held-out example, on average. It was chosen on the other examples."
+    caption = (
+        "A node's share is its part of all nodes' absolute scores, on the average held-out example. It was chosen on "
+        "the other examples."
+    )
     yield Table("The nodes that set each group apart", caption, ["group", "node", "in it", "in the others"], rows)

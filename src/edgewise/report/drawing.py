@@ -152,6 +152,7 @@ def unscored_figure(name: str, title: str, caption: str, edges: Sequence[str], g
         lookups=lookups,
         clicks=["focus"],
         exported=lambda: {"edges": [{"edge": edge} for edge in edges]},
+        tables={"": ["edge"]},
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import combinations, cycle, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import altair as alt
 
@@ -55,13 +55,13 @@ def family_tree(stats: StabilityStatistics) -> tuple[list[int], list[Row]]:
     def larger_first(family: tuple[int, ...]) -> tuple[int, int]:
         return -len(family), min(family)
 
-    family_of: list[tuple[int, ...]] = [(i,) for i in range(len(stats.names))]
+    joined: list[tuple[int, ...]] = [(i,) for i in range(len(stats.names))]
     joins, splits = {}, {}
     for link in stats.sweep.links:  # strongest first
-        larger, smaller = sorted((family_of[stats.names.index(end)] for end in (link.a, link.b)), key=larger_first)
+        larger, smaller = sorted((joined[stats.names.index(end)] for end in (link.a, link.b)), key=larger_first)
         joins[larger] = joins[smaller] = splits[larger + smaller] = link.similarity
-        family_of = [larger + smaller if family in (larger, smaller) else family for family in family_of]
-    order = [member for family in sorted(set(family_of), key=larger_first) for member in family]
+        joined = [larger + smaller if family in (larger, smaller) else family for family in joined]
+    order = [member for family in sorted(set(joined), key=larger_first) for member in family]
     colours = dict(zip(dict.fromkeys(family[0] for family in reversed(splits)), cycle(PALETTE)))
     return order, [
         {"start": order.index(family[0]), "end": order.index(family[-1]) + 1}
@@ -96,6 +96,18 @@ def member_rows(stats: StabilityStatistics) -> list[Row]:
     ]
 
 
+def family_lookups(stats: StabilityStatistics) -> dict[str, Any]:
+    """What `family_of` reads: each subtask's family at each α."""
+    by_alpha = families_by_alpha(stats)
+    numbers = [{i: n for n, family in enumerate(each, 1) for i in family.members} for each in by_alpha.values()]
+    return {"alphas": list(by_alpha), "family_numbers": [[each[i] for i in sorted(each)] for each in numbers]}
+
+
+def family_of(subtask: str) -> str:
+    """An expression for the number of a subtask's family, from one for the subtask's own number."""
+    return f"family_numbers[indexof(alphas, alpha)][{subtask}]"
+
+
 def families_at(alpha: float | str) -> alt.Chart:
     """The spans of `family_tree` that are families at this α."""
     is_family = f"datum.splits >= {alpha} && (datum.joins === null || datum.joins < {alpha})"
@@ -109,7 +121,7 @@ def families_figure(stats: StabilityStatistics) -> Figure:
     strongest = ((names.index(link.a), names.index(link.b)) for link in stats.sweep.links)
     data: dict[str, list[Row]] = {
         "counts": [{"alpha": a, "families": len(names) - sum(s >= a for s in strengths)} for a in control.values],
-        "subtasks": [{"subtask": names[subtask], "place": place} for place, subtask in enumerate(order)],
+        "subtasks": [{"subtask": names[i], "_number": i, "place": place} for place, i in enumerate(order)],
         "links": [
             {"a": names[i], "b": names[j], "from": places[i], "to": places[j], "similarity": value}
             for i, j in (strongest if are_many else combinations(range(len(names)), 2))
@@ -126,8 +138,9 @@ def families_figure(stats: StabilityStatistics) -> Figure:
         alphas = sorted({stats.analysis.alpha, *(math.floor(100 * quantile) / 100 for quantile in quantiles)})
         columns = 2 if len(alphas) == 4 else len(alphas)
         networks = [_network(names, alpha).properties(title=f"α = {alpha:g}") for alpha in alphas]
+        key = alt.Title("Lines join subtasks at α or above, and a coloured arc is a family.", fontWeight="normal")
         curve = _count_curve(stats, alphas, columns * network.width - 40, 130)
-        return panelled(curve, panelled(*networks, columns=columns), columns=1)
+        return panelled(curve, panelled(*networks, columns=columns), columns=1, title=key)
 
     def exported() -> dict[str, list[Row]]:
         links = [{key: link[key] for key in ("a", "b", "similarity")} for link in data["links"]]
@@ -139,7 +152,12 @@ def families_figure(stats: StabilityStatistics) -> Figure:
     )
     if are_many:
         caption += " Only the strongest lines that join each family are drawn."
-    return Figure("families", "Families over α", caption, chart, data, [control], paper, exported=exported)
+    return Figure(
+        *("families", "Families over α", caption, chart, data, [control], paper),
+        lookups=family_lookups(stats),
+        exported=exported,
+        tables={"": ["subtask", "family"]},
+    )
 
 
 def _count_curve(stats: StabilityStatistics, marked: Sequence[float | str], width: int, height: int) -> alt.LayerChart:
@@ -181,7 +199,8 @@ def _network(names: Sequence[str], alpha: float | str) -> alt.LayerChart:
     links = dataset("links").transform_filter(f"datum.similarity >= {alpha}")
     links = links.mark_rule(color=SLATE, opacity=0.5 if count > MANY_SUBTASKS else min(0.8, max(8 / count, 0.2)))
     links = links.encode(alt.X2("x2"), alt.Y2("y2"), tooltip("a", "b", similarity=".2f"))
-    subtasks = dataset("subtasks").encode(tooltip("subtask"))
+    subtasks = dataset("subtasks").transform_calculate(family=family_of("datum._number"))
+    subtasks = subtasks.encode(tooltip("subtask", "family"))
     layers = [
         arcs,
         on_circle(on_circle(links, "from"), "to", end="2"),

@@ -90,6 +90,10 @@ class Figure:
     paper_keeps: Sequence[str] = ()  # the controls that `paper` still obeys, rather than showing every choice
     exported: Callable[[], Datasets] | None = None  # gives the plotted values, if the chart computes them from `data`
     explorer: Mapping[str, Any] | None = None  # what explorer.js shows beside a drawing
+    tables: Mapping[str, Sequence[str]] = field(default_factory=lambda: {"": ()})
+    """The page's CSV files, each with the tooltips' titles that name one of its rows. A mark goes into the first file
+    whose titles it has, and marks that agree in them make one row. Marks that are all of one kind need no titles."""
+    selecting: Sequence[str] = ()  # the controls that move only a `selection`, and so are no part of what is saved
 
     def plotted_values(self) -> dict[str, list[Row]]:
         """The tables for CSV files, which hold every choice of the controls."""

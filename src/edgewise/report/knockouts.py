@@ -40,6 +40,7 @@ from edgewise.report.style import (
     layered,
     panelled,
     restyled,
+    selection,
     tooltip,
 )
 from edgewise.stats.results import MANY_SUBTASKS, Knockout, PairTest, Side, StabilityStatistics, Verdict
@@ -99,7 +100,12 @@ def _verdicts(stats: StabilityStatistics) -> Figure:
     )
     data = {"cells": cells, "knockouts": knockouts}
     title = "Which subtasks share a circuit"
-    return Figure("dissociation", title, caption, chart, data, clicks=["first", "second"], exported=exported)
+    return Figure(
+        *("dissociation", title, caption, chart, data),
+        clicks=["first", "second"],
+        exported=exported,
+        tables={"pairs": ["row", "column"], "knockouts": ["knocked out", "subtask"]},
+    )
 
 
 def _pair_tooltip() -> list[alt.Tooltip]:
@@ -118,7 +124,7 @@ def _in_order(stats: StabilityStatistics) -> alt.LayerChart:
     lines, dots = in_order_of(pairs, "D", "tested pairs, in order of D", title="dissociation D")
     chosen = dots.transform_filter("datum.first == min(first, second) && datum.second == max(first, second)")
     margin = DASHED_LINE.encode(alt.YDatum(stats.analysis.margin))
-    return layered(margin, lines, dots, chosen.mark_point(size=90, stroke=INK), width=420, height=260)
+    return layered(margin, lines, dots, selection(chosen).mark_point(size=90, stroke=INK), width=420, height=260)
 
 
 def _matrix(stats: StabilityStatistics) -> alt.LayerChart:
@@ -135,7 +141,7 @@ def _matrix(stats: StabilityStatistics) -> alt.LayerChart:
         grid.base.transform_calculate(label=label or "datum._sign")
         .mark_text(fontSize=min(11, grid.cell), color=ink)
         .encode(alt.Text("label:N")),
-        chosen.mark_rect(fill=None, stroke=ORANGE, strokeWidth=3),
+        selection(chosen).mark_rect(fill=None, stroke=ORANGE, strokeWidth=3),
     ]
     return layered(*layers, width=grid.width, height=grid.height, title="dissociation D")
 
@@ -214,6 +220,7 @@ def _own_edges(stats: StabilityStatistics, graph: Graph) -> Figure:
         chart,
         {"edges": edges, "nodes": nodes},
         exported=exported,
+        tables={"edges": ["edges of", "edge"], "nodes": ["edges of", "node"]},
     )
 
 

@@ -12,7 +12,7 @@ import altair as alt
 import numpy as np
 
 from edgewise.report.figures import Row
-from edgewise.report.style import FAINT, ONE_ROW, ORANGE, colour_scale, dataset, layered, restyled, tooltip
+from edgewise.report.style import FAINT, ONE_ROW, ORANGE, colour_scale, dataset, layered, restyled, selection, tooltip
 from edgewise.stats.estimates import Floats
 
 TILES_KEY = (
@@ -40,6 +40,8 @@ class TiledMatrix:
         self.cell = _CLOSE_UP_WIDTH // self._shown
         self.lookups = {"names": list(names), "order": list(order), "places": np.argsort(order).tolist()}
         self.lookups |= {f"{field}_of": _listed(matrix) for field, matrix in matrices.items()}
+        titles = [side.replace("_", " ") for side in sides]
+        self.tables = {"close-up": [*titles, self._fields[0]], "tiles": titles}
         places = product(range(self._shown), repeat=2)
         self.data = {
             "tiles": self._tiles(order, matrices),
@@ -123,7 +125,7 @@ class TiledMatrix:
         layers = [
             cells.transform_filter("!isValid(datum.value)").mark_rect(fill="white", stroke=FAINT, strokeWidth=0.5),
             cells.transform_filter("isValid(datum.value)").mark_rect().encode(colour),
-            cells.transform_filter("datum._i == first && datum._j == second").mark_rect(
+            selection(cells.transform_filter("datum._i == first && datum._j == second")).mark_rect(
                 fill=None, stroke=ORANGE, strokeWidth=3
             ),
         ]

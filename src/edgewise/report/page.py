@@ -138,6 +138,7 @@ def spec_of(figure: Figure, *, for_paper: bool = False) -> dict[str, Any]:
         chart = figure.paper() if for_paper and figure.paper else figure.chart
         spec = chart.to_dict(validate=False, context=as_part)
     params = {control.name: control.start for control in figure.controls} | dict(figure.lookups)
+    params["on_page"] = not for_paper
     return {
         "data": {"name": next(iter(figure.data))},
         **spec,
@@ -148,7 +149,8 @@ def spec_of(figure: Figure, *, for_paper: bool = False) -> dict[str, Any]:
 
 
 def _for_script(figure: Figure) -> dict[str, Any]:
-    return {"name": figure.name, "spec": spec_of(figure), "clicks": figure.clicks, "explorer": figure.explorer}
+    passed_on = {name: getattr(figure, name) for name in ("name", "clicks", "explorer", "selecting")}
+    return passed_on | {"spec": spec_of(figure), "tables": list(figure.tables.items())}
 
 
 def _setting_text(value: object) -> object:
@@ -246,7 +248,8 @@ def write_figure(figure: Figure, folder: Path, format: str) -> None:
 def _labelled(spec: dict[str, Any], figure: Figure) -> dict[str, Any]:
     """Paper has no controls, so the chart says where they stand."""
     kept = [control for control in figure.controls if not figure.paper or control.name in figure.paper_keeps]
-    label = " · ".join(f"{control.label}: {control.text_of(control.start)}" for control in kept if control.values)
+    kept = [control for control in kept if control.values and control.name not in figure.selecting]
+    label = " · ".join(f"{control.label}: {control.text_of(control.start)}" for control in kept)
     if not label:
         return spec
     if title := spec.get("title"):

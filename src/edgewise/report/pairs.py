@@ -155,6 +155,7 @@ def _nodes(outlines: SideBySide) -> Figure:
     return Figure(
         *("head-differences", title, caption, chart, {"nodes": rows}),
         lookups={"scores": scores, "totals": totals},
+        tables={"nodes": ["node"], "layers": ["layer", "part"]},
         clicks=["focus"],
         exported=exported,
     )

@@ -59,6 +59,11 @@ def dataset(name: str) -> alt.Chart:
     return alt.Chart(alt.NamedData(name))
 
 
+def selection(chart: alt.Chart) -> alt.Chart:
+    """A mark that only shows what the reader chose, and so is left out of every saved picture."""
+    return chart.transform_filter("on_page")
+
+
 class _Layers(alt.LayerChart):
     """Altair copies a chart's layers whenever it copies the chart, to lift their parameters. These have none."""
 

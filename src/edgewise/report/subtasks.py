@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import combinations
 from random import Random
+from typing import Any
 
 import altair as alt
 import numpy as np
@@ -17,7 +18,9 @@ from edgewise.report.families import (
     alpha_slider,
     families_at,
     families_by_alpha,
+    family_lookups,
     family_number,
+    family_of,
     family_tree,
     member_rows,
 )
@@ -49,6 +52,7 @@ from edgewise.report.style import (
     intervals,
     layered,
     panelled,
+    selection,
     tooltip,
 )
 from edgewise.stats.accuracy import wilson
@@ -62,6 +66,7 @@ _SCALES = {
 }
 """The scales that the matrix offers, by the key of the study's measure."""
 _ENDS = {"low": "95% from", "high": "95% to"}
+_FAMILIES: dict[str, Any] = {"row_family": family_of("datum._i"), "column_family": family_of("datum._j")}
 _SMALLEST_DOTTED_CELL = 14
 
 _MOST_DOTS = math.comb(MANY_SUBTASKS, 2)
@@ -99,7 +104,8 @@ def similarity_figure(stats: StabilityStatistics) -> Figure:
             f"{_caption(stats, has_dots=True)} {TILES_KEY}",
             _tiled_matrix(tiled, value, heat_colour("similarity", limit, signed)),
             tiled.data | {"families": spans},
-            lookups=tiled.lookups | {"verdicts": verdicts},
+            lookups=tiled.lookups | family_lookups(stats) | {"verdicts": verdicts},
+            tables=tiled.tables,
             clicks=["first", "second", "subtask"],
         )
 
@@ -114,9 +120,16 @@ def similarity_figure(stats: StabilityStatistics) -> Figure:
 
     chart = _matrix(grid, value, limit, signed)
     chosen = grid.base.transform_filter("datum.first === first && datum.second === second")
-    chart.layer.append(chosen.mark_rect(fill=None, stroke=ORANGE, strokeWidth=3))
+    chart.layer.append(selection(chosen).mark_rect(fill=None, stroke=ORANGE, strokeWidth=3))
     caption, data = _caption(stats, has_dots=grid.cell >= _SMALLEST_DOTTED_CELL), {"cells": cells(), "families": spans}
-    return figure(caption, chart, data, paper=paper, clicks=["first", "second", "subtask"], paper_keeps=["alpha"])
+    return figure(
+        *(caption, chart, data),
+        paper=paper,
+        lookups=family_lookups(stats),
+        clicks=["first", "second", "subtask"],
+        paper_keeps=["alpha"],
+        selecting=["first", "second"],
+    )
 
 
 def _matrices(stats: StabilityStatistics) -> dict[str, Floats]:
@@ -129,7 +142,8 @@ def _matrices(stats: StabilityStatistics) -> dict[str, Floats]:
 
 def _tiled_matrix(tiled: TiledMatrix, value: str, colour: alt.Color) -> alt.ConcatChart:
     """A click on the diagonal chooses a subtask, as in `_cell`, and leaves the pair as it is."""
-    cells = tiled.cells("verdict").transform_calculate(
+    cells = tiled.cells(*_FAMILIES, "verdict").transform_calculate(
+        **_FAMILIES,
         verdict="datum._i == datum._j ? 'noise ceiling' : verdicts[datum._i][datum._j] || 'untested'",
         subtask="datum._i == datum._j ? datum._i + 1 : null",
         first="datum.subtask ? null : datum._i",
@@ -142,7 +156,7 @@ def _tiled_matrix(tiled: TiledMatrix, value: str, colour: alt.Color) -> alt.Conc
 
 
 def _details(scales: dict[str, str]) -> list[alt.Tooltip]:
-    details = tooltip("row", "column", "verdict")
+    details = tooltip("row", "column", *_FAMILIES, "verdict")
     for scale in scales:
         details += tooltip(**{scale: ".3f"})
         if scale != "corrected":  # it has no interval
@@ -158,7 +172,7 @@ def _matrix(grid: Grid, value: str, limit: float | str, signed: bool) -> alt.Lay
     chart.layer.append(_family_boxes(cell))
     if cell >= _SMALLEST_DOTTED_CELL:
         chart.layer.append(_dots(grid.base, cell))
-    return chart.transform_calculate(value=value)
+    return chart.transform_calculate(value=value, **_FAMILIES)
 
 
 def _family_boxes(cell: float) -> alt.Chart:
@@ -203,7 +217,7 @@ def _cell(stats: StabilityStatistics, measures: dict[str, Measure], i: int, j: i
     if not any(measure.is_corrected for measure in measures.values()):
         cell |= {"corrected": rounded(stats.corrected[i][j]), "p": None if i == j else rounded(stats.p_values[i][j])}
     # What a click chooses. The subtask picker has the whole task first.
-    return cell | ({"subtask": i + 1} if i == j else {"first": i, "second": j})
+    return cell | {"_i": i, "_j": j} | ({"subtask": i + 1} if i == j else {"first": i, "second": j})
 
 
 def transfer_figure(stats: StabilityStatistics, transfer: Transfer) -> Figure:
@@ -234,6 +248,7 @@ def transfer_figure(stats: StabilityStatistics, transfer: Transfer) -> Figure:
             lookups=tiled.lookups,
             clicks=["first", "second"],
             exported=cells,
+            tables=tiled.tables,
         )
     names = [stats.names[i] for i in order]
     across, down = (
@@ -399,4 +414,5 @@ def _decay(stats: StabilityStatistics, families: Sequence[FamilyFit]) -> Figure:
         f"A line is the fit of b − c · 0.95^(a·x) to one family at α = {stats.analysis.alpha:g}, wherever the slider "
         "stands. Three parameters can fit a few points by chance."
     )
-    return Figure("decay", "Decay of accuracy", caption, chart, {"subtasks": points, "fits": curves})
+    data, tables = {"subtasks": points, "fits": curves}, {"subtasks": ["subtask"], "fits": ["family", "x"]}
+    return Figure("decay", "Decay of accuracy", caption, chart, data, tables=tables)

@@ -8,11 +8,11 @@ from typing import Any
 import altair as alt
 
 from edgewise.circuits.graph import Graph
+from edgewise.findings.track import changed_nodes
 from edgewise.report.circuit import score_key
 from edgewise.report.drawing import circuits_figure
 from edgewise.report.figures import (
     MISSING,
-    STABILITY,
     Control,
     Figure,
     Row,
@@ -31,6 +31,7 @@ from edgewise.report.style import (
     FAINT,
     GREY,
     INK,
+    ONE_ROW,
     ORANGE,
     PALETTE,
     SILVER,
@@ -39,7 +40,6 @@ from edgewise.report.style import (
     dataset,
     layered,
     log_steps,
-    panel,
     panelled,
     restyled,
     tooltip,
@@ -48,26 +48,29 @@ from edgewise.report.style import (
 from edgewise.stats.estimates import Interval
 from edgewise.stats.series import LARGEST_FACTOR, MARGIN, NodeChange, Point, Series
 from edgewise.store.formation import TrackSummary
-from edgewise.text import listed
 
 _CURVES = {
     "accuracy": {"accuracy": INK},
-    "likeness": {"to the first": ORANGE, "to the last": BLUE, "to itself": GREY},
-    "stability": {"stability": PALETTE[2], "likeness of scores": PALETTE[5]},
+    "similarity": {"similarity to first": ORANGE, "similarity to last": BLUE, "similarity to itself": GREY},
+    "between subtasks": {"stability": PALETTE[2], "likeness of scores": PALETTE[5]},
 }
 """Each panel's curves, with their colours."""
+_WHOLE_TASK = "(all subtasks)"
 _LARGEST_LOG_FACTOR = 3
-
 _MOST_CHANGES = 40
+_NO_CHANGE = "No node changed"
+_SHARE = "A node's share is its part of all nodes' absolute scores."
+_ORDER = "Nodes are in the order of their change from the first checkpoint to the last."
 
 
 def series_sections(series: Series, graph: Graph) -> Iterator[Section]:
-    if any(point.accuracy is not None or point.likeness_to_itself for point in series.checkpoints):
-        yield course_figure(series)
+    """The course leads if it shows when the scores settled, and otherwise the changes do."""
+    has_course = any(point.accuracy is not None or point.likeness_to_itself for point in series.checkpoints)
+    course = [course_figure(series)] if has_course else []
+    has_changes = any(comparisons(series).values())
+    changes: list[Section] = [changes_figure(series, graph), changes_table(series)] if has_changes else []
+    yield from [*course, *changes] if series.settled else [*changes, *course]
     yield checkpoints_table(series)
-    if has_changes(series):
-        yield changes_figure(series, graph)
-        yield changes_table(series)
     if series.important:
         yield nodes_figure(series)
     if isinstance(series, TrackSummary):
@@ -75,47 +78,45 @@ def series_sections(series: Series, graph: Graph) -> Iterator[Section]:
 
 
 def course_figure(series: Series) -> Figure:
-    rows: list[Row] = [
-        _place(point) | {"measure": measure} | {key: rounded(getattr(figure, key)) for key in ("value", "low", "high")}
-        for point in series.checkpoints
-        for measure, figure in _measures(point).items()
-        if figure and figure.value is not None
-    ]
-    by_subtask = [
-        _place(point) | {"subtask": name, "accuracy": rounded(accuracy)}
-        for point in series.checkpoints
-        for name, accuracy in point.subtask_accuracy.items()
-        if accuracy is not None and len(point.subtask_accuracy) > 1
-    ]
+    rows = [row for point in series.checkpoints for row in _course_rows(point)]
     present, x = {row["measure"] for row in rows}, _checkpoint_axis(series.checkpoints)
-    with_intervals = {row["measure"] for row in rows if row["low"] is not None}
-    details = tooltip("checkpoint", "subtask", accuracy=".1%")
-    subtasks = dataset("subtasks").mark_line(color=SILVER, strokeWidth=1)
-    subtasks = subtasks.encode(
-        x, y_of("accuracy", scale={"domain": [0, 1]}, axis={"format": ".0%"}), alt.Detail("subtask:N"), details
-    )
-    panels = [
-        panel(title, *([subtasks] if title == "accuracy" and by_subtask else []), *_curves(shown, x, with_intervals))
+    shown = {
+        title: {measure: colour for measure, colour in colours.items() if measure in present}
         for title, colours in _CURVES.items()
-        if (shown := {measure: colour for measure, colour in colours.items() if measure in present})
+        if present & colours.keys()
+    }
+    size = {"width": min(540 // len(shown), 300), "height": 240}
+    panels = [
+        layered(*settled_mark(series, x), *_curves(colours, x, rows), title=title, **size)
+        for title, colours in shown.items()
     ]
     chart = panelled(*panels, columns=3).resolve_scale(color="independent").resolve_legend(color="independent")
-    caption = (
-        "Bands are 95% intervals, and faint lines are single subtasks. The likeness panel has Spearman's ρ between two "
-        "checkpoints' scores, each from a different half of the examples. So noise keeps even a checkpoint's likeness "
-        "to itself below 1."
+    caption = "The dashed line is where the scores had settled. " if series.settled else ""
+    caption += (
+        "Bands are 95% intervals, and faint lines are single subtasks. The similarity of two checkpoints is taken on "
+        "different halves of the examples, so noise keeps even one's similarity to itself below 1."
     )
-    if "stability" in present:
-        caption += f" {STABILITY}"
-    if "likeness of scores" in present:
-        caption += " The likeness of scores, beside stability, is between the subtasks of one checkpoint."
-    return Figure(
-        "course",
-        "Accuracy and likeness at each checkpoint",
-        caption,
-        chart,
-        {"course": rows, "subtasks": by_subtask},
-    )
+    return Figure("course", "Accuracy and similarity at each checkpoint", caption, chart, {"course": rows})
+
+
+def settled_mark(series: Series, x: alt.X) -> list[alt.Chart]:
+    """A labelled line at the checkpoint by which the scores had settled, if they did."""
+    if not series.settled:
+        return []
+    # The label of a checkpoint is the user's text, so it goes into data.
+    place = alt.Chart(alt.InlineData([_place(series.settled)])).encode(x)
+    label = "settled" if series.settled.step is None else f"settled by {series.settled.step:,}"
+    return [place.mark_rule(color=INK, strokeDash=[4, 3]), place.mark_text(y=0, dy=-6, text=label, fontSize=11)]
+
+
+def _course_rows(point: Point) -> Iterator[Row]:
+    by_subtask = point.subtask_accuracy if len(point.subtask_accuracy) > 1 else {}
+    figures = [(_WHOLE_TASK, measure, figure) for measure, figure in _measures(point).items()]
+    figures += [(name, "accuracy", Interval(value=accuracy)) for name, accuracy in by_subtask.items()]
+    for subtask, measure, figure in figures:
+        if figure and figure.value is not None:
+            numbers = {key: rounded(getattr(figure, key)) for key in ("value", "low", "high")}
+            yield _place(point) | {"measure": measure, "subtask": subtask} | numbers
 
 
 def _place(point: Point) -> Row:
@@ -125,9 +126,9 @@ def _place(point: Point) -> Row:
 def _measures(point: Point) -> dict[str, Interval | None]:
     return {
         "accuracy": Interval(value=point.accuracy, low=point.accuracy_low, high=point.accuracy_high),
-        "to the first": point.likeness_to_first,
-        "to the last": point.likeness_to_last,
-        "to itself": Interval(value=point.likeness_to_itself),
+        "similarity to first": point.likeness_to_first,
+        "similarity to last": point.likeness_to_last,
+        "similarity to itself": Interval(value=point.likeness_to_itself),
         "stability": point.stability,
         "likeness of scores": point.shared,
     }
@@ -150,40 +151,45 @@ def _label_axis(points: Sequence[Point]) -> alt.X:
     return restyled(x, axis={"labelAngle": -45, "labelLimit": 140, "labelOverlap": len(points) > 12})
 
 
-def _curves(colours: dict[str, str], x: alt.X, with_intervals: set[str]) -> list[alt.Chart]:
+def _curves(colours: dict[str, str], x: alt.X, rows: Sequence[Row]) -> list[alt.Chart]:
+    """Vega warns of a layer that has no rows."""
+    is_accuracy, own = "accuracy" in colours, [row for row in rows if row["measure"] in colours]
     legend = alt.Legend(orient="bottom", direction="vertical", title=None, symbolType="stroke")
-    colour = alt.Color("measure:N", legend=legend if len(colours) > 1 else None)
-    chosen = dataset("course").transform_filter(alt.FieldOneOfPredicate("measure", list(colours)))
-    chosen = chosen.encode(x, restyled(colour, scale={"domain": list(colours), "range": list(colours.values())}))
-    scale: dict[str, Any] = {"domain": [0, 1]} if "accuracy" in colours else {"zero": False}
-    number = ".1%" if "accuracy" in colours else ".3f"
-    details = tooltip("checkpoint", "measure", value=number, low=number, high=number)
-    y = y_of("value", scale=scale, axis={"format": ".0%" if "accuracy" in colours else alt.Undefined})
-    band = chosen.transform_filter("isValid(datum.low)").mark_area(opacity=0.15)
+    colour = alt.Color("measure:N", legend=None if is_accuracy else legend)
+    scale: dict[str, Any] = {"domain": [0, 1]} if is_accuracy else {"zero": False}
+    y = y_of("value", scale=scale, axis={"format": ".0%" if is_accuracy else alt.Undefined})
+    numbers = dict.fromkeys(("value", "low", "high"), ".1%" if is_accuracy else ".3f")
+    details = tooltip("checkpoint", "step", "measure", "subtask", **numbers)
+    chosen = alt.Chart().transform_filter(alt.FieldOneOfPredicate("measure", list(colours))).encode(x)
+    subtasks = chosen.transform_filter(f"datum.subtask != '{_WHOLE_TASK}'").mark_line(color=SILVER, strokeWidth=1)
+    whole = chosen.transform_filter(subtask=_WHOLE_TASK)
+    whole = whole.encode(restyled(colour, scale={"domain": list(colours), "range": list(colours.values())}))
+    band = whole.transform_filter("isValid(datum.low)").mark_area(opacity=0.15)
     return [
-        *([band.encode(y_of("low", scale=scale), alt.Y2("high"))] if with_intervals & set(colours) else []),
-        chosen.mark_line(strokeWidth=1.8).encode(y, details),
-        chosen.mark_point(size=14).encode(y, details),
+        *[subtasks.encode(y, alt.Detail("subtask:N"), details)] * any(row["subtask"] != _WHOLE_TASK for row in own),
+        *[band.encode(y_of("low", scale=scale), alt.Y2("high"))] * any(row["low"] is not None for row in own),
+        whole.mark_line(strokeWidth=1.8).encode(y, details),
+        whole.mark_point(size=14).encode(y, details),
     ]
 
 
 def nodes_figure(series: Series) -> Figure:
     points, rows = series.checkpoints, list[Row]()
-    order = sorted(series.important, key=lambda each: len(points) if each.appears is None else each.appears)
+    appears = {each.node: each.appears for each in series.important}
+    order = series.in_order(appears)
     for node in order:
-        shares = [point.shares[series.nodes.index(node.node)] for point in points]
+        shares = [point.shares[series.nodes.index(node)] for point in points]
         rows += [
-            _place(point)
-            | {"node": node.node, "share": rounded(share), "of_its_peak": rounded(share / max(shares))}
-            | {"appears": number == node.appears and number > 0}
+            {"node": node, **_place(point), "share": rounded(share), "of_its_peak": rounded(share / max(shares))}
+            | {"appears": number == appears[node] and number > 0}
             for number, (point, share) in enumerate(zip(points, shares, strict=True))
         ]
     cells = alt.Chart().encode(
         _label_axis(points),
-        alt.Y("node:N", title=None, scale={"domain": [each.node for each in order]}),
-        tooltip("node", "checkpoint", share=".2%"),
+        alt.Y("node:N", title=None, scale={"domain": order}),
+        tooltip("node", "checkpoint", "step", "appears", share=".2%", of_its_peak=".0%"),
     )
-    shade = alt.Color("of_its_peak:Q", title="of its peak share", scale=colour_scale(1, signed=False))
+    shade = alt.Color("of_its_peak:Q", title="of its peak", scale=colour_scale(1, signed=False))
     layers = [
         cells.mark_rect(stroke="white", strokeWidth=0.5).encode(
             restyled(shade, legend={"format": ".0%", "gradientLength": 100})
@@ -192,9 +198,9 @@ def nodes_figure(series: Series) -> Figure:
     ]
     chart = layered(*layers, width=min(WIDTH - 60, 60 * len(points)), height=18 * len(order))
     caption = (
-        "A node's share is its part of all nodes' absolute scores. These are the largest "
-        "nodes at the end, and below them any that have faded. A dot marks where one reaches half its final share for "
-        "good, unless it has that from the start."
+        f"A cell is a node's share, against the highest that it ever has. {_SHARE} A dot marks where it reaches half "
+        "its final share for good, unless it has that from the start. These are the largest nodes at the end, and any "
+        f"that have faded. {_ORDER}"
     )
     return Figure("nodes", "When each important node appears", caption, chart, {"nodes": rows})
 
@@ -229,20 +235,23 @@ def changes_figure(series: Series, graph: Graph) -> Figure:
         restyled(size, legend={"values": [0.001, 0.01, 0.1], "format": ".1~%", "symbolFillColor": "white"}),
         tooltip("node", factor=".3~g", share_before=".3~p", share_after=".3~p"),
     )
-    chart = layered(background, dots, width=grid.width, height=grid.height)
+    drawn = {row["comparison"] for row in rows}
+    why_empty = [
+        "" if number in drawn else "Only the input changed" if changes else _NO_CHANGE
+        for number, changes in enumerate(comparisons(series).values())
+    ]
+    note = ONE_ROW.mark_text(text=alt.expr("why_empty[comparison]"), fontSize=13, fontWeight="bold")
+    chart = layered(background, dots, note, width=grid.width, height=grid.height)
     caption = (
         "Each dot is a node that changed beyond noise. Its colour is what its score was multiplied by, and its size is "
-        "its share of all nodes' scores, before or after, whichever is larger."
+        f"its share, before or after, whichever is larger. {_SHARE}"
     )
-    data = {"changes": rows, "nodes": list(nodes.values())}
     return Figure(
-        "changes",
-        "Where the scores changed",
-        caption,
-        chart,
-        data,
-        [picker],
+        *("changes", "Where the scores changed", caption, chart, {"changes": rows, "nodes": list(nodes.values())}),
+        controls=[picker],
+        lookups={"why_empty": why_empty},
         exported=lambda: {"changes": named(rows, picker)},
+        tables={"": ["node", "factor"]},
     )
 
 
@@ -255,22 +264,15 @@ def tracked_circuit_figure(summary: TrackSummary) -> Figure:
 
 def comparisons(series: Series) -> dict[str, Sequence[NodeChange]]:
     """The changes from the first checkpoint to the last, and then at each step between."""
-    labels = [point.label for point in series.checkpoints]
-    steps = {
-        f"{before} to {point.label}": point.changes
-        for before, point in zip(labels, series.checkpoints[1:], strict=False)
-    }
-    return {f"{labels[0]} to {labels[-1]}": series.overall.nodes, **steps}
+    points = series.checkpoints
+    steps = {f"{before.label} to {after.label}": after.changes for before, after in pairwise(points)}
+    return {f"{points[0].label} to {points[-1].label}": series.overall.nodes, **steps}
 
 
 def comparison_picker(series: Series) -> Control:
     """It starts at the first comparison in which any node changed."""
     changes = comparisons(series)
     return choice("comparison", "from", list(changes), next((i for i, each in enumerate(changes.values()) if each), 0))
-
-
-def has_changes(series: Series) -> bool:
-    return any(comparisons(series).values())
 
 
 def checkpoints_table(series: Series) -> Table:
@@ -280,12 +282,12 @@ def checkpoints_table(series: Series) -> Table:
             format_number(point.accuracy, ".0%"),
             format_number(point.stability.value if point.stability else None),
             *(format_number(each.value) for each in (point.likeness_to_first, point.likeness_to_last)),
-            (listed(point.changed) or "none") if number and series.blocks > 1 else MISSING,
+            (changed_nodes(series, point) or "none") if number and series.blocks > 1 else MISSING,
         ]
         for number, point in enumerate(series.checkpoints)
     ]
-    columns = ["checkpoint", "accuracy", "stability", "likeness to first", "likeness to last", "nodes that changed"]
-    return Table("Checkpoints", "The last column is since the checkpoint before, largest change first.", columns, rows)
+    columns = ["checkpoint", "accuracy", "stability", "similarity to first", "similarity to last", "nodes that changed"]
+    return Table("Checkpoints", "The last column has the largest changes since the checkpoint before.", columns, rows)
 
 
 def _share(share: float) -> str:
@@ -297,18 +299,21 @@ def changes_table(series: Series) -> Table:
     picker, changes = comparison_picker(series), list(comparisons(series).values())
 
     def rows_at(comparison: float) -> list[list[str]]:
-        return [
+        largest = {change.node: change for change in changes[int(comparison)][:_MOST_CHANGES]}
+        rows = [
             [
                 *(change.node, _share(change.before), _share(change.after)),
                 *(format_interval(change.factor, ".3g"), format_p(change.p_value)),
             ]
-            for change in changes[int(comparison)][:_MOST_CHANGES]
+            for change in map(largest.__getitem__, series.in_order(largest))
         ]
+        return rows or [[_NO_CHANGE, *[MISSING] * 4]]
 
     caption = (
-        f"The largest changes come first, up to {_MOST_CHANGES}. The factor is what a node's score was multiplied by "
-        f"on typical examples, beyond the median node's, and stops at {LARGEST_FACTOR:,.0f} either way. Brackets hold "
-        f"its 95% interval. The p-value is for a factor beyond {MARGIN:g}, and is corrected for the number of nodes."
+        f"These are the largest changes, up to {_MOST_CHANGES}. {_ORDER} The factor is what a node's score was "
+        f"multiplied by on typical examples, beyond the median node's, and stops at {LARGEST_FACTOR:,.0f} either way. "
+        f"Brackets hold its 95% interval. The p-value is for a factor beyond {MARGIN:g}, and is corrected for the "
+        "number of nodes."
     )
     columns = ["node", "share before", "share after", "factor", "p"]
     return Table("Nodes that changed", caption, columns, rows_at(float(picker.start)), control=picker, rows_at=rows_at)

@@ -1,14 +1,14 @@
 """What `train` measured of one model: its gap, heads, layers, circuit and attention."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import altair as alt
 
 from edgewise.circuits.soft import helping_sign
 from edgewise.findings.circuit import sign_sentence
 from edgewise.report.drawing import circuits_figure
-from edgewise.report.figures import STABILITY, Control, Figure, Row, Section, Table, choice, format_number, rounded
+from edgewise.report.figures import Control, Figure, Row, Section, Table, choice, format_number, rounded
 from edgewise.report.nodes import heads
 from edgewise.report.positions import patching_figures
 from edgewise.report.style import (
@@ -27,16 +27,13 @@ from edgewise.report.style import (
     panel,
     panelled,
     restyled,
+    selection,
     tooltip,
     y_of,
 )
-from edgewise.report.track import series_sections
+from edgewise.report.track import series_sections, settled_mark
 from edgewise.store.formation import CheckpointSummary, FollowUps, Outcome, TrainingSummary
 from edgewise.tasks.builtin.completions import BRACKETS
-
-if TYPE_CHECKING:
-    pass
-
 
 _LAYER_TITLES = {
     "depth_correlation": "depth: first component",
@@ -52,7 +49,7 @@ _HEAD_MEANINGS = {
     "copying": "Copying is above zero where it raises the logit of the token that it attends to.",
     "ablation_cost": "The cost is the rise in loss when it is ablated.",
 }
-_MODEL_TITLES = {"readout_concentration": "readout concentration", "likeness": "likeness to last scores"}
+_MODEL_TITLES = {"readout_concentration": "readout concentration", "likeness": "similarity to last"}
 _WIDE: dict[str, Any] = {"width": WIDTH, "height": 220}
 
 _CHANGES = ["ablated", "random directions", "random, of the same size"]
@@ -82,11 +79,14 @@ HEAD_SCORES = {
 
 
 def training_sections(run: TrainingSummary) -> Iterator[Section]:
+    """The course leads, since it shows when the scores settled."""
+    series = {section.name: section for section in series_sections(run.series, run.graph)} if run.series else {}
+    if "course" in series:
+        yield series.pop("course")
     yield gap_figure(run)
     yield head_scores_figure(run)
     yield trained_heads(run)
-    if run.series:
-        yield from series_sections(run.series, run.graph)
+    yield from series.values()
     yield from checkpoint_figures(run)
     if run.follow_ups:
         yield zeroed_positions(run.follow_ups)
@@ -113,17 +113,18 @@ def gap_figure(run: TrainingSummary) -> Figure:
     x, y = log_steps(steps[-1]), alt.Y("gap:Q", **gap_axis())
     line = alt.Chart().mark_line().encode(x, y, tooltip(step=",d", gap=".4f"))
     target = DASHED_LINE.encode(alt.YDatum(run.arguments["target_gap"]))
-    chosen = ONE_ROW.mark_rule(color=ORANGE).encode(alt.XDatum(alt.expr(f"{steps}[checkpoint]"), type="quantitative"))
-    caption = (
-        "The gap is how far the expected loss on held-out sequences is above the least that is possible. The dashed "
-        "line is the target. The slider also moves the circuit and the attention below."
+    chosen = (
+        selection(ONE_ROW)
+        .mark_rule(color=ORANGE)
+        .encode(alt.XDatum(alt.expr(f"{steps}[checkpoint]"), type="quantitative"))
     )
-    chart, controls = layered(target, chosen, line, **_WIDE), [_step_slider(run)]
-
-    def paper() -> alt.LayerChart:
-        return layered(target, line, **_WIDE)
-
-    return Figure("gap", "The gap over training", caption, chart, {"curve": rows}, controls, paper)
+    caption = (
+        "The gap is how far the expected loss on held-out sequences is above the least that is possible. The level "
+        "dashed line is the target. The slider also moves the circuit and the attention below."
+    )
+    chart = layered(target, chosen, *(settled_mark(run.series, x) if run.series else ()), line, **_WIDE)
+    title, controls = "The gap over training", [_step_slider(run)]
+    return Figure("gap", title, caption, chart, {"curve": rows}, controls, selecting=["checkpoint"])
 
 
 def head_scores_figure(run: TrainingSummary) -> Figure:
@@ -144,8 +145,9 @@ def head_scores_figure(run: TrainingSummary) -> Figure:
         details = _details(name, HEAD_SCORES[name], "node")
         panels.append(panel(HEAD_SCORES[name], baseline, lines.encode(y_of(name), details)))
     caption = " ".join(["Each line is a head.", *(_HEAD_MEANINGS[name] for name in names if name in _HEAD_MEANINGS)])
-    caption += " The grey line is zero or, for a share of attention, what even attention scores."
-    return Figure("head-scores", "Each head over training", caption, panelled(*panels, columns=3), {"heads": rows})
+    caption += " The grey line is zero or, for a measure of attention, what even attention scores."
+    chart, tables = panelled(*panels, columns=3), {"": ["node", "step"]}
+    return Figure("head-scores", "Each head over training", caption, chart, {"heads": rows}, tables=tables)
 
 
 def checkpoint_figures(run: TrainingSummary) -> Iterator[Figure]:
@@ -166,7 +168,7 @@ def checkpoint_figures(run: TrainingSummary) -> Iterator[Figure]:
 
 
 def _layers(run: TrainingSummary) -> Figure:
-    """A summary that has a `series` shows likeness with that."""
+    """A summary that has a `series` shows the similarity with that."""
     points = run.checkpoints
     titles = {name: title for name, title in _MODEL_TITLES.items() if name != "likeness" or not run.series}
     names = [name for name in _LAYER_TITLES if getattr(points[-1].layers, name)]
@@ -183,16 +185,17 @@ def _layers(run: TrainingSummary) -> Figure:
     panels += [panel(title, whole.encode(y_of(f), _details(f, title))) for f, title in titles.items()]
     caption = "Depth is read from the residual stream after each layer. " if "depth_probe" in names else ""
     caption += (
-        "A layer that costs nothing to ablate is unused. Readout concentration is the largest head's share of the last "
+        "A layer that costs nothing to ablate is unused. Readout concentration is the largest head's part of the last "
         "layer's copying scores."
     )
     if not run.series:
         caption += (
-            " This run's likeness has the same examples on both sides, which flatters it. Repeat the run's command to "
+            " This run's similarity has the same examples on both sides, which flatters it. Repeat its command to "
             "measure it on different ones."
         )
-    chart = panelled(*panels, columns=3)
-    return Figure("layers", "Each layer over training", caption, chart, {"layers": layers, "model": model})
+    chart, data = panelled(*panels, columns=3), {"layers": layers, "model": model}
+    tables = {"layers": ["layer", "step"], "model": ["step"]}
+    return Figure("layers", "Each layer over training", caption, chart, data, tables=tables)
 
 
 def _subtasks(points: Sequence[CheckpointSummary]) -> Figure:
@@ -211,12 +214,10 @@ def _subtasks(points: Sequence[CheckpointSummary]) -> Figure:
     x = log_steps(points[-1].step)
     rows = [_partition_panels(partition, subtasks, x) for partition in points[-1].stability]
     chart = panelled(*rows, columns=1).resolve_scale(color="independent").resolve_legend(color="independent")
-    caption = (
-        f"Each line is a subtask. {STABILITY} It has its 95% interval. Its noise ceiling, which is what samples of one "
-        "subtask would show, is dashed."
-    )
+    caption = "Each line is a subtask. Stability has its 95% interval, and its noise ceiling is dashed."
     data = {"subtasks": subtasks, "stability": stability}
-    return Figure("subtasks", "Accuracy and stability over training", caption, chart, data)
+    tables = {"subtasks": ["partition", "subtask", "step"], "stability": ["partition", "step"]}
+    return Figure("subtasks", "Accuracy and stability over training", caption, chart, data, tables=tables)
 
 
 def _partition_panels(partition: str, subtasks: Sequence[Row], x: alt.X) -> alt.ConcatChart:
@@ -256,7 +257,7 @@ def _withheld(points: Sequence[CheckpointSummary]) -> Figure:
         .mark_line()
         .encode(
             log_steps(points[-1].step),
-            alt.Y("value:Q", title="accuracy, or Spearman's ρ"),
+            alt.Y("value:Q", title="accuracy, or similarity"),
             alt.Color("measure:N", title=None, sort=None, legend={"orient": "top"}),
             tooltip("measure", step=",d", value=".3f"),
         )
@@ -267,10 +268,10 @@ def _withheld(points: Sequence[CheckpointSummary]) -> Figure:
 
 def depth_direction_figure(follow_ups: FollowUps) -> Figure:
     rows = [
-        {"direction": direction, "change": change, **_summed_over_heads(outcome)}
+        {"direction": direction, "change": change, "draw": draw, **_summed_over_heads(outcome)}
         for direction, ablation in follow_ups.depth_directions.items()
         for change, outcomes in zip(_CHANGES, ([ablation.ablated], ablation.random, ablation.same_size), strict=True)
-        for outcome in outcomes
+        for draw, outcome in enumerate(outcomes, 1)
     ]
     colour = alt.expr(f"datum.change == 'ablated' ? '{RED}' : '{GREY}'")
     intact, panels = _summed_over_heads(follow_ups.intact), []
@@ -279,7 +280,7 @@ def depth_direction_figure(follow_ups: FollowUps) -> Figure:
         for name in "gap", "bracket_match", "bracket_match_predicting":
             x = alt.X(f"{name}:Q", title=HEAD_SCORES.get(name, "gap (nats)"), scale={"zero": False, "padding": 8})
             y = alt.Y("change:N", title=None, scale={"domain": _CHANGES}, axis={"labels": name == "gap"})
-            details = tooltip("direction", "change", **{name: ".4~g"})
+            details = tooltip("direction", "change", "draw", **{name: ".4~g"})
             layers = (
                 DASHED_LINE.encode(alt.XDatum(intact[name])),
                 points.encode(restyled(x, axis={"tickCount": 3}), y, details),
@@ -289,8 +290,8 @@ def depth_direction_figure(follow_ups: FollowUps) -> Figure:
         "A direction matters if its coloured point lies beyond the grey ones. Scores are summed over the last layer. "
         "The dashed line is the intact model, on the eighth of the held-out sequences that the follow-ups use."
     )
-    chart = panelled(*panels, columns=3)
-    return Figure("depth-direction", "Ablating the depth direction", caption, chart, {"ablations": rows})
+    chart, tables = panelled(*panels, columns=3), {"": ["direction", "change", "draw"]}
+    return Figure("depth-direction", "Ablating the depth direction", caption, chart, {"ablations": rows}, tables=tables)
 
 
 def _summed_over_heads(outcome: Outcome) -> Row:

@@ -30,8 +30,9 @@ from edgewise.errors import EdgewiseError
 from edgewise.options.groups import AnalysisOptions
 from edgewise.progress import steps
 from edgewise.records import Number, Record, SparseRecord
-from edgewise.stats.estimates import LEVEL, Estimate
+from edgewise.stats.estimates import LEVEL, Estimate, StandardError, deviations, leave_one_out
 from edgewise.stats.results import AnalysisSettings, Differences, SideBySide, Stability, StabilityTests, Verdict
+from edgewise.stats.series import LARGEST_FACTOR, NEGLIGIBLE, NodeBlocks
 from edgewise.stats.significance import compare_stability, same_circuit_p
 from edgewise.stats.similarity import LOW_CEILING, corrected, noise_ceiling, pair_ceiling, shared_circuits, similarities
 from edgewise.stats.subtasks import Subtasks, SubtaskScores, blocks_of, disjoint_blocks, median_n, pool, share_examples
@@ -76,11 +77,13 @@ class RunRow(SparseRecord):
     ceiling: Number
     stability: Stability
     mean_shared: Estimate | None = None
+    total: Estimate | None = None  # the sum of all nodes' absolute scores
     # The rest is known from the run's own summary.
     response_tokens: Number = None
     scored_tokens: Number = None
     accuracy_n: Number = None
     folder: str | None = None
+    task: str | None = None
     arguments: dict[str, Any] = Field(default_factory=dict)
     model: dict[str, Any] = Field(default_factory=dict)
 
@@ -94,6 +97,8 @@ class RunPair(StabilityTests):
     pooled: Judgement | None
     subtasks: list[Judgement]
     differences: Differences | None
+    zero_in_a: list[str] | None = None  # the nodes that have a score only in the other run, largest first
+    zero_in_b: list[str] | None = None
 
 
 class ComparisonStatistics(Record):
@@ -136,8 +141,27 @@ def _describe(run: MeasuredRun) -> RunRow:
         ceiling=median(ceilings) if ceilings else None,
         stability=run.stability,
         mean_shared=run.shared.stability() if run.shared else None,
+        total=_total(run),
         **run.details,
     )
+
+
+def _total(run: MeasuredRun) -> Estimate | None:
+    if (scores := run.pooled.blocks.by_node(run.graph)) is None:
+        return None
+    nodes = Blocks(scores.astype(np.float32), run.pooled.blocks.counts)
+    left_out = np.abs(leave_one_out(nodes)).sum(axis=1, keepdims=True)
+    error = StandardError([deviations(left_out, nodes.counts)[:, 0]])
+    return error.interval(float(np.abs(nodes.mean()).sum()), (0, np.inf))
+
+
+def _fell_to_zero(before: MeasuredRun, after: MeasuredRun) -> list[str] | None:
+    """A share is of the scores' sizes in each block, so a node whose signs cancel does not count."""
+    if before.graph != after.graph or any(run.pooled.blocks.by_node(run.graph) is None for run in (before, after)):
+        return None
+    had, has = (NodeBlocks.of([run.pooled], run.graph).shares for run in (before, after))
+    fell = (has <= NEGLIGIBLE) & (had > np.maximum(LARGEST_FACTOR * has, NEGLIGIBLE))
+    return [before.graph.sources[node] for node in np.argsort(-had, kind="stable") if fell[node]]
 
 
 def _compare_pair(a: MeasuredRun, b: MeasuredRun, analysis: AnalysisOptions, obstacle: str | None) -> RunPair:
@@ -153,6 +177,8 @@ def _compare_pair(a: MeasuredRun, b: MeasuredRun, analysis: AnalysisOptions, obs
         pooled=judgements[0] if same_graph else None,
         subtasks=judgements[1:],
         differences=differences(a.pooled, b.pooled, a.graph, analysis) if same_graph else None,
+        zero_in_a=None if obstacle else _fell_to_zero(b, a),
+        zero_in_b=None if obstacle else _fell_to_zero(a, b),
     )
 
 

@@ -255,6 +255,18 @@ class Series(Record):
     formed: int | None
     """The number of the checkpoint from which on the scores are near the last. None if the first are too."""
 
+    @property
+    def settled(self) -> Point | None:
+        """The checkpoint that is `formed`, unless it is the last, which is always near itself."""
+        is_early = self.formed is not None and self.formed < len(self.checkpoints) - 1
+        return self.checkpoints[self.formed or 0] if is_early else None
+
+    def in_order(self, nodes: Iterable[str]) -> list[str]:
+        """The one order of all lists of nodes: by their change from first to last, and the rest by their last share."""
+        changed = {change.node: place for place, change in enumerate(self.overall.nodes)}
+        shares = dict(zip(self.nodes, self.checkpoints[-1].shares, strict=True))
+        return sorted(nodes, key=lambda node: (changed.get(node, len(changed)), -shares[node]))
+
 
 def measure_series(graph: Graph, checkpoints: Iterable[tuple[Stage, Subtasks]], last: Subtasks) -> Series:
     """`checkpoints` end with the one whose scores are `last`. Of those between, only one is held at a time."""

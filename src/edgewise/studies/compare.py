@@ -10,7 +10,8 @@ from typing import Any
 from edgewise.circuits.compact import compacted
 from edgewise.circuits.soft import helping_sign
 from edgewise.errors import EdgewiseError
-from edgewise.findings.compare import comparison_findings, comparison_notes, obstacle
+from edgewise.findings.circuit import low_accuracy_notices
+from edgewise.findings.compare import comparison_findings, comparison_notes, low_accuracy_in, obstacle
 from edgewise.options.commands import CompareOptions
 from edgewise.options.fields import command
 from edgewise.pipeline.held_out import common_corrupted_prompt, scores_with_origins
@@ -54,8 +55,9 @@ def compare(options: CompareOptions) -> Result:
         comparison_notes(stats, {run.name: run.sampling for run in measured}, comparison.common_examples(measured))
     )
     findings = comparison_findings(stats, notes)
+    notices = low_accuracy_in([name for name, run in scores.items() if any(low_accuracy_notices(run.subtasks, False))])
     summary = ComparisonSummary(
-        command="compare", title=" against ".join(named), findings=findings, notes=notes, **dict(stats)
+        command="compare", title=" against ".join(named), findings=findings, notices=notices, notes=notes, **dict(stats)
     )
 
     identity = {"command": "compare", "runs": digest([[row.name, row.arguments, row.model] for row in stats.runs])}
@@ -97,6 +99,7 @@ def _details(run: Run) -> dict[str, Any]:
         "scored_tokens": mean([subtask.scored_tokens for subtask in run._record.subtasks]),
         "accuracy_n": effective_responses(run._scores),
         "folder": run.path and str(run.path.resolve()),
+        "task": run._record.task.name,
         "arguments": run._record.arguments.to_json(),
         "model": run._record.model.to_json(),
     }

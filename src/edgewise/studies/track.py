@@ -1,6 +1,7 @@
 """`track`: the same examples on each of a series of checkpoints, and how the scores change along them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,10 @@ from edgewise.options.loaded import origin_of
 from edgewise.pipeline.plan import Plan, is_classifier, plan_study
 from edgewise.progress import ProgressDisplay
 from edgewise.records import digest
-from edgewise.store.formation import TrackSummary
+from edgewise.store.folder import Folder
+from edgewise.store.formation import Tracked, TrackSummary, TrainingSummary
 from edgewise.store.store import Key, open_store, require_free
-from edgewise.studies.results import Result, publish, with_command
+from edgewise.studies.results import Result, publish, read_summary, with_command
 from edgewise.tasks.task import first_unanswered
 from edgewise.workers.pool import sharing_workers
 
@@ -64,7 +66,7 @@ def track(options: TrackOptions) -> Result:
             extent=extent,
             whole_nodes=runs.last.run._record.whole_nodes,
             notices=[*series.notices, *runs.notices, *notices],
-            findings=list(track_findings(measured)),
+            findings=list(track_findings(measured, options.method, _training_of(series, measured, arguments["task"]))),
         )
         summary = with_command(summary, options)
         return Result(summary, publish(summary, store.folder))
@@ -105,6 +107,16 @@ def _plan_each_run(options: TrackOptions, series: Checkpoints) -> Plan:
     if not is_classifier(plan.model.source) and any(first_unanswered(each, seed) for each in plan.task.subtasks):
         plan = replace(plan, task=replace(plan.task, notes=[*plan.task.notes, _NEXT_TOKEN]))
     return plan if len(plan.task.subtasks) > 1 else replace(plan, call=CircuitOptions.of(**given), analysis=None)
+
+
+def _training_of(series: Checkpoints, measured: Tracked, task: str | None) -> TrainingSummary | None:
+    """The run of `train` that made exactly these checkpoints, if they are tracked on the language that they learnt."""
+    for folder in map(Folder, (series.folder, series.folder.parent)) if series.folder else ():
+        with suppress(EdgewiseError):  # the summary is missing, damaged or another program's
+            if isinstance(run := read_summary(folder), TrainingSummary) and run.arguments["language"] == task:
+                steps = [point.step for point in measured.checkpoints]
+                return run if steps == [point.step for point in run.checkpoints] else None
+    return None
 
 
 def _title(plan: Plan, series: Checkpoints) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise.errors import EdgewiseError
-from edgewise.findings.track import sweep_findings
+from edgewise.findings.train import sweep_findings
 from edgewise.options.commands import SWEPT, TrainingOptions, TrainOptions
 from edgewise.options.fields import Numbers, checked_value, command
 from edgewise.options.groups import WorkerOptions

@@ -22,7 +22,8 @@ function unpacked(text) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-async function drawFigure({ name, spec, clicks, explorer }, controls) {
+async function drawFigure(figure, controls) {
+  const { name, spec, clicks, explorer } = figure;
   const section = document.getElementById(name), chart = section.querySelector(".chart"), own = controls.of(section);
   for (const param of spec.params) param.value = controls.named(param.name, own)?.value ?? param.value;
   const options = { mode: "vega-lite", actions: false, renderer: "svg", tooltip() {} }; // hover.js shows the tooltips
@@ -43,11 +44,7 @@ async function drawFigure({ name, spec, clicks, explorer }, controls) {
     elsewhere?.[0].inputs[0].closest("section").scrollIntoView();
   });
 
-  const title = section.querySelector("h2").textContent;
-  for (const button of all(".save button", section)) {
-    button.disabled = false;
-    button.onclick = () => save(button.textContent.toLowerCase(), { name, title, view, chart, spec, controls: own });
-  }
+  offerSaving(section, figure, own);
   if (explorer) new Explorer(section, explorer, controls);
 }
 
