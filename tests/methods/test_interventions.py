@@ -65,8 +65,8 @@ def test_circuits_equal_slow(family, metric, ablation):
     ]
     experiment = Experiment(model, pairs, metric, 20).ablating(ablation)
     for as_knockouts in False, True:
-        fast = run_circuits(experiment, circuits, as_knockouts=as_knockouts)
-        torch.testing.assert_close(fast, torch.stack(expected, 1), atol=1e-10, rtol=0)
+        fast = run_circuits(experiment, circuits, as_knockouts=as_knockouts, with_clean=True)
+        torch.testing.assert_close(fast, torch.stack(expected, 1)[[-1, 0, 1, 2, 3, 4]], atol=1e-10, rtol=0)
 
 
 def test_the_full_circuit_is_the_clean_run_and_the_empty_one_the_corrupted_run(family):

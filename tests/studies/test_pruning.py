@@ -11,7 +11,7 @@ import edgewise
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError, Example, Subtask, Task
 from edgewise.findings.circuit import pruning_notices
-from edgewise.pipeline.masks import smallest_faithful
+from edgewise.pipeline import masks
 from edgewise.progress import ignore_progress
 from edgewise.store.evaluations import CircuitFaithfulness, SizeTried
 from edgewise.store.folder import Folder
@@ -89,13 +89,18 @@ def test_the_circuit_beats_the_ranking_and_its_figures_are_those_of_the_unseen_e
     ],
     ids=["overshoot", "a narrow range", "a margin for noise", "not monotonic", "never"],
 )
-def test_the_size_is_the_smallest_that_is_near_the_whole_model_on_either_side(faithfulness, error, least):
+def test_the_size_is_the_smallest_that_is_near_the_whole_model_on_either_side(faithfulness, error, least, monkeypatch):
     def briefly(circuit):
         return SizeTried(edges=int(circuit.sum()), faithfulness=faithfulness(circuit.sum()), error=error)
 
-    scores = np.random.default_rng(0).random(GRAPH.n_edges)
-    circuit, _ = smallest_faithful(GRAPH, scores, 0.9, lambda *_: SimpleNamespace(briefly=briefly), ignore_progress)
-    assert least <= circuit.sum() <= 1.1 * least
+    def search(never_large):
+        monkeypatch.setattr(masks, "_NEVER_LARGE", never_large)
+        scores, metrics = np.random.default_rng(0).random(GRAPH.n_edges), SimpleNamespace(briefly=briefly)
+        return masks.smallest_faithful(GRAPH, scores, 0.9, lambda *_: metrics, ignore_progress)
+
+    (circuit, sizes), (by_every_power, _) = search(64), search(GRAPH.n_edges)
+    assert least <= circuit.sum() <= 1.1 * least and np.array_equal(circuit, by_every_power)
+    assert (sizes[-1].edges > 64) == (least > 64)
 
 
 def test_the_mask_is_the_mean_of_its_seeds_and_their_spread_is_that_of_their_own_circuits(tmp_path):

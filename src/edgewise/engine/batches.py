@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
@@ -73,6 +73,11 @@ class Batch(ABC):
     """For scores by position, each token's position. A row of scores then has every edge at each position in turn."""
     n_positions: int = 1
     unaligned: Unaligned | None = None
+
+    @cached_property
+    @torch.no_grad()
+    def clean_final(self) -> FinalStream:
+        return self.model.final_stream(self.clean, self.packed)
 
     def run(self, embedding: Stream) -> tuple[Outputs, FinalStream]:
         return self.model.run(embedding, self.packed)

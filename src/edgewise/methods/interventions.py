@@ -49,13 +49,18 @@ def run_circuits(
     on_progress: ProgressCallback = ignore_progress,
     measure_on: Callable[[Experiment, Batch], Measure] = Experiment.metric_on,
     as_knockouts: bool = False,
+    with_clean: bool = False,
 ) -> Float[Tensor, "circuit pair ..."]:
-    """The pairs are in order of their `index`. `as_knockouts` gives the same, and sooner if `are_knockouts`."""
+    """The pairs are in order of their `index`. `as_knockouts` gives the same, and sooner if `are_knockouts`.
+
+    `with_clean` puts the clean run first. That is the circuit of every edge, and `measure_on` has usually made it.
+    """
     values, indices, run = [], [], _by_knockouts if as_knockouts else _by_runner
     if len(circuits[0]) > experiment.model.graph.n_edges:
         run = with_neurons
     for batch in experiment.batches(on_progress):
-        measure, results = measure_on(experiment, batch), []
+        measure = measure_on(experiment, batch)
+        results = [measure(batch.clean_final)] if with_clean else []
         for final in run(experiment, batch, circuits):
             results.append(measure(final))
             batch.on_progress(1 / len(circuits))
@@ -87,7 +92,7 @@ def metric_and_grades(experiment: Experiment, batch: Batch, forced: Sequence[Tok
 
     If replies are forced, `forced` has the tokens of any choices.
     """
-    model, clean = batch.model, batch.model.final_stream(batch.clean, batch.packed)
+    model, clean = batch.model, batch.clean_final
     metric = experiment.metric_on(batch, clean)
 
     def likeliest(logits: Logits) -> list[tuple[int, ...]]:
@@ -139,7 +144,7 @@ def intervene(
     values, order, numbers = [], [], {id(pair): number for number, pair in enumerate(experiment.pairs)}
     for batch in experiment.batches(on_progress):
         model, lengths = batch.model, [len(pair.answer) for pair in batch.pairs]
-        logits = model.logits(model.final_stream(batch.clean, batch.packed))
+        logits = model.logits(batch.clean_final)
         clean, grades = logits.softmax(-1), are_right(batch.pairs, logits[None], forced)
         results = [torch.stack([torch.zeros_like(grades), grades], 1)]
         for logits in map(model.logits, intervention(experiment, batch, sets)):

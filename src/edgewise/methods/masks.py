@@ -87,7 +87,7 @@ class TrainingBatch:
     @staticmethod
     @torch.no_grad()
     def of(experiment: Experiment, batch: Batch) -> "TrainingBatch":
-        clean = batch.model.final_stream(batch.clean, batch.packed)
+        clean = batch.clean_final
         metric = experiment.metric_on(batch, clean)
         loss = metric.objective if experiment.metric in DIVERGENCES else partial(_distance, metric, metric(clean))
         return TrainingBatch(batch, experiment.runner_on(batch), loss)

@@ -174,8 +174,7 @@ def measure_circuits(
     columns, weights, measured, names, has_wrong = [], [], list[Pair](), [], []
     for (name, pairs), weight in zip(subtasks.items(), subtask_weights, strict=True):
         step = progress_share(on_progress, 1 / len(subtasks))
-        masks = list(distinct.values())
-        values = _run_in_pieces(scorer, pairs, masks, store, choices, step)
+        values = _run_in_pieces(scorer, pairs, list(distinct.values())[1:], store, choices, step)
         examples = dict(sorted({pair.index: pair for pair in pairs}.items()))  # joint-kl has several pairs for each
         columns.append(values.reshape(len(distinct), len(examples), -1, 4).mean(2))
         weights += [weight / len(examples)] * len(examples)
@@ -213,11 +212,14 @@ def _run_in_pieces(
     choices: Sequence[Tokens] | None,
     on_progress: ProgressCallback,
 ) -> Floats:
-    """As [circuit, pair, 4]. A piece is some circuits on every pair, since mean ablation needs all pairs."""
-    measure_on = partial(metric_and_grades, forced=choices)
+    """As [run, pair, 4]: the whole model, and then each circuit.
+
+    A piece is some circuits on every pair, since mean ablation needs all pairs.
+    """
+    measure_on, as_knockouts = partial(metric_and_grades, forced=choices), are_knockouts(circuits)
 
     def run(some: Sequence[Mask], on_progress: ProgressCallback) -> Floats:
-        run_on = partial(run_circuits, circuits=some, measure_on=measure_on, as_knockouts=are_knockouts(circuits))
+        run_on = partial(run_circuits, circuits=some, measure_on=measure_on, as_knockouts=as_knockouts, with_clean=True)
         return scorer.measure(pairs, lambda each, step: run_on(each, on_progress=step), on_progress).numpy()
 
     if not (store and store.folder):
@@ -229,7 +231,8 @@ def _run_in_pieces(
     tokens, about = sum(len(pair.clean) - pair.start for pair in pairs), digest([pairs, choices])
     size = tokens_per_piece(describe_model(False, scorer), _LEAST_CIRCUITS_IN_PIECE * tokens)
     work = [Work([about, np.packbits(some)], partial(piece, some)) for some in chunks(circuits, lambda _: tokens, size)]
-    return np.vstack([each.tensors["values"] for each in store.map("circuits", work)])
+    first, *others = (each.tensors["values"] for each in store.map("circuits", work))
+    return np.vstack([first, *(values[1:] for values in others)])
 
 
 class Transferred(NamedTuple):

@@ -116,7 +116,7 @@ def _cached_tokens(experiment: Experiment, pair: Pair) -> float:
 Measure = Callable[[Sequence[Mask], ProgressCallback], CircuitMetrics]
 
 _MARGIN = 2  # standard errors, so that the circuit is likely to reach the target on other examples too
-_SHARES_OF_WORK = (0.6, 0.2, 0.2)
+_NEVER_LARGE = 1024  # edges
 
 
 def smallest_faithful(
@@ -124,18 +124,26 @@ def smallest_faithful(
 ) -> tuple[Mask, list[SizeTried]]:
     """The circuit, and every size that was tried.
 
-    Faithfulness need not rise with size. So this tries every power of two, and then twice narrows the step, to about
-    4%, where a smaller circuit than the best so far may pass.
+    Faithfulness need not rise with size. So this tries the powers of two, and then twice narrows the step, to about
+    4%, where a smaller circuit than the best so far may pass. The largest powers cost the most, and are tried only
+    if no other passes.
     """
-    sizes = [2**power for power in range(graph.n_edges.bit_length())]
-    best, tried = graph.n_edges, dict[int, SizeTried]()
-    for share in _SHARES_OF_WORK:
-        circuits = [pruned_to_size(graph, scores, size) for size in sizes]
-        metrics = measure(circuits, progress_share(on_progress, share))
-        tried.update(zip(sizes, map(metrics.briefly, circuits), strict=True))
-        best = min([best, *(size for size in sizes if _passes(tried[size], target))])
-        if not (sizes := _sizes_to_try(tried, best)):
-            break
+    tried = dict[int, SizeTried]()
+
+    def best_after(sizes: Iterable[int], share_of_work: float) -> int:
+        sizes = sorted(sizes, reverse=True)  # so that the first circuit's working memory is enough for the others
+        if circuits := [pruned_to_size(graph, scores, size) for size in sizes]:
+            metrics = measure(circuits, progress_share(on_progress, share_of_work))
+            tried.update(zip(sizes, map(metrics.briefly, circuits), strict=True))
+        else:
+            on_progress(share_of_work)
+        return min((size for size, result in tried.items() if _passes(result, target)), default=graph.n_edges)
+
+    powers, large = [2**power for power in range(graph.n_edges.bit_length())], max(graph.n_edges / 16, _NEVER_LARGE)
+    best = best_after((size for size in powers if size <= large), 0.4)
+    best = best_after((size for size in powers if large < size < best), 0.1)
+    for _ in range(2):
+        best = best_after(_sizes_to_try(tried, best), 0.25)
     distinct = {result.edges: result for result in tried.values() if result.edges}
     return pruned_to_size(graph, scores, best), [distinct[edges] for edges in sorted(distinct)]
 
