@@ -141,6 +141,7 @@ def test_the_findings_say_how_two_planted_circuits_differ(study):
     assert "In A, a" in finding and "promotes the answer" in finding
     own, other = study.describe("a1.h1", "A"), study.describe("a1.h1", "C")
     assert own.effect > 1 and abs(other.effect) < 0.1 * own.effect
+    assert repr(other).startswith("a1.h1 does next to nothing here.")
     assert own.answers.loc["answer", "promoted"] == 1
 
 

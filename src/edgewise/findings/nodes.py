@@ -10,7 +10,7 @@ from edgewise.text import and_list
 
 _MOST = 0.6
 """What holds in this share of the examples is said to hold."""
-_LEAST_LOGITS, _LEAST_ATTENTION, _LEAST_GAP = 0.02, 0.1, 0.1
+_LEAST_LOGITS, _LEAST_ATTENTION, _LEAST_GAP, _LEAST_SHARE = 0.02, 0.1, 0.1, 0.005
 
 
 def node_sentences(node: NodeDescription) -> str:
@@ -19,6 +19,8 @@ def node_sentences(node: NodeDescription) -> str:
 
 def role_sentence(node: NodeDescription) -> str:
     """Such as "a9.h9 acts at the last token, attends to IO, and promotes the answer"."""
+    if node.share and abs(node.share.value or 0.0) < _LEAST_SHARE and abs(node.direct) < _LEAST_LOGITS:
+        return f"{node.node} does next to nothing here."
     clauses = [*_where(node), *_reading(node), *_writing(node)]
     if not clauses:
         return ""
