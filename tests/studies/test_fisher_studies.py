@@ -160,6 +160,14 @@ def test_a_task_with_another_metric_of_its_own_is_scored_under_kl():
     assert on_tiny(task="ioi", n=1).summary["floor"]["name"] == "ordinary text"
 
 
+def test_a_run_of_few_examples_has_a_small_floor_until_it_grows(tmp_path):
+    few = on_planted(function=edgewise.circuit, n=2, out=tmp_path)
+    assert few.summary["n"] == 6 and seams.stored_floor(few).blocks.n == 4
+    grown, whole = (on_planted(function=edgewise.circuit, n=3, out=out) for out in (tmp_path, None))
+    assert seams.stored_floor(grown).blocks.n == 20
+    assert np.array_equal(*(seams.stored_floor(run).blocks.scores for run in (grown, whole)))
+
+
 def test_the_floor_fits_a_short_context():
     model = tiny.hugging_face("gpt2", n_positions=4)
     task = Task("short", [Subtask("all", [Example("ab", "c", corrupted="ax")])])

@@ -91,6 +91,8 @@ def test_the_floor_is_scored_once_for_each_model_and_way_of_scoring(rows, monkey
         return is_scored
 
     assert scores_its_floor(rows)
+    assert not scores_its_floor(ROWS[::-1], n=4)
+    assert scores_its_floor(ROWS[:3])  # which has a smaller floor
     assert not scores_its_floor(ROWS[:2], n=1)
     assert scores_its_floor(ROWS[:2], seed=1)
     assert scores_its_floor(ROWS[:2], seed=1, bos=False)

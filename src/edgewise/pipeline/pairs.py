@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from edgewise.engine.pairs import UNKNOWN_CLASS, Dropped, Pair, clean_to_clean, with_reply
-from edgewise.engine.protocol import FLOOR_BLOCKS, Response
+from edgewise.engine.protocol import FLOOR_BLOCKS, FLOOR_PAIRS, Response
 from edgewise.engine.responses import LONG_RESPONSE, along_samples
 from edgewise.models.devices import within_memory
 from edgewise.models.tokenizer import Tokens
@@ -26,6 +26,8 @@ from edgewise.tasks.examples import Example
 from edgewise.tasks.prompting import CONCLUDE, Prompting, as_plain_text
 from edgewise.tasks.task import Task
 from edgewise.workers.scorer import Scorer
+
+_SMALL_FLOOR = 4  # pairs, for a run of fewer than twice as many examples
 
 
 class _Question(NamedTuple):
@@ -222,13 +224,17 @@ def plain_accuracies(
     return accuracies
 
 
-def draw_floor(scorer: Scorer, lines: Sequence[str], blanked: Pair | None = None) -> SubtaskExamples:
+def draw_floor(
+    scorer: Scorer, lines: Sequence[str], blanked: Pair | None = None, n_examples: int = FLOOR_PAIRS
+) -> SubtaskExamples:
     """The floor's pairs, as a subtask that is named after what it is made of.
 
     Its scores are Fisher's whatever the method, since it has no answers. Under joint-kl, the text itself stands for a
-    sampled continuation.
+    sampled continuation. A run of very few examples gets a small floor: the whole one would take most of its time, and
+    the intervals of `shared` would be hardly narrower, since the run's own noise sets them.
     """
     options, (name, pairs) = scorer.options, scorer.engine.floor_pairs(lines, blanked)
+    pairs = pairs[:_SMALL_FLOOR] if n_examples < 2 * _SMALL_FLOOR else pairs
     fisher = {} if options.has_floor else {"method": "fisher", "metric": "kl", "steps": ScoringOptions().steps}
     drawn = SubtaskExamples.of_pairs(name, pairs, FLOOR_BLOCKS, samples=1, neurons=False, **fisher)
     return replace(drawn, keeps_every_edge=False)

@@ -44,7 +44,8 @@ def preview(plan: Plan) -> Preview:
         usable = [drawn for drawn in subtasks if drawn.usable()]
         if not usable:
             raise EdgewiseError(" ".join(["There is nothing to score.", *notices]))
-        floor = workers.call(draw_floor, plan.ordinary_text) if plan.scoring.has_floor else None
+        n_examples = sum(len(drawn.to_score) for drawn in subtasks)
+        floor = workers.call(draw_floor, plan.ordinary_text, None, n_examples) if plan.scoring.has_floor else None
         if plan.positions:
             workers.call(check_spans, subtasks)
         pairs, study = dict(some_pairs(usable, workers)), Study(plan, workers, usable, floor)

@@ -73,7 +73,8 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
             workers.call(positions.check_spans, drawn)
         if plan.scoring.neurons:
             workers.call(neurons.check_neurons)
-        floor = workers.call(pairs.draw_floor, plan.ordinary_text) if plan.scoring.has_floor else None
+        n_examples = sum(len(each.to_score) for each in drawn)
+        floor = workers.call(pairs.draw_floor, plan.ordinary_text, None, n_examples) if plan.scoring.has_floor else None
         held_out = workers.call(redraw.draw_fresh, plan.task, plan.sizes) if plan.transfer else None
 
         key = Key(plan.identity(workers.model), {name: x for each in drawn for name, x in each.growing().items()})

@@ -9,7 +9,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import fields
 from functools import cache, partial
@@ -60,11 +60,13 @@ def digest_of(source: Any, transformer: Transformer | None, logits: Tensor, dtyp
         rounded = weights.to(dtype) if weights.is_floating_point() else weights
         return hashlib.sha256(rounded.cpu().view(torch.uint8).numpy().data).digest()
 
-    digests: list[bytes] = []
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        for x in tensors:  # one at a time, since a quantised model may not fit in memory once it is expanded
-            digests += threads.map(digest, x.detach().flatten().split(_PIECE))
-    return hashlib.sha256(b"".join(digests) + json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
+    pieces, n_threads = list[Future[bytes]](), torch.get_num_threads()
+    with ThreadPoolExecutor(n_threads) as threads:
+        for x in tensors:
+            pieces += [threads.submit(digest, piece) for piece in x.detach().flatten().split(_PIECE)]
+            wait(pieces[-4 * n_threads :][:1])  # only a few ahead, since a quantised model may not fit once expanded
+    digests = b"".join(piece.result() for piece in pieces)
+    return hashlib.sha256(digests + json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def _is_as_built(model: Any) -> bool:

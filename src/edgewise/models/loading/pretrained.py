@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from pickle import UnpicklingError
@@ -52,15 +53,21 @@ class Pretrained:
         """Fix the hub's current commit, so that every file comes from the commit that is recorded."""
         if folder_of(self.name):
             return self
-        config = self.find(ADAPTER_CONFIG) or self.fetch(cached_file, filename="config.json")
+        found = self.find("config.json") or self.find(ADAPTER_CONFIG)
+        config = found or self.fetch(cached_file, filename="config.json")  # which says why there is none
         if config is None:
             raise EdgewiseError(f"Cannot load the model {self.name!r}: its repository has no config.json.")
         return replace(self, commit=Path(config).parent.name)
 
+    @cached_property
+    def has_adapter(self) -> bool:
+        """Asked once, since it may take a request to the hub."""
+        return bool(self.find(ADAPTER_CONFIG))
+
     @property
     def is_adapter(self) -> bool:
         """Whether it holds an adapter without its base model."""
-        return bool(self.find(ADAPTER_CONFIG)) and not any(map(self.find, _WEIGHTS))
+        return self.has_adapter and not any(map(self.find, _WEIGHTS))
 
     def find(self, filename: str) -> Path | None:
         """A file's path on this machine, or None if there is no such file or the hub cannot be reached."""
@@ -94,7 +101,7 @@ class Pretrained:
         if method in _QUANTISERS:
             module, package = _QUANTISERS[method]
             require_package(module, f"{self.name!r} is quantised", package)
-        if self.find(ADAPTER_CONFIG):  # transformers applies it with peft, and otherwise leaves it out in silence
+        if self.has_adapter:  # transformers applies it with peft, and otherwise leaves it out in silence
             require_package("peft", f"{self.name!r} has an adapter")
         return config
 
