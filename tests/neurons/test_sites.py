@@ -5,9 +5,12 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError
 from edgewise.models.decoder.neurons import neurons_of, reading, replacing
 from edgewise.models.decoder.packing import PackedBatch
+from edgewise.models.loading.language_model import load_model
+from tests import tiny
 from tests.neurons.hooks import BUILDERS, hooked, loaded, units_of
 
 pytestmark = pytest.mark.unchecked_shapes
@@ -48,3 +51,10 @@ def test_replacing_neurons_at_some_tokens_equals_plain_hooks(kind):
 def test_a_name_that_is_no_neuron_is_refused(name, mend):
     with pytest.raises(EdgewiseError, match=mend):
         neurons_of(loaded("dense").transformer).locate(name)
+
+
+def test_a_gate_has_no_neurons():
+    """Here a linear module mixes the MLP's input, so the shared expert's gate reads another one's output."""
+    source = tiny_model("qwen4_exp_text")
+    names = neurons_of(load_model(source, tiny.tokenizer(), dtype="float32").transformer).names
+    assert names.all() == list(units_of(source))

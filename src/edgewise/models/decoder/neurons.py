@@ -8,6 +8,7 @@ gate, is computed as usual.
 They are found when they are first asked for, by watching each MLP run:
 - A module with a stack of matrices, which is given each token's experts and their weights, holds the experts.
 - A last projection is a linear module that reads another one's output, and that no other one or expert reads.
+  One with a narrower output than the rest is a gate.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -279,6 +280,8 @@ def _find(mlp: Sublayer, model: Transformer) -> list[tuple[Any, int, bool]]:
         and not any(map(call.reads, mixtures))
         and not any(other.reads(call) for other in linear + mixtures)
     ]
+    width = max((call.output.shape[-1] for call in mixtures + last), default=0)
+    last = [call for call in last if call.output.shape[-1] == width]
     found = [(call.module, _n_experts(call.module), True) for call in mixtures]
     found += [(call.module, call.args[0].shape[-1], False) for call in last]
     is_once_per_token = all(call.args[0].shape[:-1].numel() == len(x) for call in mixtures + last)
