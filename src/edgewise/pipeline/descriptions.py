@@ -80,12 +80,12 @@ def _sizes(n_subtasks: int, n: int) -> tuple[int, int]:
 
 
 def _largest(run: RunScores, subtask: str | None, most: int) -> list[str]:
-    """If neurons were scored, a quarter as many of those come after the nodes."""
+    """If neurons were scored, they have the last quarter of the places, so that describing takes no longer."""
     graph, scores = run.graph, node_values(circuit := run.circuit(subtask))
     sizes = np.abs(scores[graph.n_inputs :]) if scores is not None else np.zeros(0)
-    largest = np.argsort(-sizes, kind="stable")[:most].tolist()
-    least = _LEAST_SHARE * sizes[largest[min(2, len(largest) - 1)]] if largest else 0  # the first may dwarf the rest
     neurons = circuit.top_neurons(most // 4) if circuit._neurons and most >= 4 else []
+    largest = np.argsort(-sizes, kind="stable")[: most - len(neurons)].tolist()
+    least = _LEAST_SHARE * sizes[largest[min(2, len(largest) - 1)]] if largest else 0  # the first may dwarf the rest
     return [*(graph.sources[graph.n_inputs + i] for i in largest if sizes[i] > least), *neurons]
 
 
