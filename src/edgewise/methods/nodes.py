@@ -22,8 +22,8 @@ from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.methods.interventions import against_wrong
 from edgewise.models.tensors import FinalStream, Logits
 
-PLAUSIBLE = 100
-"""A token is plausible if it is among so many of the likeliest, on the clean input or on the corrupted one."""
+PLAUSIBLE, LEAST_PROBABILITY = 100, 1e-4
+"""A token is plausible if it is among so many of the likeliest, and that likely, on either input."""
 TOP_TOKENS = 5
 
 
@@ -59,8 +59,7 @@ class Prediction:
             is_right[i, clean[first + place].argmax() if UNKNOWN_CLASS in right else list(right)] = True
             is_wrong[i, list(wrong)] = True
             first += len(pair.answer)
-        likeliest = (x[self._rows].topk(min(PLAUSIBLE, x.shape[-1])).indices for x in (clean, corrupted))
-        is_plausible = (is_right | is_wrong).scatter(1, torch.cat(list(likeliest), 1), True)
+        is_plausible = is_right | is_wrong | _is_plausible(clean[self._rows]) | _is_plausible(corrupted[self._rows])
         self._ids = is_plausible.float().topk(int(is_plausible.sum(1).max())).indices  # with others to fill a row
         self._plausible, self._right, self._wrong = (x.gather(1, self._ids) for x in (is_plausible, is_right, is_wrong))
         has_wrong = is_wrong.any(1, keepdim=True)
@@ -93,3 +92,10 @@ class Prediction:
 
     def _among(self, logits: Tensor) -> Tensor:
         return logits.gather(-1, self._ids.expand(*logits.shape[:-1], -1))
+
+
+def _is_plausible(logits: Float[Tensor, "pair vocab"]) -> Bool[Tensor, "pair vocab"]:
+    """However sure the model is, enough tokens are left that none is both promoted and suppressed."""
+    p, ids = logits.softmax(-1).topk(min(PLAUSIBLE, logits.shape[-1]))
+    p[:, : 2 * TOP_TOKENS] = 1
+    return torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids, p >= LEAST_PROBABILITY)
