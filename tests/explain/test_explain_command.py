@@ -78,6 +78,7 @@ def test_in_a_chat_only_the_users_words_are_swapped(explain):
     assert found["prompt"]["text"] == "[user]hello[assistant]" and found["answer"] == "x"
     swapped = found["contrast"]["text"]
     assert swapped.startswith("[user]") and swapped.endswith("[assistant]") and "hello" not in swapped
+    assert not found["notices"] and "`--chat`" in explain("hi", contrast="ho")["notices"][0]
 
 
 def test_an_answer_that_merges_with_the_prompt_is_scored_as_the_tokenizer_writes_it(explain):
@@ -88,7 +89,7 @@ def test_an_answer_that_merges_with_the_prompt_is_scored_as_the_tokenizer_writes
 def test_a_contrast_that_does_not_lower_the_answer_is_said_to(explain):
     forward, back = (explain(a, contrast=b, answer="?") for a, b in [("ab c", "xb c"), ("xb c", "ab c")])
     lower = min(forward, back, key=lambda found: found["prompt"]["log_odds"])
-    assert "likelier after the contrast" in lower["findings"][2]
+    assert "likelier after the contrast" in lower["findings"][1]
     assert [node["effect"] for node in forward["nodes"][:3]] == pytest.approx(
         [-node["effect"] for node in back["nodes"][:3]], abs=1e-4
     )
@@ -97,7 +98,7 @@ def test_a_contrast_that_does_not_lower_the_answer_is_said_to(explain):
     table, (a, x) = source.get_input_embeddings().weight.data, tiny.tokenizer().encode("ax")
     table[x] = table[a]
     same = library.explain("ab", source, tokenizer=tiny.tokenizer(), contrast="xb", answer="?", progress=False)
-    assert same.summary["circuit"]["keeps"] is None and "almost the same odds" in same.findings[2]
+    assert same.summary["circuit"]["keeps"] is None and "almost the same odds" in same.findings[1]
     assert "almost the same odds" in same._repr_html_()
 
 
@@ -126,6 +127,10 @@ def test_a_predicted_space_is_explained_with_what_follows_it():
         model.source.lm_head.weight[tiny.tokenizer().encode(" ")] = before / before.norm() - after / after.norm()
     found = model.explain("a=", contrast="b=")
     assert found["answer"] == " 7" and found["findings"][0].startswith("The model predicts ' 7'")
+    assert found["prompt"]["reply"] == {
+        "token": " 7",
+        "probability": pytest.approx(found["prompt"]["probability"], 1e-4),
+    }
 
 
 def test_a_contrast_that_changes_another_token_than_the_answer_names_it():
@@ -137,14 +142,21 @@ def test_a_contrast_that_changes_another_token_than_the_answer_names_it():
     raised, lowered = "xy" if p[0][0] < p[1][0] else "yx"
     found = model.explain("ab", contrast="cd", answer=raised)
     assert found["lowered"] == {"token": lowered, "probability": pytest.approx(float((p[0] - p[1]).max()), abs=1e-4)}
-    assert f"takes most from {lowered!r}" in found["findings"][2]
+    assert f"takes most from {lowered!r}" in found["findings"][1]
 
 
 def test_the_findings_name_the_strongest_nodes_on_each_side(explain):
     found = explain("ab c", contrast="xy z", answer="?")
     helping, hurting = (next(x for x in found["nodes"] if sign * x["effect"] > 0) for sign in (1, -1))
-    assert f"for the answer: {helping['name']} at {helping['token']!r}" in found["findings"][-2]
-    assert f"against the answer: {hurting['name']} at {hurting['token']!r}" in found["findings"][-2]
+    assert found["findings"][-2].startswith(f"{helping['name']} at {helping['token']!r} (+")
+    assert (
+        f"{hurting['name']} at {hurting['token']!r} ({hurting['effect']:+.2f}) works against" in found["findings"][-2]
+    )
+
+
+def test_a_node_promotes_no_token_that_the_model_would_never_say():
+    sites = Rigged(dict.fromkeys("0123456789", 30)).explain("ab", contrast="xb")["sites"]
+    assert {token for site in sites for token in site["promotes"] + site["suppresses"]} == set("0123456789")
 
 
 def test_a_long_prompt_costs_a_bounded_number_of_passes(explain, monkeypatch):

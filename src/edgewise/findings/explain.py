@@ -19,9 +19,8 @@ def explanation_title(prompt: str, model: str) -> str:
 
 def explanation_findings(found: Explanation) -> Iterator[str]:
     yield _prediction(found)
-    yield _contrast(found)
-    if fault := _fault_of_contrast(found):
-        yield f"{fault} {_mend(found)}"
+    fault = _fault_of_contrast(found)
+    yield f"{_contrast(found)} {fault} {_mend(found)}" if fault else _contrast(found)
     if (circuit := found.circuit).keeps is None:
         return
     yield _strongest(found.nodes)
@@ -51,7 +50,7 @@ def share(value: float | None) -> str:
 
 def _prediction(found: Explanation) -> str:
     top, answer = found.prompt.predictions, f"{found.answer!r} ({percent(found.prompt.probability)})"
-    if not found.prompt.gives_answer:
+    if found.prompt.reply.token != found.answer:
         return f"The answer is {answer}. The likeliest next tokens are {_listed(top[:3])}."
     if top[0].token == found.answer:
         return f"The model predicts {answer}, ahead of {_listed(top[1:3])}."
@@ -59,12 +58,12 @@ def _prediction(found: Explanation) -> str:
 
 
 def _contrast(found: Explanation) -> str:
-    other, first = found.contrast, found.prompt.predictions[0].token
-    outcome = f"{found.answer!r} gets {percent(other.probability)}"
-    if other.gives_answer:
-        outcome += ", and still leads" if found.prompt.gives_answer else ", and leads"
-    elif other.predictions[0].token != first:
-        outcome += f", and {_listed(other.predictions[:1])} leads"
+    before, after = found.prompt.reply, found.contrast.reply
+    outcome = f"{found.answer!r} gets {percent(found.contrast.probability)}"
+    if after.token == found.answer:
+        outcome += ", and still leads" if before.token == found.answer else ", and leads"
+    elif after.token != before.token:
+        outcome += f", and {_listed([after])} leads"
     if found.swaps is None:
         return f"After the contrast, {outcome}."
     swaps = and_list([f"{old!r} for {new!r}" for old, new in found.swaps])
@@ -77,7 +76,7 @@ def _fault_of_contrast(found: Explanation) -> str | None:
         return "The two prompts give the answer almost the same odds, so there is no difference to explain."
     if difference < 0:
         return "The answer is likelier after the contrast, so this explains what the prompt does against it."
-    if difference < _WEAK or found.contrast.gives_answer:
+    if difference < _WEAK or found.contrast.reply.token == found.answer:
         return "So this explains only how sure the model is of the answer."
     return None
 
@@ -92,8 +91,8 @@ def _mend(found: Explanation) -> str:
 def _strongest(nodes: Sequence[ExplainedSite]) -> str:
     named = [node for node in nodes if abs(node.effect) >= _WORTH_NAMING * abs(nodes[0].effect)]
     helping, hurting = [node for node in named if node.effect > 0][:2], [node for node in named if node.effect < 0][:1]
-    sides = {"for": helping, "against": hurting}
-    return " ".join(f"Most {side} the answer: {_with_effects(own)}." for side, own in sides.items() if own)
+    clauses = [f"{_with_effects(helping)} {'helps' if len(helping) == 1 else 'help'} most"] if helping else []
+    return ", and ".join(clauses + [f"{_with_effects([node])} works against the answer" for node in hurting]) + "."
 
 
 def _with_effects(sites: Sequence[ExplainedSite]) -> str:

@@ -19,8 +19,8 @@ class Reading(Record):
     """With those of the answer that are read too."""
     predictions: list[Predicted]
     """The likeliest next tokens."""
-    gives_answer: bool
-    """Whether each token of the answer is the likeliest at its place."""
+    reply: Predicted
+    """The greedy continuation, to the answer's end or to the first token that is not the answer's."""
     probability: float
     """Of the whole answer."""
     log_odds: float

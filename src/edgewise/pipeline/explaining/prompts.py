@@ -9,7 +9,7 @@ from edgewise.methods.one_prompt.baseline import swapped_row
 from edgewise.methods.one_prompt.runs import PromptRun
 from edgewise.models.decoder.generation import Request, generate, log_probabilities
 from edgewise.models.loading.language_model import LanguageModel
-from edgewise.models.tokenizer import Tokens, common_length
+from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.options.explain import ExplainOptions
 from edgewise.tasks.examples import OWN_ANSWER, Example
 from edgewise.tasks.files.cells import starts_a_word
@@ -38,6 +38,8 @@ def read_prompts(model: LanguageModel, options: ExplainOptions) -> Asked:
     elif options.answer and _lacks_its_space(model, prompt, answer):
         answer = f" {answer}"
         notices.append(f"The answer is read as {answer!r}, with the space that parts it from the prompt.")
+    if tokenizer.inner.chat_template and not is_chat and not _has_special_token(tokenizer, prompt):
+        notices.append("The prompt was given as plain text. To put it in the model's chat template, add `--chat`.")
     pair = noisy_to_clean(0, Example(prompt, answer, corrupted=contrast), tokenizer, "kl", "align")
     if not isinstance(pair, Pair):
         raise EdgewiseError(
@@ -71,6 +73,11 @@ def _require_room(model: LanguageModel, name: str, length: int) -> None:
     if length > MOST_TOKENS:
         raise EdgewiseError(f"The {name} has {length:,} tokens, and `explain` takes up to {MOST_TOKENS:,}. Shorten it.")
     model.transformer.require_room(length)
+
+
+def _has_special_token(tokenizer: Tokenizer, prompt: str) -> bool:
+    """As one that was written in the chat template by hand has."""
+    return not tokenizer.inner.added_tokens_decoder.keys().isdisjoint(tokenizer.encode(prompt)[len(tokenizer.start) :])
 
 
 def _lacks_its_space(model: LanguageModel, prompt: str, answer: str) -> bool:

@@ -14,7 +14,7 @@ from edgewise.methods.one_prompt.neurons import promising_neurons
 from edgewise.methods.one_prompt.runs import PromptRun, Site
 from edgewise.methods.one_prompt.sites import Change, Contrasted, Effect, Tested
 from edgewise.models.loading.language_model import LanguageModel
-from edgewise.models.tokenizer import Tokenizer
+from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.pipeline.explaining.prompts import Asked, with_default_contrast
 from edgewise.progress import ProgressCallback
 from edgewise.stats.descriptions import acts_directly
@@ -75,7 +75,7 @@ def explain_pair(
     prompt, contrast = words.reading(run), words.reading(both.contrast.run)
     swapped = (i for i, (a, b) in enumerate(zip(pair.clean, pair.corrupted, strict=False)) if a != b)
     return Explanation(
-        answer=words.answer,
+        answer=words.text_of(pair.answer),
         prompt=prompt,
         contrast=contrast,
         swaps=[(prompt.tokens[i], contrast.tokens[i]) for i in swapped] if is_default else None,
@@ -124,12 +124,10 @@ class _Words:
     def pair(self) -> Pair:
         return self.both.pair
 
-    @property
-    def answer(self) -> str:
-        if len(self.pair.answer) == 1:
-            return self.tokenizer.spelling(self.pair.answer[0])
-        decoded = self.tokenizer.decode(self.pair.answer, self.pair.prompt_tokens[0])
-        return decoded or "".join(self.tokenizer.spellings(self.pair.answer))
+    def text_of(self, reply: Tokens) -> str:
+        decoded = self.tokenizer.decode(reply, self.pair.prompt_tokens[0])
+        is_text = len(reply) > 1 and decoded and "\N{REPLACEMENT CHARACTER}" not in decoded
+        return decoded if is_text else "".join(map(self.tokenizer.spelling, reply))
 
     @cached_property
     def tokens(self) -> list[str]:
@@ -144,11 +142,13 @@ class _Words:
     def reading(self, run: PromptRun) -> Reading:
         top = run.logits[0].softmax(-1).topk(min(_PREDICTIONS, run.model.vocab))
         likeliest = zip(map(self.tokenizer.spelling, top.indices.tolist()), top.values.tolist(), strict=True)
+        best, greedy = run.logits.softmax(-1).max(-1)
+        length = common_length(ids := tuple(greedy.tolist()), run.answer) + 1
         return Reading(
             text=self.tokenizer.decode(run.row[: len(run.row) - len(run.answer) + 1]),
             tokens=self._spellings(run),
             predictions=[Predicted(token=token, probability=probability) for token, probability in likeliest],
-            gives_answer=tuple(run.logits.argmax(-1).tolist()) == run.answer,
+            reply=Predicted(token=self.text_of(ids[:length]), probability=float(best[:length].prod())),
             probability=float(torch.tensor(run.log_odds, dtype=torch.float64).sigmoid()),
             log_odds=run.log_odds,
         )
