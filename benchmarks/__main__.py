@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 
-from benchmarks import engine, large_graph, many_subtasks, report, scaling, stats, training
+from benchmarks import engine, explaining, large_graph, many_subtasks, report, scaling, stats, training
 from benchmarks.neurons import cost
 
 BENCHMARKS = {
@@ -23,6 +23,7 @@ BENCHMARKS = {
         many_subtasks.many_subtasks,
         many_subtasks.many_subtasks_page,
         training.against_autograd,
+        explaining.explain,
         cost.neurons,
         cost.neurons_memory,
     )

@@ -8,6 +8,7 @@ The prompts are model-written.
 
 import sys
 from dataclasses import replace
+from math import inf
 from statistics import median
 
 import edgewise
@@ -73,8 +74,12 @@ def explain() -> list[Row]:
     def best(**options: str) -> float:
         return min(seconds(lambda: edgewise.explain(prompt, model, progress=False, **options)) for _ in range(2))
 
+    nodes = edgewise.explain(prompt, model, contrast=contrast, progress=False).summary["nodes"]
+    ranks, effects = {x["name"]: i for i, x in enumerate(nodes, 1)}, {x["name"]: x["effect"] for x in nodes}
     return [
         Row("explain on a loaded GPT-2, IOI with a longer contrast", best(contrast=contrast), "s", most=5),
+        Row("  the rank of the name mover a9.h9", ranks.get("a9.h9", inf), "", most=5),
+        Row("  the effect of the negative name mover a10.h7", effects.get("a10.h7", inf), "log-odds", most=0),
         Row("  with the default contrast", best(), "s", most=5),
     ]
 
