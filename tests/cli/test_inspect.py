@@ -24,7 +24,7 @@ def test_it_prints_the_graph_the_memory_and_the_checks(edgewise, saved):
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        ("mamba", r"sequence mixer \(s, padded\)\n  Padded is the plain way"),
+        ("mamba", r"state-space mixer \(s, padded\)\n  Padded is the plain way"),
         ("mixtral", r"heads \(a, packed\), mixture of experts \(m\)"),
         ("deepseek_v3", r"whole attention \(a, \w+\).*Kept whole, since q, k and v are not linear .*: a0, a1"),
     ],

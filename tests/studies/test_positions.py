@@ -190,5 +190,5 @@ def test_the_findings_name_the_positions_where_nodes_help_and_not_those_where_th
     circuit = NodesByPosition(subtask=None, scores=scores, errors=scores, scale=1, share_errors=None)
     found = PositionStatistics(names=list("vwxyz"), nodes=["input", "m0", "m1"], circuits=[circuit], largest_gap=None)
     assert list(position_findings(found, -1, True)) == [
-        "By position, the nodes that help most are: at 'v', m0; at 'x', m1, m0; at 'y', m1."
+        "By position, the nodes that help most are: at 'v', m0; at 'x', m1 and m0; at 'y', m1."
     ]

@@ -11,8 +11,8 @@ A file describes a graph by a few numbers if it is a regular transformer's, and 
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import groupby
 from typing import Annotated, Any, NamedTuple
@@ -23,10 +23,13 @@ from pydantic import PlainSerializer, PlainValidator
 
 from edgewise.errors import EdgewiseError
 from edgewise.records import IfPresent, Record
+from edgewise.text import and_list
 
 Indices = NDArray[np.int64]
 
 MOST_DENSE_EDGES = 2**22
+MIXTURE, STATE_SPACE = "mixture of experts", "state-space mixer"
+_KINDS = {"a": "attention block", "m": "MLP", "s": "sequence mixer", "e": "embedding", "n": "norm"}
 
 
 def is_large(n_edges: int) -> bool:
@@ -52,6 +55,8 @@ class Graph:
     d_model: int
     layers: tuple[int, ...] = ()
     """In a graph of neurons and channels, whose names do not say it, each source's layer. The inputs are in −1."""
+    kinds: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """What a node is, where its name does not say: `m3` may be a mixture of experts, and `s3` a state-space mixer."""
 
     def __repr__(self) -> str:
         return f"<Graph: {self.n_layers} layers of width {self.d_model}, {self.n_edges:,} edges>"
@@ -86,6 +91,18 @@ class Graph:
     def first_destinations(self) -> Indices:
         """Each node's first destination. The input has none, and gets 0."""
         return np.append(0, np.unique(self.destination_nodes, return_index=True)[1])
+
+    def kind_of(self, node: str) -> str:
+        """Such as "head" or "MLP", for a node of a transformer."""
+        return self.kinds.get(node) or ("head" if ".h" in node else _KINDS.get(node[0], "sublayer"))
+
+    @property
+    def parts(self) -> str:
+        """What the nodes are, as in "heads and MLPs"."""
+        if self.layers:
+            return "neurons and channels"
+        kinds = dict.fromkeys(self.kind_of(node) for node in self.sources[1:] if node[0] not in "en")
+        return and_list([re.sub(r"(?= of )|(?<!experts)$", "s", kind) for kind in kinds] or ["nodes"])
 
     def mixers_in(self, layer: int) -> list[str]:
         """The names of a layer's nodes that look across tokens, which are all but its MLP and its own embedding."""
@@ -236,14 +253,15 @@ def shape_of(graph: Graph) -> TransformerShape | None:
 def graph_to_json(graph: Graph) -> dict[str, Any]:
     reads = {name: (sources.start, sources.stop) for name, sources in zip(graph.destinations, graph.reads, strict=True)}
     lists = GraphLists(sources=graph.sources, destinations=reads, d_model=graph.d_model, layers=graph.layers or None)
-    return (shape_of(graph) or lists).to_json()
+    return (shape_of(graph) or lists).to_json() | ({"kinds": dict(graph.kinds)} if graph.kinds else {})
 
 
 def graph_from_json(stored: Any) -> Graph:
     if isinstance(stored, Graph):
         return stored
     is_listed = isinstance(stored, dict) and "sources" in stored
-    return (GraphLists if is_listed else TransformerShape).model_validate(stored).graph()
+    graph = (GraphLists if is_listed else TransformerShape).model_validate(stored).graph()
+    return replace(graph, kinds=stored["kinds"]) if "kinds" in stored else graph
 
 
 StoredGraph = Annotated[Graph, PlainValidator(graph_from_json), PlainSerializer(graph_to_json)]

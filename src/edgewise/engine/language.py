@@ -302,16 +302,13 @@ def _kind_of(sublayer: Sublayer) -> str:
     """Such as "12 heads (a, packed)"."""
     letter = sublayer.name[0]
     kind = {"a": "whole attention", "m": "MLP", "s": "sequence mixer", "e": "embedding of its own"}[letter]
-    parts = (part for module in sublayer.program.modules.values() for part, _ in module.named_children())
     if len(sublayer.destinations) > 1:
         kind = counted(len(sublayer.nodes), "head", "heads")
-    elif letter == "m" and any("expert" in part for part in parts):
-        kind = "mixture of experts"
     way = f", {type(sublayer.layout).__name__.lower()}" if sublayer.layout else ""
     beside = " in parallel" if sublayer.n_read < sublayer.number else ""
     if sublayer.depth_of(len(sublayer.destinations) - 1) != sublayer.n_read:
         beside += " with an earlier layer's keys and values"
-    return f"{kind} ({letter}{way}){beside}"
+    return f"{sublayer.kind or kind} ({letter}{way}){beside}"
 
 
 def _checks(model: LanguageModel) -> Iterator[tuple[str, float, float]]:

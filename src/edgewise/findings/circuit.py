@@ -8,7 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,18 +20,15 @@ from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.options.groups import ScoringOptions, has_direction
 from edgewise.stats.accuracy import only_forced_shows_skill, wilson
 from edgewise.stats.estimates import Estimate, PatchingResult
-from edgewise.stats.results import CircuitOutline, SubtaskRow
+from edgewise.stats.results import CircuitOutline, SideBySide, SubtaskRow
 from edgewise.stats.top_edges import PositionStatistics
 from edgewise.store.evaluations import CircuitFaithfulness, Curve, Transfer, Verification
 from edgewise.store.scores import SubtaskRecord, SubtaskResult
 from edgewise.store.summaries import Interventions, RunArguments, ScoringSummary, WholeTask
-from edgewise.text import counted, listed
+from edgewise.text import NOTICES, and_list, beside, counted, listed
 
-if TYPE_CHECKING:
-    pass
-
-
-_LOW_ACCURACY = 0.1
+_LOW_ACCURACY, _POOR_ACCURACY = 0.1, 0.5
+_FEW_LEFT_OUT = 0.1
 _SHOWN = 30  # characters of a reply
 WHY_LEFT_OUT = {
     "identical": "the two inputs are the same tokens",
@@ -59,20 +56,24 @@ def largest_edge(arguments: RunArguments, drawn: CircuitOutline, score: Estimate
     return f"The edge with the largest score is {largest.edge}, at {sign * (largest.score or 0):.3g}{interval}."
 
 
-def circuit_findings(scored: ScoringSummary, n_edges: int, whole: WholeTask, responses: float | None) -> Iterator[str]:
+def circuit_findings(whole: WholeTask, responses: float | None) -> Iterator[str]:
     """`responses` is how many independent ones the accuracy is worth."""
-    method, metric = scored.arguments.method, scored.arguments.metric
-    yield (
-        f"Scored {counted(n_edges, 'edge')} on {counted(scored.n, 'example')}, "
-        f"by {method} under {metric}. {sign_sentence(method, metric)}"
-    )
     if whole.accuracy is not None:
         accuracy, forced = wilson(whole.accuracy, responses), whole.forced_accuracy
         figure = f"{accuracy.value:.0%} (95% interval {accuracy.low:.0%} to {accuracy.high:.0%})"
         prefers = "" if forced is None else f" It prefers the answer to the wrong answer in {forced:.0%} of examples."
         yield f"The model's accuracy is {figure}.{prefers}"
     if whole.ceiling is not None:
-        yield f"Scores from as many fresh examples would rank the edges alike to about ρ = {whole.ceiling:.2f}."
+        sentence = f"Scores from as many fresh examples would rank the edges alike to about ρ = {whole.ceiling:.2f}."
+        yield from beside("Top edges", sentence)
+
+
+def what_was_scored(scored: ScoringSummary, n_edges: int) -> str:
+    method, metric = scored.arguments.method, scored.arguments.metric
+    return (
+        f"Scored {counted(n_edges, 'edge')} on {counted(scored.n, 'example')}, "
+        f"by {method} under {metric}. {sign_sentence(method, metric)}"
+    )
 
 
 def sign_sentence(method: str, metric: str) -> str:
@@ -84,13 +85,22 @@ def sign_sentence(method: str, metric: str) -> str:
     return "An edge that helps is shown above zero, by how far the metric falls. Stored scores have the other sign."
 
 
-def forced_findings(subtasks: Sequence[SubtaskRow]) -> Iterator[str]:
-    """Where accuracy alone would say that the model cannot do a subtask."""
-    if rows := [row for row in subtasks if only_forced_shows_skill(row.accuracy, row.forced_accuracy)]:
-        least, most = min(row.forced_accuracy or 0 for row in rows), max(row.accuracy or 0 for row in rows)
+def accuracy_findings(subtasks: Sequence[SubtaskRow]) -> Iterator[str]:
+    """The subtasks that the model mostly fails, and those where only its accuracy would say so.
+
+    Those that it hardly ever does have a notice.
+    """
+    able = [row for row in subtasks if only_forced_shows_skill(row.accuracy, row.forced_accuracy)]
+    poor = [row for row in subtasks if _LOW_ACCURACY <= (row.accuracy or 0) < _POOR_ACCURACY and row not in able]
+    if poor:
+        names = listed([f"{row.name} ({row.accuracy:.0%})" for row in sorted(poor, key=lambda row: row.accuracy or 0)])
+        yield f"Accuracy is low in {names}, so the circuit there may not be one that does the task."
+    if able:
+        least, most = min(row.forced_accuracy or 0 for row in able), max(row.accuracy or 0 for row in able)
+        at_least, at_most = ("at least ", "at most ") if len(able) > 1 else ("", "only ")
         yield (
-            f"In {listed([row.name for row in rows])}, the model prefers the answer to the wrong answer in at least "
-            f"{least:.0%} of examples, though its own reply is the answer in at most {most:.0%}."
+            f"In {listed([row.name for row in able])}, the model prefers the answer to the wrong answer in "
+            f"{at_least}{least:.0%} of examples, though its own reply is the answer in {at_most}{most:.0%}."
         )
 
 
@@ -132,7 +142,7 @@ def example_notices(results: Sequence[SubtaskResult], options: ScoringOptions) -
             "response's first token, so for a bare answer it measures only what follows the answer."
         )
     if options.ablation == "mean":
-        yield "A subtask's blocks share one mean activation, so they are not quite independent."
+        yield from beside(NOTICES, "A subtask's blocks share one mean activation, so they are not quite independent.")
 
 
 def _mostly_keep_their_answer(pairs: Sequence[Pair]) -> bool:
@@ -171,16 +181,19 @@ def low_accuracy_notices(results: Sequence[SubtaskResult], can_force: bool) -> I
 def pair_notices(drawn: int, left_out: Mapping[str, int], resized: int, merged: int) -> Iterator[str]:
     """What tokenising did to the examples that were drawn."""
     for reason, count in left_out.items():
-        yield f"Left out {count:,} of {counted(drawn, 'example')}, since {WHY_LEFT_OUT[reason]}."
+        notice = f"Left out {count:,} of {counted(drawn, 'example')}, since {WHY_LEFT_OUT[reason]}."
+        yield from beside(NOTICES, notice) if count < _FEW_LEFT_OUT * drawn else [notice]
     if resized:
-        yield (
+        yield from beside(
+            NOTICES,
             f"In {resized:,} of {counted(drawn, 'pair')} the prompts differ in length. Each runs as it was "
-            "written, and their tokens line up by the text that they share."
+            "written, and their tokens line up by the text that they share.",
         )
     if merged:
-        yield (
+        yield from beside(
+            NOTICES,
             f"In {merged:,} of {counted(drawn, 'pair')} an answer shares a token with the end of the prompt, "
-            "so scoring starts before that token. A space before the answer usually parts them."
+            "so scoring starts before that token. A space before the answer usually parts them.",
         )
 
 
@@ -197,15 +210,20 @@ def _few_distinct_prompts(results: Sequence[SubtaskResult]) -> Iterator[str]:
             return
 
 
-def intervention_findings(found: Interventions, arguments: RunArguments, has_nodes: bool) -> Iterator[str]:
-    """What a run's stages after scoring found, with its curves last."""
+def intervention_findings(
+    found: Interventions, arguments: RunArguments, has_nodes: bool, outlines: SideBySide | None
+) -> Iterator[str]:
+    """What a run's stages after scoring found, with its curves last. Each was asked for, so its first finding leads."""
     if found.refined_edges:
         checked = ", and a check of the top edges includes them" if found.verification else ""
-        yield f"The scores of {counted(found.refined_edges, 'edge')}, the largest, come from exact patching{checked}."
+        edges = counted(found.refined_edges, "edge")
+        yield from beside("Top edges", f"The scores of {edges}, the largest, come from exact patching{checked}.")
     if found.verification:
-        yield from _verification_findings(found.verification, arguments.method)
+        checks = list(_verification_findings(found.verification, arguments.method))
+        yield from (*checks[:1], *beside("verification", *checks[1:]))
     if found.positions and has_nodes:
         yield from position_findings(found.positions, helping_sign(arguments.metric), arguments.has_direction)
+        yield from beside("position-differences", *_position_gap(found.positions, outlines))
     if found.transfer:
         yield from _transfer_findings(found.transfer)
     yield from curve_findings(found.curves or (), arguments.metric)
@@ -230,14 +248,20 @@ def position_findings(positions: PositionStatistics, sign: int, has_direction: b
     leaders = []
     for column in sorted(np.argsort(-whole.clip(min=0).sum(axis=0), kind="stable")[:3]):
         if nodes := [positions.nodes[row] for row in np.argsort(-whole[:, column])[:3] if whole[row, column] > 0]:
-            leaders.append(f"at {positions.names[column]!r}, {', '.join(nodes)}")
+            leaders.append(f"at {positions.names[column]!r}, {and_list(nodes)}")
     if leaders:
         yield f"By position, the nodes that {'help' if has_direction else 'matter'} most are: {'; '.join(leaders)}."
+
+
+def _position_gap(positions: PositionStatistics, outlines: SideBySide | None) -> Iterator[str]:
     if gap := positions.largest_gap:
+        names, totals = [each.subtask for each in positions.circuits[1:]], positions.totals(outlines)
+        a, b = names.index(gap.a), names.index(gap.b)
+        cell = positions.nodes.index(gap.node), positions.names.index(gap.position)
+        x, y = (np.array(positions.circuits[i + 1].scores)[cell] / totals[i][j] for i, j in ((a, b), (b, a)))
         yield (
-            f"By position, {gap.a!r} and {gap.b!r} differ most: {gap.node} at {gap.position!r} has "
-            f"{abs(gap.shares[0]):.1%} of the score in the first, and {abs(gap.shares[1]):.1%} in the second"
-            f"{', with the opposite sign' if gap.shares[0] * gap.shares[1] < 0 else ''}."
+            f"By position, the clearest difference is that {gap.node} at {gap.position!r} has a share of {abs(x):.1%} "
+            f"in {gap.a}, and of {abs(y):.1%} in {gap.b}{', with the opposite sign' if x * y < 0 else ''}."
         )
 
 

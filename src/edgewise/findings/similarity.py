@@ -11,7 +11,7 @@ from edgewise.stats.estimates import LEVEL, Interval
 from edgewise.stats.results import AnalysisSettings, Mantel, StabilityStatistics
 from edgewise.stats.similarity import LOW_CEILING
 from edgewise.stats.summary import Sampling
-from edgewise.text import and_list, counted, listed
+from edgewise.text import and_list, beside, counted, listed
 
 REMEDY = (
     "To get one, score them with the same `--blocks` and their common rows in the same order, or with as many blocks "
@@ -25,14 +25,16 @@ _FEW_BLOCKS = {
 
 
 def similarity_findings(stats: StabilityStatistics, sampling: Sampling) -> Iterator[str]:
-    """Of a study that has a stability."""
-    yield from _overlap_notes(sampling)
-    yield from floor_notes(stats)
-    yield from _shared(stats)
-    yield _stability(stats)
-    yield from measure_notes(stats.analysis)
-    for findings_of in ceiling_findings, _constant_subtasks, _families, _epsilon, _contrast, _accuracy, _core:
-        yield from findings_of(stats)
+    """Of a study that has a stability. Those that were asked for lead, and so do the main ones if no verdict does."""
+    main = [*_overlap_notes(sampling), *floor_notes(stats), *_shared(stats), _stability(stats)]
+    main += [*measure_notes(stats.analysis), *ceiling_findings(stats)]
+    yield from main if stats.knockouts is None else beside("similarity", *main)
+    yield from _constant_subtasks(stats)
+    yield from beside("families", *_families(stats))
+    yield from _epsilon(stats)
+    yield from _contrast(stats)
+    yield from beside("accuracy-gap", *_accuracy(stats))
+    yield from beside("Top edges", *_core(stats))
 
 
 def interval_text(figure: Interval) -> str:
@@ -111,12 +113,12 @@ def _epsilon(stats: StabilityStatistics) -> Iterator[str]:
     if lowest and lowest.epsilon is not None:
         doubt = "" if lowest.settled else ", though noise could reverse that"
         partitions = counted(len(stats.partitions), "partition")
+        size = next(len(partition.cells) for partition in stats.partitions if partition.by == lowest.by)
         yield (
             f"The model {'is' if lowest.stable else 'is not'} ε-stable at ε = {lowest.epsilon:g}{doubt}: "
-            f"by Definition 4, the lowest stability over {partitions} is {interval_text(lowest)}."
+            f"by Definition 4, the lowest stability over {partitions} is {interval_text(lowest)}. "
+            f"That also pairs each of {size} subtasks with itself, so unrelated scores give {1 / size:.2f} or more."
         )
-        size = next(len(partition.cells) for partition in stats.partitions if partition.by == lowest.by)
-        yield f"That also pairs each of {size} subtasks with itself, so unrelated scores give {1 / size:.2f} or more."
 
 
 def _contrast(stats: StabilityStatistics) -> Iterator[str]:

@@ -18,17 +18,19 @@ from edgewise.stats.verdicts import (
     needs_own_edges,
     shows_in_accuracy,
 )
-from edgewise.text import and_list, counted
+from edgewise.text import and_list, beside, counted
 
 _MOST_GROUPS, _MOST_MEMBERS = 5, 6
+TESTED_PAIRS = "The pairs that were tested"
+"""The title of the table by which the further findings on verdicts stand."""
 
 
 def stability_findings(stats: StabilityStatistics, sampling: Sampling, graph: Graph) -> list[str]:
     """The verdict comes first, and then the likeness of the scores."""
     if stats.stability.value is None:
         return [*sample_notes(sampling), *ceiling_findings(stats)]
-    parts = "neurons and channels" if graph.layers else "heads and MLPs"
-    return [headline(stats, parts), *verdict_findings(stats, parts), *similarity_findings(stats, sampling)]
+    verdicts = verdict_findings(stats, graph.parts)
+    return [headline(stats, graph.parts), *verdicts, *similarity_findings(stats, sampling)]
 
 
 def headline(stats: StabilityStatistics, parts: str) -> str:
@@ -61,9 +63,11 @@ def verdict_findings(stats: StabilityStatistics, parts: str) -> Iterator[str]:
     counts = {"different": pairs.different, "alike": pairs.alike, "too noisy to say": pairs.too_noisy}
     told = [f"{counted(n, 'is', 'are')} {text}" for text, n in (counts | {"untested": pairs.untested}).items() if n]
     grain = f" Alike holds at the grain of {parts}." if pairs.alike and len(stats.groups or ()) > 1 else ""
-    yield f"Of {counted(pairs.total, 'pair')} of subtasks, {and_list(told)}.{grain}"
-    yield from _one_sided(stats.tests_called("different"), margin)
-    yield from _undecided(stats)
+    count = f"Of {counted(pairs.total, 'pair')} of subtasks, {and_list(told)}.{grain}"
+    yield from beside(TESTED_PAIRS, count, *_one_sided(stats.tests_called("different"), margin))
+    # Where some pair differs, the doubts about the others are not the answer, so only the first of them leads.
+    undecided, leading = list(_undecided(stats)), 1 if pairs.different else 3
+    yield from (*undecided[:leading], *beside(TESTED_PAIRS, *undecided[leading:]))
     yield from _untested(stats)
 
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 from edgewise.circuits.soft import PositionSums
 from edgewise.engine.pairs import Pair
@@ -23,6 +24,7 @@ from edgewise.workers.pool import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 Named = Mapping[Pair, TokenNames]
+_SHOWN_PROMPTS, _SHOWN_CHARACTERS = 2, 60
 
 
 def check_spans(scorer: Scorer, drawn: Sequence[SubtaskExamples]) -> None:
@@ -54,10 +56,12 @@ def score_by_position(
     names = in_order(scored)
     sums = {name: position_sums(own, names) for name, own in pieces.items()}
     present = {name: [at for piece in own for at in piece.record["names"]] for name, own in pieces.items()}
+    firsts = {name: next(iter(own.items())) for name, own in list(named.items())[:_SHOWN_PROMPTS]}
     record = Positions(
         **dict(position_statistics(sums, present, run.weights(), run.graph)),
         tokens=jobs.workers.call(_usual_tokens, names, _token_counts(scored)),
         by_spans=use_spans,
+        prompts={name: jobs.workers.call(_stretches, *first, names, use_spans) for name, first in firsts.items()},
         units={name: [piece.reference for piece in own if piece.reference] for name, own in pieces.items()}
         if jobs.store.folder
         else {},
@@ -116,6 +120,22 @@ def _usual_tokens(scorer: Scorer, names: Sequence[str], counts: Mapping[str, Cou
     commonest = [(*counts[name].most_common(1)[0], counts[name].total()) for name in names]
     texts = [scorer.model.tokenizer.inner.decode(token) if 2 * n > total else None for token, n, total in commonest]
     return [None if text and "\N{REPLACEMENT CHARACTER}" in text else text for text in texts]
+
+
+def _stretches(
+    scorer: Scorer, pair: Pair, names: TokenNames, scored: Sequence[str], use_spans: bool
+) -> list[tuple[str, str | None]]:
+    """A long stretch loses its start."""
+
+    def shown(name: str) -> str | None:
+        return name if name in scored or (use_spans and not name.startswith(("before ", "after "))) else None
+
+    stretches, start = [], 0
+    for name, run in groupby(map(shown, names)):
+        stop = start + len(list(run))
+        text, start = scorer.model.tokenizer.decode(pair.clean[start:stop], after=pair.clean[:start]), stop
+        stretches.append(("…" * (len(text) > _SHOWN_CHARACTERS) + text[-_SHOWN_CHARACTERS:], name))
+    return stretches
 
 
 def span_notices(drawn: Sequence[SubtaskExamples]) -> Iterator[str]:

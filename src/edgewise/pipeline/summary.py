@@ -14,14 +14,15 @@ from edgewise.circuits.graph import is_large
 from edgewise.circuits.soft import node_values
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import (
+    accuracy_findings,
     circuit_findings,
     curve_findings,
     example_notices,
-    forced_findings,
     intervention_findings,
     joined_blocks,
     largest_edge,
     low_accuracy_notices,
+    what_was_scored,
 )
 from edgewise.findings.neurons import neuron_findings
 from edgewise.findings.nodes import difference_findings, writer_findings
@@ -34,6 +35,7 @@ from edgewise.stats.similarity import noise_ceiling
 from edgewise.stats.subtasks import SubtaskScores, pool
 from edgewise.stats.summary import MeasuredRun, describe, summarise
 from edgewise.stats.top_edges import mean_score, node_edges, outline
+from edgewise.stats.verdicts import clearest
 from edgewise.store.evaluations import Curve
 from edgewise.store.scores import RunScores, SubtaskResult
 from edgewise.store.summaries import (
@@ -49,6 +51,7 @@ from edgewise.store.summaries import (
     TaskRecord,
     WholeTask,
 )
+from edgewise.text import beside
 
 if TYPE_CHECKING:  # `analyze` imports no PyTorch
     from edgewise.pipeline.examples import SubtaskExamples
@@ -73,9 +76,10 @@ def describe_run(
         is_free_text = not (model.record.classifier or task.prompting.forced or task.prompting.reasons)
         notices += low_accuracy_notices(results, can_force=is_free_text)
     if is_large(n_edges := model.graph.n_edges) and not plan.scoring.edges:
-        notices.append(
+        notices += beside(
+            "similarity",
             f"The likeness of scores is estimated from {n_sampled(n_edges):,} of the {n_edges:,} edges. That adds a "
-            f"standard error of up to {n_sampled(n_edges) ** -0.5:.2g}, which its intervals leave out."
+            f"standard error of up to {n_sampled(n_edges) ** -0.5:.2g}, which its intervals leave out.",
         )
     weights = ", with random weights" if plan.scoring.random_weights else ""
     return ScoringSummary(
@@ -113,25 +117,26 @@ def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOption
         kind = AnalysedCircuitSummary if whole else StabilitySummary
         figures = dict(stats, notes=stability_notes(stats, measured.sampling))
         headline, *details = stability_findings(stats, measured.sampling, run.graph)
-        details[:0] = difference_findings(stats.tests_called("different"), found.descriptions or ())
+        if different := stats.tests_called("different"):  # the headline's pair comes first
+            details[:0] = difference_findings([clearest(different), *different], found.descriptions or ())
     else:
         assert whole
         kind, figures = CircuitSummary, {"subtasks": list(map(describe, subtasks))}
         largest = mean_score(subtasks, int(np.argmax(np.abs(circuit._values)))) if circuit._values.any() else None
         headline = largest_edge(run.arguments, drawn, largest)
-        details = list(circuit_findings(run.summary, len(circuit._values), whole, effective_responses(run)))
-        details += writer_findings(found.descriptions or ())
+        details = [*circuit_findings(whole, effective_responses(run)), *writer_findings(found.descriptions or ())]
 
     both = zip(subtasks, run.scored(), strict=True)
     joined = [used.name for used, stored in both if len(used.blocks.counts) < len(stored.blocks.counts)]
-    findings = [
-        headline,
-        *joined_blocks(joined),
-        *details,
-        *(forced_findings(figures["subtasks"]) if analysis or len(subtasks) > 1 else ()),
+    asked_for = [
         *(neuron_findings(found.neurons, analysis) if found.neurons else ()),
-        *intervention_findings(found, run.arguments, has_nodes=not run.lacks_node_scores),
+        *intervention_findings(found, run.arguments, not run.lacks_node_scores, figures.get("side_by_side")),
     ]
+    if not analysis:
+        scored = what_was_scored(run.summary, len(circuit._values))
+        details += beside("Top edges", scored) if len(asked_for) > 1 else [scored]
+    accuracies = accuracy_findings(figures["subtasks"]) if analysis or len(subtasks) > 1 else ()
+    findings = [headline, *joined_blocks(joined), *accuracies, *details, *asked_for]
     fields = dict(run.summary) | {name: getattr(found, name) for name in Interventions.model_fields}
     fields |= dict(drawn) | dict(whole or {}) | figures
     fields |= {

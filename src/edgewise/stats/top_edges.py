@@ -25,7 +25,7 @@ from edgewise.circuits.graph import Graph, Indices
 from edgewise.circuits.soft import Blocks, PositionSums, mean_circuit
 from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.progress import steps
-from edgewise.records import Matrix, Number, Record
+from edgewise.records import IfPresent, Matrix, Number, Record
 from edgewise.stats.estimates import LEVEL, ROUNDING, Estimate, Floats, StandardError, deviations, leave_one_out
 from edgewise.stats.results import (
     CircuitOutline,
@@ -50,6 +50,7 @@ _EDGES_OF_A_NODE = 3  # in, and as many out
 _MOST_TABLE_CELLS = 100_000  # which take about 1 MB
 
 SHOWN_NODES = 30
+_MOST_OTHER_CELLS = 100_000
 
 
 def outline(scores: Floats, graph: Graph, edges: Indices | None = None, nodes: Floats | None = None) -> CircuitOutline:
@@ -252,8 +253,10 @@ class NodesByPosition(Record):
     """None at a position that none of its prompts has."""
     errors: Matrix
     scale: float
-    """What a score is divided by to give its share."""
+    """The sum of these scores without their signs, which they are divided by in the test of `largest_gap`."""
     share_errors: Matrix | None
+    other_scores: IfPresent[Matrix] = None
+    """Those of `other_nodes`, to four digits."""
 
 
 class PositionGap(Record):
@@ -274,6 +277,13 @@ class PositionStatistics(Record):
     """The whole task's, and then each subtask's if there are several."""
     largest_gap: PositionGap | None
     """The largest difference between two subtasks that is beyond noise, after a correction for all that were tried."""
+    other_nodes: IfPresent[list[str]] = None
+    """The rest, largest first and while there is room, so that the page can find them."""
+
+    def totals(self, outlines: SideBySide | None) -> list[list[float]]:
+        """[a, b]: what subtask a's scores are divided by to give shares, as everywhere else on a page that has any."""
+        subtasks = self.circuits[1:]
+        return outlines.totals if outlines else [[each.scale or 1] * len(subtasks) for each in subtasks]
 
 
 class _Shares(NamedTuple):
@@ -287,11 +297,14 @@ def position_statistics(
 ) -> PositionStatistics:
     """All `subtasks` have the same positions. `present` says which of them each one's prompts have."""
     names = next(iter(subtasks.values())).names
-    shown = _largest_nodes(list(subtasks.values()))
-    circuits, shares, means, variances = [], {}, [], []
+    by_size = _by_size(list(subtasks.values()))
+    shown, others = np.sort(by_size[:SHOWN_NODES]), by_size[SHOWN_NODES:]
+    others = others[: _MOST_OTHER_CELLS // (len(names) * (len(subtasks) + 1))]
+    circuits, shares, means, variances, other_means = [], {}, [], [], []
     for name, sums in subtasks.items():
         blocks = sums.node_blocks()
         rows = np.vstack([blocks.mean(), leave_one_out(blocks)]).reshape(-1, len(names), len(graph.sources))
+        other_means.append(rows[0][:, others].T)
         rows = rows[:, :, shown].transpose(0, 2, 1)  # [all and then without each block, node, position]
         absent = np.where(np.isin(names, present[name]), 0, np.nan)
         scales = np.abs(rows).sum(axis=(1, 2), keepdims=True)
@@ -299,23 +312,32 @@ def position_statistics(
         means.append(rows[0])
         variances.append(_variances(rows, blocks.counts))
         shares[name] = _Shares(scaled[0] + absent, _variances(scaled, blocks.counts) + absent, len(blocks.counts))
-        circuits.append(_circuit(name, rows[0] + absent, variances[-1] + absent, shares[name].variances))
+        circuits.append(
+            _circuit(name, rows[0] + absent, other_means[-1] + absent, variances[-1] + absent, shares[name].variances)
+        )
 
-    whole = _circuit(None, np.tensordot(weights, means, 1), np.tensordot(weights**2, variances, 1), None)
+    whole = _circuit(
+        None,
+        np.tensordot(weights, means, 1),
+        np.tensordot(weights, other_means, 1),
+        np.tensordot(weights**2, variances, 1),
+        None,
+    )
     nodes = [graph.sources[number] for number in shown]
     return PositionStatistics(
         names=list(names),
         nodes=nodes,
         circuits=[whole, *circuits] if len(circuits) > 1 else [whole],
         largest_gap=_largest_gap(shares, nodes, names),
+        other_nodes=[graph.sources[number] for number in others] or None,
     )
 
 
-def _largest_nodes(subtasks: Sequence[PositionSums]) -> Indices:
+def _by_size(subtasks: Sequence[PositionSums]) -> Indices:
+    """The nodes that have any score, by their largest part of one subtask's scores."""
     sizes = np.array([np.abs(sums.nodes.sum(axis=0)).sum(axis=0) for sums in subtasks])
     largest = (sizes / np.maximum(sizes.sum(axis=1, keepdims=True), np.finfo(np.float32).tiny)).max(axis=0)
-    chosen = np.argsort(-largest, kind="stable")[:SHOWN_NODES]
-    return np.sort(chosen[: max(np.count_nonzero(largest), 1)])
+    return np.argsort(-largest, kind="stable")[: max(np.count_nonzero(largest), 1)]
 
 
 def _variances(rows: Floats, counts: Indices) -> Floats:
@@ -324,13 +346,16 @@ def _variances(rows: Floats, counts: Indices) -> Floats:
     return np.asarray(squares.sum(axis=0).reshape(rows.shape[1:]))
 
 
-def _circuit(name: str | None, scores: Floats, variances: Floats, share_variances: Floats | None) -> NodesByPosition:
+def _circuit(
+    name: str | None, scores: Floats, others: Floats, variances: Floats, share_variances: Floats | None
+) -> NodesByPosition:
     return NodesByPosition(
         subtask=name,
         scores=scores.tolist(),
         errors=np.sqrt(variances).tolist(),
         scale=np.nansum(np.abs(scores)),
         share_errors=None if share_variances is None else np.sqrt(share_variances).tolist(),
+        other_scores=[[*four_digits(row)] for row in others] or None,
     )
 
 

@@ -175,6 +175,8 @@ class Positions(PositionStatistics):
     """Each position's token, where most examples have the same one."""
     by_spans: bool
     """Whether positions are named spans. Otherwise they are counted from the prompt's end."""
+    prompts: IfPresent[dict[str, list[tuple[str, str | None]]]] = None
+    """For a few subtasks, one prompt as stretches of text, each with its position if that is a span or has scores."""
     units: dict[str, list[PieceReference]]
     """For each subtask, the pieces that add up to its scores by position."""
 

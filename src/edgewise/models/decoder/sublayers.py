@@ -16,6 +16,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from edgewise.circuits.graph import MIXTURE, STATE_SPACE
 from edgewise.models.decoder.layouts import EMBEDDING, Layout
 from edgewise.models.decoder.packing import CachedState, PackedBatch
 from edgewise.models.products import plain_matrix
@@ -63,6 +64,16 @@ class Sublayer:
         """The path of its main module, which is its attention or else its largest."""
         modules = self.program.modules
         return max(modules, key=lambda path: ("Attention" in type(modules[path]).__name__, _size(modules[path])))
+
+    @property
+    def kind(self) -> str | None:
+        """What it is, where its name does not say."""
+        modules = self.program.modules.values()
+        if self.name[0] == "m" and any("expert" in part for each in modules for part, _ in each.named_children()):
+            return MIXTURE
+        if self.name[0] == "s" and any("Mamba" in type(each).__name__ for each in modules):
+            return STATE_SPACE
+        return None
 
     @property
     def nodes(self) -> list[str]:

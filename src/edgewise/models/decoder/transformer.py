@@ -63,7 +63,9 @@ class Transformer:
         n_sources = [*(sources.start for sources in self.sources_of), self.sources_of[-1].stop]
         destinations = (*(name for sublayer in self.sublayers for name in sublayer.destinations), "logits")
         sources = ("input", *(node for sublayer in self.sublayers for node in sublayer.nodes))
-        return Graph(sources, destinations, tuple(range(n_sources[depth]) for depth in self.depths), self.d_model)
+        reads = tuple(range(n_sources[depth]) for depth in self.depths)
+        kinds = {each.name: each.kind for each in self.sublayers if each.kind}
+        return Graph(sources, destinations, reads, self.d_model, kinds=kinds)
 
     @cached_property
     def depths(self) -> list[int]:
