@@ -74,6 +74,13 @@ def test_pytorchs_own_switch_keeps_its_default(rows_given, monkeypatch):
     assert not rows_given
 
 
+def test_under_autocast_the_product_is_pytorchs_own():
+    x, weight = noise(8, 400), noise(300, 400)
+    products.is_onednn_faster.cache_clear()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(products.linear(x, weight), functional.linear(x, weight), atol=0, rtol=0)
+
+
 def test_a_tiny_model_needs_no_trial(monkeypatch):
     monkeypatch.setattr(products, "is_onednn_faster", pytest.fail)
     assert load_model(tiny.hugging_face("gpt2"), tiny.tokenizer(), dtype="float32").transformer.dtype == torch.float32

@@ -85,7 +85,8 @@ def _suits_onednn(weight: Tensor) -> bool:
     if not (weight.numel() >= _LEAST_WEIGHTS and weight.is_cpu and weight.dtype == torch.float32):
         return False
     is_dense, onednn = weight.is_contiguous() or weight.T.is_contiguous(), torch.backends.mkldnn
-    return is_dense and onednn.is_available() and bool(onednn.enabled) and is_onednn_faster(torch.get_num_threads())
+    is_allowed = onednn.is_available() and bool(onednn.enabled) and not torch.is_autocast_enabled("cpu")
+    return is_dense and is_allowed and is_onednn_faster(torch.get_num_threads())
 
 
 @cache
