@@ -13,8 +13,10 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -30,6 +32,21 @@ from edgewise.pipeline.reloading import reload_scorer, reload_task
 from edgewise.studies.results import as_run
 
 TASKS, TARGET = ("ioi", "greater-than"), 0.9
+MOST_EDGES = {"ioi-kl": 535}  # so that speed is not bought with a larger circuit
+
+
+def prune_ioi() -> list[Row]:
+    """The part that `make bench` runs."""
+    with TemporaryDirectory() as runs:
+        return [replace(row, name=f"prune on IOI: {row.name}") for row in prune(scored(Path(runs), "ioi"))[:4]]
+
+
+def scored(runs: Path, task: str) -> Path:
+    folder = runs / f"{task}-kl"
+    if not (folder / "summary.json").exists():
+        flags = ["--model", GPT2, "--method", "eap-ig", "--metric", "kl", "--accuracy-n", "0", "--out", str(folder)]
+        subprocess.run([sys.executable, "-m", "edgewise", "circuit", task, *flags], check=True, stdout=sys.stderr)
+    return folder
 
 
 def prune(folder: Path) -> list[Row]:
@@ -41,9 +58,9 @@ def prune(folder: Path) -> list[Row]:
     assert status == 0
     minutes, found = (time.perf_counter() - started) / 60, json.loads((folder / "printed.json").read_text())
     return [
-        Row("time", minutes, "minutes", 15),
+        Row("time", minutes, "minutes", 4),
         Row("peak memory", usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20), "GiB", 4),
-        Row("the circuit", found["edges"], "edges"),
+        Row("the circuit", found["edges"], "edges", MOST_EDGES.get(folder.name)),
         Row(f"its faithfulness on unseen pairs (± {found['error']:.3f})", found["faithfulness"], "", least=TARGET),
         Row("that of as many of EAP-IG's top edges", found["unlearned"]["faithfulness"], ""),
         Row("the overlap of two seeds' circuits", found["seeds"]["overlap"], ""),
@@ -115,11 +132,7 @@ def main() -> None:
     parser.add_argument("--only", choices=parts, action="append")
     arguments, passed = parser.parse_args(), True
     for task in arguments.task or TASKS:
-        folder = arguments.runs / f"{task}-kl"
-        if not (folder / "summary.json").exists():
-            flags = ["--method", "eap-ig", "--metric", "kl", "--accuracy-n", "0"]
-            scoring = ["circuit", task, "--model", GPT2, *flags, "--out", folder]
-            subprocess.run([sys.executable, "-m", "edgewise", *scoring], check=True, stdout=sys.stderr)
+        folder = scored(arguments.runs, task)
         for name in arguments.only or parts:
             rows = parts[name](folder)
             print(f"{task}: {name}", *rows, sep="\n  ", flush=True)
