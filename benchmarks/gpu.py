@@ -1,4 +1,4 @@
-"""The paper's two largest studies on one GPU in bfloat16, through `edgewise.circuit`, with nothing to download.
+"""The paper's two largest studies on one GPU in bfloat16, from Python, with nothing to download.
 
 The weights are random, which changes no product's cost. A random model never ends its response, so each runs to
 its limit: real ones are shorter.
@@ -20,7 +20,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, Gemma2Config, PreTrainedTokenizerFast
 
 import edgewise
-from benchmarks.counts import grid_counts
+from benchmarks.counts import grid_rows
 from benchmarks.measuring import Row
 from edgewise.recipes.reproduce import RECIPES
 from edgewise.tasks import prompting
@@ -58,26 +58,28 @@ def gemma_like_tokenizer(size: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=inner, **special)
 
 
-def _timed(task: edgewise.Task, shape: str, device: str, **options: Any) -> tuple[edgewise.Run, float]:
+def _timed(
+    task: edgewise.Task, shape: str, device: str, study: Any = edgewise.circuit, **options: Any
+) -> tuple[edgewise.Run, float]:
     model, tokenizer = gemma(shape, device), gemma_like_tokenizer(SHAPES[shape]["vocab_size"])
     started = time.perf_counter()
-    run = edgewise.circuit(task, model, tokenizer=tokenizer, progress=False, **options)
+    run = study(task, model, tokenizer=tokenizer, progress=False, **options)
     return run, time.perf_counter() - started
 
 
-def addition_grid(method: str, limit: float, n: int | None, tiny: bool, sample: bool) -> list[Row]:
+def addition_grid(method: str, knockouts: bool, limit: float, n: int | None, tiny: bool, sample: bool) -> list[Row]:
     paper = RECIPES["addition"].paper
     n, digits = n or paper["n"], 2 if tiny else paper["digits"]
     task = addition(digits=digits)
     if sample:  # each length comes once as the first operand and once as the second
         names = [f"{a}+{3 * a % digits + 1}" for a in range(1, digits + 1)]
         task = replace(task, subtasks=[each for each in task.subtasks if each.name in names])
-    run, seconds = _timed(task, *(("tiny", "cpu") if tiny else ("gemma-2-2b", "cuda")), n=n, method=method)
+    shape, device = ("tiny", "cpu") if tiny else ("gemma-2-2b", "cuda")
+    run, seconds = _timed(task, shape, device, edgewise.stability, n=n, method=method, knockouts=knockouts)
     most = None if tiny or sample or n < paper["n"] else limit
+    name = f"{method}: {run.summary['n']:,} pairs in {len(task.subtasks)} subtasks, with accuracy"
     return [
-        Row(
-            f"{method}: {run.summary['n']:,} pairs in {len(task.subtasks)} subtasks, with accuracy", seconds, "s", most
-        ),
+        Row(name + " and knockouts" * knockouts, seconds, "s", most),
         Row("  from tokenising to finished scores", run.summary["seconds"], "s"),
     ]
 
@@ -114,15 +116,16 @@ def _responses(run: edgewise.Run, seconds: float) -> list[Row]:
 
 
 PARTS = {
-    "fisher": partial(addition_grid, "fisher", 300),
-    "eap-ig": partial(addition_grid, "eap-ig", 600),
+    "fisher": partial(addition_grid, "fisher", False, 180),
+    "knockouts": partial(addition_grid, "fisher", True, 300),
+    "eap-ig": partial(addition_grid, "eap-ig", False, 600),
     "chain-of-thought": chain_of_thought,
 }
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--only", choices=PARTS, help="Run the addition grid by one method, or the other study.")
+    parser.add_argument("--only", choices=PARTS, help="Run the addition grid in one way, or the other study.")
     parser.add_argument("--n", type=int, help="Examples in each subtask. By default the paper's, 1,000 and 50.")
     parser.add_argument("--sample", action="store_true", help="Run an eighth of the grid, and one subtask of sports.")
     parser.add_argument("--tiny", action="store_true", help="Check this script on the CPU, with a tiny model.")
@@ -130,7 +133,9 @@ def main(arguments: list[str]) -> int:
     given = parser.parse_args(arguments)
     if given.count:
         shape, n = "tiny" if given.tiny else "gemma-2-2b", given.n or RECIPES["addition"].paper["n"]
-        print(*grid_counts(gemma(shape, "meta"), gemma_like_tokenizer(SHAPES[shape]["vocab_size"]), n), sep="\n")
+        model, tokenizer = gemma(shape, "meta"), gemma_like_tokenizer(SHAPES[shape]["vocab_size"])
+        for row in grid_rows(model, tokenizer, n, "eap-ig" if given.only == "eap-ig" else "fisher"):
+            print(row, flush=True)
         return 0
     if not given.tiny and not torch.cuda.is_available():
         parser.error("there is no CUDA device here. `--tiny --n 2` checks the script on the CPU.")

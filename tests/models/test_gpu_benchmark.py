@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import gpu
-from benchmarks.counts import grid_counts
+from benchmarks.counts import grid_counts, without_values
 
 pytestmark = pytest.mark.unchecked_shapes
 
@@ -21,6 +21,7 @@ def test_both_studies_run_at_a_tiny_size(capsys):
     assert gpu.main(["--tiny", "--n", "2"]) == 0
     printed = capsys.readouterr().out
     assert "fisher: 8 pairs in 4 subtasks" in printed and "eap-ig: 8 pairs in 4 subtasks" in printed
+    assert "with accuracy and knockouts" in printed
     assert "chain of thought: 10 responses" in printed
 
 
@@ -31,6 +32,9 @@ def test_a_sample_has_fewer_subtasks(capsys):
 
 
 def test_counted_products_grow_with_the_examples_and_operations_only_with_the_batches():
-    model, tokenizer = gpu.gemma("tiny", "meta"), gpu.gemma_like_tokenizer(1000)
-    few, many = ([row.value for row in grid_counts(model, tokenizer, n)[1:3]] for n in (40, 160))
-    assert many[0] / few[0] == pytest.approx(4, rel=0.1) and many[1] / few[1] == pytest.approx(1, rel=0.05)
+    traced, tokenizer = without_values(gpu.gemma("tiny", "meta")), gpu.gemma_like_tokenizer(1000)
+    few, many = (grid_counts(traced, tokenizer, n, "fisher") for n in (40, 160))
+    assert many["accuracy"]["FLOP"] / few["accuracy"]["FLOP"] == pytest.approx(4, rel=0.1)
+    for stage in "accuracy", "fisher", "knockouts":
+        for what in "operations", "waits":
+            assert 0 < many[stage][what] < 1.05 * few[stage][what], (stage, what)
