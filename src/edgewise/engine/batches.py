@@ -22,7 +22,7 @@ from edgewise.engine.pairs import Pair, counterparts_around
 from edgewise.errors import EdgewiseError
 from edgewise.models.classifiers.encoder import Encoder
 from edgewise.models.classifiers.network import Inputs, Network, NetworkRunner, Pass
-from edgewise.models.decoder.gradients import Gradients, edge_products
+from edgewise.models.decoder.gradients import Gradients, add_edge_products
 from edgewise.models.decoder.packing import PackedBatch, Prefixes
 from edgewise.models.decoder.patching import knock_out, patch_edges
 from edgewise.models.decoder.transformer import LONG_ROW, Recording, Transformer
@@ -248,7 +248,7 @@ class _DecoderBatch(Batch):
             present = np.flatnonzero(some.any(1))  # the other groups' rows would only be multiplied by zero
             rows, tokens = slice(present[0], present[-1] + 1), slice(first + start, first + start + some.shape[1])
             marks = torch.as_tensor(some[rows]).to(sums)
-            sums[:, rows] += edge_products(self.model, delta, gradients, tokens, marks, buffers)
+            add_edge_products(self.model, delta, gradients, tokens, marks, buffers, sums[:, rows])
         return sums.view(len(gradients), len(members) // self.n_positions, -1)
 
     def patched(self, run: Recording, delta: Outputs, edges: Indices) -> Iterator[tuple[Indices, FinalStream]]:

@@ -19,7 +19,7 @@ from torch import Tensor
 from edgewise.engine.batches import AnyNetwork, Batch, Runner, batches, mean_outputs
 from edgewise.engine.pairs import Pair
 from edgewise.errors import EdgewiseError
-from edgewise.models.tensors import Buffers, FinalStream, Logits, Outputs
+from edgewise.models.tensors import Buffers, FinalStream, Logits, Outputs, are_finite
 from edgewise.progress import ProgressCallback, ignore_progress
 
 Values = Float[Tensor, "... pair"]
@@ -231,7 +231,7 @@ def edges_and_nodes(scores: Tensor | WithNodes) -> tuple[Tensor, Tensor | None]:
 
 
 def require_finite(values: Tensor, what: str) -> Tensor:
-    if not values.isfinite().all():
+    if not are_finite(values):
         raise EdgewiseError(
             f"Some {what} are NaN or infinite, so none are given. The cause is a number too large for the "
             "dtype (use float32), damaged weights, or a metric function that is undefined here."

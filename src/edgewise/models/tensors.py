@@ -39,6 +39,11 @@ def logits_cost(vocab: int, bytes_per_token: int) -> float:
     return max(32 * vocab / bytes_per_token, 1.0)
 
 
+def are_finite(values: Tensor) -> bool:
+    """`isfinite` would write several tensors of their size. A NaN anywhere makes both ends NaN."""
+    return not values.numel() or bool(torch.stack(values.aminmax()).isfinite().all())
+
+
 def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """NumPy asks for huge pages where PyTorch does not, so that a large buffer takes far fewer faults to fill."""
     if device.type != "cpu" or 0 in shape:

@@ -10,7 +10,7 @@ import torch
 from edgewise.errors import EdgewiseError
 from edgewise.models.decoder.packing import KVCache, PackedBatch
 from edgewise.models.decoder.transformer import Transformer
-from edgewise.models.tensors import FinalStream, Logits
+from edgewise.models.tensors import FinalStream, Logits, are_finite
 from edgewise.models.tokenizer import Tokens
 
 
@@ -108,7 +108,7 @@ def _prefill_and_keep(model: Transformer, rows: Sequence[Tokens]) -> KVCache:
 
 
 def _finite(logits: Logits) -> Logits:
-    if not logits.isfinite().all():
+    if not are_finite(logits):
         raise EdgewiseError("The model's logits are NaN or infinite. Check its weights, or use float32.")
     return logits
 

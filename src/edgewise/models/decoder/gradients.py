@@ -103,15 +103,16 @@ def _accumulate(sums: dict[str, Tensor], key: str, term: Tensor) -> None:
     sums[key] = sums[key].add_(term) if key in sums else term
 
 
-def edge_products(
+def add_edge_products(
     model: Transformer,
     delta: Outputs,
     gradients: Sequence[Gradients],
     tokens: slice,
     members: Float[Tensor, "group token"],
     buffers: Buffers,
-) -> Float[Tensor, "gradient group edge"]:
-    """Δ · ∇ for every edge, summed over those of `tokens` that `members` marks as each group's."""
+    sums: Float[Tensor, "gradient group edge"],
+) -> None:
+    """Add Δ · ∇ for every edge to `sums`, from those of `tokens` that `members` marks as each group's."""
     # A bfloat16 model's Δ and gradients hold no more than its 8 bits, and a GPU multiplies those many times as fast.
     # Each token's products are widened before any are added. In float16 they could overflow.
     dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else members.dtype
@@ -124,14 +125,14 @@ def edge_products(
     is_long = is_large(model.graph.n_edges) and sources.is_cpu and bool((members.argmax(0).diff() >= 0).all())
     multiply = _long_products if is_long else _products
     products = multiply(sources, at_streams.unflatten(0, (len(gradients), -1)), members).unbind(2)
-    into_stream, parts = dict(zip(gradients[0].at_streams, products, strict=True)), []
+    into_stream, left = dict(zip(gradients[0].at_streams, products, strict=True)), sums
     for sublayer in model.sublayers:
         if not isinstance(sublayer, SplitAttention):
-            parts.append(into_stream[sublayer.name][..., : model.sources_of[sublayer.n_read].start])
             if sublayer.columns:
                 own = delta.parts["input"][tokens, sublayer.columns]
                 at_own = torch.stack([each.at_layer_inputs[sublayer.name][tokens].to(own) for each in gradients])
-                parts[-1][..., 0] += (at_own * own).sum(-1).to(members) @ members.T
+                left[..., 0] += (at_own * own).sum(-1).to(members) @ members.T
+            left = _add_next(left, into_stream[sublayer.name][..., : model.sources_of[sublayer.n_read].start])
             continue
         sources, weights = sources.to(sublayer.device), sublayer.input_weights(dtype, buffers)
         at_qkv = buffers.empty("at qkv", (len(gradients), len(sublayer.blocks), *shape), dtype, sources.device)
@@ -143,16 +144,22 @@ def edge_products(
             into = multiply(sources[: model.sources_of[reader.n_read].start], at_qkv[:, places], members)
             into_heads, into_gates = into.tensor_split([3 * sublayer.n_heads], 2)
             into_heads[:, :, : into_gates.shape[2]] += into_gates
-            parts.append(into_heads.flatten(2))
+            left = _add_next(left, into_heads)
         del at_qkv, weights  # so that their buffers can be freed if the next layer needs larger ones
-    scores = torch.cat([*parts, into_stream["logits"]], 2)
+    left += into_stream["logits"]
     for sublayer in (each for each in model.sublayers if each.name in delta.unmatched):
         unmatched = delta.unmatched[sublayer.name][tokens]
         by_token = torch.stack(
             [sublayer.products(unmatched, each.at_writes[sublayer.name][tokens]) for each in gradients]
         )
-        scores[..., model.unmatched_edges(sublayer).tolist()] += members @ by_token.to(members)
-    return scores
+        sums[..., model.unmatched_edges(sublayer).tolist()] += members @ by_token.to(members)
+
+
+def _add_next(sums: Tensor, products: Tensor) -> Tensor:
+    """Add `products` to the first edges of `sums`, and give the rest."""
+    n_edges = products.shape[2:].numel()
+    sums[..., :n_edges].view_as(products).add_(products)
+    return sums[..., n_edges:]
 
 
 def _products(
