@@ -8,6 +8,7 @@ The prompts are model-written.
 
 import sys
 from dataclasses import replace
+from functools import partial
 from math import inf
 from statistics import median
 
@@ -24,36 +25,45 @@ NAME_MOVING = [
     (
         "After Sarah and David left the office, David handed the keys to",
         "After Peter and Laura finally left the old office building, Kevin handed the keys to",
+        " Sarah",
     ),
     (
         "While Mark and Emily were working at the school, Mark gave a book to",
         "While Susan and Brian were working late at the local school, Alice gave a book to",
+        " Emily",
     ),
     (
         "Then, Alice and Bob had a long argument. Afterwards Bob said to",
         "Then, Alice and Bob had a very long and bitter argument. Afterwards Alice said to",
+        " Alice",
     ),
     (
         "Friends Paul and Rachel found a ring at the garden. Rachel gave it to",
         "Last week, my good friends Eric and Jane found a ring at the garden. Steve gave it to",
+        " Paul",
     ),
     (
         "When Kate and James got a snack at the station, Kate decided to give it to",
         "When Kate and James got a snack at the station, the young woman behind the counter decided to give it to",
+        " James",
     ),
     (
         "When Daniel and Lisa arrived at the hospital, Lisa passed the bottle to",
         "When the two of them arrived at the hospital, somebody passed the bottle to",
+        " Daniel",
     ),
     (
         "Then, Michael and Jessica went to the park. Michael threw the ball to",
         "It was a cold and rainy day, and there was nobody in the house who wanted to",
+        " Jessica",
     ),
     (
         "After lunch, Andrew and Helen went to the house. Helen sent a letter to",
         "After a quick lunch, George and Helen went back to the house. Helen sent a letter to",
+        " Andrew",
     ),
 ]
+"""A prompt, a longer contrast, and the indirect object, which is not always the top prediction."""
 PROMPTS = [
     NAME_MOVING[0][0],
     NAME_MOVING[1][0],
@@ -69,12 +79,13 @@ PROMPTS = [
 
 
 def explain() -> list[Row]:
-    model, (prompt, contrast) = edgewise.PatchableModel(GPT2), NAME_MOVING[0]
+    model, (prompt, contrast, answer) = edgewise.PatchableModel(GPT2), NAME_MOVING[0]
+    explained = partial(edgewise.explain, prompt, model, answer=answer, progress=False)
 
     def best(**options: str) -> float:
-        return min(seconds(lambda: edgewise.explain(prompt, model, progress=False, **options)) for _ in range(2))
+        return min(seconds(lambda: explained(**options)) for _ in range(2))
 
-    nodes = edgewise.explain(prompt, model, contrast=contrast, progress=False).summary["nodes"]
+    nodes = explained(contrast=contrast).summary["nodes"]
     ranks, effects = {x["name"]: i for i, x in enumerate(nodes, 1)}, {x["name"]: x["effect"] for x in nodes}
     return [
         Row("explain on a loaded GPT-2, IOI with a longer contrast", best(contrast=contrast), "s", most=5),
@@ -86,9 +97,9 @@ def explain() -> list[Row]:
 
 def name_movers() -> None:
     model = edgewise.PatchableModel(GPT2)
-    for prompt, contrast in NAME_MOVING:
-        found = edgewise.explain(prompt, model, contrast=contrast, progress=False).summary
-        print(f"{prompt!r} -> {found['answer']!r}")
+    for prompt, contrast, answer in NAME_MOVING:
+        found = edgewise.explain(prompt, model, contrast=contrast, answer=answer, progress=False).summary
+        print(f"{prompt!r} -> {answer!r}, where the model says {found['prompt']['reply']['token']!r}")
         for place, node in enumerate(found["nodes"], 1):
             if node["name"] in ("a9.h9", "a10.h7"):
                 figures = ", ".join(f"{key} {node[key]:+.2f}" for key in ("effect", "lost", "restored"))
