@@ -91,7 +91,7 @@ class _ModelCache:
         self.scorer: Scorer | None = None
 
     def scorer_for(self, request: _ModelRequest) -> "Scorer":
-        from edgewise.workers.scorer import Scorer, load_scorer
+        from edgewise.workers.scorer import load_scorer
 
         spec, scoring = request.spec, request.spec.scoring
         seed = scoring.seed if scoring.random_weights else None
@@ -107,12 +107,13 @@ class _ModelCache:
         )
         key += (spec.sample, scoring.layer_nodes, spec.drawn_in)
         if self.scorer and key != self._model_key:
-            self.scorer = None
-            gc.collect()  # to make room for the next model
+            stays_loaded, self.scorer = self.scorer.lasting is not None, None
+            if not stays_loaded:
+                gc.collect()  # to make room for the next model
         if self.scorer is None:
             self.scorer = load_scorer(spec)
         elif request.study_id != self._study_id:
-            self.scorer = Scorer(replace(self.scorer.engine, options=scoring), self.scorer.batch_tokens)
+            self.scorer = replace(self.scorer, engine=replace(self.scorer.engine, options=scoring))
         self._model_key, self._study_id = key, request.study_id
         return self.scorer
 

@@ -7,8 +7,8 @@
 Only the heads that have a hook are taken out of head space, so a run costs one plain pass and little more.
 
 A destination with a changed edge is given the sum of what its edges carry, and of the rest of the stream: the biases,
-and what hooks have added to the stream itself. Subtracting edges from the stream would leave its rounding behind, which
-a norm magnifies where little else is left.
+what hooks have added to the stream itself, and the attention layers that no changed edge leaves. Subtracting edges from
+the stream would leave its rounding behind, which a norm magnifies where little else is left.
 """
 
 from collections.abc import Callable, Mapping
@@ -148,6 +148,10 @@ class _Run:
             if edges:
                 edges.record(sublayer, 0, write)
             return write
+        if edges and not edges.leave(sublayer) and self._hooks.keys().isdisjoint(sublayer.nodes):
+            write = self._hooked(sublayer.name, write)
+            edges.add_to_rest(write, depth)
+            return write
         if heads := [(head, name) for head, name in enumerate(sublayer.nodes) if edges or name in self._hooks]:
             output, weights = sublayer.output(activations), sublayer.output_weights()
             output = output if unmatched is None else output + unmatched
@@ -173,14 +177,18 @@ class _Edges:
         self._model, self._rewiring = model, rewiring
         self._is_changed = np.logical_or.reduceat((rewiring.own != 1) | (rewiring.donated != 0), graph.first_edge[:-1])
         self._outputs = stream.new_empty(len(graph.sources), *stream.shape)
-        self._outputs[0] = model.from_depth(stream, 0)
+        self._outputs[0], self._recorded = model.from_depth(stream, 0), [0]  # the source in each row so far
+        self._changed_sources = set(graph.ends_of(np.flatnonzero(rewiring.own != 1))[0].tolist())
         self._donated = model.expand(rewiring.donor) if rewiring.donor else None
         self._rests = {0: torch.zeros_like(stream)}  # by the depth from which each holds
 
+    def leave(self, sublayer: Sublayer) -> bool:
+        """Whether any edge out of it carries more or less than its source's own output."""
+        return not self._changed_sources.isdisjoint(self._model.sources_of[sublayer.number])
+
     def record(self, sublayer: Sublayer, node: int, output: Stream) -> None:
-        self._outputs[self._model.sources_of[sublayer.number][node]] = self._model.from_depth(
-            output, sublayer.number + 1
-        )
+        self._outputs[len(self._recorded)] = self._model.from_depth(output, sublayer.number + 1)
+        self._recorded.append(self._model.sources_of[sublayer.number][node])
 
     def add_to_rest(self, change: Stream, depth: int) -> None:
         self._rests[depth] = self._rest(depth) + self._model.from_depth(change, depth).to(self._outputs)
@@ -211,10 +219,11 @@ class _Edges:
         """As [destination, token, d_model]. They all read the same stream."""
         graph, depth = self._model.graph, self._model.depths[destinations[0]]
         edges = graph.first_edge[destinations, None] + np.arange(n_sources := len(graph.reads[destinations[0]]))
-        total = self._rest(depth)
-        for weights, outputs in (self._rewiring.own, self._outputs), (self._rewiring.donated, self._donated):
-            if outputs is not None and weights[edges].any():
-                total = total + torch.tensordot(torch.from_numpy(weights[edges]).to(total), outputs[:n_sources], 1)
+        total, recorded = self._rest(depth), [source for source in self._recorded if source < n_sources]
+        own, donated = self._rewiring.own[edges[:, recorded]], self._rewiring.donated[edges]
+        for weights, outputs in (own, self._outputs), (donated, self._donated):
+            if outputs is not None and weights.any():
+                total = total + torch.tensordot(torch.from_numpy(weights).to(total), outputs[: weights.shape[1]], 1)
         inputs = self._model.to_depth(total, depth).to(read).expand(len(destinations), -1, -1)
         return inputs.where(self._rewiring.at.to(read.device), read)
 

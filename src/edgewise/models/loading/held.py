@@ -42,6 +42,10 @@ class Held:
     def dtype(self) -> str:
         return self._model.dtype
 
+    @property
+    def tokenizer(self) -> Any:
+        return self._model.tokenizer.inner
+
     def current(self) -> LanguageModel:
         """Call this once for each use, since for a module in memory it reads every weight."""
         if self._state_now() != self._state:

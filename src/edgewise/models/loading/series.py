@@ -31,6 +31,8 @@ class CheckpointFiles:
     """Where its own tokenizer is, if it has one."""
     signature: str | None
     """Changes whenever its weights may have. None for a model in memory."""
+    loaded_tokenizer: Any = None
+    """Its own, if a `PatchableModel` has loaded that already."""
 
     @staticmethod
     def of(checkpoint: Checkpoint, may_look_up: bool) -> "CheckpointFiles":
@@ -38,7 +40,8 @@ class CheckpointFiles:
         if isinstance(checkpoint.source, Loaded):  # its files may have changed since, so they give no signature
             saved = CheckpointFiles.of(replace(checkpoint, source=checkpoint.origin), may_look_up)
             own = None if checkpoint.source._spec.tokenizer else saved.tokenizer
-            return replace(saved, signature=None, tokenizer=own)
+            loaded = checkpoint.source._held.tokenizer if own else None
+            return replace(saved, signature=None, tokenizer=own, loaded_tokenizer=loaded)
         if not checkpoint.is_named:
             model = unwrapped(checkpoint.source) if isinstance(checkpoint.source, torch.nn.Module) else None
             name = getattr(model, "name_or_path", None)
@@ -48,6 +51,9 @@ class CheckpointFiles:
         files += [SavedAdapter.read(files[0]).base] if files[0].is_adapter else []
         signature = digest([each.commit or _file_states(each.name) for each in files])
         return CheckpointFiles(checkpoint.name, files[-1].config(), _with_tokenizer(files), signature)
+
+    def own_tokenizer(self) -> Any:
+        return self.loaded_tokenizer or load_tokenizer(self.tokenizer)
 
     def setting(self, name: str) -> Any:
         text_config = getattr(self.config, "get_text_config", lambda: self.config)()
@@ -96,16 +102,17 @@ def shared_tokenizer(
     All get one tokenizer, or a special token that only some put first would pass for a change in the circuit.
     """
     source = _chosen_tokenizer(files, folder, chat) if given is None else given
-    shared = load_tokenizer(source)
+    owner = next((each for each in files if each.tokenizer and each.tokenizer.name == source), None)
+    shared = owner.own_tokenizer() if owner else load_tokenizer(source)
     about = f"the tokenizer of {source}" if isinstance(source, str | Path) else "the given tokenizer"
     tokenizers, overridden = dict.fromkeys((each.name for each in files), source), []
-    for each in files:
-        if own := each.tokenizer and load_tokenizer(each.tokenizer):
+    behaviour = _behaviour(shared, chat)
+    for each in (each for each in files if each.tokenizer):
+        if each is owner or _behaviour(own := each.own_tokenizer(), chat) == behaviour:
+            tokenizers[each.name] = None
+        else:
             _require_same_vocabulary(shared, own, about, each.name)
-            if _behaviour(own, chat) == _behaviour(shared, chat):
-                tokenizers[each.name] = None
-            else:
-                overridden.append(each.name)
+            overridden.append(each.name)
     return tokenizers, list(_notices(files, about, overridden))
 
 
