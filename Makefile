@@ -25,6 +25,7 @@ bench: .venv/installed
 bench-peers: .venv/installed
 	$(BIN)/python -m benchmarks.peers.settled
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.peers.notebook
 
 bench-gpu: .venv/installed
 	$(BIN)/python -m benchmarks.gpu

@@ -5,6 +5,7 @@ import os
 import sys
 
 from benchmarks import engine, explaining, large_graph, many_subtasks, report, scaling, stats, training
+from benchmarks.commands import limits, table
 from benchmarks.neurons import cost
 
 BENCHMARKS = {
@@ -26,6 +27,9 @@ BENCHMARKS = {
         explaining.explain,
         cost.neurons,
         cost.neurons_memory,
+        limits.small_calls,
+        limits.cold_start,
+        table.commands,
     )
 }
 

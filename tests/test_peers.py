@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
+from benchmarks.peers import notebook
 from benchmarks.peers.__main__ import PEERS
 from benchmarks.peers.environments import REQUIREMENTS, version
 from benchmarks.peers.jobs import Job, Pair, Result, batches
@@ -55,6 +57,19 @@ def test_rounds_give_each_tools_median_and_range_and_keep_an_error():
     ]
 
 
+def test_a_notebook_call_is_held_to_the_fastest_peer_and_to_its_result():
+    ours = torch.tensor([[1.0, 2.0, 6.0]])
+
+    def cells(lens, nnsight, theirs):
+        taken = {"edgewise": (1, ours), "transformer-lens": (lens, ours + 5), "nnsight": (nnsight, theirs)}
+        (row,) = notebook.table_rows([{tool: {("sweep", 1): (s, [x])} for tool, (s, x) in taken.items()}])
+        return row[-2:]
+
+    assert cells(3, 2, ours) == ("2: met", "0e+00")
+    assert cells(3, 1.9, -ours) == ("2: MISSED", "2e+00 DIFFERS")
+    assert cells(3, 2, ours[:, :2])[1] == cells(3, 2, ours * torch.nan)[1] == "inf DIFFERS"
+
+
 def test_a_peer_that_failed_is_shown_with_its_error():
     table = markdown([Outcome(COMPARISON, OURS, {"fast": "ImportError: no"})])
     assert "| fast | did not run |" in table
@@ -73,7 +88,7 @@ def test_batches_hold_every_pair_once_and_no_padding():
     assert [[pair.clean for pair in batch] for batch in made] == [["x"], ["ab", "cd"], ["ef"], ["abcdefgh"]]
 
 
-@pytest.mark.parametrize("peer", PEERS)
+@pytest.mark.parametrize("peer", sorted({*PEERS, *notebook.PEERS}))
 def test_each_peer_is_pinned_with_the_pytorch_that_edgewise_is_timed_on(peer):
     def torch_pin(path):
         (pin,) = (line for line in path.read_text().splitlines() if line.startswith("torch=="))
