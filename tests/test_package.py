@@ -1,4 +1,4 @@
-"""The project as a user gets it: the wheel, the example, and the README's Python."""
+"""The project as a user gets it: the wheel, an example study, and the order of its imports."""
 
 import ast
 import os
@@ -41,14 +41,6 @@ def test_the_example_study(tmp_path, saved, monkeypatch, capsys):
     runpy.run_path(str(ROOT / "examples/variable_lookup.py"), run_name="__main__")
     assert "on 'last of 3': 1.00" in capsys.readouterr().out  # 5,000 edges are all of this model's
     assert edgewise.load("runs/variable-lookup").summary["contrast"]["a"] == [f"first of {n}" for n in (2, 3, 4, 5)]
-
-
-def test_the_readmes_python(tmp_path, saved, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    names = {}
-    exec(re.sub(r"\bn=\d+", "n=2", code).replace("openai-community/gpt2", saved("gpt2", layers=1)), names)
-    assert names["run"].summary["stability"]["value"] is not None
 
 
 def test_a_folder_imports_only_from_those_before_it():

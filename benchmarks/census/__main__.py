@@ -1,7 +1,7 @@
 """`python -m benchmarks.census [TYPE ...]`: every causal type of transformers, tiny and random, against plain hooks.
 
 Each is saved as its publisher saves it, with any vision tower and in any quantised format, and is loaded by name.
-With no types named, it also writes the table in docs/models.md. It fails if any type gets a wrong number.
+With no types named, it also writes the table in docs/reference/families.md. It fails if any type gets a wrong number.
 """
 
 import re
@@ -20,7 +20,7 @@ from benchmarks.census.tiny_models import MODEL_TYPES, NotBuiltError, tiny_model
 from edgewise import EdgewiseError
 from edgewise.models.loading.language_model import LanguageModel, load_model
 
-DOC = Path(__file__).parents[2] / "docs/models.md"
+DOC = Path(__file__).parents[2] / "docs/reference/families.md"
 REASONS = {
     "passes through": "Refused: a norm, a scale or a mixing acts on the stream itself",
     "No list of blocks": "Refused: no single residual stream was found",

@@ -70,7 +70,7 @@ def test_each_port_of_the_local_cluster_admits_only_the_holder_of_its_key():
 
 
 def test_the_slurm_recipe_overrides_each_of_dasks_limits_on_threads():
-    recipe = (Path(__file__).parents[2] / "docs/clusters.md").read_text()
+    recipe = (Path(__file__).parents[2] / "docs/runs.md").read_text()
     cpus, exported = re.search(r"job_cpu=(\d+)", recipe)[1], dict(re.findall(r"(\w+_THREADS)=(\d+)", recipe))
     limited = [name for name in dask.config.get("distributed.nanny.pre-spawn-environ") if name.endswith("_THREADS")]
     assert limited and exported == dict.fromkeys(limited, cpus)
