@@ -5,6 +5,9 @@ that were swapped for each other. A mean over pairs means something only if that
 
 A task with named spans goes by those, and the tokens between two spans are named after the earlier one. Otherwise
 tokens are counted from the prompt's end, where −1 is its last token, and +1 the first token of the answer.
+
+Under the default ablation, the tokens before a pair's first difference have no position. The positions' scores add up
+to their edge's under `eap` and `eap-ig`. Under `fisher` and `exact` they do not, since positions also act together.
 """
 
 from collections import Counter, defaultdict

@@ -137,7 +137,7 @@ class Engine(ABC):
 
     @abstractmethod
     def differences_from_mib(self) -> Iterator[str]:
-        """Why MIB would give another CPR and CMD for the same model and pairs. docs/mib.md explains each."""
+        """Why MIB would give another CPR and CMD for the same model and pairs. docs/methods.md lists each."""
 
     @abstractmethod
     def texts_of(self, pair: Pair) -> PairTexts: ...

@@ -2,6 +2,9 @@
 
 A checkpoint's piece holds all that it is: the weights, AdamW's moments and the measurements. `checkpoints/step-N` is
 the same model as a Hugging Face folder. It is made from the piece, and made again if it is damaged.
+
+A command can add checkpoints to a finished run, and each is trained again from the one before it. If the gap on its way
+differs by over 1% from the first time, that checkpoint has `strayed`, and is left out of the curve.
 """
 
 import json

@@ -1,6 +1,16 @@
 """What held-out sequences show of a model: its predictions, its heads, its residual stream, and interventions on it.
 
-docs/formation.md defines each figure.
+Each head's scores are these. A match is also measured one position before the closing bracket, as `…_predicting`.
+
+    bracket_match    its mean attention, from a closing bracket, on the matching open one
+    type_match       the same on all earlier open brackets of that type
+    previous_token   its mean attention on the token before
+    induction        on repeated random symbols, its attention on the token after the last occurrence
+    copying          how much more it raises a token's own logit than its partner's, leaving out the norms
+    ablation_cost    the rise in loss when it gives its mean output for that position
+
+The follow-ups use an eighth of the held-out tokens. Where positions are zeroed, trust the accuracy more than these
+scores, since a head that has fallen back to even attention can score higher than it did.
 """
 
 from collections.abc import Callable

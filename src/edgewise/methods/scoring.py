@@ -33,7 +33,7 @@ from edgewise.progress import ProgressCallback, ignore_progress, progress_share
 
 PROFILE_POWER = 0.25
 """Logarithms would let the many edges that do nothing decide how alike two circuits are, and the scores themselves
-would leave it to a handful. docs/fisher.md has the measurements behind this choice."""
+would leave it to a handful. docs/figures.md has the evidence for this choice."""
 
 _BYTES_PER_SCORE = 16  # about four copies, in float32
 _LEAST_ROOM = 2**27

@@ -1,4 +1,12 @@
-"""The rules by which text becomes tokens, and by which a prompt becomes a user's turn in a chat."""
+"""The rules by which text becomes tokens, and by which a prompt becomes a user's turn in a chat.
+
+- A prompt starts, once, with what its tokenizer puts first by itself, or else with its BOS. `--no-bos` adds nothing.
+- Prompt and answer are tokenised together. A prompt's trailing space moves to the answer, and so does a token that
+  holds some of each.
+- `--chat` sends the whole prompt, with its shots, as one user's turn. The answer stands where the template puts a
+  finished reply, outside any think block. A prompt that already has the template does not get it again.
+- A template that writes today's date is given 26 July 2024, so that a run can be repeated on any day.
+"""
 
 import json
 import re

@@ -1,4 +1,8 @@
-"""`--refine` and `--verify`: patching chosen edges exactly, to replace their estimated scores or to test them."""
+"""`--refine` and `--verify`: patching chosen edges exactly, to replace their estimated scores or to test them.
+
+An edge that is refined in one subtask is refined in all. `shared`, the knockouts and single examples' scores keep the
+estimates. Refined edges agree with exact patching by construction, so verify more edges than you refine.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -4,6 +4,8 @@ In `discover`, an example that has no corrupted prompt is *blanked*: its tokens 
 those that every such example starts or ends with. A partner would make the scores depend on what kind of example that
 was. An example that has no answer ends at its prompt, until pairs.py adds the model's own.
 Answers that are token ids are checked last, since they may have come from another model's tokenizer.
+
+A pair is left out, and counted, if its prompts are the same tokens, or if no token tells its answer from its wrong one.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,11 @@
-"""Judging a publication's claims: the rules, the intervals of accuracies that they use, and the runs that they read."""
+"""Judging a publication's claims: the rules, the intervals of accuracies that they use, and the runs that they read.
+
+- A claim about families at some α can fail only if the median noise ceiling is above that α.
+- A claim that pairs of cells differ holds if most are different, and fails if most are alike.
+- A claim of higher accuracy holds if the difference's interval is above 0, and fails if it is under 5 points.
+- A model that does no better than always giving the commonest answer gets no verdict on its behaviour.
+- A trained model's gap is its median over the last 500 steps, and it has reached the entropy at 0.005 or less.
+"""
 
 import math
 from collections import Counter

@@ -1,6 +1,8 @@
 """Accuracy: its confidence interval, its decay within a family, and Mantel's test of its link to the circuits.
 
 There are two accuracies: of the model's own reply, and *forced*, of the answer against the wrong answer.
+
+Where a subtask's accuracy is under 50% and its forced accuracy is 75% or more, its knockouts go by the forced one.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Every statistic of a stability study. docs/statistics.md describes each."""
+"""Every statistic of a stability study. results.py defines each."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

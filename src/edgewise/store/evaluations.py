@@ -63,18 +63,22 @@ class SubtaskFaithfulness(Record):
 
 class CircuitFaithfulness(Record):
     edges: int
+    """How many it has, without dead ends. In a knockout, how many were ablated."""
     metric: float
     faithfulness: Number
     """None if the whole model and the empty circuit score the same."""
     error: Number
+    """Its standard error, over independent examples."""
     random: IfPresent[list[Number]] = None
     """The faithfulness of random circuits of the same size."""
     accuracy: IfPresent[float] = None
+    """The share of examples on which the likeliest token is the answer's, at every scored token."""
     forced_accuracy: IfPresent[float] = None
     """The share of examples on which the answer is likelier than the wrong answer, of those that have one."""
     agreement: IfPresent[float] = None
     """The share of examples on which the circuit's likeliest tokens are the whole model's."""
     spread: IfPresent[Spread] = None
+    """The percentiles of single examples' faithfulness, since a mean hides failures."""
     by_subtask: IfPresent[dict[str, Number]] = None
     """Each subtask's faithfulness alone."""
     subtasks: IfPresent[dict[str, SubtaskFaithfulness]] = None
@@ -106,7 +110,9 @@ class CurvePoint(Record):
 
 class Curve(Evaluation):
     cpr: Number
+    """The area under faithfulness, with edges ranked by how much they help."""
     cmd: Number
+    """The area under |1 − faithfulness|, with edges ranked by size. Scores with no direction use that for `cpr` too."""
     differs_from_mib: IfPresent[list[str]] = None
     subtask: str | None
     curve: list[CurvePoint]

@@ -1,7 +1,10 @@
-"""A run's folder, which one process at a time writes to. docs/runs.md describes its files.
+"""A run's folder, which one process at a time writes to. docs/reference/format.md describes its files.
 
 The lock is the operating system's `flock`, which ends with its process, however that ends. A file system that has no
 `flock` gets a lease instead: a file that its holder keeps touching, and that anyone may take once it lies untouched.
+
+A dead holder's lease is taken over at once on its own machine, and otherwise within 45 seconds. A run that is suspended
+for 30 seconds can lose its folder in that way, and then stops.
 """
 
 import errno

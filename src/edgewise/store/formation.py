@@ -1,7 +1,4 @@
-"""What summary.json holds for `train` and `track`: what is measured of each checkpoint, of a training and of a sweep.
-
-docs/formation.md and docs/tracking.md define each figure.
-"""
+"""What summary.json holds for `train` and `track`: the figures of each checkpoint, of a training and of a sweep."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -25,8 +22,11 @@ class LayerFigures(Record):
     """One figure for each layer. Only a Dyck language has a depth."""
 
     ablation_cost: list[Number]
+    """The rise in loss when all its heads are ablated at once."""
     depth_correlation: IfPresent[Sequence[Number]] = None
+    """The absolute correlation of depth with the first principal component of the stream after it."""
     depth_probe: IfPresent[Sequence[Number]] = None
+    """The R² of a linear probe for depth there, on held-out sequences."""
 
 
 class Diagnostics(Record):
@@ -37,9 +37,12 @@ class Diagnostics(Record):
     gap_error: float
     loss: float
     readout_concentration: Number
+    """The last layer's largest absolute copying score, over the sum of its absolute copying scores."""
     layers: LayerFigures
     input_depth_probe: IfPresent[float] = None
+    """The same as `depth_probe`, on the embeddings."""
     accuracy: float
+    """How often the likeliest closing bracket is the right one, or a repeated token is predicted."""
     accuracy_at_other_periods: IfPresent[float] = None
     heads: dict[str, Matrix]
     """Each score, such as `copying` or `bracket_match`, as [layer, head]."""
@@ -145,6 +148,7 @@ class TrainingCourse(Record):
     """The language's entropy per token, which is the least loss that a model can expect."""
     gap: float
     loss_minus_floor: float
+    """The post's figure. Unlike the gap, it has the noise of sampled labels, and can be negative."""
     seconds_per_step: float
     reached: int | None
     """The step by which the gap first fell to the target."""

@@ -1,6 +1,9 @@
 """The problems and examples that a task is made of, and their named spans.
 
 A span is a part of a prompt that plays the same role in every example, however long each is.
+
+A span is given by its text, or by its characters as (start, stop). Spans with the same text take its occurrences in
+order, as in `S1=Tom; S2=Tom`, and may not overlap.
 """
 
 import json

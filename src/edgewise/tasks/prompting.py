@@ -2,6 +2,12 @@
 
 A prompt is the instruction, the shots, and then the question. Grading finds the answer in the reply, and checks it by
 exact match.
+
+- A reply is right if it starts with the answer, and the word or number ends there. For 91, "91." and "91, so" are
+  right, and "912", "91.5" and "91,000" are wrong. In scripts without spaces, a letter may follow.
+- Under chain of thought, and in a chat reply that has those words, the answer is what follows the last "the answer is".
+- With `choices`, case does not matter. The answer is the choice that starts the reply, or else the one after "the
+  answer is", or else the only one that is named. A reply with no answer counts as wrong.
 """
 
 import re

@@ -1,4 +1,13 @@
-"""Dask: starting workers on this machine or reaching a scheduler, and handing out jobs."""
+"""Dask: starting workers on this machine or reaching a scheduler, and handing out jobs.
+
+Each of `--workers` sees one GPU, or under `--device-map` an equal share of them, and they divide the CPU's threads.
+That cluster listens on 127.0.0.1, with no dashboard, and its TLS admits only the holder of a key that is made for the
+command.
+
+The driver waits for its first worker without limit, since a job may be long in a queue. Workers whose weights or dtypes
+differ stop the run, and so does a piece that four workers die on. A function of the user's is pickled, so the workers
+need its module.
+"""
 
 import asyncio
 import logging

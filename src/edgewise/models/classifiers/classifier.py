@@ -1,6 +1,13 @@
 """Loading a classifier, a masked language model, or a plain PyTorch network, with what reads its inputs.
 
 Loading chooses the network's graph, and proves it on a few random inputs.
+
+`kl` is over the classes, and a network with one output z has the two logits 0 and z. The floor is made of ordinary
+sentences, or of the task's inputs with their entries shuffled. A plain module gets images as [channel, height, width]
+from 0 to 1, unless `tokenizer=` gives a function that prepares them.
+
+On CUDA, edgewise turns `torch.backends.cudnn.allow_tf32` off while it runs a network. PyTorch's newer `fp32_precision`
+settings stand, if they were set first.
 """
 
 import re

@@ -8,6 +8,11 @@
 
 So each write is known as a short program of the model's own modules, such as a norm and then an MLP. Beside the
 stream, a program may take an embedding of its layer's own, or the keys and values that an earlier attention has left.
+
+An edge carries its source's output times every carry on its way. A layer's own embedding is part of `input`, and
+`patch` does not swap it. Where the stream has several lanes side by side, as in Qwen 4, an edge carries all of them.
+Past its budget of tokens, that model's attention breaks ties by the length of the padded row, so there a score can
+depend on its batch.
 """
 
 import re

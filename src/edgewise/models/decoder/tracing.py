@@ -6,6 +6,10 @@
 3. Try the ways to run it, from the best to the plainest: split into heads or whole, and packed or padded.
 4. Keep the first way that gives the traced output again, in a batch with another row and a cached prefix.
 5. Check the model as a whole. Its own forward pass is the truth in every check.
+
+The checks run on 16 tokens, or on enough to cross a sliding window of up to 1,024. The tolerance is 2e-3 in float32,
+1e-2 in float16 and 4e-2 in bfloat16. In 16 bits rounding grows from layer to layer, so the checks of the logits refuse
+nothing.
 """
 
 import re
@@ -35,7 +39,7 @@ from edgewise.models.tensors import widen
 
 _NO_LIMIT = 2**20  # the context of a model that states none
 TOLERANCE = {torch.float64: 1e-4, torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-"""The error that any one token may have, relative to its vector's length. docs/models.md has what rounding gives."""
+"""The error that any one token may have, relative to its vector's length. docs/figures.md has what rounding gives."""
 _MOST_ROUNDING = 0.02  # the most that is put down to rounding in a sublayer that is unusually sensitive to it
 _PROBE_LENGTH = 16
 _LEVELS = 1e-25, 1e25  # within these, float32 holds the outputs and gradients of a scaled stream

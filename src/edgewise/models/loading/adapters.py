@@ -2,6 +2,10 @@
 
 A saved adapter names its base model, but not what was done to that before training. Its weights' names and shapes show
 which class held it, and how many tokens it had.
+
+New tokens keep their embeddings if the adapter saved those. With only weights on top of them, they start from the mean
+embedding, and with neither they are left out. Adapters that add tokens to the prompt, or that depend on more than a
+layer's input, are refused.
 """
 
 import json

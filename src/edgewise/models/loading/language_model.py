@@ -1,6 +1,11 @@
 """Loading a language model by name, or adopting one that is already in memory.
 
 One in memory is taken out of its wrappers, and is given the interface of Hugging Face's models if it lacks that.
+
+A class of the user's own has its attention split into heads if that module's class has `Attention` or `Attn` in its
+name, and an attribute such as `n_head` counts them. A forward hook inside a sublayer is scored as part of it. Such a
+model's fingerprint includes its logits on a fixed input, so it can differ between devices and dtypes, and misses a
+change that has no effect on that input.
 """
 
 import copy

@@ -1,4 +1,10 @@
-"""Reading a checkpoint from the hub or a folder as it was published, with errors that say what to do."""
+"""Reading a checkpoint from the hub or a folder as it was published, with errors that say what to do.
+
+The config, the tokenizer and the weights all come from one commit. Weights are read from safetensors, or else from
+`.bin` files of which only the tensors are read. A multimodal model's towers are dropped once it is loaded. If the
+`kernels` package is installed, bitsandbytes itself fetches a kernel from the hub on some CPUs, though edgewise does not
+need it.
+"""
 
 import copy
 import inspect

@@ -147,6 +147,9 @@ def greater_than() -> Task:
     """A span of years must end after it starts (Hanna et al. 2023). There is a subtask for each template.
 
     The corrupted span starts in the year XX01, so nearly every end year fits it.
+
+    "The war lasted from the year 1732 to the year 17" accepts 33 to 99. Years that GPT-2 does not tokenise as a century
+    and two digits are left out.
     """
     subtasks = [
         Subtask(name, partial(_greater_than_example, text), labels={"template": name})
@@ -192,7 +195,11 @@ class _Prefix(NamedTuple):
 
 
 def dyck(k: int = 2, m: int = 8, context: int = 64, partition: str = "depth") -> Task:
-    """Prefixes of the language. The corrupted prompt changes the type of the innermost open bracket."""
+    """Prefixes of the language. The corrupted prompt changes the type of the innermost open bracket.
+
+    A prompt such as `([()` is answered with `]`, and the reply is forced to be a closing bracket. Subtasks go by that
+    bracket's depth, distance or type, and one that under 5% of sequences reach is left out.
+    """
     if not 1 <= k <= len(BRACKETS) or m < 1 or context < 2:
         raise EdgewiseError(f"Dyck needs k from 1 to {len(BRACKETS)}, m of 1 or more and a context of 2 or more.")
     if partition not in DYCK_PARTITIONS:
@@ -278,7 +285,11 @@ _PERIOD_CELLS = 8
 
 
 def induction(symbols: int = 32, periods: str | None = None, context: int = 64, partition: str = "repeated") -> Task:
-    """`periods` is written as on the command line, such as `8-32`. By default there is one, half the context."""
+    """A period of random symbols and the start of its repeat: `q f B m q f` is answered with ` B`.
+
+    The corrupted prompt has another symbol in that place, and the reply is forced to be a symbol. `periods` is written
+    as on the command line, such as `8-32`. By default there is one, half the context.
+    """
     lengths = sorted({*parse_numbers("periods", [periods])}) if periods else [context // 2]
     if not 2 <= symbols <= len(SYMBOLS):
         raise EdgewiseError(f"Induction needs from 2 to {len(SYMBOLS)} symbols, not {symbols}.")

@@ -330,7 +330,10 @@ SPORTS_PROMPTING = Prompting(
 
 
 def sports(*, random_cells: int = 5, seed: int = 0) -> Task:
-    """1,200 sentences, half of them plausible, split at random into disjoint cells."""
+    """Whether a sentence such as "Roger Federer served an ace." is plausible, after three worked examples.
+
+    There are 1,200 sentences, half of them plausible, split at random into disjoint cells.
+    """
     problems = []
     names = list(ATHLETES)
     for home, sport in enumerate(names):

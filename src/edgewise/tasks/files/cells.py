@@ -2,6 +2,13 @@
 
 An object's members and a list's items are read by a dotted path, in which -1 is the last item. Spans are
 `subject=Mary; verb=gave`, or an object or a list. Any list or object may have been saved as text.
+
+Accuracy accepts any answer of a list, and `prob-diff` sets all the right ones against all the wrong. Other metrics read
+the first of each.
+
+A table's answers have lost their spaces if any of them clearly starts a new word, as "Paris" does after "is". Then each
+gets a space, except where none can have stood: after white space or an opening bracket, before closing punctuation,
+inside a number or a formula such as "1+1=", and in scripts without spaces. To complete a word, give an `Example`.
 """
 
 import ast

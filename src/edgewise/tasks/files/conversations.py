@@ -6,6 +6,9 @@
     TRL         prompt and completion; or chosen and rejected, with or without a prompt
 
 A conversation is known by the shape of its cell, which may have been saved as text.
+
+Gemini's turns need `--column clean=contents`. A row borrows another's conversation as its corrupted prompt, unless
+`corrupted` holds one, or holds the text that replaces the user's last turn. Tool calls, images and shots are refused.
 """
 
 import re

@@ -3,6 +3,10 @@
 Folders of images, tensors and PyTorch datasets become the rows of a table, in which each input stands by its name. An
 image file is named by its path. An array in memory is named by a digest of its content, and can be found by that name
 for as long as its task exists. Reading a table of text imports this module, so it does not import NumPy.
+
+A table has `text` (or `sentence`, `review`, `input`) or `image` (or `path`, `file`, `filename`), and `label` (or
+`labels`, `class`). Tensors come as (inputs, labels, subtasks), and a dataset's item is such a tuple or a dict. Inputs
+in memory are limited to 2 GiB, and cannot be sent to workers.
 """
 
 import hashlib

@@ -2,6 +2,9 @@
 
 A column that the user named comes first, and the others go by their header's `Rank`. Two columns of equal rank that
 disagree are refused. A column of lower rank that disagrees gets a note.
+
+Headers match in any case, and with spaces or hyphens for underscores. One that only looks like answers, such as `gold`,
+is refused until `--column answer=gold` reads it, or `--column answer=` says that there are none.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence

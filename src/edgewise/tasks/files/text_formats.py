@@ -2,6 +2,11 @@
 
 A CSV file's separator is the one that splits a line into the expected headers. People save JSON and JSON Lines under
 each other's suffix, so the content says which it is.
+
+- Text is UTF-8. Separators are commas, semicolons, tabs or bars, or the one that a first line `sep=;` names.
+- A byte-order mark, CRLF, empty rows, a code fence and the index column that pandas saves change nothing.
+- A title above the table is skipped, if the header is among the first 20 rows that are not empty.
+- A row with too many or too few cells, a blank prompt or a stray quote stops the run, with its place and its mend.
 """
 
 import csv

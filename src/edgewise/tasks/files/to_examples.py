@@ -2,6 +2,10 @@
 
 Those are the EAP-IG library's greater-than pairs, and the tasks of BIG-Bench Hard (Suzgun et al. 2023), whose prompt
 files are read here too.
+
+Answers under `correct_idx` and `incorrect_idx` are token ids, and are scored as they are, with no shots and no chat
+template. They fit only the tokenizer that they came from, so a run shows their text, and refuses ids that seem to be
+another tokenizer's.
 """
 
 import re

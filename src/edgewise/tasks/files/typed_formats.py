@@ -1,4 +1,12 @@
-"""From the sources whose cells have types to a table: Parquet, rows in memory such as a DataFrame, and Excel."""
+"""From the sources whose cells have types to a table: Parquet, rows in memory such as a DataFrame, and Excel.
+
+A prompt or an answer that is not stored as text is read only if its spelling is certain. In Parquet and Python, that is
+an integer, a decimal, True or False. In Excel, it is a whole number of up to 15 digits with no special format. None and
+NaN are blank cells.
+
+Of a workbook, the one visible sheet that has the header is read, with its hidden rows and columns. A formula gives its
+last value.
+"""
 
 import io
 import re

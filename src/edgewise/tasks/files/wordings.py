@@ -2,6 +2,12 @@
 
 A template is text with a column's name in braces, and with {{ or }} for a brace itself. All that stands between two
 braces is that name, so nothing is evaluated. Each template gives one *wording* of the table.
+
+- The answer gets its leading space, and each column is a named span.
+- The corrupted prompt is another row's in the same wording, unless a column `corrupted_subject` stands in for
+  `{subject}`.
+- A row is one fact in all of its wordings, so it counts once, and never both chooses edges and tests them. In any file,
+  a column `same_fact` links rows in that way.
 """
 
 import re
