@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 class Placed(str):
@@ -23,6 +23,11 @@ def beside(section: str, *sentences: str) -> list[str]:
 
 FURTHER, NOTICES = "Further findings", "Notices"
 """The sections that have only sentences."""
+
+
+def copied(notices: Iterable[str], placed: Mapping[str, str] | None, prefix: str = "") -> list[str]:
+    """Another summary's notices. Those that were `placed` there do not lead here either."""
+    return [beside(NOTICES, prefix + each)[0] if each in (placed or {}) else prefix + each for each in notices]
 
 
 def visible(text: str) -> str:

@@ -34,7 +34,30 @@ def test_the_page_shows_what_the_summary_holds(show, tracked):
     assert [row["node"] for row in shown.marks("changes", "symbol")] == [n for n in third["changed"] if n != "input"]
     assert shown.hover("changes", "symbol", {"node": "a1.h2"})["factor"] == "0.001"
     shown.choose("changes", "comparison", "checkpoint-50 to checkpoint-500")
-    assert not shown.marks("changes", "symbol")
+    assert not shown.marks("changes", "symbol") and "No node changed" in shown.texts("changes")
+    assert [row[0] for row in shown.table("Nodes that changed")] == ["No node changed"]
+    assert shown.download("changes", "CSV").empty
+    shown.choose("changes", "comparison", "checkpoint-1000 to checkpoint-1500")
+    assert list(shown.download("changes", "CSV")["node"]) == ["a0.h1"]
+    assert "No node changed" not in shown.texts("changes")
+
+
+def test_nodes_have_one_order_and_one_share_and_their_course_is_one_table(show, tracked):
+    shown, summary = show(tracked.path / "report.html", 1280), tracked.summary
+    order = list(dict.fromkeys(row["node"] for row in shown.marks("nodes", "rect")))
+    assert order == [text for text in shown.texts("nodes") if text in order]
+    explored = {node: float(share) for node, share, _ in shown.rows("#circuit .largest")}
+    last = dict(zip(summary["nodes"], summary["checkpoints"][-1]["shares"], strict=True))
+    assert list(explored) == order and explored == pytest.approx({node: last[node] for node in order}, rel=1e-2)
+    assert [row[0] for row in shown.table("Nodes that changed")] == order[:2]
+    for sentence in tracked.findings:
+        named = re.findall(r"\b(?:a\d\.h\d|m\d|input)\b", sentence)
+        assert named == sorted(named, key=order.index), sentence
+    assert "likeness" not in shown.page.inner_text("body")  # that is another measure, which this run lacks
+    assert len([notice for notice in summary["notices"] if "Accuracy is under" in notice]) == 1
+
+    saved = shown.download("nodes", "CSV").pivot(index="step", columns="node", values="share")
+    assert saved.shape == (4, len(order)) and saved.loc[1500].to_dict() == pytest.approx(explored, rel=1e-2)
 
 
 def test_the_csv_files_name_their_checkpoints_and_nodes(tracked):

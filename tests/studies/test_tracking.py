@@ -260,13 +260,13 @@ def test_many_changes_are_summed_up_by_direction_and_layer(tracked):
     fell = [change("a20.h3", 0.2, 0.1), change("m25", 0.1, 0.05), change("a1.h0", 0.002, 0.001)]
     deep, shallow = (transformer_graph(layers, 4, 8, False) for layers in (30, 12))
     assert directions([*fell, change("input", 0.01, 0.04), change("m2", 0.01, 0.02)], deep) == [
-        "3 nodes fell, from 30.2% of all the scores to 15.1%. By their scores, they lie mostly in layers 20 to 25. "
+        "3 nodes fell, from 30.2% of all the scores to 15.1%, mostly in layers 20 to 25; "
         "2 nodes rose, from 2.0% of all the scores to 6.0%.",
     ]
     everywhere = [change(f"m{layer}", 0.1, 0.05) for layer in (0, 3, 6, 9, 11)]
     assert directions(everywhere, shallow) == ["5 nodes fell, from 50.0% of all the scores to 25.0%."]
     early = [change(f"m{layer}", 0.1, 0.05) for layer in range(4)]
-    assert directions(early, deep)[0].endswith("they lie mostly in layers 0 to 3.")
+    assert directions(early, deep)[0].endswith(", mostly in layers 0 to 3.")
 
 
 def test_the_lora_example(tmp_path, saved, monkeypatch, capsys):

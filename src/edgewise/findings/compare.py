@@ -76,7 +76,8 @@ def _what_was_compared(runs: Sequence[RunRow]) -> Iterator[str]:
         if len(distinct := set(values.values())) == 1:
             sentences.append(f"The {part} is {distinct.pop()}.")
         else:
-            sentences.append(f"The {part} is {listed([f'{value} in {name}' for name, value in values.items()])}.")
+            each = [f"{value} in {name}" for name, value in values.items()]
+            sentences.append(f"The {part} is {', and '.join(each) if len(each) == 2 else listed(each)}.")
     if sentences:
         yield " ".join(sentences)
 
@@ -158,9 +159,10 @@ def _score_findings(pair: RunPair) -> Iterator[str]:
     if len(pair.subtasks) > 1:
         verdicts = [subtask.verdict for subtask in pair.subtasks]
         different, alike = verdicts.count("different"), verdicts.count("alike")
-        yield (
+        yield from beside(
+            "between-runs",
             f"Of the {len(verdicts)} subtasks in both, the scores are different in {different}, alike in {alike}, and "
-            f"too noisy or untested in {len(verdicts) - different - alike}."
+            f"too noisy or untested in {len(verdicts) - different - alike}.",
         )
 
 

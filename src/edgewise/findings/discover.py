@@ -172,7 +172,7 @@ def discovery_notices(rows: RowCounts, found: FoundGroups) -> Iterator[str]:
     if rows.used < rows.given:
         yield f"Only the first {rows.used:,} of {rows.given:,} rows are used. If they are sorted, shuffle them."
     if repeats := rows.used - rows.distinct:
-        yield f"{counted(repeats, 'row repeats', 'rows repeat')} an earlier one, whose group it gets. It counts once."
+        yield f"{counted(repeats, 'row repeats', 'rows repeat')} an earlier one. Repeats count once, in one group."
     if lacking := rows.uncorrupted:
         which = f"{lacking[0]} has no corrupted prompt, so none is used" if len(lacking) < rows.used else ""
         how = (

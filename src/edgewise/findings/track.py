@@ -1,7 +1,7 @@
 """What a series of checkpoints shows, in plain sentences."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def track_findings(summary: Tracked, method: str, training: Training | None = No
     if len(summary.checkpoints) > 2 and summary.formed is not None:
         yield " ".join([when_it_formed(summary, method), *_against_training(summary, training)])
     if directions := list(_directions(summary.overall.nodes, summary.graph)):
-        yield " ".join(directions)
+        yield f"{'; '.join(directions)}."
     if summary.overall.scale and not 1 / MARGIN < summary.overall.scale < MARGIN:
         yield (
             f"The scores as a whole {_moved(summary.overall.scale)}, going by the median node. Each node's change is "
@@ -52,7 +52,7 @@ def when_it_formed(series: Series, method: str) -> str:
     if not series.settled:
         return f"The scores had not settled by {points[-2].label}: they still changed from there to {points[-1].label}."
     return (
-        f"The scores of `--method {method}` had settled by {series.settled.label}: from there on they are at least "
+        f"The {method} scores had settled by {series.settled.label}: from there on they are at least "
         f"{FORMED:.0%} of the way from the first checkpoint's to the last's."
     )
 
@@ -77,7 +77,7 @@ def appearances(series: Series) -> list[str]:
     nodes = series.in_order(starts)
     if not any(starts.values()):
         return beside("nodes", f"The largest nodes at the end matter from the start: {and_list(nodes)}.")
-    parts = "; ".join(f"{node} from {starts[node] or 'the start'}" for node in nodes)
+    parts = "; ".join(f"{and_list(list(group))} from {at or 'the start'}" for at, group in groupby(nodes, starts.get))
     return beside("nodes", f"The largest nodes at the end have at least half of their final share: {parts}.")
 
 
@@ -113,7 +113,7 @@ def _directions(changes: Sequence[NodeChange], graph: Graph) -> Iterator[str]:
         if group := [change for change in changes if ((change.factor.value or 0) > 1) == rose]:
             before, after = sum(change.before for change in group), sum(change.after for change in group)
             yield (
-                f"{counted(len(group), 'node')} {verb}, from {before:.1%} of all the scores to {after:.1%}."
+                f"{counted(len(group), 'node')} {verb}, from {before:.1%} of all the scores to {after:.1%}"
                 + _where(group, graph)
             )
 
@@ -128,7 +128,7 @@ def _where(changes: Sequence[NodeChange], graph: Graph) -> str:
     low, high = np.quantile(layers, [0.1, 0.9], weights=shares, method="inverted_cdf")
     if high - low > 0.75 * (graph.n_layers - 1):  # so wide a range locates nothing
         return ""
-    return f" By their scores, they lie mostly in {f'layer {low}' if low == high else f'layers {low} to {high}'}."
+    return f", mostly in {f'layer {low}' if low == high else f'layers {low} to {high}'}"
 
 
 def _moved(factor: float | None) -> str:
@@ -200,7 +200,7 @@ def _between_subtasks(series: Series) -> Iterator[str]:
 def _busiest_step(series: Series) -> Iterator[str]:
     before, after = max(pairwise(series.checkpoints), key=lambda both: len(both[1].changed))
     if after.changed and len(series.checkpoints) > 2:
-        yield f"Most nodes changed from {before.label} to {after.label}: {changed_nodes(series, after)}."
+        yield f"The step with most changes is from {before.label} to {after.label}: {changed_nodes(series, after)}."
 
 
 def _estimate(estimate: Interval) -> str:

@@ -24,6 +24,12 @@ def training_findings(summary: Training, series: Series) -> Iterator[str]:
     costs = ", ".join(f"{cost:.3f} for layer {i}" for i, cost in enumerate(last.layers.ablation_cost))
     yield from beside("layers", f"Ablating a whole layer raises the loss by {costs}.")
     yield from appearances(series)
+    if series.settled:
+        yield from beside(
+            "Checkpoints",
+            "By default `track` goes by Fisher scores, which can settle at another step. With "
+            f"`--method exact --n {summary.arguments['n']}` it has the scores of this page.",
+        )
     yield from beside("subtasks", *_stability_findings(last))
     yield from _withheld_findings(last)
     if summary.patching:
@@ -36,8 +42,8 @@ def sweep_findings(models: Sequence[SweptModel], target: float) -> Iterator[str]
     groups = {group: list(members) for group, members in groupby(models, lambda model: model.group)}
     best = min(models, key=lambda model: model.gap)
     yield (
-        f"{reached.total()} of the {len(models)} models reached a gap of {target:g}. The lowest at the end is "
-        f"{best.gap:.4f}, for {best.group} with seed {best.arguments['seed']}."
+        f"{reached.total()} of the {len(models)} models came within {target:g} nats of the least possible loss. The "
+        f"lowest gap at the end is {best.gap:.4f}, for {best.group} with seed {best.arguments['seed']}."
     )
     each_group = [
         f"{group}: {reached[group]} of {counted(len(seeds), 'seed')} "
@@ -71,8 +77,8 @@ def _convergence_findings(summary: Training) -> Iterator[str]:
         else f"It first fell to {target:g} by step {summary.reached:,}."
     )
     yield (
-        f"After {counted(last.step, 'step', 'steps')} the gap is {last.gap:.4f} ± {last.gap_error:.4f} nats, above the "
-        f"least loss that the language allows, {summary.floor:.5f}. {course}"
+        f"After {counted(last.step, 'step', 'steps')} the gap is {last.gap:.4f} ± {last.gap_error:.4f} nats: that is "
+        f"how far the loss is above the least possible, {summary.floor:.5f}. {course}"
     )
     if steps := [f"{step:,}" for step in summary.strayed or ()]:
         yield (

@@ -43,6 +43,7 @@ from edgewise.studies.compare import compare
 from edgewise.tasks.builtin.reasoning import OPERATORS, boolean_consistency
 from edgewise.tasks.prompting import STYLES
 from edgewise.tasks.registry import resolve_task
+from edgewise.text import copied
 
 # Section 4 and appendix C of the paper: two-operand addition, with a subtask for each pair of digit counts.
 
@@ -230,7 +231,7 @@ def boolean(study: CaseStudy, max_length: int, max_depth: int, accuracy_n: int, 
 
     return BooleanReproduction(
         **study.conclusions(claims),
-        notices=[f"{operators}: {notice}" for operators, run in grids.items() for notice in run.summary.notices or ()],
+        notices=_notices_of(grids),
         tables=[_stability_table(grids), _behaviour_table(paired)],
         contrasts={operators: _contrast(run) for operators, run in grids.items()},
         behaviours={
@@ -367,7 +368,7 @@ def chain_of_thought(
         claims.append(_prompting_claim(patching, comparison))
     return ChainOfThoughtReproduction(
         **study.conclusions(claims, _CAVEAT),
-        notices=[f"{name}: {notice}" for name, run in runs.items() for notice in run.summary.notices or ()],
+        notices=_notices_of(runs),
         tables=[_prompting_table(tests)],
         runs=rows,
         pairs=tests,
@@ -405,3 +406,8 @@ def _prompting_table(tests: Sequence[RunPair]) -> StoredTable:
         columns=["this", "minus this", "difference in stability", "t-test p", "block p"],
         rows=[[t.a, t.b, format_interval(t.difference), format_p(t.t_test_p), format_p(t.block_p)] for t in tests],
     )
+
+
+def _notices_of(runs: Mapping[str, StabilityRun]) -> list[str]:
+    summaries = {name: run.summary for name, run in runs.items()}
+    return [x for name, each in summaries.items() for x in copied(each.notices or (), each.placed, f"{name}: ")]

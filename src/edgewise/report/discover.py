@@ -102,9 +102,10 @@ def transfer_figure(summary: DiscoverySummary, transfer: GroupTransfer) -> Figur
     )
     is_signed = any((row["faithfulness"] or 0) < -0.25 for row in rows)
     chart = Grid(across, down, details).heat_map("faithfulness", ".2f", signed=is_signed)
+    sizes = " to ".join(f"{size:,}" for size in sorted({min(transfer.edges), max(transfer.edges)}))
     caption = (
-        f"A row is one group's circuit, of {min(transfer.edges):,} to {max(transfer.edges):,} edges, with every other "
-        "edge ablated. The whole model scores 1, and the empty circuit 0."
+        f"A row is one group's circuit, of {sizes} edges, with every other edge ablated. "
+        "The whole model scores 1, and the empty circuit 0."
     )
     return Figure("transfer", "Does a group's circuit work on the others?", caption, chart, {"cells": rows})
 

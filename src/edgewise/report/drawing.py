@@ -51,6 +51,7 @@ class Details:
     prompts: Sequence[Row] = ()  # each with the `circuits` that it is shown for
     no_prompts: str = ""  # why there are none
     descriptions: Sequence[Mapping[str, Row]] = ()  # for each circuit, by node
+    shares_of: Sequence[str] = ()  # if `node_scores` are shares: the nodes to list, in the order that the page has
 
 
 def explorer_data(
@@ -58,7 +59,7 @@ def explorer_data(
 ) -> dict[str, Any]:
     known = [{**details.more_edges, **circuits[0]}, *circuits[1:]]
     has_every_edge = all(len(circuit) == graph.n_edges for circuit in circuits)
-    node_scores, measure = details.node_scores, "Its score"
+    node_scores, measure = details.node_scores, "Its share" if details.shares_of else "Its score"
     if not any(node_scores):
         node_scores = [_sums_by_source(circuit, graph) for circuit in circuits]
         measure = "The sum over its edges out" + ("" if has_every_edge else " that are listed")
@@ -68,6 +69,7 @@ def explorer_data(
         "nodes": graph.nodes,
         "node_scores": [list(map(rounded, row or ())) for row in node_scores],
         "node_measure": measure,
+        "shares_of": details.shares_of,
         "has_every_edge": has_every_edge,
         "edges": details.edges,
         "scores": details.scores or [[] for _ in circuits],

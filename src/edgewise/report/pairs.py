@@ -21,7 +21,7 @@ from edgewise.report.drawing import (
 )
 from edgewise.report.figures import Control, Figure, Row, Table, choice, format_number, rounded
 from edgewise.report.nodes import MLP, Layout, Node, inner_nodes, is_head, node_map
-from edgewise.report.style import BLUE, GREY, ONE_ROW, ORANGE, PALETTE, SLATE, layered, restyled, tooltip
+from edgewise.report.style import BLUE, GREY, INK, ONE_ROW, ORANGE, PALETTE, SLATE, layered, restyled, tooltip
 from edgewise.stats.results import Differences, SideBySide
 from edgewise.stats.top_edges import OVERLAID_EDGES
 
@@ -124,7 +124,11 @@ def _nodes(outlines: SideBySide) -> Figure:
     rows = [node._asdict() | {"number": number} for number, node in enumerate(nodes)]
     cells = node_map(nodes, "difference", "max(-ends[0], ends[1]) || 1", "~%").transform_extent("difference", "ends")
     cells = cells.encode(tooltip("node", difference="+.2%"))
-    chart = alt.vconcat(_layer_bars(nodes, cells.width), cells, spacing=6).resolve_scale(color="independent")
+    has_zeros = any(0 in column and any(column) for column in zip(*scores, strict=True))
+    is_zero_in_one = "!scores[first][datum.number] != !scores[second][datum.number]"
+    crosses = cells.transform_filter(is_zero_in_one).mark_text(text="×", fontSize=16, stroke="white", strokeWidth=0.4)
+    marked = alt.layer(cells, crosses.encode(alt.ColorValue(INK))) if has_zeros else cells
+    chart = alt.vconcat(_layer_bars(nodes, cells.width), marked, spacing=6).resolve_scale(color="independent")
     chart = chart.transform_calculate(
         difference="scores[first][datum.number] / totals[first][second] "
         "- scores[second][datum.number] / totals[second][first]",
@@ -152,6 +156,7 @@ def _nodes(outlines: SideBySide) -> Figure:
         f"The bars are {bars}. A node is blue if it scores higher in the first circuit, and orange if in the second, "
         "as a share of the top edges' scores."
     )
+    caption += " A cross marks a node whose score is zero in only one of the two." * has_zeros
     return Figure(
         *("head-differences", title, caption, chart, {"nodes": rows}),
         lookups={"scores": scores, "totals": totals},

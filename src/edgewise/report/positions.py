@@ -19,6 +19,8 @@ from edgewise.store.summaries import Positions
 if TYPE_CHECKING:
     pass
 
+_RECOVERY = "Recovery is how far that moves the metric from its corrupted value (0%) to its clean one (100%)."
+
 
 def position_figures(positions: Positions, differences: Sequence[Differences]) -> Iterator[Figure]:
     yield _one_circuit(positions)
@@ -153,11 +155,8 @@ def patching_figures(patching: PatchingResult) -> Iterator[Figure]:
     details = tooltip("layer", "position", recovery=".3f", error=".3f")
     grid = Grid(Categories("position", title, labels), Categories("layer", "read by layer", layers), details)
     chart = grid.heat_map("recovery", ".0%", signed=True)
-    caption = (
-        "The corrupted prompt is run with the clean run's residual stream patched in at one place. Recovery is how far "
-        "that moves the metric from its corrupted value (0%) to its clean one (100%)."
-    )
-    yield Figure("patched-stream", "Patching the residual stream", caption, chart, {"stream": stream})
+    caption = f"The corrupted prompt is run with the clean run's residual stream patched in at one place. {_RECOVERY}"
+    of_stream = Figure("patched-stream", "Patching the residual stream", caption, chart, {"stream": stream})
 
     heads = patched_heads(patching)
     numbers = Categories("head", "head", sorted({cell["head"] for cell in heads}))
@@ -165,10 +164,11 @@ def patching_figures(patching: PatchingResult) -> Iterator[Figure]:
     base = Grid(numbers, Categories("layer", "layer", layers), details, 270).heat_map("recovery", ".0%", signed=True)
     maps = [base.transform_filter(place=place).properties(title=f"at the {place}") for place in patching.heads]
     caption = (
-        "The same for one head's output, patched at the swap, where the two prompts differ, or where the answer is "
-        "predicted. Head 0 of layer 1 is called a1.h0."
+        "The corrupted prompt is run with one head's clean output patched in: at the swap, where the two prompts "
+        f"differ, or where the answer is predicted. {_RECOVERY} Head 0 of layer 1 is called a1.h0."
     )
     yield Figure("patched-heads", "Patching heads", caption, panelled(*maps, columns=2), {"heads": heads})
+    yield of_stream
 
 
 def recoveries(patched: Recovery) -> Iterator[tuple[int, Row]]:

@@ -10,7 +10,7 @@ import altair as alt
 from edgewise.circuits.graph import Graph
 from edgewise.findings.track import changed_nodes
 from edgewise.report.circuit import score_key
-from edgewise.report.drawing import circuits_figure
+from edgewise.report.drawing import Details, circuits_figure
 from edgewise.report.figures import (
     MISSING,
     Control,
@@ -96,15 +96,19 @@ def course_figure(series: Series) -> Figure:
         "Bands are 95% intervals, and faint lines are single subtasks. The similarity of two checkpoints is taken on "
         "different halves of the examples, so noise keeps even one's similarity to itself below 1."
     )
-    return Figure("course", "Accuracy and similarity at each checkpoint", caption, chart, {"course": rows})
+    title, labels = "Accuracy and similarity at each checkpoint", [point.label for point in series.checkpoints]
+    return Figure("course", title, caption, chart, {"course": rows}, lookups={"labels": labels})
 
 
 def settled_mark(series: Series, x: alt.X) -> list[alt.Chart]:
-    """A labelled line at the checkpoint by which the scores had settled, if they did."""
+    """A labelled line at the checkpoint by which the scores had settled, if they did.
+
+    On an axis of labels, the figure needs them as the lookup `labels`.
+    """
     if not series.settled:
         return []
-    # The label of a checkpoint is the user's text, so it goes into data.
-    place = alt.Chart(alt.InlineData([_place(series.settled)])).encode(x)
+    at = f"labels[{series.formed}]" if x.shorthand == "checkpoint:N" else str(series.settled.step)
+    place = ONE_ROW.transform_calculate(step=at, checkpoint=at).encode(x)
     label = "settled" if series.settled.step is None else f"settled by {series.settled.step:,}"
     return [place.mark_rule(color=INK, strokeDash=[4, 3]), place.mark_text(y=0, dy=-6, text=label, fontSize=11)]
 
@@ -259,7 +263,14 @@ def tracked_circuit_figure(summary: TrackSummary) -> Figure:
     labels, circuits = [each.label for each in summary.checkpoints], [each.top_edges for each in summary.checkpoints]
     slider = choice("checkpoint", "checkpoint", labels, len(labels) - 1, is_slider=True)
     caption = f"The edges with the largest scores, for the whole task. {score_key(dict(summary.arguments))}"
-    return circuits_figure("circuit", "The circuit at each checkpoint", caption, circuits, summary.graph, slider)
+    title = "The circuit at each checkpoint"
+    return circuits_figure("circuit", title, caption, circuits, summary.graph, slider, details=shares_of(summary))
+
+
+def shares_of(series: Series) -> Details:
+    """So that the explorer gives a node the figure and the place that it has on the rest of the page."""
+    nodes = series.in_order(each.node for each in series.important)
+    return Details([point.shares for point in series.checkpoints], shares_of=nodes)
 
 
 def comparisons(series: Series) -> dict[str, Sequence[NodeChange]]:

@@ -31,7 +31,7 @@ from edgewise.report.style import (
     tooltip,
     y_of,
 )
-from edgewise.report.track import series_sections, settled_mark
+from edgewise.report.track import series_sections, settled_mark, shares_of
 from edgewise.store.formation import CheckpointSummary, FollowUps, Outcome, TrainingSummary
 from edgewise.tasks.builtin.completions import BRACKETS
 
@@ -155,7 +155,8 @@ def checkpoint_figures(run: TrainingSummary) -> Iterator[Figure]:
     sign = helping_sign(run.metric)
     circuits = [{e: sign * x for e, x in zip(run.edges, point.circuit, strict=True)} for point in run.checkpoints]
     caption = f"These are exact scores under {run.metric}. {sign_sentence('exact', run.metric)}"
-    yield circuits_figure("circuit", "The circuit over training", caption, circuits, run.graph, _step_slider(run))
+    title, details = "The circuit over training", shares_of(run.series) if run.series else None
+    yield circuits_figure("circuit", title, caption, circuits, run.graph, _step_slider(run), details=details)
     yield attention_figure(run, _step_slider(run))
     if run.checkpoints[-1].stability:
         yield _subtasks(run.checkpoints)

@@ -39,7 +39,7 @@ from edgewise.store.store import Store, part_of
 from edgewise.store.summaries import StabilitySummary
 from edgewise.studies.results import Run, as_run
 from edgewise.studies.stability import run_study
-from edgewise.text import listed
+from edgewise.text import NOTICES, beside, copied, listed
 from edgewise.workers.pool import ModelWorkers, Scope
 
 _DRAWN_EDGES = 100
@@ -213,8 +213,8 @@ def _conditions_of(run: Run) -> list[object]:
 
 
 def measure_runs(runs: CheckpointRuns) -> tuple[Tracked, list[str]]:
-    """What is measured along the series, and the notices of its runs."""
-    scored, grades, notices, first_with = list[ScoredCheckpoint](), list[Grades](), dict[str, None](), dict[str, str]()
+    """What is measured along the series, and the notices of its runs. Only the last run's qualify the answer."""
+    scored, grades, notices, first_with = list[ScoredCheckpoint](), list[Grades](), dict[str, str](), dict[str, str]()
 
     def stages() -> Iterator[tuple[Stage, Subtasks]]:
         """Notes what the summary needs of each run, which is then dropped."""
@@ -223,7 +223,8 @@ def measure_runs(runs: CheckpointRuns) -> tuple[Tracked, list[str]]:
             grades.append(
                 {r.prompt: bool(r.correct) for result in each.run._scores.subtasks for r in result.record.graded}
             )
-            notices.update(dict.fromkeys(each.run._record.notices or ()))
+            for notice in each.run._record.notices or ():
+                notices.setdefault(_subject(notice), f"At {label}: {notice}")
             yield _stage(each, label), scores_with_origins(each.run._scores)
 
     last = runs.last.run
@@ -237,7 +238,14 @@ def measure_runs(runs: CheckpointRuns) -> tuple[Tracked, list[str]]:
         accuracy_change=_accuracy_change(grades[0], grades[-1]),
         floor_likeness=_floor_likeness(last),
     )
-    return tracked, list(notices)
+    own = last._record.notices or []
+    earlier = [notice for subject, notice in notices.items() if subject not in map(_subject, own)]
+    return tracked, [*copied(own, last._record.placed), *beside(NOTICES, *earlier)]
+
+
+def _subject(notice: str) -> str:
+    """Its first sentence without the numbers, which differ from one checkpoint to the next."""
+    return re.sub(r"\d+", "", notice.partition(". ")[0])
 
 
 def _stage(each: CheckpointRun, label: str) -> Stage:

@@ -152,7 +152,8 @@ def _drawing(found: Explanation) -> Figure:
             f" Alone, these keep {share(drawn.keeps)} of the change. Their knockout removes {share(drawn.removes)}."
         )
     title = "The circuit's core" if found.circuit.size > len(sites) else "The circuit"
-    return Figure("circuit", title, caption, _chart(layout), data, exported=lambda: plotted)
+    tables = {"nodes": ["node", "position"], "edges": ["from", "to"]}
+    return Figure("circuit", title, caption, _chart(layout), data, exported=lambda: plotted, tables=tables)
 
 
 def _chart(layout: Layout) -> alt.LayerChart:

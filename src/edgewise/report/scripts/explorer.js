@@ -47,10 +47,12 @@ class Explorer {
     if (matches.length) return [note("Did you mean one of these?"), element("p", {}, matches.map((each) => this.link(each)))];
     const missing = typed.includes("->") ? `The page holds no score for ${typed}: it has only large edges.` : `No node is called ${typed}.`;
     const scored = this.data.nodes.map((node) => [node, this.scoreOfNode(node, this.circuit)]);
-    const largest = largestFirst(scored.filter(([, score]) => score)).slice(0, 12);
+    const shares = this.data.shares_of.map((node) => [node, this.scoreOfNode(node, this.circuit)]);
+    const largest = shares.length ? shares : largestFirst(scored).slice(0, 12);
+    const title = shares.length ? "The important nodes' shares" : "Nodes with the largest scores";
     return [
       note(`${typed ? missing : ""} Click a node or an edge, or search for it by name.`),
-      largest.length && this.bars("largest", "Nodes with the largest scores", largest, (node) => this.link(node)),
+      largest.length && this.bars("largest", title, largest, (node) => this.link(node)),
     ];
   }
 
