@@ -1,4 +1,4 @@
-"""The results of the statistics, as they are stored in summary.json. docs/statistics.md explains each figure.
+"""The results of the statistics, as they are stored in summary.json. docs/methods.md explains the figures.
 
 A figure that does not exist is None. A matrix is [subtask, subtask], in the order of `subtasks`.
 """
@@ -91,17 +91,17 @@ class SubtaskRow(SparseRecord):
     prompt_tokens: float
     # A `circuit` run lacks these three.
     weight: Number = None
-    ceiling: Number = None
-    family: int | None = None
+    ceiling: Number = None  # the noise ceiling
+    family: int | None = None  # an index into `families`
     # The rest is known from its examples and responses.
     accuracy_n: int = 0
     forced_accuracy: Number = None
-    no_answer: int = 0
+    no_answer: int = 0  # the responses that gave no answer
     response_tokens: Number = None
     scored_tokens: Number = None
-    resized: int = 0
-    merged: int = 0
-    left_out: dict[str, int] = Field(default_factory=dict)
+    resized: int = 0  # the pairs whose prompts differ in length
+    merged: int = 0  # the pairs whose answer shares a token with the prompt
+    left_out: dict[str, int] = Field(default_factory=dict)  # how many examples were not scored, by reason
     distinct_responses: int | None = None
 
 
@@ -201,7 +201,7 @@ class FamilyFit(Record):
     x_label: str
     x: list[float]
     y: list[float]
-    fit: Decay
+    fit: Decay  # of accuracy as y = b − c·0.95^(a·x), which fits five points well by chance
 
 
 class Mantel(Record):
@@ -211,9 +211,9 @@ class Mantel(Record):
 
 
 class MantelTests(Record):
-    accuracy: Mantel | None
-    given_length: Mantel | None
-    given_ceiling: Mantel | None
+    accuracy: Mantel | None  # between 1 − K and the gap in accuracy, over pairs of subtasks
+    given_length: Mantel | None  # the same, with the gap in prompt length regressed out
+    given_ceiling: Mantel | None  # the same, with the noise ceiling regressed out
 
 
 class CoreEdge(Record):
@@ -336,29 +336,29 @@ class SharedMeasure(Measure):
 class StabilityStatistics(Record):
     analysis: AnalysisSettings
     subtasks: list[SubtaskRow]
-    similarity: Matrix
+    similarity: Matrix  # K, whose 95% interval is in the next two
     similarity_low: Matrix
     similarity_high: Matrix
-    corrected: Matrix
-    p_values: Matrix
-    verdicts: list[list[Verdict | None]]
-    n_needed: list[list[int | None]]
+    corrected: Matrix  # K over the geometric mean of the two ceilings, and null where that is under 0.2
+    p_values: Matrix  # unadjusted, against "the same scores, up to scale"
+    verdicts: list[list[Verdict | None]]  # from the knockouts
+    n_needed: list[list[int | None]]  # for a pair that is too noisy, the n that should settle it
     pairs: VerdictCounts
     overlapping: IfPresent[list[tuple[str, str]]] = None  # edgewise 0.1.0 did not store this
     stability: Stability
-    partitions: list[Partition]
+    partitions: list[Partition]  # the subtasks as scored, and pooled by each label
     infimum: Infimum | None
     contrast: Contrast | None
-    families: list[Family]
+    families: list[Family]  # the connected components of K ≥ α, or of `shared` ≥ α, largest first
     sweep: AlphaSweep
-    tsne: list[tuple[float, float] | None] | None
+    tsne: list[tuple[float, float] | None] | None  # a point for each subtask, where gaps between clusters mean little
     fits: list[FamilyFit]
     mantel: MantelTests
-    core: SharedCore | None
-    differences: list[Differences]
+    core: SharedCore | None  # the edges that are among the top of every subtask
+    differences: list[Differences]  # of up to 66 pairs, from the clearest
     side_by_side: SideBySide | None
     # Versions up to 0.2.0 stored none of these three. A run whose knockouts were turned off lacks only the second.
-    dissociation: IfPresent[Matrix] = None
+    dissociation: IfPresent[Matrix] = None  # D, and null for a pair that was not tested
     knockouts: IfPresent[list[PairTest]] = None
     groups: IfPresent[list[list[str]]] = None  # of subtasks that share a circuit, largest first
     # Only a study of Fisher scores has the rest.

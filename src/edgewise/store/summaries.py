@@ -1,4 +1,4 @@
-"""What summary.json holds for each command, but for those in formation.py. docs/runs.md describes the keys."""
+"""What summary.json holds for each command, but for those in formation.py. The reference is written from these."""
 
 from functools import cache
 from importlib.metadata import version
@@ -73,7 +73,9 @@ class ModelRecord(Record):
     source: str | None
     """The name or path that a later command can load it by. None for a model that was given in memory."""
     revision: str | None
+    """The hub's commit. For an adapter, it is the adapter's."""
     fingerprint: str
+    """A digest of the weights and the config, by which a later command knows the model."""
     device: str
     dtype: str
     exact_dtype: IfPresent[str] = None
@@ -189,7 +191,9 @@ class ScoringSummary(Summary):
     model: ModelRecord
     graph: StoredGraph
     n: int
+    """The examples that were scored."""
     seconds: float
+    """From tokenising to finished scores."""
     subtask_names: IfPresent[list[str]] = None
     subtask_blocks: IfPresent[dict[str, int]] = None
     """How many blocks each subtask's examples were dealt into, with any that stayed empty."""
