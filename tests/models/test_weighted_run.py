@@ -66,6 +66,17 @@ def test_gradients_equal_finite_differences_where_the_twin_has_no_hooks(model_ty
     assert gradient @ direction == pytest.approx((above - below) / 2, rel=1e-3)
 
 
+def test_runners_that_share_their_memory_give_what_a_new_one_does():
+    experiment = Experiment(tiny.model("gpt2").transformer, tiny.pairs()[:3], "kl", 1)
+    for batch, share in zip(experiment.batches(), (1, 0.12, 0.6), strict=True):
+        weights, objective = random_weights(batch.model.graph, share), experiment.metric_on(batch).objective
+        shared, new = experiment.runner_on(batch), CircuitRunner(batch.model, batch.packed, batch.corrupted)
+        final = shared.run(weights, batch.clean)
+        found, expected = (runner.gradient(weights / 2, batch.clean, objective) for runner in (shared, new))
+        np.testing.assert_allclose(found, expected, atol=1e-12, rtol=0)
+        torch.testing.assert_close(final, new.run(weights, batch.clean), atol=1e-12, rtol=0)
+
+
 def test_the_gradient_in_16_bits_is_near_that_in_64():
     weights = random_weights(tiny.model("llama").transformer.graph, 1)
     experiments = (

@@ -73,7 +73,8 @@ def score_gradient(scores: ByEdge, size: float, weight_gradient: Callable[[ByEdg
     weights = soft_mask(scores, size)
     weights[weights < _LEAST_WEIGHT] = 0
     at_weights, slopes = weight_gradient(weights), weights * (1 - weights) / TEMPERATURE
-    return slopes * (at_weights - slopes @ at_weights / slopes.sum()) if slopes.any() else slopes
+    # `slopes @ at_weights` would wake NumPy's BLAS threads, which then spin on the cores that the next step needs.
+    return slopes * (at_weights - np.average(at_weights, weights=slopes)) if slopes.any() else slopes
 
 
 @dataclass(frozen=True, eq=False)
