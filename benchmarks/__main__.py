@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 
-from benchmarks import engine, explaining, large_graph, many_subtasks, report, scaling, stats, training
+from benchmarks import engine, explaining, large_graph, many_subtasks, pruning, report, scaling, stats, training
 from benchmarks.commands import limits, table
 from benchmarks.neurons import cost
 
@@ -18,6 +18,7 @@ BENCHMARKS = {
         engine.fisher_memory,
         engine.long_response,
         engine.pruning,
+        pruning.prune_ioi,
         scaling.scaling,
         stats.statistics,
         report.report,

@@ -9,7 +9,6 @@ published  the heads of Wang et al. 2022 and Hanna et al. 2023, run alone and kn
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -32,7 +31,8 @@ from edgewise.pipeline.reloading import reload_scorer, reload_task
 from edgewise.studies.results import as_run
 
 TASKS, TARGET = ("ioi", "greater-than"), 0.9
-MOST_EDGES = {"ioi-kl": 535}  # so that speed is not bought with a larger circuit
+# So that speed is not bought with a worse circuit.
+MOST_EDGES, LEAST_FAITHFUL = {"ioi-kl": 535}, {"ioi-kl": 0.925}  # the second is 0.93 before rounding
 
 
 def prune_ioi() -> list[Row]:
@@ -50,18 +50,20 @@ def scored(runs: Path, task: str) -> Path:
 
 
 def prune(folder: Path) -> list[Row]:
-    shutil.rmtree(folder / "masks", ignore_errors=True)  # or nothing would be trained
+    for earlier in [*folder.glob("pieces/mask-*"), *folder.glob("pruned*.json")]:
+        earlier.unlink()  # or nothing would be trained, and an older circuit would be knocked out
     command = [sys.executable, "-m", "edgewise", "prune", folder, "--faithfulness", str(TARGET), "--device", "cpu"]
     started = time.perf_counter()
     with (folder / "printed.json").open("w") as printed, subprocess.Popen(command, stdout=printed) as process:
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
     minutes, found = (time.perf_counter() - started) / 60, json.loads((folder / "printed.json").read_text())
+    least = LEAST_FAITHFUL.get(folder.name, TARGET)
     return [
         Row("time", minutes, "minutes", 4),
         Row("peak memory", usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20), "GiB", 4),
         Row("the circuit", found["edges"], "edges", MOST_EDGES.get(folder.name)),
-        Row(f"its faithfulness on unseen pairs (± {found['error']:.3f})", found["faithfulness"], "", least=TARGET),
+        Row(f"its faithfulness on unseen pairs (± {found['error']:.3f})", found["faithfulness"], "", least=least),
         Row("that of as many of EAP-IG's top edges", found["unlearned"]["faithfulness"], ""),
         Row("the overlap of two seeds' circuits", found["seeds"]["overlap"], ""),
     ]
