@@ -4,6 +4,7 @@ Everything else that a test of a whole command does is a public call. So a redes
 """
 
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -20,6 +21,7 @@ from edgewise.options.groups import HardwareOptions, ModelSpec, ScoringOptions
 from edgewise.pipeline import exact, faithfulness, knockouts, masks, pairs, pieces, positions, preview, score
 from edgewise.pipeline.redraw import split_examples
 from edgewise.pipeline.reloading import reload_scorer, reload_task
+from edgewise.progress import ProgressDisplay
 from edgewise.report import page
 from edgewise.store import folder
 from edgewise.store.store import Store
@@ -240,6 +242,13 @@ def watch_pairs(patch, before):
 def watch_batches(patch, before):
     """`before` gets the number of tokens in each batch that a language model takes."""
     _before(patch, Transformer, "embed", lambda _, tokens, *__: before(len(tokens)))
+
+
+def watch_progress(patch):
+    """Gives a list, which gets for each bar a list of the fractions that it is advanced by."""
+    bars = []
+    patch.setattr(ProgressDisplay, "bar", lambda *_, **__: bars.append([]) or nullcontext(bars[-1].append))
+    return bars
 
 
 def watch_replies(patch, before):

@@ -135,6 +135,7 @@ def test_later_commands_give_of_a_compact_run_what_they_do_of_a_dense_one(compac
             "mib": json.loads((tmp_path / "scores.json").read_text()),
             "described": repr(described),
             "examples": run.example_scores(**quiet).to_dict("list"),
+            "of edges": run.example_scores(edges=["a1.h1->logits"], subtask="A", **quiet).to_dict("list"),
             "core": edgewise.analyze(run, top=4).summary["core"],
         }
 

@@ -68,6 +68,16 @@ def test_the_batch_is_halved_once_and_for_all(room, saved, capsys, fail, options
     assert capsys.readouterr().err.count("Memory ran out, so batches are now of") == 1  # not in the second subtask
 
 
+@pytest.mark.parametrize("is_compact", [False, True])
+def test_progress_stands_still_while_work_is_done_again(room, monkeypatch, is_compact):
+    """The short rows' batches fit, and have been counted by the time that one of the long rows does not."""
+    if is_compact:
+        seams.compact_storage(monkeypatch, sampled=20, largest=10)
+    bars, failed = seams.watch_progress(monkeypatch), room(75)
+    study(task=task(*[5] * 10, 38, 38), accuracy_n=0, batch_tokens=100)
+    assert failed and all(min(each) > -1e-9 and sum(each) == pytest.approx(1) for each in bars)
+
+
 def test_an_example_that_cannot_fit_is_named_after_one_try_of_the_rest(room):
     failed = room(60)
     with pytest.raises(EdgewiseError, match="Example 3 of subtask 'first', with 82 tokens, does not fit in memory"):

@@ -124,7 +124,8 @@ def score_examples(
     elif edges:
         columns = graph.edge_numbers(edges)
     examples, score = ExampleCollector(graph, columns), partial(score_function(options.method_name), options=options)
-    sum_blocks(experiment, score, on_progress, profiles=not edges, on_batch=examples.add)
+    kept = sampled_edges(graph.n_edges) if columns is None else columns
+    sum_blocks(experiment, score, on_progress, profiles=not edges, on_batch=examples.add, kept=kept)
     return examples.result()
 
 

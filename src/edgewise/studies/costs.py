@@ -114,10 +114,12 @@ class Study:
     def memory(self) -> dict[str, int]:
         options = self.plan.scoring
         response_tokens = response_limit(options, self.plan.task.prompting) or LONG_RESPONSE * options.chat
-        memory = self.workers.call(_model_memory, [_lengths(drawn, response_tokens) for drawn in self.subtasks])
+        lengths = [_lengths(drawn, response_tokens) for drawn in self.subtasks]
+        memory = self.workers.call(_model_memory, lengths)
         memory["the scores"] = self._scores_bytes
         if is_large(self.n_edges):
-            memory["work on every edge"] = (_BYTES_AT_WORK + 4 * len(self.subtasks)) * self.n_edges
+            positions = max(run for own in lengths for run, _ in own) if self.plan.positions else 1
+            memory["work on every edge"] = (_BYTES_AT_WORK + 4 * len(self.subtasks)) * positions * self.n_edges
         return memory
 
     def disk(self) -> int:
