@@ -161,14 +161,15 @@ def test_overlap_is_at_its_ceiling_only_for_subtasks_that_use_the_same_neurons()
     [
         (0.8, 0.1, 0.05, 0.2, "but different neurons"),
         (0.8, 0.75, 0.05, 0.2, "and the same neurons"),
-        (0.1, 0.1, 0.05, 0.2, "does not settle"),
+        (0.2, 0.2, 0.05, 0.2, "does not settle"),
+        (0.03, 0.03, 0.05, 0.2, "a and b can do without"),
         (0.8, 0.4, 0.3, 0.2, "does not settle"),
         (0.8, 0.4, 0.05, 0.6, "and the same neurons"),
     ],
 )
 def test_the_finding_needs_sure_knockouts(own, other, error, margin, words):
     pairs = [NeuronPair(names=("a", x), same_mlps=0.9, overlap=y, ceiling=0.8) for x, y in (("b", 0.4), ("c", 0.3))]
-    damages = {(of, on): Estimate(value=own if of == on else other) for of in "ab" for on in "ab"}
+    damages = {(of, on): Estimate(value=own if of == on else other, high=own + error) for of in "ab" for on in "ab"}
     knockouts = [NeuronKnockout(of=of, on=on, n=8, damage=damage) for (of, on), damage in damages.items()]
     d = Estimate(value=own - other, low=own - other - error, high=own - other + error)
     untested = NeuronSummary(count=90, top=[], by_subtask={}, compared=9, pairs=pairs, knockouts=[])

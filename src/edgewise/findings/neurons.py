@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from edgewise.options.groups import AnalysisOptions
 from edgewise.stats.neurons import NeuronPair, NeuronSummary, judge_neurons, least_shared
-from edgewise.text import counted
+from edgewise.text import and_list, counted
 
 _WHICH = {"different": ", but different neurons:", "alike": ", and the same neurons:"}
+_LITTLE_DAMAGE = 0.1
 
 
 def neuron_findings(neurons: NeuronSummary, analysis: AnalysisOptions | None) -> Iterator[str]:
@@ -28,6 +29,9 @@ def _of_pair(neurons: NeuronSummary, pair: NeuronPair, margin: float) -> Iterato
     yield f"top {counted(neurons.compared, 'neuron')}, where two samples of one subtask share {ceiling:.0%}."
     if verdict != "untested":
         on_a, on_b, of_b_on_b, of_b_on_a = (neurons.damage(*each).value for each in ((a, a), (a, b), (b, b), (b, a)))
-        unsettled = ", which does not settle whether they differ" if verdict == "too noisy" else ""
         yield f"Knocking out those of {a} does a damage of {on_a:.2f} to it and {on_b:.2f} to {b}, and those of {b} do"
-        yield f"{of_b_on_b:.2f} to it and {of_b_on_a:.2f} to {a}{unsettled}."
+        yield f"{of_b_on_b:.2f} to it and {of_b_on_a:.2f} to {a}."
+    if verdict == "too noisy":
+        idle = [name for name in pair.names if (neurons.damage(name, name).high or 0) < _LITTLE_DAMAGE]
+        unsettled = "That does not settle whether they differ."
+        yield f"So {and_list(idle)} can do without those neurons." if idle else unsettled
