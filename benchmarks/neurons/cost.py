@@ -40,8 +40,8 @@ def _cost(study: Callable[..., object], turns: int) -> float:
     return with_neurons / without
 
 
-def neurons_memory(n: int = 200) -> list[Row]:
-    """On a narrow random model with many neurons, a row of their scores for each example would add half a GiB."""
+def neurons_memory(n: int = 40) -> list[Row]:
+    """On a narrow random model with many neurons, a row of their scores for each example would add a sixth."""
     torch.manual_seed(0)
     model = GPT2LMHeadModel(GPT2Config(n_embd=16, n_head=2, n_layer=2, n_inner=2**15)).eval()
     options, peaks = {"tokenizer": AutoTokenizer.from_pretrained(GPT2), "device": "cpu", "progress": False}, []
