@@ -69,7 +69,7 @@ def test_a_comparison_goes_by_shared(seeds):
     }
     compared = edgewise.compare(runs)
     assert [pair["pooled"]["verdict"] for pair in compared.summary["pairs"]] == ["alike", "different", "different"]
-    assert compared.findings[0].startswith("The pooled scores of A and B are alike: the likeness of scores is")
+    assert compared.findings[0].startswith("The scores of A and B are alike: the likeness of scores is")
     assert sum("circuit" in finding for finding in compared.findings) == 1
     mixed = edgewise.compare([runs["A"], on_planted(edgewise.circuit, b, method="eap-ig")])
     assert mixed.summary["pairs"][0]["pooled"]["shared"] is None
