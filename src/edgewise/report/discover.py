@@ -111,21 +111,18 @@ def transfer_figure(summary: DiscoverySummary, transfer: GroupTransfer) -> Figur
 
 
 def groups_table(summary: DiscoverySummary) -> Table:
-    has_repeats = any(group.rows != group.n for group in summary.details)
     rows = [
         [
             group.name,
             format_number(group.n, ",d"),
-            *[format_number(group.rows, ",d")] * has_repeats,
+            format_number(group.rows, ",d"),
             *accuracy_cells(summary.details, group),
             ", ".join(each.node for each in group.nodes) or MISSING,
         ]
         for group in summary.details
     ]
-    caption = "Accuracy is over the examples that have an answer."
-    caption += " Rows that repeat each other are one example." if has_repeats else ""
-    sizes = ["examples", *["rows, with repeats"] * has_repeats]
-    return Table("Groups", caption, ["group", *sizes, *accuracy_columns(summary.details), "leans on"], rows)
+    caption = "Rows that repeat each other are one example. Accuracy is over the examples that have an answer."
+    return Table("Groups", caption, ["group", "examples", "rows", *accuracy_columns(summary.details), "leans on"], rows)
 
 
 def typical_table(summary: DiscoverySummary) -> Table:
