@@ -7,14 +7,17 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
 
 import torch
 from huggingface_hub.constants import HF_HOME
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import edgewise
 from benchmarks.measuring import GPT2, Row, gpt2, pairs, seconds
 from edgewise.environment import environment
 
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 BARE_SCRIPT = """
 import sys, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -44,28 +47,38 @@ def in_python(*arguments: object) -> None:
 
 def small_calls() -> list[Row]:
     """The unit is Hugging Face's whole model on the one prompt, as a notebook calls it. Each round has a new pair."""
-    (plain, tokenizer), model = gpt2(), edgewise.PatchableModel(GPT2, device="cpu")
+    first, later = _passes(GPT2, *gpt2(), ioi_rows(8), "a9.h9")
+    other = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), AutoTokenizer.from_pretrained(SMOL)
+    sums = [{"clean": f"{a} + 12 =", "corrupted": f"{a + 21} + 12 =", "answer": f" {a + 12}"} for a in range(30, 34)]
+    _, on_other = _passes(SMOL, *other, sums, "a20.h3")
+    return [
+        Row("`circuit` on a new pair, with GPT-2 loaded and used before", later["score"], "passes", 15),
+        Row("  its first use, which hashes it and scores its floor too", first["score"], "passes"),
+        Row("  on a new sum, with SmolLM2-135M", on_other["score"], "passes"),
+        Row("knocking out one head by `evaluate`, with three controls", later["evaluate"], "passes", 8),
+        Row("  the first time", first["evaluate"], "passes", 8),
+        Row("  on a sum, with SmolLM2-135M", on_other["evaluate"], "passes"),
+        Row("  by `logits`, on GPT-2", later["logits"], "passes", 8),
+    ]
+
+
+def _passes(name: str, plain: Any, tokenizer: Any, rows: list[dict[str, str]], head: str) -> list[dict[str, float]]:
+    """Each call's time in plain passes: on the first of the `rows`, and then its median on the others."""
+    model = edgewise.PatchableModel(name, device="cpu")
 
     def one_round(row: dict[str, str]) -> dict[str, float]:
         tokens, runs = torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode(row["clean"])]]), []
         calls = {
             "plain": torch.no_grad()(lambda: plain(tokens, use_cache=False)),
             "score": lambda: runs.append(edgewise.circuit([row], model, progress=False)),
-            "evaluate": lambda: edgewise.evaluate(runs[0], circuit=["a9.h9"], knockout=True, progress=False),
-            "logits": lambda: model.logits(row["clean"], ablate=["a9.h9"]),
+            "evaluate": lambda: edgewise.evaluate(runs[0], circuit=[head], knockout=True, progress=False),
+            "logits": lambda: model.logits(row["clean"], ablate=[head]),
         }
-        return {name: seconds(call) for name, call in calls.items()}
+        return {what: seconds(call) for what, call in calls.items()}
 
-    first, *later = map(one_round, ioi_rows(8))
-    passes = {name: median(each[name] / each["plain"] for each in later) for name in first}
-    unit = median(each["plain"] for each in later)
-    return [
-        Row("`circuit` on a new pair, with GPT-2 loaded and used before", passes["score"], "passes", 15),
-        Row("  its first use, which hashes it and scores its floor too", first["score"] / unit, "passes"),
-        Row("knocking out one head by `evaluate`, with three controls", passes["evaluate"], "passes", 8),
-        Row("  the first time", first["evaluate"] / unit, "passes"),
-        Row("  by `logits`", passes["logits"], "passes", 8),
-    ]
+    first, *others = map(one_round, rows)
+    later = {what: median(each[what] for each in others) for what in first}
+    return [{what: taken / later["plain"] for what, taken in each.items()} for each in (first, later)]
 
 
 def cold_start() -> list[Row]:

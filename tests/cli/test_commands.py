@@ -101,8 +101,15 @@ def test_each_method_metric_and_ablation_works_or_says_why_not(
         assert f"no {ablation} ablation" in edgewise("circuit", pairs, "--model", "never loaded", *flags, status=2).err
     else:
         shown = edgewise("circuit", pairs, "--model", saved("pythia", layers=2), *flags)
-        assert ("will take about" in shown.err) == (method == "exact")
+        assert "will take about" not in shown.err  # timing so small a graph would take about as long as scoring it
         assert library.load("run").circuit().scores.abs().max() > 0
+
+
+def test_exact_patching_says_how_long_it_will_take(edgewise, saved, pairs, monkeypatch):
+    seams.no_page(monkeypatch)
+    assert (
+        "will take about" in edgewise("circuit", pairs, "--model", saved("pythia", layers=3), "--method", "exact").err
+    )
 
 
 def test_analyze_compare_and_report_need_no_model(edgewise, saved, monkeypatch):

@@ -26,6 +26,7 @@ from edgewise.workers.pool import Job, ModelWorkers, StoredJobs
 from edgewise.workers.scorer import ModelInfo, Scorer
 
 _WORK_PER_WRITE = 20  # an unfinished subtask is stored only so often that writing takes a twentieth of the time
+_RUNS_WORTH_A_TRIAL = 200  # for each example that is timed. With fewer, the estimate would slow the run by over a tenth
 
 
 def score(subtasks: Sequence[SubtaskExamples], jobs: StoredJobs, description: str = "") -> list[SubtaskResult]:
@@ -178,7 +179,9 @@ def _score_alone(
 
 
 def _announce_time(first: SubtaskExamples, n_left: int, workers: ModelWorkers) -> None:
-    seconds = n_left * workers.call(time_exact_patching, first.subset(first.to_score[:8]))
-    n_edges = len(workers.options.edge_numbers(workers.model.graph))
+    n_edges, trial = len(workers.options.edge_numbers(workers.model.graph)), first.subset(first.to_score[:8])
+    if n_edges * n_left < _RUNS_WORTH_A_TRIAL * len(trial.to_score):
+        return
+    seconds = n_left * workers.call(time_exact_patching, trial)
     shared = ", shared among the workers" if workers.is_remote else ""
     workers.progress.say(f"Patching {n_edges:,} edges exactly will take about {duration(seconds)}{shared}.")
