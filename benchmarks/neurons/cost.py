@@ -28,7 +28,7 @@ def neurons() -> list[Row]:
     on_circuit, on_stability = partial(edgewise.circuit, AGREEMENT, model), partial(edgewise.stability, two, model)
     return [
         Row("agreement that the top 100 neurons move, SmolLM2-135M", 1 - left.faithfulness, "", least=0.9),
-        Row("circuit with --neurons over without, on that task", _cost(on_circuit, turns=2), "×", MOST),
+        Row("circuit with --neurons over without, on that task", _cost(on_circuit, turns=3), "×", MOST),
         Row("  the same for stability, on adding and copying", _cost(on_stability, turns=1), "×", MOST),
     ]
 

@@ -98,11 +98,11 @@ def test_a_mistaken_name_is_not_described(run):
 
 
 def damage_by_hooks(source, run, of, on):
-    """The even blocks choose 19 neurons, which are a tenth of all, and the odd ones test them."""
+    """The even blocks choose 19 neurons, a tenth of all, and the odd ones test them. The whole task takes 4 pairs."""
     squares = np.vstack([result.blocks.neurons[::2] ** 2 for result in run._scores.scored(of)])
     chosen = np.array(list(units_of(source)))[np.argsort(-(squares / squares.sum(1, keepdims=True)).mean(0))[:19]]
     distances = 0
-    for pair in (pair for pair in pairs_of(run, on) if pair.block % 2):
+    for pair in (pair for pair in pairs_of(run, on) if pair.block % 2 and (on or pair.block < 4)):
         clean, corrupted = (hooked(source, x)[0][-1].detach().softmax(-1) for x in (pair.clean, pair.corrupted))
         moved = torch.stack([patched_logits(source, pair, chosen).softmax(-1), corrupted])
         distances += (moved - clean).abs().sum(1)
@@ -130,7 +130,7 @@ def test_a_circuit_has_its_top_neurons_knocked_out(is_large, monkeypatch):
         run.tables["Top neurons knocked out"].to_dict("records"),
         damage_by_hooks(source, run, None, None),
     )
-    assert (row["n"], row["damage"]) == (8, pytest.approx(expected, rel=1e-3))
+    assert (row["n"], row["damage"]) == (4, pytest.approx(expected, rel=1e-3))
     assert any(f"top 19 of 192 neurons moves the prediction {expected:.0%} as far" in x for x in run.findings)
 
 

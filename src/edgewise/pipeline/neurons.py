@@ -45,8 +45,8 @@ from edgewise.workers.pool import StoredJobs
 from edgewise.workers.scorer import Scorer
 
 _LISTED = 20
-_FEWEST_TESTED, _SHARE_TESTED = 8, 1 / 16
-"""The examples that each damage is measured on: at least so many, or else this share of all that were scored."""
+_SHARE_TESTED, _FEWEST_FOR_TASK, _FEWEST_FOR_PAIR = 1 / 16, 4, 8
+"""Each damage is measured on this share of the scored examples, or on so many. A pair's verdict needs more."""
 
 
 def check_neurons(scorer: Scorer) -> int:
@@ -90,17 +90,18 @@ def _knock_out(
 ) -> tuple[list[NeuronKnockout], Estimate | None]:
     results = [replace(each, blocks=each.blocks.of_neurons()) for each in run.scored()]
     halves = {result.name: halve(result, plan.scoring) for result in results if len(result.blocks.counts) > 1}
-    n = max(_FEWEST_TESTED, int(_SHARE_TESTED * sum(result.blocks.n for result in results)))
+    affordable = int(_SHARE_TESTED * sum(result.blocks.n for result in results))
     if same := [pair.names for pair in pairs if pair.same_mlps >= SAME_MLPS and {*pair.names} <= halves.keys()]:
         top = {name: np.flatnonzero(each.circuit(k)) for name, each in halves.items()}
         # The held-out examples have no part in this choice, so the pair's test needs no correction for it.
         a, b = min(same, key=lambda names: np.isin(top[names[0]], top[names[1]]).sum())
-        both = [halves[a], halves[b]]
+        both, n = [halves[a], halves[b]], max(affordable, _FEWEST_FOR_PAIR)
         return _of_pair(_run(dict(zip(both, _unseen(both, n), strict=True)), {a: top[a], b: top[b]}, jobs))
     if not halves:
         return [], None
     weights = dict(zip((result.name for result in results), run.weights(), strict=True))
     shares = np.sum([weights[name] * each.shares.mean for name, each in halves.items()], 0)
+    n = max(affordable, _FEWEST_FOR_TASK)
     evenly = list(islice(filter(None, chain(*zip_longest(*_unseen([*halves.values()], n)))), n))
     tested = {each: [pair for pair in evenly if pair.subtask == name] for name, each in halves.items()}
     return _of_task(_run(tested, {None: np.flatnonzero(top_edges(shares, k))}, jobs)), None
