@@ -63,3 +63,12 @@ def test_a_curve_reaches_the_report_and_stays_there(edgewise, saved, pairs):
     assert 'id="faithfulness"' in Path("run/report.html").read_text()
     with pytest.raises(library.EdgewiseError, match="Only the whole curve"):
         library.evaluate("run", 5, save=True)
+
+
+def test_the_terminal_has_five_findings_at_most_and_a_files_notes_once(edgewise, saved, pairs):
+    printed = edgewise("stability", pairs, "--model", saved("gpt2", layers=1), "--steps", 1, "--out", "run")
+    run, said = library.load("run"), " ".join((printed.err + printed.out).split())
+    shown = [finding for finding in run.findings if finding[:40] in said]
+    assert shown[0] == run.findings[0] and len(shown) <= 5 < len(run.findings)
+    note = "The column 'clean' is read as"
+    assert said.count(note) == 1 == " ".join(edgewise("report", "run").out.split()).count(note)

@@ -32,6 +32,42 @@ IRREGULAR = {
 }
 
 
+# Each edge that comes within a pixel of a drawn node that is not one of its two ends.
+TOUCHED = """(chart) => {
+  const nodes = [...chart.querySelectorAll(".mark-symbol.role-mark > *, .mark-rect.role-mark > *")].map((shape) => {
+    const { left, top, width, height } = shape.getBoundingClientRect();
+    const isRound = shape.parentNode.matches(".mark-symbol");
+    const holds = ({ x, y }) => {
+      const dx = Math.abs(x - left - width / 2), dy = Math.abs(y - top - height / 2);
+      return isRound ? Math.hypot(dx, dy) < width / 2 + 1 : dx < width / 2 + 1 && dy < height / 2 + 1;
+    };
+    return { name: shape.__data__.datum.node, holds };
+  });
+  return [...chart.querySelectorAll(".mark-line.role-mark > *")].flatMap((line) => {
+    const { edge, source, target } = line.__data__.datum, toScreen = line.getScreenCTM();
+    const at = (_, i) => line.getPointAtLength(4 * i).matrixTransform(toScreen);
+    const points = Array.from({ length: line.getTotalLength() / 4 }, at);
+    const touched = nodes.filter(({ name, holds }) => name != source && name != target && points.some(holds));
+    return touched.map(({ name }) => `${edge} touches ${name}`);
+  });
+}"""
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [transformer_graph(12, 12, 8), transformer_graph(42, 16, 8), transformer_graph(2, 3, 8), IRREGULAR["hybrid"]],
+    ids=["GPT-2", "Gemma", "two layers", "hybrid"],
+)
+def test_an_edge_touches_only_its_two_nodes(show, tmp_path, graph):
+    numbers = np.random.default_rng(0).permutation(graph.n_edges)[:100].tolist()
+    circuit = dict.fromkeys([*map(graph.edge_name, numbers), *(f"{node}->logits" for node in graph.sources[-20:])], 1.0)
+    figure = circuits_figure("circuit", "", "", [circuit], graph, edges_shown=len(circuit))
+    (tmp_path / "figure.html").write_text(render_figure(figure), encoding="utf-8")
+    shown = show(tmp_path / "figure.html")
+    assert len(shown.marks("circuit", "line")) == len(circuit)
+    assert shown.page.eval_on_selector("#circuit .chart", TOUCHED) == [] == shown.faults_of_layout()
+
+
 def test_a_slider_redraws_an_attention_only_circuit(show, tmp_path):
     graph, steps = transformer_graph(n_layers=2, n_heads=3, d_model=8, mlps=False), ["0", "10", "5,000"]
     scores = np.random.default_rng(0).standard_normal((3, graph.n_edges))

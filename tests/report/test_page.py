@@ -72,7 +72,7 @@ def test_a_fisher_page_and_its_slider_go_by_shared(show):
     shown.choose("families", "alpha", "0.3")
     assert run.similarity.loc["B", "C"] > 0.3  # so the raw scale would join all three
     assert [(row["a"], row["b"]) for row in shown.marks("families", "rule") if "similarity" in row] == [("A", "B")]
-    shown.choose("similarity", "raw", "raw")
+    shown.choose("similarity", "raw", "similarity")
     assert cell("B", "C") == pytest.approx(run.similarity.loc["B", "C"], rel=1e-3)
 
 

@@ -81,7 +81,7 @@ def test_the_overlay_draws_a_difference_with_both_scores(show, has_table):
     shown.choose("overlay", "shown", "5")
     whose = {row["edge"]: row["whose"] for row in shown.marks("overlay", "line")}
     assert [whose[edge] for edge in cases] == [0, 1, 2, 3]
-    assert {"larger in A", "larger in B", "alike", "opposite signs"} < set(shown.texts("overlay"))
+    assert {"larger share in A", "larger share in B", "alike", "opposite signs"} < set(shown.texts("overlay"))
     for edge, both in cases.items():
         tooltip = shown.hover("overlay", "line", {"edge": edge}, 0.4)
         assert (tooltip["edge"], number(tooltip["score in A"]), number(tooltip["score in B"])) == (edge, *both)
@@ -131,7 +131,9 @@ def test_a_saved_figure_says_what_was_chosen_and_holds_what_is_drawn(show, plant
     for cell in cells[cells["row"] != cells["column"]].to_dict("records"):
         i, j = NUMBERS[cell["row"]], NUMBERS[cell["column"]]
         expected = [stored[key][i][j] for key in ("similarity", "similarity_low", "corrected", "p_values")]
-        assert [cell["raw"], cell["raw, 95% from"], cell["corrected"], cell["p"]] == pytest.approx(expected, rel=1e-3)
+        assert [cell["similarity"], cell["similarity, 95% from"], cell["corrected"], cell["p"]] == pytest.approx(
+            expected, rel=1e-3
+        )
     overlaid = shown.download("overlay", "CSV").set_index("edge")["score in 3+3"].to_dict()
     assert overlaid == pytest.approx(
         {row["edge"]: SCORES["3+3"][row["edge"]] for row in shown.marks("overlay", "line")}, rel=1e-3

@@ -33,7 +33,8 @@ def test_the_page_shows_where_two_subtasks_differ(run, show):
     shown = show(run.summary)
     shown.choose("position-differences", "first", "C")
     shown.choose("position-differences", "second", "B")
-    c, b = (-scores / scores.abs().sum().sum() for scores in map(run.position_scores, "CB"))
+    totals = run.summary["side_by_side"]["pairs"][2]["scales"]  # those of B and C
+    c, b = (-run.position_scores(name) / total for name, total in zip("CB", totals[::-1], strict=True))
     cells = shown.marks("position-differences", "rect")
     assert len(cells) == c.size
     for cell in cells:

@@ -30,7 +30,7 @@ from edgewise.report.figures import (
     pictured,
     rounded,
 )
-from edgewise.report.nodes import MLP, Node, inner_nodes, node_map
+from edgewise.report.nodes import Node, inner_nodes, node_map
 from edgewise.report.style import BLUE, DASHED_LINE, GREY, ORANGE, WIDTH, layered, picked_figure, restyled, tooltip
 from edgewise.stats.results import CircuitOutline, SideBySide, StabilityStatistics
 from edgewise.stats.top_edges import DRAWN_EDGES, node_edges, outline
@@ -128,15 +128,17 @@ def _heads(outlines: Sequence[CircuitOutline], graph: Graph, picker: Control | N
         list(map(rounded, (outline.node_scores or [0] * len(graph.sources))[graph.n_inputs :])) for outline in outlines
     ]
     limits = [
-        max((abs(score or 0) for node, score in zip(nodes, row, strict=True) if node.head != MLP), default=0) or 1
+        max((abs(score or 0) for node, score in zip(nodes, row, strict=True) if node.node[0] != "m"), default=0) or 1
         for row in scores
     ]
     caption = "A cell is the score of ablating that node as a whole, which is all the edges out of it together."
-    if any(node.head == MLP for node in nodes):
-        caption += " An MLP beyond the heads' scale gets its darkest colour."
+    if graph.heads_in(0) and any(node.node[0] == "m" for node in nodes):
+        caption += " A node beyond the heads' scale gets its darkest colour."
     chosen = picker.name if picker else 0
     signed = any((score or 0) < 0 for row in scores for score in row)
-    chart = node_map(nodes, "score", f"limits[{chosen}]", ".2~g", signed=signed).encode(tooltip("node", score=".3~g"))
+    chart = node_map(nodes, "score", f"limits[{chosen}]", ".2~g", signed=signed, root=True).encode(
+        tooltip("node", score=".3~g")
+    )
     chart = chart.transform_calculate(score=f"scores[{chosen}][datum.number]", focus="datum.node")
     rows = [node._asdict() | {"number": number} for number, node in enumerate(nodes)]
 
@@ -146,15 +148,9 @@ def _heads(outlines: Sequence[CircuitOutline], graph: Graph, picker: Control | N
             "nodes": [({picker.name: i} if picker else {}) | names | {"score": row} for i, row in enumerate(scores)]
         }
 
-    caption += " Click a cell to explore that node above."
+    caption += " Click a cell to explore that node."
     return Figure(
-        *(
-            "heads",
-            "Each node's score" if graph.layers else "Each head's and MLP's score",
-            caption,
-            chart,
-            {"nodes": rows},
-        ),
+        *("heads", "Each node's score", caption, chart, {"nodes": rows}),
         controls=[picker] if picker else [],
         lookups={"scores": scores, "limits": limits},
         clicks=["focus"],
@@ -174,7 +170,7 @@ def _faithfulness(curves: Sequence[Curve], own_metric: str, has_direction: bool)
         + ("" if curve.metric_name == own_metric else f", under {curve.metric_name}")
         for curve in curves
     ]
-    x = alt.X("share:Q", title="share of all edges, before pruning", scale={"type": "log"})
+    x = alt.X("share:Q", title="fraction of all edges, before pruning", scale={"type": "log"})
     x = restyled(x, axis={"format": "~%", "values": [point.fraction for point in curves[0].curve]})
     y = alt.Y("faithfulness:Q", axis={"title": "faithfulness", "tickCount": 6})
     rankings = list(dict.fromkeys(row["chosen"] for row in rows))
@@ -189,9 +185,8 @@ def _faithfulness(curves: Sequence[Curve], own_metric: str, has_direction: bool)
         base.mark_point(size=35).encode(details),
     ]
     caption = (
-        "Faithfulness is how much of the model's behaviour a circuit keeps when every other edge is ablated. "
-        "The whole model scores 1, and the empty circuit 0. A band is one "
-        "standard error or, for random circuits as large as the pruned top ones, their range."
+        "A point is the faithfulness of a circuit of that many edges. A band is one standard error or, for random "
+        "circuits as large as the pruned top ones, their range."
     )
     if others := list(dict.fromkeys(curve.metric_name for curve in curves if curve.metric_name != own_metric)):
         caption += f" A curve under {' or '.join(others)} still ranks the edges by the run's scores under {own_metric}."

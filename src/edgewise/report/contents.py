@@ -40,7 +40,7 @@ _SIGNED: dict[type[Record], tuple[str, ...]] = {
     CircuitOutline: ("node_scores", "node_edges"),
     EdgeTable: ("scores", "mean"),
     Gap: ("a", "b", "difference"),
-    NodesByPosition: ("scores",),
+    NodesByPosition: ("scores", "other_scores"),
     PositionGap: ("shares",),
     VerifiedEdge: ("estimate", "exact"),
     TrackedCheckpoint: ("top_edges",),
@@ -92,7 +92,7 @@ def _evidence(summary: Summary) -> Iterator[Section]:
             if not isinstance(summary, StabilityStatistics):
                 yield from circuit.circuit_sections(summary)
             if summary.positions:
-                yield from positions.position_figures(summary.positions, dict(summary).get("differences", ()))
+                yield from positions.position_figures(summary, summary.positions)
             yield from neuron_tables(summary)
             yield from circuit.evidence_sections(summary)
         case ComparisonSummary():

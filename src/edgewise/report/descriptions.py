@@ -52,7 +52,7 @@ def _explored(node: NodeDescription) -> Row:
     lists = {
         f"Promotes{way} (logits)": [(repr(each.token), each.change) for each in node.promotes.tokens],
         f"Suppresses{way} (logits)": [(repr(each.token), each.change) for each in node.suppresses.tokens],
-        "Where it acts (estimated share)": _places(node.places),
+        "Where it acts (estimated part of its effect)": _places(node.places),
         "Attends from there to": _places(node.attention),
     }
     return {"text": node_sentences(node), "lists": [(title, rows) for title, rows in lists.items() if rows]}

@@ -15,7 +15,8 @@ import altair as alt
 
 from edgewise.circuits.graph import Graph
 from edgewise.report.figures import Control, Figure, Row, rounded, search_box, slider
-from edgewise.report.nodes import Layout, inner_nodes, names_key
+from edgewise.report.layout import END_SIZE, Layout
+from edgewise.report.nodes import inner_nodes, names_key, sublayer_meanings
 from edgewise.report.style import BLUE, GREY, INK, RED, SLATE, WIDTH, layered, panelled, restyled, tooltip
 from edgewise.store.summaries import ATTENDED_TOKENS
 
@@ -31,8 +32,6 @@ LEGEND: dict[str, Any] = {
     "symbolSize": 500,
     "symbolStrokeWidth": 2,
 }
-CURVE = ["x0", "y0", "x1", "x2", "y2"]
-"""The fields of an edge's ends and control point."""
 MOST_EDGES = 500
 """A drawing starts with no more, since more cannot be read."""
 _EDGE_COUNTS = (5, 10, 15, 20, 30, 40, 50, 75, 100, 150, 200, 300, 400, MOST_EDGES)
@@ -67,6 +66,7 @@ def explorer_data(
     return {
         "picker": picker and picker.name,
         "nodes": graph.nodes,
+        "meanings": sublayer_meanings(graph),
         "node_scores": [list(map(rounded, row or ())) for row in node_scores],
         "node_measure": measure,
         "shares_of": details.shares_of,
@@ -108,14 +108,20 @@ def circuits_figure(
     largest = [max(map(abs, circuit.values()), default=0) for circuit in circuits]
     for i, circuit in enumerate(circuits):
         rows.append({"circuit": i, "largest": (max(largest) if one_scale else largest[i]) or 1})
-        rows[-1] |= edge_lists(circuit, layout)
+        rows[-1] |= edge_lists(circuit)
 
     def paper() -> alt.ConcatChart:
         assert picker
         sample = sorted({round(i * (len(circuits) - 1) / (_MOST_PANELS - 1)) for i in range(_MOST_PANELS)})
         columns = len(sample) if len(sample) < 4 else math.ceil(len(sample) / 2)
-        width = (WIDTH + 60) // columns
-        panels = [_signed(layout, i, width).properties(title=f"{picker.label} {picker.texts[i]}") for i in sample]
+        small = Layout(graph, (WIDTH + 60) // columns)
+        shown = controls[-2].start
+        panels = [
+            _signed(small, i, json.dumps(small.routes(rows[i]["edge"][: int(shown)]))).properties(
+                title=f"{picker.label} {picker.texts[i]}"
+            )
+            for i in sample
+        ]
         return panelled(*panels, columns=columns)
 
     def exported() -> dict[str, list[Row]]:
@@ -135,7 +141,7 @@ def circuits_figure(
             controls,
             paper if picker else None,
         ),
-        lookups={"places": layout.positions},
+        lookups=drawing_lookups(layout, (edge for circuit in circuits for edge in circuit)),
         clicks=["focus"],
         paper_keeps=["shown"],
         exported=exported,
@@ -146,9 +152,9 @@ def circuits_figure(
 def unscored_figure(name: str, title: str, caption: str, edges: Sequence[str], graph: Graph) -> Figure:
     """A set of edges that have no scores, such as one that was read from a file."""
     layout = Layout(graph)
-    rows = alt.LayerChart().transform_flatten(["edge", *CURVE]).transform_calculate(size="0.1", rank="0")
+    rows = alt.LayerChart().transform_flatten(["edge"]).transform_calculate(size="0.1", rank="0")
     chart = drawing(layout, rows, [alt.ColorValue(SLATE), tooltip("edge")])
-    data, lookups = [edge_lists(dict.fromkeys(edges, 0), layout)], {"places": layout.positions, "shown": 0}
+    data, lookups = [{"edge": list(edges)}], drawing_lookups(layout, edges) | {"shown": 0}
     return Figure(
         *(name, title, f"{caption} Dashes show which input of a head an edge enters.", chart, {"edges": data}, [FOCUS]),
         lookups=lookups,
@@ -168,27 +174,31 @@ def edge_count_slider(circuits: Sequence[Circuit], start: int, most: float = mat
     return slider("shown", "top edges", [min(count, most) for count in (*_EDGE_COUNTS, most)], min(start, most))
 
 
-def edge_lists(circuit: Circuit, layout: Layout) -> Row:
-    """A circuit as lists of each edge's name, score, rank and `CURVE`, largest first."""
+def edge_lists(circuit: Circuit) -> Row:
+    """A circuit as lists of each edge's name, score and rank, largest first."""
     edges = sorted(circuit, key=lambda edge: -abs(circuit[edge]))
-    curves = list(map(layout.curve, edges))
-    lists = {"edge": edges, "score": [rounded(circuit[edge]) for edge in edges], "rank": list(range(1, len(edges) + 1))}
-    return lists | {key: [curve[key] for curve in curves] for key in CURVE}
+    return {"edge": edges, "score": [rounded(circuit[edge]) for edge in edges], "rank": list(range(1, len(edges) + 1))}
 
 
-def drawing(layout: Layout, rows: alt.LayerChart, encodings: Iterable[Any], width: int = WIDTH) -> alt.LayerChart:
-    """The transforms of `rows` give each `edge` with its `rank`, `CURVE`, and `size` from 0 to 1.
+def drawing_lookups(layout: Layout, edges: Iterable[str]) -> dict[str, Any]:
+    return {"places": layout.positions, "routes": layout.routes(edges)}
 
-    `encodings` colour the edges and give their tooltip. The figure needs `shown`, `FOCUS` and the layout's `places`.
+
+def drawing(layout: Layout, rows: alt.LayerChart, encodings: Iterable[Any], routes: str = "routes") -> alt.LayerChart:
+    """The transforms of `rows` give each `edge` with its `rank`, and its `size` from 0 to 1.
+
+    `encodings` colour the edges and give their tooltip. The figure needs `shown`, `FOCUS` and `drawing_lookups`, but
+    `routes` may be another expression.
     """
-    span = layout.right + 0.6
-    width = min(width - min(5 * max(map(len, layout.modules), default=0), width // 4), round(120 * span))
-    layer_height = min(max(width * 0.85 / (layout.n_layers + 1), 13 if width < 400 else 17), 100)
-    bottom, top = layout.bottom - 12 / layer_height, layout.top + 12 / layer_height
+    bottom, top = layout.bottom - 12 / layout.layer_height, layout.top + 12 / layout.layer_height
     axis: dict[str, Any] = {"format": "d", "domain": False, "ticks": False, "labelPadding": 6}
-    labelled = range(0, layout.n_columns, math.ceil(18 * span / width))
-    x = alt.X("x:Q", title="head", scale={"domain": [-0.6, layout.right]})
-    x = restyled(x, axis={"values": labelled, "titleX": width * (layout.n_columns / 2 + 0.1) / span, **axis})
+    labels = {i: str(i) for i in range(0, layout.n_heads, math.ceil(18 / layout.column_width))} | layout.named_columns
+    label = f"{json.dumps(list(labels.values()))}[indexof({list(labels)}, datum.value)]"
+    x = alt.X("x:Q", title="head" if layout.n_heads else None, scale={"domain": [-0.6, layout.right]})
+    middle = layout.column_width * (layout.n_heads / 2 + 0.1)
+    x = restyled(
+        x, axis={"values": list(labels), "labelExpr": label, "labelOverlap": "greedy", "titleX": middle, **axis}
+    )
     y = alt.Y("y:Q", title="layer", scale={"domain": [bottom, top]})
     y = restyled(y, axis={"values": range(layout.n_layers), "grid": True, "labelOverlap": False, **axis})
     if layout.modules:  # their names hold only letters, digits, dots and underscores
@@ -206,54 +216,53 @@ def drawing(layout: Layout, rows: alt.LayerChart, encodings: Iterable[Any], widt
     )
     rows = rows.transform_filter("datum.rank <= shown || datum.is_focused")
     rows = rows.transform_joinaggregate(has_focus="max(is_focused)")
-    layers = [
-        _curves(7 if width > 400 else 5).encode(*encodings),
-        _nodes(min(width / span, 43 if layout.modules else math.inf), layer_height),
-    ]
-    height = round(layer_height * (top - bottom))
-    return layered(*layers, transform=rows.transform, width=width, height=height).encode(x, y)
+    layers = [_curves(7 if layout.width > 400 else 5, routes).encode(*encodings), _nodes(layout)]
+    height = round(layout.layer_height * (top - bottom))
+    return layered(*layers, transform=rows.transform, width=layout.width, height=height).encode(x, y)
 
 
-def _signed(layout: Layout, circuit: int | str, width: int = WIDTH) -> alt.LayerChart:
+def _signed(layout: Layout, circuit: int | str, routes: str = "routes") -> alt.LayerChart:
     rows = alt.LayerChart().transform_filter(f"datum.circuit == {circuit}")
-    rows = rows.transform_flatten(["edge", "score", "rank", *CURVE]).transform_calculate(
+    rows = rows.transform_flatten(["edge", "score", "rank"]).transform_calculate(
         size="abs(datum.score) / datum.largest", sign="datum.score < 0 ? 'negative' : 'positive'"
     )
     colour = alt.Color("sign:N", title="score", scale={"domain": ["positive", "negative"], "range": [BLUE, RED]})
-    return drawing(layout, rows, [restyled(colour, legend=LEGEND), tooltip("edge", score=".4~g", rank="d")], width)
+    return drawing(layout, rows, [restyled(colour, legend=LEGEND), tooltip("edge", score=".4~g", rank="d")], routes)
 
 
-def _curves(widest: int) -> alt.Chart:
+def _curves(widest: int, routes: str) -> alt.Chart:
     points = alt.Chart().transform_calculate(
         focus="datum.edge",
         into=f"{_PORTS}[split(datum.edge + '<v', '<')[1][0]] || '{_PORTS['v']}'",
-        x="[datum.x0, datum.x1, datum.x2]",
-        y="[datum.y0, (datum.y0 + datum.y2) / 2, datum.y2]",
+        route=f"{routes}[datum.edge]",
+        x="datum.route[0]",
+        y="datum.route[1]",
+        along="sequence(length(datum.x))",
     )
     dashes = alt.StrokeDash("into:N", scale={"domain": list(_PORTS.values()), "range": [[7, 3], [2, 2], []]})
-    opacity = alt.expr("datum.is_focused ? 0.9 : datum.has_focus ? 0.12 : 0.65")
+    opacity = alt.expr("datum.is_focused ? 0.9 : datum.has_focus || isArray(places[focus]) ? 0.12 : 0.65")
     return (
-        points.transform_flatten(["x", "y"])
-        .mark_line(interpolate="basis")
+        points.transform_flatten(["x", "y", "along"])
+        .mark_line(strokeJoin="round")
         .encode(
             restyled(dashes, legend={"symbolStrokeColor": INK, **LEGEND}),
             alt.StrokeWidth(
                 "size:Q", legend=None, scale={"type": "pow", "exponent": 0.7, "domain": [0, 1], "range": [0.7, widest]}
             ),
             alt.StrokeOpacityValue(opacity),
-            alt.Order("y:Q"),
+            alt.Order("along:Q"),
             alt.Detail("edge:N"),
         )
     )
 
 
-def _nodes(column_width: float, layer_height: float) -> alt.LayerChart | alt.FacetChart:
-    """The ends of the drawn edges: circles for heads, and boxes for the others. A small circle shows a number."""
-    room = min(column_width, layer_height)
-    diameter, box_height, font, head_label = 38.0, 20.0, 11.0, "datum.node"
-    if room < 44:
-        diameter, box_height, font = min(room - 1, 18), min(layer_height - 2, 15), min(layer_height - 4, 10)
-        head_label = r"replace(datum.node, /.*\.\D/, '')"
+def _nodes(layout: Layout) -> alt.LayerChart | alt.FacetChart:
+    """The ends of the drawn edges, and the node in focus even if it has none: circles for heads, and boxes for others.
+
+    A small circle shows a number.
+    """
+    diameter, (box_width, box_height), font = layout.diameter, layout.box, layout.font
+    head_label = "datum.node" if diameter > 30 else r"replace(datum.node, /.*\.\D/, '')"
     is_head, has_layer = r"test(/\.[hbcn]\d+$/, datum.node)", r"test(/\d/, datum.node)"
     nodes = alt.Chart().encode(tooltip("node"))
     heads, others = nodes.transform_filter(is_head), nodes.transform_filter(f"!{is_head}")
@@ -264,12 +273,15 @@ def _nodes(column_width: float, layer_height: float) -> alt.LayerChart | alt.Fac
     }
     marks = layered(
         heads.mark_point(size=diameter**2, **face),
-        others.transform_filter(has_layer).mark_rect(width=3 * font, height=box_height, cornerRadius=3, **face),
-        others.transform_filter(f"!{has_layer}").mark_rect(width=40, height=17, cornerRadius=8, **face),
-        heads.mark_text(text=alt.expr(head_label), fontSize=min(diameter * 0.6, 11)),
+        others.transform_filter(has_layer).mark_rect(width=box_width, height=box_height, cornerRadius=3, **face),
+        others.transform_filter(f"!{has_layer}").mark_rect(
+            width=END_SIZE[0], height=END_SIZE[1], cornerRadius=8, **face
+        ),
+        heads.mark_text(text=alt.expr(head_label), fontSize=min(diameter * 0.68, 11)),
         others.mark_text(text=alt.expr("datum.node"), fontSize=font),
     )
-    ends = marks.transform_fold(["source", "target"], as_=["end", "node"]).transform_aggregate(
+    marks = marks.transform_calculate(chosen="isArray(places[focus]) ? focus : datum.source")
+    ends = marks.transform_fold(["source", "target", "chosen"], as_=["end", "node"]).transform_aggregate(
         edges="count()", groupby=["node"]
     )
     return ends.transform_calculate(focus="datum.node", x="places[datum.node][0]", y="places[datum.node][1]")

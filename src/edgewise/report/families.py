@@ -20,6 +20,7 @@ from edgewise.report.style import (
     dataset,
     layered,
     panelled,
+    title_of,
     tooltip,
 )
 from edgewise.stats.results import MANY_SUBTASKS, Link, StabilityStatistics
@@ -129,7 +130,7 @@ def families_figure(stats: StabilityStatistics) -> Figure:
         ],
         "families": spans,
     }
-    network = _network(names, "alpha")
+    network = _network(names, "alpha", title_of(stats.measure.key))
     curve_width = min(max(WIDTH + 70 - network.width, 200), 280)
     chart = panelled(_count_curve(stats, ["alpha"], curve_width, 220), network, columns=2, center=True)
 
@@ -137,7 +138,9 @@ def families_figure(stats: StabilityStatistics) -> Figure:
         quantiles = [strengths[round(share * (len(strengths) - 1))] for share in (0.9, 0.5, 0.1)]
         alphas = sorted({stats.analysis.alpha, *(math.floor(100 * quantile) / 100 for quantile in quantiles)})
         columns = 2 if len(alphas) == 4 else len(alphas)
-        networks = [_network(names, alpha).properties(title=f"α = {alpha:g}") for alpha in alphas]
+        networks = [
+            _network(names, alpha, title_of(stats.measure.key)).properties(title=f"α = {alpha:g}") for alpha in alphas
+        ]
         key = alt.Title("Lines join subtasks at α or above, and a coloured arc is a family.", fontWeight="normal")
         curve = _count_curve(stats, alphas, columns * network.width - 40, 130)
         return panelled(curve, panelled(*networks, columns=columns), columns=1, title=key)
@@ -179,7 +182,7 @@ def _count_curve(stats: StabilityStatistics, marked: Sequence[float | str], widt
     return layered(*layers, width=width, height=height)
 
 
-def _network(names: Sequence[str], alpha: float | str) -> alt.LayerChart:
+def _network(names: Sequence[str], alpha: float | str, measure: str) -> alt.LayerChart:
     """The subtasks stand on a circle in the tree's order, so a family is an arc and nothing moves with α."""
     count, turn, are_level = len(names), 2 * math.pi / len(names), len(names) <= _MOST_LEVEL_LABELS
     radius = min(max(70 if count < 5 else 100, 2.1 * count), 190)
@@ -198,7 +201,9 @@ def _network(names: Sequence[str], alpha: float | str) -> alt.LayerChart:
     arcs = arcs.encode(alt.Theta("a:Q", scale=None, stack=None), alt.Theta2("b"), alt.Color("colour:N", scale=None))
     links = dataset("links").transform_filter(f"datum.similarity >= {alpha}")
     links = links.mark_rule(color=SLATE, opacity=0.5 if count > MANY_SUBTASKS else min(0.8, max(8 / count, 0.2)))
-    links = links.encode(alt.X2("x2"), alt.Y2("y2"), tooltip("a", "b", similarity=".2f"))
+    links = links.encode(
+        alt.X2("x2"), alt.Y2("y2"), [*tooltip("a", "b"), alt.Tooltip("similarity:Q", title=measure, format=".2f")]
+    )
     subtasks = dataset("subtasks").transform_calculate(family=family_of("datum._number"))
     subtasks = subtasks.encode(tooltip("subtask", "family"))
     layers = [
@@ -328,7 +333,7 @@ def families_table(stats: StabilityStatistics) -> Table:
         ]
 
     caption = (
-        f"A family is joined by a chain of pairs whose {stats.measure.name} is α or more. Support is the share of "
+        f"A family is joined by a chain of pairs whose {stats.measure.name} is α or more. Support is the fraction of "
         "resamples that give the same family, where a resample adds as much noise as the examples show. "
         f"It is measured only at α = {own_alpha:g}, which `edgewise analyze --alpha` changes."
     )

@@ -28,13 +28,6 @@ Row = dict[str, Any]
 
 Datasets = Mapping[str, Sequence[Row]]
 
-# The terms that several captions define.
-STABILITY = "Stability is the mean similarity of two subtasks' scores, and is 1 if all rank the edges alike."
-DISSOCIATION = (
-    "D is the damage that knocking out one side's own edges does to it, minus the damage to the other side, averaged "
-    "over the two. Damage is how far the prediction moves, where 1 is as far as corrupting the prompt moves it."
-)
-
 ALTAIR_LOCK = Lock()
 """Held while charts are built, since Altair turns its validation off and on for all threads as it copies one."""
 
@@ -87,6 +80,9 @@ class Figure:
     paper: "Callable[[], ChartType] | None" = None  # builds the chart for paper, if it differs from `chart`
     lookups: Mapping[str, Any] = field(default_factory=dict)  # lists for expressions, as in `names[2]`
     clicks: Sequence[str] = ()  # the page's controls that a click on a mark sets, from its fields of the same names
+    opens: str | None = None  # the figure that shows what comes of such a click, if this one does not
+    prompts: Mapping[str, Sequence[tuple[str, str | None]]] = field(default_factory=dict)
+    """By subtask, a prompt to show above the chart, as stretches of text with the names that the chart has for them."""
     paper_keeps: Sequence[str] = ()  # the controls that `paper` still obeys, rather than showing every choice
     exported: Callable[[], Datasets] | None = None  # gives the plotted values, if the chart computes them from `data`
     explorer: Mapping[str, Any] | None = None  # what explorer.js shows beside a drawing

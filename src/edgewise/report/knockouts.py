@@ -9,9 +9,9 @@ from typing import get_args
 import altair as alt
 
 from edgewise.circuits.graph import Graph
+from edgewise.findings.stability import TESTED_PAIRS
 from edgewise.report.families import family_tree
 from edgewise.report.figures import (
-    DISSOCIATION,
     MISSING,
     Figure,
     Row,
@@ -92,8 +92,8 @@ def _verdicts(stats: StabilityStatistics) -> Figure:
     caption = (
         f"A pair is different (≠) if its dissociation D is surely above {stats.analysis.margin:g}. It is alike (=) if "
         "D is surely below that, and each one's circuit does the other's job when it runs alone. "
-        f"{layout} Click a pair for its knockouts' damage, and the accuracy before and after. "
-        f"A knockout ablates some edges, on examples that played no part in choosing them. {DISSOCIATION}"
+        f"{layout} The chosen pair's table has the damage of each knockout, and the accuracy before and after. "
+        "Click a pair to choose it."
     )
     chart = panelled((_in_order if are_many else _matrix)(stats), _two_by_two(), spacing=20).resolve_scale(
         color="independent"
@@ -206,10 +206,9 @@ def _own_edges(stats: StabilityStatistics, graph: Graph) -> Figure:
     def exported() -> dict[str, list[Row]]:
         return {"edges": _named(edges, stats.names), "nodes": _named(nodes, stats.names)}
 
-    parts = "neuron or channel" if graph.layers else "head and MLP"
     caption = (
-        f"Each list has the edges that one subtask seems to need and the other does not, largest first. The map counts "
-        f"those that start or end at each {parts}. In Python, `run.specific` gives them as a circuit. "
+        "Each list has the edges that one subtask seems to need and the other does not, largest first. The map counts "
+        "those that start or end at each node. In Python, `run.specific` gives them as a circuit. "
         f"{names_key(graph)}"
     )
     chart = panelled(*panels, spacing=16)
@@ -219,6 +218,7 @@ def _own_edges(stats: StabilityStatistics, graph: Graph) -> Figure:
         caption,
         chart,
         {"edges": edges, "nodes": nodes},
+        clicks=["focus"],
         exported=exported,
         tables={"edges": ["edges of", "edge"], "nodes": ["edges of", "node"]},
     )
@@ -250,6 +250,8 @@ def _one_set(graph: Graph, own: str, other: str, columns: int, lines: int) -> al
         .transform_calculate(
             edges_of=whose["edges_of"],
             against=whose["against"],
+            focus="datum.edge",
+            _larger_in=own,
             x=f"floor((datum.rank - 1) / {lines}) * {_SET_WIDTH // columns}",
             y=f"((datum.rank - 1) % {lines}) * {_LINE}",
         )
@@ -264,7 +266,9 @@ def _one_set(graph: Graph, own: str, other: str, columns: int, lines: int) -> al
             data=alt.NamedData("nodes")
         )
         counts = counts.transform_filter(is_chosen).transform_flatten(["node", "layer", "head", "edges"])
-        counts = counts.transform_calculate(edges_of=whose["edges_of"], against=whose["against"])
+        counts = counts.transform_calculate(
+            edges_of=whose["edges_of"], against=whose["against"], focus="datum.node", _larger_in=own
+        )
         panels.insert(0, counts.encode(tooltip(*whose, "node", edges="d")))
     untested = f"(indexof(partners[{own}], {other}) < 0 ? ': not tested' : '')"
     title = alt.Title(
@@ -310,4 +314,4 @@ def verdicts_table(stats: StabilityStatistics) -> Table:
         "The last columns say how much of the prediction it keeps, with that subtask's own circuit in brackets."
     )
     columns = ["first", "second", "verdict", "D", "second's circuit on first", "first's circuit on second"]
-    return Table("The pairs that were tested", caption, columns, rows)
+    return Table(TESTED_PAIRS, caption, columns, rows)

@@ -12,7 +12,18 @@ import altair as alt
 import numpy as np
 
 from edgewise.report.figures import Row
-from edgewise.report.style import FAINT, ONE_ROW, ORANGE, colour_scale, dataset, layered, restyled, selection, tooltip
+from edgewise.report.style import (
+    FAINT,
+    ONE_ROW,
+    ORANGE,
+    colour_scale,
+    dataset,
+    layered,
+    restyled,
+    selection,
+    title_of,
+    tooltip,
+)
 from edgewise.stats.estimates import Floats
 
 TILES_KEY = (
@@ -85,7 +96,7 @@ class TiledMatrix:
         )
         tiles = dataset("tiles").transform_calculate(value=value, **labels).transform_filter("isValid(datum.value)")
         tiles = box(tiles, **{side: f"datum._{side}" for side in ("top", "bottom", "left", "right")})
-        means = [alt.Tooltip(f"{field}:Q", title=f"mean {field}", format=".3f") for field in self._fields]
+        means = [alt.Tooltip(f"{field}:Q", title=f"mean {title_of(field)}", format=".3f") for field in self._fields]
         top, left = self._start("first"), self._start("second")
         frame = box(ONE_ROW, top=top, bottom=f"{top} + {self._shown}", left=left, right=f"{left} + {self._shown}")
         layers = [
@@ -137,7 +148,7 @@ def _listed(matrix: Floats) -> Any:
     return np.where(np.isfinite(matrix), matrix.round(_DIGITS), np.array(None)).tolist()
 
 
-def heat_colour(title: str, limit: float | str, signed: bool) -> alt.Color:
+def heat_colour(title: Any, limit: float | str, signed: bool) -> alt.Color:
     colour = alt.Color("value:Q", title=title, scale=colour_scale(limit, signed=signed))
     return restyled(colour, legend={"format": ".2f", "gradientLength": 200})
 

@@ -149,7 +149,7 @@ def spec_of(figure: Figure, *, for_paper: bool = False) -> dict[str, Any]:
 
 
 def _for_script(figure: Figure) -> dict[str, Any]:
-    passed_on = {name: getattr(figure, name) for name in ("name", "clicks", "explorer", "selecting")}
+    passed_on = {name: getattr(figure, name) for name in ("name", "clicks", "opens", "explorer", "selecting")}
     return passed_on | {"spec": spec_of(figure), "tables": list(figure.tables.items())}
 
 

@@ -3,38 +3,38 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import altair as alt
 
 from edgewise.report.circuit import edge_scores
 from edgewise.report.drawing import (
-    CURVE,
     EDGE_KEY,
     FOCUS,
     LEGEND,
     Circuit,
     drawing,
+    drawing_lookups,
     edge_count_slider,
     edge_lists,
     node_rows,
 )
 from edgewise.report.figures import Control, Figure, Row, Table, choice, format_number, rounded
-from edgewise.report.nodes import MLP, Layout, Node, inner_nodes, is_head, node_map
+from edgewise.report.layout import Layout
+from edgewise.report.nodes import Node, inner_nodes, is_head, node_map
 from edgewise.report.style import BLUE, GREY, INK, ONE_ROW, ORANGE, PALETTE, SLATE, layered, restyled, tooltip
 from edgewise.stats.results import Differences, SideBySide
 from edgewise.stats.top_edges import OVERLAID_EDGES
 
-if TYPE_CHECKING:
-    pass
-
-
 _MIXING = "attention"
-_SIDES = {"a": "first", "b": "second"}
+LARGER_IN = "abs(datum.a) >= abs(datum.b) ? first : second"
+"""Of a mark with two shares `a` and `b`, the circuit that a click on it opens."""
 
 # The field `whose` is 0 or 1 for the circuit in which an edge is over twice as large, or else 2 or 3 by its signs.
 _COLOURS = [BLUE, ORANGE, GREY, PALETTE[5]]
-_LABELS = "['larger in ' + names[first], 'larger in ' + names[second], 'alike', 'opposite signs'][datum.value]"
+_LABELS = "['larger share in ' + names[first], 'larger share in ' + names[second], 'alike', 'opposite signs']"
+SHARE_KEY = (
+    "A share is a score divided by the sum of its circuit's scores, without their signs, over the top edges of the two."
+)
 
 
 def pair_figures(outlines: SideBySide | None, differences: Sequence[Differences] = ()) -> Iterator[Figure]:
@@ -53,6 +53,14 @@ def pair_pickers(names: Sequence[str], differences: Sequence[Differences]) -> li
     return [choice("first", "first", names, a), choice("second", "second", names, b)]
 
 
+def share_tooltips(a: str = "a", b: str = "b") -> list[alt.Tooltip]:
+    sides = (a, "share in {first}"), (b, "share in {second}")
+    return [
+        *(alt.Tooltip(f"{field}:Q", title=title, format=".2%") for field, title in sides),
+        *tooltip(difference="+.2%"),
+    ]
+
+
 def _edges(outlines: SideBySide) -> Figure:
     rows = [
         {
@@ -67,7 +75,8 @@ def _edges(outlines: SideBySide) -> Figure:
     ]
     caption = (
         "These are the ten edges whose scores differ most, among the top edges of either circuit, with one standard "
-        "error. Being the largest of many, their differences are biased upward."
+        "error. Being the largest of many, their differences are biased upward. "
+        f"{SHARE_KEY}"
     )
     if outlines.scales:
         caption += (
@@ -91,15 +100,15 @@ def _edge_gaps(count: int) -> alt.LayerChart:
         difference="datum.a - datum.b",
         size="abs(datum.difference)",
         focus="datum.edge",
+        _larger_in=LARGER_IN,
         gap="format(datum.difference, datum.size < 0.0005 ? '.1%' : '+.1%') "
         "+ (datum.error === null ? '' : ' ± ' + format(datum.error, '.1%'))",
     )
-    shares = [alt.Tooltip(f"{f}:Q", title=f"share of {{{side}}}", format=".2%") for f, side in _SIDES.items()]
-    details = [*tooltip("edge"), *shares, *tooltip(difference="+.2%", error=".2%")]
+    details = [*tooltip("edge"), *share_tooltips(), *tooltip(error=".2%")]
     largest_first = alt.EncodingSortField("size", "max", "descending")
     gaps = gaps.encode(alt.Y("edge:N", title=None, sort=largest_first, axis={"grid": True, "labelLimit": 170}), details)
     dots = gaps.transform_fold(["a", "b"], as_=["side", "share"]).transform_calculate(whose="datum.side == 'a' ? 0 : 1")
-    x = alt.X("share:Q", title="score, as a share of the circuit's top edges", scale={"padding": 10, "nice": False})
+    x = alt.X("share:Q", title="share", scale={"padding": 10, "nice": False})
     colour = alt.Color("whose:N", title=None, scale={"domain": [0, 1], "range": [BLUE, ORANGE]})
     colour = restyled(colour, legend={"labelExpr": "names[datum.value ? second : first]", "orient": "top"})
     is_listed = f"indexof(listed, min(first, second) * {count} + max(first, second)) >= 0"
@@ -117,21 +126,25 @@ def _edge_gaps(count: int) -> alt.LayerChart:
 
 def _nodes(outlines: SideBySide) -> Figure:
     """The page subtracts the two circuits' scores itself, so that it need not hold every pair's differences."""
-    nodes, totals = inner_nodes(outlines.graph), totals_of(outlines)
+    nodes, totals = inner_nodes(outlines.graph), outlines.totals
     scores = [
         list(map(rounded, (circuit.node_scores or [0] * len(nodes))[-len(nodes) :])) for circuit in outlines.circuits
     ]
     rows = [node._asdict() | {"number": number} for number, node in enumerate(nodes)]
-    cells = node_map(nodes, "difference", "max(-ends[0], ends[1]) || 1", "~%").transform_extent("difference", "ends")
-    cells = cells.encode(tooltip("node", difference="+.2%"))
+    cells = node_map(nodes, "difference", "max(-ends[0], ends[1]) || 1", "~%", root=True).transform_extent(
+        "difference", "ends"
+    )
+    cells = cells.encode([*tooltip("node"), *share_tooltips()])
     has_zeros = any(0 in column and any(column) for column in zip(*scores, strict=True))
     is_zero_in_one = "!scores[first][datum.number] != !scores[second][datum.number]"
     crosses = cells.transform_filter(is_zero_in_one).mark_text(text="×", fontSize=16, stroke="white", strokeWidth=0.4)
     marked = alt.layer(cells, crosses.encode(alt.ColorValue(INK))) if has_zeros else cells
     chart = alt.vconcat(_layer_bars(nodes, cells.width), marked, spacing=6).resolve_scale(color="independent")
     chart = chart.transform_calculate(
-        difference="scores[first][datum.number] / totals[first][second] "
-        "- scores[second][datum.number] / totals[second][first]",
+        a="scores[first][datum.number] / totals[first][second]",
+        b="scores[second][datum.number] / totals[second][first]",
+        difference="datum.a - datum.b",
+        _larger_in=LARGER_IN,
         focus="datum.node",
     ).properties(title=alt.Title(alt.expr("names[first] + '  minus  ' + names[second]"), limit=600, anchor="middle"))
 
@@ -148,13 +161,10 @@ def _nodes(outlines: SideBySide) -> Figure:
             ]
         return tables
 
-    title = "Which layers and heads differ"
-    bars = "each layer's attention, with all its heads together, and its MLP"
-    if outlines.graph.layers:
-        title, bars = "Which layers and nodes differ", "whole layers"
+    title = f"Which layers and {'heads' if any(map(is_head, nodes)) else 'nodes'} differ"
     caption = (
-        f"The bars are {bars}. A node is blue if it scores higher in the first circuit, and orange if in the second, "
-        "as a share of the top edges' scores."
+        "A node is blue if its share is larger in the first circuit, and orange if in the second. A bar sums a layer's "
+        f"nodes of one kind. {SHARE_KEY} Click a node to explore it."
     )
     caption += " A cross marks a node whose score is zero in only one of the two." * has_zeros
     return Figure(
@@ -172,7 +182,7 @@ def _part(node: Node) -> str:
 
 
 def _layer_bars(nodes: Sequence[Node], width: int) -> alt.LayerChart:
-    kinds = sorted(set(map(_part, nodes)), key=lambda kind: (kind == MLP, kind))
+    kinds = sorted(set(map(_part, nodes)), key=lambda kind: (kind in ("MLP", "experts"), kind))
     bars = (
         alt.Chart()
         .transform_calculate(
@@ -195,16 +205,6 @@ def _layer_bars(nodes: Sequence[Node], width: int) -> alt.LayerChart:
     return layered(bars, ONE_ROW.mark_rule(color=GREY).encode(alt.YDatum(0)), width=width, height=110)
 
 
-def totals_of(outlines: SideBySide) -> list[list[float]]:
-    """[a, b]: what the scores of circuit a are divided by when it is compared with b."""
-    if outlines.scales:
-        return [[scale or 1 for scale in row] for row in outlines.scales]
-    totals = [[1.0] * len(outlines.circuits) for _ in outlines.circuits]
-    for pair in outlines.pairs:
-        totals[pair.a][pair.b], totals[pair.b][pair.a] = (rounded(scale) or 1 for scale in pair.scales)
-    return totals
-
-
 def overlay_figure(outlines: SideBySide) -> Figure:
     """An edge's colour compares its two scores, each as a share of its circuit's top edges."""
     layout, circuits = Layout(outlines.graph), list(map(edge_scores, outlines.circuits))
@@ -216,7 +216,7 @@ def overlay_figure(outlines: SideBySide) -> Figure:
     for i, circuit in enumerate(circuits):
         # An edge past the drawn ones matters only as another circuit's second score, if the table lacks that.
         kept = edge_scores(outlines.circuits[i], OVERLAID_EDGES)
-        lists = edge_lists({e: x for e, x in circuit.items() if e in kept or (e in drawn and e not in columns)}, layout)
+        lists = edge_lists({e: x for e, x in circuit.items() if e in kept or (e in drawn and e not in columns)})
         rows.append({"circuit": i, **lists, "column": [numbers.get(edge, -1) for edge in lists["edge"]]})
 
     def exported() -> dict[str, list[Row]]:
@@ -226,11 +226,11 @@ def overlay_figure(outlines: SideBySide) -> Figure:
         return {"edges": edges, "nodes": node_rows(outlines.graph)}
 
     caption = (
-        "These are the top edges of either circuit. One is coloured if it is over twice as large in one circuit as in "
-        f"the other, as a share of that circuit's top edges, or if its two scores have opposite signs. {EDGE_KEY}"
+        "These are the top edges of either circuit. One is coloured if its share is over twice as large in one circuit "
+        f"as in the other, or if its two scores have opposite signs. {SHARE_KEY} {EDGE_KEY}"
     )
     controls = [edge_count_slider(circuits, 40, OVERLAID_EDGES), FOCUS]
-    lookups = {"places": layout.positions, "scores": scores, "totals": totals_of(outlines)}
+    lookups = drawing_lookups(layout, sorted(drawn)) | {"scores": scores, "totals": outlines.totals}
     return Figure(
         *("overlay", "Two circuits overlaid", caption, _overlaid(layout), {"edges": rows}, controls),
         lookups=lookups,
@@ -249,12 +249,12 @@ def _overlaid(layout: Layout) -> alt.LayerChart:
     rows = (
         alt.LayerChart()
         .transform_filter("datum.circuit == first || datum.circuit == second")
-        .transform_flatten(["edge", "score", "rank", "column", *CURVE])
+        .transform_flatten(["edge", "score", "rank", "column"])
         .transform_calculate(
             a="datum.circuit == first ? datum.score : scores[first][datum.column]",
             b="datum.circuit == second ? datum.score : scores[second][datum.column]",
         )
-        .transform_aggregate(a="max(a)", b="max(b)", rank="min(rank)", groupby=["edge", *CURVE])
+        .transform_aggregate(a="max(a)", b="max(b)", rank="min(rank)", groupby=["edge"])
         .transform_filter(f"datum.rank <= {OVERLAID_EDGES}")
         .transform_calculate(
             share_a="(datum.a || 0) / totals[first][second]",
@@ -263,16 +263,23 @@ def _overlaid(layout: Layout) -> alt.LayerChart:
             difference="isValid(datum.a) && isValid(datum.b) ? datum.share_a - datum.share_b : null",
             whose="abs(datum.share_a) > 2 * abs(datum.share_b) ? 0 : abs(datum.share_b) > 2 * abs(datum.share_a) ? 1 "
             ": datum.share_a * datum.share_b < 0 ? 3 : 2",
-            note="datum.difference === null ? 'The other score is too small to have been kept.' : ''",
+            colour=f"{_LABELS}[datum.whose]",
+            _larger_in="abs(datum.share_a) >= abs(datum.share_b) ? first : second",
+            ratio="totals[first][second] / totals[second][first]",
+            note="datum.difference === null ? 'The other score is too small to have been kept.' "
+            ": datum.ratio < 1.5 && datum.ratio > 1 / 1.5 ? '' : 'All told, the scores of ' "
+            "+ names[datum.ratio > 1 ? first : second] + ' are ' + format(max(datum.ratio, 1 / datum.ratio), '.2~r') "
+            "+ ' times as large.'",
         )
         .transform_joinaggregate(largest="max(larger)")
         .transform_calculate(size="datum.larger / (datum.largest || 1)")
     )
-    colour = alt.Color("whose:N", title="score", scale={"domain": range(4), "range": _COLOURS})
+    colour = alt.Color("whose:N", title="edge", scale={"domain": range(4), "range": _COLOURS})
     both = [alt.Tooltip("a:Q", title="score in {first}"), alt.Tooltip("b:Q", title="score in {second}")]
-    shares = alt.Tooltip("difference:Q", title="difference of shares", format="+.2%")
-    details = [*tooltip("edge"), *(restyled(each, format=".4~g") for each in both), shares, *tooltip("note")]
-    return drawing(layout, rows, [restyled(colour, legend={"labelExpr": _LABELS, "columns": 2, **LEGEND}), details])
+    scores = (restyled(each, format=".4~g") for each in both)
+    details = [*tooltip("edge", "colour"), *share_tooltips("share_a", "share_b"), *scores, *tooltip("note")]
+    legend = {"labelExpr": f"{_LABELS}[datum.value]", "columns": 2, **LEGEND, "labelLimit": 190}
+    return drawing(layout, rows, [restyled(colour, legend=legend), details])
 
 
 def differences_table(pair: Differences) -> Table:

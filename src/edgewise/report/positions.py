@@ -3,112 +3,150 @@
 import json
 from collections.abc import Iterator, Sequence
 from itertools import combinations, product
-from typing import TYPE_CHECKING
+from typing import Any
 
 import altair as alt
 
 from edgewise.records import Matrix
+from edgewise.report.drawing import FOCUS
 from edgewise.report.figures import Figure, Row, Table, choice, format_number, rounded
-from edgewise.report.pairs import pair_pickers
-from edgewise.report.style import Categories, Grid, panelled, tooltip
+from edgewise.report.pairs import LARGER_IN, SHARE_KEY, pair_pickers, share_tooltips
+from edgewise.report.style import INK, ONE_ROW, Categories, Grid, layered, panelled, restyled, selection, tooltip
 from edgewise.stats.estimates import PatchingResult, Recovery
-from edgewise.stats.results import MANY_SUBTASKS, Differences
-from edgewise.stats.top_edges import NodesByPosition
-from edgewise.store.summaries import Positions
+from edgewise.stats.results import MANY_SUBTASKS, Differences, SideBySide
+from edgewise.store.summaries import Positions, RunSummary
 
-if TYPE_CHECKING:
-    pass
-
+_IOI = " IO is the indirect object, which is the answer, and S1 and S2 are the subject's first and second mention."
 _RECOVERY = "Recovery is how far that moves the metric from its corrupted value (0%) to its clean one (100%)."
+_FOUND = "indexof(others, focus)"
+"""The number of the node that was searched for among those that have no row of their own, or −1."""
 
 
-def position_figures(positions: Positions, differences: Sequence[Differences]) -> Iterator[Figure]:
-    yield _one_circuit(positions)
+def position_figures(run: RunSummary, positions: Positions) -> Iterator[Figure]:
+    yield _one_circuit(positions, len(run.graph.sources))
     if len(positions.circuits) > 1:
-        yield _two_subtasks(positions, differences)
+        yield _two_subtasks(positions, dict(run).get("side_by_side"), dict(run).get("differences", ()))
 
 
-def _one_circuit(positions: Positions) -> Figure:
+def _one_circuit(positions: Positions, n_nodes: int) -> Figure:
     circuits = positions.circuits
     picker = choice("subtask", "subtask", ["whole task", *(str(each.subtask) for each in circuits[1:])])
     chosen = picker.name if len(circuits) > 1 else 0
-    scores, errors = [_cells(each.scores) for each in circuits], [_cells(each.errors) for each in circuits]
-    grid = _grid(positions, tooltip("node", "position", score=".3~g", error=".2~g"))
-    chart = grid.heat_map("score", ".2~g", signed=True, limit=f"limits[{chosen}]").transform_calculate(
-        score=f"scores[{chosen}][datum._cell]", error=f"errors[{chosen}][datum._cell]", focus="datum.node"
-    )
+    lookups = _lookups(positions, 0)
+    scores, errors = lookups["scores"], lookups["errors"]
+    details = tooltip("node", "position", score=".3~g", error=".2~g")
+    calculated = {"score": f"scores[{chosen}][datum._cell]", "error": f"errors[{chosen}][datum._cell]"}
+    chart = _map(positions, "score", ".2~g", f"limits[{chosen}]", details, calculated)
 
     def exported() -> dict[str, list[Row]]:
-        rows = [_labels(positions) | {"score": s, "error": e} for s, e in zip(scores, errors, strict=True)]
+        padded = (each + [None] * (len(scores[0]) - len(each)) for each in errors)
+        rows = [_labels(positions) | {"score": s, "error": e} for s, e in zip(scores, padded, strict=True)]
         return {"cells": [{picker.name: i} | row for i, row in enumerate(rows)] if chosen else rows}
 
     caption = (
-        "A cell is the score of that node, when it is ablated only at that position. "
+        f"A cell is the score of that node, when it is ablated only at that position. {_rows_key(positions, n_nodes)}"
         "Tokens before the two prompts' first difference have no score. A node beyond the heads' scale gets the "
         "darkest colour."
     )
+    spans = {name for stretches in (positions.prompts or {}).values() for _, name in stretches}
     return Figure(
-        *("positions", "Nodes by position", caption, chart, _data(positions)),
-        controls=[picker] if chosen else [],
-        lookups={"scores": scores, "errors": errors, "limits": [_limit(positions, each) for each in scores]},
+        *("positions", "Nodes by position", caption + _IOI * ({"IO", "S1", "S2"} <= spans), chart, _data(positions)),
+        controls=[*([picker] if chosen else []), FOCUS],
+        lookups=lookups | {"limits": [_limit(positions, each) for each in scores]},
         clicks=["focus"],
+        opens="circuit",
+        prompts=positions.prompts or {},
         exported=exported,
     )
 
 
-def _two_subtasks(positions: Positions, differences: Sequence[Differences]) -> Figure:
-    """The page subtracts the two subtasks' shares itself, so that it need not hold every pair's differences."""
-    subtasks = positions.circuits[1:]
-    names, shares = [str(each.subtask) for each in subtasks], list(map(_shares, subtasks))
-    errors = [_cells(each.share_errors or []) for each in subtasks]
-    details = [
-        *tooltip("node", "position"),
-        *(alt.Tooltip(f"{side}_share:Q", title=f"share in {{{side}}}", format=".2%") for side in ("first", "second")),
-        *tooltip(difference="+.2%", error=".2%"),
-    ]
-    chart = _grid(positions, details).heat_map(
-        "difference", "+.1~%", signed=True, limit="(max(-ends[0], ends[1]) || 1)"
+def _rows_key(positions: Positions, n_nodes: int) -> str:
+    shown, others = len(positions.nodes), len(positions.other_nodes or ())
+    if shown == n_nodes:
+        return ""
+    found = "any other that has a score" if shown + others == n_nodes else f"any of the next {others:,}"
+    search = f"Type a name under find to add {found}. " if others else ""
+    return (
+        f"These are the {shown} of {n_nodes:,} nodes with the largest scores. {search}"
+        "In Python, `run.position_scores` has them all. "
     )
-    chart = chart.transform_calculate(
-        first_share="shares[first][datum._cell]",
-        second_share="shares[second][datum._cell]",
-        difference="isValid(datum.first_share) && isValid(datum.second_share) "
-        "? datum.first_share - datum.second_share : null",
-        error="hypot(errors[first][datum._cell], errors[second][datum._cell])",
-        focus="datum.node",
-    ).transform_extent("difference", "ends")
+
+
+def _two_subtasks(positions: Positions, outlines: SideBySide | None, differences: Sequence[Differences]) -> Figure:
+    """The page subtracts the two subtasks' shares itself, so that it need not hold every pair's differences."""
+    names, totals = [str(each.subtask) for each in positions.circuits[1:]], positions.totals(outlines)
+    lookups = _lookups(positions, 1)
+
+    def share(field: str, own: str, other: str) -> str:
+        value = f"{field}[{own}][datum._cell]"
+        return f"(isValid({value}) ? {value} / totals[{own}][{other}] : null)"
+
+    calculated = {
+        "a": share("scores", "first", "second"),
+        "b": share("scores", "second", "first"),
+        "difference": "isValid(datum.a) && isValid(datum.b) ? datum.a - datum.b : null",
+        "error": f"hypot({share('errors', 'first', 'second')}, {share('errors', 'second', 'first')}) || null",
+        "_larger_in": LARGER_IN,
+    }
+    details = [*tooltip("node", "position"), *share_tooltips(), *tooltip(error=".2%")]
+    chart = _map(positions, "difference", "+.1~%", "(max(-ends[0], ends[1]) || 1)", details, calculated)
 
     def exported() -> dict[str, list[Row]]:
         def gaps(a: int, b: int) -> list[float | None]:
-            return [
-                None if x is None or y is None else rounded(x - y) for x, y in zip(shares[a], shares[b], strict=True)
-            ]
+            both = zip(lookups["scores"][a], lookups["scores"][b], strict=True)
+            return [None if None in (x, y) else rounded(x / totals[a][b] - y / totals[b][a]) for x, y in both]
 
         listed = [(names.index(pair.a), names.index(pair.b)) for pair in differences]
         pairs = combinations(range(len(names)), 2) if len(names) <= MANY_SUBTASKS else listed
         return {"cells": [{"first": a, "second": b, **_labels(positions), "difference": gaps(a, b)} for a, b in pairs]}
 
+    key = SHARE_KEY if outlines else "A share is a score divided by the sum of its map's scores, without their signs."
     caption = (
-        "A cell is blue if that node scores higher at that position in the first subtask, and orange if in the second, "
-        "as a share of all these nodes' scores. A position that only one of the two has is blank."
+        "A cell is blue if that node's share at that position is larger in the first subtask, and orange if in the "
+        f"second. {key} A position that only one of the two has is blank."
     )
     title = alt.Title(alt.expr("names[first] + '  minus  ' + names[second]"), limit=600, anchor="middle")
     return Figure(
         *("position-differences", "At which positions two subtasks differ", caption),
-        *(chart.properties(title=title), _data(positions)),
-        controls=pair_pickers(names, differences),
-        lookups={"names": names, "shares": shares, "errors": errors},
+        *(chart.transform_extent("difference", "ends").properties(title=title), _data(positions)),
+        controls=[*pair_pickers(names, differences), FOCUS],
+        lookups=lookups | {"names": names, "totals": totals},
         clicks=["focus"],
+        opens="circuit",
         exported=exported,
     )
 
 
-def _grid(positions: Positions, details: list[alt.Tooltip]) -> Grid:
-    """Later nodes stand higher, as in the drawing of a circuit."""
+def _map(
+    positions: Positions, field: str, format: str, limit: str, details: list[alt.Tooltip], calculated: dict[str, Any]
+) -> alt.LayerChart:
+    """Later nodes stand higher, as in the drawing of a circuit. Above them is a row for a node that is searched for."""
     title = "span" if positions.by_spans else "position from the prompt's end"
     columns = Categories("position", f"{title}, and its usual token", _position_labels(positions))
-    size = min(28 * max(len(positions.nodes), len(positions.names)), 520)  # larger cells would be labelled
-    return Grid(columns, Categories("node", "node", positions.nodes[::-1]), details, size)
+    rows = Categories("_row", "node", [*[""] * bool(positions.other_nodes), *positions.nodes[::-1]])
+    grid = Grid(columns, rows, details, min(28 * max(len(rows.order), len(columns.order)), 520))  # too small for labels
+    axis = {
+        "title": "node",
+        "labelExpr": f"datum.value || ({_FOUND} < 0 ? '' : focus)",
+        "labelFontSize": min(11, grid.cell),
+    }
+    grid.base = grid.base.encode(
+        restyled(grid.base.encoding.x, axis={"title": columns.title, "labelAngle": -45}),
+        restyled(grid.base.encoding.y, axis=axis),
+    )
+    width = min(max(540, grid.width), 54 * len(columns.order))
+    chart = grid.heat_map(field, format, signed=True, limit=limit, root=True)
+    found = selection(ONE_ROW).transform_calculate(_row=f"{_FOUND} < 0 ? focus : ''")
+    found = found.transform_filter(f"{_FOUND} >= 0 || indexof(nodes, focus) >= 0")
+    outline = found.mark_rect(fill=None, stroke=INK).encode(grid.base.encoding.y)
+    cells = layered(*chart.layer).transform_filter(f"datum._row || {_FOUND} >= 0")
+    cells = cells.transform_calculate(
+        node="datum._row || focus",
+        focus="datum.node",
+        _cell=f"datum._at + (datum._row ? 0 : (length(nodes) + {_FOUND}) * {len(columns.order)})",
+        **calculated,
+    )
+    return layered(*chart.layer, outline, transform=cells.transform, width=width, height=grid.height)
 
 
 def _position_labels(positions: Positions) -> list[str]:
@@ -118,21 +156,29 @@ def _position_labels(positions: Positions) -> list[str]:
 
 
 def _data(positions: Positions) -> dict[str, list[Row]]:
-    cells = enumerate(product(positions.nodes, _position_labels(positions)))
-    return {"cells": [{"node": node, "position": position, "_cell": i} for i, (node, position) in cells]}
+    labels = _position_labels(positions)
+    cells = [*enumerate(product(positions.nodes, labels)), *enumerate(product([""], labels))]
+    return {"cells": [{"_row": node, "position": position, "_at": i} for i, (node, position) in cells]}
+
+
+def _lookups(positions: Positions, first: int) -> dict[str, Any]:
+    """Of the circuits from the `first` on. Their cells are in the order of `_labels`, and the last have no errors."""
+    circuits = positions.circuits[first:]
+    return {
+        "nodes": positions.nodes,
+        "others": positions.other_nodes or [],
+        "scores": [_cells([*each.scores, *(each.other_scores or ())]) for each in circuits],
+        "errors": [_cells(each.errors) for each in circuits],
+    }
 
 
 def _labels(positions: Positions) -> Row:
-    nodes, names = zip(*product(positions.nodes, positions.names), strict=True)
+    nodes, names = zip(*product([*positions.nodes, *(positions.other_nodes or ())], positions.names), strict=True)
     return {"node": list(nodes), "position": list(names)}
 
 
 def _cells(matrix: Matrix) -> list[float | None]:
     return [rounded(value) for row in matrix for value in row]
-
-
-def _shares(circuit: NodesByPosition) -> list[float | None]:
-    return [value and rounded(value / circuit.scale) for row in circuit.scores for value in row]
 
 
 def _limit(positions: Positions, cells: Sequence[float | None]) -> float:

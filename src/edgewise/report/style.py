@@ -98,17 +98,31 @@ def restyled(channel: Channel, **properties: Any) -> Channel:
     return copy
 
 
+def title_of(field: str) -> str:
+    """A page has one word for each of the two measures, whose stored names are "raw" and "shared"."""
+    return {"raw": "similarity", "shared": "likeness"}.get(field, field.replace("_", " "))
+
+
 def tooltip(*texts: str, **numbers: str) -> list[alt.Tooltip]:
     """Text fields, and then numeric fields with their d3 formats."""
     fields = [(f, "N", alt.Undefined) for f in texts] + [(f, "Q", format) for f, format in numbers.items()]
-    return [alt.Tooltip(f"{f}:{kind}", title=f.replace("_", " "), format=format) for f, kind, format in fields]
+    return [alt.Tooltip(f"{f}:{kind}", title=title_of(f), format=format) for f, kind, format in fields]
 
 
-def colour_scale(limit: float | str, *, signed: bool) -> alt.Scale:
-    """From white at zero to blue at `limit`, which may be an expression. A signed scale goes on to orange below."""
+def colour_scale(limit: float | str, *, signed: bool, root: bool = False) -> alt.Scale:
+    """From white at zero to blue at `limit`, which may be an expression. A signed scale goes on to orange below.
+
+    Scores span orders of magnitude, so they go by their square `root`, or all but a few would be nearly white.
+    """
     shades = ["#8f3a00", "#e08a3c", "#f7f7f7", "#4f9fcf", "#08456e"]
     domain = [alt.ExprRef(f"-({limit})" if signed else "0"), alt.ExprRef(str(limit))]
-    return alt.Scale(domain=domain, range=shades if signed else shades[2:], interpolate="lab", clamp=True)
+    return alt.Scale(
+        type="sqrt" if root else "linear",
+        domain=domain,
+        range=shades if signed else shades[2:],
+        interpolate="lab",
+        clamp=True,
+    )
 
 
 def picked_figure(figure: Figure, picker: Control, columns: int = 1) -> Figure:
@@ -155,11 +169,18 @@ class Grid:
         )
 
     def heat_map(
-        self, field: str, format: str, *, signed: bool = False, limit: float | str = 1, title: str | None = None
+        self,
+        field: str,
+        format: str,
+        *,
+        signed: bool = False,
+        limit: float | str = 1,
+        title: Any = None,
+        root: bool = False,
     ) -> alt.LayerChart:
         """Colour each cell by `field`, and write the value in it if there is room."""
         known = self.base.transform_filter(f"isValid(datum.{field})")
-        colour = alt.Color(f"{field}:Q", title=title or field, scale=colour_scale(limit, signed=signed))
+        colour = alt.Color(f"{field}:Q", title=title or field, scale=colour_scale(limit, signed=signed, root=root))
         layers = [
             known.mark_rect().encode(
                 restyled(colour, legend={"format": format, "gradientLength": legend_length(self.height)})

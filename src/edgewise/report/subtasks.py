@@ -25,7 +25,6 @@ from edgewise.report.families import (
     member_rows,
 )
 from edgewise.report.figures import (
-    STABILITY,
     Figure,
     Row,
     Table,
@@ -53,6 +52,7 @@ from edgewise.report.style import (
     layered,
     panelled,
     selection,
+    title_of,
     tooltip,
 )
 from edgewise.stats.accuracy import wilson
@@ -61,8 +61,8 @@ from edgewise.stats.results import MANY_SUBTASKS, FamilyFit, Mantel, Measure, St
 from edgewise.store.evaluations import Transfer
 
 _SCALES = {
-    "raw": {"raw": "raw", "corrected": "corrected for noise"},
-    "shared": {"shared": "likeness beyond the floor", "raw": "raw"},
+    "raw": {"raw": "similarity", "corrected": "corrected for noise"},
+    "shared": {"shared": "likeness", "raw": "similarity"},
 }
 """The scales that the matrix offers, by the key of the study's measure."""
 _ENDS = {"low": "95% from", "high": "95% to"}
@@ -70,7 +70,7 @@ _FAMILIES: dict[str, Any] = {"row_family": family_of("datum._i"), "column_family
 _SMALLEST_DOTTED_CELL = 14
 
 _MOST_DOTS = math.comb(MANY_SUBTASKS, 2)
-_MEANING = "the share of a subtask's greedy responses that give the right answer"
+_MEANING = "the fraction of a subtask's greedy responses that give the right answer"
 
 
 def similarity_figure(stats: StabilityStatistics) -> Figure:
@@ -96,13 +96,15 @@ def similarity_figure(stats: StabilityStatistics) -> Figure:
         rows = [{key: value for key, value in cell.items() if key in shown} for cell in cells()]
         return {"cells": rows, "families": member_rows(stats)}
 
-    figure = partial(Figure, "similarity", "Likeness of scores", controls=controls, exported=exported)
+    title = f"{title_of(first).capitalize()} of scores"
+    legend = {"signal": f"{switch} ? '{title_of(second)}' : '{title_of(first)}'"}
+    figure = partial(Figure, "similarity", title, controls=controls, exported=exported)
     if len(order) > MANY_SUBTASKS:
         tiled = TiledMatrix(stats.names, order, matrices, ("row", "column"))
         verdicts = [{str(j): x for j, x in enumerate(row) if x != "untested"} for row in stats.verdicts]
         return figure(
             f"{_caption(stats, has_dots=True)} {TILES_KEY}",
-            _tiled_matrix(tiled, value, heat_colour("similarity", limit, signed)),
+            _tiled_matrix(tiled, value, heat_colour(legend, limit, signed)),
             tiled.data | {"families": spans},
             lookups=tiled.lookups | family_lookups(stats) | {"verdicts": verdicts},
             tables=tiled.tables,
@@ -113,12 +115,14 @@ def similarity_figure(stats: StabilityStatistics) -> Figure:
     grid = Grid(Categories("column", "subtask", names), Categories("row", "subtask", names), _details(scales))
 
     def paper() -> alt.ConcatChart:
-        panels = [_matrix(grid, f"datum.{s}", limits[s], signed).properties(title=scales[s]) for s in limits]
+        panels = [
+            _matrix(grid, f"datum.{s}", limits[s], signed, title_of(s)).properties(title=scales[s]) for s in limits
+        ]
         dots = "A dot marks a pair that differs. " if grid.cell >= _SMALLEST_DOTTED_CELL else ""
         key = alt.Title(f"{dots}A box marks a family at α.", fontWeight="normal", limit=700)
         return panelled(*panels, columns=2, title=key).resolve_scale(color="independent")
 
-    chart = _matrix(grid, value, limit, signed)
+    chart = _matrix(grid, value, limit, signed, legend)
     chosen = grid.base.transform_filter("datum.first === first && datum.second === second")
     chart.layer.append(selection(chosen).mark_rect(fill=None, stroke=ORANGE, strokeWidth=3))
     caption, data = _caption(stats, has_dots=grid.cell >= _SMALLEST_DOTTED_CELL), {"cells": cells(), "families": spans}
@@ -127,6 +131,7 @@ def similarity_figure(stats: StabilityStatistics) -> Figure:
         paper=paper,
         lookups=family_lookups(stats),
         clicks=["first", "second", "subtask"],
+        opens="edge-differences",
         paper_keeps=["alpha"],
         selecting=["first", "second"],
     )
@@ -160,13 +165,15 @@ def _details(scales: dict[str, str]) -> list[alt.Tooltip]:
     for scale in scales:
         details += tooltip(**{scale: ".3f"})
         if scale != "corrected":  # it has no interval
-            details += [alt.Tooltip(f"{scale}_{end}:Q", title=f"{scale}, {_ENDS[end]}", format=".3f") for end in _ENDS]
+            details += [
+                alt.Tooltip(f"{scale}_{end}:Q", title=f"{title_of(scale)}, {_ENDS[end]}", format=".3f") for end in _ENDS
+            ]
     return details if "shared" in scales else [*details, *tooltip(p=".2~g")]
 
 
-def _matrix(grid: Grid, value: str, limit: float | str, signed: bool) -> alt.LayerChart:
+def _matrix(grid: Grid, value: str, limit: float | str, signed: bool, legend: Any) -> alt.LayerChart:
     """The heat map of the expression `value`, with a box around each family and a dot on each pair that differs."""
-    chart, cell = grid.heat_map("value", ".2f", signed=signed, limit=limit, title="similarity"), grid.cell
+    chart, cell = grid.heat_map("value", ".2f", signed=signed, limit=limit, title=legend), grid.cell
     unknown = grid.base.transform_filter("!isValid(datum.value)")
     chart.layer.append(unknown.mark_rect(fill="white", stroke=FAINT, strokeWidth=0.5))
     chart.layer.append(_family_boxes(cell))
@@ -197,13 +204,12 @@ def _caption(stats: StabilityStatistics, has_dots: bool) -> str:
     if stats.floor:
         cells = (
             f"A cell is the likeness of two subtasks' scores: 0 is that of {stats.floor.name}, and 1 that of two "
-            f"samples of one subtask. The raw scale is their {measure}, with the noise ceiling on the diagonal."
+            f"samples of one subtask. The other scale is their {measure}, with the noise ceiling on the diagonal."
         )
     dots = " A dot marks a pair whose verdict is different." if stats.pairs.different else ""
     rest = (
-        "A noise ceiling is how similar two samples of one subtask are. Nearly all edges do nothing, so scores can be "
-        "alike where circuits differ. Black boxes are the families: subtasks that are joined by pairs at α or above. "
-        "Click a cell to see below where that pair's scores differ, or the diagonal to open one subtask's circuit."
+        "Black boxes are the families at α. "
+        "Click a cell to see where that pair's scores differ, or the diagonal to open one subtask's circuit."
     )
     return f"{cells}{dots if has_dots else ''} {rest}"
 
@@ -264,11 +270,10 @@ def subtasks_table(stats: StabilityStatistics) -> Table:
         others = [value for other, value in enumerate(row) if other != subtask and value is not None]
         return format_number(sum(others) / len(others) if others else None)
 
-    matrices, by_alpha = {"to others": stats.similarity}, families_by_alpha(stats)
+    matrices, by_alpha = {"similarity to others": stats.similarity}, families_by_alpha(stats)
     caption = "Read a subtask's mean similarity to the others against its ceiling, which is its similarity to itself."
     if (measure := stats.measure).is_corrected:
-        matrices[measure.key] = measure.values
-        caption += " Shared is the likeness of their scores, from 0, as for any input, to 1."
+        matrices["likeness to others"] = measure.values
     has_verdicts = stats.pairs.untested < stats.pairs.total
     figures = [
         [
@@ -303,7 +308,7 @@ def partitions_table(stats: StabilityStatistics) -> Table:
         if stats.stability.value is not None
     ]
     caption = (
-        f"{STABILITY} Definition 4 is the circuit stability paper's, which also pairs each cell "
+        "Definition 4 is the circuit stability paper's, which also pairs each cell "
         "with itself. Pooled cells are less noisy, so compare partitions at matched n. Brackets hold 95% intervals."
     )
     return Table("Stability by partition", caption, ["by", "cells", "stability", "at matched n", "Definition 4"], rows)

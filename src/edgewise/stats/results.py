@@ -290,7 +290,7 @@ class SideBySide(Record):
         """[a, b]: what the scores of circuit a are divided by to give their shares, when it is compared with b."""
         totals = [list(row) for row in self.scales or [[1.0] * len(self.circuits)] * len(self.circuits)]
         for pair in () if self.scales else self.pairs:
-            totals[pair.a][pair.b], totals[pair.b][pair.a] = (float(f"{scale:.4g}") for scale in pair.scales)
+            totals[pair.a][pair.b], totals[pair.b][pair.a] = (float(f"{scale:.6g}") for scale in pair.scales)
         return [[total or 1 for total in row] for row in totals]
 
 

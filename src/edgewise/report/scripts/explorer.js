@@ -6,6 +6,7 @@ class Explorer {
     Object.assign(this, { section, data, controls });
     this.search = controls.named("focus", own);
     this.picker = controls.named(data.picker, own);
+    controls.explorer = this;
     this.columns = new Map(data.edges.map((edge, column) => [edge, column]));
     this.suggestions = element("datalist", { id: `${section.id}-suggestions` });
     const input = section.querySelector("[type=search]");
@@ -18,6 +19,12 @@ class Explorer {
   }
 
   get circuit() { return this.picker?.position ?? 0; }
+
+  // Brings what was chosen into view, with as much of its drawing as there is room for.
+  reveal(fromElsewhere) {
+    if (fromElsewhere) this.section.querySelector("h2").scrollIntoView();
+    this.section.querySelector(".details h3")?.scrollIntoView({ block: "nearest" });
+  }
 
   scoreOfEdge(edge, circuit) {
     const { scores, others } = this.data;
@@ -61,13 +68,15 @@ class Explorer {
     const into = edges.filter(([edge]) => endsOf(edge).target == node), from = edges.filter(([edge]) => endsOf(edge).source == node);
     const link = (edge) => this.link(endsOf(edge).source == node ? endsOf(edge).target : endsOf(edge).source, edge);
     const hasScore = this.data.node_scores.some((_, circuit) => this.scoreOfNode(node, circuit) !== null);
+    const [role, ...lists] = this.descriptionOf(node);
     return [
-      element("h3", {}, node, " ", element("small", {}, describeNode(node))),
-      ...this.descriptionOf(node),
+      element("h3", {}, node, " ", element("small", {}, Object.hasOwn(this.data.meanings, node) ? this.data.meanings[node] : describeNode(node))),
+      role,
+      hasScore && this.inEachCircuit((circuit) => this.scoreOfNode(node, circuit), this.data.node_measure),
+      ...lists,
       into.length && this.bars("in", "Edges in", into, link),
       from.length && this.bars("out", "Edges out", from, link),
       !this.data.has_every_edge && note("The page holds only large edges, so any others are not listed."),
-      hasScore && this.inEachCircuit((circuit) => this.scoreOfNode(node, circuit), this.data.node_measure),
     ];
   }
 
@@ -152,12 +161,9 @@ function endsOf(edge) {
 }
 
 function describeNode(node) {
-  const [, unit, number] = /\.([bcn])(\d+)$/.exec(node) ?? [], [, normed, after] = /^n(\d+)([am])$/.exec(node) ?? [];
-  if (unit) return `${{ b: "block", c: "channel", n: "neuron" }[unit]} ${number} of ${node.slice(0, node.lastIndexOf("."))}`;
-  if (after) return `the norm after layer ${normed}'s ${after == "a" ? "attention" : "MLP"}`;
-  const [, kind, layer, head] = /^([a-z])(\d+)(?:\.h(\d+))?$/.exec(node) ?? [];
-  if (head) return `head ${head} of layer ${layer}`;
-  if (layer) return `the ${{ m: "MLP", a: "attention", s: "mixer" }[kind] ?? "sublayer"} of layer ${layer}`;
+  const [, owner, unit, number] = /^(.+)\.([hbcn])(\d+)$/.exec(node) ?? [];
+  if (unit == "h") return `head ${number} of layer ${owner.slice(1)}`;
+  if (unit) return `${{ b: "block", c: "channel", n: "neuron" }[unit]} ${number} of ${owner}`;
   return { input: "the input, or its embedding", logits: "the model's output" }[node] ?? "";
 }
 
