@@ -73,7 +73,7 @@ def faults_in(text):
         yield from (f"edgewise {name} {x}" for x in re.findall(r" (--[a-z-]+)", words) if not has_flag(FLAGS[name], x))
     every_flag = set().union(*FLAGS.values(), BENCHMARKS_FLAGS)
     yield from (flag for flag in re.findall(r"`(--[a-z-]+)", text) if not has_flag(every_flag, flag))
-    for name in re.findall(r"(?<![\w/-])(?<!from )edgewise\.([A-Za-z]\w+)\b(?!-)", text):
+    for name in re.findall(r"(?<![\w/-])(?<!from )(?<!:: )edgewise\.([A-Za-z]\w+)\b(?!-)", text):
         if name not in edgewise.__all__:
             yield f"edgewise.{name}"
     for call in re.finditer(rf"(?:edgewise\.|(?<![\w.`])|(?<=\| `))({FUNCTIONS})\(", text):
@@ -197,7 +197,7 @@ def test_the_reference_is_written_from_the_code():
 
 
 def test_every_page_that_is_mentioned_exists():
-    for page in PAGES:
+    for page in (page for page in PAGES if page.suffix != ".py"):
         for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name} links to {path}"

@@ -36,6 +36,26 @@ RULES = {
 }
 """The modules whose docstrings hold rules that a user may need, by subject."""
 
+RECORDS = {
+    "stability": [summaries.StabilitySummary],
+    "circuit": [summaries.CircuitSummary],
+    "explain": [explanation.ExplanationSummary],
+    "discover": [summaries.DiscoverySummary],
+    "track": [formation.TrackSummary],
+    "compare": [summaries.ComparisonSummary],
+    "patch": [summaries.PatchSummary],
+    "train": [formation.TrainingSummary, formation.SweepSummary],
+    "reproduce": [
+        summaries.AdditionReproduction,
+        summaries.BooleanReproduction,
+        summaries.ChainOfThoughtReproduction,
+        formation.DyckReproduction,
+    ],
+    "evaluate": [evaluations.Evaluation, evaluations.CircuitFaithfulness, evaluations.Curve],
+    "prune": [evaluations.PruningDetails],
+}
+"""What each command stores, or prints as JSON."""
+
 
 def commands() -> Iterator[str]:
     for handler in COMMANDS:
@@ -62,9 +82,8 @@ def rules() -> Iterator[str]:
 
 def summary() -> Iterator[str]:
     """Each command's summary, and then every record that those are made of."""
-    defined = [each for module in (summaries, explanation, formation) for each in vars(module).values()]
-    whole = [each for each in defined if inspect.isclass(each) and issubclass(each, summaries.Summary)]
-    records = list(dict.fromkeys([*whole, evaluations.PruningDetails]))
+    yield "\n".join(f"- `{command}`: {', '.join(map(_link, records))}" for command, records in RECORDS.items())
+    records = list(dict.fromkeys(chain(*RECORDS.values())))
     for record in records:  # the list grows as the records that these hold are found
         bases = [base for base in record.__bases__ if base.model_fields]
         held = {name: list(_records_in(field.annotation)) for name, field in record.model_fields.items()}
@@ -75,7 +94,7 @@ def summary() -> Iterator[str]:
         if bases:
             yield f"It has the keys of {' and '.join(map(_link, bases))}."
         yield "\n".join(
-            f"- **`{name}`** ({', '.join(map(_link, held[name])) or f'`{kind}`'}) {_markdown(about)}"
+            f"- **`{name}`** ({_type(kind, held[name])}) {_markdown(about)}"
             for name, kind, about in _own_fields(record)
             if not record.model_fields[name].exclude
         )
@@ -97,6 +116,12 @@ def _own_fields(record: type[Record]) -> Iterator[tuple[str, str, str]]:
             comment = source.splitlines()[field.end_lineno - 1].partition("  # ")[2]
             about = after.value.value if isinstance(after, ast.Expr) else comment
             yield field.target.id, ast.unparse(field.annotation), " ".join(about.split())
+
+
+def _type(annotation: str, records: list[type[Record]]) -> str:
+    links = {record.__name__: _link(record) for record in records}
+    plain = re.sub(r"^IfPresent\[(.*)\]$", r"\1, in some results", annotation)
+    return re.sub(r"\w+", lambda found: links.get(found[0], found[0]), _markdown(plain))
 
 
 def _label(record: type) -> str:
@@ -134,4 +159,10 @@ def setup(sphinx: Any) -> None:
     def fill(_: Any, name: str, source: list[str]) -> None:
         source[0] = filled(source[0])
 
+    def without_internals(_: Any, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
+        """The package's docstring is for its developers, and a descriptor's is not about its attribute."""
+        if what == "module" or (what == "attribute" and lines[:1] == [type(value).__doc__]):
+            lines.clear()
+
     sphinx.connect("source-read", fill)
+    sphinx.connect("autodoc-process-docstring", without_internals)
