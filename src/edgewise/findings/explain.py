@@ -1,11 +1,12 @@
 """The sentences of `explain`."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from edgewise.store.explanation import ExplainedSite, Explanation, Predicted
 from edgewise.text import and_list, counted
 
-_SHOWN_CHARACTERS = 60
+_SHOWN_CHARACTERS = 80
 _WEAK = 1.0  # a difference in log-odds
 _WORTH_NAMING = 0.05  # a node's effect, as a share of the largest
 _WORTH_EXPLAINING = 0.01  # the probability that a contrast takes from a token
@@ -13,7 +14,7 @@ _WORTH_EXPLAINING = 0.01  # the probability that a contrast takes from a token
 
 def explanation_title(prompt: str, model: str) -> str:
     text = " ".join(prompt.split())
-    end = text if len(text) <= _SHOWN_CHARACTERS else "…" + text[-_SHOWN_CHARACTERS:]
+    end = text if len(text) <= _SHOWN_CHARACTERS else "…" + re.sub(r"^\S{0,20} ", "", text[-_SHOWN_CHARACTERS:])
     return f"{model} on “{end}”"
 
 
