@@ -47,7 +47,9 @@ class Reading(NamedTuple):
 class Prediction:
     """One scored token of each pair of a batch, with what is right, wrong and plausible there."""
 
-    def __init__(self, pairs: Sequence[Pair], clean: Logits, corrupted: Logits) -> None:
+    def __init__(
+        self, pairs: Sequence[Pair], clean: Logits, corrupted: Logits, *, least: float = LEAST_PROBABILITY
+    ) -> None:
         """`corrupted` are the logits with every edge ablated."""
         moved = (clean.softmax(-1) - corrupted.softmax(-1)).abs().sum(-1).split([len(pair.answer) for pair in pairs])
         is_right, is_wrong = (clean.new_zeros(len(pairs), clean.shape[-1], dtype=torch.bool) for _ in range(2))
@@ -59,7 +61,8 @@ class Prediction:
             is_right[i, clean[first + place].argmax() if UNKNOWN_CLASS in right else list(right)] = True
             is_wrong[i, list(wrong)] = True
             first += len(pair.answer)
-        is_plausible = is_right | is_wrong | _is_plausible(clean[self._rows]) | _is_plausible(corrupted[self._rows])
+        on_clean, on_corrupted = (_is_plausible(x[self._rows], least) for x in (clean, corrupted))
+        is_plausible = is_right | is_wrong | on_clean | on_corrupted
         self._ids = is_plausible.float().topk(int(is_plausible.sum(1).max())).indices  # with others to fill a row
         self._plausible, self._right, self._wrong = (x.gather(1, self._ids) for x in (is_plausible, is_right, is_wrong))
         has_wrong = is_wrong.any(1, keepdim=True)
@@ -94,8 +97,8 @@ class Prediction:
         return logits.gather(-1, self._ids.expand(*logits.shape[:-1], -1))
 
 
-def _is_plausible(logits: Float[Tensor, "pair vocab"]) -> Bool[Tensor, "pair vocab"]:
+def _is_plausible(logits: Float[Tensor, "pair vocab"], least: float) -> Bool[Tensor, "pair vocab"]:
     """However sure the model is, enough tokens are left that none is both promoted and suppressed."""
     p, ids = logits.softmax(-1).topk(min(PLAUSIBLE, logits.shape[-1]))
     p[:, : 2 * TOP_TOKENS] = 1
-    return torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids, p >= LEAST_PROBABILITY)
+    return torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids, p >= least)

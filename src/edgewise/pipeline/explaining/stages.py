@@ -32,6 +32,7 @@ from edgewise.store.explanation import (
 PATCHED_SITES, DRAWN_SITES, PATCHED_EDGES = 40, 20, 30
 PATCHED_NEURONS, SHOWN_NEURONS = 30, 15
 _INPUTS, _PREDICTIONS = 6, 5
+_LEAST_PROBABILITY = 1e-3  # of a promoted token, since one prompt has no others to average rare tokens away
 _WEAKEST_EDGE = 0.01  # as a share of the strongest site's effect
 
 
@@ -166,7 +167,7 @@ class _Words:
         for place, i in enumerate(chosen):
             if not acts_directly(effects[i].mean, direct[place].mean):
                 written[place] = finals[i]
-        prediction = Prediction([self.pair], run.logits, both.contrast.run.logits)
+        prediction = Prediction([self.pair], run.logits, both.contrast.run.logits, least=_LEAST_PROBABILITY)
         moved = [ids for logits in run.logits_of(written) for ids in prediction.tokens(logits).ids[:, 0].tolist()]
         return [
             ExplainedSite(

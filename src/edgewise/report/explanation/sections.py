@@ -84,7 +84,7 @@ def _predictions_table(found: Explanation) -> Table:
 
 def _sizes_table(found: Explanation) -> Table:
     rows = [
-        [format_number(each.size, ",d"), *(format_number(share, ".0%") for share in (each.keeps, each.removes))]
+        [format_number(each.size, ",d"), *(format_number(x, ".1%") for x in (each.keeps, each.removes))]
         for each in found.sizes
     ]
     caption = (
@@ -144,7 +144,7 @@ def _drawing(found: Explanation) -> Figure:
     caption = (
         f"The {counted(len(sites), 'site')} of most effect: each node stands over the token at which it acts. Blue "
         "helps the answer and orange works against it. "
-        "Darker nodes and wider edges have larger effects."
+        "Darker nodes and wider edges have larger effects on the answer's log-odds."
     )
     if found.circuit.size > len(sites):
         drawn = found.sizes[0]
