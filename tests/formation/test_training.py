@@ -251,7 +251,7 @@ def test_an_added_checkpoint_that_took_another_course_is_named(tmp_path):
     assert swept.summary["arguments"]["checkpoints"] == [0, 55, 57] and first["folder"] in swept.findings[-1]
     added = edgewise.load(tmp_path / first["folder"])
     assert added.summary["strayed"] == [55, 57] and added.summary["curve"] == first["curve"]
-    assert any(finding.startswith("The checkpoint at step 55 was added later") for finding in added.findings)
+    assert any(finding.startswith("What was added later, at step 55 and 57,") for finding in added.findings)
 
 
 def test_scores_keep_their_checkpoint_when_its_training_goes_on(tmp_path, monkeypatch):

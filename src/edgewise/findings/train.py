@@ -10,7 +10,7 @@ from edgewise.findings.circuit import highest_head, patching_findings
 from edgewise.findings.track import appearances, when_it_formed
 from edgewise.stats.series import Series
 from edgewise.store.formation import CheckpointSummary, SweptModel, Training
-from edgewise.text import beside, counted
+from edgewise.text import and_list, beside, counted
 
 _LEAST_COST = 0.001  # in nats, of ablating a head that matters
 _MOST_GROUPS = 3  # of a sweep, that each get a leading finding
@@ -82,9 +82,8 @@ def _convergence_findings(summary: Training) -> Iterator[str]:
     )
     if steps := [f"{step:,}" for step in summary.strayed or ()]:
         yield (
-            f"The checkpoint at step {' and at step '.join(steps)} was added later, and its training took another "
-            "course than that of the ones after it, as it can on another device, number of threads or version. Read it "
-            "as another seed's."
+            f"What was added later, at step {and_list(steps)}, took another course in training than the checkpoints "
+            "after it, as it can on another device, number of threads or version. Read it as another seed's."
         )
 
 
