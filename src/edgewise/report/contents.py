@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from edgewise.circuits.soft import helping_sign
 from edgewise.records import Record
-from edgewise.report import circuit, comparison, discover, families, knockouts, pairs, positions, subtasks, track, train
+from edgewise.report import circuit, comparison, discover, families, knockouts, pairs, positions, subtasks
 from edgewise.report.explanation.sections import explanation_sections, strongest_nodes
 from edgewise.report.figures import ALTAIR_LOCK, Figure, Section, Table
 from edgewise.report.neurons import neuron_tables, top_neurons_table
+from edgewise.report.series import sweep, track, train
 from edgewise.stats.neurons import NeuronScore
 from edgewise.stats.results import CircuitOutline, CoreEdge, Differences, EdgeScore, EdgeTable, Gap, StabilityStatistics
 from edgewise.stats.top_edges import NodesByPosition, PositionGap
@@ -79,7 +80,7 @@ def closing_tables(summary: Summary) -> Iterator[Table]:
         case TrackSummary():
             yield track.checkpoints_table(summary)
         case SweepSummary():
-            yield comparison.swept_models(summary.models)
+            yield sweep.swept_models(summary.models)
     if isinstance(summary, RunSummary) and (neurons := as_shown(summary).neurons):
         yield top_neurons_table(summary, neurons, 10)
 
@@ -112,8 +113,8 @@ def _evidence(summary: Summary) -> Iterator[Section]:
         case TrackSummary():
             yield from track.series_sections(summary, summary.graph)
         case SweepSummary() | DyckReproduction():
-            yield from comparison.sweep_figures(summary.models)
-            yield comparison.swept_models(summary.models)
+            yield from sweep.sweep_figures(summary.models)
+            yield sweep.swept_models(summary.models)
         case AdditionReproduction() if summary.side_by_side and any(summary.circuits.values()):
             yield circuit.hard_circuits(summary.circuits, summary.side_by_side)
         case BooleanReproduction():
