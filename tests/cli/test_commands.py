@@ -48,7 +48,8 @@ def test_stability_keeps_the_contract(edgewise, saved):
     assert np.shape(found["p_values"]) == (4, 4)
     assert found["stability"]["low"] < found["stability"]["value"] < found["stability"]["high"]
     assert (found["format"], found["arguments"]["steps"], found["versions"]["edgewise"]) == (2, 5, version("edgewise"))
-    assert f"Stability over 4 subtasks is {found['stability']['value']:.2f}" in shown.out
+    assert " ".join(shown.out.split()).count(found["findings"][0]) == 1
+    assert f"Stability over 4 subtasks is {found['stability']['value']:.2f}" in Path("run/report.html").read_text()
     assert "left" in shown.err
     assert {path.suffix for path in Path("run").rglob("*.*")} == {".json", ".html", ".safetensors"}
 

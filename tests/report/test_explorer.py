@@ -147,7 +147,7 @@ def test_a_run_from_format_1_says_why_it_shows_no_attention(show):
 def test_captions_explain_the_names_and_the_scores_of_this_run(show, run):
     shown = show(run.path / "report.html", only="heads")
     drawing = shown.page.inner_text("#circuit .caption")
-    assert re.search(r"a(\d)\.h(\d) is head \2 of layer \1 and m\1 is layer \1's MLP", drawing)
+    assert re.search(r"a(\d)\.h(\d) is head \2 of layer \1 and m\1 is the MLP of layer \1", drawing)
     scores = shown.page.locator("section", has=shown.page.get_by_role("heading", name="Top edges")).inner_text()
     assert "logit-diff is the logit of the right answer" in scores and "shown above zero" in scores
 
@@ -171,7 +171,9 @@ def test_a_circuit_in_a_notebook_draws_what_the_report_does(show, run, tmp_path)
         paths = (
             "all => all.map(p => [p.__data__.datum.edge, ['d', 'stroke', 'stroke-width'].map(a => p.getAttribute(a))])"
         )
-        return dict(shown.page.eval_on_selector_all("#circuit .mark-line.role-mark > *", paths))
+        found = shown.page.eval_on_selector_all("#circuit .mark-line.role-mark > *", paths)
+        # Between its ends, an edge also goes round the nodes of a page's other circuits.
+        return {edge: [re.sub("L.*L", "L", path), *rest] for edge, (path, *rest) in found}
 
     def in_notebook(circuit):
         (tmp_path / "cell.html").write_text(circuit.draw()._repr_html_(), encoding="utf-8")

@@ -175,8 +175,8 @@ def test_a_comparison(show):
     runs = {name: (SMALL, addition_study(SMALL, 2, seed)) for seed, name in enumerate(NAMES[:3])}
     summary = ComparisonSummary(command="compare", title="Three runs", **dict(compared(runs))).to_json()
     shown = show(summary)
-    assert shown.figures[:3] == ["conditions", "tests", "between-runs"]
-    assert shown.figures[3:] == ["edge-differences", "head-differences", "overlay", "circuit"]
+    assert shown.figures[:4] == ["head-differences", "conditions", "tests", "between-runs"]
+    assert shown.figures[4:] == ["edge-differences", "overlay", "circuit"]
     shown.choose("circuit", "run", NAMES[2])
     top = summary["side_by_side"]["circuits"][2]["top_edges"][:50]
     assert {row["edge"] for row in shown.marks("circuit", "line")} == {each["edge"] for each in top}

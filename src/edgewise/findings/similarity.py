@@ -74,7 +74,8 @@ def _stability(stats: StabilityStatistics) -> str:
 
 def ceiling_findings(stats: StabilityStatistics) -> Iterator[str]:
     if ceilings := [row.ceiling for row in stats.subtasks if row.ceiling is not None]:
-        extremes = f" (from {min(ceilings):.2f} to {max(ceilings):.2f})" if len(ceilings) > 1 else ""
+        least, most = f"{min(ceilings):.2f}", f"{max(ceilings):.2f}"
+        extremes = f" (from {least} to {most})" if least != most else ""
         yield (
             "The noise ceiling, a subtask's similarity to a fresh sample of itself, is about "
             f"{median(ceilings):.2f}{extremes}."

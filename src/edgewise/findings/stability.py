@@ -64,7 +64,8 @@ def verdict_findings(stats: StabilityStatistics, parts: str) -> Iterator[str]:
     told = [f"{counted(n, 'is', 'are')} {text}" for text, n in (counts | {"untested": pairs.untested}).items() if n]
     grain = f" Alike holds at the grain of {parts}." if pairs.alike and len(stats.groups or ()) > 1 else ""
     count = f"Of {counted(pairs.total, 'pair')} of subtasks, {and_list(told)}.{grain}"
-    yield from beside(TESTED_PAIRS, count, *_one_sided(stats.tests_called("different"), margin))
+    yield from [count] if grain else beside(TESTED_PAIRS, count)  # the grain qualifies the headline's groups
+    yield from beside(TESTED_PAIRS, *_one_sided(stats.tests_called("different"), margin))
     # Where some pair differs, the doubts about the others are not the answer, so only the first of them leads.
     undecided, leading = list(_undecided(stats)), 1 if pairs.different else 3
     yield from (*undecided[:leading], *beside(TESTED_PAIRS, *undecided[leading:]))

@@ -145,6 +145,7 @@ def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOption
         "stored_subtasks": [result.reference for result in run.subtasks if result.reference],
         "stored_floor": run.floor and run.floor.reference,
         "findings": findings,
+        "placed": {each: place for each, place in (run.summary.placed or {}).items() if each not in findings},
         "caveats": {about: text for about, text in run.summary.caveats.items() if about != "verdicts"},
     }
     return kind.model_validate(fields)

@@ -16,14 +16,13 @@ import altair as alt
 from edgewise.circuits.graph import Graph
 from edgewise.report.figures import Control, Figure, Row, rounded, search_box, slider
 from edgewise.report.layout import END_SIZE, Layout
-from edgewise.report.nodes import inner_nodes, names_key, sublayer_meanings
+from edgewise.report.nodes import inner_nodes, is_head, names_key, sublayer_meanings
 from edgewise.report.style import BLUE, GREY, INK, RED, SLATE, WIDTH, layered, panelled, restyled, tooltip
 from edgewise.store.summaries import ATTENDED_TOKENS
 
 Circuit = Mapping[str, float]
 """Each edge's score, by the edge's name."""
 
-EDGE_KEY = "Width shows the size of an edge's score, and dashes show which input of a head it enters."
 FOCUS = search_box("focus", "find")
 LEGEND: dict[str, Any] = {
     "orient": "bottom",
@@ -36,7 +35,7 @@ MOST_EDGES = 500
 """A drawing starts with no more, since more cannot be read."""
 _EDGE_COUNTS = (5, 10, 15, 20, 30, 40, 50, 75, 100, 150, 200, 300, 400, MOST_EDGES)
 _MOST_PANELS = 6
-_PORTS = {"q": "query", "k": "key", "v": "value, MLP or logits"}
+_PORTS = {"q": "query", "k": "key", "v": "value, or any other"}
 
 
 @dataclass(frozen=True)
@@ -135,7 +134,7 @@ def circuits_figure(
         *(
             name,
             title,
-            f"{caption} {EDGE_KEY} {names_key(graph)}",
+            f"{caption} {edge_key(graph)} {names_key(graph)}",
             chart,
             {"edges": rows},
             controls,
@@ -156,12 +155,20 @@ def unscored_figure(name: str, title: str, caption: str, edges: Sequence[str], g
     chart = drawing(layout, rows, [alt.ColorValue(SLATE), tooltip("edge")])
     data, lookups = [{"edge": list(edges)}], drawing_lookups(layout, edges) | {"shown": 0}
     return Figure(
-        *(name, title, f"{caption} Dashes show which input of a head an edge enters.", chart, {"edges": data}, [FOCUS]),
+        *(name, title, caption + _dashes_key(graph), chart, {"edges": data}, [FOCUS]),
         lookups=lookups,
         clicks=["focus"],
         exported=lambda: {"edges": [{"edge": edge} for edge in edges]},
         tables={"": ["edge"]},
     )
+
+
+def edge_key(graph: Graph) -> str:
+    return "Width shows the size of an edge's score." + _dashes_key(graph)
+
+
+def _dashes_key(graph: Graph) -> str:
+    return " Dashes show which input of a head an edge enters." * any(map(is_head, inner_nodes(graph)))
 
 
 def node_rows(graph: Graph) -> list[Row]:
@@ -216,7 +223,7 @@ def drawing(layout: Layout, rows: alt.LayerChart, encodings: Iterable[Any], rout
     )
     rows = rows.transform_filter("datum.rank <= shown || datum.is_focused")
     rows = rows.transform_joinaggregate(has_focus="max(is_focused)")
-    layers = [_curves(7 if layout.width > 400 else 5, routes).encode(*encodings), _nodes(layout)]
+    layers = [_curves(layout, routes).encode(*encodings), _nodes(layout)]
     height = round(layout.layer_height * (top - bottom))
     return layered(*layers, transform=rows.transform, width=layout.width, height=height).encode(x, y)
 
@@ -230,7 +237,8 @@ def _signed(layout: Layout, circuit: int | str, routes: str = "routes") -> alt.L
     return drawing(layout, rows, [restyled(colour, legend=LEGEND), tooltip("edge", score=".4~g", rank="d")], routes)
 
 
-def _curves(widest: int, routes: str) -> alt.Chart:
+def _curves(layout: Layout, routes: str) -> alt.Chart:
+    widest = 7 if layout.width > 400 else 5
     points = alt.Chart().transform_calculate(
         focus="datum.edge",
         into=f"{_PORTS}[split(datum.edge + '<v', '<')[1][0]] || '{_PORTS['v']}'",
@@ -245,7 +253,7 @@ def _curves(widest: int, routes: str) -> alt.Chart:
         points.transform_flatten(["x", "y", "along"])
         .mark_line(strokeJoin="round")
         .encode(
-            restyled(dashes, legend={"symbolStrokeColor": INK, **LEGEND}),
+            restyled(dashes, legend={"symbolStrokeColor": INK, **LEGEND} if layout.n_heads else None),
             alt.StrokeWidth(
                 "size:Q", legend=None, scale={"type": "pow", "exponent": 0.7, "domain": [0, 1], "range": [0.7, widest]}
             ),

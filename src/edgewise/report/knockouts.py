@@ -90,7 +90,8 @@ def _verdicts(stats: StabilityStatistics) -> Figure:
         "A dot is a tested pair, with its 95% interval." if are_many else "Subtasks with like scores stand together."
     )
     caption = (
-        f"A pair is different (≠) if its dissociation D is surely above {stats.analysis.margin:g}. It is alike (=) if "
+        "The dissociation D is how much more each subtask's own edges matter to it than to the other. "
+        f"A pair is different (≠) if D is surely above {stats.analysis.margin:g}. It is alike (=) if "
         "D is surely below that, and each one's circuit does the other's job when it runs alone. "
         f"{layout} The chosen pair's table has the damage of each knockout, and the accuracy before and after. "
         "Click a pair to choose it."

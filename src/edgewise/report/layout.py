@@ -25,7 +25,8 @@ END_SIZE = 40, 17
 _CHANNEL_COLUMNS = 24
 """A layer's channels are spread over this many columns, however many they are."""
 _CLEARANCE = 3
-_BENT_PIECES = 8
+_MOST_PIECES = 16
+"""An arc is drawn as so many straight lines at most."""
 
 
 class Layout:
@@ -50,7 +51,8 @@ class Layout:
         span = self.right + 0.6
         self.width = min(width - min(5 * max(map(len, self.modules), default=0), width // 4), round(120 * span))
         self.column_width = self.width / span
-        self.layer_height = min(max(self.width * 0.85 / (self.n_layers + 1), 13 if self.width < 400 else 19), 100)
+        tallest = 0.85 * max(self.width, min(width, 400))
+        self.layer_height = min(max(tallest / (self.n_layers + 1), 13 if width < 400 else 19), 100)
         room = min(self.column_width, self.layer_height, 43 if self.modules else math.inf)
         self.diameter = 38.0 if room >= 56 else max(min(room - 2 * _CLEARANCE - 0.5, 18), 5)
         self.font = 11.0 if room >= 56 else min(self.layer_height - 2 * _CLEARANCE - 3, 10)
@@ -88,7 +90,7 @@ class Layout:
         if self._mlps:
             self.named_columns[mlp_x] = " or ".join(sorted({label_of(graph, name) for name in self._mlps}))
         self._arc_room = 0.3 * columns + 0.3  # right of the MLPs, for the edges between them
-        self.right = mlp_x + self._arc_room if self._mlps else columns - 0.4
+        self.right = mlp_x + self._arc_room if self._mlps else max(columns - 0.4, 1.2)
         middle, gap = (columns if self._mlps else columns - 1) / 2, 1 + self.n_layers // 12 * 0.5
         self.bottom, self.top = -gap, max(y for _, y in self.positions.values()) + gap
         self.positions |= {graph.nodes[0]: (middle, self.bottom), graph.nodes[-1]: (middle, self.top)}
@@ -110,7 +112,7 @@ class Layout:
                 start, end = centres[own] + [self.box[0] / 2 - 2, 0]
             wider = 1 + spare * (crc32(edge.encode()) % 4 + 1) / 4 / (self.diameter / 2 + _CLEARANCE)
             bend = self._bend(source, target, edge.partition("<")[2][:1])
-            x, y = (_route(start, end, bend, centres[is_other], outlines[is_other] * wider) / scale).round(2).T.tolist()
+            x, y = (_route(start, end, bend, centres[is_other], outlines[is_other] * wider) / scale).round(3).T.tolist()
             routes[edge] = x, y
         return routes
 
@@ -148,9 +150,8 @@ def _route(start: Floats, end: Floats, bend: float, centres: Floats, outlines: F
     t, u = frame @ (centres[near, None] + outlines[near] - start).reshape(-1, 2).T
     corners = zip(t.tolist(), (u - arc(t)).tolist(), sides[near].repeat(8).tolist(), strict=True)
     pins = np.array([(0, 0), *_taut((0, 0), (length, 0), list(corners)), (length, 0)])
-    t = np.union1d(
-        pins[:, 0], np.linspace(0, length, 1 + min(_BENT_PIECES, 1 + int(abs(bend)) // 2) * (1 + (abs(bend) > 16)))
-    )
+    pieces = min(max(int(abs(bend)) // 2, 1), _MOST_PIECES)
+    t = np.union1d(pins[:, 0], np.linspace(0, length, pieces + 1))
     points: Floats = start + np.column_stack([t, np.interp(t, *pins.T) + arc(t)]) @ frame
     return points
 

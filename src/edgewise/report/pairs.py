@@ -8,13 +8,13 @@ import altair as alt
 
 from edgewise.report.circuit import edge_scores
 from edgewise.report.drawing import (
-    EDGE_KEY,
     FOCUS,
     LEGEND,
     Circuit,
     drawing,
     drawing_lookups,
     edge_count_slider,
+    edge_key,
     edge_lists,
     node_rows,
 )
@@ -227,7 +227,7 @@ def overlay_figure(outlines: SideBySide) -> Figure:
 
     caption = (
         "These are the top edges of either circuit. One is coloured if its share is over twice as large in one circuit "
-        f"as in the other, or if its two scores have opposite signs. {SHARE_KEY} {EDGE_KEY}"
+        f"as in the other, or if its two scores have opposite signs. {SHARE_KEY} {edge_key(outlines.graph)}"
     )
     controls = [edge_count_slider(circuits, 40, OVERLAID_EDGES), FOCUS]
     lookups = drawing_lookups(layout, sorted(drawn)) | {"scores": scores, "totals": outlines.totals}
