@@ -12,6 +12,8 @@ from benchmarks.ground_truth import planted
 from benchmarks.report import SMALL, simulated_summary
 from benchmarks.stats import addition_study
 from edgewise.circuits.soft import Blocks
+from edgewise.findings.circuit import accuracy_findings
+from edgewise.stats.results import SubtaskRow
 from edgewise.stats.subtasks import SubtaskScores
 from tests import tiny
 
@@ -66,6 +68,12 @@ def test_low_accuracy_stands_by_a_circuits_answer(show, saved):
     shown = on_a_laptop(show, run.summary, only="circuit")
     assert "Accuracy is under 10%" in shown.page.inner_text("header .notices")
     assert in_view(shown, "header") and in_view(shown, "#circuit .chart svg")
+
+
+def test_a_subtask_that_the_model_mostly_fails_is_named():
+    rows = [{"name": name, "accuracy": accuracy} for name, accuracy in (("able", 0.9), ("poor", 0.3), ("none", 0.0))]
+    (finding,) = accuracy_findings([SubtaskRow.model_construct(**row) for row in rows])
+    assert finding.startswith("Accuracy is low in poor (30%), so")
 
 
 def test_a_term_is_defined_by_the_pointer_and_by_the_keyboard(show, run):
@@ -160,6 +168,12 @@ def test_a_page_by_position_shows_its_spans_and_finds_any_node(show, saved, monk
     assert spans["S1"] == spans["S2"] != spans["IO"] and spans["IO"].strip().istitle()
     caption = shown.page.inner_text("#positions .caption")
     assert "5 of 11 nodes" in caption and "IO is the indirect object" in caption
+
+    fills = "all => all.map(cell => [Math.abs(cell.__data__.datum.score), cell.getAttribute('fill')])"
+    cells = shown.page.eval_on_selector_all("#positions .mark-rect.role-mark > *", fills)
+    limit = expected.filter(like=".h", axis=0).abs().max().max()
+    small = [fill for score, fill in cells if 0.05 * limit < score < 0.2 * limit]
+    assert small and all(min(map(int, re.findall(r"\d+", fill))) < 215 for fill in small)  # not nearly white
 
     def drawn():
         return {(c["node"], c["position"]): c["score"] for c in shown.marks("positions", "rect") if "position" in c}
