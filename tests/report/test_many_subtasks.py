@@ -48,6 +48,9 @@ def test_the_page_leads_from_the_map_to_any_pair(show, many, monkeypatch):
     inside = {(c["row"], c["column"]): c["raw"] for c in cells if c["_down"] == 2 and c["_across"] in (2, 3)}
     assert len(inside) == 2 and tile["raw"] == pytest.approx(np.mean([*inside.values()]), abs=1e-3)
     assert {cell[side] for cell in cells for side in ("row", "column")} < set(shown.texts("similarity"))
+    saved = shown.download("similarity", "close-up CSV")
+    assert len(saved) == len({(cell["row"], cell["column"]) for cell in cells}) and saved["row family"].notna().all()
+    assert len(shown.download("transfer", "tiles CSV").dropna()) == 34**2
     for cell in (row for row in shown.marks("transfer", "rect") if "_down" in row):
         expected = many.transfer.faithfulness[NUMBERS[cell["circuit_of"]]][NUMBERS[cell["run_on"]]]
         assert cell["faithfulness"] == pytest.approx(expected, abs=6e-4)

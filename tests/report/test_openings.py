@@ -38,7 +38,7 @@ def test_a_comparison_opens_with_what_was_compared_the_heads_at_zero_and_the_tot
     assert "In cut, 2 heads fell to zero: {} and {}.".format(*before[["a1.h2", "a0.h1"]].nlargest().index) in text
     change = after.sum() / before.sum() - 1
     assert f"from {before.sum():.3g} in whole to {after.sum():.3g} in cut ({change:+.0%})" in text
-    assert {row["node"] for row in shown.marks("head-differences", "text")} == {"a1.h2", "a0.h1"}
+    assert {row["node"] for row in shown.marks("head-differences", "symbol")} == {"a1.h2", "a0.h1"}
     assert "Accuracy is low in whole and cut" in shown.page.inner_text("header .notices")
 
     backward = edgewise.compare(dict(reversed(runs.items())))

@@ -24,28 +24,16 @@ QUICK = {"tokenizer": TOKENIZER, "progress": False, "n": 12, "steps": 1, "metric
 TOOLTIPS = """shapes => shapes.filter((shape) => shape.__data__)
   .flatMap(({ __data__: item }) => (item.mark.marktype == "line" ? item.mark.items : [item]))
   .map(({ tooltip }) => tooltip).filter(Boolean)"""
-PLACES = {
-    "rank",
-    "row",
-    "layer",
-    "group",
-    "draw",
-    "family",
-    "row family",
-    "column family",
-    "α",
-    "from position",
-    "to position",
-}
+PLACES = {"rank", "row", "layer", "group", "draw", "α", "from position", "to position"}
+PLACES |= {"family", "row family", "column family"}
 """Columns that say where a value is."""
 COMPUTED = {
     **{figure: {"low", "high"} for figure in ("accuracy", "conditions", "faithfulness")},
-    **{figure: {"difference", "error"} for figure in ("edge-differences", "head-differences")},
-    "position-differences": {"share in B", "share in C", "difference", "error"},
+    **{figure: {"difference", "error"} for figure in ("edge-differences", "head-differences", "position-differences")},
     "accuracy-gap": {"gap"},
     "decay": {"x", "fit"},
     "nodes": {"of its peak"},
-    "overlay": {"difference of shares"},
+    "overlay": {"difference"},
     "own-edges": {"edges"},
     "depth-direction": {"bracket match", "bracket match predicting"},
 }
@@ -112,6 +100,7 @@ def numbers_in(value):
 
 def says(text, cell):
     """Whether a tooltip's text is the saved cell, to as many digits as the text has."""
+    cell = str(cell) if isinstance(cell, bool) else cell
     number = re.fullmatch(r"([-+]?\d+(?:\.(\d+))?(?:e([-+]\d+))?)(%?)", text.replace("−", "-").replace(",", ""))
     if isinstance(cell, str) or not number:
         return text == cell or (text in ("", "null", "undefined", "NaN") and cell != cell)
@@ -147,7 +136,8 @@ def test_every_figure_saves_what_its_tooltips_show_and_the_summary_holds(show, s
                 if not all(any(says(text, cell) for text in texts) for cell in cells):
                     faults.add((figure, column, "tooltip"))
                 is_known = all(isinstance(x, str) or np.isclose(x, known, rtol=1e-3, atol=0).any() for x in cells)
-                if not is_known and column not in PLACES | COMPUTED.get(figure, set()):
+                is_computed = column.startswith("share in ") or column in COMPUTED.get(figure, ())
+                if not (is_known or is_computed or column in PLACES):
                     faults.add((figure, column, "summary"))
     assert not faults, str(sorted(faults))
 

@@ -100,6 +100,8 @@ def _pair_findings(pair: RunPair, stats: ComparisonStatistics) -> list[str]:
     verdict, *rest = scores
     lengths = unequal_lengths(a, b) if pair.pooled.verdict in ("different", "too noisy") else None
     doubts = [f"Prompt length could explain a difference: {lengths}."] if lengths else []
+    if pair.block_p is None or pair.block_p >= LEVEL:
+        stability = beside("tests", *stability)
     return [" ".join([verdict, *_zeros(pair)]), *sizes, *doubts, *stability, *rest]
 
 

@@ -51,8 +51,8 @@ class TiledMatrix:
         self.cell = _CLOSE_UP_WIDTH // self._shown
         self.lookups = {"names": list(names), "order": list(order), "places": np.argsort(order).tolist()}
         self.lookups |= {f"{field}_of": _listed(matrix) for field, matrix in matrices.items()}
-        titles = [side.replace("_", " ") for side in sides]
-        self.tables = {"close-up": [*titles, self._fields[0]], "tiles": titles}
+        titles = list(map(title_of, sides))
+        self.tables = {"close-up": [*titles, title_of(self._fields[0])], "tiles": titles}
         places = product(range(self._shown), repeat=2)
         self.data = {
             "tiles": self._tiles(order, matrices),

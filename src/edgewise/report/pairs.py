@@ -137,8 +137,8 @@ def _nodes(outlines: SideBySide) -> Figure:
     cells = cells.encode([*tooltip("node"), *share_tooltips()])
     has_zeros = any(0 in column and any(column) for column in zip(*scores, strict=True))
     is_zero_in_one = "!scores[first][datum.number] != !scores[second][datum.number]"
-    crosses = cells.transform_filter(is_zero_in_one).mark_text(text="×", fontSize=16, stroke="white", strokeWidth=0.4)
-    marked = alt.layer(cells, crosses.encode(alt.ColorValue(INK))) if has_zeros else cells
+    dots = cells.transform_filter(is_zero_in_one).mark_point(size=45, stroke=INK, strokeWidth=1.5)
+    marked = alt.layer(cells, dots.encode(alt.ColorValue("white"))) if has_zeros else cells
     chart = alt.vconcat(_layer_bars(nodes, cells.width), marked, spacing=6).resolve_scale(color="independent")
     chart = chart.transform_calculate(
         a="scores[first][datum.number] / totals[first][second]",
@@ -166,7 +166,7 @@ def _nodes(outlines: SideBySide) -> Figure:
         "A node is blue if its share is larger in the first circuit, and orange if in the second. A bar sums a layer's "
         f"nodes of one kind. {SHARE_KEY} Click a node to explore it."
     )
-    caption += " A cross marks a node whose score is zero in only one of the two." * has_zeros
+    caption += " A white dot marks a node whose score is zero in only one of the two." * has_zeros
     return Figure(
         *("head-differences", title, caption, chart, {"nodes": rows}),
         lookups={"scores": scores, "totals": totals},

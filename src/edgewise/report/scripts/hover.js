@@ -49,7 +49,7 @@ function markAt(chart, { clientX, clientY }) {
   return nearest;
 }
 
-const isMissing = (text) => [undefined, null, "", "null", "undefined", "NaN"].includes(text);
+const isMissing = (text) => [undefined, null, "", "null", "undefined", "NaN", "+NaN"].includes(text);
 
 function tooltipTable(tooltip, controls) {
   const rows = Object.entries(tooltip).filter(([, text]) => !isMissing(text));

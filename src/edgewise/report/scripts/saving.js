@@ -29,7 +29,7 @@ function offerSaving(section, { name, spec, tables, selecting }, controls) {
   );
 }
 
-const fileName = (text) => (text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? []).join("-").slice(0, 60);
+const fileName = (text) => (text.slice(0, 60).toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? []).join("-");
 
 // The chart is drawn anew, without the marks that only show what was clicked.
 async function redrawn(spec, controls) {
