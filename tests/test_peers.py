@@ -60,14 +60,15 @@ def test_rounds_give_each_tools_median_and_range_and_keep_an_error():
 def test_a_notebook_call_is_held_to_the_fastest_peer_and_to_its_result():
     ours = torch.tensor([[1.0, 2.0, 6.0]])
 
-    def cells(lens, nnsight, theirs):
-        taken = {"edgewise": (1, ours), "transformer-lens": (lens, ours + 5), "nnsight": (nnsight, theirs)}
-        (row,) = notebook.table_rows([{tool: {("sweep", 1): (s, [x])} for tool, (s, x) in taken.items()}])
+    def cells(job, nnsight, theirs):
+        taken = {"edgewise": (1, ours), "transformer-lens": (3, ours), "nnsight": (nnsight, theirs)}
+        (row,) = notebook.table_rows([{tool: {(job, 1): (s, [x])} for tool, (s, x) in taken.items()}])
         return row[-2:]
 
-    assert cells(3, 2, ours) == ("2: met", "0e+00")
-    assert cells(3, 1.9, -ours) == ("2: MISSED", "2e+00 DIFFERS")
-    assert cells(3, 2, ours[:, :2])[1] == cells(3, 2, ours * torch.nan)[1] == "inf DIFFERS"
+    assert cells("head", 1, ours + 5) == ("1: met", "0e+00")
+    assert cells("head", 0.9, -ours) == ("1: MISSED", "2e+00 DIFFERS")
+    assert cells("sweep", 1.9, ours + 5) == ("2: MISSED", "5e+00 DIFFERS")
+    assert cells("head", 2, ours[:, :2])[1] == cells("head", 2, ours * torch.nan)[1] == "inf DIFFERS"
 
 
 def test_a_peer_that_failed_is_shown_with_its_error():

@@ -52,7 +52,7 @@ def table_rows(rounds: Sequence[Mapping[str, Measured]]) -> Iterator[tuple[str, 
         (title, target), n = JOBS[key[0]], key[1]
         best = {tool: min(each[tool][key][0] for each in rounds) for tool, own in rounds[0].items() if key in own}
         ratios = {peer: best[peer] / best["edgewise"] for peer in PEERS if peer in best}
-        difference = max(largest_difference(ours, rounds[0][peer][key][1]) for peer in ratios)
+        difference = max(largest_difference(ours, rounds[0][peer][key][1], key[0] == "sweep") for peer in ratios)
         yield (
             f"{title.format(edges=len(swept_heads(n)))}, {n} prompt{'s' * (n > 1)}",
             f"{1000 * best['edgewise']:.0f}",
@@ -62,14 +62,17 @@ def table_rows(rounds: Sequence[Mapping[str, Measured]]) -> Iterator[tuple[str, 
         )
 
 
-def largest_difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
-    """Of any one vector, relative to its length. A shift of all logits changes nothing, so vectors are centred."""
+def largest_difference(ours: Sequence[Tensor], theirs: Sequence[Tensor], are_effects: bool) -> float:
+    """Of any one vector, relative to its length. A shift of all logits changes nothing, so vectors are centred.
+
+    Effects are compared in logits. They are small differences of logits near 100, and have the rounding of those.
+    """
     worst = 0.0
     for a, b in zip(ours, theirs, strict=True):
         if a.shape != b.shape or not (a + b).isfinite().all():
             return float("inf")
-        a, b = (x - x.mean(-1, keepdim=True) for x in (a, b))
-        worst = max(worst, float(((a - b).norm(dim=-1) / a.norm(dim=-1)).max()))
+        change, size = ((x - x.mean(-1, keepdim=True)).norm(dim=-1) for x in (a - b, a))
+        worst = max(worst, float(((a - b).abs() if are_effects else change / size).max()))
     return worst
 
 
