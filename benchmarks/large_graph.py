@@ -62,7 +62,7 @@ def large_graph(layers: int = 80) -> list[Row]:
         Row("  its page", page / 1e6, "MB", 10),
         Row("  pairs whose circuits were also run alone", alone, "", least=1),
         Row("  its dry run, over the study", dry / taken, "×", 0.1),
-        Row("  the time, over the longest that the dry run gave", taken / longest, "×"),
+        Row("  the time, over the longest that the dry run gave", taken / longest, "×", 1.5, 0.5),
         Row("  the disk, over what the dry run gave", sizes[-1] / expected.disk, "×", 1.1, 0.9),
     ]
 
