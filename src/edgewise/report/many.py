@@ -148,7 +148,7 @@ def _listed(matrix: Floats) -> Any:
     return np.where(np.isfinite(matrix), matrix.round(_DIGITS), np.array(None)).tolist()
 
 
-def heat_colour(title: Any, limit: float | str, signed: bool) -> alt.Color:
+def heat_colour(title: str, limit: float | str, signed: bool) -> alt.Color:
     colour = alt.Color("value:Q", title=title, scale=colour_scale(limit, signed=signed))
     return restyled(colour, legend={"format": ".2f", "gradientLength": 200})
 

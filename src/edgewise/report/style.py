@@ -175,12 +175,14 @@ class Grid:
         *,
         signed: bool = False,
         limit: float | str = 1,
-        title: Any = None,
+        title: str | None = None,
         root: bool = False,
     ) -> alt.LayerChart:
         """Colour each cell by `field`, and write the value in it if there is room."""
         known = self.base.transform_filter(f"isValid(datum.{field})")
-        colour = alt.Color(f"{field}:Q", title=title or field, scale=colour_scale(limit, signed=signed, root=root))
+        colour = alt.Color(
+            f"{field}:Q", title=field if title is None else title, scale=colour_scale(limit, signed=signed, root=root)
+        )
         layers = [
             known.mark_rect().encode(
                 restyled(colour, legend={"format": format, "gradientLength": legend_length(self.height)})

@@ -97,14 +97,14 @@ def similarity_figure(stats: StabilityStatistics) -> Figure:
         return {"cells": rows, "families": member_rows(stats)}
 
     title = f"{title_of(first).capitalize()} of scores"
-    legend = {"signal": f"{switch} ? '{title_of(second)}' : '{title_of(first)}'"}
+    scale = alt.Title(alt.expr(f"{switch} ? '{scales[second]}' : '{scales[first]}'"), anchor="middle")
     figure = partial(Figure, "similarity", title, controls=controls, exported=exported)
     if len(order) > MANY_SUBTASKS:
         tiled = TiledMatrix(stats.names, order, matrices, ("row", "column"))
         verdicts = [{str(j): x for j, x in enumerate(row) if x != "untested"} for row in stats.verdicts]
         return figure(
             f"{_caption(stats, has_dots=True)} {TILES_KEY}",
-            _tiled_matrix(tiled, value, heat_colour(legend, limit, signed)),
+            _tiled_matrix(tiled, value, heat_colour("", limit, signed)).properties(title=scale),
             tiled.data | {"families": spans},
             lookups=tiled.lookups | family_lookups(stats) | {"verdicts": verdicts},
             tables=tiled.tables,
@@ -115,14 +115,12 @@ def similarity_figure(stats: StabilityStatistics) -> Figure:
     grid = Grid(Categories("column", "subtask", names), Categories("row", "subtask", names), _details(scales))
 
     def paper() -> alt.ConcatChart:
-        panels = [
-            _matrix(grid, f"datum.{s}", limits[s], signed, title_of(s)).properties(title=scales[s]) for s in limits
-        ]
+        panels = [_matrix(grid, f"datum.{s}", limits[s], signed).properties(title=scales[s]) for s in limits]
         dots = "A dot marks a pair that differs. " if grid.cell >= _SMALLEST_DOTTED_CELL else ""
         key = alt.Title(f"{dots}A box marks a family at α.", fontWeight="normal", limit=700)
         return panelled(*panels, columns=2, title=key).resolve_scale(color="independent")
 
-    chart = _matrix(grid, value, limit, signed, legend)
+    chart = _matrix(grid, value, limit, signed).properties(title=scale)
     chosen = grid.base.transform_filter("datum.first === first && datum.second === second")
     chart.layer.append(selection(chosen).mark_rect(fill=None, stroke=ORANGE, strokeWidth=3))
     caption, data = _caption(stats, has_dots=grid.cell >= _SMALLEST_DOTTED_CELL), {"cells": cells(), "families": spans}
@@ -171,9 +169,9 @@ def _details(scales: dict[str, str]) -> list[alt.Tooltip]:
     return details if "shared" in scales else [*details, *tooltip(p=".2~g")]
 
 
-def _matrix(grid: Grid, value: str, limit: float | str, signed: bool, legend: Any) -> alt.LayerChart:
+def _matrix(grid: Grid, value: str, limit: float | str, signed: bool) -> alt.LayerChart:
     """The heat map of the expression `value`, with a box around each family and a dot on each pair that differs."""
-    chart, cell = grid.heat_map("value", ".2f", signed=signed, limit=limit, title=legend), grid.cell
+    chart, cell = grid.heat_map("value", ".2f", signed=signed, limit=limit, title=""), grid.cell
     unknown = grid.base.transform_filter("!isValid(datum.value)")
     chart.layer.append(unknown.mark_rect(fill="white", stroke=FAINT, strokeWidth=0.5))
     chart.layer.append(_family_boxes(cell))
