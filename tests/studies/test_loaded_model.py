@@ -197,3 +197,45 @@ def test_it_follows_a_module_that_changes_and_no_folder_mixes_the_two(change, ro
     after = edgewise.circuit(rows, model, **QUICK)
     assert results(after) == results(edgewise.circuit(rows, module, tokenizer=tiny.tokenizer(), **QUICK))
     assert not np.allclose(scores(after), scores(before))
+
+
+@pytest.mark.parametrize("where", ["at later tokens", "at spaces"])
+def test_it_follows_a_hook_that_steers_only_some_tokens(where):
+    """The digest's input shows the first of these. It has no space, but the floor's texts do."""
+    module, tokenizer, vector = tiny.hugging_face("llama", layers=1), tiny.tokenizer(), torch.zeros(24)
+    if where == "at spaces":
+        (space,) = tokenizer.encode(" ", add_special_tokens=False)
+        module.model.embed_tokens.register_forward_hook(lambda _, x, out: out + vector * (x[0] == space)[..., None])
+    else:
+        module.model.layers[0].mlp.register_forward_hook(
+            lambda _, x, out: out + vector * x[0] * (torch.arange(out.shape[1]) >= 4)[:, None]
+        )
+    model = PatchableModel(module, tokenizer=tokenizer)
+    edgewise.circuit(ROWS[:2], model, progress=False)
+    vector.add_(1)
+    after = edgewise.circuit(ROWS[:2], model, progress=False)
+    expected = edgewise.circuit(ROWS[:2], module, tokenizer=tokenizer, progress=False)
+    assert after.summary["model"] == expected.summary["model"]
+    assert np.array_equal(*(seams.stored_floor(each).blocks.scores for each in (after, expected)))
+
+
+TOKEN_CHANGES = {
+    "a template": (True, lambda _, tokenizer: setattr(tokenizer, "chat_template", "7" + tokenizer.chat_template)),
+    "a BOS": (False, lambda _, tokenizer: setattr(tokenizer, "bos_token", "</s>")),
+    "end tokens": (False, lambda module, _: setattr(module.generation_config, "eos_token_id", list(range(200)))),
+}
+
+
+@pytest.mark.parametrize("change", TOKEN_CHANGES)
+def test_it_follows_a_change_to_the_rules_for_its_tokens(change):
+    (chat, apply), module = TOKEN_CHANGES[change], tiny.hugging_face("llama", layers=1)
+    own, other = tiny.tokenizer(), tiny.tokenizer()
+
+    def outputs(model):
+        run = edgewise.circuit(ROWS[:2], model, tokenizer=other, max_new_tokens=4, **QUICK)
+        return model.logits("1+2=").tolist(), model.generate("1+2=", 4), scores(run).tolist()
+
+    model = PatchableModel(module, tokenizer=own, chat=chat)
+    before = outputs(model)
+    apply(module, own), apply(module, other)
+    assert before != outputs(model) == outputs(PatchableModel(module, tokenizer=own, chat=chat))

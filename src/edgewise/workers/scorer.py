@@ -132,7 +132,8 @@ def load_scorer(spec: ModelSpec) -> Scorer:
 
 def hold(spec: ModelSpec) -> Held:
     """Load a language model for a `PatchableModel` to keep."""
-    return Held(origin_of(spec.source), lambda: cast("LanguageModel", load_scorer(spec).model))
+    bos, chat = spec.scoring.bos, spec.scoring.chat
+    return Held(origin_of(spec.source), lambda: cast("LanguageModel", load_scorer(spec).model), bos, chat)
 
 
 def held_model(loaded: Loaded, hardware: HardwareOptions) -> LanguageModel:
