@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -182,6 +183,18 @@ def test_a_similarity_that_a_sample_cannot_give_is_refused_before_any_work(compa
         with pytest.raises(EdgewiseError, match="estimated from a sample of them"):
             refused()
     assert not jobs
+
+
+def test_an_earlier_release_s_run_has_every_edge_and_so_every_similarity(compact):
+    earlier = edgewise.load(Path(__file__).parent / "release-0.2/stability")
+
+    def results():
+        analysed = edgewise.analyze(earlier, similarity="pearson")
+        return analysed.summary["similarity"], edgewise.compare([earlier, earlier], similarity="top-k").summary["runs"]
+
+    expected = results()
+    compact()
+    assert results() == expected
 
 
 @pytest.mark.parametrize("seed", range(3))

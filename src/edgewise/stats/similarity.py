@@ -95,9 +95,8 @@ def ranks(scores: Scores) -> Floats:
 
 def top_k(scores: Scores, k: int) -> Indices:
     """The k entries of largest magnitude, largest first. Ties go to the earlier, and zeros are left out."""
-    some = np.abs(
-        scores[:: max(math.isqrt(len(scores) // max(k, 1)) // 4, 1)]
-    )  # their k-th is no larger than that of all
+    stride = max(math.isqrt(len(scores) // max(k, 1)) // 4, 1)
+    some = np.abs(scores[::stride])  # their k-th is no larger than that of all
     cut = np.partition(some, -k)[-k] if k < len(some) else 0
     candidates = np.flatnonzero((scores >= cut) | (scores <= -cut) if cut else np.abs(scores) > 0)
     return candidates[np.argsort(-np.abs(scores[candidates]), kind="stable")[:k]]

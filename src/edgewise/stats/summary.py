@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from edgewise.circuits.compact import CompactBlocks
 from edgewise.circuits.graph import Graph
 from edgewise.options.groups import DEFAULT, AnalysisOptions
 from edgewise.progress import steps
@@ -82,7 +83,8 @@ class MeasuredRun:
         **details: Any,
     ) -> None:
         check_partition(subtasks, graph)
-        require_sampled_similarity(analysis, graph)
+        if isinstance(subtasks[0].blocks, CompactBlocks):  # an earlier release kept every edge
+            require_sampled_similarity(analysis, graph)
         self.subtasks, self.graph, self.analysis, self.floor = subtasks, graph, analysis, floor
         self.name, self.details, self.names = name, details, [subtask.name for subtask in subtasks]
         self.similarity = similarities(subtasks, analysis)

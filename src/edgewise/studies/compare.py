@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from edgewise.circuits.compact import compacted
+from edgewise.circuits.compact import CompactBlocks, compacted
 from edgewise.circuits.soft import helping_sign
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import low_accuracy_notices
@@ -38,12 +38,17 @@ def compare(options: CompareOptions) -> Result:
         run.require_sound(floor=True)
 
     by_position = not all(run.knows_rows for run in scores.values())
+    is_any_compact = any(isinstance(run.scored()[0].blocks, CompactBlocks) for run in scores.values())
+
+    def in_common_form(subtask: SubtaskScores, run: RunScores) -> SubtaskScores:
+        return replace(subtask, blocks=compacted(subtask.blocks, run.graph)) if is_any_compact else subtask
+
     measured = [
         MeasuredRun(
-            _helping_above_zero(run, by_position),
+            [in_common_form(each, run) for each in _helping_above_zero(run, by_position)],
             run.graph,
             options.analysis,
-            run.floor_scores and _as_stored_now(run.floor_scores, run),
+            run.floor_scores and in_common_form(run.floor_scores, run),
             name,
             **_details(named[name]),
         )
@@ -79,14 +84,10 @@ def _open_runs(runs: Runs) -> dict[str, Run]:
 
 def _helping_above_zero(run: RunScores, by_position: bool) -> Subtasks:
     """With one sign under every metric, so that runs which agree on what helps have a positive similarity."""
-    subtasks = [_as_stored_now(each, run) for each in scores_with_origins(run, by_position)]
+    subtasks = scores_with_origins(run, by_position)
     if helping_sign(run.arguments.metric) > 0:
         return subtasks
     return [replace(each, blocks=-each.blocks) for each in subtasks]
-
-
-def _as_stored_now(subtask: SubtaskScores, run: RunScores) -> SubtaskScores:
-    return replace(subtask, blocks=compacted(subtask.blocks, run.graph))
 
 
 def _details(run: Run) -> dict[str, Any]:
