@@ -161,12 +161,11 @@ def runs_table(compared: Sequence[RunRow]) -> Table:
             *(run.name, format_number(run.n, "g"), format_number(run.accuracy, ".0%")),
             *(format_number(run.response_tokens, ".1f"), format_number(run.scored_tokens, ".1f")),
             *(format_number(run.ceiling), format_interval(run.stability)),
-            format_number(run.total.value if run.total else None, ".3g"),
         ]
         for run in compared
     ]
     caption = (
         "More examples or scored tokens mean less noise, which alone raises stability. Brackets hold 95% intervals."
     )
-    columns = ["run", "n", "accuracy", "response tokens", "scored tokens", "ceiling", "stability", "total score"]
+    columns = ["run", "n", "accuracy", "response tokens", "scored tokens", "ceiling", "stability"]
     return Table("Runs", caption, columns, rows)
