@@ -97,7 +97,7 @@ class SubtaskRow(SparseRecord):
     accuracy_n: int = 0
     forced_accuracy: Number = None
     no_answer: int = 0  # the responses that gave no answer
-    response_tokens: Number = None
+    response_tokens: Number = None  # their mean, or that of the first eight if any later response was cut short
     scored_tokens: Number = None
     resized: int = 0  # the pairs whose prompts differ in length
     merged: int = 0  # the pairs whose answer shares a token with the prompt
