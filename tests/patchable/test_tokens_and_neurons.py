@@ -92,7 +92,12 @@ def test_every_edge_out_of_a_node_is_that_node_whatever_else_is_changed(family):
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 @pytest.mark.parametrize(
     ("at", "positions", "patches"),
-    [([2, -1], [2, 6], True), (slice(-1, None), slice(6, None), False), (slice(7, None), slice(7, None), True)],
+    [
+        ([2, -1], [2, 6], True),
+        (slice(-1, None), slice(6, None), False),
+        (slice(7, None), slice(7, None), True),
+        (slice(8, None), slice(8, None), False),
+    ],
 )
 def test_generated_tokens_are_changed_only_under_an_open_slice(family, at, positions, patches):
     (source, model), reply = both(family), []

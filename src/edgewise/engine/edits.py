@@ -135,15 +135,20 @@ class Prompt:
     tokens: Tokens
     at: tuple[bool, ...]
     """For each token, whether it is changed."""
-    goes_on: bool
-    """Whether generated tokens are changed too."""
+    onset: int | None
+    """The position from which generated tokens are changed too, if any are."""
     source: Tokens = ()
     places: tuple[int, ...] = ()
     """For each token, its counterpart's position in the source."""
 
+    @property
+    def goes_on(self) -> bool:
+        return self.onset is not None
+
     def followed_by(self, token: int) -> "Prompt":
         """The source goes on with the same token."""
-        longer = replace(self, tokens=(*self.tokens, token), at=(*self.at, self.goes_on))
+        is_changed = self.onset is not None and self.onset <= len(self.tokens)
+        longer = replace(self, tokens=(*self.tokens, token), at=(*self.at, is_changed))
         if not self.source:
             return longer
         return replace(longer, source=(*self.source, token), places=(*self.places, len(self.source)))

@@ -30,14 +30,15 @@ def read_prompts(model: LanguageModel, chat: bool, options: InterventionOptions,
         raise EdgewiseError(f"There are {len(texts)} prompts and {len(sources)} sources. Give one source for each.")
     at = options.at.tolist() if isinstance(options.at, np.ndarray | torch.Tensor) else options.at
     at = [slice(None)] if at is None else list(at) if isinstance(at, Iterable) and not isinstance(at, str) else [at]
-    goes_on, prompts = any(isinstance(each, slice) and each.stop is None for each in at), []
+    open_ended, prompts = [each for each in at if isinstance(each, slice) and each.stop is None], []
     for text, source in zip(texts, sources, strict=True):
         tokens, other = tokens_of(model, chat, text), () if source is None else tokens_of(model, chat, source)
         chosen = {place for each in at for place in _positions(each, model.tokenizer, chat, text, tokens)}
-        if not chosen and not (goes_on and options.name == "generate"):
+        onset = min((each.start or 0 for each in open_ended), default=None)
+        if not chosen and not (open_ended and options.name == "generate"):
             raise EdgewiseError(f"at={reprlib.repr(options.at)} is none of the prompt's {len(tokens)} tokens.")
         is_changed = tuple(place in chosen for place in range(len(tokens)))
-        prompts.append(Prompt(tokens, is_changed, goes_on, other, tuple(counterparts(tokens, other)) if other else ()))
+        prompts.append(Prompt(tokens, is_changed, onset, other, tuple(counterparts(tokens, other)) if other else ()))
     return prompts
 
 
