@@ -174,3 +174,20 @@ def test_a_classifiers_node_is_described_by_the_classes_that_it_promotes():
     described = run.describe("0.n2", n=16, **QUIET)
     assert described.effect == pytest.approx(change.mean().item(), rel=1e-3)
     assert set(described.promotes.index) <= {"0", "1", "2"} and described.attention.empty
+
+
+@pytest.mark.parametrize(("sign", "where"), [(-1, "where that helps the answer"), (1, "in some examples")])
+def test_a_neuron_that_acts_both_ways_has_its_tokens_named(sign, where):
+    """It writes "P" after "(" or after "[", and half of the rows have these the other way round."""
+    model, (token,) = tiny.hugging_face("llama", layers=1), tiny.tokenizer().encode("P")
+    layer = model.model.layers[0]
+    layer.self_attn.o_proj.weight.data.zero_()
+    layer.mlp.down_proj.weight.data[:, 0] = sign * model.lm_head.weight[token] / model.model.norm.weight
+    table = [
+        {"prompt": first + own, "corrupted": first + other, "answer": answer, "wrong_answer": wrong}
+        for first, (own, other, answer, wrong) in zip("abcd", ["([PS", "[(SP"] * 2, strict=True)
+    ]
+    run = edgewise.circuit(table, model, tokenizer=tiny.tokenizer(), metric="logit-diff", method="eap", **QUIET)
+    described = run.describe("m0.n0", **QUIET)
+    assert described.promotes.loc["P", "examples"] == described.suppresses.loc["P", "examples"] == 0.5
+    assert "'P'" in repr(described) and where in repr(described) and sign * described.effect < 0

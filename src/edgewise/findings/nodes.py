@@ -105,6 +105,18 @@ def _writing(node: NodeDescription) -> Iterator[str]:
         if usual := _usual(writing):
             yield f"{way}{verb} {usual}"
             return
+    yield from (way + clause for clause in _both_ways(raised, lowered))
+
+
+def _both_ways(raised: Writing, lowered: Writing) -> Iterator[str]:
+    """A node for plural verbs promotes them where the prompt is plural, and suppresses them where its corruption is."""
+    down = {each.token: each.examples for each in lowered.tokens}
+    if both := [each for each in raised.tokens if each.examples + down.get(each.token, 0) >= _MOST][:3]:
+        up = both[0]
+        helps = raised.answer >= _MOST * up.examples and lowered.answer <= (1 - _MOST) * down[up.token]
+        tokens = and_list([repr(each.token) for each in both])
+        where, them = "where that helps the answer" if helps else "in some examples", "them" if both[1:] else "it"
+        yield f"promotes {tokens} {where} (and suppresses {them} elsewhere)"
 
 
 def _usual(writing: Writing) -> str:

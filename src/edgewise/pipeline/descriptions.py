@@ -4,7 +4,7 @@ The page and the findings get the largest nodes of the task, or of each subtask 
 subtasks differ, the nodes that their own edges start from are described on both.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby, islice, zip_longest
@@ -62,7 +62,8 @@ def describe_circuits(
         own = [examples[name].subset([pair.index for pair in some]) for name, some in _by_subtask(pairs).items()]
         inputs = [nodes, pairs, means, [list(each.examples.values()) for each in own]]
         if nodes:
-            work[subtask] = Work(inputs, partial(_piece, nodes, pairs, own, means), len(nodes) * len(pairs))
+            describe = partial(describe_on, nodes, pairs, own, means)
+            work[subtask] = Work(inputs, partial(_piece, describe), len(nodes) * len(pairs))
     pieces = jobs.map("Describing the nodes that matter", "descriptions", list(work.values()))
     return [Described(subtask=name, **piece.record) for name, piece in zip(work, pieces, strict=True)]
 
@@ -139,16 +140,8 @@ def describe_on(
     return scorer.measure(pairs, describe, on_progress, next(iter(of_subtasks.values()), None))
 
 
-def _piece(
-    nodes: Sequence[str],
-    pairs: Sequence[Pair],
-    drawn: Sequence[SubtaskExamples],
-    means: Mapping[str, Sequence[Pair]],
-    scorer: Scorer,
-    on_progress: ProgressCallback,
-) -> Piece:
-    found = describe_on(nodes, pairs, drawn, means, scorer, on_progress)
-    return Piece({}, {"nodes": [each.to_json() for each in found]})
+def _piece(describe: Callable[..., list[NodeDescription]], scorer: Scorer, on_progress: ProgressCallback) -> Piece:
+    return Piece({}, {"nodes": [each.to_json() for each in describe(scorer, on_progress)]})
 
 
 def _places(scorer: Scorer, pairs: Sequence[Pair], drawn: Sequence[SubtaskExamples]) -> Mapping[Pair, TokenNames]:

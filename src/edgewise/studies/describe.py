@@ -15,6 +15,7 @@ from edgewise.progress import ProgressDisplay
 from edgewise.stats.descriptions import NodeDescription, Place
 from edgewise.store.scores import RunScores
 from edgewise.store.summaries import RunSummary
+from edgewise.text import visible
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -81,7 +82,7 @@ class Description:
         return _frame(self._record.distances, ["tokens back", "share"]).set_index("tokens back")
 
     def __repr__(self) -> str:
-        return node_sentences(self._record)
+        return visible(node_sentences(self._record))
 
     def _repr_html_(self) -> str:
         names = "effects", "promotes", "suppresses", "answers", "places", "attention", "attention_by_distance"
