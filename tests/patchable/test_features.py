@@ -191,7 +191,9 @@ def test_what_cannot_be_scored_or_named_is_refused():
         return (logits - target.clean_logits).square().sum()
 
     _, model, _ = spliced("gpt2", {"m0": Plain})
+    frozen = SimpleNamespace(encode=torch.inference_mode()(torch.relu), decode=torch.no_grad()(torch.clone))
     for call, cause in [
+        (lambda: model.with_features({"m0": frozen}).score_features(ROWS[:2], **QUIET), "No gradient passes"),
         (lambda: model.logits(PROMPT, ablate="m0.f30"), "m0.f0 to m0.f29"),
         (lambda: model.logits(PROMPT, ablate="m1.f0"), "There are autoencoders at"),
         (lambda: both("gpt2")[1].score_features(ROWS), "no features to score"),

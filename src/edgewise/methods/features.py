@@ -88,9 +88,14 @@ def _products(
     is_read = gradients[0].any(-1)
     is_read[-1] = True  # it is scored, and so the autoencoder is never given nothing
     x, donor, rows = x[is_read], donor[is_read], torch.from_numpy(owners).to(x.device)[is_read]
-    features = dictionary.encode(x)
+    features = dictionary.encode(x).clone()  # it may have been made in inference mode
     change = dictionary.encode(donor) - features
     decoded = dictionary.decode(features.requires_grad_(), x, change != 0)
+    if not decoded.requires_grad:
+        raise EdgewiseError(
+            f"No gradient passes through the `decode` of the {type(dictionary.coder).__name__}, so its features cannot "
+            "be scored. Take `torch.no_grad`, `inference_mode` or `detach` out of it."
+        )
     sums = x.new_zeros(len(gradients), owners[-1] + 1, dictionary.size + 1)
     for gradient, into in zip((each[is_read] for each in gradients), sums, strict=True):
         products = change * torch.autograd.grad(decoded, features, gradient, retain_graph=True)[0]
