@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -177,3 +178,10 @@ def test_the_finding_needs_sure_knockouts(own, other, error, margin, words):
     (finding,), (without,) = (neuron_findings(each, AnalysisOptions(margin=margin)) for each in (tested, untested))
     assert words in finding and "a and b use the same MLPs" in finding
     assert "a and c use the same MLPs, and they share 30%" in without and "Knocking" not in without
+
+
+def test_an_exported_table_has_the_neurons_after_the_edges(tmp_path):
+    run = edgewise.circuit(ROWS[:2], loaded("dense").source, tokenizer=tiny.tokenizer(), **QUIET)
+    edgewise.export(run, tmp_path / "scores.csv")
+    expected = pd.concat([run.circuit().scores, run.circuit().neuron_scores])
+    assert pd.read_csv(tmp_path / "scores.csv", index_col="name")["score"].to_dict() == pytest.approx(dict(expected))

@@ -17,8 +17,8 @@ from edgewise.text import csv_lines
 def export(options: ExportOptions) -> None:
     """Write the scores as `csv` or as `mib` JSON; by default, as the name `to` suggests.
 
-    CSV holds each subtask of a stability run. MIB's format holds one circuit, the whole task's or one
-    `subtask`'s, and marks its `top` edges (200 by default), pruned, as `in_graph`.
+    CSV holds each subtask of a stability run, with any neurons after its edges. MIB's format holds one circuit, the
+    whole task's or one `subtask`'s, and marks its `top` edges (200 by default), pruned, as `in_graph`.
     """
     run, to = as_run(options.run), Path(options.to).expanduser()
     subtask, top = options.subtask, options.top
@@ -57,9 +57,12 @@ def _own_files(folder: Path) -> list[Path]:
 def _csv(run: Run, subtask: str | None) -> Iterator[bytes]:
     """A destination's edges at a time, since the names of a large graph's edges take gigabytes."""
     graph, names = run._record.graph, [result.name for result in run._scores.scored(subtask)]
-    is_labelled = run._record.command == "stability" and len(names) > 1
-    yield csv_lines([["edge", "score", "subtask"][: 2 + is_labelled]])
+    is_labelled, neurons = run._record.command == "stability" and len(names) > 1, run._scores.neuron_names
+    yield csv_lines([["name" if neurons else "edge", "score", "subtask"][: 2 + is_labelled]])
     for name in names if is_labelled else [subtask]:
         scores, label = iter(run.circuit(name)._values), [name] * is_labelled
         for edges in [run._record.arguments.edges] if run._record.arguments.edges else graph.names_by_destination():
             yield csv_lines((edge, float(f"{next(scores):.9g}"), *label) for edge in edges)
+        if neurons:
+            of_neurons = run.circuit(name).neuron_scores.items()
+            yield csv_lines((neuron, float(f"{score:.9g}"), *label) for neuron, score in of_neurons)
