@@ -190,3 +190,8 @@ def test_bad_input_is_refused(explain, prompt, options, message):
 def test_a_classifier_is_refused():
     with pytest.raises(EdgewiseError, match="needs a language model"):
         library.explain("ab", torch.nn.Sequential(torch.nn.Linear(3, 2)))
+
+
+def test_a_space_at_the_prompts_end_is_not_dropped_in_silence(explain):
+    found = explain("ab ", contrast="cd")
+    assert found["prompt"]["tokens"][-1] == "b" and any("space at the prompt's end" in x for x in found["notices"])

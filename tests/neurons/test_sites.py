@@ -5,13 +5,14 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+import edgewise
 from benchmarks.census.tiny_models import tiny_model
 from edgewise import EdgewiseError
 from edgewise.models.decoder.neurons import neurons_of, reading, replacing
 from edgewise.models.decoder.packing import PackedBatch
 from edgewise.models.loading.language_model import load_model
 from tests import tiny
-from tests.neurons.hooks import BUILDERS, hooked, loaded, units_of
+from tests.neurons.hooks import BUILDERS, ROWS, hooked, loaded, units_of
 
 pytestmark = pytest.mark.unchecked_shapes
 
@@ -58,3 +59,32 @@ def test_a_gate_has_no_neurons():
     source = tiny_model("qwen4_exp_text")
     names = neurons_of(load_model(source, tiny.tokenizer(), dtype="float32").transformer).names
     assert names.all() == list(units_of(source))
+
+
+@pytest.mark.parametrize(("family", "weights"), [("llama4_text", "experts.down_proj"), ("dbrx", "experts.mlp.w2")])
+def test_experts_that_are_called_or_stored_in_another_way_are_neurons_too(family, weights):
+    source = tiny_model(family)
+    model, close = edgewise.PatchableModel(source, tokenizer=tiny.tokenizer()), {"atol": 1e-4, "rtol": 1e-4}
+    by_node, by_neuron = (model.logits("abcd", patch=name, source="axyzw") for name in ("m0", "m0.n*"))
+    torch.testing.assert_close(by_neuron, by_node, **close)
+
+    run = edgewise.circuit(ROWS[:4], model, metric="logit-diff", method="eap", neurons=True, progress=False)
+    scores = run.circuit()
+    for mlp in "m0", "m1":
+        of_edges = scores.scores.filter(regex=f"^{mlp}->").sum()
+        assert scores.neuron_scores.filter(like=f"{mlp}.").sum() == pytest.approx(of_edges, rel=1e-3)
+
+    whole, ablated = model.logits("abcdefgh"), model.logits("abcdefgh", ablate="m0.n1")
+    path, weight = next(each for each in source.named_parameters() if each[0].endswith(weights))
+    n_experts = source.get_submodule(path[: path.index("experts")] + "experts").num_experts
+    weight.data.view(n_experts, -1)[1] = 0
+    expected = source(torch.tensor([[0, *tiny.tokenizer().encode("abcdefgh")]])).logits[0].detach()
+    torch.testing.assert_close(ablated, expected, **close)
+    assert (ablated - whole).abs().max() > 1e-2
+
+
+def test_neurons_that_were_not_found_are_never_passed_over():
+    model = edgewise.PatchableModel(tiny_model("jetmoe"), tokenizer=tiny.tokenizer())
+    for call in lambda: model.logits("a", ablate="m*.n*"), lambda: edgewise.explain("a", model, neurons=True):
+        with pytest.raises(EdgewiseError, match="were not found"):
+            call()

@@ -19,7 +19,7 @@ from edgewise.engine.edits import Basis, Edits, Kind, Mix, Part
 from edgewise.errors import EdgewiseError
 from edgewise.models.decoder.attention import head_names
 from edgewise.models.decoder.hooks import stream_depths
-from edgewise.models.decoder.neurons import neurons_of
+from edgewise.models.decoder.neurons import every_neuron, neurons_of
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.features import Dictionary, dictionary_at
 from edgewise.options.fields import checked_value
@@ -137,7 +137,8 @@ class Names:
     def _within(self, name: str, pattern: str, kind: Kind, number: int | None) -> list[Part]:
         places = _matching(pattern, neurons_of(self.model).names.sizes if kind == "n" else self.dictionaries)
         if kind == "n":
-            neurons_of(self.model).names.numbers([f"{mlp}.n{number or 0}" for mlp in places] or [name])
+            known = neurons_of(self.model).names if places == [pattern] else every_neuron(self.model)
+            known.numbers([f"{mlp}.n{number or 0}" for mlp in places] or [name])
         elif not places:
             others = f" There are autoencoders at {listed(list(self.dictionaries))}." if self.dictionaries else ""
             raise EdgewiseError(f"{name[:80]!r} needs an autoencoder there, which `with_features` puts in.{others}")

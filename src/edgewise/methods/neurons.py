@@ -19,11 +19,10 @@ from torch import Tensor
 
 from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import Mask
-from edgewise.circuits.neurons import NeuronNames
 from edgewise.engine.batches import Batch, chunks
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Constant, Experiment, WithNodes, require_finite
-from edgewise.models.decoder.neurons import Activity, Site, editing, neurons_of, reading, replacing
+from edgewise.models.decoder.neurons import Activity, Site, editing, every_neuron, neurons_of, reading, replacing
 from edgewise.models.decoder.packing import PackedBatch
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.tensors import FinalStream, widen
@@ -143,19 +142,6 @@ class NeuronSums:
         rows = torch.tensor([self._row_of[pair.subtask, pair.block] for pair in batch.pairs])
         self.sums.index_add_(0, rows, require_finite(scores.neurons, "neuron scores").cpu().double())
         return scores
-
-
-def every_neuron(model: Any) -> NeuronNames:
-    """Refuses a model in which some would be missed."""
-    neurons = neurons_of(model)
-    if neurons.unknown:
-        raise EdgewiseError(
-            f"The neurons of {neurons.unknown[0]} were not found, since it has neither a last linear projection nor "
-            "experts that are given their tokens and weights. Leave out `--neurons`, and each MLP is one node."
-        )
-    if not neurons.sites:
-        raise EdgewiseError("This model has no MLP, and so no neurons. Leave out `--neurons`.")
-    return neurons.names
 
 
 def patch_neurons(experiment: Experiment, batch: Batch, numbers: Indices) -> Tensor:

@@ -15,7 +15,8 @@ from edgewise.circuits.hard import top_edges
 from edgewise.circuits.neurons import NeuronNames
 from edgewise.circuits.soft import mean_circuit
 from edgewise.engine.pairs import Pair
-from edgewise.methods.neurons import every_neuron, neurons_knocked_out
+from edgewise.methods.neurons import neurons_knocked_out
+from edgewise.models.decoder.neurons import every_neuron
 from edgewise.pipeline.held_out import (
     Halves,
     count_once,

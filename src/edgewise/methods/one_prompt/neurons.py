@@ -4,7 +4,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from edgewise.errors import EdgewiseError
 from edgewise.methods.one_prompt.runs import Site
 from edgewise.methods.one_prompt.sites import Change, Contrasted, Side
 from edgewise.models.decoder import neurons
@@ -14,8 +13,7 @@ from edgewise.models.decoder.neurons import Activity, editing, neurons_of, outpu
 def promising_neurons(both: Contrasted, most: int) -> tuple[list[str], list[Change]]:
     """Their names and their patches, by the size of their integrated gradients."""
     run, sides = both.prompt.run, (both.prompt, both.contrast)
-    if not (found := neurons_of(run.model)).sites:
-        raise EdgewiseError("No neurons or experts were found in this model. Leave out `neurons`.")
+    found = neurons_of(run.model)
     donors = {side: {group: _donated(side, group) for group in found.sites} for side in sides}
     sizes = torch.cat([_estimates(both, group, donors[both.prompt][group]).abs().cpu() for group in found.sites], 1)
     top = sizes.flatten().topk(min(most, int(sizes.count_nonzero()))).indices.tolist()

@@ -7,6 +7,7 @@ gate, is computed as usual.
 
 They are found when they are first asked for, by watching each MLP run:
 - A module with a stack of matrices, which is given each token's experts and their weights, holds the experts.
+  In Llama 4 it is instead given every token once for each expert, already times its weight.
 - A last projection is a linear module that reads another one's output, and that no other one or expert reads.
   One with a narrower output than the rest is a gate.
 """
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from inspect import signature
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -151,6 +153,19 @@ def neurons_of(model: Any) -> Neurons:
     return _FOUND[model.sublayers[0]]
 
 
+def every_neuron(model: Any) -> NeuronNames:
+    """Refuses a model in which some would be missed."""
+    neurons = neurons_of(model)
+    if neurons.unknown:
+        raise EdgewiseError(
+            f"The neurons of {neurons.unknown[0]} were not found, since it has neither a last linear projection nor "
+            "experts that are given their tokens and weights. Leave out neurons, and each MLP is one node."
+        )
+    if not neurons.sites:
+        raise EdgewiseError("This model has no MLP, and so no neurons. Leave out `--neurons`.")
+    return neurons.names
+
+
 @contextmanager
 def editing(model: Transformer, packed: PackedBatch, edits: Mapping[Site, Edit]) -> Iterator[None]:
     """Within this, every run of the batch `packed` passes each site's activity through its edit.
@@ -233,10 +248,15 @@ def _attach(module: Any, has_experts: bool, edit: Edit, hooks: ExitStack) -> Non
 
     # Each token is sent once to each of its experts, so that their outputs come back apart, for the same arithmetic.
     def before_experts(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        x, experts, weights = given[:] = args
+        given[:] = args
+        if len(args) == 1:
+            return args
+        x, experts, weights = args
         return x.flatten(0, -2).repeat_interleave(experts.shape[-1], 0), experts.reshape(-1, 1), weights.reshape(-1, 1)
 
     def after_experts(_: Any, __: Any, output: Tensor) -> Tensor:
+        if len(given) == 1:
+            return _edited_by_expert(output.unflatten(0, (_n_experts(module), -1)), edit).flatten(0, 1)
         experts = given[1].flatten(0, -2).long()
         values = edit(Activity(output.reshape(*experts.shape, -1), experts)).values
         return values.sum(-2).to(output.dtype).reshape(*given[0].shape[:-1], -1)
@@ -247,10 +267,22 @@ def _attach(module: Any, has_experts: bool, edit: Edit, hooks: ExitStack) -> Non
         hooks.enter_context(module.register_forward_hook(after_experts, prepend=True))
 
 
+def _edited_by_expert(outputs: Tensor, edit: Edit) -> Tensor:
+    """Of [expert, token, width]. The model adds them up, so the first can stand for all."""
+    experts = torch.arange(len(outputs), device=outputs.device).expand(outputs.shape[1], -1)
+    total = edit(Activity(outputs.transpose(0, 1), experts)).values.sum(-2)
+    return torch.cat([total.to(outputs.dtype).reshape(outputs[:1].shape), torch.zeros_like(outputs[1:])])
+
+
 class _Called(NamedTuple):
     module: Any
     args: tuple[Any, ...]
     output: Tensor
+
+    @property
+    def n_tokens(self) -> float:
+        copies = _n_experts(self.module) if len(self.args) == 1 else 1
+        return float(self.args[0].shape[:-1].numel() / (copies or 1))
 
     def reads(self, other: "_Called") -> bool:
         inputs = [x.sum() for x in self.args if isinstance(x, Tensor) and x.requires_grad]
@@ -271,7 +303,7 @@ def _find(mlp: Sublayer, model: Transformer) -> list[tuple[Any, int, bool]]:
         expected = mlp.program.by_token(x.requires_grad_())
     mixtures = [call for call in calls if _n_experts(call.module)]
     linear = [call for call in calls if isinstance(call.output, Tensor) and not _n_experts(call.module)]
-    if not all(len(call.args) == 3 and not call.args[1].is_floating_point() for call in mixtures):
+    if not all(len(x.args) == 1 or (len(x.args) == 3 and not x.args[1].is_floating_point()) for x in mixtures):
         return []
     last = [
         call
@@ -284,7 +316,7 @@ def _find(mlp: Sublayer, model: Transformer) -> list[tuple[Any, int, bool]]:
     last = [call for call in last if call.output.shape[-1] == width]
     found = [(call.module, _n_experts(call.module), True) for call in mixtures]
     found += [(call.module, call.args[0].shape[-1], False) for call in last]
-    is_once_per_token = all(call.args[0].shape[:-1].numel() == len(x) for call in mixtures + last)
+    is_once_per_token = all(call.n_tokens == len(x) for call in mixtures + last)
     if not is_once_per_token or len({module for module, *_ in found}) < len(found):
         return []
     with ExitStack() as hooks, torch.no_grad():
@@ -304,4 +336,6 @@ def _weighted_modules(module: Any) -> Iterator[Any]:
 
 
 def _n_experts(module: Any) -> int:
-    return next((len(weight) for weight in module.parameters(recurse=False) if weight.ndim == 3), 0)
+    if stacks := [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]:
+        return len(stacks[0])
+    return getattr(module, "num_experts", 0) if "top_k_index" in signature(module.forward).parameters else 0  # DBRX

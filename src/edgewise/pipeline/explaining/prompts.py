@@ -8,6 +8,7 @@ from edgewise.errors import EdgewiseError
 from edgewise.methods.one_prompt.baseline import swapped_row
 from edgewise.methods.one_prompt.runs import PromptRun
 from edgewise.models.decoder.generation import Request, generate, log_probabilities
+from edgewise.models.decoder.neurons import every_neuron
 from edgewise.models.loading.language_model import LanguageModel
 from edgewise.models.tokenizer import Tokenizer, Tokens, common_length
 from edgewise.options.explain import ExplainOptions
@@ -27,6 +28,8 @@ class Asked(NamedTuple):
 
 
 def read_prompts(model: LanguageModel, options: ExplainOptions) -> Asked:
+    if options.neurons:
+        every_neuron(model.transformer)
     tokenizer, is_chat = model.tokenizer, options.scoring.chat
     prompt, contrast = (tokenizer.chat(x) if x and is_chat else x for x in (options.prompt, options.contrast))
     assert prompt is not None
@@ -34,10 +37,12 @@ def read_prompts(model: LanguageModel, options: ExplainOptions) -> Asked:
         _require_room(model, name, len(tokenizer.prompt(text or prompt)))
     answer, notices = options.answer or OWN_ANSWER, []
     if options.answer and is_chat:
-        answer = tokenizer.template.gap + answer.lstrip(" ")
+        answer = tokenizer.template.gap + (answer.lstrip(" ") or answer)
     elif options.answer and _lacks_its_space(model, prompt, answer):
         answer = f" {answer}"
         notices.append(f"The answer is read as {answer!r}, with the space that parts it from the prompt.")
+    if not options.answer and prompt.endswith(" "):
+        notices.append("The space at the prompt's end was left out, since a space mostly starts the next token.")
     if tokenizer.inner.chat_template and not is_chat and not _has_special_token(tokenizer, prompt):
         notices.append("The prompt was given as plain text. To put it in the model's chat template, add `--chat`.")
     pair = noisy_to_clean(0, Example(prompt, answer, corrupted=contrast), tokenizer, "kl", "align")
