@@ -27,11 +27,13 @@ def test_the_wheel_runs_outside_the_checkout_and_needs_no_imaging_library(tmp_pa
     code = "import sys; sys.modules.update(PIL=None, torchvision=None); "
     code += "import edgewise.cli.main as cli; print(cli.__file__); cli.main()"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    done = subprocess.run(
-        [sys.executable, "-c", code, *command], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith(str(tmp_path / "site"))
+    for words in command, ["explain", "a cat sat on a", "--model", model, "--out", "one"]:
+        done = subprocess.run(
+            [sys.executable, "-c", code, *words], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.startswith(str(tmp_path / "site"))
+    assert "The model predicts" in (tmp_path / "one/report.html").read_text()
     assert "Stability over 4 subtasks" in (tmp_path / "run/report.html").read_text()
 
 

@@ -123,8 +123,11 @@ def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOption
         assert whole
         kind, figures = CircuitSummary, {"subtasks": list(map(describe, subtasks))}
         largest = mean_score(subtasks, int(np.argmax(np.abs(circuit._values)))) if circuit._values.any() else None
-        headline = largest_edge(run.arguments, drawn, largest)
-        details = [*circuit_findings(whole, effective_responses(run)), *writer_findings(found.descriptions or ())]
+        headline, *details = (  # an exact effect leads, if there is one, since a score is only an estimate
+            *writer_findings(found.descriptions or ()),
+            largest_edge(run.arguments, drawn, largest),
+            *circuit_findings(whole, effective_responses(run)),
+        )
 
     both = zip(subtasks, run.scored(), strict=True)
     joined = [used.name for used, stored in both if len(used.blocks.counts) < len(stored.blocks.counts)]
