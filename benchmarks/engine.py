@@ -4,6 +4,7 @@ import random
 import time
 
 import numpy as np
+import torch
 
 import edgewise
 from benchmarks.measuring import GPT2, Row, gpt2, pairs, peak_gib, plain_pass, seconds
@@ -63,6 +64,8 @@ def _in_turns(experiment: Experiment, circuits: list[Mask]) -> float:
 
 
 def _scoring(name: str, n: int, most: float) -> tuple[list[Row], edgewise.Run, float]:
+    """With the plain pass's own kernel, since a faster one would let the engine slow down unseen."""
+    torch.backends.mkldnn.enabled = False
     (model, tokenizer), task = gpt2(), pairs(name, n)
     before = plain_pass(model, tokenizer, task)
     runs = [edgewise.circuit(task, model, tokenizer=tokenizer, method="eap-ig", **QUIET) for _ in range(2)]

@@ -126,11 +126,11 @@ def _usual(writing: Writing) -> str:
 
 
 def writer_findings(described: Sequence[Described]) -> Iterator[str]:
-    """Of the whole task's largest nodes, the one that adds most to the answer's lead directly."""
-    nodes = [node for each in described if each.subtask is None for node in each.nodes if node.direct > _LEAST_LOGITS]
+    """Of the task's largest nodes, or its first subtask's, the one that adds most to the answer's lead directly."""
+    nodes = [node for each in described[:1] for node in each.nodes if node.direct > _LEAST_LOGITS]
     if nodes and (role := role_sentence(writer := max(nodes, key=lambda node: node.direct))):
-        most = f"Of the largest nodes, {writer.node} adds most to the answer directly, {writer.direct:.2f} logits."
-        yield f"{most} {role}"
+        among = "the largest nodes" + (f" in {name}" if (name := described[0].subtask) is not None else "")
+        yield f"Of {among}, {writer.node} adds most to the answer directly, {writer.direct:.2f} logits. {role}"
 
 
 def difference_findings(different: Sequence[PairTest], described: Sequence[Described]) -> Iterator[str]:

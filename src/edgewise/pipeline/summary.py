@@ -111,6 +111,7 @@ def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOption
 
     kind: type[RunSummary]
     figures: dict[str, Any]
+    described = found.descriptions or ()
     if analysis:
         measured = MeasuredRun(subtasks, run.graph, analysis, run.floor_scores)
         stats = summarise(measured, found.knockouts)
@@ -118,16 +119,15 @@ def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOption
         figures = dict(stats, notes=stability_notes(stats, measured.sampling))
         headline, *details = stability_findings(stats, measured.sampling, run.graph)
         if different := stats.tests_called("different"):  # the headline's pair comes first
-            details[:0] = difference_findings([clearest(different), *different], found.descriptions or ())
+            details[:0] = difference_findings([clearest(different), *different], described)
+        else:
+            details[:0] = writer_findings(described)
     else:
         assert whole
         kind, figures = CircuitSummary, {"subtasks": list(map(describe, subtasks))}
         largest = mean_score(subtasks, int(np.argmax(np.abs(circuit._values)))) if circuit._values.any() else None
-        headline, *details = (  # an exact effect leads, if there is one, since a score is only an estimate
-            *writer_findings(found.descriptions or ()),
-            largest_edge(run.arguments, drawn, largest),
-            *circuit_findings(whole, effective_responses(run)),
-        )
+        leading = [*writer_findings(described), largest_edge(run.arguments, drawn, largest)]  # an exact effect first
+        headline, details = leading[0], [*leading[1:], *circuit_findings(whole, effective_responses(run))]
 
     both = zip(subtasks, run.scored(), strict=True)
     joined = [used.name for used, stored in both if len(used.blocks.counts) < len(stored.blocks.counts)]
