@@ -195,3 +195,8 @@ def test_a_classifier_is_refused():
 def test_a_space_at_the_prompts_end_is_not_dropped_in_silence(explain):
     found = explain("ab ", contrast="cd")
     assert found["prompt"]["tokens"][-1] == "b" and any("space at the prompt's end" in x for x in found["notices"])
+
+
+def test_a_printed_result_has_no_control_codes(source):
+    result = library.explain("a\x1b[2J", source, tokenizer=tiny.tokenizer(), contrast="b", progress=False)
+    assert "\x1b" not in str(result) and "a\\x1b[2J" in str(result)

@@ -31,7 +31,7 @@ from edgewise.store.evaluations import CircuitFaithfulness, Curve, CurvePoint, E
 from edgewise.store.folder import locked
 from edgewise.store.summaries import RunSummary
 from edgewise.studies.results import Run, as_run, frame, publish, read_summary, with_later_command
-from edgewise.text import counted
+from edgewise.text import counted, visible
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -103,7 +103,7 @@ class Evaluated(dict[str, Any]):
         return frame([{"fraction": point["fraction"], "rank": rank, **point[rank]} for point, rank in ranked])
 
     def __repr__(self) -> str:
-        return "\n".join([*(self._of_curve() if "curve" in self else self._of_circuit()), *self.notices])
+        return visible("\n".join([*(self._of_curve() if "curve" in self else self._of_circuit()), *self.notices]))
 
     def _of_curve(self) -> Iterator[str]:
         yield f"CPR is {_figure(self.cpr)} and CMD {_figure(self.cmd)}, {self._where()}."

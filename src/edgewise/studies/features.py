@@ -17,7 +17,7 @@ from edgewise.pipeline.reloading import options_under, own_options, reload_score
 from edgewise.progress import ProgressDisplay, progress_share
 from edgewise.stats.estimates import Floats
 from edgewise.studies.results import Run, frame
-from edgewise.text import counted, listed
+from edgewise.text import counted, listed, visible
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -95,7 +95,7 @@ class FeatureScores:
         n = len({(pair.subtask, pair.index) for each in self._subtasks.values() for pair in each.pairs})
         where = f"at {listed(list(self._dictionaries))}, under {self._scorer.options.metric_name}"
         title = f"The largest scores of the features {where} on {counted(n, 'example')}:"
-        return "\n".join([title, self.top(10).to_string(float_format="{:.3g}".format), *self.notices])
+        return visible("\n".join([title, self.top(10).to_string(float_format="{:.3g}".format), *self.notices]))
 
     def _held_out(self) -> "dict[str, list[Pair]]":
         from edgewise.pipeline.held_out import Linking, prompts_of

@@ -41,6 +41,7 @@ from edgewise.store.summaries import (
 )
 from edgewise.studies.describe import Description, describe
 from edgewise.studies.example_scores import ExampleSource
+from edgewise.text import visible
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -87,7 +88,7 @@ class Result:
         return {figure.name: Chart(figure) for figure in sections(self._record) if isinstance(figure, Figure)}
 
     def __repr__(self) -> str:
-        return "\n".join([self._record.title, *self.findings])
+        return visible("\n".join([self._record.title, *self.findings]))
 
     def _repr_html_(self) -> str:
         from edgewise.report.page import framed
