@@ -217,6 +217,7 @@ def evaluate(
     metric: str | Callable[..., Any] | None = None,
     subtask: str | None = None,
     progress: bool = True,
+    neurons: int | None = None,
     rank: str = "absolute",
     circuit: Any = None,
     knockout: bool = False,
@@ -230,8 +231,9 @@ def evaluate(
 ) -> Evaluated:
     """Run the `top` edges of a run's circuit, pruned, or a given `circuit`; with neither, the whole curve.
 
-    `circuit` is a `HardCircuit`, the names of edges or of nodes, or a file of such names or of MIB's JSON. It is not
-    pruned. If MIB's JSON has scores and no edge chosen, `top` chooses among them.
+    `circuit` is a `HardCircuit`, the names of edges, nodes or neurons, or a file of such names or of MIB's JSON. It is
+    not pruned. If MIB's JSON has scores and no edge chosen, `top` chooses among them. `neurons` takes that many of the
+    run's top neurons. A circuit of neurons alone is run with all of attention.
     With `knockout`, the circuit is ablated and the rest of the model is kept.
     By key, the result is what the command prints. `random` circuits of the same size are run beside each.
     `metric` is what the circuits are judged by, by default the run's own. The run's scores rank the edges under any.
@@ -245,6 +247,7 @@ def explain(
     out: str | Path | None = None,
     contrast: str | None = None,
     answer: str | None = None,
+    neurons: bool = False,
     tokenizer: Any = None,
     progress: bool = True,
     bos: bool = True,
@@ -264,8 +267,8 @@ def export(
 ) -> None:
     """Write the scores as `csv` or as `mib` JSON; by default, as the name `to` suggests.
 
-    CSV holds each subtask of a stability run. MIB's format holds one circuit, the whole task's or one
-    `subtask`'s, and marks its `top` edges (200 by default), pruned, as `in_graph`."""
+    CSV holds each subtask of a stability run, with any neurons after its edges. MIB's format holds one circuit, the
+    whole task's or one `subtask`'s, and marks its `top` edges (200 by default), pruned, as `in_graph`."""
 
 def inspect(
     model: Any,

@@ -138,7 +138,8 @@ def study(tmp_path_factory):
 
 def test_the_findings_say_how_two_planted_circuits_differ(study):
     (finding,) = (each for each in study.findings if each.startswith("This is how"))
-    assert "In A, a" in finding and "promotes the answer" in finding
+    assert ("In A, a" in finding or "In B, a" in finding) and "In C, a" in finding  # A and B have one circuit
+    assert "promotes the answer" in finding
     own, other = study.describe("a1.h1", "A"), study.describe("a1.h1", "C")
     assert own.effect > 1 and abs(other.effect) < 0.1 * own.effect
     assert repr(other).startswith("a1.h1 does next to nothing here.")

@@ -338,4 +338,5 @@ def _weighted_modules(module: Any) -> Iterator[Any]:
 def _n_experts(module: Any) -> int:
     if stacks := [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]:
         return len(stacks[0])
-    return getattr(module, "num_experts", 0) if "top_k_index" in signature(module.forward).parameters else 0  # DBRX
+    count = getattr(module, "num_experts", 0)  # DBRX's stacks are flat, and a router has this number too
+    return count if count and "top_k_index" in signature(module.forward).parameters else 0
