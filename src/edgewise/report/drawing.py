@@ -1,7 +1,7 @@
 """The drawing of a circuit: its nodes by layer and head, and a curve for each of its top edges.
 
 The control `focus` names a node or an edge. Its edges are drawn whatever their rank, and the others fade.
-Beside the drawing stands the explorer, which scripts/explorer.js shows.
+Beside the drawing stands the explorer, which browser/explorer.js shows.
 """
 
 import json

@@ -125,7 +125,7 @@ def _page(
         pieces=partial(_pieces, names=names),
         rows_of=_distinct_rows,
         vega=vega_script() if figures else "",
-        scripts="\n".join((files("edgewise.report") / f"scripts/{name}.js").read_text("utf-8") for name in _SCRIPTS),
+        scripts="\n".join((files("edgewise.report") / f"browser/{name}.js").read_text("utf-8") for name in _SCRIPTS),
         **more,
     )
 
@@ -183,7 +183,8 @@ def _distinct_rows(table: Table) -> tuple[list[Sequence[str]], list[list[int]]]:
 @cache
 def _template() -> Template:
     # Autoescaping, and `tojson` inside scripts, keep names and prompts from being read as markup.
-    environment = Environment(loader=PackageLoader("edgewise.report", ""), autoescape=True, undefined=StrictUndefined)
+    loader = PackageLoader("edgewise.report", "browser")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
     environment.policies["json.dumps_kwargs"] = _JSON
     environment.tests["figure"] = lambda section: isinstance(section, Figure)
     return environment.get_template("page.html")

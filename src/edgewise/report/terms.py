@@ -35,4 +35,4 @@ TERMS = {
     r"Mantel": "Mantel's test correlates two tables of distances. Its p-value comes from shuffling the subtasks.",
     r"direct effect": "A node's direct effect is that of patching it for the output alone, past all later nodes.",
 }
-"""Each meaning, by a regular expression for scripts/hover.js."""
+"""Each meaning, by a regular expression for browser/hover.js."""
