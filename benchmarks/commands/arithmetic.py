@@ -1,6 +1,7 @@
 """The least time that a call's matrix products could take on this machine.
 
 Each product takes its operations at the machine's best rate, or else the time to read its weights, if that is longer.
+They are the products that the call does in this thread, so work that it could have avoided does not show as a gap.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from benchmarks.measuring import seconds
 from edgewise.models.products import linear
 
 _UNCACHED = 2**21  # bytes. A smaller operand may be in the processor's cache already.
+_OUT_OF_PLACE = {torch.ops.aten.addmm_: torch.ops.aten.addmm, torch.ops.aten.baddbmm_: torch.ops.aten.baddbmm}
 
 
 class Arithmetic(TorchDispatchMode):
@@ -34,7 +36,7 @@ class Arithmetic(TorchDispatchMode):
         result = function(*arguments, **options or {})
         if function.name() == "mkldnn::_linear_pointwise":
             self._add(2 * result.numel() * arguments[0].shape[-1], arguments)
-        elif flops := flop_registry.get(function.overloadpacket):
+        elif flops := flop_registry.get(_OUT_OF_PLACE.get(function.overloadpacket, function.overloadpacket)):
             self._add(flops(*arguments, **options or {}, out_val=result), arguments)
         return result
 

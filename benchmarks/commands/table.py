@@ -40,5 +40,6 @@ def commands(only: Collection[str] = ()) -> list[Line]:
 def _row(case: Case, calls: Calls, arithmetic: Arithmetic) -> tuple[str, ...]:
     least = arithmetic.of(calls.function(case))  # this also does the imports that the timed call would
     warm, cold = seconds(calls.function(case)), seconds(partial(in_python, *calls.command_line(case)))
-    compared = (f"{least:.2f}", f"{warm / least:.1f}") if least >= _LEAST else ("", "")
+    is_counted = least >= _LEAST and case.command != "train"  # whose steps run in other threads
+    compared = (f"{least:.2f}", f"{warm / least:.1f}") if is_counted else ("", "")
     return f"`{case.command}`" if case.size == "small" else "", case.about, f"{cold:.1f}", f"{warm:.2f}", *compared
