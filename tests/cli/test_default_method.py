@@ -62,7 +62,7 @@ def test_an_option_that_the_default_does_not_take_is_refused_with_a_mend(edgewis
 @pytest.mark.parametrize(("metric", "method"), [("kl", "fisher"), ("logit-diff", "eap-ig")])
 def test_a_dry_run_and_a_footer_name_the_method(edgewise, metric, method):
     command = ["circuit", "dyck", "--partition", "type", "--n", 2, "--metric", metric]
-    assert f"Method: {method}, under {metric}." in edgewise(*command, "--dry-run").out
+    assert f"Method: {method}, under {metric}, on " in edgewise(*command, "--dry-run").out
     edgewise(*command, "--out", "run")
     assert f"--method {method}" in library.load("run").summary["commands"]["shell"][0]
 

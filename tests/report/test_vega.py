@@ -20,7 +20,7 @@ def test_it_is_made_again_only_if_it_is_damaged_or_of_another_version(bundled, t
     (kept,) = (tmp_path / "cache/edgewise").iterdir()
     kept.write_bytes(kept.read_bytes()[:-1])
     assert (in_a_new_process(), len(bundled)) == ("é\nscript", 2)
-    monkeypatch.setattr(vl_convert, "__version__", "0")
+    kept.rename(kept.with_name(kept.name.replace(vl_convert.__version__, "0")))
     assert (in_a_new_process(), len(bundled)) == ("é\nscript", 3)
 
 

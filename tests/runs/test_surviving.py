@@ -11,7 +11,7 @@ from tests.runs.rig import assert_same, ended, files, heard, study
 
 
 # The files are written in this order: run.json; for each of the six pieces, its examples' scores and then its subtask's
-# total; the heads' attention; summary.json; run.json again; and report.html.
+# total; the heads' attention; the nodes' descriptions; summary.json; run.json again; and report.html.
 @pytest.mark.parametrize(
     ("act", "moment", "count", "left"),
     [
@@ -22,7 +22,8 @@ from tests.runs.rig import assert_same, ended, files, heard, study
         (signal.SIGKILL, "after scoring", 5, 6),
         (signal.SIGKILL, "written", 14, 0),
         (signal.SIGKILL, "written", 15, 0),
-        (signal.SIGKILL, "renamed", 15, 0),
+        (signal.SIGKILL, "written", 16, 0),
+        (signal.SIGKILL, "renamed", 16, 0),
         (signal.SIGTERM, "scoring", 3, 12),
         (signal.SIGINT, "after scoring", 2, 15),
         (signal.SIGINT, "written", 5, 12),
@@ -30,14 +31,14 @@ from tests.runs.rig import assert_same, ended, files, heard, study
 )
 def test_a_killed_run_resumes_to_the_same_scores(tmp_path, whole, scored, start, act, moment, count, left):
     assert ended(start(act, moment, count)[0]) == (130 if act == signal.SIGINT else -act)
-    if (moment, count) != ("renamed", 15):
+    if (moment, count) != ("renamed", 16):
         with pytest.raises(EdgewiseError, match=r"did not finish|has no run\.json"):
             edgewise.load(tmp_path / "run")
     study(tmp_path / "run")
     assert len(scored) == left
     assert_same(edgewise.load(tmp_path / "run"), whole, exactly=True)
     assert edgewise.load(tmp_path / "run").example_scores().equals(whole.example_scores())
-    assert sorted(path.suffix for path in files(tmp_path)) == [".html", *[".json"] * 2, *[".safetensors"] * 9]
+    assert sorted(path.suffix for path in files(tmp_path)) == [".html", *[".json"] * 2, *[".safetensors"] * 10]
 
 
 def test_a_write_that_stops_halfway_keeps_what_was_stored(tmp_path, whole, scored, start):

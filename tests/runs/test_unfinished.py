@@ -87,7 +87,7 @@ def test_a_reproduction_takes_the_size_that_was_meant(tmp_path, scored, start, m
 
 
 def test_a_run_that_was_stopped_while_its_page_was_drawn_binds_its_size(tmp_path, scored, start):
-    ended(start(signal.SIGKILL, "written", 17)[0])
+    ended(start(signal.SIGKILL, "written", 18)[0])
     assert not (tmp_path / "run/report.html").exists()
     assert_refused(tmp_path, lambda: study(tmp_path / "run", n=4), "can only grow")
 

@@ -38,6 +38,7 @@ def calls(run, tmp_path):
         "reproduce dyck": (edgewise.reproduce, {"recipe": "dyck", "quick": True}),
         "reproduce chain": (edgewise.reproduce, OBJECTS | {"recipe": "chain-of-thought", "quick": True}),
         "train": (edgewise.train, {"steps": 1}),
+        "explain": (edgewise.explain, OBJECTS | {"prompt": "a b"}),
         "inspect": (edgewise.inspect, OBJECTS),
         "attribute": (edgewise.attribute, {"model": MODEL.source, "clean": IDS, "corrupted": IDS + 1, "metric": "kl"}),
         "analyze": (edgewise.analyze, {"run": run}),

@@ -158,7 +158,7 @@ def test_an_edge_that_helps_is_shown_above_zero_under_every_metric():
         run = dyck(method="eap-ig", metric=metric, positions=True)
         top, circuit = run.summary["top_edges"][0], run.circuit()
         assert (top["score"] > 0) == (metric == "kl") and circuit.scores[top["edge"]] == top["score"]
-        assert f"{top['edge']}, at {abs(top['score']):.3g} (" in run.findings[0]
+        assert f"{top['edge']}, at {abs(top['score']):.3g} (" in run.findings[1]
         for chart in run.charts["circuit"], circuit.draw(), circuit.top(20, pruned=False).draw():
             assert chart.data["edges"]["score"].iloc[0] == pytest.approx(abs(top["score"]), rel=1e-3)
         for name, table in ("heads", "nodes"), ("positions", "cells"):

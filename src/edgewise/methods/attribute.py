@@ -29,7 +29,7 @@ from edgewise.models.copies import unwrapped
 from edgewise.models.decoder.tracing import trace_decoder
 from edgewise.models.devices import device_of, precise_convolutions
 from edgewise.models.loading.folders import classifier_kind
-from edgewise.models.loading.language_model import LanguageModel, dtype_in_memory, language_model_in
+from edgewise.models.loading.language_model import dtype_in_memory, language_model_in
 from edgewise.options.groups import ScoringOptions
 from edgewise.progress import ignore_progress
 
@@ -51,9 +51,10 @@ def score_tensors(
     dtype: str | None,
     batch_tokens: int | None,
 ) -> tuple[Graph, NDArray[np.float64], NDArray[np.float64] | None]:
-    """The graph, the edges' scores, and the nodes' if they are not the sums of those."""
-    if not isinstance(module, nn.Module | LanguageModel):
-        raise EdgewiseError(f"`attribute` takes a PyTorch module, not a {type(module).__name__}. Load the model first.")
+    """The graph, the edges' scores, and the nodes' if they are not the sums of those.
+
+    `module` is a PyTorch module, or the language model that a `PatchableModel` has traced already.
+    """
     both, place, prepare = _joined(clean, corrupted), device_of(device) if device else None, _decoder
     if isinstance(module, nn.Module):
         module = unwrapped(module)
@@ -133,7 +134,7 @@ def _decoder(module: Any, both: Inputs, options: ScoringOptions, place: Any, dty
         )
     if options.layer_nodes:
         raise EdgewiseError("`layer_nodes` joins the channels of an MLP or a CNN. A transformer's nodes are heads.")
-    if isinstance(module, LanguageModel):
+    if not isinstance(module, nn.Module):
         source, transformer = module.source, module.transformer
         width = transformer.logits(transformer.zeros(1, transformer.d_model).to(transformer.dtype)).shape[-1]
     else:

@@ -77,7 +77,8 @@ def describe_nodes(
 
     for run in patched(0.7):
         gaps |= zip(run.batch.pairs, require_finite(run.gaps, "logits").tolist(), strict=True)
-        _estimate_by_token(run, in_order, measures)
+        if named[pairs[0]].tokens:  # a classifier's input is shown whole
+            _estimate_by_token(run, in_order, measures)
         _patch_whole(run, in_order, measures, engine)
     of_pairs, places = [named[pair] for pair in pairs], {}
     for node in in_order:
@@ -144,4 +145,4 @@ def _read_attention(
         queries = list(dict.fromkeys(asked.values()))
         patterns = engine.attention_from(some, queries, heads) if queries else {}
         for (head, pair), query in asked.items():
-            measures[head][pair].attention = patterns[head][queries.index(query), : query[1] + 1].double().numpy()
+            measures[head][pair].pattern = patterns[head][queries.index(query), : query[1] + 1].double().numpy()

@@ -185,8 +185,8 @@ class Experiment:
             return replace(self, constant=None)
         mean = mean_outputs(self.model, self.pairs[:1] if ablation == "zero" else self.pairs, self.batch_tokens)
         if ablation == "zero":
-            return replace(self, constant=Constant(mean.map(torch.zeros_like).parts))
-        return replace(self, constant=Constant(mean.parts, pairs=self.pairs))
+            return replace(self, constant=Constant(**vars(mean.map(torch.zeros_like))))
+        return replace(self, constant=Constant(**vars(mean), pairs=self.pairs))
 
     def batches(self, on_progress: ProgressCallback = ignore_progress) -> Iterator[Batch]:
         return batches(self.model, self.pairs, self.batch_tokens, on_progress, cache=self.constant is None)

@@ -22,8 +22,16 @@ from edgewise.circuits.hard import Mask
 from edgewise.engine.batches import Batch, chunks
 from edgewise.errors import EdgewiseError
 from edgewise.methods.experiment import Constant, Experiment, WithNodes, require_finite
-from edgewise.models.decoder.neurons import Activity, Site, editing, every_neuron, neurons_of, reading, replacing
-from edgewise.models.decoder.packing import PackedBatch
+from edgewise.models.decoder.neurons import (
+    Activity,
+    Site,
+    editing,
+    every_neuron,
+    neurons_of,
+    reading,
+    replacing,
+    summed_activity,
+)
 from edgewise.models.decoder.transformer import Transformer
 from edgewise.models.tensors import FinalStream, widen
 
@@ -52,12 +60,9 @@ def _constant_activity(model: Transformer, constant: Any, batch_tokens: int) -> 
     """Each site's mean over the tokens that the sources' mean is over, or else zeros. It is made only once."""
     assert isinstance(constant, Constant)
     if not constant.neurons:
-        sites, rows, sums = neurons_of(model).sites, [pair.clean for pair in constant.pairs], dict[Site, Tensor]()
+        rows, sums = [pair.clean for pair in constant.pairs], dict[Site, Tensor]()
         for some in chunks(rows or [(0,)], len, batch_tokens):
-            packed = PackedBatch(some, [0] * len(some), (), list(map(len, some)), model.device)
-            with reading(model, packed, sites) as seen:
-                model.final_stream(model.embed(packed.tokens, packed), packed)
-            sums = {site: own.summed(site.size) + sums.get(site, 0) for site, own in seen.items()}
+            sums = {site: total + sums.get(site, 0) for site, total in summed_activity(model, some).items()}
         share = 1 / sum(map(len, rows)) if rows else 0
         constant.neurons.update({site: Activity.constant(total * share) for site, total in sums.items()})
     return constant.neurons
@@ -154,7 +159,7 @@ def patch_neurons(experiment: Experiment, batch: Batch, numbers: Indices) -> Ten
     metric = experiment.metric_on(batch, clean.final_stream())
     baseline = metric(clean.final_stream())
     for site in sites:
-        mlp = next(each for each in model.sublayers if each.name == site.mlp)
+        mlp = site.mlp_in(model)
         own = np.flatnonzero((site.span.start <= numbers) & (numbers < site.span.stop))
         for some in np.split(own, range(batch.variants, len(own), batch.variants)):
             where = torch.from_numpy(numbers[some, None, None] - site.span.start == np.arange(site.size))

@@ -11,7 +11,6 @@ from edgewise.report.style import WIDTH, colour_scale, legend_length, restyled
 from edgewise.text import and_list
 
 _LABELS = {"attention block": "attention", "sequence mixer": "mixer", MIXTURE: "experts", STATE_SPACE: "state space"}
-_MEANINGS = {"a": ", taken whole", "e": ", which is its own of the tokens"}
 
 
 class Node(NamedTuple):
@@ -50,7 +49,9 @@ def sublayer_meanings(graph: Graph) -> dict[str, str]:
     def meaning(name: str, layer: int) -> str:
         if name[0] == "n":
             return f"the norm after layer {layer}'s {'attention' if name[-1] == 'a' else 'MLP'}"
-        return f"the {graph.kind_of(name)} of layer {layer}{_MEANINGS.get(name[0], '')}"
+        if name[0] == "e":
+            return f"layer {layer}'s own embedding of the tokens"
+        return f"the {graph.kind_of(name)} of layer {layer}{', taken whole' if name[0] == 'a' else ''}"
 
     return {name: meaning(name, layer) for name, layer, head in inner_nodes(graph) if isinstance(head, str)}
 

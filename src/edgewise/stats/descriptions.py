@@ -97,7 +97,7 @@ class Measured:
     tokens: dict[bool, Sequence[TopTokens]] = field(default_factory=dict)
     """The promoted and the suppressed, by whether they are written directly."""
     by_token: Floats | None = None
-    attention: Floats | None = None
+    pattern: Floats | None = None
     """It ends at the query."""
 
 
@@ -121,7 +121,7 @@ def describe_node(node: str, measured: Sequence[Measured], named: Sequence[Named
     places = places_of([each.by_token for each in measured], named)
     is_gap_sure = (gaps.mean() if gap.low is None else gap.low) > 0
     ratio = effects.mean() / gaps.mean() if is_gap_sure else np.nan
-    patterns = [each.attention for each in measured]
+    patterns = [each.pattern for each in measured]
     return NodeDescription(
         node=node,
         n=len(measured),

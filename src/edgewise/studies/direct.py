@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgewise.circuits.compact import scores_bytes
 from edgewise.circuits.soft import SoftCircuit, helping_sign
+from edgewise.errors import EdgewiseError
 from edgewise.models.loading.folders import pinned
 from edgewise.options.commands import AttributeOptions, InspectOptions
 from edgewise.options.fields import command
@@ -36,13 +37,17 @@ def attribute(options: AttributeOptions) -> SoftCircuit:
     given, changeable = options.given, options.declared().keys() - {"metric"}
     scoring, hardware = options.scoring.replace(method=method).resolved("kl", given, changeable), options.hardware
 
-    from edgewise.methods.attribute import score_tensors  # it imports PyTorch
+    from torch import nn
+
+    from edgewise.methods.attribute import score_tensors
     from edgewise.workers.scorer import held_model
 
     clean, corrupted = (x if isinstance(x, Mapping) else {"input_ids": x} for x in (options.clean, options.corrupted))
     model, batch_tokens = options.model, hardware.batch_tokens
     if isinstance(model, Loaded):
         batch_tokens, model = batch_tokens or model._spec.hardware.batch_tokens, held_model(model, hardware)
+    elif not isinstance(model, nn.Module):
+        raise EdgewiseError(f"`attribute` takes a PyTorch module, not a {type(model).__name__}. Load the model first.")
     graph, scores, nodes = score_tensors(
         model, clean, corrupted, scoring, hardware.device, hardware.dtype, batch_tokens
     )

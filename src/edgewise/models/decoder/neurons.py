@@ -46,6 +46,9 @@ class Site:
     def size(self) -> int:
         return int(self.span.stop - self.span.start)
 
+    def mlp_in(self, model: Transformer) -> Sublayer:
+        return model.sublayer_of[self.mlp]
+
 
 @dataclass(frozen=True, eq=False)
 class Activity:
@@ -201,6 +204,14 @@ def reading(
         yield seen
 
 
+def summed_activity(model: Transformer, rows: Sequence[tuple[int, ...]]) -> dict[Site, Tensor]:
+    """Every site's, over all the tokens of `rows`."""
+    packed = PackedBatch(rows, [0] * len(rows), (), list(map(len, rows)), model.device)
+    with reading(model, packed, neurons_of(model).sites) as seen:
+        model.final_stream(model.embed(packed.tokens, packed), packed)
+    return {site: own.summed(site.size) for site, own in seen.items()}
+
+
 def replacing(
     model: Transformer, packed: PackedBatch, donor: Mapping[Site, Activity], where: Mapping[Site, Tensor]
 ) -> AbstractContextManager[None]:
@@ -215,7 +226,7 @@ def output_with(run: Recording, site: Site, donor: Activity, number: int) -> Ten
     An MLP treats each token by itself. So to patch the neuron at some tokens is to patch its MLP there with this.
     """
     with replacing(run.model, run.packed, {site: donor}, {site: torch.arange(site.size) == number}):
-        return widen(run.write_again(run.model.sublayer_of[site.mlp]).detach())
+        return widen(run.write_again(site.mlp_in(run.model)).detach())
 
 
 @dataclass(frozen=True)
