@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from statistics import median
 
 import torch
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
@@ -28,16 +29,15 @@ def neurons() -> list[Row]:
     on_circuit, on_stability = partial(edgewise.circuit, AGREEMENT, model), partial(edgewise.stability, two, model)
     return [
         Row("agreement that the top 100 neurons move, SmolLM2-135M", 1 - left.faithfulness, "", least=0.9),
-        Row("circuit with --neurons over without, on that task", _cost(on_circuit, turns=3), "×", MOST),
+        Row("circuit with --neurons over without, on that task", _cost(on_circuit, turns=8), "×", MOST),
         Row("  the same for stability, on adding and copying", _cost(on_stability, turns=1), "×", MOST),
     ]
 
 
 def _cost(study: Callable[..., object], turns: int) -> float:
-    """The two take turns, and each is given its least time."""
+    """The median ratio of calls made in turn, since the machine's speed drifts by as much as the cost."""
     taken = [[seconds(partial(study, neurons=x, progress=False)) for x in (False, True)] for _ in range(turns)]
-    without, with_neurons = map(min, zip(*taken, strict=True))
-    return with_neurons / without
+    return median(with_neurons / without for without, with_neurons in taken)
 
 
 def neurons_memory(n: int = 40) -> list[Row]:

@@ -47,7 +47,8 @@ def place_text(place: Place) -> str:
     if name in (FIRST_TOKEN, "last token", "−1"):
         return f"the {FIRST_TOKEN if name == FIRST_TOKEN else 'last token'}"
     if name[0] in "−+" and name[1:].isdecimal():
-        return f"position {name} ({token})"
+        where = f"position {name}" if name[0] == "−" else f"token {name[1:]} of the answer"
+        return f"{where} ({token})"
     if name in ("earlier", "later", "other tokens"):
         return f"the {name.removesuffix(' tokens')} tokens ({token})"
     word, _, span = name.partition(" ")
