@@ -41,6 +41,25 @@ def units_of(source):
     return units
 
 
+def hook_units(units, passed, hooks):
+    """Each neuron's or expert's values go through `passed(name, values)`."""
+
+    def at_projection(names, _, args):
+        x = args[0].flatten(0, -2)
+        return torch.stack([passed(name, x[:, i]) for i, name in enumerate(names)], -1).view_as(args[0])
+
+    def at_experts(names, module, args, _):
+        x, chosen, weights = args
+        return sum(passed(name, module.forward(x, chosen, weights * (chosen == i))) for i, name in enumerate(names))
+
+    for module in {module for module, _ in units.values()}:
+        names = [name for name, (own, _) in units.items() if own is module]
+        if hasattr(module, "num_experts"):
+            hooks.enter_context(module.register_forward_hook(partial(at_experts, names)))
+        else:
+            hooks.enter_context(module.register_forward_pre_hook(partial(at_projection, names)))
+
+
 def hooked(source, tokens, donor=None, mask=None, embedding=None):
     """The logits, and each neuron's values. Where `mask` [position, neuron] is true, those are the `donor`'s."""
     units, values = units_of(source), {}
@@ -52,21 +71,10 @@ def hooked(source, tokens, donor=None, mask=None, embedding=None):
         values[name] = own
         return own
 
-    def at_projection(names, _, args):
-        x = args[0].flatten(0, -2)
-        return torch.stack([passed_on(name, x[:, i]) for i, name in enumerate(names)], -1).view_as(args[0])
-
-    def at_experts(names, module, args, _):
-        x, chosen, weights = args
-        return sum(passed_on(name, module.forward(x, chosen, weights * (chosen == i))) for i, name in enumerate(names))
-
     with ExitStack() as hooks:
-        for module in {module for module, _ in units.values()}:
-            names = [name for name, (own, _) in units.items() if own is module]
+        for module, _ in units.values():
             if hasattr(module, "num_experts"):
                 module.config._experts_implementation = "eager"
-                hooks.enter_context(module.register_forward_hook(partial(at_experts, names)))
-            else:
-                hooks.enter_context(module.register_forward_pre_hook(partial(at_projection, names)))
+        hook_units(units, passed_on, hooks)
         given = {"input_ids": torch.tensor([tokens])} if embedding is None else {"inputs_embeds": embedding[None]}
         return source(**given, use_cache=False).logits[0], {name: values[name] for name in units}

@@ -8,7 +8,7 @@ import torch
 import edgewise
 from benchmarks.census.tiny_models import tiny_model
 from tests import tiny
-from tests.neurons.hooks import units_of
+from tests.neurons.hooks import hook_units, units_of
 
 PROMPT, SOURCE = "ab=cd+", "xb=cy+"
 KINDS = {"dense": "gpt2", "gated": "llama", "post-norm": "gemma2", "experts": "qwen2_moe"}
@@ -74,22 +74,8 @@ def hooked(source, tokens, functions=None):
     def after_mlp(number, _, __, y):
         return passed(f"m{number}", y[0]) + kept["change"]
 
-    def at_projection(names, _, args):
-        x = args[0].flatten(0, -2)
-        return torch.stack([passed(name, x[:, i]) for i, name in enumerate(names)], -1).view_as(args[0])
-
-    def at_experts(names, module, args, _):
-        x, chosen, weights = args
-        return sum(passed(name, module.forward(x, chosen, weights * (chosen == i))) for i, name in enumerate(names))
-
     with ExitStack() as hooks:
-        units = units_of(source)
-        for module in {module for module, _ in units.values()}:
-            names = [name for name, (own, _) in units.items() if own is module]
-            if hasattr(module, "num_experts"):
-                hooks.enter_context(module.register_forward_hook(partial(at_experts, names)))
-            else:
-                hooks.enter_context(module.register_forward_pre_hook(partial(at_projection, names)))
+        hook_units(units_of(source), passed, hooks)
         for number, layer in enumerate([*layers, source.get_submodule(final_norm)]):
             hooks.enter_context(layer.register_forward_pre_hook(partial(on_stream, number)))
         for number, layer in enumerate(layers):

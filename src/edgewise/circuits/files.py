@@ -19,8 +19,6 @@ from edgewise.errors import EdgewiseError
 from edgewise.options.fields import checked
 from edgewise.options.groups import METRICS
 
-GivenCircuit = HardCircuit | Iterable[str] | str | Path
-
 _FILE_NAME = re.compile(r".*[/\\].*|.*\.(?!mid$|error$)[a-z]{2,}", re.IGNORECASE)  # `m3.error` is a name
 _JSON_OBJECT = re.compile(rb"[^\w#]*\{")  # after any byte order mark
 _CODE_FENCE = re.compile(r"^```.*", re.MULTILINE)  # of names that were copied from a chat or a README

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -146,6 +146,11 @@ def default_batch_tokens(model: AnyNetwork) -> int:
 def _free_bytes(device: torch.device) -> int:
     """Memory that PyTorch has cached is free too, though the driver counts it as taken."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def in_turns(groups: Iterable[Iterable[T]]) -> Iterator[T]:
+    """The first of each group, then the second of each, and so on."""
+    return (item for turn in zip_longest(*groups) for item in turn if item is not None)
 
 
 def chunks(items: Iterable[T], cost: Callable[[T], float], budget: int | float) -> Iterator[list[T]]:

@@ -7,12 +7,13 @@ subtasks differ, the nodes that their own edges start from are described on both
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, groupby, islice, zip_longest
+from itertools import groupby, islice
 from math import prod
 
 import numpy as np
 
 from edgewise.circuits.soft import node_values
+from edgewise.engine.batches import in_turns
 from edgewise.engine.pairs import Pair
 from edgewise.engine.positions import TokenNames, by_role
 from edgewise.errors import EdgewiseError
@@ -109,7 +110,7 @@ def pairs_to_describe(results: Sequence[SubtaskResult], n: int) -> list[Pair]:
         return firsts.values()
 
     even = [results[i * len(results) // n] for i in range(n)] if len(results) > n else results
-    return list(islice(filter(None, chain(*zip_longest(*map(independent, even)))), n))
+    return list(islice(in_turns(map(independent, even)), n))
 
 
 def pairs_of_means(run: RunScores, results: Sequence[SubtaskResult]) -> dict[str, list[Pair]]:

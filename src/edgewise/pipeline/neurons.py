@@ -6,7 +6,7 @@ one pair of subtasks, or else for the whole task, so that it takes only a small 
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, islice, zip_longest
+from itertools import islice
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from edgewise.circuits.graph import Indices
 from edgewise.circuits.hard import top_edges
 from edgewise.circuits.neurons import NeuronNames
 from edgewise.circuits.soft import mean_circuit
+from edgewise.engine.batches import in_turns
 from edgewise.engine.pairs import Pair
 from edgewise.methods.neurons import neurons_knocked_out
 from edgewise.models.decoder.neurons import every_neuron
@@ -103,7 +104,7 @@ def _knock_out(
     weights = dict(zip((result.name for result in results), run.weights(), strict=True))
     shares = np.sum([weights[name] * each.shares.mean for name, each in halves.items()], 0)
     n = max(affordable, _FEWEST_FOR_TASK)
-    evenly = list(islice(filter(None, chain(*zip_longest(*_unseen([*halves.values()], n)))), n))
+    evenly = list(islice(in_turns(_unseen([*halves.values()], n)), n))
     tested = {each: [pair for pair in evenly if pair.subtask == name] for name, each in halves.items()}
     return _of_task(_run(tested, {None: np.flatnonzero(top_edges(shares, k))}, jobs)), None
 

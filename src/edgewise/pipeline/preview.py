@@ -6,12 +6,13 @@ of each subtask's pairs, with what each head attends to on them.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, groupby, islice, zip_longest
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
 import torch
 
+from edgewise.engine.batches import in_turns
 from edgewise.engine.pairs import UNKNOWN_CLASS, Pair
 from edgewise.engine.protocol import Engine
 from edgewise.models.classifiers.readers import thumbnail
@@ -40,7 +41,7 @@ _MOST_STRETCHES = 12  # of the pair that is shown before a run
 def some_pairs(subtasks: Sequence[SubtaskExamples], workers: ModelWorkers) -> Iterator[tuple[str, list[TokenRow]]]:
     """One pair of each subtask comes before a second of any."""
     singles = [[drawn.subset([index]) for index in drawn.usable()[:_SHOWN_PAIRS]] for drawn in subtasks]
-    for single in islice(filter(None, chain(*zip_longest(*singles))), _SHOWN_PAIRS):
+    for single in islice(in_turns(singles), _SHOWN_PAIRS):
         if stretches := workers.call(_stretches_of_example, single):
             yield f"Example {single.to_score[0] + 1} of subtask {single.name!r}", list(chain(*stretches))
 
@@ -162,7 +163,7 @@ def _heads_to_keep(heads: Sequence[str], room: int, *rankings: Sequence[str]) ->
     numbers = {head: number for number, head in enumerate(heads)}
     if len(heads) <= room:
         return numbers
-    ranked = dict.fromkeys(node for node in chain(*zip_longest(*rankings)) if node in numbers)
+    ranked = dict.fromkeys(node for node in in_turns(rankings) if node in numbers)
     return {head: numbers[head] for head in list(ranked)[:room]}
 
 

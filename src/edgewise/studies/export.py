@@ -60,9 +60,10 @@ def _csv(run: Run, subtask: str | None) -> Iterator[bytes]:
     is_labelled, neurons = run._record.command == "stability" and len(names) > 1, run._scores.neuron_names
     yield csv_lines([["name" if neurons else "edge", "score", "subtask"][: 2 + is_labelled]])
     for name in names if is_labelled else [subtask]:
-        scores, label = iter(run.circuit(name)._values), [name] * is_labelled
+        circuit = run.circuit(name)
+        scores, label = iter(circuit._values), [name] * is_labelled
         for edges in [run._record.arguments.edges] if run._record.arguments.edges else graph.names_by_destination():
             yield csv_lines((edge, float(f"{next(scores):.9g}"), *label) for edge in edges)
         if neurons:
-            of_neurons = run.circuit(name).neuron_scores.items()
+            of_neurons = circuit.neuron_scores.items()
             yield csv_lines((neuron, float(f"{score:.9g}"), *label) for neuron, score in of_neurons)

@@ -13,13 +13,14 @@ If that hardly moves the answer, the other tokens are tried too.
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from edgewise.engine.batches import in_turns
 from edgewise.methods.one_prompt.runs import PromptRun, log_odds
 from edgewise.models.decoder.generation import log_probabilities
 from edgewise.models.loading.language_model import LanguageModel
@@ -103,7 +104,7 @@ def _likeliest_swaps(model: LanguageModel, run: PromptRun, text: range, among: l
                 yield position, other
 
     by_position = map(swaps_at, positions, _nearest(table, [row[position] for position in positions]))
-    return filter(None, chain.from_iterable(zip_longest(*by_position)))
+    return in_turns(by_position)
 
 
 def _nearest(table: Tensor, tokens: list[int]) -> list[list[int]]:
