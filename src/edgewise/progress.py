@@ -135,6 +135,7 @@ def names_in(value: object, is_name: bool = False) -> Iterator[str]:
 
 _QUIET_SECONDS = 1
 _FIRST_PAUSE, _LONGEST_PAUSE = 15, 1800  # between the lines of a log, in seconds
+_LEAST_LEFT = 5  # seconds, or a log's few lines would go to short steps within a long one
 
 
 @dataclass
@@ -225,9 +226,10 @@ class ProgressDisplay(Terminal):
             bars.advance(number, fraction)
             if not passing:
                 watch.quiet_since = monotonic()
-            if not is_live and before < int(task.completed * 10) < 10 and now >= (watch.logged_at or 0) + watch.pause:
-                watch.pause = min(3 * watch.pause, _LONGEST_PAUSE)
-                watch.logged_at, left = now, (task.elapsed or 0) * (1 / task.completed - 1)
+            if is_live or not before < int(task.completed * 10) < 10 or now < (watch.logged_at or 0) + watch.pause:
+                return
+            if (left := (task.elapsed or 0) * (1 / task.completed - 1)) >= _LEAST_LEFT:
+                watch.logged_at, watch.pause = now, min(3 * watch.pause, _LONGEST_PAUSE)
                 self.say(f"{description}: {task.completed:.0%}, about {duration(left)} left")
 
         if not is_live:

@@ -31,6 +31,18 @@ def test_a_log_gets_few_lines_and_none_for_quick_work(monkeypatch, capsys, secon
     assert capsys.readouterr().err.splitlines() == [f"Scoring: {line}" for line in lines]
 
 
+def test_a_short_step_within_long_work_takes_none_of_its_lines(monkeypatch, capsys):
+    now = 0
+    monkeypatch.setattr(progress, "Progress", partial(progress.Progress, get_time=lambda: now))
+    with showing_steps(True), ProgressDisplay(shown=True).bar("Training") as on_training:
+        now += 20
+        with ProgressDisplay(shown=True).bar("Comparing") as on_comparing:
+            now += 1
+            on_comparing(0.5)
+        on_training(0.25)
+    assert capsys.readouterr().err.splitlines() == ["Training: 25%, about 63 s left"]
+
+
 @pytest.mark.parametrize("shown", [(), (True,), (False,), (False, True), (True, False)])
 def test_slow_steps_reach_the_log_though_no_single_loop_is_long(monkeypatch, capsys, shown):
     now = monotonic() + 2
