@@ -1,6 +1,6 @@
 """Drawings and node maps, of regular graphs and of others."""
 
-from itertools import combinations
+from itertools import chain, combinations
 
 import numpy as np
 import pytest
@@ -26,6 +26,24 @@ def graph_of(*stages):
     return Graph(tuple(sources), tuple(reads), tuple(reads.values()), d_model=8)
 
 
+def channel_graph(sizes, reach=1):
+    """Each channel reads the layers up to `reach` below it, as a sum in a ResNet does. There are ten classes."""
+    layers = [[f"{name}.c{i}" for i in range(size)] for name, size in sizes.items()]
+    stops = np.cumsum([0, *sizes.values()]).tolist()
+    reads = {
+        node: range(stops[max(i - reach, 0)], stops[i])
+        for i, nodes in enumerate([*layers[1:], [f"logits<{number}>" for number in range(10)]], 1)
+        for node in nodes
+    }
+    numbers = tuple(i for i, nodes in enumerate(layers, -1) for _ in nodes)
+    return Graph(tuple(chain(*layers)), tuple(reads), tuple(reads.values()), 8, numbers)
+
+
+CHANNELS = {
+    "wide": channel_graph({"input": 64, "fc1": 2048, "fc2": 64}),
+    "deep": channel_graph({"input": 3} | {f"encoder.stages.{i}.convolution": 16 * (i + 1) for i in range(24)}, 3),
+    "narrow": channel_graph({"input": 2, "fc": 1, "out": 2}, 2),
+}
 IRREGULAR = {
     "hybrid": graph_of("a0.h0 a0.h1", "m0", "a1.h0 a1.h1 a1.h2 a1.h3", "s2", "m2", "a3 s3", "m3", "a4.h0 s4"),
     "no heads": graph_of("a0", "m0", "s1", "m1", "a2", "m2", "s3"),
@@ -53,18 +71,34 @@ TOUCHED = """(chart) => {
 }"""
 
 
-@pytest.mark.parametrize(
-    "graph",
-    [transformer_graph(12, 12, 8), transformer_graph(42, 16, 8), transformer_graph(2, 3, 8), IRREGULAR["hybrid"]],
-    ids=["GPT-2", "Gemma", "two layers", "hybrid"],
-)
+DRAWN = {
+    "GPT-2": transformer_graph(12, 12, 8),
+    "Gemma": transformer_graph(42, 16, 8),
+    "two layers": transformer_graph(2, 3, 8),
+    "hybrid": IRREGULAR["hybrid"],
+    **CHANNELS,
+}
+
+
+@pytest.mark.parametrize("graph", DRAWN.values(), ids=DRAWN)
 def test_an_edge_touches_only_its_two_nodes(show, tmp_path, graph):
     numbers = np.random.default_rng(0).permutation(graph.n_edges)[:100].tolist()
-    circuit = dict.fromkeys([*map(graph.edge_name, numbers), *(f"{node}->logits" for node in graph.sources[-20:])], 1.0)
+    circuit = dict.fromkeys(map(graph.edge_name, [*numbers, *range(graph.n_edges)[-20:]]), 1.0)
     figure = circuits_figure("circuit", "", "", [circuit], graph, edges_shown=len(circuit))
     (tmp_path / "figure.html").write_text(render_figure(figure), encoding="utf-8")
     shown = show(tmp_path / "figure.html")
     assert len(shown.marks("circuit", "line")) == len(circuit)
+    assert shown.page.eval_on_selector("#circuit .chart", TOUCHED) == [] == shown.faults_of_layout()
+
+
+def test_a_channel_with_no_drawn_edge_is_found_beside_its_layer(show, tmp_path):
+    circuit = {f"input.c{i}->fc1.c{7 * i}": 1.0 for i in range(60)} | {"fc1.c0->fc2.c0": 1.0}
+    figure = circuits_figure("circuit", "", "", [circuit], CHANNELS["wide"], edges_shown=len(circuit))
+    (tmp_path / "figure.html").write_text(render_figure(figure), encoding="utf-8")
+    shown = show(tmp_path / "figure.html")
+    shown.choose("circuit", "focus", "fc1.c2047")
+    heights = {row["node"]: row["y"] for row in shown.marks("circuit", "symbol")}
+    assert heights["input.c0"] < heights["fc1.c2047"] <= heights["fc1.c0"] < heights["fc2.c0"]
     assert shown.page.eval_on_selector("#circuit .chart", TOUCHED) == [] == shown.faults_of_layout()
 
 

@@ -103,8 +103,9 @@ def circuits_figure(
 
     An edge's width is relative to the largest edge of all the circuits, or without `one_scale` to that of its own.
     """
-    layout, rows = Layout(graph), list[Row]()
+    layout, rows = Layout(graph, (edge for circuit in circuits for edge in circuit)), list[Row]()
     largest = [max(map(abs, circuit.values()), default=0) for circuit in circuits]
+    is_signed = any(score < 0 for circuit in circuits for score in circuit.values())
     for i, circuit in enumerate(circuits):
         rows.append({"circuit": i, "largest": (max(largest) if one_scale else largest[i]) or 1})
         rows[-1] |= edge_lists(circuit)
@@ -113,14 +114,11 @@ def circuits_figure(
         assert picker
         sample = sorted({round(i * (len(circuits) - 1) / (_MOST_PANELS - 1)) for i in range(_MOST_PANELS)})
         columns = len(sample) if len(sample) < 4 else math.ceil(len(sample) / 2)
-        small = Layout(graph, (WIDTH + 60) // columns)
-        shown = controls[-2].start
-        panels = [
-            _signed(small, i, json.dumps(small.routes(rows[i]["edge"][: int(shown)]))).properties(
-                title=f"{picker.label} {picker.texts[i]}"
-            )
-            for i in sample
-        ]
+        panels = []
+        for i in sample:
+            small = Layout(graph, rows[i]["edge"][: int(controls[-2].start)], (WIDTH + 60) // columns)
+            panel = _scored(small, i, is_signed, is_alone=False)
+            panels.append(panel.properties(title=f"{picker.label} {picker.texts[i]}"))
         return panelled(*panels, columns=columns)
 
     def exported() -> dict[str, list[Row]]:
@@ -128,7 +126,7 @@ def circuits_figure(
         edges = [whose[i] | {key: row[key] for key in ("edge", "score", "rank")} for i, row in enumerate(rows)]
         return {"edges": edges, "nodes": node_rows(graph)}
 
-    chart = _signed(layout, picker.name if picker else 0)
+    chart = _scored(layout, picker.name if picker else 0, is_signed)
     controls = [*filter(None, [picker]), edge_count_slider(circuits, edges_shown), FOCUS]
     return Figure(
         *(
@@ -140,7 +138,7 @@ def circuits_figure(
             controls,
             paper if picker else None,
         ),
-        lookups=drawing_lookups(layout, (edge for circuit in circuits for edge in circuit)),
+        lookups=drawing_lookups(layout),
         clicks=["focus"],
         paper_keeps=["shown"],
         exported=exported,
@@ -150,10 +148,10 @@ def circuits_figure(
 
 def unscored_figure(name: str, title: str, caption: str, edges: Sequence[str], graph: Graph) -> Figure:
     """A set of edges that have no scores, such as one that was read from a file."""
-    layout = Layout(graph)
+    layout = Layout(graph, edges)
     rows = alt.LayerChart().transform_flatten(["edge"]).transform_calculate(size="0.1", rank="0")
     chart = drawing(layout, rows, [alt.ColorValue(SLATE), tooltip("edge")])
-    data, lookups = [{"edge": list(edges)}], drawing_lookups(layout, edges) | {"shown": 0}
+    data, lookups = [{"edge": list(edges)}], drawing_lookups(layout) | {"shown": 0}
     return Figure(
         *(name, title, caption + _dashes_key(graph), chart, {"edges": data}, [FOCUS]),
         lookups=lookups,
@@ -187,16 +185,17 @@ def edge_lists(circuit: Circuit) -> Row:
     return {"edge": edges, "score": [rounded(circuit[edge]) for edge in edges], "rank": list(range(1, len(edges) + 1))}
 
 
-def drawing_lookups(layout: Layout, edges: Iterable[str]) -> dict[str, Any]:
-    return {"places": layout.positions, "routes": layout.routes(edges)}
+def drawing_lookups(layout: Layout) -> dict[str, Any]:
+    return {"places": layout.positions, "routes": layout.routes()}
 
 
-def drawing(layout: Layout, rows: alt.LayerChart, encodings: Iterable[Any], routes: str = "routes") -> alt.LayerChart:
+def drawing(layout: Layout, rows: alt.LayerChart, encodings: Iterable[Any], is_alone: bool = True) -> alt.LayerChart:
     """The transforms of `rows` give each `edge` with its `rank`, and its `size` from 0 to 1.
 
-    `encodings` colour the edges and give their tooltip. The figure needs `shown`, `FOCUS` and `drawing_lookups`, but
-    `routes` may be another expression.
+    `encodings` colour the edges and give their tooltip. The figure needs `shown` and `FOCUS`. It needs
+    `drawing_lookups` too if the drawing `is_alone`, while one of several panels holds its own.
     """
+    places, routes = ("places", "routes") if is_alone else map(json.dumps, (layout.places_of_ends(), layout.routes()))
     bottom, top = layout.bottom - 12 / layout.layer_height, layout.top + 12 / layout.layer_height
     axis: dict[str, Any] = {"format": "d", "domain": False, "ticks": False, "labelPadding": 6}
     labels = {i: str(i) for i in range(0, layout.n_heads, math.ceil(18 / layout.column_width))} | layout.named_columns
@@ -210,11 +209,11 @@ def drawing(layout: Layout, rows: alt.LayerChart, encodings: Iterable[Any], rout
     y = restyled(y, axis={"values": range(layout.n_layers), "grid": True, "labelOverlap": False, **axis})
     if layout.modules:  # their names hold only letters, digits, dots and underscores
         x = restyled(x, title="neurons or channels, in order", axis={"labels": False, "ticks": False, "domain": False})
-        names = f"{json.dumps(layout.modules)}[datum.value]"
+        names = f"{json.dumps(list(layout.modules.values()))}[indexof({list(layout.modules)}, datum.value)]"
         y = restyled(
             y,
             title=None,
-            axis={"values": range(layout.n_layers), "grid": True, "labelExpr": names, "labelLimit": 190, **axis},
+            axis={"values": list(layout.modules), "grid": True, "labelExpr": names, "labelLimit": 190, **axis},
         )
     rows = rows.transform_calculate(
         source="split(datum.edge, '->')[0]",
@@ -223,18 +222,19 @@ def drawing(layout: Layout, rows: alt.LayerChart, encodings: Iterable[Any], rout
     )
     rows = rows.transform_filter("datum.rank <= shown || datum.is_focused")
     rows = rows.transform_joinaggregate(has_focus="max(is_focused)")
-    layers = [_curves(layout, routes).encode(*encodings), _nodes(layout)]
+    layers = [_curves(layout, routes).encode(*encodings), _nodes(layout, places)]
     height = round(layout.layer_height * (top - bottom))
     return layered(*layers, transform=rows.transform, width=layout.width, height=height).encode(x, y)
 
 
-def _signed(layout: Layout, circuit: int | str, routes: str = "routes") -> alt.LayerChart:
+def _scored(layout: Layout, circuit: int | str, is_signed: bool, is_alone: bool = True) -> alt.LayerChart:
     rows = alt.LayerChart().transform_filter(f"datum.circuit == {circuit}")
     rows = rows.transform_flatten(["edge", "score", "rank"]).transform_calculate(
         size="abs(datum.score) / datum.largest", sign="datum.score < 0 ? 'negative' : 'positive'"
     )
     colour = alt.Color("sign:N", title="score", scale={"domain": ["positive", "negative"], "range": [BLUE, RED]})
-    return drawing(layout, rows, [restyled(colour, legend=LEGEND), tooltip("edge", score=".4~g", rank="d")], routes)
+    colour = restyled(colour, legend=LEGEND if is_signed else None)
+    return drawing(layout, rows, [colour, tooltip("edge", score=".4~g", rank="d")], is_alone)
 
 
 def _curves(layout: Layout, routes: str) -> alt.Chart:
@@ -264,13 +264,14 @@ def _curves(layout: Layout, routes: str) -> alt.Chart:
     )
 
 
-def _nodes(layout: Layout) -> alt.LayerChart | alt.FacetChart:
+def _nodes(layout: Layout, places: str) -> alt.LayerChart | alt.FacetChart:
     """The ends of the drawn edges, and the node in focus even if it has none: circles for heads, and boxes for others.
 
     A small circle shows a number.
     """
     diameter, (box_width, box_height), font = layout.diameter, layout.box, layout.font
     head_label = "datum.node" if diameter > 30 else r"replace(datum.node, /.*\.\D/, '')"
+    head_font = f"min({min(diameter * 0.68, 11)}, {1.9 * diameter} / length({head_label}))"
     is_head, has_layer = r"test(/\.[hbcn]\d+$/, datum.node)", r"test(/\d/, datum.node)"
     nodes = alt.Chart().encode(tooltip("node"))
     heads, others = nodes.transform_filter(is_head), nodes.transform_filter(f"!{is_head}")
@@ -285,11 +286,11 @@ def _nodes(layout: Layout) -> alt.LayerChart | alt.FacetChart:
         others.transform_filter(f"!{has_layer}").mark_rect(
             width=END_SIZE[0], height=END_SIZE[1], cornerRadius=8, **face
         ),
-        heads.mark_text(text=alt.expr(head_label), fontSize=min(diameter * 0.68, 11)),
+        heads.mark_text(text=alt.expr(head_label), fontSize=alt.expr(head_font)),
         others.mark_text(text=alt.expr("datum.node"), fontSize=font),
     )
-    marks = marks.transform_calculate(chosen="isArray(places[focus]) ? focus : datum.source")
+    marks = marks.transform_calculate(chosen=f"isArray({places}[focus]) ? focus : datum.source")
     ends = marks.transform_fold(["source", "target", "chosen"], as_=["end", "node"]).transform_aggregate(
         edges="count()", groupby=["node"]
     )
-    return ends.transform_calculate(focus="datum.node", x="places[datum.node][0]", y="places[datum.node][1]")
+    return ends.transform_calculate(focus="datum.node", x=f"{places}[datum.node][0]", y=f"{places}[datum.node][1]")

@@ -5,14 +5,14 @@ from one node to the other. Each node in its way stays on the side that it is on
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from zlib import crc32
 
 import numpy as np
 
 from edgewise.circuits.graph import Graph
-from edgewise.report.nodes import channels, inner_nodes, label_of
+from edgewise.report.nodes import inner_nodes, label_of
 from edgewise.report.style import WIDTH
 from edgewise.stats.estimates import Floats
 
@@ -22,8 +22,8 @@ Route = tuple[list[float], list[float]]
 
 END_SIZE = 40, 17
 """Of the input's box, and the output's."""
-_CHANNEL_COLUMNS = 24
-"""A layer's channels are spread over this many columns, however many they are."""
+_CHANNEL_ROOM = 29
+"""Between the centres of two channels, across or up. A layer whose channels do not fit in one row has several."""
 _CLEARANCE = 3
 _MOST_PIECES = 16
 """An arc is drawn as so many straight lines at most."""
@@ -33,40 +33,59 @@ class Layout:
     """A head stands in the column of its number, and each kind of whole sublayer in a column after those.
 
     The MLPs have a column of their own on the right, half a layer up. Norms on the stream stand between the layers.
+    A layer can have thousands of neurons or channels, so only those at the ends of `edges` get places of their own.
     """
 
-    def __init__(self, graph: Graph, width: int = WIDTH) -> None:
+    def __init__(self, graph: Graph, edges: Iterable[str], width: int = WIDTH) -> None:
+        self._ends = {edge: edge.partition("<")[0].split("->") for edge in edges}
         self.n_layers = graph.n_layers
         self.positions: dict[str, Point] = {}
-        self.modules: list[str] = []
-        """In a graph of channels, each layer's name."""
+        self.modules: dict[float, str] = {}
+        """In a graph of channels, the y of each layer's top row, with the layer's name."""
         self.named_columns: dict[float, str] = {}
         """The x of each column that holds no heads, with what it holds."""
         self.n_heads, self._mlps = 0, set[str]()
         if graph.layers:
-            self._place_channels(graph)
+            self._place_channels(graph, width)
         else:
             self._place_sublayers(graph)
+            self._fit(width, width)
 
+    def _fit(self, width: int, whole_width: int, most_room: float = math.inf, largest: float = 18) -> None:
+        """Sets the sizes. The axes' labels take what `width` leaves of the whole, and a small circle is `largest`."""
         span = self.right + 0.6
-        self.width = min(width - min(5 * max(map(len, self.modules), default=0), width // 4), round(120 * span))
+        self.width = min(width, round(120 * span))
         self.column_width = self.width / span
-        tallest = 0.85 * max(self.width, min(width, 400))
-        self.layer_height = min(max(tallest / (self.n_layers + 1), 13 if width < 400 else 19), 100)
-        room = min(self.column_width, self.layer_height, 43 if self.modules else math.inf)
-        self.diameter = 38.0 if room >= 56 else max(min(room - 2 * _CLEARANCE - 0.5, 18), 5)
+        tallest = 0.85 * max(self.width, min(whole_width, 400))
+        self.layer_height = min(max(tallest / (self.n_layers + 1), 13 if whole_width < 400 else 19), 100)
+        room = min(self.column_width, self.layer_height, most_room)
+        self.diameter = 38.0 if room >= 56 else max(min(room - 2 * _CLEARANCE - 0.5, largest), 5)
         self.font = 11.0 if room >= 56 else min(self.layer_height - 2 * _CLEARANCE - 3, 10)
         self.box = 3 * self.font, min(self.layer_height - 2 * _CLEARANCE - 0.5, 20 if room >= 56 else 15)
         """The width and the height of a node that is no head."""
 
-    def _place_channels(self, graph: Graph) -> None:
-        sizes, nodes = Counter(graph.layers), channels(graph)
-        columns = min(max(sizes.values()), _CHANNEL_COLUMNS)
-        self.positions = {
-            name: (round((i + 0.5) * columns / sizes[y] - 0.5, 2), y) for name, y, i in nodes if isinstance(i, int)
-        }
-        self.modules = [name.rpartition(".")[0] if sizes[y] > 1 else name for name, y, i in nodes if i == 0 and y >= 0]
-        self.right, self.bottom, self.top = columns - 0.4, -1.0, float(self.n_layers)
+    def _place_channels(self, graph: Graph, width: int) -> None:
+        """A channel with no edge is drawn only when it is in focus, so all of a layer's share a place on the right."""
+        layers, ends = defaultdict[int, list[str]](list), {node for both in self._ends.values() for node in both}
+        for node, layer in zip(graph.sources, graph.layers, strict=True):
+            layers[layer].append(node)
+        names = [nodes[0].rpartition(".")[0] if nodes[1:] else nodes[0] for nodes in layers.values()]
+        drawn = [[node for node in nodes if node in ends] for nodes in layers.values()]
+        room = width - min(5 * max(map(len, names)), width // 4)
+        columns = max(min(max(map(len, drawn)), room // _CHANNEL_ROOM - 2), 3)
+        self.right = columns + 1.0
+        self._fit(room, width, _CHANNEL_ROOM, _CHANNEL_ROOM)
+
+        self.bottom = y = -1.0
+        for name, nodes, own in zip(names, layers.values(), drawn, strict=True):
+            self.positions |= dict.fromkeys(nodes, (columns + 0.4, y))
+            for i, row in enumerate(np.array_split(own, math.ceil(len(own) / columns) or 1)[::-1]):
+                y = round(y + bool(i) * min(_CHANNEL_ROOM / self.layer_height, 1), 3)
+                xs = ((np.arange(len(row)) + 0.5) * columns / max(len(row), 1) - 0.5).round(2)
+                self.positions |= {node: (x, y) for node, x in zip(row.tolist(), xs.tolist(), strict=True)}
+            self.modules[y] = name
+            y = round(y + 1, 3)
+        self.top = y
         self.positions[graph.nodes[-1]] = (columns - 1) / 2, self.top
 
     def _place_sublayers(self, graph: Graph) -> None:
@@ -95,16 +114,18 @@ class Layout:
         self.bottom, self.top = -gap, max(y for _, y in self.positions.values()) + gap
         self.positions |= {graph.nodes[0]: (middle, self.bottom), graph.nodes[-1]: (middle, self.top)}
 
-    def routes(self, edges: Iterable[str]) -> dict[str, Route]:
+    def places_of_ends(self) -> dict[str, Point]:
+        return {node: self.positions[node] for both in self._ends.values() for node in both}
+
+    def routes(self) -> dict[str, Route]:
         """Each edge goes round the ends of all the others, so it stays in place whichever of them are drawn."""
-        ends = {edge: edge.partition("<")[0].split("->") for edge in edges}
-        numbers = {node: i for i, node in enumerate(dict.fromkeys(node for both in ends.values() for node in both))}
+        numbers = {node: i for i, node in enumerate(self.places_of_ends())}
         scale = np.array([self.column_width, self.layer_height])
         centres = np.array([self.positions[node] for node in numbers]).reshape(-1, 2) * scale
         outlines = np.array([self._outline(node) for node in numbers])
         spare = min(max((min(scale) - self.diameter) / 2 - _CLEARANCE, 0), 4)
         routes = {}
-        for edge, (source, target) in ends.items():
+        for edge, (source, target) in self._ends.items():
             is_other = np.ones(len(numbers), dtype=bool)
             is_other[own := [numbers[source], numbers[target]]] = False
             start, end = centres[own]
@@ -127,7 +148,7 @@ class Layout:
     def _bend(self, source: str, target: str, port: str) -> float:
         """How far an edge's middle lies to its right, so that edges along a column, or into one head, stay apart."""
         (x0, y0), (x1, y1) = self.positions[source], self.positions[target]
-        length = (abs(y1 - y0) / (self.n_layers + 1)) ** 0.5
+        length = min(abs(y1 - y0) / (self.n_layers + 1), 1) ** 0.5
         if source in self._mlps and target in self._mlps:
             return 0.65 * (self._arc_room * self.column_width - self.box[0] / 2) * length
         along_column = 0.6 * length if x0 == x1 and y1 - y0 > 1 else 0

@@ -22,7 +22,9 @@ class Node(NamedTuple):
 def inner_nodes(graph: Graph) -> list[Node]:
     """Every source but the inputs, in the graph's order."""
     if graph.layers:
-        return channels(graph)[graph.n_inputs :]
+        first = {layer: number for number, layer in reversed(list(enumerate(graph.layers)))}
+        channels = enumerate(zip(graph.sources, graph.layers, strict=True))
+        return [Node(name, layer, i - first[layer]) for i, (name, layer) in channels if layer >= 0]
     return [
         Node(name, layer, int(head) if (head := name.partition(".h")[2]) else label_of(graph, name))
         for name, layer in zip(graph.sources[1:], graph.node_layers[1:-1].tolist(), strict=True)
@@ -33,14 +35,6 @@ def label_of(graph: Graph, sublayer: str) -> str:
     """Its kind, short enough for an axis."""
     kind = graph.kind_of(sublayer)
     return f"norm {1 if sublayer[-1] == 'a' else 2}" if kind == "norm" else _LABELS.get(kind, kind)
-
-
-def channels(graph: Graph) -> list[Node]:
-    first = {layer: number for number, layer in reversed(list(enumerate(graph.layers)))}
-    return [
-        Node(name, layer, i - first[layer])
-        for i, (name, layer) in enumerate(zip(graph.sources, graph.layers, strict=True))
-    ]
 
 
 def sublayer_meanings(graph: Graph) -> dict[str, str]:

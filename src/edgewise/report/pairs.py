@@ -207,8 +207,8 @@ def _layer_bars(nodes: Sequence[Node], width: int) -> alt.LayerChart:
 
 def overlay_figure(outlines: SideBySide) -> Figure:
     """An edge's colour compares its two scores, each as a share of its circuit's top edges."""
-    layout, circuits = Layout(outlines.graph), list(map(edge_scores, outlines.circuits))
     drawn = {edge for circuit in outlines.circuits for edge in edge_scores(circuit, OVERLAID_EDGES)}
+    layout, circuits = Layout(outlines.graph, sorted(drawn)), list(map(edge_scores, outlines.circuits))
     table = outlines.edge_table
     columns = {edge: i for i, edge in enumerate(table.edges if table else ()) if edge in drawn}
     scores = [[row[i] for i in columns.values()] for row in table.scores] if table else [[] for _ in circuits]
@@ -230,7 +230,7 @@ def overlay_figure(outlines: SideBySide) -> Figure:
         f"as in the other, or if its two scores have opposite signs. {SHARE_KEY} {edge_key(outlines.graph)}"
     )
     controls = [edge_count_slider(circuits, 40, OVERLAID_EDGES), FOCUS]
-    lookups = drawing_lookups(layout, sorted(drawn)) | {"scores": scores, "totals": outlines.totals}
+    lookups = drawing_lookups(layout) | {"scores": scores, "totals": outlines.totals}
     return Figure(
         *("overlay", "Two circuits overlaid", caption, _overlaid(layout), {"edges": rows}, controls),
         lookups=lookups,

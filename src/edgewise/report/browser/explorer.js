@@ -55,7 +55,7 @@ class Explorer {
     const missing = typed.includes("->") ? `The page holds no score for ${typed}: it has only large edges.` : `No node is called ${typed}.`;
     const scored = this.data.nodes.map((node) => [node, this.scoreOfNode(node, this.circuit)]);
     const shares = this.data.shares_of.map((node) => [node, this.scoreOfNode(node, this.circuit)]);
-    const largest = shares.length ? shares : largestFirst(scored).slice(0, 12);
+    const largest = shares.length ? shares : largestFirst(scored).slice(0, 10);
     const title = shares.length ? "The important nodes' shares" : "Nodes with the largest scores";
     return [
       note(`${typed ? missing : ""} Click a node or an edge, or search for it by name.`),
