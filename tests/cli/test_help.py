@@ -1,6 +1,7 @@
 """`--help` is short, starts with what a newcomer needs, and leaves no flag out."""
 
 import re
+from importlib.metadata import version
 
 import pytest
 
@@ -18,6 +19,11 @@ def test_stabilitys_help_fits_on_two_screens(edgewise, monkeypatch):
     assert len(text.splitlines()) <= 85 and max(map(len, text.splitlines())) <= 80
     assert flags_in(text)[:2] == ["--model", "--out"] and "--digits" not in text
     assert "`edgewise stability addition --help`" in " ".join(text.split())
+
+
+def test_the_version_is_that_of_the_package(edgewise):
+    assert edgewise("--version").out == f"edgewise {version('edgewise')}\n"
+    assert "--version" in edgewise("--help").out and "<bool>" not in edgewise("--help").out
 
 
 def test_a_built_in_task_has_a_help_of_its_own(edgewise):

@@ -7,6 +7,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
+from importlib import metadata
 from inspect import Parameter, Signature, cleandoc
 from typing import Annotated, Any
 
@@ -64,7 +65,7 @@ def _add(app: typer.Typer, handler: Handler) -> None:
     parameters = [_parameter(option, name == handler.argument) for name, option in flags.items()]
     vars(run)["__signature__"] = Signature(parameters)
     summary = cleandoc(handler.run.__doc__ or "").partition("\n")[0]
-    app.command(handler.kind.name, cls=WithOwnHelp, help=summary)(run)
+    app.command(handler.kind.name, cls=WithOwnHelp, short_help=summary)(run)
 
 
 def _help(handler: Handler) -> Iterator[str]:
@@ -131,10 +132,18 @@ app = typer.Typer(
     help="Does a network solve every version of a task with the same circuit? And how did it form?",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
 for each in COMMANDS:
     _add(app, each)
+
+
+@app.callback(invoke_without_command=True)
+def _before_a_command(version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False) -> None:
+    if version:
+        print(f"edgewise {metadata.version('edgewise')}")
+        raise typer.Exit
 
 
 def main() -> None:
