@@ -212,3 +212,10 @@ def test_a_run_by_eap_ig_has_no_shared():
     run = on_tiny(method="eap-ig", steps=1)
     with pytest.raises(EdgewiseError, match='method="fisher"'):
         run.shared  # noqa: B018
+
+
+def test_the_interval_of_a_fisher_score_stops_at_zero():
+    run = edgewise.circuit(
+        "addition", tiny.hugging_face("gpt2", layers=1), tokenizer=tiny.tokenizer(), digits=1, n=2, progress=False
+    )
+    assert any("(95% interval 0 to " in finding for finding in run.findings if "largest score" in finding)

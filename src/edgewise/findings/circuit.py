@@ -5,6 +5,7 @@ stages after scoring, and the commands `evaluate`, `prune` and `patch`.
 """
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
@@ -37,6 +38,8 @@ WHY_LEFT_OUT = {
     "filtered": "only correct, or only wrong, answers are scored",
 }
 
+FORCED_HINT = " If the answer need only be likelier than a wrong one, give `--forced`."
+
 FAITHFUL = 0.9
 _SUBTASK_SLACK = 0.1  # a subtask has few of the unseen examples, so its faithfulness is noisier than the task's
 
@@ -51,7 +54,8 @@ def largest_edge(arguments: RunArguments, drawn: CircuitOutline, score: Estimate
             "and that the metric depends on that."
         )
     largest, sign = drawn.top_edges[0], helping_sign(arguments.metric)
-    ends = sorted(sign * end for end in (score.low, score.high) if end is not None)
+    least = 0 if arguments.method == "fisher" else -math.inf  # a Fisher score is a square
+    ends = sorted(max(sign * end, least) for end in (score.low, score.high) if end is not None)
     interval = " (95% interval {:.3g} to {:.3g})".format(*ends) if ends else ""
     return f"The edge with the largest score is {largest.edge}, at {sign * (largest.score or 0):.3g}{interval}."
 
@@ -171,7 +175,7 @@ def low_accuracy_notices(results: Sequence[SubtaskResult], can_force: bool) -> I
     forced = failed[0].forced_accuracy
     hint = "" if forced is None else f" In {failed[0].name}, it prefers the answer to the wrong one in {forced:.0%}."
     if forced is None and can_force:
-        hint = " If the answer need only be likelier than a wrong one, give `--forced`."
+        hint = FORCED_HINT
     yield (
         f"Accuracy is under {_LOW_ACCURACY:.0%} in {names}, so the circuit there may not be one that does the "
         f"task. For example, the model replies {reply!r} where the answer is {answer!r}.{hint}"
