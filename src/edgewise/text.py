@@ -25,9 +25,9 @@ FURTHER, NOTICES = "Further findings", "Notices"
 """The sections that have only sentences."""
 
 
-def copied(notices: Iterable[str], placed: Mapping[str, str] | None, prefix: str = "") -> list[str]:
+def copied(notices: Iterable[str], placed: Mapping[str, str] | None) -> list[str]:
     """Another summary's notices. Those that were `placed` there do not lead here either."""
-    return [beside(NOTICES, prefix + each)[0] if each in (placed or {}) else prefix + each for each in notices]
+    return [beside(NOTICES, each)[0] if each in (placed or {}) else each for each in notices]
 
 
 def visible(text: str) -> str:

@@ -14,7 +14,7 @@ from edgewise.circuits.graph import transformer_graph
 from edgewise.circuits.soft import SoftCircuit
 from edgewise.options.groups import AnalysisOptions
 from edgewise.recipes import paper
-from edgewise.recipes.claims import FAILED, HELD, INCONCLUSIVE, StabilityRun, gain, judge_rise
+from edgewise.recipes.claims import FAILED, HELD, INCONCLUSIVE, StabilityRun, gain, judge, judge_rise, tally
 from edgewise.recipes.paper import paper_family
 from edgewise.stats.subtasks import SubtaskScores
 from edgewise.store.summaries import StabilitySummary
@@ -74,6 +74,13 @@ def test_one_circuit_and_symmetric_accuracy_do_not():
 
 def test_noise_tells_nothing():
     assert set(addition_verdicts(lambda a, b: 0, lambda a, b: 0, noise=100)) == {INCONCLUSIVE}
+
+
+def test_the_tally_names_the_first_claims_that_did_not_hold():
+    claims = [judge("It holds.", "", holds=True), *(judge(f"Claim {i}.", "", fails=True) for i in range(4))]
+    assert tally(claims[:1] * 2) == "Of 2 claims, 2 held, 0 did not hold, 0 could not be told."
+    assert tally(claims[:2]).endswith("told. This did not hold: “Claim 0”.")
+    assert tally(claims).endswith("These did not hold: “Claim 0”; “Claim 1”; “Claim 2” and 1 more.")
 
 
 def test_the_five_families_cover_the_grid():

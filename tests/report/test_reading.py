@@ -70,6 +70,13 @@ def test_low_accuracy_stands_by_a_circuits_answer(show, saved):
     assert in_view(shown, "header") and in_view(shown, "#circuit .chart svg")
 
 
+def test_no_notice_that_qualifies_the_answer_is_cut_off(show, run):
+    notices = [f"Notice {i} is long enough to take a second line in the box beside the figure." for i in range(6)]
+    box = on_a_laptop(show, run.summary | {"notices": notices}, only="dissociation").page.locator("header .notices")
+    assert box.locator("li").all_text_contents() == notices
+    assert box.evaluate("box => box.scrollHeight <= box.clientHeight")
+
+
 def test_a_subtask_that_the_model_mostly_fails_is_named():
     rows = [{"name": name, "accuracy": accuracy} for name, accuracy in (("able", 0.9), ("poor", 0.3), ("none", 0.0))]
     (finding,) = accuracy_findings([SubtaskRow.model_construct(**row) for row in rows])

@@ -8,8 +8,8 @@
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 from typing import Any, get_args
@@ -18,6 +18,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from edgewise.findings.circuit import FORCED_HINT, low_accuracy_notices
+from edgewise.findings.compare import low_accuracy_in
 from edgewise.options.commands import StabilityOptions
 from edgewise.pipeline.plan import plan_study
 from edgewise.progress import ProgressDisplay
@@ -30,7 +32,7 @@ from edgewise.store.store import part_of
 from edgewise.store.summaries import Claim, ClaimVerdict, StabilitySummary
 from edgewise.studies.results import Run
 from edgewise.studies.stability import run_study
-from edgewise.text import counted
+from edgewise.text import NOTICES, beside, counted, listed
 
 HELD, FAILED, INCONCLUSIVE = VERDICTS = get_args(ClaimVerdict)
 
@@ -64,8 +66,11 @@ def lies_above(a: Interval, b: Interval) -> bool:
 
 
 def tally(claims: Sequence[Claim]) -> str:
+    """A page's table starts with only ten claims, so the first few that did not hold are named here."""
     verdicts = [claim.verdict for claim in claims]
-    return f"Of {len(claims)} claims, {', '.join(f'{verdicts.count(verdict)} {verdict}' for verdict in VERDICTS)}."
+    counts = f"Of {len(claims)} claims, {', '.join(f'{verdicts.count(verdict)} {verdict}' for verdict in VERDICTS)}."
+    failed = [f"“{claim.claim.removesuffix('.')}”" for claim in claims if claim.verdict == FAILED]
+    return f"{counts} {'These' if failed[1:] else 'This'} did not hold: {listed(failed)}." if failed else counts
 
 
 def share(outcomes: Sequence[bool]) -> Share:
@@ -164,6 +169,21 @@ class StabilityRun:
     def _responses(self, subtasks: Sequence[str]) -> pd.DataFrame:
         responses = self.run.responses
         return responses[responses["subtask"].isin(subtasks)] if subtasks else responses
+
+
+def notices_of(runs: Mapping[str, StabilityRun]) -> list[str]:
+    """Each notice once, with the runs that have it. It leads only if it does so in all of them.
+
+    A recipe does not take `--forced`, so that advice is left out.
+    """
+    names, placed = defaultdict[str, list[str]](list), {x for run in runs.values() for x in run.summary.placed or ()}
+    for name, run in runs.items():
+        for notice in run.summary.notices or ():
+            names[notice.removesuffix(FORCED_HINT)].append(name)
+    leading = [notice for notice in names if len(names[notice]) == len(runs) and notice not in placed]
+    others = [f"{'; '.join(names[notice])}: {notice}" for notice in names if notice not in leading]
+    low = [name for name, run in runs.items() if any(low_accuracy_notices(run.run._scores.subtasks, False))]
+    return [*((len(runs) > 1 and low_accuracy_in(low)) or ()), *leading, *beside(NOTICES, *others)]
 
 
 @dataclass

@@ -15,6 +15,7 @@ from edgewise.formation.languages import Dyck
 from edgewise.recipes.claims import by_seed, falls, in_every_seed, is_highest, judge, tally
 from edgewise.store.formation import DyckReproduction, FollowUps, Outcome, SweptModel, TrainingSummary
 from edgewise.store.summaries import Claim, StoredTable
+from edgewise.text import beside
 
 POST_STEPS = 5000
 MAIN = "Dyck-2, 3 heads"
@@ -97,7 +98,7 @@ def judged(models: Mapping[str, Seeds], arguments: dict[str, Any]) -> DyckReprod
         title="Circuit formation in Dyck-(k, m)",
         arguments=arguments,
         claims=claims,
-        findings=[tally(claims), *caveats, *_beyond_the_post(models)],
+        findings=[tally(claims), *caveats, *beside("outcomes", *_beyond_the_post(models))],
         tables=[_heads_table(models[MAIN]), _width_table(models["Dyck-2, 2 heads"], models[MAIN])],
         models=[
             SweptModel.of(summary, folder_name(group, summary.arguments["seed"]), group)
@@ -120,6 +121,7 @@ def _heads_table(seeds: Seeds) -> StoredTable:
 
 
 def _width_table(two_heads: Seeds, three_heads: Seeds) -> StoredTable:
+    early = [two_heads.at(POST_STEPS)] * (two_heads.checkpoints[0].step > POST_STEPS)
     rows = [
         [
             f"{seeds.summaries[0].arguments['heads']} heads, {seeds.checkpoints[0].step:,} steps",
@@ -128,12 +130,11 @@ def _width_table(two_heads: Seeds, three_heads: Seeds) -> StoredTable:
             by_seed(seeds.heads("copying")[:, 1]),
             by_seed(seeds.heads("type_match")[:, 1].max(1)),
         ]
-        for seeds in (two_heads.at(POST_STEPS), two_heads, three_heads)
+        for seeds in (*early, two_heads, three_heads)
     ]
-    columns = ["model", "gap", "depth correlation", "copying in layer 1", "highest type-match"]
-    return StoredTable(
-        title="Two heads against three", caption="Semicolons part the seeds.", columns=columns, rows=rows
-    )
+    columns = ["model", "median gap", "depth correlation", "copying in layer 1", "highest type-match"]
+    caption = f"The median is over the last {_GAP_WINDOW} steps, here and in the claims. Semicolons part the seeds."
+    return StoredTable(title="Two heads against three", caption=caption, columns=columns, rows=rows)
 
 
 def _beyond_the_post(models: Mapping[str, Seeds]) -> Iterator[str]:
@@ -194,7 +195,7 @@ def _shortcuts(induction: Seeds, two_heads: Seeds, three_heads: Seeds) -> Iterat
     yield in_every_seed("Dyck-1 is solved without tracking depth.", what, r2, r2.max(1) < r2[:, 0] + 0.1)
 
     claim = "Dyck-1, 3 heads: the model has not converged at 5,000 steps (0.033)."
-    yield in_every_seed(claim, f"gap (rule: > {NEAR_ZERO})", three_heads.gap, three_heads.gap > NEAR_ZERO)
+    yield in_every_seed(claim, f"median gap (rule: > {NEAR_ZERO})", three_heads.gap, three_heads.gap > NEAR_ZERO)
     yield _layer_1_is_inert("Dyck-1, 3 heads: it has the same solution, with layer 1 inert.", three_heads)
 
 
@@ -270,9 +271,9 @@ def _readout_head(dyck_2: Seeds) -> Iterator[Claim]:
 def _width(three_heads: Seeds, two_heads: Seeds) -> Iterator[Claim]:
     early = two_heads.at(POST_STEPS)
     claim = "At 5,000 steps, 2 heads are further from the floor than 3 (0.0047, 0.0003)."
-    yield is_highest(claim, "gap", early.gap, three_heads.gap)
+    yield is_highest(claim, "median gap", early.gap, three_heads.gap)
     claim = "2 heads come nearer the floor from 5,000 to 20,000 steps (0.0047, 0.0010)."
-    yield falls(claim, "gap", early.gap, two_heads.gap)
+    yield falls(claim, "median gap", early.gap, two_heads.gap)
     yield _reaches_entropy("At 20,000 steps, 2 heads reach the floor (0.0010).", two_heads)
     claim = "The depth correlation is higher with 3 heads than with 2 (0.747, 0.385)."
     yield is_highest(claim, "after layer 0", _correlation(three_heads), _correlation(two_heads))
@@ -315,9 +316,8 @@ def _head_sweep(models: Mapping[int, Seeds]) -> Iterator[Claim]:
 
     claim = "At every head count, most seeds reach the floor (14 of 15)."
     reached = [seeds.gap <= NEAR_ZERO for seeds in models.values()]
-    measured = (
-        f"seeds with a gap ≤ {NEAR_ZERO}, at 2 to 6 heads: {', '.join(f'{r.sum()} of {len(r)}' for r in reached)}"
-    )
+    counts = ", ".join(f"{r.sum()} of {len(r)}" for r in reached)
+    measured = f"seeds with a median gap ≤ {NEAR_ZERO}, at 2 to 6 heads: {counts}"
     yield judge(claim, measured, holds=all(r.mean() > 0.5 for r in reached), fails=True)
 
 
@@ -329,7 +329,7 @@ def _depth_sweep(models: Mapping[int, Seeds]) -> Iterator[Claim]:
 
 
 def _reaches_entropy(claim: str, seeds: Seeds) -> Claim:
-    return in_every_seed(claim, f"gap (rule: ≤ {NEAR_ZERO})", seeds.gap, seeds.gap <= NEAR_ZERO)
+    return in_every_seed(claim, f"median gap (rule: ≤ {NEAR_ZERO})", seeds.gap, seeds.gap <= NEAR_ZERO)
 
 
 def _layer_1_is_inert(claim: str, seeds: Seeds) -> Claim:

@@ -22,9 +22,10 @@ from edgewise.recipes.claims import (
     judge,
     judge_rise,
     lies_above,
+    notices_of,
     share,
 )
-from edgewise.report.figures import format_interval, format_number, format_p
+from edgewise.report.figures import MISSING, format_interval, format_number, format_p
 from edgewise.stats.accuracy import DECAY_PARAMETERS, fit_decay
 from edgewise.stats.comparison import RunPair
 from edgewise.stats.estimates import LEVEL
@@ -43,7 +44,6 @@ from edgewise.studies.compare import compare
 from edgewise.tasks.builtin.reasoning import OPERATORS, boolean_consistency
 from edgewise.tasks.prompting import STYLES
 from edgewise.tasks.registry import resolve_task
-from edgewise.text import copied
 
 # Section 4 and appendix C of the paper: two-operand addition, with a subtask for each pair of digit counts.
 
@@ -61,6 +61,7 @@ def addition(study: CaseStudy, digits: int) -> AdditionReproduction:
     carry = study.run("carry", "addition", (), digits=min(digits, 3), partition="carry")
 
     of_grid = {name: value for name, value in grid.summary if name in AdditionReproduction.model_fields}
+    of_grid["notices"] = notices_of({"digits": grid})
     return AdditionReproduction(
         **of_grid
         | study.conclusions(list(addition_claims(grid, digits)), *grid.summary.findings, _carry_finding(carry)),
@@ -231,7 +232,7 @@ def boolean(study: CaseStudy, max_length: int, max_depth: int, accuracy_n: int, 
 
     return BooleanReproduction(
         **study.conclusions(claims),
-        notices=_notices_of(grids),
+        notices=notices_of(grids),
         tables=[_stability_table(grids), _behaviour_table(paired)],
         contrasts={operators: _contrast(run) for operators, run in grids.items()},
         behaviours={
@@ -368,7 +369,7 @@ def chain_of_thought(
         claims.append(_prompting_claim(patching, comparison))
     return ChainOfThoughtReproduction(
         **study.conclusions(claims, _CAVEAT),
-        notices=_notices_of(runs),
+        notices=notices_of(runs),
         tables=[_prompting_table(tests)],
         runs=rows,
         pairs=tests,
@@ -387,7 +388,8 @@ def _accuracy_claim(direct: StabilityRun, reasoned: StabilityRun) -> Claim:
 def _prompting_claim(patching: str, comparison: ComparisonSummary) -> Claim:
     (reasoned, direct, _), test = comparison.runs, comparison.pairs[0]
     shared = [format_interval(run.mean_shared) for run in (reasoned, direct) if run.mean_shared]
-    beyond_floor = f" Beyond the floor and the noise, the likeness is {' against '.join(shared)}." if shared else ""
+    is_known = len(shared) == 2 and MISSING not in shared
+    beyond_floor = f" Beyond the floor and the noise, the likeness is {' against '.join(shared)}." * is_known
     return judge_rise(
         f"Chain of thought raises stability over few-shot prompting ({patching}, {PATCHINGS[patching]}).",
         f"{format_interval(reasoned.stability)} against {format_interval(direct.stability)}, under ceilings of "
@@ -406,8 +408,3 @@ def _prompting_table(tests: Sequence[RunPair]) -> StoredTable:
         columns=["this", "minus this", "difference in stability", "t-test p", "block p"],
         rows=[[t.a, t.b, format_interval(t.difference), format_p(t.t_test_p), format_p(t.block_p)] for t in tests],
     )
-
-
-def _notices_of(runs: Mapping[str, StabilityRun]) -> list[str]:
-    summaries = {name: run.summary for name, run in runs.items()}
-    return [x for name, each in summaries.items() for x in copied(each.notices or (), each.placed, f"{name}: ")]

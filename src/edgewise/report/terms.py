@@ -32,6 +32,7 @@ TERMS = {
     r"[Ss]tability": "Stability is the mean similarity of two subtasks' scores, and is 1 if all rank the edges alike.",
     r"(?:noise )?ceiling": "The noise ceiling is what the same measure gives for two samples of one subtask.",
     r"[Ff]amil(?:y|ies)|α": "A family is the paper's group of subtasks, joined by a chain of pairs at α or above.",
+    r"(?:median|lowest) gap": "The gap is the loss on unseen sequences, minus the least that their language allows.",
     r"Mantel": "Mantel's test correlates two tables of distances. Its p-value comes from shuffling the subtasks.",
     r"direct effect": "A node's direct effect is that of patching it for the output alone, past all later nodes.",
 }
