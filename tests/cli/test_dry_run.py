@@ -83,7 +83,8 @@ def test_a_long_prompt_is_cut_short(dry):
     assert "1+1 2 ? 2" in lines
 
 
-def test_what_a_run_refuses_a_dry_run_refuses(dry):
+def test_what_a_run_refuses_a_dry_run_refuses(dry, saved):
+    assert "has no MLP" in dry("circuit", "--neurons", "--model", saved("attention-only"), status=2)[-1]
     assert "eap-ig" in dry("circuit", "--method", "eap", status=2)[-1]
     assert "Cannot pool" in dry("stability", "--pool-by", "x", status=2)[-1]
     assert "tokens and the corrupted one" in dry("circuit", "--unequal", "error", status=2)[-1]

@@ -7,13 +7,12 @@ from time import perf_counter
 
 from edgewise.errors import EdgewiseError
 from edgewise.findings.circuit import WHY_LEFT_OUT
-from edgewise.pipeline.examples import SubtaskExamples, check_token_ids, draw_all, examples_with_ids
-from edgewise.pipeline.pairs import draw_floor
+from edgewise.pipeline.examples import SubtaskExamples
 from edgewise.pipeline.plan import Plan
-from edgewise.pipeline.positions import check_spans
 from edgewise.pipeline.preview import TokenRow, some_pairs
 from edgewise.progress import ProgressDisplay
 from edgewise.studies.costs import Study, Time
+from edgewise.studies.stability import draw_study
 from edgewise.text import counted
 from edgewise.workers.pool import ModelWorkers, sharing_workers
 from edgewise.workers.scorer import ModelInfo
@@ -37,17 +36,12 @@ def preview(plan: Plan) -> Preview:
     with sharing_workers() as scope:
         started = perf_counter()
         workers = ModelWorkers(scope, plan.model, plan.pool, ProgressDisplay(True))
-        subtasks, model = draw_all(plan, workers), workers.model
-        loading = perf_counter() - started
-        read_ids = workers.call(check_token_ids, examples_with_ids(subtasks))
-        notices = [*model.notices, *plan.task.notes, *read_ids, *_notices(plan, subtasks)]
+        plan, subtasks, floor, _ = draw_study(plan, workers, ProgressDisplay(False))
+        loading, model = perf_counter() - started, workers.model
+        notices = [*model.notices, *plan.task.notes, *_notices(plan, subtasks)]
         usable = [drawn for drawn in subtasks if drawn.usable()]
         if not usable:
             raise EdgewiseError(" ".join(["There is nothing to score.", *notices]))
-        n_examples = sum(len(drawn.to_score) for drawn in subtasks)
-        floor = workers.call(draw_floor, plan.ordinary_text, None, n_examples) if plan.scoring.has_floor else None
-        if plan.positions:
-            workers.call(check_spans, subtasks)
         pairs, study = dict(some_pairs(usable, workers)), Study(plan, workers, usable, floor)
         return Preview(
             pairs, subtasks, notices, model, study.n_edges, study.time(loading), study.memory(), study.disk()

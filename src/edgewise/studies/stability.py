@@ -1,7 +1,7 @@
 """`circuit` and `stability`, which are both `run_study`, and `analyze`, which repeats its last stage."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edgewise.errors import EdgewiseError
 from edgewise.options.commands import AnalyzeOptions, CircuitOptions, StabilityOptions
@@ -9,12 +9,17 @@ from edgewise.options.fields import command
 from edgewise.options.groups import SIMILARITIES, AnalysisOptions
 from edgewise.pipeline.plan import Plan, plan_study
 from edgewise.pipeline.summary import describe_run, summarise_run
+from edgewise.progress import ProgressDisplay
 from edgewise.store.folder import locked
 from edgewise.store.scores import RunScores
 from edgewise.store.store import Key, Out, open_store
 from edgewise.store.summaries import Interventions, StabilitySummary
 from edgewise.studies.results import Result, Run, as_run, publish, with_command, with_later_command
 from edgewise.workers.pool import ModelWorkers, StoredJobs, sharing_workers
+
+if TYPE_CHECKING:
+    from edgewise.pipeline.examples import SubtaskExamples
+    from edgewise.pipeline.redraw import FreshExamples
 
 
 @command(CircuitOptions)
@@ -44,38 +49,16 @@ def stability(options: StabilityOptions) -> Run:
 def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
     progress = plan.begin(out, show_progress)
     # The stages import PyTorch, which takes seconds, so any mistake in the plan has been reported by now.
-    from edgewise.pipeline import (
-        descriptions,
-        exact,
-        examples,
-        faithfulness,
-        knockouts,
-        neurons,
-        pairs,
-        positions,
-        preview,
-        redraw,
-    )
+    from edgewise.pipeline import descriptions, exact, faithfulness, knockouts, neurons, positions, preview
     from edgewise.pipeline.score import score
 
     with sharing_workers() as scope:
         workers = ModelWorkers(scope, plan.model, plan.pool, progress)
 
         # Examples. All are drawn and tokenised before any is scored, so that a fault in the last one costs no work.
-        drawn = examples.draw_all(plan, workers)
-        if with_ids := examples.examples_with_ids(drawn):
-            plan = plan.with_notes(
-                workers.call(examples.check_token_ids, with_ids, not plan.is_early_checkpoint), progress
-            )
+        plan, drawn, floor, fresh = draw_study(plan, workers, progress)
         if plan.is_table:
             progress.say(preview.first_pair(drawn, workers))
-        if plan.positions:
-            workers.call(positions.check_spans, drawn)
-        if plan.scoring.neurons:
-            workers.call(neurons.check_neurons)
-        n_examples = sum(len(each.to_score) for each in drawn)
-        floor = workers.call(pairs.draw_floor, plan.ordinary_text, None, n_examples) if plan.scoring.has_floor else None
-        held_out = workers.call(redraw.draw_fresh, plan.task, plan.sizes) if plan.transfer else None
 
         key = Key(plan.identity(workers.model), {name: x for each in drawn for name, x in each.growing().items()})
         with open_store(out, plan.folder_title(workers.model), key, progress.say, plan.scoring.is_reusable) as store:
@@ -98,7 +81,7 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
                 positions=by_position,
                 neurons=neurons.summarise_neurons(run, plan, jobs) if plan.scoring.neurons else None,
                 verification=exact.verify(run, plan, jobs) if plan.verify else None,
-                transfer=faithfulness.measure_transfer(run, plan, held_out, jobs) if held_out else None,
+                transfer=faithfulness.measure_transfer(run, plan, fresh, jobs) if fresh else None,
                 examples=preview.example_pairs(run, jobs),
                 descriptions=descriptions.describe_circuits(run, plan, drawn, tests or (), jobs),
             )
@@ -106,6 +89,27 @@ def run_study(plan: Plan, out: Out | None, show_progress: bool) -> Run:
             # The statistics, the findings and the report.
             summary = with_command(summarise_run(run, found, plan.analysis), plan.call)
             return Run(summary, publish(summary, store.folder), replace(run, summary=summary), plan.python_objects())
+
+
+def draw_study(
+    plan: Plan, workers: ModelWorkers, progress: ProgressDisplay
+) -> "tuple[Plan, list[SubtaskExamples], SubtaskExamples | None, FreshExamples | None]":
+    """The plan with what the model adds to its notes; the subtasks' examples, the floor's, and those for `transfer`.
+
+    It refuses whatever a later stage would, and a dry run makes the same checks by calling it.
+    """
+    from edgewise.pipeline import examples, neurons, pairs, positions, redraw
+
+    drawn = examples.draw_all(plan, workers)
+    if with_ids := examples.examples_with_ids(drawn):
+        plan = plan.with_notes(workers.call(examples.check_token_ids, with_ids, not plan.is_early_checkpoint), progress)
+    if plan.positions:
+        workers.call(positions.check_spans, drawn)
+    if plan.scoring.neurons:
+        workers.call(neurons.check_neurons)
+    n_examples = sum(len(each.to_score) for each in drawn)
+    floor = workers.call(pairs.draw_floor, plan.ordinary_text, None, n_examples) if plan.scoring.has_floor else None
+    return plan, drawn, floor, workers.call(redraw.draw_fresh, plan.task, plan.sizes) if plan.transfer else None
 
 
 @command(AnalyzeOptions)
