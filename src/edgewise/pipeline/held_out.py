@@ -6,6 +6,7 @@ The rule is `prompts_of`. Everything below applies it to pairs that are in hand,
     count_together        the same across two subtasks, such as two wordings of the same facts
     scores_with_origins   which stored blocks hold the same examples, for the statistics of one run or of several
     halve                 the knockouts' two halves: to choose edges on, and to test them on
+    keep_apart            any sets in turn, such as those that choose sparse features and those that test them
     three_sets            those of `prune`: to train a mask on, to choose its circuit's size, and to report on
 
 A row's partner and shots are in its own block, so the sides are made of whole blocks.
@@ -136,9 +137,9 @@ class Halves:
     def chosen_on(self) -> set[Hashable]:
         return {prompt for pair in self.choosing for prompt in prompts_of(pair, self.linking)}
 
-    def are_unseen(self, pairs: Iterable[Pair], other: "Halves") -> list[bool]:
-        """For each of this subtask's pairs, whether neither subtask's edges were chosen on a prompt of it."""
-        seen = self.chosen_on | other.chosen_on
+    def are_unseen(self, pairs: Iterable[Pair], *others: "Halves") -> list[bool]:
+        """For each of this subtask's pairs, whether none of these subtasks' edges were chosen on a prompt of it."""
+        seen = self.chosen_on.union(*(other.chosen_on for other in others))
         return [seen.isdisjoint(prompts_of(pair, self.linking)) for pair in pairs]
 
     def circuit(self, size: int) -> Mask:
@@ -160,7 +161,7 @@ def halve(
     for count in range(len(even), 0, -1):
         choosing = [pair for pair in pairs if pair.block in even[:count]]
         halves = Halves(result.name, NO_SHARES, choosing, held_out, has_baseline, forced)
-        if fmean(halves.are_unseen(held_out, halves)) >= _LEAST_UNSEEN:
+        if fmean(halves.are_unseen(held_out)) >= _LEAST_UNSEEN:
             break
     blocks = result.blocks.only(slice(0, 2 * count, 2))
     if isinstance(blocks, CompactBlocks) and not blocks.knows_mean:
@@ -184,7 +185,7 @@ class ExampleSet:
 
     @property
     def n(self) -> int:
-        return sum(len({pair.index for pair in pairs}) for pairs in self.pairs.values())
+        return _count(self.pairs)
 
 
 @dataclass(frozen=True)
@@ -207,7 +208,10 @@ class SubtaskSplit(NamedTuple):
 def three_sets(run: RunScores, subtask: str | None, parts: Mapping[str, SubtaskSplit], notices: Sequence[str]) -> Split:
     """The subtasks' sets together, with no prompt in two of them."""
     sets = [{name: part.sets[role] for name, part in parts.items()} for role in range(3)]
-    notices, weights = [*notices, *_leave_out_shared(sets, run)], run.weights(subtask)
+    n_before, sets = sum(map(_count, sets)), list(keep_apart(sets, bool(common_corrupted_prompt(run))))
+    notices, weights = list(notices), run.weights(subtask)
+    if n_shared := n_before - sum(map(_count, sets)):
+        notices.append(f"Left out {counted(n_shared, 'held-out example')} that another set has too.")
     if not all(any(pairs.values()) for pairs in sets):
         raise EdgewiseError(
             "Pruning needs three sets of examples that share no prompt, and this run has too few. Score more rows, "
@@ -241,24 +245,25 @@ def split_blocks(result: SubtaskResult, each: int) -> SubtaskSplit:
     return SubtaskSplit(sets, scores)
 
 
-def _leave_out_shared(sets: Sequence[dict[str, list[Pair]]], run: RunScores) -> Iterator[str]:
-    """Take from each set what an earlier one has, in any subtask.
+def keep_apart(sets: Iterable[Mapping[str, Sequence[Pair]]], has_baseline: bool) -> Iterator[dict[str, list[Pair]]]:
+    """Each set's pairs by subtask, without those that share a prompt with an earlier set, in any subtask.
 
     Only its clean prompt links a draw. Its partner is drawn afresh from all problems, and so may be any other set's.
     """
-    of_rows, seen, n_shared = Linking.given(bool(common_corrupted_prompt(run))), set[Hashable](), 0
+    seen = set[Hashable]()
 
     def keys(pair: Pair) -> list[Hashable]:
-        return prompts_of(pair, of_rows if pair.is_row else Linking.CLEAN)
+        return prompts_of(pair, Linking.given(has_baseline or not pair.is_row))
 
     for by_subtask in sets:
-        for name, pairs in by_subtask.items():
-            unseen = [pair for pair in pairs if seen.isdisjoint(keys(pair))]
-            n_shared += len({pair.index for pair in pairs}) - len({pair.index for pair in unseen})
-            by_subtask[name] = unseen
-        seen.update(key for pair in chain(*by_subtask.values()) for key in keys(pair))
-    if n_shared:
-        yield f"Left out {counted(n_shared, 'held-out example', 'held-out examples')} that another set has too."
+        unseen = {name: [pair for pair in pairs if seen.isdisjoint(keys(pair))] for name, pairs in by_subtask.items()}
+        seen.update(key for pair in chain(*unseen.values()) for key in keys(pair))
+        yield unseen
+
+
+def _count(by_subtask: Mapping[str, Sequence[Pair]]) -> int:
+    """The examples. Each may have several pairs."""
+    return sum(len({pair.index for pair in pairs}) for pairs in by_subtask.values())
 
 
 def _example_set(pairs: Mapping[str, list[Pair]], weights: Floats) -> ExampleSet:

@@ -6,7 +6,7 @@ one pair of subtasks, or else for the whole task, so that it takes only a small 
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from edgewise.pipeline.held_out import (
     count_once,
     count_together,
     halve,
-    prompts_of,
     scores_with_origins,
     shares_of,
 )
@@ -111,12 +110,10 @@ def _knock_out(
 
 def _unseen(subtasks: Sequence[Halves], most: int) -> list[list[Pair]]:
     """For each subtask, independent pairs that have no prompt on which any of these subtasks chose."""
-    chosen_on = set[Hashable]().union(*(each.chosen_on for each in subtasks))
     found = [dict[int, Pair]() for _ in subtasks]
     for subtask, by_cluster in zip(subtasks, found, strict=True):
-        for pair in subtask.held_out:
-            if chosen_on.isdisjoint(prompts_of(pair, subtask.linking)):
-                by_cluster.setdefault(pair.cluster, pair)
+        for pair in compress(subtask.held_out, subtask.are_unseen(subtask.held_out, *subtasks)):
+            by_cluster.setdefault(pair.cluster, pair)
     return [[*by_cluster.values()][:most] for by_cluster in found]
 
 

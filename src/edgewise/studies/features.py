@@ -98,18 +98,13 @@ class FeatureScores:
         return visible("\n".join([title, self.top(10).to_string(float_format="{:.3g}".format), *self.notices]))
 
     def _held_out(self) -> "dict[str, list[Pair]]":
-        from edgewise.pipeline.held_out import Linking, prompts_of
+        from edgewise.pipeline.held_out import keep_apart
 
-        pairs = [pair for each in self._subtasks.values() for pair in each.pairs]
-        of_rows = Linking.given(len({pair.prompt_tokens[1] for pair in pairs}) == 1)
-        keys = {pair: prompts_of(pair, of_rows if pair.is_row else Linking.CLEAN) for pair in pairs}
-        seen, held_out = (
-            {key for pair in pairs if _chooses(pair.block) for key in keys[pair]},
-            dict[str, list["Pair"]](),
-        )
-        for pair in (pair for pair in pairs if seen.isdisjoint(keys[pair])):
-            held_out.setdefault(pair.subtask, []).append(pair)
-        if not held_out:
+        pairs = {name: each.pairs for name, each in self._subtasks.items()}
+        choosing = {name: [pair for pair in own if _chooses(pair.block)] for name, own in pairs.items()}
+        has_baseline = len({pair.prompt_tokens[1] for own in pairs.values() for pair in own}) == 1
+        _, unseen = keep_apart([choosing, pairs], has_baseline)
+        if not (held_out := {name: own for name, own in unseen.items() if own}):
             raise EdgewiseError(
                 "Features are tested on examples that share no prompt with those that chose them, and there are none. "
                 "Score more examples, each with prompts of its own."
