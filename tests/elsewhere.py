@@ -19,6 +19,7 @@ aten = torch.ops.aten
 
 class _Far(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
+    is_meta = False  # or a model's weights would count as offloaded
 
     def __new__(cls, values):
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
@@ -70,9 +71,13 @@ class _Literals(TorchFunctionMode):
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and isinstance(args[0], _Far):
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             listed = [hasattr(index, "__len__") and not isinstance(index, torch.Tensor) for index in indices]
-            indices = tuple(torch.tensor(i) if is_list else i for i, is_list in zip(indices, listed, strict=True))
+            indices = tuple(_as_index(i) if is_list else i for i, is_list in zip(indices, listed, strict=True))
             args = (args[0], indices, *args[2:])
         return function(*args, **kwargs)
+
+
+def _as_index(values):
+    return torch.tensor(values, dtype=None if len(values) else torch.long)
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """Each command on CUDA, against the same command on the CPU."""
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import edgewise
-from tests import networks, tiny
+from tests import networks
+from tests.commands import COMMANDS, assert_alike
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
@@ -14,61 +14,8 @@ pytestmark = [
     pytest.mark.unchecked_shapes,
 ]
 
-SMALL = {"digits": 2, "n": 8, "shots": 1, "progress": False}
 
-
-def numbers(table):
-    return table.select_dtypes("number").fillna(0)
-
-
-def stability(model, **place):
-    run = edgewise.stability("addition", model, method="fisher", refine=4, verify=3, transfer=True, **SMALL, **place)
-    return run.circuit().scores, run.shared.fillna(0), numbers(run.example_scores())
-
-
-def positions(model, **place):
-    return [
-        numbers(
-            edgewise.circuit("addition", model, method="eap-ig", positions=True, **SMALL, **place).position_scores()
-        )
-    ]
-
-
-def evaluate(model, **place):
-    run = edgewise.circuit("addition", model, method="eap-ig", **SMALL, **place)
-    circuits = {"top": 150}, {"top": 10, "knockout": True}
-    return [edgewise.evaluate(run, random=1, progress=False, **each, **place)["faithfulness"] for each in circuits]
-
-
-def prune(model, **place):
-    run = edgewise.circuit("addition", model, method="eap-ig", **SMALL, **place)
-    return [edgewise.prune(run, edges=100, steps=4, seeds=1, held_out=4, progress=False, **place).mask.scores]
-
-
-def discover(model, **place):
-    return [edgewise.discover("addition", model, groups=2, **SMALL, **place).summary["groups"]]
-
-
-def track(model, **place):
-    models = [tiny.hugging_face("llama", seed) for seed in (0, 1)]
-    tracked = edgewise.track("addition", models, tokenizer=tiny.tokenizer(), **SMALL, **place)
-    return [tracked.summary["checkpoints"][1]["likeness_to_first"]["corrected"]["value"]]
-
-
-def intervene(model, **place):
-    patchable = edgewise.PatchableModel(model, **place)
-    reply = patchable.generate("1 + 2 =", 4, ablate=["m0"])
-    return patchable.logits("1 + 2 =", ablate=["a1.h2"]).cpu(), list(map(ord, reply))
-
-
-def assert_alike(found, right, limit=1e-5):
-    """Scores are stored in float32, whatever they were computed in."""
-    for ours, theirs in zip(found, right, strict=True):
-        ours, theirs = (np.asarray(x, float) for x in (ours, theirs))
-        assert np.linalg.norm(ours - theirs) < limit * np.linalg.norm(theirs)
-
-
-@pytest.mark.parametrize("command", [stability, positions, evaluate, prune, discover, track, intervene])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_on_a_language_model(saved, command):
     assert_alike(*(command(saved("llama"), device=device, dtype="float64") for device in ("cuda", "cpu")))
 
