@@ -131,3 +131,32 @@ def test_forced_accuracy_is_whether_the_answer_beats_the_wrong_one(edgewise, sav
 
     expected = [beats(*row) for row in rows]
     assert load("run").responses["correct"].tolist() == expected and len(set(expected)) == 2
+
+
+def stimuli(**more):
+    rows = ROWS.rename(columns={"Q": "Prompt", "gold": "Expected answer", "kind": "Condition"})
+    return rows.assign(Item=range(len(rows)), Notes=["check", *[""] * (len(rows) - 1)], **more)
+
+
+def test_a_researchers_own_headers_need_no_flag(edgewise, saved):
+    stimuli().to_excel("mine.xlsx", index=False)
+    said = edgewise("stability", "mine.xlsx", "--model", saved("gpt2", layers=1), "--out", "run").err
+    assert "'Expected answer' as the answer and 'Condition' as the subtask" in said
+    run = load("run")
+    assert list(run.subtasks.index) == ["x", "y"] and set(run.responses["answer"]) == {" 1", " 2"}
+    assert run.summary["arguments"]["by"] == ["Condition"]
+    assert len(library.circuit("mine.xlsx", saved("gpt2", layers=1), progress=False).subtasks) == 1
+
+
+@pytest.mark.parametrize(
+    ("table", "mend"),
+    [
+        (stimuli().rename(columns={"Condition": "Verb class"}), "each of 'size', 'Verb class' could divide its rows"),
+        (stimuli(Group=["a", "b"] * 8), "as in --by Condition."),
+        (stimuli().rename(columns={"Expected answer": "True answer"}), "give --column 'answer=True answer'"),
+        (stimuli().rename(columns={"Expected answer": "Target word"}), "give --column 'answer=Target word'"),
+    ],
+)
+def test_headers_that_leave_a_doubt_are_refused_with_the_flag(edgewise, table, mend):
+    table.to_csv("mine.csv", index=False)
+    assert mend in edgewise("stability", "mine.csv", "--model", "./no/such/model", status=2).err

@@ -187,7 +187,7 @@ def stability_notes(stats: StabilityStatistics, sampling: Sampling) -> list[str]
 
 def sample_notes(sampling: Sampling) -> Iterator[str]:
     if len(sampling.blocks) == 1:
-        yield "There is one subtask, so there is no pair to compare and no stability."
+        yield "There is one subtask, so there is no pair to compare. In a table, a column named subtask gives more."
     if sampling.constant:
         yield (
             f"Scores are constant over the edges in {listed(sampling.constant)}. Such a subtask has no similarity, and "

@@ -136,7 +136,8 @@ def plan_study(call: CircuitOptions) -> Plan:
     labelled = is_classifier(model)
     if labelled and positions:
         raise EdgewiseError("`positions` needs a language model, and this is a classifier. Leave it out.")
-    task = read_task(spec, task_options, call.scoring.seed, labelled)
+    task = read_task(spec, task_options, call.scoring.seed, labelled, divide=bool(stability and stability.knockouts))
+    task_options = task_options.replace(by=[task._divided_by]) if task._divided_by else task_options
     scoring = _with_chat(call, call.resolved_scoring(task.metric), task)
     _check_study(task, analysis, positions)
     sizes = {subtask.name: _size_of(spec, subtask, scoring) for subtask in task.subtasks}
@@ -325,9 +326,9 @@ def _with_defaults(spec: TaskSpec, model: Any, options: TaskOptions) -> tuple[An
     return model, options.replace(**{k: v for k, v in trained_on.items() if getattr(options, k) is None})
 
 
-def read_task(spec: TaskSpec, options: TaskOptions, seed: int, labelled: bool = False) -> Task:
+def read_task(spec: TaskSpec, options: TaskOptions, seed: int, labelled: bool = False, divide: bool = False) -> Task:
     if not isinstance(spec, Task):
-        return resolve_task(spec, options, seed=seed, labelled=labelled)
+        return resolve_task(spec, options, seed=seed, labelled=labelled, divide=divide)
     if given := list(options.stated):
         raise EdgewiseError(f"The option {given[0]} shapes a built-in task or a file. Set it on the Task itself.")
     return spec

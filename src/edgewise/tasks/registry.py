@@ -36,10 +36,12 @@ BUILT_INS: dict[str, tuple[Callable[..., Task], tuple[str, ...]]] = {
 """Each built-in task's function, and the options that apply to it."""
 
 
-def resolve_task(spec: object, options: TaskOptions, *, seed: int = 0, labelled: bool = False) -> Task:
+def resolve_task(
+    spec: object, options: TaskOptions, *, seed: int = 0, labelled: bool = False, divide: bool = False
+) -> Task:
     """`spec` is a built-in task's name, a path, or rows in memory. `seed` is for random cells.
 
-    A `labelled` task is for a classifier.
+    A `labelled` task is for a classifier. With `divide`, a table gets subtasks if any of its columns can give them.
     """
     options = with_roles(options)
     if isinstance(spec, str) and spec in BUILT_INS:
@@ -52,7 +54,7 @@ def resolve_task(spec: object, options: TaskOptions, *, seed: int = 0, labelled:
             name = str(spec)
             require_file(os.path.expanduser(spec), labelled)  # noqa: PTH111
         _task_arguments(name, options, (*_OF_TABLES, *(() if labelled else ("words", *PROMPT_OPTIONS))))
-        task = read_task(spec, options, labelled)
+        task = read_task(spec, options, labelled, divide)
         if options.random_cells is not None:
             task = split_at_random(task, options.random_cells, seed)
     task = replace(task, prompting=_prompting(task.prompting, options))

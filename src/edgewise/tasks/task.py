@@ -88,6 +88,8 @@ class Task:
     """Sentences that a run shows to its user."""
     _inputs: Sequence[str] = field(default=(), repr=False, compare=False)
     """The names of a classifier's images or tensors. Holding these keeps those that are in memory alive."""
+    _divided_by: str | None = field(default=None, repr=False, compare=False)
+    """The column that edgewise chose for `--by`. A run records it, so that later commands read the table alike."""
 
     def __post_init__(self) -> None:
         require_text("A task's name", self.name)

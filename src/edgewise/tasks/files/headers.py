@@ -40,7 +40,7 @@ _SYNONYMS = {
 }
 _OTHER_TOOLS = {
     "clean": "clean_prefix clean_prompt",
-    "answer": "clean_answer correct_answer",
+    "answer": "clean_answer correct_answer right_answer expected_answer",
     "corrupted": "patch_prefix corrupted_prompt corrupt_prompt",
     "wrong_answer": "patch_answer corrupted_answer incorrect_answer",
     "correct_idx": "clean_answer_idx",
@@ -48,7 +48,7 @@ _OTHER_TOOLS = {
 }
 _LOOKALIKES = {
     "clean": "clean_text clean_input raw_input question sentence text",
-    "answer": "correct_answers right_answer answer_text gold gold_answer expected completion targets raw_output",
+    "answer": "answer_text gold expected completion targets raw_output",
     "corrupted": "corrupted_hard corrupted_text corrupted_input counterfactual_prompt",
     "wrong_answer": "corrupted_answers incorrect_answers corrupt_answer counterfactual_answer distractor",
     "subtask": "sub_task subtasks",
@@ -61,6 +61,10 @@ _HEADERS = {
     for role, headers in by_role.items()
     for header in headers.split()
 }
+_LIKE_ANSWERS = re.compile(
+    r"\w+_(answers?|completion|continuation)|answers?_\(.+\)|(correct|expected|gold|target)_(token|word|output|response)"
+)
+_LIKE_WRONG_ONES = re.compile("wrong|incorrect|corrupt|counterfactual|false|foil|patch")
 _PANDAS_INDEX = re.compile(r"unnamed:_\d+(\.\d+)?|index_level_\d+")
 
 
@@ -79,6 +83,8 @@ def suggested_role(header: str) -> tuple[str, Rank]:
     """The role is empty for an unknown header. "answer.1", pandas' name for a second "answer", is a lookalike."""
     name = normalize(header)
     role, rank = _HEADERS.get(re.sub(r"\.\d+$", "", name), ("", Rank.LOOKALIKE))
+    if not role and _LIKE_ANSWERS.fullmatch(name):
+        role = "wrong_answer" if _LIKE_WRONG_ONES.search(name) else "answer"
     return role, rank if name in _HEADERS else Rank.LOOKALIKE
 
 

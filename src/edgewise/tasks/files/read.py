@@ -20,7 +20,7 @@ from edgewise.tasks.files.conversations import with_conversations
 from edgewise.tasks.files.headers import ROLES, HeadersOfPrompts, Rank, expected_headers, normalize
 from edgewise.tasks.files.labelled import LABELLED_HEADERS, as_rows, labelled_columns, labelled_examples, named_inputs
 from edgewise.tasks.files.published import with_layout
-from edgewise.tasks.files.roles import WITHOUT_ANSWERS, Roles, assign_roles
+from edgewise.tasks.files.roles import WITHOUT_ANSWERS, Roles, assign_roles, dividing_column
 from edgewise.tasks.files.table import Column, Table, from_numpy
 from edgewise.tasks.files.text_formats import read_csv, read_json, read_lines
 from edgewise.tasks.files.to_examples import Examples, read_examples
@@ -54,8 +54,11 @@ _READERS: dict[str, Callable[[Path, Mapping[str, str]], Table]] = {
 }
 
 
-def read_task(source: object, options: TaskOptions = _NO_OPTIONS, labelled: bool = False) -> Task:
-    """A `labelled` table is for a classifier, and `source` may then also be a folder of images, or tensors."""
+def read_task(source: object, options: TaskOptions = _NO_OPTIONS, labelled: bool = False, divide: bool = False) -> Task:
+    """A `labelled` table is for a classifier, and `source` may then also be a folder of images, or tensors.
+
+    With `divide`, a table that names no subtasks gets them from another column if it can.
+    """
     # 1. From bytes to a table of prompts and answers, once for each template.
     wordings, expected = _read_wordings(source, options, labelled, needs_answers=True)
     table, chosen = wordings[0].table, wordings[0].chosen
@@ -66,6 +69,9 @@ def read_task(source: object, options: TaskOptions = _NO_OPTIONS, labelled: bool
     # 2. Which column holds the prompt, which the answer, and so on.
     by, one_subtask = options.by or (), options.random_cells is not None
     roles, *_ = all_roles = [assign_roles(each.table, each.chosen, by, one_subtask) for each in wordings]
+    is_undivided = not (by or one_subtask or "subtask" in roles.columns or wordings[1:])
+    if divided_by := dividing_column(table, roles) if divide and is_undivided else None:
+        roles, *_ = all_roles = [assign_roles(table, wordings[0].chosen, [divided_by], one_subtask)]
     # 3. Which rows form each subtask. This checks a limit, so it goes before the slow stage.
     groups = _group_rows(table, roles)
     unanswered = list(_unanswered_notes(table, roles, groups, "label" if labelled else "answer"))
@@ -77,7 +83,8 @@ def read_task(source: object, options: TaskOptions = _NO_OPTIONS, labelled: bool
     notes = [*examples.notes, *unanswered, *_similar_label_notes(table, groups), *roles.notes, *examples.last_notes]
     inputs = named_inputs(roles) if labelled else ()
     every = subtasks[0] if len(subtasks) == 1 else list(_by_wording(subtasks))
-    return Task(name, every, prompting=examples.prompting, metric=examples.metric, notes=notes, _inputs=inputs)
+    task = Task(name, every, prompting=examples.prompting, metric=examples.metric, notes=notes)
+    return replace(task, _inputs=inputs, _divided_by=divided_by)
 
 
 def _read_wordings(

@@ -3,10 +3,15 @@
 A column that the user named comes first, and the others go by their header's `Rank`. Two columns of equal rank that
 disagree are refused. A column of lower rank that disagrees gets a note.
 
+`stability` needs subtasks. Where no header names them, it takes the one unread column that divides the rows into large
+enough groups, or the one such column with a name like `condition`. If several could, the user chooses with `--by`.
+
 Headers match in any case, and with spaces or hyphens for underscores. One that only looks like answers, such as `gold`,
 is refused until `--column answer=gold` reads it, or `--column answer=` says that there are none.
 """
 
+import shlex
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from string import digits
@@ -16,12 +21,16 @@ from edgewise.tasks.files.advice import advice, column_flags, contents, likely_c
 from edgewise.tasks.files.cells import unread_members
 from edgewise.tasks.files.headers import ROLES, TEXT_ANSWERS, TOKEN_ID_ANSWERS, Rank, normalize
 from edgewise.tasks.files.table import MAX_CHARACTERS, Column, Table, from_numpy, place_in, quoted
+from edgewise.tasks.task import MAX_SUBTASKS
 from edgewise.text import and_list
 
 Candidates = Mapping[str, Sequence[Column]]
 """For each role that the user left open, the columns whose headers suggest it."""
 
 WITHOUT_ANSWERS = "To score every row without an answer, give --column answer= with nothing after it."
+
+_LIKE_SUBTASKS = ("sub_task", "subtasks", "condition", "category", "group", "task", "type", "variant", "version")
+_FEWEST_IN_A_GROUP = 4
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,29 @@ def assign_roles(
     notes += _other_key_notes(table, columns, chosen)
     ordered = {role: columns[role] for role in ROLES if role in columns}
     return Roles(ordered, chosen, {name: column for column, name in by_names.items()}, notes)
+
+
+def dividing_column(table: Table, roles: Roles) -> str | None:
+    """The header of the column that gives the subtasks of a table that names none, if it has such a column."""
+
+    def divides(column: Column) -> bool:
+        try:
+            sizes = Counter(map(column.label, table.rows))
+        except EdgewiseError:  # it holds objects or lists
+            return False
+        return None not in sizes and 1 < len(sizes) <= MAX_SUBTASKS and min(sizes.values()) >= _FEWEST_IN_A_GROUP
+
+    spent = {"", *table.also_read, *(column.name for column in roles.columns.values())}
+    unread = (each for each in table.columns if each.name not in spent and each.role in ("", "subtask"))
+    able = [column for column in unread if not column.is_made and divides(column)]
+    likely = [column for column in able if column.name in _LIKE_SUBTASKS] or able
+    if likely[1:]:
+        raise EdgewiseError(
+            f"{table.source} has no column named subtask, and each of {quoted([each.title for each in likely])} could "
+            f"divide its rows. Choose one, as in --by {shlex.quote(likely[0].title)}. For one circuit of all the rows, "
+            "use `edgewise circuit`."
+        )
+    return likely[0].title if likely else None
 
 
 def _candidates(table: Table, chosen: Mapping[str, str], subtasks_are_given: bool) -> Candidates:
