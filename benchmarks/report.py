@@ -70,7 +70,7 @@ def simulated_summary(
     pairs = pairs_to_test([Shares.of(each.blocks.scores, False) for each in subtasks])
     tests = tests or [
         simulated_knockouts(
-            subtasks[a].name, subtasks[b].name, (0.9, *[0.1 + 0.8 * ((a + b) % 2 == 0)] * 2, 0.9), graph
+            subtasks[a].name, subtasks[b].name, (0.9, 0.1, 0.1, 0.9) if (a + b) % 2 else [0.1] * 4, graph
         )
         for a, b in sorted(pairs)
     ]

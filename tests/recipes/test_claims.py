@@ -45,7 +45,7 @@ def planted(cells, noise, **analysis):
         subtasks[name] = SubtaskScores(name, blocks, labels=labels, accuracy=correct.mean(), prompt_tokens=2)
         responses += [{"subtask": name, "correct": outcome} for outcome in correct]
     tests = [
-        simulated_knockouts(a, b, (0.8, *[0.8 if key == other else 0.1] * 2, 0.8), n=64)
+        simulated_knockouts(a, b, (0.6, *[0.6 if key == other else 0.1] * 2, 0.6), n=64)
         for (a, _, key, _), (b, _, other, _) in combinations(cells, 2)
         if noise != 100
     ]

@@ -73,8 +73,10 @@ def test_examples_that_share_a_prompt_count_once():
     [
         ({"damage": DIFFERENT}, "different"),
         ({}, "alike"),
-        ({"damage": (0.9, 0.1, 0.9, 0.1)}, "alike"),  # the first subtask is merely more fragile
-        ({"damage": (0.9, 0.9, 0.1, 0.1)}, "alike"),  # its edges merely matter more
+        ({"damage": (0.6, 0.1, 0.6, 0.1)}, "alike"),  # the first subtask is merely more fragile
+        ({"damage": (0.6, 0.6, 0.1, 0.1)}, "alike"),  # its edges merely matter more
+        ({"damage": (0.9, 0.9, 0.1, 0.1)}, "too noisy"),  # they destroy both, and so could show no difference
+        ({"damage": (0.9, 0.9, 0.9, 0.9)}, "too noisy"),
         ({"damage": (0.42, 0, 0, 0), "n": 200}, "too noisy"),  # D halves what is one-sided
         ({"kept": (0.9, 0.4)}, "too noisy"),  # the other's circuit does not do the job
         ({"kept": (0.2, 0.2)}, "too noisy"),  # nor does its own
@@ -88,9 +90,16 @@ def test_the_verdicts(options, verdict):
 
 def test_a_pair_is_alike_only_if_both_searches_say_so():
     low, on_the_margin, high = pair(), pair(damage=(0.4, 0.1, 0.1, 0.4)), pair(damage=DIFFERENT)
-    tests = [stronger(low, second) for second in (pair(seed=1), on_the_margin, high)]
+    tests = [stronger(low, second, MARGIN) for second in (pair(seed=1), on_the_margin, high)]
     assert judge_pairs(tests, MARGIN) == ["alike", "too noisy", "different"]
     assert (tests[2].dissociation, tests[2].weaker) == (high.dissociation, low.dissociation)
+
+
+def test_a_saturated_search_gives_way_to_one_that_could_show_a_difference():
+    saturated, low = pair(damage=(1, 0.8, 0.8, 1), n=200), pair(seed=1)
+    assert saturated.dissociation.value > low.dissociation.value
+    for both in (saturated, low), (low, saturated):
+        assert stronger(*both, MARGIN).sides == low.sides
 
 
 def test_a_corruption_that_keeps_the_answer_gives_no_figure():
@@ -143,13 +152,18 @@ def test_the_first_finding_names_the_groups_and_the_clearest_knockout():
 
 
 def test_a_one_sided_difference_is_named_as_one():
-    assert f"{B} needs edges that {A} does not: knocking" in sentences(pair(damage=(0, 0, 0, 1)), count=2)[0]
+    assert f"are needed by {B} and not by {A}: knocking" in sentences(pair(damage=(0, 0, 0, 1)), count=2)[0]
 
 
 def test_a_one_sided_need_below_the_margin_is_named_too():
-    assert f"since {A} needs edges that {B} does not" in " ".join(
+    assert f"make them alike. Some edges are needed by {A} and not by {B}" in " ".join(
         sentences(pair(damage=(0.42, 0, 0, 0), n=200), count=2)
     )
+
+
+def test_saturated_knockouts_are_given_as_the_reason_for_no_verdict():
+    text = " ".join(sentences(pair(damage=(1, 1, 0.1, 0.1)), count=2))
+    assert f"those of {A} alone destroy {B} too" in text and "would settle" not in text
 
 
 def test_a_subtask_has_no_circuit_of_its_own_while_it_is_untested_against_another():

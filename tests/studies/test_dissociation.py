@@ -15,6 +15,7 @@ from torch import nn
 import edgewise
 from benchmarks.ground_truth import planted
 from edgewise import EdgewiseError, Subtask, Task
+from edgewise.stats.verdicts import FIRST_RATIO
 from edgewise.store.folder import Folder
 from tests import seams, twin
 
@@ -75,8 +76,9 @@ def test_every_method_gives_those_verdicts(options):
 def test_where_the_first_sets_harm_both_a_stricter_search_parts_them_and_without_it_they_are_still_not_alike(
     ablation, monkeypatch
 ):
+    monkeypatch.setattr("edgewise.pipeline.knockouts._LEAST_OWN_SHARE", 3)  # the harm alone must call for it
     assert study(ablation=ablation).summary["verdicts"] == VERDICTS
-    monkeypatch.setattr("edgewise.pipeline.knockouts._LEAST_OWN_SHARE", 3)
+    monkeypatch.setattr("edgewise.pipeline.knockouts.HIGH_RATIO", FIRST_RATIO)
     run = study(ablation=ablation)
     assert run.dissociation.loc["B", "C"] < 0.2 and run.summary["verdicts"][1][2] == "too noisy"
 

@@ -14,6 +14,7 @@ from edgewise.stats.verdicts import (
     clearest,
     does_the_job,
     has_own_need,
+    is_saturated,
     may_be_alike,
     needs_own_edges,
     shows_in_accuracy,
@@ -64,7 +65,8 @@ def verdict_findings(stats: StabilityStatistics, parts: str) -> Iterator[str]:
     told = [f"{counted(n, 'is', 'are')} {text}" for text, n in (counts | {"untested": pairs.untested}).items() if n]
     grain = f" Alike holds at the grain of {parts}." if pairs.alike and len(stats.groups or ()) > 1 else ""
     count = f"Of {counted(pairs.total, 'pair')} of subtasks, {and_list(told)}.{grain}"
-    yield from [count] if grain else beside(TESTED_PAIRS, count)  # the grain qualifies the headline's groups
+    if pairs.total > 1:  # the grain qualifies the headline's groups
+        yield from [count] if grain else beside(TESTED_PAIRS, count)
     yield from beside(TESTED_PAIRS, *_one_sided(stats.tests_called("different"), margin))
     # Where some pair differs, the doubts about the others are not the answer, so only the first of them leads.
     undecided, leading = list(_undecided(stats)), 1 if pairs.different else 3
@@ -81,7 +83,7 @@ def knockout_text(test: PairTest, margin: float) -> str:
     if forced and is_in_accuracy:
         graded = f" For {and_list(forced)}, accuracy here is how often the answer beats the wrong answer."
     if not needs_own_edges(b, margin):
-        opening = f"{a.subtask} needs edges that {b.subtask} does not: knocking out"
+        opening = f"Some edges are needed by {a.subtask} and not by {b.subtask}: knocking out"
         return f"{opening} {counted(len(a.edges), 'edge')} {_effect(a, b)}.{graded}"
     return (
         f"Knocking out {counted(len(a.edges), 'edge')} {_effect(a, b)}. "
@@ -144,8 +146,8 @@ def _alike_text(stats: StabilityStatistics) -> str:
     at_most = "at most " if len(tests) > 1 else ""
     return (
         f"Knocking out the edges that seem to set one apart harms the other about as much (D is {at_most}"
-        f"{closest.dissociation.value:z.2f}). Run alone, one's circuit keeps {other:.0%} of another's prediction, "
-        f"where that one's own keeps {own:.0%}."
+        f"{closest.dissociation.value:z.2f}). When circuits run alone, a subtask keeps on average {own:.0%} of its "
+        f"prediction with its own circuit, and {other:.0%} with {'another' if at_most else 'the other'}'s."
     )
 
 
@@ -165,9 +167,16 @@ def _one_sided(different: Sequence[PairTest], margin: float) -> Iterator[str]:
 def _undecided(stats: StabilityStatistics) -> Iterator[str]:
     margin, undecided = stats.analysis.margin, stats.tests_called("too noisy")
     low = [test for test in undecided if may_be_alike(test, margin)]
+    if saturated := [test for test in low if is_saturated(test, margin)]:
+        harmed, own = sorted(saturated[0].sides, key=lambda side: -(side.other.damage.value or 0))
+        yield (
+            f"Knockouts cannot part {_pairs(saturated)}: the edges that seem to be those of {own.subtask} alone "
+            f"destroy {harmed.subtask} too, which would hide any difference."
+        )
+    low, undecided = ([test for test in each if test not in saturated] for each in (low, undecided))
     if one_sided := [test for test in low if any(has_own_need(side, margin) for side in test.sides)]:
         yield (
-            f"D is below the margin for {_pairs(one_sided)}, but that does not make them alike, since "
+            f"D is below the margin for {_pairs(one_sided)}, but that does not make them alike. "
             f"{knockout_text(one_sided[0], margin)}"
         )
     low, undecided = ([test for test in each if test not in one_sided] for each in (low, undecided))
@@ -190,7 +199,8 @@ def _undecided(stats: StabilityStatistics) -> Iterator[str]:
     number = stats.names.index
     stuck = [test for test in rest if stats.n_needed[number(test.names[0])][number(test.names[1])] is None]
     if stuck:
-        yield f"The figures for {_pairs(stuck)} lie on the margin of {margin:g}, so more examples may not settle them."
+        figure = "what each circuit loses on the other's job lies" if stuck[0] in low else "D lies"
+        yield f"For {_pairs(stuck)}, {figure} on the margin of {margin:g}, so more examples may not settle that."
     if settled := [test for test in rest if test not in stuck]:
         which = _pairs(settled) if len(settled) == 1 else "a typical pair that is too noisy"
         yield f"About {stats.pairs.n_needed:,} examples of each subtask would settle {which}."

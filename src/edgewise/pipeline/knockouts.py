@@ -44,6 +44,7 @@ from edgewise.stats.verdicts import (
     Outcome,
     circuit_groups,
     dissociate,
+    is_saturated,
     judge_pairs,
     least_alike,
     may_be_alike,
@@ -186,7 +187,7 @@ def knock_out_pairs(pairs: Sequence[SubtaskPair], margin: float, jobs: StoredJob
     for ratio, which in (LOW_RATIO, "uses more"), (HIGH_RATIO, "alone uses"):
         left = [pair for pair in pairs if ratios[pair] == ratio]
         again = _search(left, ratio, f"Knocking out the edges that one subtask {which}", jobs, forced)
-        tests |= {pair: stronger(tests[pair], test) for pair, test in again.items()}
+        tests |= {pair: stronger(tests[pair], test, margin) for pair, test in again.items()}
     return list(tests.values())
 
 
@@ -194,6 +195,8 @@ def _second_ratio(pair: SubtaskPair, test: PairTest, margin: float) -> float | N
     """None if the first search has told the two apart, or if a stricter one would find next to nothing."""
     if test.dissociation.low is None or test.dissociation.low > margin:
         return None
+    if is_saturated(test, margin):
+        return HIGH_RATIO
     if fmean(side.own.damage.value or 0 for side in test.sides) < _LITTLE_DAMAGE:
         return LOW_RATIO
     share = sum(a.shares.mean[own_edges(a.shares, b.shares, HIGH_RATIO)].sum() for a, b in (pair, pair[::-1]))

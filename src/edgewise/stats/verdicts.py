@@ -24,7 +24,8 @@ is a ratio of two means, whose standard error is taken to first order, over the 
     different   D is surely above the margin
     alike       D is surely below the margin, and each one's circuit, run alone, does the other's job: it surely keeps
                 no less than the other's own circuit does, minus the margin, and that own circuit keeps at least half;
-                and neither has a one-sided need, of which D would show only half
+                and neither has a one-sided need, of which D would show only half; and neither's edges destroy the
+                other, which would hide any difference
     too noisy   neither
     untested    there were no knockouts, or too few held-out examples for an interval
 
@@ -206,8 +207,17 @@ class KnockedOut(NamedTuple):
     random: Outcome
 
 
-def stronger(*searches: PairTest) -> PairTest:
-    other, kept = sorted(searches, key=lambda test: test.dissociation.value or 0)
+def is_saturated(test: PairTest, margin: float) -> bool:
+    """Whether D is low although a set destroys the other subtask too, which leaves it no room to show a difference.
+
+    That happens when the set holds an edge that every input needs, such as one that carries BERT's whole stream.
+    """
+    return may_be_alike(test, margin) and any((side.other.damage.value or 0) > 1 - margin for side in test.sides)
+
+
+def stronger(first: PairTest, second: PairTest, margin: float) -> PairTest:
+    """The search with the larger D, unless only that one is saturated."""
+    other, kept = sorted((first, second), key=lambda x: (not is_saturated(x, margin), x.dissociation.value or 0))
     return PairTest(sides=kept.sides, dissociation=kept.dissociation, weaker=other.dissociation)
 
 
@@ -264,7 +274,8 @@ def _p_value(test: PairTest, margin: float) -> float:
 
 
 def _could_be_proved_alike(test: PairTest, margin: float) -> bool:
-    return all(does_the_job(side, margin) and not has_own_need(side, margin) for side in test.sides)
+    are_served = all(does_the_job(side, margin) and not has_own_need(side, margin) for side in test.sides)
+    return are_served and not is_saturated(test, margin)
 
 
 def has_own_need(side: Side, margin: float) -> bool:
