@@ -14,6 +14,7 @@ LENGTH_RATIO = 1.25
 """Where one subtask's prompts are this many times as long as another's, length could explain a difference."""
 
 MOST_LISTED = 6
+_SIZE_RATIO = 1.1
 _WHAT_A_SCORE_IS = ("method", "metric", "ablation", "patching", "steps")
 _ONLY_SCORES = (
     "This compares scores, which also follow how the prompts look. Only the knockouts of `stability` test whether the "
@@ -61,8 +62,9 @@ def comparison_findings(stats: ComparisonStatistics, notes: Sequence[str]) -> li
 def setting_of(run: RunRow) -> dict[str, str]:
     """A run's model, task and method, as far as they were stored."""
     method, metric = run.arguments.get("method"), run.arguments.get("metric")
+    model = run.model.get("name")
     known = {
-        "model": run.model.get("name"),
+        "model": model and model + " with random weights" * bool(run.arguments.get("random_weights")),
         "task": run.task or run.arguments.get("task"),
         "method": method and f"{method}, under {metric}",
     }
@@ -91,7 +93,7 @@ def low_accuracy_in(names: Sequence[str]) -> list[str] | None:
 def _pair_findings(pair: RunPair, stats: ComparisonStatistics) -> list[str]:
     """The answer, and then the rest from the most important down."""
     a, b = (run for run in stats.runs if run.name in (pair.a, pair.b))
-    scores, stability = list(_score_findings(pair)), list(_stability_findings(pair))
+    scores, stability = list(_score_findings(pair)), list(_stability_findings(pair, a, b))
     if pair.obstacle:
         return [f"{pair.a} and {pair.b} get no verdict. {pair.obstacle}", *scores[:1]]
     sizes = [" ".join(sentences)] if (sentences := [*_total_change(a, b), *_accuracy_change(a, b)]) else []
@@ -100,7 +102,7 @@ def _pair_findings(pair: RunPair, stats: ComparisonStatistics) -> list[str]:
     verdict, *rest = scores
     lengths = unequal_lengths(a, b) if pair.pooled.verdict in ("different", "too noisy") else None
     doubts = [f"Prompt length could explain a difference: {lengths}."] if lengths else []
-    if pair.block_p is None or pair.block_p >= LEVEL:
+    if pair.block_p is None or pair.block_p >= LEVEL or _differ_in_size(a, b):
         stability = beside("tests", *stability)
     return [" ".join([verdict, *_zeros(pair)]), *sizes, *doubts, *stability, *rest]
 
@@ -127,12 +129,23 @@ def _accuracy_change(a: RunRow, b: RunRow) -> Iterator[str]:
         yield f"Accuracy is {a.accuracy:.0%} in {a.name}, and {b.accuracy:.0%} in {b.name}."
 
 
-def _stability_findings(pair: RunPair) -> Iterator[str]:
+def _differ_in_size(a: RunRow, b: RunRow) -> bool:
+    """By more than the few examples that a run may leave out."""
+    return max(a.n, b.n) > _SIZE_RATIO * min(a.n, b.n)
+
+
+def _stability_findings(pair: RunPair, a: RunRow, b: RunRow) -> Iterator[str]:
     if pair.shared_difference and pair.shared_difference.value is not None:
         difference = interval_text(pair.shared_difference)
         yield f"The mean likeness of scores between subtasks in {pair.a}, minus that in {pair.b}, is {difference}."
     gap = pair.difference.value
     if gap is None:
+        return
+    if _differ_in_size(a, b):
+        yield (
+            f"The stabilities of {pair.a} and {pair.b} get no verdict. They have {a.n:g} and {b.n:g} examples per "
+            "subtask, and more examples alone raise stability. Give both the same `--n`."
+        )
         return
     tests = tests_text({"block-level": pair.block_p, "the paper's t-test": pair.t_test_p})
     tests = f" ({tests})" if tests else ""
@@ -150,6 +163,8 @@ def _score_findings(pair: RunPair) -> Iterator[str]:
         return
     verdict = "too noisy to judge" if pooled.verdict == "too noisy" else pooled.verdict
     answer = f"The scores of {pair.a} and {pair.b} are {verdict}"
+    if verdict == "untested":
+        answer = f"The scores of {pair.a} and {pair.b} get no verdict"
     ceiling = "" if pooled.ceiling is None else f", ceiling {pooled.ceiling:.2f}"
     test = "" if pooled.p_value is None else f", {p_text(pooled.p_value)}"
     raw = f"{interval_text(pooled.similarity)}{ceiling}{test}"
@@ -191,7 +206,7 @@ def comparison_notes(
         fewest = min(a.subtasks, b.subtasks)
         if fewest == 2:
             yield f"The t-test between {both} needs three subtasks in each."
-        if fewest > 1 and a.n != b.n:
+        if fewest > 1 and a.n != b.n and not _differ_in_size(a, b):
             yield f"{both} have {a.n:g} and {b.n:g} examples per subtask. More examples alone raise stability."
     yield from (f"{name}: {note}" for name, sampling in samplings.items() for note in sample_notes(sampling))
 
