@@ -9,14 +9,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import accumulate
 from time import monotonic
 from typing import TypeVar
 
 from rich import box, progress
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
-from edgewise.text import visible
+from edgewise.text import and_list, visible
 
 T = TypeVar("T")
 
@@ -62,6 +64,7 @@ def without_library_bars() -> Iterator[None]:
 
 
 LONGEST = 48
+_LONGEST_WORD, _GAP = 24, 3
 _NAMING = ("name", "subtask", "labels", "subtask_names")
 """The keys of a summary under which the user's names stand."""
 
@@ -83,6 +86,20 @@ def unsaid(sentences: Iterable[str]) -> list[str]:
     return [sentence for sentence in sentences if sentence not in (_SAID.get() or ())]
 
 
+def _widths(columns: Sequence[Sequence[str]], room: int) -> list[int]:
+    """Of the columns that fit. Each gets its longest word, and spare room goes to the cells before the headers."""
+    least = [min(max(map(cell_len, " ".join(column).split()), default=1), _LONGEST_WORD) for column in columns]
+    ends = [total - 1 for total in accumulate(width + _GAP for width in least)]
+    widths = least[: max(sum(end <= room for end in ends), 2)]
+    spare = room - ends[len(widths) - 1]
+    for start in 1, 0:
+        wanted = [max(map(cell_len, column[start:]), default=0) for column in columns]
+        while spare > 0 and (short := [i for i, width in enumerate(widths) if width < wanted[i]]):
+            widths[max(short, key=lambda i: wanted[i] / widths[i])] += 1
+            spare -= 1
+    return widths
+
+
 class Terminal:
     def __init__(self, names: Iterable[str] = (), *, stderr: bool = False, quiet: bool = False) -> None:
         """`names` are the user's, to be shortened where they are long. Files keep them whole."""
@@ -95,12 +112,16 @@ class Terminal:
         self._console.print(self._printable(text), soft_wrap=not wrap)
 
     def tabulate(self, columns: Sequence[str], rows: Iterable[Sequence[str]], *, spaced: bool = False) -> None:
+        """No word or number is broken, unless it is very long. Columns that then have no room are only named."""
+        header, *cells = lines = [list(map(self._printable, line)) for line in (columns, *rows)]
+        count = len(widths := _widths(list(zip(*lines, strict=True)), self._console.width))
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, leading=spaced)
-        for column in columns:
-            table.add_column(self._printable(column), overflow="fold")
-        for row in rows:
-            table.add_row(*map(self._printable, row))
-        self._console.print(table, "", sep="")
+        for title, width in zip(header, widths, strict=False):
+            table.add_column(title, overflow="fold", width=width)
+        for row in cells:
+            table.add_row(*row[:count])
+        left_out = f"There is no room here for {and_list(header[count:])}.\n" if header[count:] else ""
+        self._console.print(table, left_out, sep="")
 
     def _printable(self, text: str) -> str:
         encoding = self._console.encoding
@@ -147,6 +168,13 @@ class _Watch:
     logged_at: float | None = None
     pause: float = _FIRST_PAUSE
     is_in_steps: bool = False
+    kinds_logged: set[str] = field(default_factory=set)
+
+    def may_log(self, now: float) -> bool:
+        """If so, the next line has to wait three times as long."""
+        if is_due := now >= (self.logged_at or 0) + self.pause:
+            self.logged_at, self.pause = now, min(3 * self.pause, _LONGEST_PAUSE)
+        return is_due
 
 
 _WATCH = ContextVar[_Watch | None]("watch", default=None)
@@ -194,14 +222,25 @@ class ProgressDisplay(Terminal):
     def __init__(self, shown: bool, names: Iterable[str] = ()) -> None:
         super().__init__(names, stderr=True, quiet=not shown)
 
+    @property
+    def _is_live(self) -> bool:
+        return not self._console.quiet and (self._console.is_terminal or self._console.is_jupyter)
+
+    def update(self, kind: str, text: str) -> None:
+        """Say how far a command has come. A log gets the first line of each kind, and then as few as of a bar."""
+        watch = _WATCH.get() or _Watch(False)
+        watch.logged_at = watch.logged_at or self._console.get_time()
+        if self._is_live or kind not in watch.kinds_logged or watch.may_log(self._console.get_time()):
+            watch.kinds_logged.add(kind)
+            self.say(text)
+
     @contextmanager
     def bar(self, description: str, passing: bool = False) -> Iterator[ProgressCallback]:
         """A bar that is full when the fractions that it was given add up to 1. A `passing` one then goes away.
 
         A log gets a line at some tenths instead, and waits three times as long after each line that a command writes.
         """
-        console = self._console
-        is_live = not console.quiet and (console.is_terminal or console.is_jupyter)
+        console, is_live = self._console, self._is_live
         bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -226,10 +265,9 @@ class ProgressDisplay(Terminal):
             bars.advance(number, fraction)
             if not passing:
                 watch.quiet_since = monotonic()
-            if is_live or not before < int(task.completed * 10) < 10 or now < (watch.logged_at or 0) + watch.pause:
+            if is_live or not before < int(task.completed * 10) < 10:
                 return
-            if (left := (task.elapsed or 0) * (1 / task.completed - 1)) >= _LEAST_LEFT:
-                watch.logged_at, watch.pause = now, min(3 * watch.pause, _LONGEST_PAUSE)
+            if (left := (task.elapsed or 0) * (1 / task.completed - 1)) >= _LEAST_LEFT and watch.may_log(now):
                 self.say(f"{description}: {task.completed:.0%}, about {duration(left)} left")
 
         if not is_live:

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import edgewise as library
-from edgewise.progress import shortener
+from edgewise.progress import Terminal, shortener
 from tests import seams
 
 PAIRS = "prompt,corrupted,answer,wrong_answer,subtask\nsame,same,1,2,one\nab\x1b=,ax\x1b=,1,2,one\ncd=,ce=,2,1,two\n"
@@ -114,6 +114,18 @@ def test_names_that_differ_only_in_the_middle_stay_apart():
     short = shortener([*NAMES, "short"])
     assert len({short(name) for name in NAMES}) == 3 and max(len(short(name)) for name in NAMES) <= 48
     assert short("short and other text") == "short and other text"
+
+
+@pytest.mark.parametrize("width", [30, 50, 80, 200])
+def test_a_table_breaks_no_word_or_number(monkeypatch, capsys, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    columns = ["checkpoint", "accuracy", "similarity to the last", "stability", "changed nodes", "dissociation"]
+    row = ["checkpoint-1000", "100%", "0.93 [0.91, 0.95]", "-0.25", "12,345", "too noisy"]
+    Terminal().tabulate(columns, [row])
+    text, _, left_out = capsys.readouterr().out.partition("There is no room")
+    words, shown = set(" ".join(columns + row).split()), set(text.replace("─", "").split())
+    assert {"checkpoint-1000", "100%"} <= shown <= words and max(map(len, text.splitlines())) <= width
+    assert (shown == words) != left_out.strip().endswith("dissociation.") and (shown == words or width < 80)
 
 
 def test_a_dry_run_counts_the_blocks_that_the_run_will_have(edgewise, saved):

@@ -43,6 +43,17 @@ def test_a_short_step_within_long_work_takes_none_of_its_lines(monkeypatch, caps
     assert capsys.readouterr().err.splitlines() == ["Training: 25%, about 63 s left"]
 
 
+def test_a_log_gets_the_first_update_of_each_kind_and_then_ever_fewer(monkeypatch, capsys):
+    now = 1
+    monkeypatch.setattr("rich.console.monotonic", lambda: now)
+    with showing_steps(True):
+        for number in range(100):
+            ProgressDisplay(shown=True).update("stored" if number < 50 else "next", f"step {number}")
+            now += 1
+    lines = capsys.readouterr().err.splitlines()
+    assert lines[0] == "step 0" and "step 50" in lines and 2 < len(lines) <= 5
+
+
 @pytest.mark.parametrize("shown", [(), (True,), (False,), (False, True), (True, False)])
 def test_slow_steps_reach_the_log_though_no_single_loop_is_long(monkeypatch, capsys, shown):
     now = monotonic() + 2

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 
 _IN_RUNS: dict[str, Any] = {"out": NewIn(Path("runs"))}
+_MOST_MINOR_NOTICES = 3
 
 
 @dataclass(frozen=True)
@@ -227,6 +228,9 @@ def show_result(result: "Result", *more_tables: "Table") -> None:
         terminal.say("")
         terminal.tabulate(table.columns, table.rows, spaced=summary.command == "reproduce")
     notices = sorted(unsaid(summary.notices or ()), key=lambda notice: notice in (summary.placed or {}))
+    most = sum(notice not in (summary.placed or {}) for notice in notices) + _MOST_MINOR_NOTICES
+    if result.path and len(notices) > most + 1:
+        notices[most:] = [f"The report has {len(notices) - most} more notices."]
     for sentence in *summary.leading_findings, *[""] * bool(notices), *notices:
         terminal.say(sentence, wrap=True)
     if result.path:

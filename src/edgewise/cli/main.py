@@ -108,7 +108,9 @@ def _section(heading: str, options: list[Option], handler: Handler) -> Iterator[
 def _usage(option: Option) -> str:
     if option.kinds[0] is bool:
         return option.flag if option.default is False else option.flag.replace("--", "--[no-]")
-    return f"{option.flag} {_PLACEHOLDERS.get(option.kinds[0], 'PATH' if option.is_path else 'NAME')}"
+    is_text = option.name in ("contrast", "answer") and option.kinds[0] is str
+    word = "PATH" if option.is_path else "TEXT" if is_text else "NAME"
+    return f"{option.flag} {_PLACEHOLDERS.get(option.kinds[0], word)}"
 
 
 def _about(option: Option, has_default: bool) -> str:

@@ -184,4 +184,5 @@ def _announce_time(first: SubtaskExamples, n_left: int, workers: ModelWorkers) -
         return
     seconds = n_left * workers.call(time_exact_patching, trial)
     shared = ", shared among the workers" if workers.is_remote else ""
-    workers.progress.say(f"Patching {n_edges:,} edges exactly will take about {duration(seconds)}{shared}.")
+    sentence = f"Patching {n_edges:,} edges exactly will take about {duration(seconds)}{shared}."
+    workers.progress.update("estimate", sentence)

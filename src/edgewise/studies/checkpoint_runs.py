@@ -97,8 +97,8 @@ class CheckpointRuns:
 
         stored = store.latest("series", None, lambda piece: piece.record["runs_made"])
         self._index, self._saved = Index.model_validate(stored.record) if stored else Index(runs_made=0, entries={}), ""
-        self._say = ProgressDisplay(plan.call.progress).say
-        self._say(f"Starting with the last checkpoint, {series.in_order[-1].name}, which the others are compared with.")
+        self._progress, last = ProgressDisplay(plan.call.progress), series.in_order[-1].name
+        self._progress.say(f"Starting with the last checkpoint, {last}, which the others are compared with.")
         self.last = self._score(series.in_order[-1], None)
         self.checkpoints = self._with_deleted(list(series.in_order))
 
@@ -109,7 +109,7 @@ class CheckpointRuns:
             if is_first and stored and stored.entry.plain_accuracy is None and _fails_in_chat(self._plan, stored.run):
                 stored = None  # it came later in the series when it was scored
             state = "is stored already" if stored else "is next"
-            self._say(f"{checkpoint.name} {state} ({number} of {len(self.checkpoints)}).")
+            self._progress.update(state, f"{checkpoint.name} {state} ({number} of {len(self.checkpoints)}).")
             yield stored or self._score(checkpoint, self.last)
         yield self.last
 
