@@ -44,7 +44,10 @@ def test_a_run_is_analysed_and_pruned_where_it_lies(stored):
     folder = stored / "stability"
     before = {path: content for path, content in files(folder).items() if path.suffix == ".safetensors"}
     assert 0 < len(release.prune(folder, edges=14).circuit.edges) <= 14
-    edgewise.analyze(folder, save=True, alpha=0.5)
+    verdicts = edgewise.load(folder).summary["verdicts"]
+    for alpha in 0.4, 0.5:
+        edgewise.analyze(folder, save=True, alpha=alpha)
+    assert json.loads((folder / "earlier-summary.json").read_text())["verdicts"] == verdicts
     run = edgewise.load(folder)
     assert "the sum of its edges'" in run.findings[0] and len(run.position_scores(edges=True))
     assert before.items() <= files(folder).items()

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from edgewise.pipeline.examples import SubtaskExamples
     from edgewise.pipeline.redraw import FreshExamples
 
+_EARLIER_SUMMARY = "earlier-summary.json"
+
 
 @command(CircuitOptions)
 def circuit(options: CircuitOptions) -> Run:
@@ -127,6 +129,8 @@ def analyze(options: AnalyzeOptions) -> Run:
     with locked(path) as folder:
         stored = as_run(path)  # the folder may have gained examples or a curve since the caller's run was made
         analysed = _analysed(stored, run if isinstance(run, Run) else stored, options)
+        if "verdicts" in stored._record.caveats:  # today's rules cannot give them again
+            folder.write(_EARLIER_SUMMARY, folder.summary())
         publish(analysed._record, folder)
         return analysed
 
