@@ -42,6 +42,9 @@ def channel_graph(sizes, reach=1):
 CHANNELS = {
     "wide": channel_graph({"input": 64, "fc1": 2048, "fc2": 64}),
     "deep": channel_graph({"input": 3} | {f"encoder.stages.{i}.convolution": 16 * (i + 1) for i in range(24)}, 3),
+    "long names": channel_graph(
+        {"input": 3} | {f"resnet.encoder.stages.{i // 9}.layers.{i % 9}.layer.0.convolution": 8 for i in range(53)}, 3
+    ),
     "narrow": channel_graph({"input": 2, "fc": 1, "out": 2}, 2),
 }
 IRREGULAR = {

@@ -152,7 +152,6 @@ def test_a_circuit_saves_each_edges_score(show, stability):
 def test_the_changes_save_the_factor_itself(show, tracked):
     saved = show(tracked.summary, only="changes").download("changes", "CSV").set_index("node")["factor"]
     factors = {each["node"]: each["factor"]["value"] for each in tracked.summary["overall"]["nodes"]}
-    factors.pop("input", None)
     assert factors and saved.to_dict() == pytest.approx(factors, rel=1e-3)
 
 

@@ -177,7 +177,8 @@ def _faithfulness(curves: Sequence[Curve], own_metric: str, has_direction: bool)
     colours = [BLUE, ORANGE, GREY] if has_direction else [BLUE, GREY]
     colour = alt.Color("chosen:N", title="edges chosen", scale={"domain": rankings, "range": colours})
     base = alt.Chart().encode(x, y, colour)
-    details = tooltip("chosen", share=".2~%", edges=",d", faithfulness=".3f", low=".3f", high=".3f")
+    details = tooltip("chosen", edges=",d", faithfulness=".3f", low=".3f", high=".3f")
+    details.insert(1, alt.Tooltip("share:Q", title="fraction of all edges", format=".2~%"))
     layers = [
         *(DASHED_LINE.encode(alt.YDatum(level)) for level in (0, 1)),
         base.mark_area(opacity=0.18).encode(alt.Y("low:Q"), alt.Y2("high")),

@@ -20,6 +20,7 @@ from edgewise.report.style import (
     intervals,
     panelled,
     picked_figure,
+    tooltip,
 )
 from edgewise.stats.accuracy import wilson
 from edgewise.stats.comparison import RunPair, RunRow
@@ -52,9 +53,10 @@ def contrasts(tests: Mapping[str, GroupTests], label_a: str, label_b: str) -> Fi
             ("across the two", test.across, p_values),
         )
         rows += [{"_panel": i, "group": group, **interval_row(name, mean, note=note)} for name, mean, note in estimates]
-    panels = []
+        rows[-1] |= {"block_p": test.block_p, "permutation_p": test.permutation_p}
+    panels, details = [], tooltip("group", "name", block_p=".3f", permutation_p=".3f")
     for i, group in enumerate(tests):
-        panel = intervals(rows, "stability" if i == len(tests) - 1 else None, ".2f", 340)
+        panel = intervals(rows, "stability" if i == len(tests) - 1 else None, ".2f", 340, details=details)
         title = alt.Title(group, limit=340, frame="group")
         panels.append(panel.transform_filter(f"datum._panel == {i}").properties(title=title))
     caption = (
@@ -101,8 +103,10 @@ def _tests(pairs: Sequence[RunPair]) -> Figure:
     rows = []
     for pair in pairs:
         note = _p_values({"blocks": pair.block_p, "t-test": pair.t_test_p})
-        rows.append(interval_row(f"{pair.a}\nminus {pair.b}", pair.difference, note=note))
-    chart = intervals(rows, "difference in stability", "+.3f", 260, line_at=0)
+        apart = {"run": pair.a, "minus": pair.b, "block_p": pair.block_p, "t_test_p": pair.t_test_p}
+        rows.append(interval_row(f"{pair.a}\nminus {pair.b}", pair.difference, note=note, **apart))
+    details = tooltip("run", "minus", block_p=".3f", t_test_p=".3f")
+    chart = intervals(rows, "difference in stability", "+.3f", 260, line_at=0, details=details)
     caption = (
         f"A difference is more than noise if its 95% interval excludes zero. {_STAR} The paper's t-test is the less "
         "cautious test, since it treats pairs of subtasks as independent."

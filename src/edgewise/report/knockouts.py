@@ -93,7 +93,8 @@ def _verdicts(stats: StabilityStatistics) -> Figure:
         "The dissociation D is how much more each subtask's own edges matter to it than to the other. "
         f"A pair is different (≠) if D is surely above {stats.analysis.margin:g}. It is alike (=) if "
         "D is surely below that, and each one's circuit does the other's job when it runs alone. "
-        f"{layout} The chosen pair's table has the damage of each knockout, and the accuracy before and after. "
+        f"{layout} The chosen pair's table has the damage of each knockout, and the accuracy before and after on the "
+        "held-out examples. "
         "Click a pair to choose it."
     )
     chart = panelled((_in_order if are_many else _matrix)(stats), _two_by_two(), spacing=20).resolve_scale(
@@ -135,12 +136,13 @@ def _matrix(stats: StabilityStatistics) -> alt.LayerChart:
     )
     colour = alt.Color("D:Q", scale=colour_scale(1, signed=False), legend=None)
     ink = alt.expr(f"datum.D > 0.55 ? 'white' : '{INK}'")
-    label = "datum._sign + (isValid(datum.D) ? ' ' + format(max(datum.D, 0), '.2f') : '')" if grid.cell >= 36 else None
+    gap = "' '" if grid.cell >= 48 else r"'\n'"
+    label = f"datum._sign + (isValid(datum.D) ? {gap} + format(datum.D, '.2f') : '')" if grid.cell >= 36 else None
     chosen = grid.base.transform_filter("datum.first === first && datum.second === second")
     layers = [
         grid.base.mark_rect(stroke=FAINT, strokeWidth=0.5).encode(colour),
         grid.base.transform_calculate(label=label or "datum._sign")
-        .mark_text(fontSize=min(11, grid.cell), color=ink)
+        .mark_text(fontSize=min(11, grid.cell), color=ink, lineBreak="\n", dy=-5 if 36 <= grid.cell < 48 else 0)
         .encode(alt.Text("label:N")),
         selection(chosen).mark_rect(fill=None, stroke=ORANGE, strokeWidth=3),
     ]
@@ -155,7 +157,8 @@ def _knockout_cells(test: PairTest) -> Row:
     cells = [
         {"set": row, "on": column, "edges": sizes[row][column], "examples": side.n}
         | {"damage": rounded(each.damage.value), "low": rounded(each.damage.low), "high": rounded(each.damage.high)}
-        | {"accuracy": _accuracy_change(side, each)}
+        | {"accuracy_before": side.accuracy, "accuracy_after": each.accuracy}
+        | {"change": _accuracy_change(side, each)}
         for row, knockouts in enumerate(by_row)
         for column, (side, each) in enumerate(zip(test.sides, knockouts, strict=True))
     ]
@@ -163,7 +166,8 @@ def _knockout_cells(test: PairTest) -> Row:
 
 
 def _two_by_two() -> alt.LayerChart:
-    fields = ["set", "on", "edges", "examples", "damage", "low", "high", "accuracy"]
+    fields = ["set", "on", "edges", "examples", "damage", "low", "high", "change"]
+    fields += ["accuracy_before", "accuracy_after"]
     cells = dataset("knockouts").transform_filter(_IS_CHOSEN).transform_flatten([*fields])
     cells = cells.transform_calculate(
         subtask="names[datum.on ? second : first]",
@@ -180,7 +184,8 @@ def _two_by_two() -> alt.LayerChart:
             down,
             axis={"labelExpr": "datum.value == 2 ? 'random' : names[datum.value ? second : first]", "labelLimit": 90},
         ),
-        tooltip("knocked_out", "subtask", "accuracy", edges="d", examples="d", damage=".2f", low=".2f", high=".2f"),
+        tooltip("knocked_out", "subtask", edges="d", examples="d", damage=".2f", low=".2f", high=".2f")
+        + tooltip(accuracy_before=".0%", accuracy_after=".0%"),
     )
     ink = alt.expr(f"datum.damage > 0.55 ? 'white' : '{INK}'")
     prompt = alt.expr("indexof(partners[first], second) < 0 ? 'Choose a pair that was tested.' : ''")
@@ -189,7 +194,7 @@ def _two_by_two() -> alt.LayerChart:
         ONE_ROW.mark_text(x=width / 2, y=height / 2, text=prompt, color=SLATE, fontSize=11),
         cells.mark_rect().encode(alt.Color("damage:Q", scale=colour_scale(1, signed=False), legend=None)),
         cells.mark_text(dy=-7, fontSize=14, color=ink).encode(alt.Text("damage:Q", format=".2f")),
-        cells.mark_text(dy=10, color=ink).encode(alt.Text("accuracy:N")),
+        cells.mark_text(dy=10, color=ink).encode(alt.Text("change:N")),
     ]
     return layered(*layers, width=width, height=height, title="damage, and accuracy")
 

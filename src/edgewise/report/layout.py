@@ -24,6 +24,8 @@ END_SIZE = 40, 17
 """Of the input's box, and the output's."""
 _CHANNEL_ROOM = 29
 """Between the centres of two channels, across or up. A layer whose channels do not fit in one row has several."""
+_MOST_LAYERS, _LONGEST_LABEL = 12, 28
+"""Of more layers of channels, only those that have an edge get a row. A longer name is cut at its start."""
 _CLEARANCE = 3
 _MOST_PIECES = 16
 """An arc is drawn as so many straight lines at most."""
@@ -70,15 +72,20 @@ class Layout:
         for node, layer in zip(graph.sources, graph.layers, strict=True):
             layers[layer].append(node)
         names = [nodes[0].rpartition(".")[0] if nodes[1:] else nodes[0] for nodes in layers.values()]
+        names = [name if len(name) <= _LONGEST_LABEL else f"…{name[1 - _LONGEST_LABEL :]}" for name in names]
         drawn = [[node for node in nodes if node in ends] for nodes in layers.values()]
+        is_shown = [bool(own) or len(drawn) <= _MOST_LAYERS for own in drawn]
+        self.n_layers = max(sum(is_shown) - 1, 1)
         room = width - min(5 * max(map(len, names)), width // 4)
         columns = max(min(max(map(len, drawn)), room // _CHANNEL_ROOM - 2), 3)
         self.right = columns + 1.0
         self._fit(room, width, _CHANNEL_ROOM, _CHANNEL_ROOM)
 
         self.bottom = y = -1.0
-        for name, nodes, own in zip(names, layers.values(), drawn, strict=True):
-            self.positions |= dict.fromkeys(nodes, (columns + 0.4, y))
+        for name, nodes, own, has_row in zip(names, layers.values(), drawn, is_shown, strict=True):
+            self.positions |= dict.fromkeys(nodes, (columns + 0.4, y if has_row else max(y - 0.5, -1)))
+            if not has_row:
+                continue
             for i, row in enumerate(np.array_split(own, math.ceil(len(own) / columns) or 1)[::-1]):
                 y = round(y + bool(i) * min(_CHANNEL_ROOM / self.layer_height, 1), 3)
                 xs = ((np.arange(len(row)) + 0.5) * columns / max(len(row), 1) - 0.5).round(2)

@@ -1,5 +1,6 @@
 """Where a graph's nodes stand in a map, and what they are called. Its layers need not be alike."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -104,6 +105,9 @@ def node_map(
         cell_width = min(room, 40)
         width = round(cell_width * len(layers))
         y = alt.Y("head:N", title="neuron or channel", axis={"values": heads[:: len(heads) // 12 + 1]})
+        modules = list({node.layer: node.node.rpartition(".")[0] or node.node for node in nodes}.values())
+        if 6 * max(map(len, modules)) < cell_width:
+            x = restyled(x, axis={"labelAngle": 0, "labelExpr": f"{json.dumps(modules)}[datum.value]"})
     colour = alt.Color(f"{field}:Q", scale=colour_scale(limit, signed=signed, root=root))
     colour = restyled(colour, legend={"format": format, "tickCount": 5, "gradientLength": legend_length(height)})
     cells = alt.Chart(width=width, height=height).mark_rect(stroke="white", strokeWidth=0.5 * (cell_height > 3))

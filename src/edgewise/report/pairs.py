@@ -53,6 +53,16 @@ def pair_pickers(names: Sequence[str], differences: Sequence[Differences]) -> li
     return [choice("first", "first", names, a), choice("second", "second", names, b)]
 
 
+def difference_key(subject: str, scores: Sequence[Sequence[float | None]]) -> str:
+    """The colours follow the signed difference, so "larger" is true of them only where no score is below zero."""
+    if any((score or 0) < 0 for row in scores for score in row):
+        return (
+            f"{subject} is blue if its share in the first, minus that in the second, is above zero: it helps more "
+            "there, or harms less. It is orange if that is below zero."
+        )
+    return f"{subject} is blue if its share is larger in the first, and orange if in the second."
+
+
 def share_tooltips(a: str = "a", b: str = "b") -> list[alt.Tooltip]:
     sides = (a, "share in {first}"), (b, "share in {second}")
     return [
@@ -163,8 +173,8 @@ def _nodes(outlines: SideBySide) -> Figure:
 
     title = f"Which layers and {'heads' if any(map(is_head, nodes)) else 'nodes'} differ"
     caption = (
-        "A node is blue if its share is larger in the first circuit, and orange if in the second. A bar sums a layer's "
-        f"nodes of one kind. {SHARE_KEY} Click a node to explore it."
+        f"{difference_key('A node', scores)} A bar sums a layer's nodes of one kind. {SHARE_KEY} "
+        "Click a node to explore it."
     )
     caption += " A white dot marks a node whose score is zero in only one of the two." * has_zeros
     return Figure(

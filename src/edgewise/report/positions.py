@@ -10,7 +10,7 @@ import altair as alt
 from edgewise.records import Matrix
 from edgewise.report.drawing import FOCUS
 from edgewise.report.figures import Figure, Row, Table, choice, format_number, rounded
-from edgewise.report.pairs import LARGER_IN, SHARE_KEY, pair_pickers, share_tooltips
+from edgewise.report.pairs import LARGER_IN, SHARE_KEY, difference_key, pair_pickers, share_tooltips
 from edgewise.report.style import INK, ONE_ROW, Categories, Grid, layered, panelled, restyled, selection, tooltip
 from edgewise.stats.estimates import PatchingResult, Recovery
 from edgewise.stats.results import MANY_SUBTASKS, Differences, SideBySide
@@ -101,10 +101,8 @@ def _two_subtasks(positions: Positions, outlines: SideBySide | None, differences
         return {"cells": [{"first": a, "second": b, **_labels(positions), "difference": gaps(a, b)} for a, b in pairs]}
 
     key = SHARE_KEY if outlines else "A share is a score divided by the sum of its map's scores, without their signs."
-    caption = (
-        "A cell is blue if that node's share at that position is larger in the first subtask, and orange if in the "
-        f"second. {key} A position that only one of the two has is blank."
-    )
+    colours = difference_key("A node at a position", lookups["scores"])
+    caption = f"{colours} {key} A position that only one of the two has is blank."
     title = alt.Title(alt.expr("names[first] + '  minus  ' + names[second]"), limit=600, anchor="middle")
     return Figure(
         *("position-differences", "At which positions two subtasks differ", caption),

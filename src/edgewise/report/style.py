@@ -228,8 +228,12 @@ def intervals(
     *,
     line_at: float | None = None,
     labels: bool = True,
+    details: Sequence[alt.Tooltip] = (),
 ) -> alt.LayerChart:
-    """A dot and its interval for each `interval_row`. Names and notes may have line breaks."""
+    """A dot and its interval for each `interval_row`.
+
+    Names and notes may have line breaks. Other `details` then take their place in the tooltip, and so in a saved table.
+    """
     names = list(dict.fromkeys(row["name"] for row in rows))
     row_height = 28 if len(names) <= 16 else 14
     y_axis = alt.Axis(title=None, grid=True, labels=labels, labelLimit=260)
@@ -240,8 +244,8 @@ def intervals(
     scale = alt.Scale(domain=[min(values), max(values)], padding=10, nice=False)
     x = restyled(x, scale=alt.Scale(domain=[0, 1]) if format == SHARE else scale)
     numbers = {key: format for key in ("value", "low", "high", "ceiling") if key in rows[0]}
-    details = tooltip(*(key for key in ("group", "measure", "name", "note") if key in rows[0]), **numbers)
-    base = alt.Chart().encode(alt.Y("name:N", axis=y_axis, scale={"domain": names}), details)
+    texts = details or tooltip(*(key for key in ("group", "measure", "name", "note") if key in rows[0]))
+    base = alt.Chart().encode(alt.Y("name:N", axis=y_axis, scale={"domain": names}), [*texts, *tooltip(**numbers)])
     layers = [] if line_at is None else [DASHED_LINE.encode(alt.XDatum(line_at))]
     if "ceiling" in rows[0]:
         tick = base.mark_tick(color=ORANGE, thickness=2.5, size=min(row_height - 2, 16), opacity=1, orient="vertical")

@@ -33,6 +33,7 @@ TERMS = {
     r"(?:noise )?ceiling": "The noise ceiling is what the same measure gives for two samples of one subtask.",
     r"[Ff]amil(?:y|ies)|α": "A family is the paper's group of subtasks, joined by a chain of pairs at α or above.",
     r"(?:median|lowest) gap": "The gap is the loss on unseen sequences, minus the least that their language allows.",
+    r"IO|S1|S2": "IO is the indirect object, and the answer. S1 and S2 are the subject's first and second mention.",
     r"Mantel": "Mantel's test correlates two tables of distances. Its p-value comes from shuffling the subtasks.",
     r"direct effect": "A node's direct effect is that of patching it for the output alone, past all later nodes.",
 }

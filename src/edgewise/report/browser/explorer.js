@@ -59,14 +59,17 @@ class Explorer {
     const title = shares.length ? "The important nodes' shares" : "Nodes with the largest scores";
     return [
       note(`${typed ? missing : ""} Click a node or an edge, or search for it by name.`),
-      largest.length && this.bars("largest", title, largest, (node) => this.link(node)),
+      largest.length && this.bars("largest", title, largest, (node) => this.link(node, ending(node))),
     ];
   }
 
   ofNode(node) {
     const edges = largestFirst(this.edges());
     const into = edges.filter(([edge]) => endsOf(edge).target == node), from = edges.filter(([edge]) => endsOf(edge).source == node);
-    const link = (edge) => this.link(endsOf(edge).source == node ? endsOf(edge).target : endsOf(edge).source, edge);
+    const link = (edge) => {
+      const { source, target } = endsOf(edge), other = source == node ? target : source;
+      return this.link(other, edge.length <= LONGEST ? edge : ending(source == node ? edge : source));
+    };
     const hasScore = this.data.node_scores.some((_, circuit) => this.scoreOfNode(node, circuit) !== null);
     const [role, ...lists] = this.descriptionOf(node);
     return [
@@ -118,7 +121,7 @@ class Explorer {
   }
 
   link(name, text = name) {
-    return element("button", { onclick: () => this.controls.choose([this.search, name]) }, text);
+    return element("button", { onclick: () => this.controls.choose([this.search, name]), title: name }, text);
   }
 
   // A row for each name and score. A score is null if it is too small for the page to hold.
@@ -147,6 +150,9 @@ class Explorer {
   }
 }
 
+// Long names, such as a ResNet's, differ at their ends.
+const LONGEST = 24;
+const ending = (name) => (name.length > LONGEST ? `…${name.slice(2 - LONGEST)}` : name);
 const note = (text) => element("p", { className: "note" }, text);
 const largestFirst = (rows) => rows.filter(([, score]) => score).sort(([, a], [, b]) => Math.abs(b) - Math.abs(a));
 

@@ -25,6 +25,8 @@ function unpacked(text) {
 async function drawFigure(figure, controls) {
   const section = document.getElementById(figure.name), chart = section.querySelector(".chart"), own = controls.of(section);
   const redraw = await embedded(chart, figure.spec, own);
+  // The first chart shrinks to fit the first screen, but only as far as it can still be read.
+  chart.style.setProperty("--least-height", `${0.7 * chart.querySelector("svg").height.baseVal.value}px`);
   for (const control of own) control.listeners.push(redraw);
   followClicks(chart, figure, own, controls);
   offerSaving(section, figure, own);

@@ -1,7 +1,7 @@
 // A chart as it is now, as SVG, PNG or CSV. Each is named after the study, and says what its controls were set to.
 
 const FONT = "Helvetica, Arial, Liberation Sans, sans-serif";
-const FOR_THE_PAGE = /\b(click|point at|slider|in python)\b/i; // such a sentence of a caption is no part of a key
+const FOR_THE_PAGE = /\b(click|point at|slider|under find|in python)\b/i; // such a sentence of a caption is no part of a key
 
 // `tables` and `selecting` are the `Figure`'s.
 function offerSaving(section, { name, spec, tables, selecting }, controls) {

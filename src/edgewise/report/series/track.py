@@ -25,7 +25,7 @@ from edgewise.report.figures import (
     named,
     rounded,
 )
-from edgewise.report.nodes import inner_nodes, node_map
+from edgewise.report.nodes import Node, inner_nodes, node_map
 from edgewise.report.style import (
     BLUE,
     FAINT,
@@ -210,7 +210,8 @@ def nodes_figure(series: Series) -> Figure:
 
 
 def changes_figure(series: Series, graph: Graph) -> Figure:
-    nodes, picker = {node.node: node._asdict() for node in inner_nodes(graph)}, comparison_picker(series)
+    mapped = inner_nodes(graph) if graph.layers else [*inner_nodes(graph), Node("input", 0, "input")]
+    nodes, picker = {node.node: node._asdict() for node in mapped}, comparison_picker(series)
     rows = [
         {"comparison": number, **nodes[change.node], "share_before": rounded(change.before)}
         | {"share_after": rounded(change.after), "factor": rounded(change.factor.value)}
@@ -219,7 +220,7 @@ def changes_figure(series: Series, graph: Graph) -> Figure:
         for change in changes
         if change.node in nodes
     ]
-    grid = node_map(inner_nodes(graph), "_log", _LARGEST_LOG_FACTOR, "d")
+    grid = node_map(mapped, "_log", _LARGEST_LOG_FACTOR, "d")
     x, y, room = grid.encoding.x, grid.encoding.y, min(grid.width / graph.n_layers, 30) ** 2
     background = dataset("nodes").mark_rect(color=FAINT, opacity=0.5, stroke="white").encode(x, y, tooltip("node"))
     colour = alt.Color("_log:Q", title="factor", scale=colour_scale(_LARGEST_LOG_FACTOR, signed=True))
@@ -244,7 +245,7 @@ def changes_figure(series: Series, graph: Graph) -> Figure:
         "" if number in drawn else "Only the input changed" if changes else _NO_CHANGE
         for number, changes in enumerate(comparisons(series).values())
     ]
-    note = ONE_ROW.mark_text(text=alt.expr("why_empty[comparison]"), fontSize=13, fontWeight="bold")
+    note = ONE_ROW.mark_text(text=alt.expr("why_empty[comparison]"), y=-12, fontSize=13, fontWeight="bold")
     chart = layered(background, dots, note, width=grid.width, height=grid.height)
     caption = (
         "Each dot is a node that changed beyond noise. Its colour is what its score was multiplied by, and its size is "
