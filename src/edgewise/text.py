@@ -78,6 +78,8 @@ def listed(names: Sequence[str]) -> str:
 
 
 def and_list(names: Sequence[str]) -> str:
-    """Such as "a, b and c"."""
+    """Such as "a, b and c". Semicolons keep apart names that contain a comma."""
     *others, last = names
+    if others and any(", " in name for name in names):
+        return f"{'; '.join(others)}; and {last}"
     return f"{', '.join(others)} and {last}" if others else last

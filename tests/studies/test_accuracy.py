@@ -59,7 +59,7 @@ def test_a_run_and_evaluate_give_both_accuracies(metric):
 
 def test_the_warning_stays_where_neither_accuracy_shows_the_task_done():
     (warning,) = warnings(edgewise.circuit(task_of(rows(5)), **GIVEN))
-    assert warning.endswith("it prefers the answer to the wrong one in 50%.")
+    assert warning.endswith("It prefers the answer to the wrong one in 50%.")
 
 
 def test_a_partners_answer_is_not_taken_for_a_wrong_answer():

@@ -100,7 +100,7 @@ class SoftCircuit(Drawable):
         if rank == "signed" and not self._has_direction:
             raise EdgewiseError(
                 "These scores say how far an edge moves the prediction, and not whether it helps, so they have no "
-                "signed ranking. Rank by 'absolute' score, or score a run under logit-diff or prob-diff."
+                "signed ranking. Rank by 'absolute' score, or score a run by the method eap-ig or under logit-diff."
             )
         return np.abs(helps) if rank == "absolute" else helps
 

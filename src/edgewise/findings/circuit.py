@@ -102,9 +102,10 @@ def accuracy_findings(subtasks: Sequence[SubtaskRow]) -> Iterator[str]:
     if able:
         least, most = min(row.forced_accuracy or 0 for row in able), max(row.accuracy or 0 for row in able)
         at_least, at_most = ("at least ", "at most ") if len(able) > 1 else ("", "only ")
+        own = f"is the answer in {at_most}{most:.0%}" if most else "is never the answer"
         yield (
             f"In {listed([row.name for row in able])}, the model prefers the answer to the wrong answer in "
-            f"{at_least}{least:.0%} of examples, though its own reply is the answer in {at_most}{most:.0%}."
+            f"{at_least}{least:.0%} of examples, though its own reply {own}."
         )
 
 
@@ -170,15 +171,16 @@ def low_accuracy_notices(results: Sequence[SubtaskResult], can_force: bool) -> I
     if not failed:
         return
     wrong = next(each for each in failed[0].graded if not each.correct)
-    names = listed([record.name for record in failed])
+    where = f" in {listed([record.name for record in failed])}" if records[1:] else ""
     reply, answer = (text[:_SHOWN] + "…" * (len(text) > _SHOWN) for text in (wrong.response, str(wrong.answer)))
     forced = failed[0].forced_accuracy
-    hint = "" if forced is None else f" In {failed[0].name}, it prefers the answer to the wrong one in {forced:.0%}."
+    subject = f"In {failed[0].name}, it" if where else "It"
+    hint = "" if forced is None else f" {subject} prefers the answer to the wrong one in {forced:.0%}."
     if forced is None and can_force:
         hint = FORCED_HINT
     yield (
-        f"Accuracy is under {_LOW_ACCURACY:.0%} in {names}, so the circuit there may not be one that does the "
-        f"task. For example, the model replies {reply!r} where the answer is {answer!r}.{hint}"
+        f"Accuracy is under {_LOW_ACCURACY:.0%}{where}, so the circuit{' there' * bool(where)} may not be one that "
+        f"does the task. For example, the model replies {reply!r} where the answer is {answer!r}.{hint}"
     )
 
 
@@ -264,8 +266,8 @@ def _position_gap(positions: PositionStatistics, outlines: SideBySide | None) ->
         cell = positions.nodes.index(gap.node), positions.names.index(gap.position)
         x, y = (np.array(positions.circuits[i + 1].scores)[cell] / totals[i][j] for i, j in ((a, b), (b, a)))
         yield (
-            f"By position, the clearest difference is that {gap.node} at {gap.position!r} has a share of {abs(x):.1%} "
-            f"in {gap.a}, and of {abs(y):.1%} in {gap.b}{', with the opposite sign' if x * y < 0 else ''}."
+            f"By position, the clearest difference of any pair is that {gap.node} at {gap.position!r} has a share of "
+            f"{abs(x):.1%} in {gap.a}, and of {abs(y):.1%} in {gap.b}{', with the opposite sign' if x * y < 0 else ''}."
         )
 
 

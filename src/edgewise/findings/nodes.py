@@ -1,6 +1,7 @@
 """What a node does, and how two subtasks' circuits differ in what their nodes do."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from edgewise.stats.descriptions import FIRST_TOKEN, Described, NodeDescription, Place, Writing, own_nodes
@@ -92,6 +93,9 @@ def _writing(node: NodeDescription) -> Iterator[str]:
     raised, lowered = node.promotes, node.suppresses
     if not raised.tokens or max(abs(each.change) for each in (*raised.tokens, *lowered.tokens)) < _LEAST_LOGITS:
         return
+    if raised.answer < _MOST <= min(lowered.answer, lowered.wrong_answer):
+        yield f"{way}suppresses both the answer and the wrong answer"
+        return
     for verb, writing, whose, share in (
         ("promotes", raised, "the answer", raised.answer),
         ("suppresses", lowered, "the answer", lowered.answer),
@@ -99,7 +103,7 @@ def _writing(node: NodeDescription) -> Iterator[str]:
         ("promotes", raised, "the wrong answer", raised.wrong_answer),
     ):
         if share >= _MOST:
-            usual = _usual(writing)
+            usual = _usual(writing) if node.places else ""  # a classifier has no places, and its answer is a class
             yield f"{way}{verb} {whose}" + (f", with tokens such as {usual}" if usual else "")
             return
     for verb, writing in ("promotes", raised), ("suppresses", lowered):
@@ -129,9 +133,11 @@ def _usual(writing: Writing) -> str:
 def writer_findings(described: Sequence[Described]) -> Iterator[str]:
     """Of the task's largest nodes, or its first subtask's, the one that adds most to the answer's lead directly."""
     nodes = [node for each in described[:1] for node in each.nodes if node.direct > _LEAST_LOGITS]
+    nodes = [node for node in nodes if not re.fullmatch(r"n\d+[am]", node.node)]  # a norm passes on the whole stream
     if nodes and (role := role_sentence(writer := max(nodes, key=lambda node: node.direct))):
         among = "the largest nodes" + (f" in {name}" if (name := described[0].subtask) is not None else "")
-        yield f"Of {among}, {writer.node} adds most to the answer directly, {writer.direct:.2f} logits. {role}"
+        lead = f"{writer.node} adds most to the answer's lead directly, {writer.direct:.2f} logits"
+        yield f"Of {among}, {lead}. {role}"
 
 
 def difference_findings(different: Sequence[PairTest], described: Sequence[Described]) -> Iterator[str]:

@@ -111,7 +111,7 @@ def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOption
 
     kind: type[RunSummary]
     figures: dict[str, Any]
-    described = found.descriptions or ()
+    described, explained = found.descriptions or (), list[str]()
     if analysis:
         measured = MeasuredRun(subtasks, run.graph, analysis, run.floor_scores)
         stats = summarise(measured, found.knockouts)
@@ -119,7 +119,7 @@ def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOption
         figures = dict(stats, notes=stability_notes(stats, measured.sampling))
         headline, *details = stability_findings(stats, measured.sampling, run.graph)
         if different := stats.tests_called("different"):  # the headline's pair comes first
-            details[:0] = difference_findings([clearest(different), *different], described)
+            explained += difference_findings([clearest(different), *different], described)
         else:
             details[:0] = writer_findings(described)
     else:
@@ -139,7 +139,7 @@ def summarise_run(run: RunScores, found: Interventions, analysis: AnalysisOption
         scored = what_was_scored(run.summary, len(circuit._values))
         details += beside("Top edges", scored) if len(asked_for) > 1 else [scored]
     accuracies = accuracy_findings(figures["subtasks"]) if analysis or len(subtasks) > 1 else ()
-    findings = [headline, *joined_blocks(joined), *accuracies, *details, *asked_for]
+    findings = [headline, *explained, *joined_blocks(joined), *accuracies, *details, *asked_for]
     fields = dict(run.summary) | {name: getattr(found, name) for name in Interventions.model_fields}
     fields |= dict(drawn) | dict(whole or {}) | figures
     fields |= {

@@ -5,7 +5,7 @@
 2. A token's stand-ins are its nearest neighbours among the embeddings, which are mostly words of the same kind.
 3. Swaps are tried one at a time. A good one lowers the answer's odds, and leaves those of the other tokens alone. So
    it changes what is known ("France" to "England"), and not what is asked ("capital" to "cash").
-4. The best swaps at different tokens are made together, until the answer's log-odds have fallen by `_ENOUGH` and it
+4. The best swaps at different tokens are made together, until the answer's log-odds have fallen by 2 and it
    is no longer the likeliest.
 
 If that hardly moves the answer, the other tokens are tried too.
