@@ -152,7 +152,7 @@ PARTS = {part.__name__: part for part in (commands, tasks, rules, summary)}
 
 
 def filled(page: str) -> str:
-    return re.sub(r"<!-- generated: (\w+) -->", lambda found: "\n\n".join(PARTS[found[1]]()), page)
+    return re.sub(r".*<!-- generated: (\w+) -->", lambda found: "\n\n".join(PARTS[found[1]]()), page)
 
 
 def setup(sphinx: Any) -> None:
