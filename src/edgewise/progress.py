@@ -64,7 +64,7 @@ def without_library_bars() -> Iterator[None]:
 
 
 LONGEST = 48
-_LONGEST_WORD, _GAP = 24, 3
+_LONGEST_WORD, _GAP = 24, 2
 _NAMING = ("name", "subtask", "labels", "subtask_names")
 """The keys of a summary under which the user's names stand."""
 
@@ -115,7 +115,7 @@ class Terminal:
         """No word or number is broken, unless it is very long. Columns that then have no room are only named."""
         header, *cells = lines = [list(map(self._printable, line)) for line in (columns, *rows)]
         count = len(widths := _widths(list(zip(*lines, strict=True)), self._console.width))
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, leading=spaced)
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, leading=spaced, padding=(0, 1, 0, 0))
         for title, width in zip(header, widths, strict=False):
             table.add_column(title, overflow="fold", width=width)
         for row in cells:

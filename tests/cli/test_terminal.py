@@ -13,7 +13,7 @@ from tests import seams
 
 PAIRS = "prompt,corrupted,answer,wrong_answer,subtask\nsame,same,1,2,one\nab\x1b=,ax\x1b=,1,2,one\ncd=,ce=,2,1,two\n"
 FIRST_PAIR = [
-    "The first pair is example 2 of subtask 'one'. As tokens:",
+    "The first pair is example 2 of subtask 'one'. The model is given this:",
     "2 DIFFERS: clean 'b'",
     "corrupted 'x'",
 ]
@@ -62,7 +62,11 @@ def test_a_recipe_shows_its_files_first_pair_with_the_models_response(edgewise, 
     Path("odd.txt").write_text("Q: Is 9 odd?\nA: Let's think step by step. It is. So the answer is yes.")
     flags = ["--data", "odd.json", "--worked", "odd.txt", "--n", 2, "--max-new-tokens", 4, "--quick"]
     said = edgewise("reproduce", "chain-of-thought", "--model", saved("gpt2", layers=1), *flags, status=2).err
-    assert "BIG-Bench Hard" in said and "example 1 of subtask 'cell 1'. As tokens:" in said and "SCORED" in said
+    assert (
+        "BIG-Bench Hard" in said
+        and "example 1 of subtask 'cell 1'. The model is given this:" in said
+        and "SCORED" in said
+    )
 
 
 @pytest.mark.parametrize("function", [library.circuit, library.patch])
@@ -72,11 +76,11 @@ def test_from_python_it_is_said_of_a_table_unless_progress_is_off(saved, capsys,
         saved("gpt2", layers=1),
     )
     function(table, model)
-    assert "As tokens" in capsys.readouterr().err
+    assert "The model is given" in capsys.readouterr().err
     function(table, model, progress=False)
-    assert not re.search("As tokens|wrong_answer", capsys.readouterr().err)
+    assert not re.search("The model is given|wrong_answer", capsys.readouterr().err)
     function("ioi", model, n=1)
-    assert "As tokens" not in capsys.readouterr().err
+    assert "The model is given" not in capsys.readouterr().err
 
 
 def test_a_pair_that_differs_in_many_places_takes_few_lines(saved, capsys, until_scoring):

@@ -94,6 +94,15 @@ def test_an_edge_touches_only_its_two_nodes(show, tmp_path, graph):
     assert shown.page.eval_on_selector("#circuit .chart", TOUCHED) == [] == shown.faults_of_layout()
 
 
+def test_long_names_of_edges_stay_apart_where_they_are_listed(show):
+    graph = CHANNELS["long names"]
+    shown = show(simulated_summary(addition_study(graph, digits=2), graph).to_json())
+    for figure, count in ("edge-differences", 10), ("own-edges", 200):
+        names = [text for text in shown.texts(figure) if "->" in text]
+        assert len(names) == count and not any(name.endswith("…") for name in names)
+    assert shown.faults_of_layout() == []
+
+
 def test_a_channel_with_no_drawn_edge_is_found_beside_its_layer(show, tmp_path):
     circuit = {f"input.c{i}->fc1.c{7 * i}": 1.0 for i in range(60)} | {"fc1.c0->fc2.c0": 1.0}
     figure = circuits_figure("circuit", "", "", [circuit], CHANNELS["wide"], edges_shown=len(circuit))

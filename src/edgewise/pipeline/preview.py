@@ -58,7 +58,9 @@ def describe_first_pair(subtask: str, index: int, stretches: list[list[TokenRow]
     if len(stretches) > _MOST_STRETCHES:
         stretches = [*stretches[: _MOST_STRETCHES // 2], [("...", "", "")], *stretches[-_MOST_STRETCHES // 2 :]]
     lines = [f"  {at:<10} {mark:<15}  {tokens}".rstrip() for rows in stretches for at, mark, tokens in rows]
-    return "\n".join([f"The first pair is example {index + 1} of subtask {subtask!r}. As tokens:", *lines])
+    return "\n".join(
+        [f"The first pair is example {index + 1} of subtask {subtask!r}. The model is given this:", *lines]
+    )
 
 
 def _stretches_of_example(scorer: Scorer, single: SubtaskExamples) -> list[list[TokenRow]]:

@@ -23,7 +23,7 @@ from edgewise.report.figures import (
     rounded,
 )
 from edgewise.report.many import in_order_of
-from edgewise.report.nodes import Node, inner_nodes, names_key, node_map
+from edgewise.report.nodes import Node, abridged, inner_nodes, names_key, node_map
 from edgewise.report.pairs import pair_pickers
 from edgewise.report.style import (
     DASHED_LINE,
@@ -258,11 +258,12 @@ def _one_set(graph: Graph, own: str, other: str, columns: int, lines: int) -> al
             against=whose["against"],
             focus="datum.edge",
             _larger_in=own,
+            _name=abridged("datum.edge"),
             x=f"floor((datum.rank - 1) / {lines}) * {_SET_WIDTH // columns}",
             y=f"((datum.rank - 1) % {lines}) * {_LINE}",
         )
         .mark_text(align="left", baseline="top", limit=_SET_WIDTH // columns - 4)
-        .encode(alt.X("x:Q", scale=None), alt.Y("y:Q", scale=None), alt.Text("edge:N"))
+        .encode(alt.X("x:Q", scale=None), alt.Y("y:Q", scale=None), alt.Text("_name:N"))
         .encode(tooltip(*whose, "edge", rank="d"))
         .properties(width=_SET_WIDTH, height=lines * _LINE)
     )

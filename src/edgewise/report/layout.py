@@ -5,6 +5,7 @@ from one node to the other. Each node in its way stays on the side that it is on
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from zlib import crc32
@@ -12,7 +13,7 @@ from zlib import crc32
 import numpy as np
 
 from edgewise.circuits.graph import Graph
-from edgewise.report.nodes import inner_nodes, label_of
+from edgewise.report.nodes import MODULE, inner_nodes, label_of
 from edgewise.report.style import WIDTH
 from edgewise.stats.estimates import Floats
 
@@ -25,7 +26,7 @@ END_SIZE = 40, 17
 _CHANNEL_ROOM = 29
 """Between the centres of two channels, across or up. A layer whose channels do not fit in one row has several."""
 _MOST_LAYERS, _LONGEST_LABEL = 12, 28
-"""Of more layers of channels, only those that have an edge get a row. A longer name is cut at its start."""
+"""Of more layers of channels, only those that have an edge get a row. A longer name keeps its modules' initials."""
 _CLEARANCE = 3
 _MOST_PIECES = 16
 """An arc is drawn as so many straight lines at most."""
@@ -72,7 +73,7 @@ class Layout:
         for node, layer in zip(graph.sources, graph.layers, strict=True):
             layers[layer].append(node)
         names = [nodes[0].rpartition(".")[0] if nodes[1:] else nodes[0] for nodes in layers.values()]
-        names = [name if len(name) <= _LONGEST_LABEL else f"…{name[1 - _LONGEST_LABEL :]}" for name in names]
+        names = [name if len(name) <= _LONGEST_LABEL else re.sub(MODULE, r"\1.", name) for name in names]
         drawn = [[node for node in nodes if node in ends] for nodes in layers.values()]
         is_shown = [bool(own) or len(drawn) <= _MOST_LAYERS for own in drawn]
         self.n_layers = max(sum(is_shown) - 1, 1)

@@ -12,6 +12,8 @@ from edgewise.report.style import WIDTH, colour_scale, legend_length, restyled
 from edgewise.text import and_list
 
 _LABELS = {"attention block": "attention", "sequence mixer": "mixer", MIXTURE: "experts", STATE_SPACE: "state space"}
+MODULE = "([A-Za-z])[A-Za-z_]{3,}[.]"
+"""A word of a node's name, and its initial."""
 
 
 class Node(NamedTuple):
@@ -77,6 +79,11 @@ def names_key(graph: Graph) -> str:
     return f"Counting from 0, {and_list(examples)}.{inputs}" if examples else ""
 
 
+def abridged(edge: str) -> str:
+    """An expression for the edge's name. In a long one, such as a ResNet's, each module keeps only its initial."""
+    return f"length({edge}) > 36 ? replace({edge}, regexp('{MODULE}', 'g'), '$1.') : {edge}"
+
+
 def node_map(
     nodes: Sequence[Node],
     field: str,
@@ -104,7 +111,8 @@ def node_map(
     if heads and not any(map(is_head, nodes)):
         cell_width = min(room, 40)
         width = round(cell_width * len(layers))
-        y = alt.Y("head:N", title="neuron or channel", axis={"values": heads[:: len(heads) // 12 + 1]})
+        step = max(len(heads) // 12, int(12 / cell_height)) + 1
+        y = alt.Y("head:N", title="neuron or channel", axis={"values": heads[::step]})
         modules = list({node.layer: node.node.rpartition(".")[0] or node.node for node in nodes}.values())
         if 6 * max(map(len, modules)) < cell_width:
             x = restyled(x, axis={"labelAngle": 0, "labelExpr": f"{json.dumps(modules)}[datum.value]"})

@@ -20,7 +20,7 @@ from edgewise.report.drawing import (
 )
 from edgewise.report.figures import Control, Figure, Row, Table, choice, format_number, rounded
 from edgewise.report.layout import Layout
-from edgewise.report.nodes import Node, inner_nodes, is_head, node_map
+from edgewise.report.nodes import Node, abridged, inner_nodes, is_head, node_map
 from edgewise.report.style import BLUE, GREY, INK, ONE_ROW, ORANGE, PALETTE, SLATE, layered, restyled, tooltip
 from edgewise.stats.results import Differences, SideBySide
 from edgewise.stats.top_edges import OVERLAID_EDGES
@@ -116,7 +116,8 @@ def _edge_gaps(count: int) -> alt.LayerChart:
     )
     details = [*tooltip("edge"), *share_tooltips(), *tooltip(error=".2%")]
     largest_first = alt.EncodingSortField("size", "max", "descending")
-    gaps = gaps.encode(alt.Y("edge:N", title=None, sort=largest_first, axis={"grid": True, "labelLimit": 170}), details)
+    axis = {"grid": True, "labelLimit": 210, "labelExpr": abridged("datum.value")}
+    gaps = gaps.encode(alt.Y("edge:N", title=None, sort=largest_first, axis=axis), details)
     dots = gaps.transform_fold(["a", "b"], as_=["side", "share"]).transform_calculate(whose="datum.side == 'a' ? 0 : 1")
     x = alt.X("share:Q", title="share", scale={"padding": 10, "nice": False})
     colour = alt.Color("whose:N", title=None, scale={"domain": [0, 1], "range": [BLUE, ORANGE]})

@@ -59,7 +59,7 @@ class Explorer {
     const title = shares.length ? "The important nodes' shares" : "Nodes with the largest scores";
     return [
       note(`${typed ? missing : ""} Click a node or an edge, or search for it by name.`),
-      largest.length && this.bars("largest", title, largest, (node) => this.link(node, ending(node))),
+      largest.length && this.bars("largest", title, largest, (node) => this.link(node, abridged(node))),
     ];
   }
 
@@ -68,7 +68,7 @@ class Explorer {
     const into = edges.filter(([edge]) => endsOf(edge).target == node), from = edges.filter(([edge]) => endsOf(edge).source == node);
     const link = (edge) => {
       const { source, target } = endsOf(edge), other = source == node ? target : source;
-      return this.link(other, edge.length <= LONGEST ? edge : ending(source == node ? edge : source));
+      return this.link(other, edge.length <= LONGEST ? edge : abridged(source == node ? edge : source));
     };
     const hasScore = this.data.node_scores.some((_, circuit) => this.scoreOfNode(node, circuit) !== null);
     const [role, ...lists] = this.descriptionOf(node);
@@ -150,9 +150,9 @@ class Explorer {
   }
 }
 
-// Long names, such as a ResNet's, differ at their ends.
+// In a long name, such as a ResNet's, each module keeps only its initial.
 const LONGEST = 24;
-const ending = (name) => (name.length > LONGEST ? `…${name.slice(2 - LONGEST)}` : name);
+const abridged = (name) => (name.length > LONGEST ? name.replace(/([a-z])[a-z_]{3,}[.]/gi, "$1.") : name);
 const note = (text) => element("p", { className: "note" }, text);
 const largestFirst = (rows) => rows.filter(([, score]) => score).sort(([, a], [, b]) => Math.abs(b) - Math.abs(a));
 
