@@ -18,7 +18,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
-from edgewise.text import and_list, visible
+from edgewise.text import visible
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ class Terminal:
         self._console.print(self._printable(text), soft_wrap=not wrap)
 
     def tabulate(self, columns: Sequence[str], rows: Iterable[Sequence[str]], *, spaced: bool = False) -> None:
-        """No word or number is broken, unless it is very long. Columns that then have no room are only named."""
+        """No word or number is broken, unless it is very long. Columns with no room go in a second table."""
         header, *cells = lines = [list(map(self._printable, line)) for line in (columns, *rows)]
         count = len(widths := _widths(list(zip(*lines, strict=True)), self._console.width))
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, leading=spaced, padding=(0, 1, 0, 0))
@@ -120,8 +120,10 @@ class Terminal:
             table.add_column(title, overflow="fold", width=width)
         for row in cells:
             table.add_row(*row[:count])
-        left_out = f"There is no room here for {and_list(header[count:])}.\n" if header[count:] else ""
-        self._console.print(table, left_out, sep="")
+        self._console.print(table, "", sep="")
+        if header[count:]:
+            rest = [[line[0], *line[count:]] for line in lines]
+            self.tabulate(rest[0], rest[1:], spaced=spaced)
 
     def _printable(self, text: str) -> str:
         encoding = self._console.encoding

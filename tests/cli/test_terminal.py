@@ -126,10 +126,10 @@ def test_a_table_breaks_no_word_or_number(monkeypatch, capsys, width):
     columns = ["checkpoint", "accuracy", "similarity to the last", "stability", "changed nodes", "dissociation"]
     row = ["checkpoint-1000", "100%", "0.93 [0.91, 0.95]", "-0.25", "12,345", "too noisy"]
     Terminal().tabulate(columns, [row])
-    text, _, left_out = capsys.readouterr().out.partition("There is no room")
+    text = capsys.readouterr().out
     words, shown = set(" ".join(columns + row).split()), set(text.replace("─", "").split())
-    assert {"checkpoint-1000", "100%"} <= shown <= words and max(map(len, text.splitlines())) <= width
-    assert (shown == words) != left_out.strip().endswith("dissociation.") and (shown == words or width < 80)
+    assert shown == words and max(map(len, text.splitlines())) <= width
+    assert (text.count("checkpoint-1000") == 1) == (width >= 80)
 
 
 def test_a_dry_run_counts_the_blocks_that_the_run_will_have(edgewise, saved):
