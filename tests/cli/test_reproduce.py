@@ -92,9 +92,10 @@ def test_chain_of_thought(edgewise, saved, family):
     assert prompts.str.contains("It ends in 9.*\\[assistant\\]", flags=16).all() == (family == "gemma2")
     assert any("No answer was found" in notice for notice in found["notices"])
     low, *others = found["notices"]
-    assert low.startswith("Accuracy is low in zero-shot") and "--forced" not in str(others)
+    assert low.startswith("Accuracy is low in every run") and "--forced" not in str(others)
     assert not [notice for notice in others if "Accuracy" in notice and notice not in found["placed"]]
     assert len({notice.partition(": ")[2] or notice for notice in others}) == len(others)
+    assert not [notice for notice in others if notice.count("-to-clean") == 6]
 
 
 @pytest.mark.parametrize(

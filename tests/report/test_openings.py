@@ -39,7 +39,7 @@ def test_a_comparison_opens_with_what_was_compared_the_heads_at_zero_and_the_tot
     change = after.sum() / before.sum() - 1
     assert f"from {before.sum():.3g} in whole to {after.sum():.3g} in cut ({change:+.0%})" in text
     assert {row["node"] for row in shown.marks("head-differences", "symbol")} == {"a1.h2", "a0.h1"}
-    assert "Accuracy is low in whole and cut" in shown.page.inner_text("header .notices")
+    assert "Accuracy is low in every run" in shown.page.inner_text("header .notices")
 
     backward = edgewise.compare(dict(reversed(runs.items())))
     assert "In cut, 2 heads fell to zero" in backward.findings[0]

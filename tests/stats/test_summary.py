@@ -10,6 +10,7 @@ from benchmarks.stats import addition_study
 from edgewise.circuits.graph import transformer_graph
 from edgewise.circuits.soft import Blocks
 from edgewise.errors import EdgewiseError
+from edgewise.findings.compare import low_accuracy_in, said_once
 from edgewise.options.groups import SIMILARITIES, AnalysisOptions
 from edgewise.stats.results import StabilityStatistics
 from edgewise.stats.subtasks import SubtaskScores
@@ -103,3 +104,10 @@ def test_bad_partitions_are_refused(graph, world):
         studied(subtasks * 2, graph)
     with pytest.raises(EdgewiseError, match="different graphs"):
         studied(subtasks, transformer_graph(1, 1, 8))
+
+
+def test_a_note_of_several_runs_is_said_once_and_names_them_unless_all_have_it():
+    notes = {"a": ["Common.", "Rare."], "b": ["Common."], "c": ["Rare.", "Common.", "Own."]}
+    assert said_once(notes) == ["Common.", "a; c: Rare.", "c: Own."]
+    assert low_accuracy_in({"a": True, "b": False, "c": True})[0].startswith("Accuracy is low in a and c, so")
+    assert low_accuracy_in({"a": False, "b": False}) is None

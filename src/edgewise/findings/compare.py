@@ -1,6 +1,6 @@
 """What `compare` found. It knocks nothing out, so these sentences speak of scores and never of circuits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from edgewise.findings.similarity import REMEDY, interval_text, measure_notes, p_text, sample_notes, tests_text
 from edgewise.stats.comparison import ComparisonStatistics, RunPair, RunRow
@@ -84,10 +84,20 @@ def _what_was_compared(runs: Sequence[RunRow]) -> Iterator[str]:
         yield " ".join(sentences)
 
 
-def low_accuracy_in(names: Sequence[str]) -> list[str] | None:
-    if not names:
+def low_accuracy_in(is_low: Mapping[str, bool]) -> list[str] | None:
+    if not any(is_low.values()):
         return None
-    return [f"Accuracy is low in {and_list(names)}, so the scores there may not be of a circuit that does the task."]
+    where = "every run" if all(is_low.values()) else and_list([name for name in is_low if is_low[name]])
+    return [f"Accuracy is low in {where}, so the scores there may not be of a circuit that does the task."]
+
+
+def said_once(notes: Mapping[str, Iterable[str]]) -> list[str]:
+    """Each of these runs' notes once. One that only some runs have starts with their names."""
+    runs: dict[str, list[str]] = {}
+    for name, of_run in notes.items():
+        for note in of_run:
+            runs.setdefault(note, []).append(name)
+    return [note if names == [*notes] else f"{'; '.join(names)}: {note}" for note, names in runs.items()]
 
 
 def _pair_findings(pair: RunPair, stats: ComparisonStatistics) -> list[str]:
@@ -208,7 +218,7 @@ def comparison_notes(
             yield f"The t-test between {both} needs three subtasks in each."
         if fewest > 1 and a.n != b.n and not _differ_in_size(a, b):
             yield f"{both} have {a.n:g} and {b.n:g} examples per subtask. More examples alone raise stability."
-    yield from (f"{name}: {note}" for name, sampling in samplings.items() for note in sample_notes(sampling))
+    yield from said_once({name: sample_notes(sampling) for name, sampling in samplings.items()})
 
 
 def obstacle(a: RunArguments, b: RunArguments, has_floor: bool, corrupted_alike: bool) -> str | None:

@@ -8,7 +8,7 @@
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
@@ -19,7 +19,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from edgewise.findings.circuit import FORCED_HINT, low_accuracy_notices
-from edgewise.findings.compare import low_accuracy_in
+from edgewise.findings.compare import low_accuracy_in, said_once
 from edgewise.options.commands import StabilityOptions
 from edgewise.pipeline.plan import plan_study
 from edgewise.progress import ProgressDisplay
@@ -172,18 +172,16 @@ class StabilityRun:
 
 
 def notices_of(runs: Mapping[str, StabilityRun]) -> list[str]:
-    """Each notice once, with the runs that have it. It leads only if it does so in all of them.
+    """Each notice once. It leads only if it does so in all the runs.
 
     A recipe does not take `--forced`, so that advice is left out.
     """
-    names, placed = defaultdict[str, list[str]](list), {x for run in runs.values() for x in run.summary.placed or ()}
-    for name, run in runs.items():
-        for notice in run.summary.notices or ():
-            names[notice.removesuffix(FORCED_HINT)].append(name)
-    leading = [notice for notice in names if len(names[notice]) == len(runs) and notice not in placed]
-    others = [f"{'; '.join(names[notice])}: {notice}" for notice in names if notice not in leading]
-    low = [name for name, run in runs.items() if any(low_accuracy_notices(run.run._scores.subtasks, False))]
-    return [*((len(runs) > 1 and low_accuracy_in(low)) or ()), *leading, *beside(NOTICES, *others)]
+    of_runs = {name: [x.removesuffix(FORCED_HINT) for x in run.summary.notices or ()] for name, run in runs.items()}
+    notices, placed = said_once(of_runs), {x for run in runs.values() for x in run.summary.placed or ()}
+    leading = [each for each in notices if each not in placed and all(each in own for own in of_runs.values())]
+    others = [each for each in notices if each not in leading]
+    is_low = {name: any(low_accuracy_notices(run.run._scores.subtasks, False)) for name, run in runs.items()}
+    return [*((len(runs) > 1 and low_accuracy_in(is_low)) or ()), *leading, *beside(NOTICES, *others)]
 
 
 @dataclass

@@ -60,7 +60,7 @@ def compare(options: CompareOptions) -> Result:
         comparison_notes(stats, {run.name: run.sampling for run in measured}, comparison.common_examples(measured))
     )
     findings = comparison_findings(stats, notes)
-    notices = low_accuracy_in([name for name, run in scores.items() if any(low_accuracy_notices(run.subtasks, False))])
+    notices = low_accuracy_in({name: any(low_accuracy_notices(run.subtasks, False)) for name, run in scores.items()})
     summary = ComparisonSummary(
         command="compare", title=" against ".join(named), findings=findings, notices=notices, notes=notes, **dict(stats)
     )
