@@ -17,7 +17,7 @@ from torch import nn
 
 import edgewise
 from edgewise import EdgewiseError
-from edgewise.tasks.files.read import read_task
+from edgewise.tasks.files.read import read_prompts, read_task
 from tests import networks, seams, tiny
 
 QUIET = {"progress": False}
@@ -175,6 +175,11 @@ def test_folders_of_images(kind, pictures, tmp_path):
     shutil.copy(*sorted(pictures.rglob("*.png"))[:2])
     with pytest.raises(EdgewiseError, match="has changed since it was scored"):
         edgewise.evaluate(run.path, top=5, **QUIET)
+
+
+def test_a_folder_of_images_is_not_said_to_have_columns(pictures):
+    for read in read_task, read_prompts:
+        assert read(pictures, labelled=True).notes[0] == "Each image is read as an input, and its folder as its label."
 
 
 def test_a_table_of_paths_is_read_from_its_own_folder_and_a_copy_counts_once(pictures):

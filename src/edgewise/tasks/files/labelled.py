@@ -85,7 +85,7 @@ _IN_ORDER = ("input", "label", "subtask")
 def as_rows(source: Any) -> Any:
     """Anything else, such as a file or a DataFrame, is given back as it is."""
     if isinstance(source, str | Path):
-        return list(_folder_rows(folder)) if os.path.isdir(folder := Path(source).expanduser()) else source  # noqa: PTH112
+        return list(_folder_rows(Path(source).expanduser())) if _is_folder(source) else source
     if _is_array(source):
         source = (source,)
     if isinstance(source, tuple) and source and _is_array(source[0]):
@@ -102,6 +102,18 @@ def as_rows(source: Any) -> Any:
     if hasattr(source, "__iter__"):
         return _named_rows(source, count)
     return _named_rows(map(source.__getitem__, range(count)), count) if hasattr(source, "__getitem__") else source
+
+
+def _is_folder(source: object) -> bool:
+    return isinstance(source, str | Path) and os.path.isdir(Path(source).expanduser())  # noqa: PTH112
+
+
+def as_the_user_sees(notes: Sequence[str], source: object, roles: Roles) -> Sequence[str]:
+    """The first note says how the columns were read, but a folder of images has none."""
+    if not _is_folder(source):
+        return notes
+    label = "its folder as its label" if "answer" in roles.columns else "none has a label"
+    return [f"Each image is read as an input, and {label}.", *notes[1:]]
 
 
 def _folder_rows(folder: Path) -> Iterator[dict[str, str]]:

@@ -18,7 +18,14 @@ from edgewise.tasks.files.advice import column_flags, likely_columns
 from edgewise.tasks.files.cells import with_path_columns, with_spans
 from edgewise.tasks.files.conversations import with_conversations
 from edgewise.tasks.files.headers import ROLES, HeadersOfPrompts, Rank, expected_headers, normalize
-from edgewise.tasks.files.labelled import LABELLED_HEADERS, as_rows, labelled_columns, labelled_examples, named_inputs
+from edgewise.tasks.files.labelled import (
+    LABELLED_HEADERS,
+    as_rows,
+    as_the_user_sees,
+    labelled_columns,
+    labelled_examples,
+    named_inputs,
+)
 from edgewise.tasks.files.published import with_layout
 from edgewise.tasks.files.roles import WITHOUT_ANSWERS, Roles, assign_roles, dividing_column
 from edgewise.tasks.files.table import Column, Table, from_numpy
@@ -83,7 +90,9 @@ def read_task(source: object, options: TaskOptions = _NO_OPTIONS, labelled: bool
     notes = [*examples.notes, *unanswered, *_similar_label_notes(table, groups), *roles.notes, *examples.last_notes]
     inputs = named_inputs(roles) if labelled else ()
     every = subtasks[0] if len(subtasks) == 1 else list(_by_wording(subtasks))
-    task = Task(name, every, prompting=examples.prompting, metric=examples.metric, notes=notes)
+    task = Task(
+        name, every, prompting=examples.prompting, metric=examples.metric, notes=as_the_user_sees(notes, source, roles)
+    )
     return replace(task, _inputs=inputs, _divided_by=divided_by)
 
 
@@ -310,7 +319,8 @@ def read_prompts(source: object, options: TaskOptions = _NO_OPTIONS, labelled: b
     ]
     name = Path(source).stem if isinstance(source, str | Path) else "table"
     inputs = named_inputs(roles) if labelled else ()
-    return Prompts(name, rows, headers[answers] if answers else "answer", others, read.prompting, notes, inputs)
+    said = as_the_user_sees(notes, source, roles)
+    return Prompts(name, rows, headers[answers] if answers else "answer", others, read.prompting, said, inputs)
 
 
 def _texts_to_write(example: Example, has_answer: bool) -> dict[str, object]:
