@@ -339,20 +339,31 @@ def _accuracy_grid(subtasks: Sequence[SubtaskRow]) -> Figure | None:
 
     details = tooltip("subtask", accuracy=SHARE, examples=",d")
     chart = Grid(axis("column", labels[1]), axis("row", labels[0]), details, 420).heat_map("accuracy", SHARE)
-    plain = [{"subtask": s.name, "accuracy": s.accuracy, "examples": s.accuracy_n} for s in subtasks]
-    caption = f"A cell is {_MEANING}."
-    return Figure("accuracy", "Accuracy", caption, chart, {"subtasks": rows}, exported=lambda: {"subtasks": plain})
+    return _accuracy_figure(f"A cell is {_MEANING}.", chart, rows, subtasks)
 
 
 def _list(subtasks: Sequence[SubtaskRow]) -> Figure:
-    rows = [interval_row(s.name, wilson(s.accuracy, s.distinct_responses or s.accuracy_n)) for s in subtasks]
+    rows = [interval_row(s.name, _accuracy(s)) for s in subtasks]
     caption = f"A dot is {_MEANING}, with its 95% interval."
     if len(rows) <= MANY_SUBTASKS:
-        return Figure("accuracy", "Accuracy", caption, intervals(rows, "accuracy", SHARE), {"subtasks": rows})
+        return _accuracy_figure(caption, intervals(rows, "accuracy", SHARE), rows, subtasks)
     base = alt.Chart().encode(tooltip("name", value=SHARE, low=SHARE, high=SHARE))
     axis = {"title": "accuracy", "scale": {"domain": [0, 1]}, "axis": {"format": SHARE, "tickCount": 5}}
     chart = layered(*in_order_of(base, "value", "subtasks, in order of accuracy", **axis), width=WIDTH, height=240)
-    return Figure("accuracy", "Accuracy", caption, chart, {"subtasks": rows})
+    return _accuracy_figure(caption, chart, rows, subtasks)
+
+
+def _accuracy(subtask: SubtaskRow) -> Interval:
+    return wilson(subtask.accuracy, subtask.distinct_responses or subtask.accuracy_n)
+
+
+def _accuracy_figure(caption: str, chart: alt.LayerChart, rows: list[Row], subtasks: Sequence[SubtaskRow]) -> Figure:
+    """Its exported table has the same columns, whichever way it is drawn."""
+    table: list[Row] = [
+        {"subtask": s.name, "accuracy": s.accuracy, "low": each.low, "high": each.high, "examples": s.accuracy_n}
+        for s, each in zip(subtasks, map(_accuracy, subtasks), strict=True)
+    ]
+    return Figure("accuracy", "Accuracy", caption, chart, {"subtasks": rows}, exported=lambda: {"subtasks": table})
 
 
 def _against_similarity(stats: StabilityStatistics, test: Mantel) -> Figure:
