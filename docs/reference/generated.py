@@ -164,5 +164,9 @@ def setup(sphinx: Any) -> None:
         if what == "module" or (what == "attribute" and lines[:1] == [type(value).__doc__]):
             lines.clear()
 
+    def with_dots(_: Any, what: str, name: str, value: Any, options: Any, signature: str | None, returned: str) -> Any:
+        return signature and signature.replace("=Ellipsis", "=..."), returned
+
     sphinx.connect("source-read", fill)
+    sphinx.connect("autodoc-process-signature", with_dots)
     sphinx.connect("autodoc-process-docstring", without_internals)
