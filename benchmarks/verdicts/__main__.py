@@ -25,8 +25,6 @@ from edgewise.workers.pool import sharing_workers
 
 UNCOUNTED = 0.1
 """A pair whose audit lies this near the margin has no clear truth."""
-WORDINGS_MARGIN = 0.5
-"""The least round margin at which the audit parts no two wordings of one task in the choosing half."""
 
 
 def _run(model: str, subtasks: list[Subtask]) -> edgewise.Run:
@@ -39,14 +37,14 @@ def _pair(case: Case) -> edgewise.Run:
     return _run(case.model, [SUBTASKS[case.a], SUBTASKS[case.b]])
 
 
-def _truth(case: Case, margin: float) -> str | None:
-    excess = audit(case)["value"] - margin
+def _truth(case: Case) -> str | None:
+    excess = audit(case)["value"] - DEFAULT.margin
     return None if abs(excess) < UNCOUNTED else "different" if excess > 0 else "alike"
 
 
-def _tally(verdicts: dict[Case, str], margin: float) -> tuple[int, int, int]:
+def _tally(verdicts: dict[Case, str]) -> tuple[int, int, int]:
     """How many pairs count, how many of those are decided, and how many get the opposite of their audit."""
-    counted = {case: truth for case in verdicts if (truth := _truth(case, margin))}
+    counted = {case: truth for case in verdicts if (truth := _truth(case))}
     decided = [case for case in counted if verdicts[case] in ("different", "alike")]
     return len(counted), len(decided), sum(verdicts[case] != counted[case] for case in decided)
 
@@ -67,18 +65,14 @@ def _listed(cases: list[Case], half: str) -> Iterator[Row]:
         figure, verdicts[case] = run._record.knockouts[0].dissociation, run.summary["verdicts"][0][1]
         print(
             f"| {case.model} | {case.a}; {case.b} | {'rewording' if case.is_rewording else 'look-alike'} "
-            f"| {run.shared.iloc[0, 1]:.2f} | {truth['value']:.2f}{'' if _truth(case, DEFAULT.margin) else ' *'} "
+            f"| {run.shared.iloc[0, 1]:.2f} | {truth['value']:.2f}{'' if _truth(case) else ' *'} "
             f"| {figure.value:z.2f} ± {figure.error:.2f} | {verdicts[case]} |",
             flush=True,
         )
-    counted, decided, opposite = _tally(verdicts, DEFAULT.margin)
+    counted, decided, opposite = _tally(verdicts)
     yield Row(f"The {half}: pairs that count, of {len(cases)}", counted, "")
     yield Row("  decided", 100 * decided / counted, "%", least=80)
     yield Row("  given the opposite of their audit", opposite, "", 0)
-    counted, decided, opposite = _tally(verdicts, WORDINGS_MARGIN)
-    yield Row(f"  pairs that count if the audit's own margin is {WORDINGS_MARGIN}", counted, "")
-    yield Row("    decided", 100 * decided / counted, "%")
-    yield Row("    given the opposite of their audit", opposite, "")
 
 
 def random_splits() -> Iterator[Row]:
