@@ -5,6 +5,7 @@ The matrices are in an order that keeps each family together.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from random import Random
@@ -314,7 +315,7 @@ def partitions_table(stats: StabilityStatistics) -> Table:
 
 def accuracy_figures(stats: StabilityStatistics) -> Iterator[Figure]:
     if graded := [subtask for subtask in stats.subtasks if subtask.accuracy is not None]:
-        yield _accuracy_grid(graded) or _list(graded)
+        yield replace(_accuracy_grid(graded) or _list(graded), exported=lambda: {"subtasks": _accuracy_table(graded)})
     if stats.mantel.accuracy:
         yield _against_similarity(stats, stats.mantel.accuracy)
     if stats.fits:
@@ -339,31 +340,30 @@ def _accuracy_grid(subtasks: Sequence[SubtaskRow]) -> Figure | None:
 
     details = tooltip("subtask", accuracy=SHARE, examples=",d")
     chart = Grid(axis("column", labels[1]), axis("row", labels[0]), details, 420).heat_map("accuracy", SHARE)
-    return _accuracy_figure(f"A cell is {_MEANING}.", chart, rows, subtasks)
+    return Figure("accuracy", "Accuracy", f"A cell is {_MEANING}.", chart, {"subtasks": rows})
 
 
 def _list(subtasks: Sequence[SubtaskRow]) -> Figure:
     rows = [interval_row(s.name, _accuracy(s)) for s in subtasks]
     caption = f"A dot is {_MEANING}, with its 95% interval."
     if len(rows) <= MANY_SUBTASKS:
-        return _accuracy_figure(caption, intervals(rows, "accuracy", SHARE), rows, subtasks)
+        return Figure("accuracy", "Accuracy", caption, intervals(rows, "accuracy", SHARE), {"subtasks": rows})
     base = alt.Chart().encode(tooltip("name", value=SHARE, low=SHARE, high=SHARE))
     axis = {"title": "accuracy", "scale": {"domain": [0, 1]}, "axis": {"format": SHARE, "tickCount": 5}}
     chart = layered(*in_order_of(base, "value", "subtasks, in order of accuracy", **axis), width=WIDTH, height=240)
-    return _accuracy_figure(caption, chart, rows, subtasks)
+    return Figure("accuracy", "Accuracy", caption, chart, {"subtasks": rows})
 
 
 def _accuracy(subtask: SubtaskRow) -> Interval:
     return wilson(subtask.accuracy, subtask.distinct_responses or subtask.accuracy_n)
 
 
-def _accuracy_figure(caption: str, chart: alt.LayerChart, rows: list[Row], subtasks: Sequence[SubtaskRow]) -> Figure:
-    """Its exported table has the same columns, whichever way it is drawn."""
-    table: list[Row] = [
+def _accuracy_table(subtasks: Sequence[SubtaskRow]) -> list[Row]:
+    """What is exported, whichever way the accuracies are drawn."""
+    return [
         {"subtask": s.name, "accuracy": s.accuracy, "low": each.low, "high": each.high, "examples": s.accuracy_n}
         for s, each in zip(subtasks, map(_accuracy, subtasks), strict=True)
     ]
-    return Figure("accuracy", "Accuracy", caption, chart, {"subtasks": rows}, exported=lambda: {"subtasks": table})
 
 
 def _against_similarity(stats: StabilityStatistics, test: Mantel) -> Figure:
